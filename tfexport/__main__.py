@@ -1,0 +1,3 @@
+from tfexport.cli.app import main
+
+main()

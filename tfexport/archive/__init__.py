@@ -1,0 +1,1 @@
+"""What an export holds: signatures, manifest, warm-up requests and version folders."""

@@ -1,0 +1,84 @@
+"""The signatures' inputs. They are frozen: REST fills no defaults, so a new one breaks callers."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Input(NamedTuple):
+    dtype: str
+    rank: int = 1
+
+
+Tensors = dict[str, np.ndarray]
+
+_TEXT = {"text": Input("string")}
+_IDS = {"token_ids": Input("int32", 2), "length": Input("int32")}
+_OPTIONS = {
+    "max_new_tokens": Input("int32"),
+    "temperature": Input("float32"),
+    "top_k": Input("int32"),
+    "top_p": Input("float32"),
+    "repetition_penalty": Input("float32"),
+    "seed": Input("int32"),
+    "stop": Input("string"),
+}
+
+INPUTS: dict[str, dict[str, Input]] = {
+    "serving_default": _TEXT,
+    "info": _TEXT,
+    "tokenize": _TEXT,
+    "tokenize_plain": _TEXT,
+    "offsets": _TEXT,
+    "detokenize": _IDS,
+    "pieces": _IDS,
+    "preprocess": _TEXT,
+    "align": _TEXT,
+    "generate": _TEXT | _OPTIONS,
+    "generate_ids": _IDS | _OPTIONS,
+    "score": _TEXT,
+    "score_ids": _IDS,
+}
+
+# The values that turn each option off.
+GREEDY: dict[str, Any] = {
+    "temperature": 0.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "seed": -1,
+    "stop": "",
+}
+
+
+def strings(values: Any) -> np.ndarray:
+    """An object array of bytes. NumPy's own string types would drop trailing NULs."""
+    return np.array([v.encode() if isinstance(v, str) else v for v in values], object)
+
+
+def padded(rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Ids and their lengths. The width is at least 1, which server batching needs."""
+    length = np.array([len(row) for row in rows], np.int32)
+    ids = np.zeros((len(length), length.max(initial=1)), np.int32)
+    for target, row in zip(ids, rows, strict=True):
+        target[: len(row)] = row
+    return ids, length
+
+
+def trimmed(values: np.ndarray, length: np.ndarray) -> list[list[Any]]:
+    return [row[:size].tolist() for row, size in zip(values, length, strict=True)]
+
+
+def request(signature: str, rows: Any, **options: Any) -> Tensors:
+    """Tensors for texts or lists of ids. An option is one value, or one value a row."""
+    inputs = INPUTS[signature]
+    if "text" in inputs:
+        tensors = {"text": strings(rows)}
+    else:
+        tensors = dict(zip(_IDS, padded(rows), strict=True))
+    for name in inputs.keys() - tensors.keys():
+        value = options[name] if name in options else GREEDY[name]
+        values = value if isinstance(value, list | tuple | np.ndarray) else [value] * len(rows)
+        dtype = inputs[name].dtype
+        tensors[name] = strings(values) if dtype == "string" else np.array(values, dtype)
+    return tensors

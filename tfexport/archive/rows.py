@@ -1,0 +1,88 @@
+"""Checks on a request's rows. A bad row gets an error of its own and is run as an empty one."""
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tfexport.tokenizer import utf8
+from tfexport.tokenizer.flat import lengths_of, to_dense
+
+Outputs = dict[str, tf.Tensor]
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_text_bytes: int
+    # Rows times width, for each padded output.
+    max_output_elements: int = 2**25
+
+
+class Errors:
+    """The first error of each row. Messages are constants, so they never echo a caller's bytes."""
+
+    def __init__(self, like: tf.Tensor, limits: Limits) -> None:
+        self.limits = limits
+        self.rows = tf.shape(like)[0]
+        self.messages = tf.fill([self.rows], "")
+
+    @property
+    def ok(self) -> tf.Tensor:
+        return tf.equal(self.messages, "")
+
+    def add(self, where: tf.Tensor, code: str, message: str) -> None:
+        self.messages = tf.where(where & self.ok, f"{code}: {message}", self.messages)
+
+    def clear(self, values: tf.Tensor) -> tf.Tensor:
+        """Zero or empty the bad rows of a vector."""
+        return tf.where(self.ok, values, tf.zeros_like(values))
+
+    def checked_text(self, text: tf.Tensor) -> tf.Tensor:
+        most = self.limits.max_text_bytes
+        self.add(
+            tf.strings.length(text) > most,
+            "text_too_long",
+            f"the text has more than {most} bytes; split it, or export with a higher "
+            "--max-text-bytes",
+        )
+        text = self.clear(text)
+        self.add(~utf8.is_valid(text), "invalid_utf8", "the text is not valid UTF-8")
+        return self.clear(text)
+
+    def checked_ids(
+        self, ids: tf.Tensor, length: tf.Tensor, is_id: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The ids with 0 past each length, and the lengths."""
+        width = tf.shape(ids)[1]
+        self.add(
+            (length < 0) | (length > width),
+            "invalid_length",
+            "the length is negative or more than the width of the ids",
+        )
+        unknown = tf.reduce_any(tf.sequence_mask(length, width) & ~is_id, 1)
+        self.add(unknown, "invalid_id", "an id is not in the vocabulary")
+        length = self.clear(length)
+        return tf.where(tf.sequence_mask(length, width), ids, 0), length
+
+    def check_width(self, *lengths: tf.Tensor) -> None:
+        """Fail the rows that would make the padded outputs too large."""
+        most = self.limits.max_output_elements
+        for length in lengths:
+            self.add(
+                length > most // tf.maximum(self.rows, 1),
+                "output_too_large",
+                f"padding every row to this one would pass {most} values; send it in a "
+                "smaller batch",
+            )
+
+    def dense(self, values: tf.Tensor, splits: tf.Tensor, fill: int = 0) -> tf.Tensor:
+        """Pad flat values to the longest good row."""
+        width = widest(self.clear(lengths_of(splits)))
+        return tf.where(self.ok[:, None], to_dense(values, splits, width, fill), fill)
+
+    def reply(self, **outputs: tf.Tensor) -> Outputs:
+        return outputs | {"error": self.messages}
+
+
+def widest(lengths: tf.Tensor) -> tf.Tensor:
+    # The maximum of nothing is the lowest int32.
+    return tf.maximum(tf.reduce_max(lengths), 0)

@@ -1,0 +1,37 @@
+"""The signatures of `--cache track`: KerasHub's own graph, behind our dense interface."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfexport.archive.rows import Errors, Limits, Outputs
+from tfexport.archive.token_signatures import Signatures, ids_reply, packed_reply
+from tfexport.sources.packing import Packing
+from tfexport.tokenizer import utf8
+
+
+class TrackedSignatures:
+    def __init__(self, tokenizer: Any, packing: Packing, limits: Limits) -> None:
+        self._tokenizer, self._packing, self._limits = tokenizer, packing, limits
+
+    def all(self) -> Signatures:
+        return {name: getattr(self, name) for name in ("tokenize", "detokenize", "preprocess")}
+
+    def _encode(self, errors: Errors, text: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        tokens = self._tokenizer.call(errors.checked_text(text))
+        return tf.cast(tokens.values, tf.int32), tf.cast(tokens.row_splits, tf.int32)
+
+    def tokenize(self, text: tf.Tensor) -> Outputs:
+        errors = Errors(text, self._limits)
+        return ids_reply(errors, *self._encode(errors, text))
+
+    def preprocess(self, text: tf.Tensor) -> Outputs:
+        errors = Errors(text, self._limits)
+        return packed_reply(errors, *self._encode(errors, text), self._packing)
+
+    def detokenize(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
+        errors = Errors(length, self._limits)
+        is_id = (token_ids >= 0) & (token_ids < self._tokenizer.vocabulary_size())
+        ids, length = errors.checked_ids(token_ids, length, is_id)
+        data = self._tokenizer.detokenize(tf.RaggedTensor.from_tensor(ids, length))
+        return errors.reply(text=utf8.repair(data), text_bytes=data)

@@ -1,0 +1,90 @@
+"""Writes signatures as a SavedModel, with a warm-up request for each."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow_serving.apis import prediction_log_pb2
+
+from tfexport.archive import contract
+from tfexport.archive.manifest import EXTRA, FILE_NAME
+from tfexport.archive.rows import Outputs
+from tfexport.archive.token_signatures import Signatures
+from tfexport.runtime.protos import predict_request
+from tfexport.runtime.session import WARMUP_FILE
+from tfexport.wrapper.tracking import ResourceCarrier
+
+
+def write_saved_model(
+    folder: Path, signatures: Signatures, resources: Sequence[Any], with_info: bool
+) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        if with_info:
+            info, table = _info_signature(Path(scratch))
+            signatures, resources = signatures | {"info": info}, [*resources, table]
+        archive = keras.export.ExportArchive()
+        archive.track(ResourceCarrier(resources))
+        for name, function in signatures.items():
+            inputs = contract.INPUTS[name]
+            specs = [tf.TensorSpec([None] * i.rank, i.dtype, key) for key, i in inputs.items()]
+            archive.add_endpoint(name, _with_shape_checks(function, inputs), specs)
+        # Keras 3.7 prints the endpoints whatever `verbose` says.
+        with contextlib.redirect_stdout(io.StringIO()):
+            archive.write_out(str(folder), verbose=False)
+    (folder / EXTRA).mkdir()
+    _write_warmup(folder / WARMUP_FILE, list(signatures))
+
+
+def _info_signature(scratch: Path) -> tuple[Callable[..., Outputs], Any]:
+    """The manifest is read at load, not built in, since it holds the result of verification."""
+    (file := scratch / FILE_NAME).write_text("{}\n")
+    index = tf.lookup.TextFileIndex
+    lines = tf.lookup.TextFileInitializer(
+        str(file), tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE
+    )
+    table = tf.lookup.StaticHashTable(lines, "")
+
+    def info(text: tf.Tensor) -> Outputs:
+        manifest = table.lookup(tf.zeros_like(text, tf.int64))
+        return {"manifest": manifest, "error": tf.zeros_like(text)}
+
+    return info, table
+
+
+def _with_shape_checks(
+    function: Callable[..., Outputs], inputs: dict[str, contract.Input]
+) -> Callable[..., Outputs]:
+    """TF-Serving never compares shapes with the signature, and ops would broadcast."""
+    shapes = ", ".join(f"{name} [B{', T' * (spec.rank - 1)}]" for name, spec in inputs.items())
+
+    def endpoint(*tensors: tf.Tensor) -> Outputs:
+        # The raw op, because `tf.shape` and `tf.rank` trust the declared rank.
+        found = [tf.raw_ops.Shape(input=tensor) for tensor in tensors]
+        ranks = [tf.raw_ops.Size(input=shape) for shape in found]
+        rows = [tf.concat([shape, [0]], 0)[0] for shape in found]
+        wanted = [spec.rank for spec in inputs.values()] + rows[:1] * len(rows)
+        check = tf.raw_ops.Assert(
+            condition=tf.reduce_all(tf.equal(ranks + rows, wanted)),
+            data=[f"invalid_shape: send {shapes}"],
+        )
+        with tf.control_dependencies([check]):
+            checked = [tf.identity(tensor) for tensor in tensors]
+        return function(**dict(zip(inputs, checked, strict=True)))
+
+    return endpoint
+
+
+def _write_warmup(path: Path, signatures: list[str]) -> None:
+    with tf.io.TFRecordWriter(str(path)) as records:
+        for name in dict.fromkeys(["serving_default", *signatures]):
+            takes_text = "text" in contract.INPUTS[name]
+            rows = ["Warm up tfexport, s'il vous plaît."] if takes_text else [[0, 1, 2]]
+            tensors = contract.request(name, rows, max_new_tokens=2, temperature=1.0, top_p=0.9)
+            record = prediction_log_pb2.PredictionLog()
+            record.predict_log.request.CopyFrom(predict_request(name, tensors))
+            records.write(record.SerializeToString())

@@ -1,0 +1,1 @@
+"""References, parity and the op audit."""

@@ -1,0 +1,64 @@
+"""The references' answers, stored with an export so that `verify` works offline and later."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tfexport.archive.manifest import EXTRA
+from tfexport.errors import VerificationError
+from tfexport.tokenizer.pipeline import Pipeline
+
+REFERENCE = f"{EXTRA}/reference"
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Greedy ids, any end token included, and how close each step was to going another way."""
+
+    prompt: list[int]
+    ids: list[int]
+    logprobs: list[float]
+    runners_up: list[int]
+    margins: list[float]
+
+
+@dataclass(frozen=True)
+class Expected:
+    texts: list[str]
+    ids: list[list[int]]
+    teacher_ids: list[list[int]] | None
+    # Keyed by text: the preprocessor's features, and the model's continuation.
+    features: dict[str, dict[str, Any]]
+    continuations: dict[str, Continuation]
+    # How to rebuild the KerasHub tokenizer that gave `ids`, if one did.
+    keras_hub: dict[str, Any] | None
+    # None for KerasHub's raw graph of a class that we cannot describe.
+    pipeline: Pipeline | None
+    teacher_pipeline: Pipeline | None
+
+    def write(self, folder: Path) -> None:
+        (home := folder / REFERENCE).mkdir(exist_ok=True)
+        content = asdict(self)
+        for field, name in _PIPELINES.items():
+            if pipeline := content.pop(field):
+                (home / name).write_text(pipeline["text"], encoding="utf-8")
+        (home / "expected.json").write_text(json.dumps(content, separators=(",", ":")))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        home = folder / REFERENCE
+        try:
+            content = json.loads((home / "expected.json").read_bytes())
+            for field, name in _PIPELINES.items():
+                file = home / name
+                content[field] = Pipeline(file.read_text("utf-8")) if file.exists() else None
+            stored = content.pop("continuations").items()
+            return cls(continuations={text: Continuation(**c) for text, c in stored}, **content)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise VerificationError(
+                f"The reference in {home} is missing or damaged. Restore it, or export again."
+            ) from error
+
+
+_PIPELINES = {"pipeline": "tokenizer.json", "teacher_pipeline": "teacher.json"}

@@ -1,0 +1,66 @@
+"""References that run KerasHub itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfexport.checks.expected import Continuation
+from tfexport.checks.references import Encode, pipeline_reference
+from tfexport.sources.kerashub import tokenizers
+from tfexport.tokenizer.pipeline import Pipeline
+
+
+def graph_reference(tokenizer: Any) -> Encode:
+    """KerasHub's graph, faults included."""
+    traced = tf.function(tokenizer.call, input_signature=[tf.TensorSpec([None], tf.string)])
+    return lambda texts: traced(tf.constant(list(texts), tf.string)).to_list()
+
+
+def live_reference(tokenizer: Any, pipeline: Pipeline, parse_special: bool) -> Encode:
+    """What Python gives for a pipeline that was read from `tokenizer`."""
+    plain = tokenizers.plain_twin(tokenizer, parse_special)
+    if not pipeline.has_keras_patterns:
+        return lambda texts: [list(row) for row in plain.call(list(texts))]
+
+    # The graph loses or forges text at its markers. From the eleventh special token on, its
+    # markers collide with each other too.
+    markers = ["६", "Ĵ", "\x00", *tokenizers.special_tokens(plain)[10:]]
+    graph, naive = graph_reference(plain), pipeline_reference(pipeline)
+
+    def encode(texts: Sequence[str]) -> list[list[int]]:
+        collides = [any(marker in text for marker in markers) for text in texts]
+        clean = [text for text, bad in zip(texts, collides, strict=True) if not bad]
+        rows = iter(graph(clean) if clean else [])
+        return [
+            naive([t])[0] if bad else next(rows) for t, bad in zip(texts, collides, strict=True)
+        ]
+
+    return encode
+
+
+def greedy_continuations(
+    backbone: Any, prompts: Sequence[list[int]], steps: int, end_ids: Sequence[int]
+) -> list[Continuation]:
+    """Decode greedily with KerasHub's plain forward pass, which has no cache to get wrong."""
+    rows = [list(prompt) for prompt in prompts]
+    results = [Continuation(list(prompt), [], [], [], []) for prompt in prompts]
+    for _ in range(steps):
+        length = np.array([len(row) for row in rows])
+        ids = np.array([row + [0] * (length.max() - len(row)) for row in rows], np.int32)
+        mask = (np.arange(length.max()) < length[:, None]).astype(np.int32)
+        hidden = backbone({"token_ids": ids, "padding_mask": mask}, training=False)
+        last = tf.gather(hidden, length - 1, batch_dims=1)
+        logits = backbone.token_embedding(last, reverse=True)
+        scores = keras.ops.convert_to_numpy(keras.ops.log_softmax(logits))
+        for row, result, own in zip(rows, results, scores, strict=True):
+            best, second = np.argsort(-own, kind="stable")[:2].tolist()
+            if not result.ids or result.ids[-1] not in end_ids:
+                row.append(best)
+                result.ids.append(best)
+                result.logprobs.append(float(own[best]))
+                result.runners_up.append(second)
+                result.margins.append(float(own[best] - own[second]))
+    return results

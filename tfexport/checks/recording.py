@@ -1,0 +1,103 @@
+"""Asks the live references for the answers that an export must give."""
+
+from contextlib import suppress
+from typing import Any, get_args
+
+from tfexport.archive.builder import Builder, Side
+from tfexport.checks import live
+from tfexport.checks.drift import keras_hub_recipe
+from tfexport.checks.expected import Continuation, Expected
+from tfexport.checks.parity import differing
+from tfexport.checks.references import Encode, pipeline_reference
+from tfexport.checks.texts import PROMPTS, hard_texts
+from tfexport.errors import InputError
+from tfexport.options import Match
+from tfexport.sources.kerashub import tokenizers
+from tfexport.sources.packing import features
+
+_GREEDY_STEPS = 12
+
+
+def reference_of(side: Side, parse_special: bool) -> Encode:
+    if side.match == "original":
+        return pipeline_reference(side.pipeline)
+    return live.live_reference(side.source.tokenizer, side.pipeline, parse_special)
+
+
+def record(builder: Builder) -> tuple[Expected, Encode]:
+    """The answers, and the live reference for ids."""
+    source, student, teacher = builder.source, builder.student, builder.teacher
+    recipe = None
+    if student:
+        reference = reference_of(student, builder.parse_special)
+        pipeline = student.pipeline
+        special = list(source.pipeline(student.match).special_tokens)
+    else:
+        reference = live.graph_reference(tokenizers.plain_twin(source.tokenizer))
+        pipeline = None if tokenizers.obstacle(source.tokenizer) else source.pipeline("tf-data")
+        special = tokenizers.special_tokens(source.tokenizer)
+    if pipeline and (not student or student.match != "original"):
+        recipe = keras_hub_recipe(source.tokenizer, builder.parse_special)
+
+    limit = builder.options.max_text_bytes
+    texts = [text for text in hard_texts(special) if len(text.encode()) <= limit]
+    ids = dict(zip(texts, reference(texts), strict=True))
+    expected = Expected(
+        texts=texts,
+        ids=list(ids.values()),
+        teacher_ids=reference_of(teacher, builder.parse_special)(texts) if teacher else None,
+        features=_features(builder, ids),
+        continuations=_continuations(builder, ids),
+        keras_hub=recipe,
+        pipeline=pipeline,
+        teacher_pipeline=teacher.pipeline if teacher else None,
+    )
+    return expected, reference
+
+
+def _features(builder: Builder, ids: dict[str, list[int]]) -> dict[str, dict[str, Any]]:
+    preprocessor, width = builder.source.preprocessor, builder.packing.length
+    by_size = sorted(ids, key=lambda text: len(ids[text]))
+    texts = by_size[:: len(by_size) // 8] + by_size[-3:]
+    if preprocessor is None:
+        return {text: {"token_ids": (ids[text] + [0] * width)[:width]} for text in texts}
+    # The preprocessor tokenizes in its own mode, so it is a reference only where the ids agree.
+    own = tokenizers.plain_twin(preprocessor.tokenizer).call(texts)
+    texts = [text for text, row in zip(texts, own, strict=True) if list(row) == ids[text]]
+    found = features(preprocessor, texts, width) if texts else {}
+    return {
+        t: {name: rows[i].tolist() for name, rows in found.items()} for i, t in enumerate(texts)
+    }
+
+
+def _continuations(builder: Builder, ids: dict[str, list[int]]) -> dict[str, Continuation]:
+    if not (prompting := builder.prompting):
+        return {}
+    window, size = prompting.context_window, builder.backbone.token_embedding.input_dim
+    steps = min(_GREEDY_STEPS, window // 4 + 1)
+    framed = {text: [*prompting.prefix, *row] for text, row in ids.items() if row}
+    fitting = [
+        text
+        for text, prompt in framed.items()
+        if len(prompt) + steps <= window and all(0 <= id_ < size for id_ in prompt)
+    ][: len(PROMPTS)]
+    if not fitting:
+        raise InputError(
+            f"The model has {size:,} embeddings and a window of {window}, and takes none of this "
+            "tokenizer's prompts. Attach the tokenizer that the model was trained with."
+        )
+    prompts = [framed[text] for text in fitting]
+    results = live.greedy_continuations(builder.backbone, prompts, steps, prompting.end_ids)
+    return dict(zip(fitting, results, strict=True))
+
+
+def disagreements(builder: Builder, expected: Expected) -> dict[str, int]:
+    """For each other mode that the source has, on how many of the texts it gives other ids."""
+    counts = {}
+    for match in get_args(Match):
+        if not builder.student or match != builder.student.match:
+            with suppress(InputError):
+                side = Side.of(builder.source, match, builder.parse_special)
+                ids = pipeline_reference(side.pipeline)(expected.texts)
+                counts[match] = len(differing(expected.texts, ids, expected.ids))
+    return counts

@@ -1,0 +1,111 @@
+"""Calls each tokenizer signature, and compares it with the stored answers."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from tfexport.archive import contract
+from tfexport.archive.contract import Tensors, trimmed
+from tfexport.archive.manifest import Manifest
+from tfexport.checks.expected import Expected
+from tfexport.checks.parity import Served, ask, batches, check_ids, require, served_encoder
+from tfexport.checks.references import Encode, entries_of, pipeline_reference
+
+
+class TokenChecks:
+    def __init__(
+        self, served: Served, manifest: Manifest, expected: Expected, reference: Encode | None
+    ) -> None:
+        self._served, self._manifest = served, manifest
+        self._expected, self._reference = expected, reference
+        self._ids = dict(zip(expected.texts, expected.ids, strict=True))
+        # Shortest first, so that the first difference is the easiest to read.
+        self._texts = sorted(expected.texts, key=len)
+        self._entries = entries_of(expected.pipeline) if expected.pipeline else {}
+
+    def _replies(self, signature: str, texts: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
+        """Each text with its own row of every output."""
+        for batch in batches(texts):
+            takes_text = "text" in contract.INPUTS[signature]
+            reply = ask(self._served, signature, [t if takes_text else self._ids[t] for t in batch])
+            for row, text in enumerate(batch):
+                yield text, {name: values[row] for name, values in reply.items()}
+
+    def _decodable(self) -> list[str]:
+        return [text for text in self._texts if min(self._ids[text], default=0) >= 0]
+
+    def tokenize(self, signature: str = "tokenize") -> None:
+        encode = served_encoder(self._served, signature)
+        check_ids(encode, self._expected.texts, self._expected.ids, self._reference)
+        text = next(text for text in self._texts if text)
+        reply = self._served.call(signature, contract.request(signature, [b"\xff", text]))
+        codes = [error.partition(b":")[0] for error in reply["error"]]
+        got = codes, trimmed(reply["token_ids"], reply["length"])
+        require(signature, [b"\xff", text], got, ([b"invalid_utf8", b""], [[], self._ids[text]]))
+
+    def serving_default(self) -> None:
+        self.tokenize("serving_default")
+
+    def tokenize_plain(self) -> None:
+        assert self._expected.pipeline
+        plain = pipeline_reference(self._expected.pipeline.without_special_tokens())
+        encode = served_encoder(self._served, "tokenize_plain")
+        check_ids(encode, self._texts, plain(self._texts), plain, "tokenize_plain")
+
+    def info(self) -> None:
+        (reply,) = ask(self._served, "info", [""])["manifest"]
+        require("info", "", Manifest.from_json(reply, "the served model"), self._manifest)
+
+    def offsets(self) -> None:
+        for text, row in self._replies("offsets", self._texts):
+            ids, start, end = (
+                row[n][: row["length"]].tolist() for n in ("token_ids", "start", "end")
+            )
+            require("offsets", text, ids, self._ids[text])
+            if (ends := _ends(text, ids, self._entries)) is not None:
+                require("offsets", text, (start, end), ([0, *ends][:-1], ends))
+
+    def detokenize(self) -> None:
+        for text, row in self._replies("detokenize", self._decodable()):
+            data = bytes(row["text_bytes"])
+            require("detokenize", text, bytes(row["text"]).decode(), data.decode(errors="replace"))
+            if self._entries:
+                wanted = b"".join(self._entries[id_][1] for id_ in self._ids[text])
+                require("detokenize", text, data, wanted)
+
+    def pieces(self) -> None:
+        for text, row in self._replies("pieces", self._decodable()):
+            wanted = [self._entries[id_][0].encode() for id_ in self._ids[text]]
+            require("pieces", text, row["pieces"][: len(wanted)].tolist(), wanted)
+
+    def preprocess(self) -> None:
+        for text, row in self._replies("preprocess", list(self._expected.features)):
+            for name, wanted in self._expected.features[text].items():
+                require(f"preprocess ({name})", text, row[name].tolist(), wanted)
+
+    def align(self) -> None:
+        texts, pipeline = self._expected.texts, self._expected.teacher_pipeline
+        assert pipeline and self._expected.teacher_ids
+        encode = served_encoder(self._served, "align", "teacher")
+        reference = pipeline_reference(pipeline)
+        check_ids(encode, texts, self._expected.teacher_ids, reference, "The teacher")
+
+        entries = {"student": self._entries, "teacher": entries_of(pipeline)}
+        for text, row in self._replies("align", self._texts):
+            ids = {side: row[f"{side}_ids"][: row[f"{side}_length"]].tolist() for side in entries}
+            require("align", text, ids["student"], self._ids[text])
+            student, teacher = (_ends(text, ids[side], entries[side]) for side in entries)
+            if student is None or teacher is None:
+                continue
+            closes = sorted({*student} & {*teacher})
+            require("align", text, row["group_end"][: row["group_count"]].tolist(), closes)
+            for side, ends in zip(entries, (student, teacher), strict=True):
+                groups = list(accumulate(map({*closes}.__contains__, ends), initial=0))[:-1]
+                require("align", text, row[f"{side}_group"][: len(ends)].tolist(), groups)
+
+
+def _ends(text: str, ids: list[int], entries: dict[int, tuple[str, bytes]]) -> list[int] | None:
+    """Where each token ends, if together they spell exactly the text."""
+    spelled = [entries[id_][1] if id_ in entries else b"" for id_ in ids]
+    if b"".join(spelled) != text.encode() or not all(spelled):
+        return None
+    return list(accumulate(map(len, spelled)))

@@ -1,0 +1,60 @@
+"""The `tfexport` program."""
+
+import difflib
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tfexport.cli import export_command, verify_command
+from tfexport.version import VERSION
+
+COMMANDS = {
+    "export": export_command.run,
+    "verify": verify_command.run,
+}
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+for _name, _run in COMMANDS.items():
+    app.command(_name, no_args_is_help=True)(_run)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tfexport {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Export a KerasHub text model as a verified SavedModel for stock TF-Serving.
+
+    With no command named, the command is export: tfexport gpt2_base_en out/
+    """
+
+
+def with_default_command(arguments: list[str]) -> list[str]:
+    if not arguments or arguments[0] in (*COMMANDS, "--help", "-h", "--version"):
+        return arguments
+    word = arguments[0]
+    # Left as it is, a near miss gets the parser's suggestion.
+    if difflib.get_close_matches(word.lower(), COMMANDS, cutoff=0.7) and not Path(word).exists():
+        return [word.lower(), *arguments[1:]]
+    return ["export", *arguments]
+
+
+def main() -> None:
+    # So that a stopped export still removes its unpublished folder.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    app(with_default_command(sys.argv[1:]), prog_name="tfexport")

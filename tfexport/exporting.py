@@ -1,0 +1,160 @@
+"""`tfexport.export`: build a version, verify it, and only then publish it."""
+
+import gc
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tfexport.archive import versions
+from tfexport.archive.manifest import Manifest, checksums
+from tfexport.checks.expected import Expected
+from tfexport.checks.parity import comparison, differing
+from tfexport.checks.references import Encode
+from tfexport.checks.stock import StockProcess
+from tfexport.errors import InputError, TfexportError, VerificationError, brief
+from tfexport.options import (
+    DEFAULT_MAX_NEW_TOKENS,
+    DEFAULT_MAX_TEXT_BYTES,
+    Cache,
+    ExportOptions,
+    Hub,
+    Match,
+    SpecialTokens,
+)
+from tfexport.progress import count, log, step
+from tfexport.verification import PathLike, Report, check_signatures
+
+if TYPE_CHECKING:
+    from tfexport.archive.builder import Builder
+
+
+def export(
+    source: Any,
+    out: PathLike,
+    *,
+    match: Match | None = None,
+    teacher: Any = None,
+    teacher_match: Match | None = None,
+    tokenizer_only: bool = False,
+    cache: Cache = "strip",
+    special_tokens: SpecialTokens = "parse",
+    sequence_length: int | None = None,
+    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
+    max_text_bytes: int = DEFAULT_MAX_TEXT_BYTES,
+    hub: Hub = "auto",
+    model_version: int | None = None,
+) -> Report:
+    """Write `source` as the next version under `out`, as `tfexport export` does.
+
+    `source` and `teacher` are each a name, a path, or a KerasHub task, preprocessor or tokenizer.
+    Nothing is published unless it passes verification.
+    """
+    options = ExportOptions(
+        match=match,
+        cache=cache,
+        special_tokens=special_tokens,
+        teacher_match=teacher_match,
+        tokenizer_only=tokenizer_only,
+        sequence_length=sequence_length,
+        max_new_tokens=max_new_tokens,
+        max_text_bytes=max_text_bytes,
+        hub=hub,
+        model_version=model_version,
+    )
+    if cache == "track" and (teacher is not None or teacher_match):
+        raise InputError("cache 'track' exports no align, so it takes no teacher. Leave one out.")
+    base = Path(out).expanduser()
+    versions.check_target(base, model_version)
+
+    with versions.staging(base) as folder:
+        manifest, expected, reference, warnings = _build(source, teacher, options, folder)
+        # The checking process loads the weights again, so ours must go first.
+        gc.collect()
+        manifest = _verified(folder, manifest, expected, reference)
+        if change := _change_since_last(base, manifest, reference):
+            warnings.append(change)
+        path = versions.publish(folder, base, model_version)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return Report(path, manifest, len(expected.texts), warnings=warnings)
+
+
+def _build(
+    source: Any, teacher: Any, options: ExportOptions, folder: Path
+) -> tuple[Manifest, Expected, Encode, list[str]]:
+    step("Starting TensorFlow")
+    import tensorflow as tf
+
+    from tfexport.archive.builder import Builder
+    from tfexport.checks import recording
+    from tfexport.sources.source import open_source
+
+    opened = open_source(source, options.hub, options.with_model)
+    builder = Builder(
+        opened, None if teacher is None else open_source(teacher, options.hub), options
+    )
+    step("Running the references")
+    expected, reference = recording.record(builder)
+    result = {
+        "texts": len(expected.texts),
+        "prompts": len(expected.continuations),
+        "other_matches_differ_on": recording.disagreements(builder, expected),
+    }
+    try:
+        manifest = replace(builder.write(folder), verification={"passed": False} | result)
+        expected.write(folder)
+        manifest.write(folder)
+    except (OSError, tf.errors.OpError) as error:
+        raise TfexportError(
+            f"Writing the export failed: {brief(error)}. Check the free disk space."
+        ) from error
+    return manifest, expected, reference, _cautions(builder)
+
+
+def _cautions(builder: "Builder") -> list[str]:
+    if not builder.student:
+        return [
+            "This export keeps KerasHub's own graph. Its cache grows with every new word for as "
+            "long as the server runs, and it loses or forges text at ६, Ĵ and NUL."
+        ]
+    source, pipeline = builder.source, builder.student.pipeline
+    if source.may_be_tuned and source.has_model and not pipeline.has_keras_patterns:
+        return [
+            "If this model was fine-tuned in KerasHub, fit() saw the tf-data tokenization, and "
+            f"this export has {builder.student.match}. Use --match tf-data to serve what it saw."
+        ]
+    return []
+
+
+def _verified(folder: Path, manifest: Manifest, expected: Expected, reference: Encode) -> Manifest:
+    try:
+        with StockProcess() as served:
+            step("Loading it as TF-Serving does")
+            ops = served.open(folder, allow_mutable_tables=manifest.match == "keras-graph")
+            step(f"Verifying {count(len(manifest.signatures), 'signature')}")
+            check_signatures(served, manifest, expected, reference)
+    except VerificationError as error:
+        raise VerificationError(f"{error}\nNothing was published.") from error
+    result = (manifest.verification or {}) | {"passed": True}
+    manifest = replace(manifest, ops=ops, files=checksums(folder), verification=result)
+    manifest.write(folder)
+    return manifest
+
+
+def _change_since_last(base: Path, manifest: Manifest, reference: Encode) -> str | None:
+    # The last version may be someone else's SavedModel, or there may be none.
+    with suppress(TfexportError):
+        last = versions.find_version(base)
+        before, stored = Manifest.read(last), Expected.read(last)
+        opening = f"This version tokenizes differently from version {last.name}"
+        closing = "Ids that clients stored or compute themselves will no longer fit."
+        now = reference(stored.texts)
+        if wrong := differing(stored.texts, now, stored.ids):
+            i = wrong[0]
+            shown = comparison(stored.texts[i], before=stored.ids[i], now=now[i])
+            return f"{opening}, on {len(wrong)} of {len(now)} hard texts. {closing}\n{shown}"
+        prints = {found.tokenizer.get("fingerprint") for found in (before, manifest)}
+        if len(prints - {None}) > 1:
+            return f"{opening}: its vocabulary or merges changed. {closing}"
+    return None

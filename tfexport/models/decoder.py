@@ -1,0 +1,161 @@
+"""The transformer's forward pass over a key/value cache, in stock ops."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfexport.models.weights import Blocks, DecoderConfig, DecoderWeights, Linear, Norm
+
+# Keys and values, each of shape [layers, rows, key_value_heads, capacity, head_dim].
+Cache = tuple[tf.Tensor, tf.Tensor]
+
+_HIDDEN = -1e30
+
+
+def loop(condition: Callable[..., tf.Tensor], body: Callable[..., Any], *state: Any) -> Any:
+    """`tf.while_loop` whose tensors may change size. One turn at a time keeps updates in place."""
+    state = tf.nest.map_structure(tf.convert_to_tensor, state)
+    shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
+    return tf.while_loop(condition, body, state, shapes, parallel_iterations=1)
+
+
+class Decoder:
+    """Make one inside each traced function: it reads the variables once, outside any loop."""
+
+    def __init__(self, config: DecoderConfig, weights: DecoderWeights) -> None:
+        self.config = config
+        self._weights = weights.read()
+        self._layers = weights.blocks.qkv.kernel.shape[0]
+        self.width = weights.tokens.shape[1]
+        self.cache_bytes_per_token = self._layers * config.key_value_heads * config.head_dim * 8
+
+    def empty_cache(self, rows: tf.Tensor, capacity: tf.Tensor) -> Cache:
+        shape = [self._layers, rows, self.config.key_value_heads, capacity, self.config.head_dim]
+        return tf.zeros(shape), tf.zeros(shape)
+
+    def forward(
+        self, ids: tf.Tensor, positions: tf.Tensor, cache: Cache, visible: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, Cache]:
+        """Hidden states `[rows * tokens, width]` for `ids` and `positions` of `[rows, tokens]`.
+
+        With `visible`, the rows are the cache's first ones and only that many of its columns are
+        read. That copies them, which pays for a prompt but not for a single token.
+        """
+        attention = _Attention(self.config, positions, tf.shape(cache[0])[3], visible)
+        x = tf.gather(self._weights.tokens, tf.reshape(ids, [-1]))
+        if self._weights.positions is not None:
+            x += tf.gather(self._weights.positions, tf.reshape(positions, [-1]))
+
+        def layer(index: tf.Tensor, x: tf.Tensor, cache: Cache) -> tuple[Any, ...]:
+            block = self._weights.blocks.layer(index)
+            qkv = _linear(_norm(x, block.attention_norm), block.qkv)
+            mixed, cache = attention(qkv, block, index, cache)
+            x += _linear(mixed, block.output)
+            x += _linear(self._activate(_linear(_norm(x, block.mlp_norm), block.up)), block.down)
+            return index + 1, x, cache
+
+        _, x, cache = loop(lambda index, *_: index < self._layers, layer, 0, x, cache)
+        return x, cache
+
+    def logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        table = self._weights.tokens if self._weights.head is None else self._weights.head
+        return _linear(_norm(hidden, self._weights.final_norm), Linear(table, None))
+
+    def _activate(self, x: tf.Tensor) -> tf.Tensor:
+        if self.config.mlp == "gated-silu":
+            gate, value = tf.split(x, 2, axis=1)
+            return gate * tf.sigmoid(gate) * value
+        # The tanh form of GELU, since (1 + tanh(z)) / 2 = sigmoid(2z).
+        slope = 2 * math.sqrt(2 / math.pi)
+        return x * tf.sigmoid(x * (slope + slope * 0.044715 * tf.square(x)))
+
+
+class _Attention:
+    """Holds what all layers share in one pass: the mask, the rotation and where to write."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        positions: tf.Tensor,
+        capacity: tf.Tensor,
+        visible: tf.Tensor | None,
+    ) -> None:
+        self._config, self._visible = config, visible
+        self._group = config.heads // config.key_value_heads
+        self._rows, self._tokens = tf.unstack(tf.shape(positions), num=2)
+
+        behind = positions[:, :, None] - tf.range(capacity if visible is None else visible)
+        seen = behind >= 0
+        if config.sliding_window:
+            seen &= behind < config.sliding_window
+        self._mask = tf.tile(tf.where(seen, 0.0, _HIDDEN)[:, None], [1, 1, self._group, 1])
+
+        shape = [self._rows, self._tokens, config.key_value_heads]
+        axes = tf.range(self._rows)[:, None, None], tf.range(shape[2]), positions[:, :, None]
+        slots = [tf.broadcast_to(axis, shape) for axis in (0, *axes)]
+        self._slots = tf.reshape(tf.stack(slots, -1), [-1, 4])
+
+        if config.rotary_frequencies:
+            angles = tf.cast(tf.reshape(positions, [-1, 1, 1]), tf.float32)
+            angles *= tf.constant(config.rotary_frequencies, tf.float32)
+            self._cos = tf.concat([tf.cos(angles)] * 2, -1)
+            self._sin = tf.concat([-tf.sin(angles), tf.sin(angles)], -1)
+
+    def _rotate(self, x: tf.Tensor, layer: tf.Tensor) -> tf.Tensor:
+        if not self._config.rotary_frequencies:
+            return x
+        rotated = x * self._cos + tf.roll(x, self._config.head_dim // 2, 2) * self._sin
+        if skipped := self._config.unrotated_layers:
+            return tf.where(tf.reduce_any(tf.equal(layer, skipped)), x, rotated)
+        return rotated
+
+    def __call__(
+        self, qkv: tf.Tensor, block: Blocks, layer: tf.Tensor, cache: Cache
+    ) -> tuple[tf.Tensor, Cache]:
+        heads, shared, size = (
+            self._config.heads,
+            self._config.key_value_heads,
+            self._config.head_dim,
+        )
+        qkv = tf.reshape(qkv, [-1, heads + 2 * shared, size])
+        query, key, value = tf.split(qkv, [heads, shared, shared], axis=1)
+        if block.query_norm and block.key_norm:
+            query, key = _norm(query, block.query_norm), _norm(key, block.key_norm)
+        query, key = self._rotate(query, layer), self._rotate(key, layer)
+
+        # The runtime updates the cache in place, as nothing else holds it.
+        slots = self._slots + layer * tf.constant([1, 0, 0, 0])
+        cache = (
+            tf.tensor_scatter_nd_update(cache[0], slots, tf.reshape(key, [-1, size])),
+            tf.tensor_scatter_nd_update(cache[1], slots, tf.reshape(value, [-1, size])),
+        )
+        keys, values = cache[0][layer], cache[1][layer]
+        query *= size**-0.5
+        if self._visible is None:
+            query = tf.reshape(query, [-1, shared, self._group, size])
+            return tf.reshape(self._mix(query, keys, values), [-1, heads * size]), cache
+
+        keys, values = (x[: self._rows, :, : self._visible] for x in (keys, values))
+        query = tf.transpose(tf.reshape(query, [self._rows, -1, heads, size]), [0, 2, 1, 3])
+        mixed = self._mix(tf.reshape(query, [self._rows, shared, -1, size]), keys, values)
+        mixed = tf.transpose(tf.reshape(mixed, [self._rows, heads, -1, size]), [0, 2, 1, 3])
+        return tf.reshape(mixed, [-1, heads * size]), cache
+
+    def _mix(self, query: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        scores = tf.matmul(query, keys, transpose_b=True) + self._mask
+        return tf.matmul(tf.nn.softmax(scores), values)
+
+
+def _linear(x: tf.Tensor, layer: Linear) -> tf.Tensor:
+    # With the weights on the right, TensorFlow's kernel is up to ten times slower.
+    y = tf.transpose(tf.matmul(layer.kernel, x, transpose_b=True))
+    return y if layer.bias is None else y + layer.bias
+
+
+def _norm(x: tf.Tensor, norm: Norm) -> tf.Tensor:
+    if norm.bias is not None:
+        x -= tf.reduce_mean(x, -1, keepdims=True)
+    x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + norm.epsilon)
+    return x * norm.scale if norm.bias is None else x * norm.scale + norm.bias

@@ -1,0 +1,89 @@
+"""A SavedModel in a graph-mode `Session`. Any number of threads may call it."""
+
+import copy
+import ctypes
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import c_api_util
+from tensorflow_serving.apis import prediction_log_pb2
+
+from tfexport.archive.contract import Tensors
+from tfexport.errors import TfexportError, brief
+from tfexport.runtime.protos import to_array
+
+WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+_DISABLE_XLA = "_ZN10tensorflow21DisableXlaCompilationEv"
+
+
+def disable_xla() -> None:
+    """Throw the switch that a stock TF-Serving throws. It holds for the rest of the process."""
+    for library in sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_*.*")):
+        if switch := getattr(ctypes.CDLL(str(library)), _DISABLE_XLA, None):
+            switch()
+            return
+    raise TfexportError(
+        "This TensorFlow build has no switch to turn XLA off, so it cannot stand in for "
+        "TF-Serving. Install TensorFlow's own wheel."
+    )
+
+
+class Model:
+    def __init__(self, folder: Path, config: tf.compat.v1.ConfigProto | None = None) -> None:
+        # Registers the text ops, which TF-Serving links.
+        importlib.import_module("tensorflow_text")
+        self._folder = folder
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        try:
+            with self._session.graph.as_default():
+                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
+        except Exception as error:
+            # A damaged folder fails in the parser, the importer or the restore op.
+            self._session.close()
+            raise TfexportError(f"TensorFlow cannot load {folder}: {brief(error)}") from error
+        # Copies, so that the large message that they are part of can be freed.
+        self.signatures = {name: copy.deepcopy(s) for name, s in meta_graph.signature_def.items()}
+
+    def call(
+        self,
+        signature: str,
+        tensors: Tensors,
+        outputs: Sequence[str] = (),
+        timeout: float | None = None,
+    ) -> Tensors:
+        """Raises `tf.errors.OpError`."""
+        definition = self.signatures[signature]
+        names = list(outputs or definition.outputs)
+        feeds = {self._port(definition.inputs[name]): array for name, array in tensors.items()}
+        fetches = [self._port(definition.outputs[name]) for name in names]
+        limit = 0 if timeout is None else max(int(timeout * 1000), 1)
+        options = tf.compat.v1.RunOptions(timeout_in_ms=limit).SerializeToString()
+        # `Session.run` would cast the feeds and check their shapes. TF-Serving does neither.
+        with c_api_util.tf_buffer(options) as buffer:
+            results = self._session._call_tf_sessionrun(buffer, feeds, fetches, [], None)
+        return {
+            name: np.asarray(value, object if isinstance(value, bytes) else None)
+            for name, value in zip(names, results, strict=True)
+        }
+
+    def _port(self, info: Any) -> Any:
+        return self._session.graph.get_tensor_by_name(info.name)._as_tf_output()
+
+    def warm_up(self) -> None:
+        path = self._folder / WARMUP_FILE
+        if not path.exists():
+            return
+        try:
+            for record in tf.compat.v1.io.tf_record_iterator(str(path)):
+                request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
+                tensors = {name: to_array(proto) for name, proto in request.inputs.items()}
+                self.call(request.model_spec.signature_name or "serving_default", tensors)
+        except Exception as error:
+            raise TfexportError(f"Warming up {self._folder} failed: {brief(error)}") from error
+
+    def close(self) -> None:
+        self._session.close()

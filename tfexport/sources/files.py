@@ -1,0 +1,34 @@
+"""Reads the small text files of a model folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tfexport.errors import InputError
+
+
+def read_text(path: Path) -> str:
+    """The text of a file, whichever Unicode encoding an editor saved it in."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file; empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid JSON: {error}. Save or download it again."
+        ) from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object. Save or download it again.")
+    return content

@@ -1,0 +1,88 @@
+"""Fetching model files from Hugging Face and Kaggle, and finding those already on disk."""
+
+from pathlib import Path
+
+from tfexport.errors import InputError, brief
+from tfexport.progress import step
+
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "metadata.json", "preprocessor.json", "task.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "tekken.json", "chat_template.jinja"),
+    "assets/tokenizer/*",
+]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_WEIGHT_FILES += ["*.weights.h5", "model.weights.json"]
+
+
+class UnavailableError(InputError):
+    """A hub does not give us this model; another hub may."""
+
+
+def _patterns(with_weights: bool) -> list[str]:
+    return _SMALL_FILES + (_WEIGHT_FILES if with_weights else [])
+
+
+def hugging_face(repo: str, with_weights: bool) -> Path:
+    """The folder of a repository's snapshot. With no network, the cached one."""
+    from huggingface_hub import errors, snapshot_download
+
+    step(f"Fetching {repo} from Hugging Face", draws_its_own_bar=True)
+    try:
+        return Path(snapshot_download(repo, allow_patterns=_patterns(with_weights)))
+    except errors.HFValidationError as error:
+        raise InputError(f"{repo!r} is not a Hugging Face name. Use org/model.") from error
+    except errors.GatedRepoError as error:
+        raise UnavailableError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run "
+            "`hf auth login`."
+        ) from error
+    except errors.HfHubHTTPError as error:
+        raise UnavailableError(
+            f"Hugging Face refused {repo} (HTTP {error.response.status_code}). Check the name, "
+            "and run `hf auth login` if it is private."
+        ) from error
+    except Exception as error:
+        # The type of a network failure depends on which HTTP library this version uses.
+        raise UnavailableError(
+            f"Could not download {repo} from Hugging Face: {brief(error)} "
+            "Check the network and the free disk space, or give a local folder."
+        ) from error
+
+
+def cached_hugging_face(repo: str, needed: list[str]) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = [try_to_load_from_cache(repo, name) for name in ("config.json", *needed)]
+    return Path(str(paths[0])).parent if all(isinstance(p, str) for p in paths) else None
+
+
+def kaggle(handle: str, with_weights: bool) -> Path:
+    """The folder of a Kaggle model. Without weights, KerasHub fetches each file it needs."""
+    import kagglehub
+
+    if len(handle.split("/")) not in (4, 5):
+        raise InputError(
+            f"kaggle://{handle} is not a Kaggle model. Use kaggle://ORG/MODEL/keras/VARIANT."
+        )
+    step(f"Fetching {handle} from Kaggle", draws_its_own_bar=True)
+    try:
+        if with_weights:
+            return Path(kagglehub.model_download(handle))
+        return Path(kagglehub.model_download(handle, "config.json")).parent
+    except Exception as error:
+        raise UnavailableError(
+            f"Could not download {handle} from Kaggle: {brief(error)} Check the network. For a "
+            "gated model, accept its terms on kaggle.com and set KAGGLE_USERNAME and KAGGLE_KEY."
+        ) from error
+
+
+def cached_kaggle(handle: str, needed: list[str]) -> Path | None:
+    from kagglehub.cache import Cache
+    from kagglehub.handle import parse_model_handle
+
+    cache, model = Cache(), parse_model_handle(handle)
+    if whole := cache.load_from_cache(model):
+        return Path(whole)
+    paths = [cache.load_from_cache(model, name) for name in ("config.json", *needed)]
+    return Path(str(paths[0])).parent if all(paths) else None

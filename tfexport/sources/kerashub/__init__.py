@@ -1,0 +1,1 @@
+"""The only package that touches private names of Keras and KerasHub."""

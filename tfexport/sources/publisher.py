@@ -1,0 +1,134 @@
+"""What a Hugging Face folder says about its model, read as Transformers reads it."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+
+from tfexport.errors import UnsupportedError
+from tfexport.sources.files import read_json, read_text
+from tfexport.tokenizer.pipeline import Pipeline
+
+# Settings that KerasHub's converters do not read, with the values that they take for granted.
+_ASSUMED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "gpt2": {
+        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+        "layer_norm_epsilon": (1e-5,),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+        "tie_word_embeddings": (True,),
+    },
+    "llama": {"attention_bias": (False,), "mlp_bias": (False,), "hidden_act": ("silu",)},
+    "mistral": {"hidden_act": ("silu",), "rope_scaling": (None,)},
+    "qwen2": {"hidden_act": ("silu",), "rope_scaling": (None,), "use_sliding_window": (False,)},
+    "qwen3": {
+        "attention_bias": (False,),
+        "hidden_act": ("silu",),
+        "rope_scaling": (None,),
+        "use_sliding_window": (False,),
+    },
+    "smollm3": {
+        "attention_bias": (False,),
+        "mlp_bias": (False,),
+        "hidden_act": ("silu",),
+        "rope_scaling": (None,),
+        "tie_word_embeddings": (True,),
+        "use_sliding_window": (False,),
+    },
+}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Publisher:
+    """A Transformers folder, or a lone `tokenizer.json`."""
+
+    def __init__(self, path: Path) -> None:
+        self._is_folder = path.is_dir()
+        self._folder = path if self._is_folder else path.parent
+        self._tokenizer_file = path / "tokenizer.json" if self._is_folder else path
+        self.config = self._read("config.json")
+        self._tokenizer_config = self._read("tokenizer_config.json")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return read_json(self._folder / name) if self._is_folder else {}
+
+    @cached_property
+    def pipeline(self) -> Pipeline | None:
+        if not self._tokenizer_file.is_file():
+            return None
+        origin = str(self._tokenizer_file)
+        return self.configured(Pipeline.from_json(read_text(self._tokenizer_file), origin))
+
+    def configured(self, pipeline: Pipeline) -> Pipeline:
+        """Apply the settings that Transformers lays over a tokenizer when it loads one."""
+        tokenizer = Tokenizer.from_str(pipeline.text)
+        known = {token["content"] for token in pipeline.config["added_tokens"]}
+        listed = self._tokenizer_config.get("added_tokens_decoder") or {
+            number: {"content": content}
+            for content, number in self._read("added_tokens.json").items()
+        }
+        for number in sorted(listed, key=int):
+            token = listed[number]
+            if token["content"] not in known:
+                flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+                tokenizer.add_tokens([AddedToken(token["content"], **flags)])
+        prefix = self._tokenizer_config.get("add_prefix_space")
+        if prefix is not None and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+            tokenizer.pre_tokenizer.add_prefix_space = prefix
+        return Pipeline(tokenizer.to_str())
+
+    def named_token(self, role: str) -> str | None:
+        """The text of `bos_token`, `eos_token` or another role."""
+        token = self._tokenizer_config.get(role) or self._read("special_tokens_map.json").get(role)
+        return token["content"] if isinstance(token, dict) else token
+
+    @property
+    def end_ids(self) -> list[int]:
+        ids = self._read("generation_config.json").get("eos_token_id")
+        ids = self.config.get("eos_token_id") if ids is None else ids
+        return [ids] if isinstance(ids, int) else list(ids or [])
+
+    @property
+    def context_window(self) -> int | None:
+        return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+
+    @property
+    def chat_template(self) -> str | None:
+        file = self._folder / "chat_template.jinja"
+        if self._is_folder and file.is_file():
+            return read_text(file)
+        template = self._tokenizer_config.get("chat_template")
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}.get("default")
+        return template
+
+    @property
+    def has_weights(self) -> bool:
+        return self._is_folder and any(self._folder.glob("model*.safetensors"))
+
+    def backbone_arguments(self) -> dict[str, Any]:
+        """What makes KerasHub's model follow this folder's config where its converter does not."""
+        kind = self.config.get("model_type", "")
+        rope = self.config.get("rope_parameters") or {}
+        settings = self.config | {"rope_parameters": rope.get("rope_type", "default")}
+        scaled = kind == "llama" and settings["rope_parameters"] == "llama3"
+        assumed = _ASSUMED.get(kind, {}) | {"quantization_config": (None,)}
+        assumed |= {} if scaled else {"rope_parameters": ("default",)}
+        for key, values in assumed.items():
+            if settings.get(key, values[0]) not in values:
+                raise UnsupportedError(
+                    f"config.json has {key}={self.config[key]!r}, which tfexport's decoder does "
+                    "not cover. Use --tokenizer-only to export the tokenizer alone."
+                )
+        if kind != "llama":
+            return {}
+        arguments = {"layer_norm_epsilon": self.config.get("rms_norm_eps", 1e-6)}
+        if scaled:
+            arguments |= {
+                "rope_frequency_adjustment_factor": rope["factor"],
+                "rope_low_freq_factor": rope["low_freq_factor"],
+                "rope_high_freq_factor": rope["high_freq_factor"],
+                "rope_pretraining_sequence_length": rope["original_max_position_embeddings"],
+            }
+        return arguments

@@ -1,0 +1,207 @@
+"""One interface over every kind of source. KerasHub objects load on first use."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import keras
+import keras_hub
+
+from tfexport.errors import InputError, TfexportError, UnsupportedError, brief
+from tfexport.options import Hub, Match
+from tfexport.progress import log, step
+from tfexport.sources.files import read_json
+from tfexport.sources.kerashub import decoders, tokenizers
+from tfexport.sources.locate import Location, locate
+from tfexport.sources.publisher import Publisher
+from tfexport.tokenizer.pipeline import Pipeline
+
+models = keras_hub.models
+
+
+class Source:
+    def __init__(self, name: str, origin: dict[str, Any]) -> None:
+        self.name = name
+        # For the manifest: what was asked for, and what was really read.
+        self.origin = origin
+        self.publisher: Publisher | None = None
+        self.default_match: Match = "preset"
+        self.may_be_tuned = True
+
+    @property
+    def tokenizer(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def preprocessor(self) -> Any | None:
+        raise NotImplementedError
+
+    @property
+    def has_model(self) -> bool:
+        raise NotImplementedError
+
+    def backbone(self) -> Any:
+        """The language model in float32. Raises if our decoder does not cover it."""
+        raise NotImplementedError
+
+    def pipeline(self, match: Match) -> Pipeline:
+        if match != "original" or not self.publisher:
+            return tokenizers.pipeline_of(self.tokenizer, match)
+        return self.publisher.pipeline or self.publisher.configured(
+            tokenizers.pipeline_of(self.tokenizer, match)
+        )
+
+
+class ObjectSource(Source):
+    """A KerasHub task, preprocessor or tokenizer in memory."""
+
+    def __init__(self, held: Any, name: str | None = None, path: str | None = None) -> None:
+        kind = type(held).__name__
+        super().__init__(name or getattr(held, "name", kind), _origin(path or kind, path or kind))
+        self._task = held if isinstance(held, models.Task) else None
+        layer = held.preprocessor if self._task else held
+        self._preprocessor = layer if isinstance(layer, models.Preprocessor) else None
+        self._tokenizer = layer.tokenizer if self._preprocessor else layer
+        if not isinstance(self._tokenizer, keras_hub.tokenizers.Tokenizer):
+            raise InputError(
+                f"This {kind} holds no KerasHub tokenizer. Give a tokenizer, a preprocessor, or "
+                "a task with its `preprocessor` attached."
+            )
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer
+
+    @cached_property
+    def preprocessor(self) -> Any | None:
+        if self._preprocessor:
+            return self._preprocessor
+        for cls in _subclasses(models.CausalLMPreprocessor):
+            if cls.tokenizer_cls and isinstance(self._tokenizer, cls.tokenizer_cls):
+                return cls(tokenizers.plain_twin(self._tokenizer))
+        return None
+
+    @property
+    def has_model(self) -> bool:
+        return self._task is not None
+
+    def backbone(self) -> Any:
+        assert self._task is not None
+        _require_causal_lm(type(self._task))
+        decoders.reader_for(type(self._task.backbone))
+        return decoders.in_float32(self._task.backbone)
+
+
+class FolderSource(Source):
+    """A KerasHub preset folder, a Transformers folder or a `tokenizer.json`."""
+
+    def __init__(self, requested: str, location: Location) -> None:
+        super().__init__(location.name, _origin(requested, location.used, location.revision))
+        self._path = location.path
+        self._preset = location.handle or str(location.path)
+        self._config = read_json(self._path / "config.json")
+        is_keras = "registered_name" in self._config
+        self.may_be_tuned = is_keras and not location.is_builtin_preset
+        if not is_keras:
+            self.publisher = Publisher(self._path)
+            self.default_match = "preset" if location.named_for_keras else "original"
+            if not self._config and not self.publisher.pipeline:
+                raise InputError(
+                    f"{location.used} has neither config.json nor tokenizer.json. Give the folder "
+                    "that `save_to_preset` or `save_pretrained` wrote."
+                )
+
+    @contextmanager
+    def _loading(self, what: str, fix: str) -> Iterator[None]:
+        try:
+            yield
+        except TfexportError:
+            raise
+        except Exception as error:
+            # A broken or foreign folder fails inside KerasHub with any type of exception.
+            raise UnsupportedError(
+                f"KerasHub cannot load the {what} of {self.origin['used']}: {brief(error)} {fix}"
+            ) from error
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.preprocessor:
+            return self.preprocessor.tokenizer
+        fix = "Check that the folder is whole, or use --match original with a tokenizer.json."
+        with self._loading("tokenizer", fix):
+            return keras_hub.tokenizers.Tokenizer.from_preset(self._preset)
+
+    @cached_property
+    def preprocessor(self) -> Any | None:
+        for cls in (models.CausalLMPreprocessor, models.TextClassifierPreprocessor):
+            # A model has one kind or none; `tokenizer` reports a folder that is broken.
+            with suppress(Exception):
+                return cls.from_preset(self._preset)
+        return None
+
+    @property
+    def has_model(self) -> bool:
+        return bool(self._config)
+
+    def backbone(self) -> Any:
+        arguments: dict[str, Any] = {"dtype": "float32"}
+        if self.publisher:
+            if self.default_match == "original":
+                arguments |= self.publisher.backbone_arguments()
+            if not self.publisher.has_weights:
+                raise UnsupportedError(
+                    f"{self.origin['used']} has no model.safetensors, and pickled weights could "
+                    "run code. Convert them to safetensors, or use --tokenizer-only."
+                )
+        with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
+            if task := read_json(self._path / "task.json"):
+                _require_causal_lm(keras.saving.get_registered_object(task["registered_name"]))
+            if self.preprocessor and self.preprocessor.backbone_cls:
+                decoders.reader_for(self.preprocessor.backbone_cls)
+            backbone = models.Backbone.from_preset(self._preset, **arguments)
+        decoders.reader_for(type(backbone))
+        return decoders.in_float32(backbone)
+
+
+def open_source(source: Any, hub: Hub = "auto", with_weights: bool = False) -> Source:
+    tokenizers.require_tensorflow_backend()
+    if not isinstance(source, str | os.PathLike):
+        return ObjectSource(source)
+    # A path object is always a path, even if it reads like a name.
+    requested = source if isinstance(source, str) else str(Path(source).absolute())
+    location = locate(requested, hub, with_weights)
+    revision = f" (revision {location.revision[:12]})" if location.revision else ""
+    log.info("Using %s%s", location.used, revision)
+    if location.path.suffix == ".keras" and location.path.is_file():
+        return ObjectSource(_load_keras_file(location.path), location.name, requested)
+    return FolderSource(requested, location)
+
+
+def _load_keras_file(path: Path) -> Any:
+    step(f"Loading {path.name}")
+    try:
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:
+        raise InputError(
+            f"Keras cannot load {path}: {brief(error)} If it needs custom classes, load it in "
+            "Python and pass the model to tfexport.export()."
+        ) from error
+
+
+def _origin(requested: str, used: str, revision: str | None = None) -> dict[str, Any]:
+    return {"requested": requested, "used": used, "revision": revision}
+
+
+def _require_causal_lm(task: type) -> None:
+    if not issubclass(task, models.CausalLM):
+        raise UnsupportedError(
+            f"tfexport serves causal language models, and this is a {task.__name__}. "
+            "Use --tokenizer-only to export the tokenizer alone."
+        )
+
+
+def _subclasses(cls: type) -> list[Any]:
+    return [found for sub in cls.__subclasses__() for found in (sub, *_subclasses(sub))]

@@ -1,0 +1,1 @@
+"""A tokenizer pipeline becomes a description, and the description becomes stock TensorFlow ops."""

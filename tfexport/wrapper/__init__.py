@@ -1,0 +1,1 @@
+"""`exportable()`: KerasHub tokenizers and preprocessors for the user's own SavedModel."""

@@ -1,0 +1,56 @@
+"""`tfexport.exportable`."""
+
+from typing import Any
+
+import keras_hub
+import tensorflow as tf
+
+from tfexport.errors import InputError
+from tfexport.options import Cache, Match, SpecialTokens, TokenizerOptions
+from tfexport.sources.kerashub import tokenizers
+from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.reader import describe
+from tfexport.wrapper import layers
+
+
+def exportable(
+    tokenizer_or_preprocessor: Any,
+    cache: Cache = "strip",
+    match: Match | None = None,
+    special_tokens: SpecialTokens = "parse",
+) -> Any:
+    """A Keras layer with the same call and outputs, which a SavedModel can hold.
+
+    `cache="strip"` rebuilds the tokenizer without state, to give the ids of `match` (by default
+    `"preset"`). `cache="track"` keeps KerasHub's own graph and its growing cache, and takes no
+    `match`. The original object is left as it is.
+    """
+    TokenizerOptions(match, cache, special_tokens)
+    tokenizers.require_tensorflow_backend()
+    original = tokenizer_or_preprocessor
+    is_preprocessor = isinstance(original, keras_hub.models.Preprocessor)
+    tokenizer = original.tokenizer if is_preprocessor else original
+    if isinstance(tokenizer, layers.StandIn):
+        raise InputError("This layer is exportable already. Wrap the original instead.")
+    if not isinstance(tokenizer, keras_hub.tokenizers.Tokenizer):
+        raise InputError(
+            f"exportable() takes a KerasHub tokenizer or preprocessor, not {type(original).__name__}. "
+            "For a task, pass its `preprocessor`, or export it whole with tfexport.export()."
+        )
+
+    # Tables belong to the layer, even if this runs inside a traced function.
+    with tf.init_scope():
+        if cache == "track":
+            stand_in = layers.tracked(tokenizer)
+        else:
+            pipeline = tokenizers.pipeline_of(tokenizer, match or "preset")
+            if special_tokens == "text":
+                pipeline = pipeline.without_special_tokens()
+            graph = GraphTokenizer(describe(pipeline))
+            stand_in = layers.rebuilt(tokenizer, graph, pipeline.has_keras_patterns)
+        if not is_preprocessor:
+            return stand_in
+        config = original.get_config() | {"tokenizer": stand_in, "name": None}
+        preprocessor = type(original).from_config(config)
+        preprocessor.build(None)
+    return preprocessor
