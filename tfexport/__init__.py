@@ -3,17 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tfexport.errors import InputError, TfexportError, VerificationError
+from tfexport.errors import InputError, RowError, ServerError, TfexportError, VerificationError
 from tfexport.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from tfexport.client.api import Client
     from tfexport.exporting import export
     from tfexport.verification import Report, verify
     from tfexport.wrapper.factory import exportable
 
 __all__ = [
+    "Client",
     "InputError",
     "Report",
+    "RowError",
+    "ServerError",
     "TfexportError",
     "VerificationError",
     "__version__",
@@ -24,6 +28,7 @@ __all__ = [
 
 # Loaded on first use, since TensorFlow takes seconds to import.
 _HOMES = {
+    "Client": "client.api",
     "Report": "verification",
     "export": "exporting",
     "exportable": "wrapper.factory",

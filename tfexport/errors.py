@@ -21,6 +21,28 @@ class VerificationError(TfexportError):
     """An export differs from its reference, or would not run on a stock TF-Serving."""
 
 
+class ServerError(TfexportError):
+    """A server could not be reached, or refused a request. `code` is gRPC's name for the cause."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class RowError(InputError):
+    """The model refused one row. `row` is its index, and `code` the error's stable code."""
+
+    def __init__(self, row: int, error: str) -> None:
+        super().__init__(row, error)
+        self.row, self.code = row, error.partition(":")[0]
+
+    def __str__(self) -> str:
+        return "Row {}: {}".format(*self.args)
+
+
 def brief(error: BaseException) -> str:
     """Another library's exception as one line, fit to quote in a message of ours."""
     lines = str(error).strip().splitlines()

@@ -11,7 +11,7 @@ SpecialTokens = Literal["parse", "text"]
 Hub = Literal["auto", "hf", "kaggle"]
 
 DEFAULT_MAX_NEW_TOKENS = 64
-DEFAULT_MAX_TEXT_BYTES = 4 * 2**20
+DEFAULT_MAX_TEXT_BYTES = 2 * 2**20
 INT32_MAX = 2**31 - 1
 
 
@@ -58,7 +58,7 @@ class ExportOptions(TokenizerOptions):
         super().__post_init__()
         check_choice("hub", self.hub, Hub)
         check_count("max_new_tokens", self.max_new_tokens)
-        check_count("max_text_bytes", self.max_text_bytes, least=64, most=2**28)
+        check_count("max_text_bytes", self.max_text_bytes, least=64, most=2**25)
         if self.teacher_match is not None:
             check_choice("teacher_match", self.teacher_match, Match)
         if self.sequence_length is not None:

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tfexport.archive.manifest import Manifest, checksums
-from tfexport.archive.versions import find_version
+from tfexport.archive.versions import find_version, versions
 from tfexport.checks.drift import find_drift, installed_reference
-from tfexport.checks.expected import Expected
+from tfexport.checks.expected import REFERENCE, Expected
 from tfexport.checks.language_checks import LanguageChecks
 from tfexport.checks.parity import Served, check_ids, served_encoder
 from tfexport.checks.references import Encode, pipeline_reference
 from tfexport.checks.stock import StockProcess
 from tfexport.checks.texts import corpus_texts
 from tfexport.checks.token_checks import TokenChecks
+from tfexport.client.address import parse_address
+from tfexport.client.api import Client
 from tfexport.errors import InputError, VerificationError
 from tfexport.progress import count, log, step
 
@@ -45,54 +47,70 @@ def check_signatures(
         next(getattr(suite, name) for suite in suites if hasattr(suite, name))()
 
 
-def verify(out: PathLike, corpus: PathLike | Iterable[PathLike] = ()) -> Report:
+def verify(
+    out: PathLike,
+    corpus: PathLike | Iterable[PathLike] = (),
+    server: str | Client | None = None,
+) -> Report:
     """Check the newest version under `out`, or the version `out`, against its stored reference.
 
-    Each `corpus` file is text on which to compare ids too. Needs no network.
+    Each `corpus` file is text on which to compare ids too. With `server`, an address or a
+    `Client`, the checks run against that live server. Without, they need no network.
     """
-    folder = find_version(Path(out))
+    if isinstance(server, str):
+        with Client(parse_address(server).text, timeout=300) as client:
+            return verify(out, corpus, client)
+    base = Path(out).expanduser()
+    pinned = versions(base).get(server.version) if server and server.version is not None else None
+    folder = pinned or find_version(base)
     manifest = Manifest.read(folder)
     files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
     limit = manifest.limits["max_text_bytes"]
     texts = [text for file in files for text in corpus_texts(Path(file), limit)]
+
     step(f"Checking the files of {folder}")
     found = checksums(folder)
-    changed = [name for name, digest in manifest.files.items() if found.get(name) != digest]
-
-    try:
-        expected = _check(folder, manifest, texts, intact=not changed)
-        failure = ""
-    except VerificationError as error:
-        failure = f"\n{error}"
-        if not changed:
-            raise
-    if changed:
+    if changed := [name for name, digest in manifest.files.items() if found.get(name) != digest]:
         raise VerificationError(
             f"{folder} is damaged: {', '.join(changed)} changed or went missing since the export. "
-            f"Restore it, or export again.{failure}"
+            f"Restore it, or export again.{_symptom(folder, manifest, changed)}"
         )
-
+    expected = _check(folder, manifest, texts, server)
     step("Comparing the installed libraries with the stored reference")
     if drift := find_drift(manifest, expected):
         log.warning("%s", drift)
     return Report(folder, manifest, len(expected.texts) + len(texts), drift)
 
 
-def _check(folder: Path, manifest: Manifest, corpus: list[str], intact: bool) -> Expected:
+def _symptom(folder: Path, manifest: Manifest, changed: list[str]) -> str:
+    """What the damage does to the answers, if the reference is still there to tell."""
+    try:
+        if not any(name.startswith(REFERENCE) for name in changed):
+            _check(folder, manifest, [], None)
+    except VerificationError as error:
+        return f"\n{error}"
+    return ""
+
+
+def _check(folder: Path, manifest: Manifest, corpus: list[str], server: Client | None) -> Expected:
     expected = Expected.read(folder)
     is_raw_graph = manifest.match == "keras-graph"
     reference = None
-    if intact and expected.pipeline and not is_raw_graph:
+    if expected.pipeline and not is_raw_graph:
         reference = pipeline_reference(expected.pipeline)
-    elif intact and corpus and not (reference := installed_reference(manifest, expected)):
+    elif corpus and not (reference := installed_reference(manifest, expected)):
         raise InputError(
             "This export keeps the graph of a custom tokenizer class, which only that class can "
             "check on new text. Leave out --corpus."
         )
     with ExitStack() as stack:
-        step("Loading it as TF-Serving does")
-        served = stack.enter_context(StockProcess())
-        served.open(folder, allow_mutable_tables=is_raw_graph)
+        served: Served
+        if server:
+            served = server._transport
+        else:
+            step("Loading it as TF-Serving does")
+            served = process = stack.enter_context(StockProcess())
+            process.open(folder, allow_mutable_tables=is_raw_graph)
         step(f"Calling {count(len(manifest.signatures), 'signature')}")
         check_signatures(served, manifest, expected, reference)
         if corpus and reference:

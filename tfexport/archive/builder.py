@@ -50,7 +50,7 @@ class Builder:
     def __init__(self, source: Source, teacher: Source | None, options: ExportOptions) -> None:
         self.source, self.options = source, options
         self.parse_special = options.special_tokens == "parse"
-        self._limits = Limits(options.max_text_bytes)
+        self._limits = Limits.for_text(options.max_text_bytes)
         self.student: Side | None = None
         self.teacher: Side | None = None
         self.prompting: Prompting | None = None

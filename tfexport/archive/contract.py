@@ -1,5 +1,6 @@
 """The signatures' inputs. They are frozen: REST fills no defaults, so a new one breaks callers."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ class Input(NamedTuple):
 
 
 Tensors = dict[str, np.ndarray]
+
+# The most rows that our own callers send at once, and `max_batch_size` in serving/config.
+BATCH_ROWS = 32
 
 _TEXT = {"text": Input("string")}
 _IDS = {"token_ids": Input("int32", 2), "length": Input("int32")}
@@ -53,7 +57,20 @@ GREEDY: dict[str, Any] = {
 
 def strings(values: Any) -> np.ndarray:
     """An object array of bytes. NumPy's own string types would drop trailing NULs."""
-    return np.array([v.encode() if isinstance(v, str) else v for v in values], object)
+    encoded = [v.encode(errors="surrogatepass") if isinstance(v, str) else v for v in values]
+    return np.array(encoded, object)
+
+
+def batches(sizes: Sequence[int], rows: int = BATCH_ROWS, area: int = 2**20) -> Iterator[slice]:
+    """Runs of at most `rows` rows, whose count times their largest size stays within `area`."""
+    start, widest = 0, 0
+    for index, size in enumerate(sizes):
+        widest = max(widest, size)
+        if index > start and (index - start == rows or widest * (index - start + 1) > area):
+            yield slice(start, index)
+            start, widest = index, size
+    if sizes:
+        yield slice(start, len(sizes))
 
 
 def padded(rows: Any) -> tuple[np.ndarray, np.ndarray]:

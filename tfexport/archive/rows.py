@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from tfexport.archive.contract import BATCH_ROWS
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.flat import lengths_of, to_dense
 
@@ -14,7 +15,12 @@ Outputs = dict[str, tf.Tensor]
 class Limits:
     max_text_bytes: int
     # Rows times width, for each padded output.
-    max_output_elements: int = 2**25
+    max_output_elements: int
+
+    @classmethod
+    def for_text(cls, max_text_bytes: int) -> "Limits":
+        """Room for a full batch of the longest texts, so that no caller can fail another."""
+        return cls(max_text_bytes, max(2**25, BATCH_ROWS * (max_text_bytes + 1)))
 
 
 class Errors:

@@ -74,6 +74,8 @@ class LanguageChecks:
             )
 
 
-def _require_close(signature: str, text: str, got: np.ndarray, wanted: Sequence[float]) -> None:
+def _require_close(
+    signature: str, text: str, got: np.ndarray, wanted: Sequence[float] | np.ndarray
+) -> None:
     if not np.allclose(got, wanted, rtol=0, atol=TOLERANCE):
         require(signature, text, got.tolist(), list(wanted))

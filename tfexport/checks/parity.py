@@ -1,15 +1,12 @@
 """Compares token ids with a reference's, and reduces a difference to its shortest text."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from tfexport.archive import contract
 from tfexport.archive.contract import Tensors
 from tfexport.checks.references import Encode
 from tfexport.errors import VerificationError
-
-_BATCH_ROWS = 64
-_BATCH_CHARACTERS = 200_000
 
 
 class Served(Protocol):
@@ -27,16 +24,8 @@ def ask(served: Served, signature: str, rows: Sequence[Any], **options: Any) -> 
     return reply
 
 
-def batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch: list[str] = []
-    for text in texts:
-        width = max(len(row) for row in (text, *batch))
-        if batch and (len(batch) == _BATCH_ROWS or width * len(batch) > _BATCH_CHARACTERS):
-            yield batch
-            batch = []
-        batch.append(text)
-    if batch:
-        yield batch
+def batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (texts[part] for part in contract.batches([len(t) for t in texts], area=200_000))
 
 
 def served_encoder(served: Served, signature: str = "tokenize", side: str = "") -> Encode:

@@ -14,6 +14,7 @@ from tfexport.errors import InputError
 from tfexport.options import Match
 from tfexport.sources.kerashub import tokenizers
 from tfexport.sources.packing import features
+from tfexport.tokenizer.pipeline import Pipeline
 
 _GREEDY_STEPS = 12
 
@@ -28,6 +29,7 @@ def record(builder: Builder) -> tuple[Expected, Encode]:
     """The answers, and the live reference for ids."""
     source, student, teacher = builder.source, builder.student, builder.teacher
     recipe = None
+    pipeline: Pipeline | None
     if student:
         reference = reference_of(student, builder.parse_special)
         pipeline = student.pipeline

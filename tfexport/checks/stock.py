@@ -1,4 +1,4 @@
-"""Runs an export as TF-Serving does: a fresh process, a graph-mode Session, XLA off, no KerasHub."""
+"""Runs an export as TF-Serving does: a fresh process, a Session, XLA off, no KerasHub."""
 
 import os
 import pickle

@@ -9,6 +9,7 @@ from tfexport.archive.manifest import Manifest
 from tfexport.checks.expected import Expected
 from tfexport.checks.parity import Served, ask, batches, check_ids, require, served_encoder
 from tfexport.checks.references import Encode, entries_of, pipeline_reference
+from tfexport.errors import VerificationError
 
 
 class TokenChecks:
@@ -53,7 +54,13 @@ class TokenChecks:
 
     def info(self) -> None:
         (reply,) = ask(self._served, "info", [""])["manifest"]
-        require("info", "", Manifest.from_json(reply, "the served model"), self._manifest)
+        served = Manifest.from_json(reply, "the served model")
+        if served != self._manifest:
+            raise VerificationError(
+                f"The served manifest is not this version's: it describes {served.name} with "
+                f"match {served.match}, and other files. Deploy this version, or name the "
+                "served one, as in OUT/1 or ADDRESS/versions/1."
+            )
 
     def offsets(self) -> None:
         for text, row in self._replies("offsets", self._texts):

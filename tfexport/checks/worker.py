@@ -29,6 +29,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     worker = _Worker()
+    reply: tuple[Any, str | None]
     while True:
         try:
             method, arguments = pickle.load(sys.stdin.buffer)

@@ -3,17 +3,21 @@
 import difflib
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tfexport.cli import export_command, verify_command
+from tfexport.cli import call_command, export_command, serve_command, show_command, verify_command
 from tfexport.version import VERSION
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "export": export_command.run,
     "verify": verify_command.run,
+    "show": show_command.run,
+    "serve": serve_command.run,
+    "call": call_command.run,
 }
 
 app = typer.Typer(

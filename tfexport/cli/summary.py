@@ -18,13 +18,13 @@ REFERENCES = {
 }
 
 
-def print_report(report: "Report", as_json: bool) -> None:
+def print_report(report: "Report", as_json: bool, server: str | None = None) -> None:
     if as_json:
         say_json(asdict(report))
         return
     manifest, result = report.manifest, report.manifest.verification or {}
     line = (
-        f"Verified {report.path}: ids equal those of {REFERENCES[manifest.match]} "
+        f"Verified {server or report.path}: ids equal those of {REFERENCES[manifest.match]} "
         f"({manifest.match}) on {count(report.texts, 'text')}"
     )
     if result["prompts"]:

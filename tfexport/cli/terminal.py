@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -22,6 +23,13 @@ from tfexport.progress import log
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show TensorFlow's log, and tracebacks.")
+]
+CaCert = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="PEM certificates to trust for grpcs and https."),
+]
+Target = Annotated[
+    str, typer.Argument(help="An export's folder, or grpc://HOST:PORT/NAME[/versions/N], or http.")
 ]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -79,8 +87,8 @@ def _hushed() -> Iterator[None]:
     for name in ("tensorflow", "absl", "kagglehub", "huggingface_hub", ""):
         logging.getLogger(name).addFilter(lambda _: False)
     python_stderr = sys.stderr
-    with open(os.dup(2), "w", buffering=1, errors="backslashreplace") as kept:
-        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+    with os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as kept:
+        with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
         sys.stderr = kept
         try:

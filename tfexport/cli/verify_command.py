@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import tfexport
 from tfexport.cli import summary
-from tfexport.cli.terminal import Json, Verbose, working
+from tfexport.cli.terminal import CaCert, Json, Verbose, working
+from tfexport.client.address import parse_address
 
 
 def run(
@@ -16,10 +17,21 @@ def run(
         list[Path] | None,
         Option(metavar="FILE", help="A text file to compare ids on too. May be repeated."),
     ] = None,
+    server: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Check this live server, as grpc://HOST:PORT/NAME."),
+    ] = None,
+    ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Check an export against the reference that is stored with it."""
     with working(verbose):
-        report = tfexport.verify(out, corpus or ())
-    summary.print_report(report, as_json)
+        if server is None:
+            report = tfexport.verify(out, corpus or ())
+        else:
+            with tfexport.Client(
+                parse_address(server).text, timeout=300, ca_cert=ca_cert
+            ) as client:
+                report = tfexport.verify(out, corpus or (), client)
+    summary.print_report(report, as_json, server)

@@ -33,7 +33,9 @@ class Decoder:
 
     def empty_cache(self, rows: tf.Tensor, capacity: tf.Tensor) -> Cache:
         shape = [self._layers, rows, self.config.key_value_heads, capacity, self.config.head_dim]
-        return tf.zeros(shape), tf.zeros(shape)
+        # Not `tf.zeros`: the optimizer would merge the two, and both are written in place.
+        keys, values = (tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True) for _ in "kv")
+        return keys, values
 
     def forward(
         self, ids: tf.Tensor, positions: tf.Tensor, cache: Cache, visible: tf.Tensor | None = None
@@ -43,25 +45,30 @@ class Decoder:
         With `visible`, the rows are the cache's first ones and only that many of its columns are
         read. That copies them, which pays for a prompt but not for a single token.
         """
-        attention = _Attention(self.config, positions, tf.shape(cache[0])[3], visible)
+        attention = _Attention(self.config, positions, tf.shape(cache[0]), visible)
         x = tf.gather(self._weights.tokens, tf.reshape(ids, [-1]))
         if self._weights.positions is not None:
             x += tf.gather(self._weights.positions, tf.reshape(positions, [-1]))
+        rows = tf.size(ids)
 
         def layer(index: tf.Tensor, x: tf.Tensor, cache: Cache) -> tuple[Any, ...]:
             block = self._weights.blocks.layer(index)
             qkv = _linear(_norm(x, block.attention_norm), block.qkv)
-            mixed, cache = attention(qkv, block, index, cache)
-            x += _linear(mixed, block.output)
+            mixed, cache = attention(qkv[:rows], block, index, cache)
+            x += _linear(_fill_lanes(mixed, rows), block.output)
             x += _linear(self._activate(_linear(_norm(x, block.mlp_norm), block.up)), block.down)
             return index + 1, x, cache
 
-        _, x, cache = loop(lambda index, *_: index < self._layers, layer, 0, x, cache)
-        return x, cache
+        _, x, cache = loop(
+            lambda index, *_: index < self._layers, layer, 0, _fill_lanes(x, rows), cache
+        )
+        return x[:rows], cache
 
     def logits(self, hidden: tf.Tensor) -> tf.Tensor:
         table = self._weights.tokens if self._weights.head is None else self._weights.head
-        return _linear(_norm(hidden, self._weights.final_norm), Linear(table, None))
+        rows = tf.shape(hidden)[0]
+        hidden = _fill_lanes(_norm(hidden, self._weights.final_norm), rows)
+        return _linear(hidden, Linear(table, None))[:rows]
 
     def _activate(self, x: tf.Tensor) -> tf.Tensor:
         if self.config.mlp == "gated-silu":
@@ -79,12 +86,13 @@ class _Attention:
         self,
         config: DecoderConfig,
         positions: tf.Tensor,
-        capacity: tf.Tensor,
+        cache_shape: tf.Tensor,
         visible: tf.Tensor | None,
     ) -> None:
         self._config, self._visible = config, visible
         self._group = config.heads // config.key_value_heads
-        self._rows, self._tokens = tf.unstack(tf.shape(positions), num=2)
+        self._rows, self._cache_shape = tf.shape(positions)[0], cache_shape
+        capacity = cache_shape[3]
 
         behind = positions[:, :, None] - tf.range(capacity if visible is None else visible)
         seen = behind >= 0
@@ -92,10 +100,11 @@ class _Attention:
             seen &= behind < config.sliding_window
         self._mask = tf.tile(tf.where(seen, 0.0, _HIDDEN)[:, None], [1, 1, self._group, 1])
 
-        shape = [self._rows, self._tokens, config.key_value_heads]
-        axes = tf.range(self._rows)[:, None, None], tf.range(shape[2]), positions[:, :, None]
-        slots = [tf.broadcast_to(axis, shape) for axis in (0, *axes)]
-        self._slots = tf.reshape(tf.stack(slots, -1), [-1, 4])
+        # Where each row, token and head goes among the first layer's vectors.
+        shared = config.key_value_heads
+        lanes = tf.range(self._rows)[:, None, None] * shared + tf.range(shared)
+        self._slots = tf.reshape(lanes * capacity + positions[:, :, None], [-1])
+        self._layer_slots = cache_shape[1] * shared * capacity
 
         if config.rotary_frequencies:
             angles = tf.cast(tf.reshape(positions, [-1, 1, 1]), tf.float32)
@@ -125,12 +134,8 @@ class _Attention:
             query, key = _norm(query, block.query_norm), _norm(key, block.key_norm)
         query, key = self._rotate(query, layer), self._rotate(key, layer)
 
-        # The runtime updates the cache in place, as nothing else holds it.
-        slots = self._slots + layer * tf.constant([1, 0, 0, 0])
-        cache = (
-            tf.tensor_scatter_nd_update(cache[0], slots, tf.reshape(key, [-1, size])),
-            tf.tensor_scatter_nd_update(cache[1], slots, tf.reshape(value, [-1, size])),
-        )
+        slots = self._slots + layer * self._layer_slots
+        cache = self._write(cache[0], slots, key), self._write(cache[1], slots, value)
         keys, values = cache[0][layer], cache[1][layer]
         query *= size**-0.5
         if self._visible is None:
@@ -143,9 +148,23 @@ class _Attention:
         mixed = tf.transpose(tf.reshape(mixed, [self._rows, heads, -1, size]), [0, 2, 1, 3])
         return tf.reshape(mixed, [-1, heads * size]), cache
 
+    def _write(self, cache: tf.Tensor, slots: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        """In place: a scatter op would copy the whole cache whenever a loop still holds it."""
+        cache, new = (tf.reshape(x, [-1, self._config.head_dim]) for x in (cache, new))
+        return tf.reshape(tf.raw_ops.InplaceUpdate(x=cache, i=slots, v=new), self._cache_shape)
+
     def _mix(self, query: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-        scores = tf.matmul(query, keys, transpose_b=True) + self._mask
-        return tf.matmul(tf.nn.softmax(scores), values)
+        if self._visible is None and self._group > 1:
+            # For a few queries, the kernel is twice as fast with the keys on the left.
+            scores = tf.linalg.matrix_transpose(tf.matmul(keys, query, transpose_b=True))
+        else:
+            scores = tf.matmul(query, keys, transpose_b=True)
+        return tf.matmul(tf.nn.softmax(scores + self._mask), values)
+
+
+def _fill_lanes(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Matmul works on 8 rows at a time, and takes longer over 2 to 7 rows than over 8."""
+    return tf.pad(x, [[0, tf.where(rows > 1, -rows % 8, 0)], [0, 0]])
 
 
 def _linear(x: tf.Tensor, layer: Linear) -> tf.Tensor:

@@ -3,17 +3,19 @@
 import copy
 import ctypes
 import importlib
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.lib.core import error_codes_pb2
 from tensorflow.python.framework import c_api_util
 from tensorflow_serving.apis import prediction_log_pb2
 
 from tfexport.archive.contract import Tensors
-from tfexport.errors import TfexportError, brief
+from tfexport.errors import ServerError, TfexportError, brief
 from tfexport.runtime.protos import to_array
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
@@ -38,12 +40,13 @@ class Model:
         importlib.import_module("tensorflow_text")
         self._folder = folder
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        # Closed when the last caller lets go, so a version can retire with requests in flight.
+        weakref.finalize(self, self._session.close)
         try:
             with self._session.graph.as_default():
                 meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
         except Exception as error:
             # A damaged folder fails in the parser, the importer or the restore op.
-            self._session.close()
             raise TfexportError(f"TensorFlow cannot load {folder}: {brief(error)}") from error
         # Copies, so that the large message that they are part of can be freed.
         self.signatures = {name: copy.deepcopy(s) for name, s in meta_graph.signature_def.items()}
@@ -55,7 +58,7 @@ class Model:
         outputs: Sequence[str] = (),
         timeout: float | None = None,
     ) -> Tensors:
-        """Raises `tf.errors.OpError`."""
+        """Raises `ServerError`, with the code that TF-Serving would give."""
         definition = self.signatures[signature]
         names = list(outputs or definition.outputs)
         feeds = {self._port(definition.inputs[name]): array for name, array in tensors.items()}
@@ -63,8 +66,11 @@ class Model:
         limit = 0 if timeout is None else max(int(timeout * 1000), 1)
         options = tf.compat.v1.RunOptions(timeout_in_ms=limit).SerializeToString()
         # `Session.run` would cast the feeds and check their shapes. TF-Serving does neither.
-        with c_api_util.tf_buffer(options) as buffer:
-            results = self._session._call_tf_sessionrun(buffer, feeds, fetches, [], None)
+        try:
+            with c_api_util.tf_buffer(options) as buffer:
+                results = self._session._call_tf_sessionrun(buffer, feeds, fetches, [], None)
+        except tf.errors.OpError as error:
+            raise ServerError(error_codes_pb2.Code.Name(error.error_code), error.message) from error
         return {
             name: np.asarray(value, object if isinstance(value, bytes) else None)
             for name, value in zip(names, results, strict=True)
@@ -84,6 +90,3 @@ class Model:
                 self.call(request.model_spec.signature_name or "serving_default", tensors)
         except Exception as error:
             raise TfexportError(f"Warming up {self._folder} failed: {brief(error)}") from error
-
-    def close(self) -> None:
-        self._session.close()

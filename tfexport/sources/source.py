@@ -203,5 +203,5 @@ def _require_causal_lm(task: type) -> None:
         )
 
 
-def _subclasses(cls: type) -> list[Any]:
+def _subclasses(cls: Any) -> list[Any]:
     return [found for sub in cls.__subclasses__() for found in (sub, *_subclasses(sub))]

@@ -45,7 +45,7 @@ class GraphTokenizer:
         return self._merger.resources
 
     def encode(self, rows: tf.Tensor, parse_special: bool = True) -> Tokens:
-        """Tokenize `string[B]`. Offsets cost nothing where they go unused: the runtime prunes them."""
+        """Tokenize `string[B]`. The runtime prunes the offsets where they go unused."""
         tokens = self._traced.get_concrete_function(tf.TensorSpec([None], tf.string), parse_special)
         return tokens(rows)
 

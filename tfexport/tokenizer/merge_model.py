@@ -7,6 +7,7 @@ that encoding. Keeping just those tokens, each scored by that merge, makes the t
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from sentencepiece import sentencepiece_model_pb2 as model_pb2
 
@@ -25,7 +26,7 @@ def reachable_pieces(merges: Sequence[tuple[str, str]]) -> dict[str, int]:
 
 def _last_rank(piece: str, ranks: Mapping[tuple[str, str], int]) -> int:
     parts, best = list(piece), _NO_MERGE
-    pending = [ranks.get(pair, _NO_MERGE) for pair in zip(parts, parts[1:], strict=False)]
+    pending = [ranks.get(pair, _NO_MERGE) for pair in pairwise(parts)]
     while pending and (best := min(pending)) != _NO_MERGE:
         at = pending.index(best)
         parts[at] += parts.pop(at + 1)

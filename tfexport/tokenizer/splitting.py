@@ -18,7 +18,7 @@ _BLOCK = 128
 
 @dataclass(frozen=True)
 class Characters:
-    """The batch as characters. `lead` is each one's first byte, and `first` marks the cuts so far."""
+    """The batch as characters. `lead` is each one's first byte; `first` marks the cuts so far."""
 
     lead: tf.Tensor
     kind: tf.Tensor

@@ -34,8 +34,9 @@ def exportable(
         raise InputError("This layer is exportable already. Wrap the original instead.")
     if not isinstance(tokenizer, keras_hub.tokenizers.Tokenizer):
         raise InputError(
-            f"exportable() takes a KerasHub tokenizer or preprocessor, not {type(original).__name__}. "
-            "For a task, pass its `preprocessor`, or export it whole with tfexport.export()."
+            "exportable() takes a KerasHub tokenizer or preprocessor, not "
+            f"{type(original).__name__}. For a task, pass its `preprocessor`, or export it whole "
+            "with tfexport.export()."
         )
 
     # Tables belong to the layer, even if this runs inside a traced function.

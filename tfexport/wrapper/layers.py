@@ -27,7 +27,7 @@ class StandIn(keras_hub.tokenizers.Tokenizer):
         super().__init__(dtype=original.dtype_policy)
         self.carrier = ResourceCarrier(resources)
         # Past Keras's attribute tracking, or the original's tables would be exported too.
-        vars(self)["_parts"] = _Parts(original, encode, decode)
+        object.__setattr__(self, "_parts", _Parts(original, encode, decode))
         self.built = True
 
     def __getattr__(self, name: str) -> Any:

@@ -53,7 +53,9 @@ def _weights(backbone: Any, layers: list[Blocks], norm: Any, positions: Any) -> 
         tokens=_variable(_array(table.embeddings)),
         positions=None if positions is None else _variable(_array(positions)),
         blocks=tf.nest.map_structure(stack, *layers),
-        final_norm=Norm(*(_variable(leaf()) if callable(leaf) else leaf for leaf in _norm(norm))),
+        final_norm=tf.nest.map_structure(
+            lambda x: _variable(x()) if callable(x) else x, _norm(norm)
+        ),
         head=None if table.tie_weights else _variable(_array(table.reverse_embeddings).T),
     )
 

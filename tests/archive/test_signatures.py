@@ -1,0 +1,144 @@
+"""What every signature promises about bad rows, padding and shapes."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support import texts
+from tfexport.archive import contract
+from tfexport.archive.rows import Errors, Limits
+from tfexport.archive.token_signatures import ids_reply, packed_reply
+from tfexport.errors import ServerError
+from tfexport.runtime.session import Model
+from tfexport.sources.packing import Packing
+
+ALL = sorted(set(contract.INPUTS) - {"tokenize_plain"})
+ON_TEXT = [name for name in ALL if "text" in contract.INPUTS[name] and name != "info"]
+ON_IDS = [name for name in ALL if "token_ids" in contract.INPUTS[name]]
+
+
+@pytest.fixture(scope="module")
+def model(tiny_report):
+    return Model(tiny_report.path)
+
+
+def request(name, rows):
+    return contract.request(name, rows, max_new_tokens=3)
+
+
+def codes(reply):
+    return [error.partition(b":")[0].decode() for error in reply["error"]]
+
+
+def assert_only_the_last_row_is_answered(reply, alone):
+    for name in reply.keys() - {"error", "finish_reason"}:
+        assert set(reply[name][:-1].ravel().tolist()) <= {0, b"", *[-1] * name.endswith("_group")}
+        wanted, got = alone[name][0], reply[name][-1]
+        got = got[: len(wanted)] if np.ndim(wanted) else got
+        assert (
+            got == pytest.approx(wanted, abs=1e-4) if name == "logprobs" else np.all(got == wanted)
+        )
+    if "finish_reason" in reply:
+        assert set(reply["finish_reason"][:-1]) == {b"error"}
+
+
+def test_inputs_and_outputs_are_the_documented_ones(model):
+    ids, generated = {"token_ids", "length"}, {"completion", "prompt_length", "finish_reason"}
+    options = {
+        "max_new_tokens",
+        "temperature",
+        "top_k",
+        "top_p",
+        "repetition_penalty",
+        "seed",
+        "stop",
+    }
+    sides = {f"{a}_{b}" for a in ("student", "teacher") for b in ("ids", "length", "group")}
+    wanted = {
+        "serving_default": ({"text"}, ids | generated),
+        "info": ({"text"}, {"manifest"}),
+        "tokenize": ({"text"}, ids),
+        "offsets": ({"text"}, ids | {"start", "end"}),
+        "detokenize": (ids, {"text", "text_bytes"}),
+        "pieces": (ids, {"pieces"}),
+        "preprocess": ({"text"}, {"token_ids", "padding_mask", "truncated"}),
+        "align": ({"text"}, sides | {"group_end", "group_count"}),
+        "generate": ({"text"} | options, ids | generated),
+        "generate_ids": (ids | options, ids | generated),
+        "score": ({"text"}, ids | {"logprobs", "scored_from"}),
+        "score_ids": (ids, {"logprobs", "scored_from"}),
+    }
+    found = {
+        name: (set(signature.inputs), set(signature.outputs))
+        for name, signature in model.signatures.items()
+        if not name.startswith("__")
+    }
+    assert found == {name: (ins, outs | {"error"}) for name, (ins, outs) in wanted.items()}
+
+
+@pytest.mark.parametrize("name", ON_TEXT)
+def test_bad_text_fails_its_own_row(model, name):
+    reply = model.call(name, request(name, [b"secret\xff", "\ud800", "a" * 20_001, "Hello"]))
+    assert codes(reply) == ["invalid_utf8", "invalid_utf8", "text_too_long", ""]
+    assert b"secret" not in reply["error"][0]
+    assert_only_the_last_row_is_answered(reply, model.call(name, request(name, ["Hello"])))
+
+
+@pytest.mark.parametrize("name", ON_IDS)
+def test_bad_ids_fail_their_own_row(model, name):
+    tensors = request(name, [[1, -1], [2**31 - 1], [601], [1], [1], [7, 8, -5]])
+    tensors["length"][3:] = -1, 4, 2
+    reply = model.call(name, tensors)
+    assert codes(reply) == ["invalid_id"] * 3 + ["invalid_length"] * 2 + [""]
+    assert_only_the_last_row_is_answered(reply, model.call(name, request(name, [[7, 8]])))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_empty_batches_and_empty_rows(model, name):
+    assert {len(values) for values in model.call(name, request(name, [])).values()} == {0}
+    tensors = request(name, [""] if "text" in contract.INPUTS[name] else [[]])
+    if "token_ids" in tensors:
+        tensors["token_ids"] = tensors["token_ids"][:, :0]
+    assert codes(model.call(name, tensors)) == ["empty_prompt" if name == "generate_ids" else ""]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_wrong_shapes_are_refused(model, name):
+    good = request(name, ["a", "b"] if "text" in contract.INPUTS[name] else [[1], [2]])
+    last = list(good)[-1]
+    wrong = [good[last][:, None], good[last][:1].reshape(())] + [good[last][:1]] * (len(good) > 1)
+    for values in wrong:
+        with pytest.raises(ServerError, match="invalid_shape"):
+            model.call(name, good | {last: values})
+
+
+def test_preprocess_equals_the_preprocessor(tiny_client, tiny_model):
+    rows = [texts.prose()[:size] for size in range(70)]
+    wanted = tiny_model.preprocessor(rows)[0]
+    got = tiny_client.preprocess(rows)
+    for name in ("token_ids", "padding_mask"):
+        assert [row[name] for row in got] == np.asarray(wanted[name]).tolist()
+    lengths = [len(ids) for ids in tiny_model.preprocessor.tokenizer(rows)]
+    assert [row["truncated"] for row in got] == [length > 15 for length in lengths]
+    assert {14, 15, 16} <= set(lengths)
+
+
+def test_a_kept_suffix_survives_truncation():
+    errors = Errors(tf.zeros(2), Limits(64, 100))
+    reply = packed_reply(
+        errors, tf.range(10, 15), tf.constant([0, 1, 5]), Packing(4, (1,), (2,), 9)
+    )
+    assert reply["token_ids"].numpy().tolist() == [[1, 10, 2, 9], [1, 11, 12, 2]]
+    assert reply["truncated"].numpy().tolist() == [False, True]
+
+
+def test_the_longest_rows_fail_at_the_output_limit():
+    reply = ids_reply(Errors(tf.zeros(3), Limits(64, 9)), tf.range(8), tf.constant([0, 1, 5, 8]))
+    assert codes({"error": reply["error"].numpy()}) == ["", "output_too_large", ""]
+    assert reply["token_ids"].numpy().tolist() == [[0, 0, 0], [0, 0, 0], [5, 6, 7]]
+
+
+def test_a_cut_character_is_valid_text_and_exact_bytes(gpt2):
+    assert gpt2.detokenize([[47249], [47249, 222]]) == ["\ufffd", "😀"]
+    assert gpt2.detokenize_bytes([[47249]]) == [b"\xf0\x9f\x98"]
+    assert gpt2.pieces([[15496, 995, 50256]]) == [["Hello", "Ġworld", "<|endoftext|>"]]

@@ -1,0 +1,166 @@
+import hashlib
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import keras_hub
+import pytest
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.core.protobuf import saved_model_pb2
+
+import tfexport
+from tests.support import commands, texts, tiny
+from tfexport.archive import builder
+from tfexport.checks.audit import audit
+from tfexport.checks.drift import find_drift
+from tfexport.checks.expected import Continuation, Expected
+from tfexport.checks.language_checks import LanguageChecks, agreed_ids
+from tfexport.checks.stock import StockProcess
+from tfexport.checks.texts import corpus_texts
+from tfexport.verification import check_signatures
+
+
+def test_a_corrupted_merge_table_publishes_nothing(tmp_path, monkeypatch):
+    compile_graph = builder.GraphTokenizer
+
+    def corrupted(description, **kwargs):
+        merges = tuple(pair for pair in description.vocabulary.merges if pair != ("t", "h"))
+        vocabulary = replace(description.vocabulary, merges=merges)
+        return compile_graph(replace(description, vocabulary=vocabulary), **kwargs)
+
+    monkeypatch.setattr(builder, "GraphTokenizer", corrupted)
+    tokenizer = tiny.tokenizer()
+    t, h, th = (tokenizer.token_to_id(piece) for piece in ("t", "h", "th"))
+    with pytest.raises(tfexport.VerificationError) as failure:
+        tfexport.export(tokenizer, tmp_path / "out")
+    shown = f"text:      'th'\n  export:    [{t}, {h}]\n  reference: [{th}]\nNothing was published."
+    assert shown in str(failure.value)
+    assert not list(tmp_path.iterdir())
+
+
+def test_later_damage_is_named_and_shown(tiny_copy):
+    file = tiny_copy / "1/saved_model.pb"
+    model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    for node in model.meta_graphs[0].graph_def.node:
+        tensor = node.attr["value"].tensor if node.op == "Const" else None
+        if tensor and b"th" in tensor.string_val and b"\xff<|endoftext|>" in tensor.string_val:
+            words = list(tensor.string_val)
+            a, b = words.index(b"a"), words.index(b"b")
+            tensor.string_val[a], tensor.string_val[b] = b"b", b"a"
+    file.write_bytes(model.SerializeToString())
+    result = commands.run("verify", tiny_copy)
+    assert result.returncode == 1
+    assert "is damaged: saved_model.pb changed" in result.stderr
+    assert "text:      'a'" in result.stderr
+
+
+def test_verify_works_moved_and_offline_with_a_corpus(tiny_copy, tmp_path):
+    moved = tiny_copy.rename(tmp_path / "it's 移動")
+    corpus = tmp_path / "corpus.txt"
+    corpus.write_text(texts.prose()[:50_000], encoding="utf-16")
+    empty = {name: str(tmp_path / "none") for name in ("HF_HOME", "KAGGLEHUB_CACHE", "KERAS_HOME")}
+    env = empty | {"HF_HUB_OFFLINE": "1", "KERAS_BACKEND": "jax"}
+    report = json.loads(
+        commands.succeed("verify", moved, "--corpus", corpus, "--json", env=env).stdout
+    )
+    assert report["drift"] is None
+    assert report["texts"] >= report["manifest"]["verification"]["texts"] + 13
+    for name, digest in report["manifest"]["files"].items():
+        assert hashlib.sha256((moved / "1" / name).read_bytes()).hexdigest() == digest
+
+
+def test_drift_in_keras_hub_is_not_damage(tiny_report, monkeypatch):
+    # As in keras-hub 0.17, where a direct call runs the graph.
+    monkeypatch.delattr(keras_hub.tokenizers.BytePairTokenizer, "_tokenize_tokenizers")
+    drift = find_drift(tiny_report.manifest, Expected.read(tiny_report.path))
+    assert drift.startswith("The installed keras-hub")
+    assert "The export is intact" in drift
+
+
+def test_other_greedy_ids_fail(tiny_report, tiny_client):
+    expected = Expected.read(tiny_report.path)
+    next(iter(expected.continuations.values())).ids[2] += 1
+    checks = LanguageChecks(tiny_client._transport, tiny_report.manifest, expected)
+    for check in (checks.serving_default, checks.generate, checks.generate_ids, checks.score_ids):
+        with pytest.raises(tfexport.VerificationError, match="differs from its reference"):
+            check()
+
+
+@pytest.mark.parametrize(
+    ("got", "passes"),
+    [
+        ([1, 2], True),
+        ([1, 8, 5], True),
+        ([1, 6], False),
+        ([7, 2], False),
+        ([1], False),
+        ([1, 2, 3], False),
+    ],
+)
+def test_a_difference_passes_only_at_a_tie(got, passes):
+    wanted = Continuation(
+        [0], [1, 2, 99], [0.0] * 3, runners_up=[7, 8, 3], margins=[0.5, 1e-5, 0.5]
+    )
+    assert (agreed_ids(wanted, got, end_ids=[99]) == got) == passes
+
+
+def test_the_audit_finds_what_a_stock_server_refuses(tmp_path):
+    module = tf.Module()
+    module.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int32, 0)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
+    def serve(text):
+        size = module.table.lookup(text)
+        return {
+            "python": tf.py_function(len, [text], tf.int32),
+            "jit": tf.function(tf.square, jit_compile=True)(size),
+            "xla": xla.dynamic_update_slice(size, size, [0]),
+            "ragged": tf.strings.split(text),
+        }
+
+    tf.saved_model.save(module, tmp_path, serve)
+    problems = "\n".join(audit(tmp_path).problems)
+    for fault in (
+        "EagerPyFunc",
+        "jit_compile",
+        "XlaDynamicUpdateSlice",
+        "MutableHashTable",
+        "ragged",
+    ):
+        assert fault in problems
+
+
+def test_xla_is_really_off():
+    script = (
+        "import tensorflow as tf; from tfexport.runtime.session import disable_xla; disable_xla()\n"
+        "tf.function(tf.square, jit_compile=True)(tf.ones(2))"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "XLA compilation disabled" in result.stderr
+
+
+def test_every_signature_runs_on_tensorflow_2_20(gpt2_export, gpt2, other_python):
+    python, folder = other_python("tf220"), gpt2_export.out / "1"
+    script = (
+        "from importlib.metadata import version as v; print(v('tensorflow'), v('tensorflow-text'))"
+    )
+    assert subprocess.check_output([python, "-c", script], text=True).count("2.20.") == 2
+    with StockProcess(python) as served:
+        served.open(folder)
+        check_signatures(served, gpt2._transport.manifest, Expected.read(folder), None)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_corpus_reads_the_same_in_each_encoding(tmp_path, encoding):
+    text = "café 你好\r\n" * 1000 + "x" * 9000
+    (file := tmp_path / "corpus").write_bytes(text.encode(encoding))
+    assert "".join(corpus_texts(file, 2**20)) == text
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"ok\ncaf\xe9", "Line 2"), (b"", "is empty")])
+def test_a_bad_corpus_is_explained(tiny_out, tmp_path, content, message):
+    (file := tmp_path / "corpus").write_bytes(content)
+    with pytest.raises(tfexport.InputError, match=message):
+        tfexport.verify(tiny_out, file)

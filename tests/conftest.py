@@ -1,0 +1,127 @@
+"""Exports are slow to make, so each is made once and shared."""
+
+import os
+
+os.environ["KERAS_BACKEND"] = "tensorflow"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import snapshot_download
+from hypothesis import HealthCheck, settings
+
+import tfexport
+from tests.support import commands, tiny
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    files = ["config.json", "tokenizer*.json", "vocab.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download("openai-community/gpt2", allow_patterns=files))
+
+
+@pytest.fixture(scope="session")
+def gpt2_export(tmp_path_factory):
+    """The main job, on the real weights. `--hub hf` keeps a failed download away from Kaggle."""
+    home = tmp_path_factory.mktemp("gpt2")
+    result = commands.succeed("gpt2_base_en", "out/", "--hub", "hf", cwd=home)
+    return SimpleNamespace(out=home / "out", stdout=result.stdout, stderr=result.stderr)
+
+
+@pytest.fixture(scope="session")
+def gpt2(gpt2_export):
+    return tfexport.Client(gpt2_export.out, timeout=600)
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    """Fine-tuned with LoRA, so that every test of it is also a test of tuned weights."""
+    import keras
+
+    model = tiny.gpt2()
+    model.backbone.enable_lora(rank=2)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(1.0), loss=loss, jit_compile=False)
+    model.fit(["The quick brown fox.", "Jumps over the dog."], batch_size=1, epochs=2, verbose=0)
+    return model
+
+
+@pytest.fixture(scope="session")
+def tiny_report(tiny_model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("tiny") / "out"
+    return tfexport.export(tiny_model, out, max_new_tokens=8, max_text_bytes=20_000)
+
+
+@pytest.fixture(scope="session")
+def tiny_out(tiny_report):
+    return tiny_report.path.parent
+
+
+@pytest.fixture(scope="session")
+def tiny_client(tiny_out):
+    return tfexport.Client(tiny_out, batch_size=4096)
+
+
+@pytest.fixture
+def tiny_copy(tiny_out, tmp_path):
+    return Path(shutil.copytree(tiny_out, tmp_path / "out"))
+
+
+@pytest.fixture(scope="session")
+def toy_out(tmp_path_factory):
+    """In a fresh process, since the recorded metadata names the graph's nodes."""
+    out = tmp_path_factory.mktemp("toy") / "toy"
+    subprocess.run([sys.executable, commands.ROOT / "tests/support/toy_model.py", out], check=True)
+    return out
+
+
+@pytest.fixture(scope="session")
+def embedded(tiny_out):
+    with commands.serving(tiny_out, "--engine", "embedded", "--name", "tiny") as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["embedded", "tf-serving", "tf-serving-batching"])
+def server(request, tiny_out):
+    """The tiny model on each engine that is installed."""
+    from tests.support import native
+
+    if request.param == "embedded":
+        yield request.getfixturevalue("embedded")
+        return
+    native.require()
+    if request.param == "tf-serving":
+        starting = commands.serving(tiny_out, "--engine", "tf-serving", "--name", "tiny")
+    else:
+        starting = native.with_batching(tiny_out, "tiny")
+    with starting as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def other_python():
+    """An interpreter from one of the extra environments that scripts/test.py builds."""
+
+    def find(name):
+        python = (
+            Path(os.environ.get("TFEXPORT_TEST_ENVS", commands.ROOT)) / f".venv-{name}/bin/python"
+        )
+        if not python.exists():
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("run scripts/test.py --all")
+        return str(python)
+
+    return find

@@ -1,0 +1,213 @@
+"""The options of `generate`, and `score`, on the tiny LoRA-tuned model."""
+
+import numpy as np
+import pytest
+
+import tfexport
+from tests.support.models import assert_greedy, log_probabilities
+from tfexport.archive import contract
+
+END, WINDOW = 600, 1100
+
+
+def prompts_of(*lengths):
+    generator = np.random.default_rng(sum(lengths))
+    return [generator.integers(0, END, length).tolist() for length in lengths]
+
+
+def test_the_tuning_reached_the_export(tiny_model):
+    updates = [w for w in tiny_model.backbone.trainable_weights if w.name == "lora_kernel_b"]
+    assert updates and all(np.abs(update.numpy()).max() > 0.01 for update in updates)
+
+
+@pytest.mark.parametrize(
+    "lengths", [[1], [1000], [5, 1], [1000, *[1, 5, 17, 530] * 8], [3] * 70], ids=lambda x: len(x)
+)
+def test_greedy_in_any_batch(tiny_client, tiny_model, lengths):
+    prompts = prompts_of(*lengths)
+    steps = [(60, 1, 7, 100)[row % 4] for row in range(len(prompts))]
+    made = tiny_client.generate_ids(prompts, max_new_tokens=steps)
+    assert_greedy(tiny_model.backbone, prompts, made, [END])
+    for one, length, wanted in zip(made, lengths, steps, strict=True):
+        assert one.prompt_length == length
+        assert (len(one.token_ids) == wanted) == (one.finish_reason == "length")
+
+
+def test_text_is_framed_as_the_preprocessor_frames_it(tiny_client, tiny_model):
+    rows = ["", "Hello there"]
+    framed = tiny_model.preprocessor.generate_preprocess(rows)
+    ids, masks = (np.asarray(framed[name]) for name in ("token_ids", "padding_mask"))
+    prompts = [row[mask].tolist() for row, mask in zip(ids, masks, strict=True)]
+    made = tiny_client.serving_default(rows)
+    assert made == tiny_client.generate_ids(prompts, max_new_tokens=8)
+    wanted = tiny_model.preprocessor.tokenizer.detokenize([one.token_ids for one in made])
+    assert [one.completion for one in made] == wanted
+
+
+def test_the_window_is_never_cut_silently(tiny_client):
+    made = tiny_client.generate_ids(
+        prompts_of(WINDOW - 2, WINDOW, 3), max_new_tokens=[2**31 - 1, 5, 0]
+    )
+    assert [(len(m.token_ids), m.finish_reason) for m in made] == [
+        (2, "length"),
+        *[(0, "length")] * 2,
+    ]
+    for method, rows in [
+        *(
+            (m, prompts_of(1, WINDOW + 1))
+            for m in (tiny_client.generate_ids, tiny_client.score_ids)
+        ),
+        *((m, ["a", "\x01" * WINDOW]) for m in (tiny_client.generate, tiny_client.score)),
+    ]:
+        with pytest.raises(tfexport.RowError, match="Row 1: prompt_too_long"):
+            method(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"),
+    [
+        ("max_new_tokens", [-1]),
+        ("temperature", [-0.1, np.nan, np.inf]),
+        ("top_k", [-1]),
+        ("top_p", [0, 1.01, np.nan]),
+        ("repetition_penalty", [0, -1, np.nan, np.inf]),
+        ("stop", [b"\xff", "x" * 1025]),
+    ],
+)
+def test_an_option_out_of_range_fails_its_row(tiny_client, name, bad):
+    good = (contract.GREEDY | {"max_new_tokens": 4})[name]
+    options = {"max_new_tokens": 4, name: [*bad, good]}
+    request = contract.request("generate", ["Hi"] * (len(bad) + 1), **options)
+    reply = tiny_client._transport.call("generate", request)
+    assert all(
+        error.startswith(f"invalid_option: {name}".encode()) for error in reply["error"][:-1]
+    )
+    assert (
+        reply["token_ids"][-1].tolist()
+        == tiny_client.generate(["Hi"], max_new_tokens=4)[0].token_ids
+    )
+
+
+def distribution(logits, seen, temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0):
+    scores = logits.astype(float)
+    for id_ in set(seen):
+        scores[id_] *= repetition_penalty if scores[id_] < 0 else 1 / repetition_penalty
+    order = np.argsort(-scores)[: top_k or None]
+    chances = np.exp((scores[order] - scores.max()) / temperature)
+    chances /= chances.sum()
+    kept = np.cumsum(chances) - chances < top_p
+    result = np.zeros(len(scores))
+    result[order[kept]] = chances[kept] / chances[kept].sum()
+    return result
+
+
+def next_logits(backbone, ids):
+    hidden = backbone({"token_ids": np.array([ids]), "padding_mask": np.ones((1, len(ids)), int)})
+    return backbone.token_embedding(hidden, reverse=True)[0, -1].numpy()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1.0},
+        {"temperature": 0.3},
+        {"temperature": 2.0, "top_k": 5},
+        {"temperature": 0.5, "top_p": 0.5},
+        {"temperature": 0.7, "top_k": 12, "top_p": 0.7, "repetition_penalty": 1.3},
+    ],
+    ids=str,
+)
+def test_sampled_frequencies(tiny_client, tiny_model, options):
+    draws, prompt = 4000, [5, 6]
+    prompt += np.argsort(-next_logits(tiny_model.backbone, prompt))[:3].tolist()
+    chances = distribution(next_logits(tiny_model.backbone, prompt), prompt, **options)
+    made = tiny_client.generate_ids(
+        [prompt] * draws, max_new_tokens=1, seed=range(draws), **options
+    )
+    counts = np.bincount([(one.token_ids or [END])[0] for one in made], minlength=len(chances))
+    assert not counts[chances == 0].any()
+    # Chi-squared, with the rare tokens as one class; the bound is four standard deviations.
+    common = chances * draws >= 5
+    seen, wanted = (np.append(x[common], x[~common].sum()) for x in (counts, chances * draws))
+    statistic = ((seen - wanted) ** 2 / np.maximum(wanted, 1e-9)).sum()
+    assert common.sum() > 1 and statistic < common.sum() + 4 * np.sqrt(2 * common.sum())
+
+
+def test_the_penalty_covers_prompt_and_completion(tiny_client, tiny_model):
+    (made,) = tiny_client.generate_ids([[5, 6]], max_new_tokens=12, repetition_penalty=3)
+    ids = [5, 6]
+    for _ in range(12):
+        logits = next_logits(tiny_model.backbone, ids)
+        ids.append(int(distribution(logits, ids, repetition_penalty=3).argmax()))
+    assert (
+        made.token_ids
+        == ids[2:]
+        != tiny_client.generate_ids([[5, 6]], max_new_tokens=12)[0].token_ids
+    )
+
+
+def test_seeds(tiny_client):
+    options = {"temperature": 1, "max_new_tokens": 60}
+    (alone,) = tiny_client.generate(["Hi"], seed=7, **options)
+    rows = ["a longer neighbour", "Hi", "Hi", "Hi", "Hi"]
+    together = tiny_client.generate(rows, seed=[1, 7, 8, -1, -1], **options)
+    assert together[1] == alone
+    again = tiny_client.generate(rows, seed=[1, 7, 8, -1, -1], **options)
+    assert len({tuple(one.token_ids) for one in together + again}) == 7
+
+
+def test_extreme_options_are_greedy(tiny_client):
+    made = tiny_client.generate(
+        ["Hi"] * 5,
+        temperature=[0, 1e-30, 1, 1, 1e-3],
+        top_k=[0, 0, 1, 0, 2**31 - 1],
+        top_p=[1, 1, 1, 1e-30, 0.999999],
+        max_new_tokens=5,
+    )
+    assert made[1:] == [made[0]] * 4
+
+
+def test_the_end_token_stops_a_row_and_is_left_out(tiny_client):
+    made = tiny_client.generate(["a"] * 40, temperature=100, seed=range(40), max_new_tokens=100)
+    assert {one.finish_reason for one in made} == {"stop", "length"}
+    assert all((one.finish_reason == "stop") == (len(one.token_ids) < 100) for one in made)
+    assert not any(END in one.token_ids for one in made)
+    # Random bytes, and so characters that are cut.
+    wanted = tiny_client.detokenize_bytes([one.token_ids for one in made])
+    assert [one.completion for one in made] == [data.decode(errors="replace") for data in wanted]
+
+
+def test_stop_strings_at_every_position(gpt2):
+    options = {"max_new_tokens": 8}
+    (whole,) = gpt2.generate(["The capital of France is"], **options)
+    text, pieces = whole.completion, gpt2.detokenize([[id_] for id_ in whole.token_ids])
+    stops = [text[i : i + size] for i in range(0, len(text) - 7, 3) for size in (1, 7)]
+    made = gpt2.generate(
+        ["The capital of France is"] * (len(stops) + 1), stop=[*stops, "zz"], **options
+    )
+    assert made[-1] == whole
+    for stop, one in zip(stops, made, strict=False):
+        assert (one.completion, one.finish_reason) == (text[: text.index(stop)], "stop")
+        starts = [len("".join(pieces[:i])) for i in range(len(pieces))]
+        assert one.token_ids == whole.token_ids[: sum(start < text.index(stop) for start in starts)]
+
+
+def test_scores(tiny_client, tiny_model):
+    rows = prompts_of(1, 2, 700, 5, WINDOW, 40)
+    scores = tiny_client.score_ids([[], *rows])
+    assert scores[0].logprobs == []
+    for row, got, table in zip(
+        rows, scores[1:], log_probabilities(tiny_model.backbone, rows), strict=True
+    ):
+        assert got.scored_from == 1
+        assert got.logprobs == pytest.approx(
+            [0, *table[np.arange(len(row) - 1), row[1:]]], abs=1e-3
+        )
+
+    (by_text,) = tiny_client.score(["Hello there"])
+    assert [by_text.token_ids] == tiny_model.preprocessor.tokenizer(["Hello there"])
+    (by_ids,) = tiny_client.score_ids([[END, *by_text.token_ids]])
+    assert (by_text.scored_from, by_text.logprobs) == (
+        0,
+        pytest.approx(by_ids.logprobs[1:], abs=1e-4),
+    )

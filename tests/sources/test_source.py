@@ -1,0 +1,70 @@
+import json
+import shutil
+import socket
+
+import keras
+import pytest
+
+from tfexport.checks.references import pipeline_reference
+from tfexport.errors import InputError
+from tfexport.sources.source import open_source
+
+
+@pytest.fixture
+def folder(gpt2_folder, tmp_path, monkeypatch):
+    """A Transformers folder, with the network off."""
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
+    for name in ("config.json", "tokenizer.json", "vocab.json", "merges.txt"):
+        shutil.copy(gpt2_folder / name, tmp_path)
+    return tmp_path
+
+
+def encode(source, text):
+    return pipeline_reference(source.pipeline(source.default_match))([text])[0]
+
+
+@pytest.mark.parametrize("missing", ["tokenizer.json", "vocab.json", "config.json"])
+def test_a_hugging_face_folder_gives_the_original(folder, missing):
+    (folder / missing).unlink()
+    assert encode(open_source(folder), "Hi.\n\nBye") == [17250, 13, 198, 198, 3886, 68]
+
+
+def test_settings_beside_the_tokenizer_are_applied(folder):
+    added = {"50257": {"content": "<pad>", "special": True, "normalized": False}}
+    config = {"add_prefix_space": True, "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    assert encode(open_source(folder), "world<pad>") == [995, 50257]
+
+
+def test_a_config_that_the_decoder_would_ignore_is_refused(folder):
+    config = json.loads((folder / "config.json").read_text()) | {"activation_function": "relu"}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"activation_function='relu'.*--tokenizer-only"):
+        open_source(folder).backbone()
+
+
+def test_pickled_weights_are_refused(folder):
+    (folder / "pytorch_model.bin").touch()
+    with pytest.raises(InputError, match="pickled"):
+        open_source(folder).backbone()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", "{", "not valid JSON"),
+        ("config.json", "[]", "must hold a JSON object"),
+        ("tokenizer.json", '{"model": 1}', "not a tokenizer"),
+        ("notes.txt", "", "neither config.json nor tokenizer.json"),
+        ("model.keras", "not a zip", "Keras cannot load"),
+    ],
+)
+def test_broken_files_are_explained(tmp_path, name, content, message):
+    (file := tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        open_source(file if name.endswith(".keras") else tmp_path)
+
+
+def test_an_object_with_no_tokenizer():
+    with pytest.raises(InputError, match="Dense holds no KerasHub tokenizer"):
+        open_source(keras.layers.Dense(1))

@@ -1,0 +1,102 @@
+"""Whole exports, from each kind of source and with each option."""
+
+import json
+
+import keras_hub
+import pytest
+import tensorflow as tf
+from tensorflow_serving.apis import prediction_log_pb2
+from tokenizers import Tokenizer
+
+import tfexport
+from tests.support import commands, tiny
+
+
+def test_the_main_job(gpt2_export, gpt2, gpt2_folder):
+    assert "Using hf://openai-community/gpt2" in gpt2_export.stderr
+    assert not [
+        line for line in gpt2_export.stderr.splitlines() if ".cc:" in line or "WARN" in line
+    ]
+    assert "--match tf-data" in gpt2_export.stdout and "--match original" in gpt2_export.stdout
+    assert gpt2_export.stdout.endswith("Serve it: tfexport serve out\n")
+    assert [path.name for path in gpt2_export.out.iterdir()] == ["1"]
+    manifest = gpt2.info()
+    assert (manifest["name"], manifest["match"]) == ("gpt2_base_en", "preset")
+    assert manifest["source"]["revision"] == gpt2_folder.name
+    assert manifest["verification"]["passed"]
+
+
+def test_the_weights_are_stored_once(gpt2_export):
+    size = sum(path.stat().st_size for path in gpt2_export.out.rglob("*"))
+    assert 1 < size / (124_439_808 * 4) < 1.05
+
+
+def test_each_signature_has_a_warm_up_request(tiny_report):
+    file = tiny_report.path / "assets.extra/tf_serving_warmup_requests"
+    logs = map(
+        prediction_log_pb2.PredictionLog.FromString,
+        tf.data.TFRecordDataset(file).as_numpy_iterator(),
+    )
+    names = [log.predict_log.request.model_spec.signature_name for log in logs]
+    assert sorted(names) == tiny_report.manifest.signatures
+
+
+def test_a_live_model_gets_the_fit_warning(tiny_report):
+    (warning,) = tiny_report.warnings
+    assert "fit() saw the tf-data" in warning
+
+
+def test_a_second_version_with_other_options(tiny_copy, tmp_path, gpt2_folder):
+    tiny.gpt2().save(file := tmp_path / "my model.keras")
+    first = (tiny_copy / "1/saved_model.pb").read_bytes()
+    result = commands.succeed(
+        *("export", file, tiny_copy, "--special-tokens", "text", "--sequence-length", 5, "--json"),
+        *("--teacher", gpt2_folder / "tokenizer.json", "--max-new-tokens", 2),
+    )
+    assert json.loads(result.stdout)["path"] == str(tiny_copy / "2")
+    assert "tokenizes differently from version 1" in result.stderr
+    assert (tiny_copy / "1/saved_model.pb").read_bytes() == first
+
+    client, text = tfexport.Client(tiny_copy), "Hello<|endoftext|>"
+    plain = keras_hub.tokenizers.BytePairTokenizer(*tiny.trained())
+    teacher = Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
+    teacher.encode_special_tokens = True
+    (aligned,) = client.align([text])
+    assert [aligned.student_ids, aligned.teacher_ids] == [*plain([text]), teacher.encode(text).ids]
+    assert len(client.preprocess([text])[0]["token_ids"]) == 5
+    assert len(client.serving_default([text])[0].token_ids) == 2
+
+
+def test_cache_track_from_a_preset_folder(tmp_path):
+    tiny.gpt2().save_to_preset(tmp_path / "preset")
+    report = tfexport.export(tmp_path / "preset", tmp_path / "out", cache="track", model_version=7)
+    assert report.path.name == "7" and report.manifest.match == "keras-graph"
+    assert report.manifest.signatures == ["detokenize", "preprocess", "serving_default", "tokenize"]
+    assert "cache grows" in report.warnings[0]
+    rows = ["Hi.\n\nBye", "६", "ĴA"]
+    wanted = tf.function(tiny.tokenizer())(tf.constant(rows)).to_list()
+    assert tfexport.Client(tmp_path / "out").tokenize(rows) == wanted
+    (corpus := tmp_path / "corpus.txt").write_text("new words ६")
+    assert tfexport.verify(tmp_path / "out", corpus).drift is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"match": "python"}, "Choose one of 'preset'"),
+        ({"cache": "track", "match": "preset"}, "takes no match"),
+        ({"cache": "track", "teacher": "gpt2_base_en"}, "takes no teacher"),
+        ({"max_new_tokens": 0}, "max_new_tokens is 0"),
+        ({"model_version": 1}, "never overwritten"),
+    ],
+)
+def test_bad_options(tiny_out, options, message):
+    with pytest.raises(tfexport.InputError, match=message):
+        tfexport.export("gpt2_base_en", tiny_out, **options)
+
+
+def test_an_architecture_that_is_not_covered(tmp_path):
+    backbone = keras_hub.models.OPTBackbone(601, 1, 1, 8, 8)
+    preprocessor = keras_hub.models.GPT2CausalLMPreprocessor(tiny.tokenizer())
+    with pytest.raises(tfexport.InputError, match=r"OPTBackbone.*--tokenizer-only"):
+        tfexport.export(keras_hub.models.OPTCausalLM(backbone, preprocessor), tmp_path)

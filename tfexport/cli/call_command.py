@@ -1,0 +1,95 @@
+"""`tfexport call`."""
+
+import json
+import re
+import sys
+from dataclasses import asdict, is_dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import tfexport
+from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
+from tfexport.errors import InputError
+
+
+def run(
+    target: Target,
+    signature: Annotated[str, Argument(help="tokenize, generate, … `tfexport show` lists them.")],
+    text: Annotated[
+        list[str] | None,
+        Argument(help="One row each; ids as '15496 995'. With none, standard input is one row."),
+    ] = None,
+    max_new_tokens: Annotated[int | None, Option(show_default="64")] = None,
+    temperature: Annotated[float | None, Option(show_default="0, greedy")] = None,
+    top_k: Annotated[int | None, Option(show_default="0, off")] = None,
+    top_p: Annotated[float | None, Option(show_default="1, off")] = None,
+    repetition_penalty: Annotated[float | None, Option(show_default="1, off")] = None,
+    seed: Annotated[int | None, Option(show_default="random")] = None,
+    stop: Annotated[str | None, Option(help="End the completion before this string.")] = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Send each text as a user's message, in the chat template.")
+    ] = False,
+    system: Annotated[str | None, Option(help="The system message for --chat.")] = None,
+    timeout: Annotated[float, Option(help="Seconds to wait for each batch.")] = 120,
+    ca_cert: CaCert = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Call one signature of an export or a served model."""
+    from tfexport.archive.contract import INPUTS
+
+    given = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+        "stop": stop,
+    }
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    result: Any
+    with working(verbose), tfexport.Client(target, timeout=timeout, ca_cert=ca_cert) as client:
+        if signature not in INPUTS:
+            known = ", ".join(client.signatures())
+            raise InputError(f"There is no signature {signature}. {target} has {known}.")
+        if (options or chat) and "seed" not in INPUTS[signature]:
+            flag = next(iter(options), "chat").replace("_", "-")
+            raise InputError(f"{signature} takes no --{flag}. That is an option of generate.")
+        if system is not None and not chat:
+            raise InputError("--system needs --chat.")
+        if signature == "info":
+            result, as_json = client.info(), True
+        elif chat:
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            turns = [[*opening, {"role": "user", "content": row}] for row in text or _stdin()]
+            result = client.chat(turns, **options)
+        else:
+            rows: list[Any] = text or _stdin()
+            if "text" not in INPUTS[signature]:
+                rows = [_ids(row) for row in rows]
+            result = getattr(client, signature)(rows, **options)
+    if as_json:
+        say_json([_plain(row) for row in result] if isinstance(result, list) else result)
+        return
+    for row in result:
+        shown = getattr(row, "completion", row)
+        say(shown if isinstance(shown, str) else json.dumps(_plain(row), ensure_ascii=False))
+
+
+def _plain(row: Any) -> Any:
+    return asdict(row) if is_dataclass(row) and not isinstance(row, type) else row
+
+
+def _stdin() -> list[str]:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("Give a TEXT, or pipe one in.")
+    return [sys.stdin.buffer.read().decode(errors="surrogateescape")]
+
+
+def _ids(row: str) -> list[int]:
+    try:
+        return [int(word) for word in re.findall(r"[^\s,\[\]]+", row)]
+    except ValueError:
+        raise InputError(f"{row!r} is not a list of ids. Write them as '15496 995'.") from None

@@ -1,0 +1,49 @@
+"""`tfexport show`."""
+
+from typing import Any
+
+import tfexport
+from tfexport.cli.summary import REFERENCES
+from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
+
+
+def run(
+    target: Target, ca_cert: CaCert = None, as_json: Json = False, verbose: Verbose = False
+) -> None:
+    """Describe an export or a served model."""
+    with working(verbose), tfexport.Client(target, ca_cert=ca_cert) as client:
+        signatures = client.signatures()
+        # An export with its cache tracked has no `info`, so a server can tell no more.
+        has_manifest = "info" in signatures or "://" not in target
+        manifest = client.info() if has_manifest else {"signatures": signatures}
+    if as_json:
+        say_json(manifest)
+        return
+    facts = _facts(manifest) if has_manifest else {}
+    for label, value in (facts | {"Signatures": ", ".join(signatures)}).items():
+        say(f"{label:<16}{value}")
+
+
+def _facts(manifest: dict[str, Any]) -> dict[str, str]:
+    source, match, result = manifest["source"], manifest["match"], manifest["verification"]
+    revision = f" (revision {source['revision']})" if source["revision"] else ""
+    facts = {
+        "Name": manifest["name"],
+        "Source": source["used"] + revision,
+        "Match": f"{match} ({REFERENCES[match]})",
+        "Special tokens": manifest["special_tokens"],
+        "Vocabulary": f"{manifest['tokenizer']['vocabulary_size']:,} entries",
+    }
+    if model := manifest["model"]:
+        facts["Model"] = (
+            f"{model['architecture']}, {model['parameters']:,} parameters, a window of "
+            f"{model['context_window']:,} tokens{', a chat template' if manifest['chat'] else ''}"
+        )
+    if teacher := manifest["teacher"]:
+        same = ", identical to the student" if teacher["identical"] else ""
+        facts["Teacher"] = f"{teacher['source']['used']} ({teacher['match']}){same}"
+    return facts | {
+        "Limits": ", ".join(f"{name} {value:,}" for name, value in manifest["limits"].items()),
+        "Verified": f"on {result['texts']} texts and {result['prompts']} prompts",
+        "Made with": ", ".join(f"{name} {value}" for name, value in manifest["libraries"].items()),
+    }

@@ -1,0 +1,47 @@
+"""`SCHEME://HOST:PORT/NAME[/versions/N | /labels/LABEL]`."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from tfexport.errors import InputError
+
+_DEFAULT_PORTS = {"grpc": 8500, "grpcs": 443, "http": 8501, "https": 443}
+_PATH = re.compile(r"(?:/v1/models)?/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?/?")
+
+
+@dataclass(frozen=True)
+class Address:
+    text: str
+    scheme: str
+    # HOST:PORT
+    endpoint: str
+    name: str
+    version: int | None
+    label: str | None
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.scheme in ("grpcs", "https")
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_address(text: str) -> Address:
+    try:
+        url = urlsplit(text)
+        port = url.port or _DEFAULT_PORTS[url.scheme]
+        found = _PATH.fullmatch(url.path)
+        if url.scheme in _DEFAULT_PORTS and url.hostname and found and not url.query:
+            name, version, label = found.groups()
+            number = None if version is None else int(version)
+            where = endpoint(url.hostname, port)
+            return Address(text, url.scheme, where, unquote(name), number, label and unquote(label))
+    except (ValueError, KeyError):
+        pass
+    raise InputError(
+        f"{text!r} is not an address. Write grpc://HOST:PORT/NAME, with /versions/N after it to "
+        "pin a version. The schemes are grpc, grpcs, http and https."
+    )

@@ -1,0 +1,224 @@
+"""`tfexport.Client`."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+from tfexport.archive import contract
+from tfexport.archive.contract import Tensors
+from tfexport.archive.manifest import Manifest
+from tfexport.client import arguments
+from tfexport.client.address import parse_address
+from tfexport.client.chat import ChatTemplate, Message
+from tfexport.client.in_process import LocalTransport
+from tfexport.client.results import (
+    Alignment,
+    Generation,
+    GroupScores,
+    Offsets,
+    Score,
+    text_of,
+    trim,
+)
+from tfexport.client.transport import Tls, Transport
+from tfexport.errors import InputError, RowError, ServerError
+from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_count
+
+PathLike = str | os.PathLike[str]
+Texts = Iterable[str | bytes]
+IdLists = Iterable[Iterable[int]]
+
+
+class Options(TypedDict, total=False):
+    """Each is one value for all rows, or a list with one a row."""
+
+    max_new_tokens: int | Sequence[int]
+    temperature: float | Sequence[float]
+    top_k: int | Sequence[int]
+    top_p: float | Sequence[float]
+    repetition_penalty: float | Sequence[float]
+    seed: int | Sequence[int]
+    stop: str | Sequence[str]
+
+
+class Client:
+    """Calls an export at `grpc://HOST:PORT/NAME[/versions/N]`, the same with `grpcs`, `http` or
+    `https`, or in a folder. It may be shared between threads.
+
+    Each method takes a list of rows and returns one result a row. `timeout` is in seconds, for
+    each batch with its retries. A bad row raises `RowError`, and a failed request `ServerError`.
+    """
+
+    def __init__(
+        self,
+        target: PathLike,
+        *,
+        timeout: float = 120,
+        retries: int = 4,
+        batch_size: int = contract.BATCH_ROWS,
+        ca_cert: PathLike | None = None,
+        client_cert: PathLike | None = None,
+        client_key: PathLike | None = None,
+    ) -> None:
+        check_count("retries", retries, least=0)
+        check_count("batch_size", batch_size)
+        if not 0 < timeout < 1e6:
+            raise InputError(f"timeout is {timeout!r}. Give seconds, above 0 and below a million.")
+        tls = Tls(*(None if p is None else Path(p) for p in (ca_cert, client_cert, client_key)))
+        self._target, self._batch_size = os.fspath(target), batch_size
+        address = parse_address(self._target) if "://" in self._target else None
+        if tls != Tls() and not (address and address.uses_tls):
+            raise InputError("Certificates need a grpcs:// or https:// address.")
+        # The version that the address pins, if it does.
+        self.version = address.version if address else None
+        self._transport: Transport
+        if address is None:
+            self._transport = LocalTransport(Path(target).expanduser(), timeout)
+        elif address.scheme.startswith("grpc"):
+            from tfexport.client.over_grpc import GrpcTransport
+
+            self._transport = GrpcTransport(address, timeout, retries, tls)
+        else:
+            from tfexport.client.over_rest import RestTransport
+
+            self._transport = RestTransport(address, timeout, retries, tls)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def signatures(self) -> list[str]:
+        return self._transport.signatures()
+
+    def info(self) -> dict[str, Any]:
+        """The manifest of the version that answers now."""
+        if isinstance(self._transport, LocalTransport):
+            return asdict(self._transport.manifest)
+        (row,) = self._rows("info", [""])
+        return asdict(Manifest.from_json(bytes(row["manifest"]), self._target))
+
+    def serving_default(self, texts: Texts) -> list[Generation] | list[list[int]]:
+        """Greedy generations, or for an export without a model, token ids."""
+        rows = self._rows("serving_default", texts)
+        if rows and "completion" in rows[0]:
+            return [Generation.of(row) for row in rows]
+        return [trim(row, "token_ids") for row in rows]
+
+    def tokenize(self, texts: Texts) -> list[list[int]]:
+        return [trim(row, "token_ids") for row in self._rows("tokenize", texts)]
+
+    def tokenize_plain(self, texts: Texts) -> list[list[int]]:
+        """With special tokens as plain text. Exports with a chat template have this."""
+        return [trim(row, "token_ids") for row in self._rows("tokenize_plain", texts)]
+
+    def offsets(self, texts: Texts) -> list[Offsets]:
+        return [Offsets.of(row) for row in self._rows("offsets", texts)]
+
+    def detokenize(self, token_ids: IdLists) -> list[str]:
+        """Bytes that are not UTF-8 become U+FFFD."""
+        return [text_of(row["text"]) for row in self._rows("detokenize", token_ids)]
+
+    def detokenize_bytes(self, token_ids: IdLists) -> list[bytes]:
+        return [bytes(row["text_bytes"]) for row in self._rows("detokenize", token_ids)]
+
+    def pieces(self, token_ids: IdLists) -> list[list[str]]:
+        return [list(map(text_of, trim(row, "pieces"))) for row in self._rows("pieces", token_ids)]
+
+    def preprocess(self, texts: Texts) -> list[dict[str, Any]]:
+        """The preprocessor's features at their full width, and `truncated`."""
+        names = ("text", "error")
+        rows = self._rows("preprocess", texts)
+        return [{k: row[k].tolist() for k in sorted(row) if k not in names} for row in rows]
+
+    def align(self, texts: Texts) -> list[Alignment]:
+        return [Alignment.of(row) for row in self._rows("align", texts)]
+
+    def generate(self, texts: Texts, **options: Unpack[Options]) -> list[Generation]:
+        """By default 64 new tokens, greedily."""
+        return self._generate("generate", texts, options)
+
+    def generate_ids(self, token_ids: IdLists, **options: Unpack[Options]) -> list[Generation]:
+        return self._generate("generate_ids", token_ids, options)
+
+    def chat(
+        self, conversations: Iterable[str | Sequence[Message]], **options: Unpack[Options]
+    ) -> list[Generation]:
+        """The assistant's next turn in each conversation. A string is one message from the user."""
+        return self.generate_ids(self.chat_prompts(conversations), **options)
+
+    def chat_prompts(self, conversations: Iterable[str | Sequence[Message]]) -> list[list[int]]:
+        """The ids that `chat` sends. Special tokens inside a message stay plain text."""
+        if not (chat := self.info()["chat"]):
+            raise InputError(f"{self._target} has no chat template. Use generate instead.")
+        template, prompts = ChatTemplate(chat), []
+        for index, conversation in enumerate(arguments.listed(conversations, "conversations")):
+            parts = template.parts(conversation)
+            try:
+                ids = iter(self.tokenize_plain([p for p in parts if isinstance(p, str)]))
+            except RowError as error:
+                raise RowError(index, error.args[1]) from None
+            prompts.append([i for p in parts for i in (next(ids) if isinstance(p, str) else [p])])
+        return prompts
+
+    def score(self, texts: Texts) -> list[Score]:
+        return [Score.of(row) for row in self._rows("score", texts)]
+
+    def score_ids(self, token_ids: IdLists) -> list[Score]:
+        return [Score.of(row) for row in self._rows("score_ids", token_ids)]
+
+    def score_groups(self, texts: Iterable[str], teacher: "Client") -> list[GroupScores]:
+        """This model's and `teacher`'s log-probabilities, summed over each group of `align`."""
+        rows = arguments.texts(texts)
+        results = []
+        answers = zip(rows, self.align(rows), self.score(rows), teacher.score(rows), strict=True)
+        for index, (text, groups, ours, theirs) in enumerate(answers):
+            if (groups.student_ids, groups.teacher_ids) != (ours.token_ids, theirs.token_ids):
+                raise InputError(
+                    f"Row {index}: {teacher._target} does not tokenize as the teacher in "
+                    f"{self._target} does. Export the student with --teacher and --teacher-match "
+                    "set to the teacher's source and match."
+                )
+            results.append(GroupScores.of(text, groups, ours, theirs))
+        return results
+
+    def _generate(self, signature: str, rows: Any, options: Options) -> list[Generation]:
+        given = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **options}
+        return [Generation.of(row) for row in self._rows(signature, rows, **given)]
+
+    def _rows(self, signature: str, rows: Any, **options: Any) -> list[Tensors]:
+        """Each row's outputs, over its inputs."""
+        takes_text = "text" in contract.INPUTS[signature]
+        rows = arguments.texts(rows) if takes_text else arguments.id_lists(rows)
+        columns = arguments.per_row(signature, options, len(rows))
+        results: list[Tensors] = []
+        for part in contract.batches([len(row) for row in rows], self._batch_size):
+            request = contract.request(
+                signature, rows[part], **{k: v[part] for k, v in columns.items()}
+            )
+            reply = request | self._call(signature, request)
+            for index, error in enumerate(reply["error"]):
+                if error:
+                    raise RowError(len(results), text_of(error))
+                results.append({name: values[index] for name, values in reply.items()})
+        return results
+
+    def _call(self, signature: str, request: Tensors) -> Tensors:
+        try:
+            reply = self._transport.call(signature, request)
+        except ServerError as error:
+            refused = error.code in ("FAILED_PRECONDITION", "INVALID_ARGUMENT")
+            if refused and signature not in (known := self.signatures()):
+                raise InputError(
+                    f"{self._target} has no signature {signature}. It has {', '.join(known)}."
+                ) from None
+            raise
+        if "error" not in reply:
+            raise InputError(f"{self._target} is not a model that tfexport wrote.")
+        return reply

@@ -1,0 +1,41 @@
+"""An export's folder, loaded in this process on first use."""
+
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tfexport.archive.contract import Tensors
+from tfexport.archive.manifest import Manifest
+from tfexport.archive.versions import find_version
+from tfexport.client.transport import Transport
+from tfexport.errors import ServerError
+from tfexport.progress import step
+
+if TYPE_CHECKING:
+    from tfexport.runtime.session import Model
+
+
+class LocalTransport(Transport):
+    def __init__(self, path: Path, timeout: float) -> None:
+        self._folder, self._timeout = find_version(path), timeout
+        self.manifest = Manifest.read(self._folder)
+        self._model: Model | None = None
+        self._lock = threading.Lock()
+
+    def call(self, signature: str, tensors: Tensors) -> Tensors:
+        if signature not in self.manifest.signatures:
+            raise ServerError("FAILED_PRECONDITION", f"The signature {signature} is not found.")
+        with self._lock:
+            if self._model is None:
+                step(f"Loading {self._folder}")
+                from tfexport.runtime.session import Model
+
+                self._model = Model(self._folder)
+            model = self._model
+        return model.call(signature, tensors, timeout=self._timeout)
+
+    def signatures(self) -> list[str]:
+        return self.manifest.signatures
+
+    def close(self) -> None:
+        self._model = None

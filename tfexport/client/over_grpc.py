@@ -1,0 +1,60 @@
+"""TF-Serving's gRPC API."""
+
+from typing import Any
+
+import grpc
+from tensorflow_serving.apis import get_model_metadata_pb2, prediction_service_pb2_grpc
+
+from tfexport.archive.contract import Tensors
+from tfexport.client.address import Address
+from tfexport.client.transport import RemoteTransport, Tls, public_names
+from tfexport.errors import ServerError
+from tfexport.runtime.protos import predict_request, to_array
+
+_OPTIONS = [
+    # The default is 4 MiB.
+    ("grpc.max_receive_message_length", -1),
+    # Reconnect at the pace of our retries, not after gRPC's own long back-off.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+class GrpcTransport(RemoteTransport):
+    def __init__(self, address: Address, timeout: float, retries: int, tls: Tls) -> None:
+        super().__init__(address, timeout, retries)
+        if address.uses_tls:
+            files = (tls.ca_cert, tls.client_key, tls.client_cert)
+            credentials = grpc.ssl_channel_credentials(*(f and f.read_bytes() for f in files))
+            self._channel = grpc.secure_channel(address.endpoint, credentials, _OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(address.endpoint, _OPTIONS)
+        self._stub = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
+
+    def call(self, signature: str, tensors: Tensors) -> Tensors:
+        reply = self._send(self._stub.Predict, predict_request(signature, tensors))
+        return {name: to_array(proto) for name, proto in reply.outputs.items()}
+
+    def signatures(self) -> list[str]:
+        request = get_model_metadata_pb2.GetModelMetadataRequest(metadata_field=["signature_def"])
+        found = get_model_metadata_pb2.SignatureDefMap()
+        self._send(self._stub.GetModelMetadata, request).metadata["signature_def"].Unpack(found)
+        return public_names(list(found.signature_def))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _send(self, method: Any, request: Any) -> Any:
+        request.model_spec.name = self._address.name
+        if self._address.version is not None:
+            request.model_spec.version.value = self._address.version
+        elif self._address.label:
+            request.model_spec.version_label = self._address.label
+
+        def send(left: float) -> Any:
+            try:
+                return method(request, timeout=left)
+            except grpc.RpcError as error:
+                raise ServerError(error.code().name, error.details() or "") from error
+
+        return self._attempt(send)

@@ -1,0 +1,96 @@
+"""TF-Serving's REST API, in its column format."""
+
+import base64
+import json
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import urllib3
+
+from tfexport.archive.contract import Tensors
+from tfexport.client.address import Address
+from tfexport.client.transport import RemoteTransport, Tls, public_names
+from tfexport.errors import ServerError, brief
+
+_CODES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    413: "OUT_OF_RANGE",
+    429: "RESOURCE_EXHAUSTED",
+    501: "UNIMPLEMENTED",
+    502: "UNAVAILABLE",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
+
+
+class RestTransport(RemoteTransport):
+    def __init__(self, address: Address, timeout: float, retries: int, tls: Tls) -> None:
+        super().__init__(address, timeout, retries)
+        self._url = f"{address.scheme}://{address.endpoint}/v1/models/{quote(address.name)}"
+        if address.version is not None:
+            self._url += f"/versions/{address.version}"
+        elif address.label:
+            self._url += f"/labels/{quote(address.label)}"
+        files = {"ca_certs": tls.ca_cert, "cert_file": tls.client_cert, "key_file": tls.client_key}
+        given: dict[str, Any] = {key: str(path) for key, path in files.items() if path}
+        self._pool = urllib3.PoolManager(maxsize=64, retries=False, **given)
+
+    def call(self, signature: str, tensors: Tensors) -> Tensors:
+        inputs = {name: array.tolist() for name, array in tensors.items()}
+        body = json.dumps({"signature_name": signature, "inputs": inputs}, default=_from_bytes)
+        reply = self._attempt(lambda left: self._send("POST", ":predict", body, left, "outputs"))
+        if not isinstance(reply, dict):
+            raise ServerError("UNKNOWN", f"{self._address.text} is not a model of tfexport's.")
+        return {name: _to_array(values) for name, values in reply.items()}
+
+    def signatures(self) -> list[str]:
+        reply = self._attempt(lambda left: self._send("GET", "/metadata", None, left, "metadata"))
+        return public_names(list(reply["signature_def"]["signature_def"]))
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def _send(self, method: str, suffix: str, body: str | None, left: float, key: str) -> Any:
+        try:
+            response = self._pool.request(
+                method,
+                self._url + suffix,
+                body=body,
+                headers={"Content-Type": "application/json"},
+                timeout=urllib3.Timeout(total=left),
+            )
+        except urllib3.exceptions.ReadTimeoutError as error:
+            raise ServerError("DEADLINE_EXCEEDED", "no reply in time") from error
+        except urllib3.exceptions.HTTPError as error:
+            raise ServerError("UNAVAILABLE", brief(error.__cause__ or error)) from error
+        try:
+            reply = dict(json.loads(response.data))
+        except (ValueError, TypeError):
+            reply = {}
+        if response.status == 200 and key in reply:
+            return reply[key]
+        message = reply.get("error") or f"HTTP {response.status}, not in TF-Serving's format"
+        raise ServerError(_CODES.get(response.status, "UNKNOWN"), str(message))
+
+
+def _from_bytes(value: bytes) -> Any:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"b64": base64.b64encode(value).decode()}
+
+
+def _to_array(values: Any) -> np.ndarray:
+    """With the types that gRPC gives."""
+    first = values
+    while isinstance(first, list) and first:
+        first = first[0]
+    if not isinstance(first, str | dict):
+        return np.array(values, {bool: bool, float: np.float32}.get(type(first), np.int32))
+    array = np.array(values, object)
+    decoded = [v.encode() if isinstance(v, str) else base64.b64decode(v["b64"]) for v in array.flat]
+    return np.array(decoded, object).reshape(array.shape)

@@ -1,0 +1,100 @@
+"""What `Client` returns for one row."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tfexport.archive.contract import Tensors
+
+
+def trim(row: Tensors, name: str, length: str = "length") -> list[Any]:
+    return row[name][: row[length]].tolist()
+
+
+def text_of(value: Any) -> str:
+    return bytes(value).decode()
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Token `i` covers `text.encode()[start[i]:end[i]]`."""
+
+    token_ids: list[int]
+    start: list[int]
+    end: list[int]
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        return cls(trim(row, "token_ids"), trim(row, "start"), trim(row, "end"))
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Group `g` holds the tokens at `student_groups[g]` and `teacher_groups[g]`."""
+
+    student_ids: list[int]
+    teacher_ids: list[int]
+    student_groups: list[list[int]]
+    teacher_groups: list[list[int]]
+    # Each group's last byte plus one.
+    group_end: list[int]
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        ids, groups = [], []
+        for side in ("student", "teacher"):
+            members: list[list[int]] = [[] for _ in range(row["group_count"])]
+            for index, group in enumerate(trim(row, f"{side}_group", f"{side}_length")):
+                if group >= 0:
+                    members[group].append(index)
+            ids.append(trim(row, f"{side}_ids", f"{side}_length"))
+            groups.append(members)
+        return cls(ids[0], ids[1], groups[0], groups[1], trim(row, "group_end", "group_count"))
+
+
+@dataclass(frozen=True)
+class Generation:
+    completion: str
+    token_ids: list[int]
+    prompt_length: int
+    # "stop" or "length"
+    finish_reason: str
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        completion, reason = text_of(row["completion"]), text_of(row["finish_reason"])
+        return cls(completion, trim(row, "token_ids"), int(row["prompt_length"]), reason)
+
+
+@dataclass(frozen=True)
+class Score:
+    """`logprobs[i]` is log p(token i | what precedes it), and 0 before `scored_from`."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    scored_from: int
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        return cls(trim(row, "token_ids"), trim(row, "logprobs"), int(row["scored_from"]))
+
+
+@dataclass(frozen=True)
+class GroupScores:
+    """Two models' log-probabilities of the same spans of a text, one entry a group."""
+
+    spans: list[str]
+    student: list[float]
+    teacher: list[float]
+    # The first group that both models scored in full.
+    scored_from: int
+
+    @classmethod
+    def of(cls, text: str, groups: Alignment, student: Score, teacher: Score) -> Self:
+        sides = (student, groups.student_groups), (teacher, groups.teacher_groups)
+        sums = [[sum(s.logprobs[i] for i in group) for group in members] for s, members in sides]
+        data, starts = text.encode(), [0, *groups.group_end]
+        spans = [
+            data[start:end].decode(errors="backslashreplace")
+            for start, end in zip(starts, groups.group_end, strict=False)
+        ]
+        return cls(spans, sums[0], sums[1], max(student.scored_from, teacher.scored_from))

@@ -1,0 +1,76 @@
+"""What carries tensors to a model. Transports are thread-safe, and raise `ServerError`."""
+
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from tfexport.archive.contract import Tensors
+from tfexport.client.address import Address
+from tfexport.errors import InputError, ServerError
+
+Result = TypeVar("Result")
+
+_ADVICE = {
+    "UNAVAILABLE": "Check that the server runs there, and that the scheme fits the port.",
+    "NOT_FOUND": "Check the model's name and version.",
+    "DEADLINE_EXCEEDED": "Raise the timeout, or send less at once.",
+}
+
+
+@dataclass(frozen=True)
+class Tls:
+    ca_cert: Path | None = None
+    client_cert: Path | None = None
+    client_key: Path | None = None
+
+    def __post_init__(self) -> None:
+        if (self.client_cert is None) != (self.client_key is None):
+            raise InputError("Give client_cert and client_key together.")
+        for path in (self.ca_cert, self.client_cert, self.client_key):
+            if path and not path.is_file():
+                raise InputError(f"There is no file {path}. Give the path of a PEM file.")
+
+
+class Transport(ABC):
+    @abstractmethod
+    def call(self, signature: str, tensors: Tensors) -> Tensors: ...
+
+    @abstractmethod
+    def signatures(self) -> list[str]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class RemoteTransport(Transport):
+    def __init__(self, address: Address, timeout: float, retries: int) -> None:
+        self._address, self._timeout, self._retries = address, timeout, retries
+
+    def _attempt(self, send: Callable[[float], Result]) -> Result:
+        """Call `send` with the time left. No signature has effects, so a repeat is always safe."""
+        deadline, tried = time.monotonic() + self._timeout, 0
+        while True:
+            try:
+                return send(max(deadline - time.monotonic(), 0.001))
+            except ServerError as error:
+                pause = min(0.1 * 2**tried, 2) * random.uniform(1, 1.5)
+                tried += 1
+                in_time = time.monotonic() + pause < deadline
+                if tried > self._retries or not in_time or not _may_pass(error):
+                    detail = f"{error.message.rstrip('. ')}. {_ADVICE.get(error.code, '')}".strip()
+                    message = f"{self._address.text} gave {error.code}: {detail}"
+                    raise ServerError(error.code, message) from error.__cause__
+            time.sleep(pause)
+
+
+def _may_pass(error: ServerError) -> bool:
+    too_large = "larger than" in error.message
+    return error.code == "UNAVAILABLE" or (error.code == "RESOURCE_EXHAUSTED" and not too_large)
+
+
+def public_names(signatures: list[str]) -> list[str]:
+    return sorted(name for name in signatures if not name.startswith("__"))

@@ -1,0 +1,1 @@
+"""Starting TF-Serving, and the embedded server that stands in for it."""

@@ -1,0 +1,134 @@
+"""TF-Serving's two JSON formats: rows (`instances`) and columns (`inputs`)."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfexport.archive.contract import Tensors
+from tfexport.errors import ServerError
+from tfexport.runtime.protos import DTYPES
+
+# The JSON values that each kind of NumPy type takes. `1.0` is no integer and `1` no boolean.
+_ACCEPTS = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float)}
+_MAX_RANK = 32
+
+
+def invalid(message: str) -> ServerError:
+    return ServerError("INVALID_ARGUMENT", message)
+
+
+def parse_body(body: bytes) -> dict[str, Any]:
+    try:
+        # Bytes that are not UTF-8 reach the model as they are, as in TF-Serving.
+        request = json.loads(body.decode(errors="surrogateescape"))
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"JSON Parse error: {error}") from error
+    if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
+        raise invalid("The body must be an object with one of 'instances' and 'inputs'.")
+    if not isinstance(request.get("signature_name", ""), str):
+        raise invalid("'signature_name' must be a string.")
+    return request
+
+
+def read_inputs(request: dict[str, Any], inputs: Mapping[str, Any]) -> Tensors:
+    """`inputs` maps each alias to its `TensorInfo`."""
+    if "instances" in request:
+        rows = request["instances"]
+        if not isinstance(rows, list) or not rows:
+            raise invalid("'instances' must be a list with at least one row.")
+        rows = [_named(row, inputs) for row in rows]
+        if any(row.keys() != set(inputs) for row in rows):
+            raise invalid(f"The keys of each row must be equal to: {', '.join(sorted(inputs))}")
+        columns = {alias: [row[alias] for row in rows] for alias in inputs}
+    else:
+        columns = _named(request["inputs"], inputs)
+        if missing := sorted(set(inputs) - columns.keys()):
+            raise invalid(f"Missing named input: {missing[0]} in 'inputs' object.")
+    return {alias: _to_array(alias, columns[alias], info.dtype) for alias, info in inputs.items()}
+
+
+def _is_base64(value: Any) -> bool:
+    return isinstance(value, dict) and list(value) == ["b64"] and isinstance(value["b64"], str)
+
+
+def _named(value: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(value, dict) and not _is_base64(value):
+        return value
+    if len(inputs) != 1:
+        raise invalid(f"Name the inputs: {', '.join(sorted(inputs))}")
+    return dict.fromkeys(inputs, value)
+
+
+def _to_array(alias: str, value: Any, dtype: int) -> np.ndarray:
+    if dtype not in DTYPES:
+        raise ServerError("UNIMPLEMENTED", f"The type of {alias} cannot be sent as JSON.")
+    shape: list[int] = []
+    values = [value]
+    while values and isinstance(values[0], list):
+        shape.append(size := len(values[0]))
+        if len(shape) > _MAX_RANK or any(not isinstance(v, list) or len(v) != size for v in values):
+            raise invalid(f"The lists in {alias} must all have the same size at each level.")
+        values = [item for inner in values for item in inner]
+
+    numpy_type = np.dtype(DTYPES[dtype][0])
+    try:
+        if numpy_type.kind == "O":
+            values = [_to_bytes(item) for item in values]
+        elif not set(map(type, values)) <= set(_ACCEPTS[numpy_type.kind]):
+            raise ValueError
+        with np.errstate(over="ignore"):
+            array = np.array(values, numpy_type)
+        if numpy_type.kind in "iu" and array.tolist() != values:
+            raise ValueError
+    except (ValueError, OverflowError) as error:
+        wanted = "string or base64" if numpy_type.kind == "O" else numpy_type.name
+        raise invalid(f"A value in {alias} is not of expected type: {wanted}") from error
+    return array.reshape(shape)
+
+
+def _to_bytes(value: Any) -> bytes:
+    if isinstance(value, str):
+        return value.encode(errors="surrogateescape")
+    if not _is_base64(value):
+        raise ValueError
+    return base64.b64decode(value["b64"] + "=" * (-len(value["b64"]) % 4), validate=True)
+
+
+def write_outputs(outputs: Tensors, as_rows: bool) -> bytes:
+    columns = {alias: _to_json(alias, array) for alias, array in outputs.items()}
+    # A lone output loses its name.
+    result = next(iter(columns.values())) if len(columns) == 1 else columns
+    if as_rows:
+        sizes = {array.shape[:1] for array in outputs.values()}
+        if len(sizes) != 1 or () in sizes:
+            raise invalid("The outputs do not share a first dimension. Use the 'inputs' format.")
+        if len(columns) > 1:
+            rows = zip(*columns.values(), strict=True)
+            result = [dict(zip(columns, row, strict=True)) for row in rows]
+    reply = {"predictions" if as_rows else "outputs": result}
+    return json.dumps(reply, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _to_json(alias: str, array: np.ndarray) -> Any:
+    if array.dtype == object:
+        values = [_from_bytes(item, alias.endswith("_bytes")) for item in array.flat]
+    elif array.dtype == np.float32:
+        values = [_from_float(item) for item in array.flat]
+    else:
+        return array.tolist()
+    return np.array(values, object).reshape(array.shape).tolist()
+
+
+def _from_bytes(value: bytes, is_binary: bool) -> Any:
+    # TF-Serving would put invalid UTF-8 into the reply, which is then not JSON.
+    if not is_binary and (text := value.decode(errors="replace")).encode() == value:
+        return text
+    return {"b64": base64.b64encode(value).decode()}
+
+
+def _from_float(value: np.float32) -> float:
+    short = float(f"{value:.6g}")
+    return short if np.float32(short) == value else float(f"{value:.9g}")
