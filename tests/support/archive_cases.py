@@ -25,7 +25,8 @@ def with_archive(layer, folder):
 
 class Holder(keras.Model):
     def __init__(self, preprocessor):
-        super().__init__()
+        # Keras takes the input type of a subclass from this.
+        super().__init__(dtype="string")
         self.preprocessor = preprocessor
 
     def call(self, text):
@@ -35,12 +36,7 @@ class Holder(keras.Model):
 def with_model(layer, folder):
     model = Holder(layer)
     model(tf.constant(TEXTS))
-    # Keras infers float32 for the input of a subclass, unless it is told.
-    if "input_signature" in model.export.__code__.co_varnames:
-        model.export(folder, input_signature=[tf.TensorSpec([None], tf.string)])
-    else:
-        model._set_save_spec(tf.constant(TEXTS), kwargs={})
-        model.export(folder)
+    model.export(folder)
 
 
 def served_ids(save, layer, folder):

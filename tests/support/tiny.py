@@ -20,7 +20,8 @@ def trained(size=600, use_regex=False):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=use_regex)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(texts.prose()[:20_000].splitlines() + texts.tricky(3000), trainer)
+    tricky = [text.replace(END, "") for text in texts.tricky(3000)]
+    tokenizer.train_from_iterator(texts.prose()[:20_000].splitlines() + tricky, trainer)
     model = json.loads(tokenizer.to_str())["model"]
     return model["vocab"] | {END: len(model["vocab"])}, [" ".join(m) for m in model["merges"]]
 

@@ -9,9 +9,8 @@ that encoding. Keeping just those tokens, each scored by that merge, makes the t
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from sentencepiece import sentencepiece_model_pb2 as model_pb2
-
 from tfexport.tokenizer.alphabet import ALPHABET, unspell
+from tfexport.tokenizer.sentencepiece_proto import BPE_MODEL, UNKNOWN_PIECE, ModelProto
 
 _NO_MERGE = 1 << 60
 
@@ -40,8 +39,8 @@ def _last_rank(piece: str, ranks: Mapping[tuple[str, str], int]) -> int:
 
 def sentencepiece_model(pieces: Mapping[str, int]) -> bytes:
     """A model whose ids are: the 256 bytes, then `pieces` in order, then an unused unknown."""
-    model = model_pb2.ModelProto()
-    model.trainer_spec.model_type = model_pb2.TrainerSpec.BPE
+    model = ModelProto()
+    model.trainer_spec.model_type = BPE_MODEL
     model.normalizer_spec.name = "identity"
     model.normalizer_spec.add_dummy_prefix = False
     model.normalizer_spec.remove_extra_whitespaces = False
@@ -51,5 +50,5 @@ def sentencepiece_model(pieces: Mapping[str, int]) -> bytes:
     for piece, rank in pieces.items():
         model.pieces.add(piece=piece, score=-rank)
     # The name is outside the alphabet, so no entry can have it.
-    model.pieces.add(piece="⁇", type=model_pb2.ModelProto.SentencePiece.UNKNOWN)
+    model.pieces.add(piece="⁇", type=UNKNOWN_PIECE)
     return model.SerializeToString()

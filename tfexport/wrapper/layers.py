@@ -39,6 +39,11 @@ class StandIn(keras_hub.tokenizers.Tokenizer):
 
     @tokenizers.preprocessing_function
     def tokenize(self, inputs: Any) -> Any:
+        if tf.is_tensor(inputs) and inputs.dtype != tf.string:
+            raise InputError(
+                f"A tokenizer takes strings, not {inputs.dtype.name}. To export a keras.Model "
+                "subclass, have it call `super().__init__(dtype='string')`."
+            )
         return self._parts.encode(tf.convert_to_tensor(inputs, tf.string))
 
     @tokenizers.preprocessing_function

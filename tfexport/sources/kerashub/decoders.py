@@ -184,10 +184,9 @@ def in_float32(backbone: Any) -> Any:
         return backbone
     wide = type(backbone).from_config(backbone.get_config() | {"dtype": "float32"})
     for old, new in zip(layers, wide._flatten_layers(), strict=True):
+        if getattr(old, "lora_rank", None) and not new.lora_enabled:
+            new.enable_lora(old.lora_rank, getattr(old, "lora_alpha", None))
         held = {v.name: v for v in old._trainable_variables + old._non_trainable_variables}
         for variable in new._trainable_variables + new._non_trainable_variables:
-            # These two properties add the LoRA update.
-            tuned = variable.name in ("kernel", "embeddings")
-            value = getattr(old, variable.name) if tuned else held[variable.name]
-            variable.assign(keras.ops.cast(value, variable.dtype))
+            variable.assign(keras.ops.cast(held[variable.name].value, variable.dtype))
     return wide

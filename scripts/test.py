@@ -1,0 +1,56 @@
+"""Installs the project in .venv and runs ruff, mypy and the tests. Needs only Python 3.11+.
+
+Usage: python3 scripts/test.py [--all] [PYTEST ARGUMENT]...
+
+--all also builds the environments of the compatibility tests, which are skipped without them.
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PYTHON = ROOT / ".venv/bin/python"
+
+# TensorFlow 2.18 has no wheels past Python 3.12.
+OTHERS = {
+    # Where a BytePairTokenizer does not export without the wrapper.
+    "keras37": ["-e", ".", "keras-hub==0.17.0", "keras==3.7.0", "tensorflow==2.18.0"],
+    # The runtime of TF-Serving 2.20.
+    "tf220": ["tensorflow==2.20.*", "tensorflow-text==2.20.*", "tensorflow-serving-api==2.20.*"],
+}
+
+
+def run(*command: object) -> None:
+    print("+", *command, flush=True)
+    if status := subprocess.run([str(word) for word in command], cwd=ROOT).returncode:
+        sys.exit(status)
+
+
+def install(python: Path, *requirements: str) -> None:
+    run(PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", python, *requirements)
+
+
+def main(arguments: list[str]) -> None:
+    # Each of the many child processes would otherwise compile TensorFlow's Python again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    if not PYTHON.exists():
+        venv.create(ROOT / ".venv", with_pip=True)
+    run(PYTHON, "-m", "pip", "install", "--quiet", "uv")
+    install(PYTHON, "-e", ".[test]", "--constraints", "scripts/constraints.txt")
+    if "--all" in arguments:
+        arguments.remove("--all")
+        for name, requirements in OTHERS.items():
+            if name != "keras37" or sys.version_info < (3, 13):
+                venv.create(home := ROOT / f".venv-{name}", symlinks=True)
+                install(home / "bin/python", *requirements)
+    run(PYTHON, "-m", "ruff", "check", ".")
+    run(PYTHON, "-m", "ruff", "format", "--check", ".")
+    run(PYTHON, "-m", "mypy")
+    run(PYTHON, "-m", "pytest", *arguments)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,47 @@
+"""The part of SentencePiece's model format that tfexport uses.
+
+The `sentencepiece` package ships these messages, but built for a newer protobuf than older
+TensorFlows allow. Fields that are not listed here survive parsing and serializing.
+"""
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+BPE_MODEL = 2
+UNKNOWN_PIECE = 2
+
+_Field = descriptor_pb2.FieldDescriptorProto
+# For each message, its fields: name, number, type and default.
+_MESSAGES: dict[str, list[tuple[str, int, str, str | None]]] = {
+    "Piece": [("piece", 1, "string", ""), ("score", 2, "float", "0"), ("type", 3, "int32", "1")],
+    "Trainer": [("model_type", 3, "int32", "1")],
+    "Normalizer": [
+        ("name", 1, "string", ""),
+        ("add_dummy_prefix", 3, "bool", "true"),
+        ("remove_extra_whitespaces", 4, "bool", "true"),
+        ("escape_whitespaces", 5, "bool", "true"),
+    ],
+    "Model": [
+        ("pieces", 1, "Piece", None),
+        ("trainer_spec", 2, "Trainer", None),
+        ("normalizer_spec", 3, "Normalizer", None),
+    ],
+}
+
+
+def _model_class() -> type:
+    file = descriptor_pb2.FileDescriptorProto(name="sentencepiece.proto")
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for name, number, kind, default in fields:
+            label = _Field.LABEL_REPEATED if name == "pieces" else _Field.LABEL_OPTIONAL
+            field = message.field.add(name=name, number=number, label=label)
+            if kind in _MESSAGES:
+                field.type, field.type_name = _Field.TYPE_MESSAGE, kind
+            else:
+                field.type, field.default_value = getattr(_Field, f"TYPE_{kind.upper()}"), default
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
+
+
+ModelProto = _model_class()
