@@ -52,6 +52,8 @@ def tiny_model():
     """Fine-tuned with LoRA, so that every test of it is also a test of tuned weights."""
     import keras
 
+    # This must not reach the export: rows with no seed stay random.
+    keras.utils.set_random_seed(0)
     model = tiny.gpt2()
     model.backbone.enable_lora(rank=2)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

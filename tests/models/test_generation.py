@@ -139,11 +139,8 @@ def test_the_penalty_covers_prompt_and_completion(tiny_client, tiny_model):
     for _ in range(12):
         logits = next_logits(tiny_model.backbone, ids)
         ids.append(int(distribution(logits, ids, repetition_penalty=3).argmax()))
-    assert (
-        made.token_ids
-        == ids[2:]
-        != tiny_client.generate_ids([[5, 6]], max_new_tokens=12)[0].token_ids
-    )
+    assert made.token_ids == ids[2 : [*ids, END].index(END)]
+    assert made != tiny_client.generate_ids([[5, 6]], max_new_tokens=12)[0]
 
 
 def test_seeds(tiny_client):

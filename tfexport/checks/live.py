@@ -16,7 +16,8 @@ from tfexport.tokenizer.pipeline import Pipeline
 def graph_reference(tokenizer: Any) -> Encode:
     """KerasHub's graph, faults included."""
     traced = tf.function(tokenizer.call, input_signature=[tf.TensorSpec([None], tf.string)])
-    return lambda texts: traced(tf.constant(list(texts), tf.string)).to_list()
+    # One at a time: each merge step pads every new word of a batch to the longest.
+    return lambda texts: [traced(tf.constant([text])).to_list()[0] for text in texts]
 
 
 def live_reference(tokenizer: Any, pipeline: Pipeline, parse_special: bool) -> Encode:
@@ -30,15 +31,9 @@ def live_reference(tokenizer: Any, pipeline: Pipeline, parse_special: bool) -> E
     markers = ["६", "Ĵ", "\x00", *tokenizers.special_tokens(plain)[10:]]
     graph, naive = graph_reference(plain), pipeline_reference(pipeline)
 
-    def encode(texts: Sequence[str]) -> list[list[int]]:
-        collides = [any(marker in text for marker in markers) for text in texts]
-        clean = [text for text, bad in zip(texts, collides, strict=True) if not bad]
-        rows = iter(graph(clean) if clean else [])
-        return [
-            naive([t])[0] if bad else next(rows) for t, bad in zip(texts, collides, strict=True)
-        ]
-
-    return encode
+    return lambda texts: [
+        (naive if any(marker in text for marker in markers) else graph)([text])[0] for text in texts
+    ]
 
 
 def greedy_continuations(

@@ -29,7 +29,8 @@ CaCert = Annotated[
     typer.Option(metavar="FILE", help="PEM certificates to trust for grpcs and https."),
 ]
 Target = Annotated[
-    str, typer.Argument(help="An export's folder, or grpc://HOST:PORT/NAME[/versions/N], or http.")
+    str,
+    typer.Argument(help="An export's folder, or an address: grpc://HOST:PORT/NAME, or http://…"),
 ]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -77,6 +77,9 @@ class Model:
         }
 
     def _port(self, info: Any) -> Any:
+        if ":" not in info.name:
+            message = "This signature has a tensor that is ragged, sparse or only an op."
+            raise ServerError("INVALID_ARGUMENT", message)
         return self._session.graph.get_tensor_by_name(info.name)._as_tf_output()
 
     def warm_up(self) -> None:

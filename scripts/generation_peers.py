@@ -1,0 +1,88 @@
+"""Each runtime of benchmark_generate.py, as a function from prompts and a count to new ids."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+Generate = Callable[[list[list[int]], int], list[list[int]]]
+
+
+def tfexport(repo: str, home: Path) -> Generate:
+    from tfexport.archive.contract import request
+    from tfexport.runtime.session import Model, disable_xla
+
+    disable_xla()
+    model = Model(home / "1")
+    model.warm_up()
+
+    def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
+        reply = model.call("generate_ids", request("generate_ids", prompts, max_new_tokens=count))
+        return [
+            row[:size].tolist()
+            for row, size in zip(reply["token_ids"], reply["length"], strict=True)
+        ]
+
+    return generate
+
+
+def keras_hub(repo: str, home: Path) -> Generate:
+    import keras_hub
+
+    model = keras_hub.models.CausalLM.from_preset(f"hf://{repo}", preprocessor=None)
+    model.compile(sampler="greedy", jit_compile=True)
+
+    def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
+        padding = [(0, 0), (0, count)]
+        ids = np.array(prompts, np.int32)
+        inputs = {"token_ids": np.pad(ids, padding), "padding_mask": np.pad(ids >= 0, padding)}
+        return model.generate(inputs, stop_token_ids=None)["token_ids"][:, -count:].tolist()
+
+    return generate
+
+
+def transformers(repo: str, home: Path) -> Generate:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32).eval()
+
+    def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
+        ids = torch.tensor(prompts)
+        options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+        with torch.inference_mode():
+            made = model.generate(
+                ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options
+            )
+        return made[:, -count:].tolist()
+
+    return generate
+
+
+def ctranslate2(repo: str, home: Path) -> Generate:
+    import os
+
+    import ctranslate2
+    from transformers import AutoTokenizer
+
+    folder = str(home / "ctranslate2")
+    ctranslate2.converters.TransformersConverter(repo).convert(
+        folder, quantization="float32", force=True
+    )
+    generator = ctranslate2.Generator(folder, compute_type="float32", intra_threads=os.cpu_count())
+    pieces = AutoTokenizer.from_pretrained(repo).convert_ids_to_tokens
+
+    def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
+        options = {"max_length": count, "min_length": count, "include_prompt_in_result": False}
+        results = generator.generate_batch([pieces(prompt) for prompt in prompts], **options)
+        return [result.sequences_ids[0] for result in results]
+
+    return generate
+
+
+PEERS = {
+    "tfexport": tfexport,
+    "KerasHub, XLA": keras_hub,
+    "Transformers": transformers,
+    "CTranslate2": ctranslate2,
+}
