@@ -5,6 +5,7 @@ import os
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import pickle
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, settings
 
@@ -35,11 +37,30 @@ def gpt2_folder():
 
 
 @pytest.fixture(scope="session")
-def gpt2_export(tmp_path_factory):
+def once(tmp_path_factory, worker_id):
+    """`make(folder)`, run by the first worker to ask and shared with the other."""
+    base = tmp_path_factory.getbasetemp()
+    base = base if worker_id == "master" else base.parent
+
+    def shared(name, make):
+        (folder := base / name).mkdir(exist_ok=True)
+        with FileLock(base / f"{name}.lock"):
+            if not (file := base / f"{name}.pickle").exists():
+                file.write_bytes(pickle.dumps(make(folder)))
+            return pickle.loads(file.read_bytes())
+
+    return shared
+
+
+@pytest.fixture(scope="session")
+def gpt2_export(once):
     """The main job, on the real weights. `--hub hf` keeps a failed download away from Kaggle."""
-    home = tmp_path_factory.mktemp("gpt2")
-    result = commands.succeed("gpt2_base_en", "out/", "--hub", "hf", cwd=home)
-    return SimpleNamespace(out=home / "out", stdout=result.stdout, stderr=result.stderr)
+
+    def make(home):
+        result = commands.succeed("gpt2_base_en", "out/", "--hub", "hf", cwd=home)
+        return SimpleNamespace(out=home / "out", stdout=result.stdout, stderr=result.stderr)
+
+    return once("gpt2", make)
 
 
 @pytest.fixture(scope="session")
@@ -58,14 +79,20 @@ def tiny_model():
     model.backbone.enable_lora(rank=2)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(1.0), loss=loss, jit_compile=False)
-    model.fit(["The quick brown fox.", "Jumps over the dog."], batch_size=1, epochs=2, verbose=0)
+    model.fit(
+        ["The quick brown fox.", "Jumps over the dog."],
+        batch_size=1,
+        epochs=2,
+        shuffle=False,
+        verbose=0,
+    )
     return model
 
 
 @pytest.fixture(scope="session")
-def tiny_report(tiny_model, tmp_path_factory):
-    out = tmp_path_factory.mktemp("tiny") / "out"
-    return tfexport.export(tiny_model, out, max_new_tokens=8, max_text_bytes=20_000)
+def tiny_report(tiny_model, once):
+    options = {"max_new_tokens": 8, "max_text_bytes": 20_000}
+    return once("tiny", lambda home: tfexport.export(tiny_model, home / "out", **options))
 
 
 @pytest.fixture(scope="session")

@@ -67,11 +67,12 @@ def export(
     base = Path(out).expanduser()
     versions.check_target(base, model_version)
 
-    with versions.staging(base) as folder:
+    # The checking process starts now, to import TensorFlow while we build.
+    with versions.staging(base) as folder, StockProcess() as served:
         manifest, expected, reference, warnings = _build(source, teacher, options, folder)
         # The checking process loads the weights again, so ours must go first.
         gc.collect()
-        manifest = _verified(folder, manifest, expected, reference)
+        manifest = _verified(served, folder, manifest, expected, reference)
         if change := _change_since_last(base, manifest, reference):
             warnings.append(change)
         path = versions.publish(folder, base, model_version)
@@ -127,13 +128,14 @@ def _cautions(builder: "Builder") -> list[str]:
     return []
 
 
-def _verified(folder: Path, manifest: Manifest, expected: Expected, reference: Encode) -> Manifest:
+def _verified(
+    served: StockProcess, folder: Path, manifest: Manifest, expected: Expected, reference: Encode
+) -> Manifest:
     try:
-        with StockProcess() as served:
-            step("Loading it as TF-Serving does")
-            ops = served.open(folder, allow_mutable_tables=manifest.match == "keras-graph")
-            step(f"Verifying {count(len(manifest.signatures), 'signature')}")
-            check_signatures(served, manifest, expected, reference)
+        step("Loading it as TF-Serving does")
+        ops = served.open(folder, allow_mutable_tables=manifest.match == "keras-graph")
+        step(f"Verifying {count(len(manifest.signatures), 'signature')}")
+        check_signatures(served, manifest, expected, reference)
     except VerificationError as error:
         raise VerificationError(f"{error}\nNothing was published.") from error
     result = (manifest.verification or {}) | {"passed": True}
