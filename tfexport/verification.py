@@ -61,8 +61,11 @@ def verify(
         with Client(parse_address(server).text, timeout=300) as client:
             return verify(out, corpus, client)
     base = Path(out).expanduser()
-    pinned = versions(base).get(server.version) if server and server.version is not None else None
-    folder = pinned or find_version(base)
+    folder = find_version(base)
+    if server and server.version is not None and folder != base:
+        if server.version not in (known := versions(base)):
+            raise InputError(f"{base} has no version {server.version} to compare the server with.")
+        folder = known[server.version]
     manifest = Manifest.read(folder)
     files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
     limit = manifest.limits["max_text_bytes"]

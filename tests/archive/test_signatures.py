@@ -142,3 +142,11 @@ def test_a_cut_character_is_valid_text_and_exact_bytes(gpt2):
     assert gpt2.detokenize([[47249], [47249, 222]]) == ["\ufffd", "😀"]
     assert gpt2.detokenize_bytes([[47249]]) == [b"\xf0\x9f\x98"]
     assert gpt2.pieces([[15496, 995, 50256]]) == [["Hello", "Ġworld", "<|endoftext|>"]]
+
+
+def test_fixed_width_outputs_keep_to_the_limit(model):
+    reply = packed_reply(Errors(tf.zeros(3), Limits(64, 9)), tf.range(3), tf.range(4), Packing(4))
+    assert reply["token_ids"].shape == (3, 0)
+    assert codes({"error": reply["error"].numpy()}) == ["output_too_large"] * 3
+    reply = model.call("info", request("info", [""] * 20_000))
+    assert (set(reply["manifest"]), set(codes(reply))) == ({b""}, {"output_too_large"})

@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 
 import pytest
 
@@ -43,11 +45,11 @@ def test_call(embedded, tiny_client):
     def call(*arguments, **kwargs):
         return commands.succeed("call", embedded.rest, *arguments, **kwargs).stdout
 
-    rows = ["Hello", "[red]\x1b[2J"]
+    rows = ["Hello", "[red]\t\x1b[2J"]
     ids = tiny_client.tokenize(rows)
     assert [json.loads(line) for line in call("tokenize", *rows).splitlines()] == ids
     assert json.loads(call("tokenize", "--json", input=rows[0])) == ids[:1]
-    assert call("detokenize", " ".join(map(str, ids[0])), str(ids[1])) == "Hello\n[red]\\x1b[2J\n"
+    assert call("detokenize", " ".join(map(str, ids[0])), str(ids[1])) == "Hello\n[red]\t\x1b[2J\n"
     (wanted,) = tiny_client.generate(["Hi"], temperature=1, seed=3, max_new_tokens=4)
     flags = ["--temperature", 1, "--seed", 3, "--max-new-tokens", 4, "--json"]
     assert json.loads(call("generate", "Hi", *flags)) == [vars(wanted)]
@@ -65,3 +67,13 @@ def test_call(embedded, tiny_client):
 def test_call_with_bad_input(embedded, arguments, message):
     result = commands.run("call", embedded.rest, *arguments)
     assert result.returncode == 2 and message in result.stderr
+
+
+def test_a_terminal_gets_no_escapes_from_a_model(embedded, tiny_client):
+    (ids,) = tiny_client.tokenize(["a\x1b[2J"])
+    reader, terminal = os.openpty()
+    subprocess.run(
+        [*commands.PROGRAM, "call", embedded.rest, "detokenize", str(ids)], stdout=terminal
+    )
+    assert os.read(reader, 100).strip() == b"a\\x1b[2J"
+    os.close(reader), os.close(terminal)

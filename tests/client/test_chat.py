@@ -51,3 +51,7 @@ def test_a_template_may_look_inside_an_honest_message():
 def test_refusals(source, conversation, message):
     with pytest.raises(InputError, match=message):
         template(source).parts(conversation)
+
+
+def test_the_generation_tag_renders_its_body():
+    assert template("a{% generation %}b</s>{% endgeneration %}c").parts("") == ["ab", 2, "c"]

@@ -83,7 +83,10 @@ def test_greedy_ids_and_scores(name, monkeypatch):
 
 
 def test_mixed_precision_with_lora_is_widened():
-    narrow, wide = BACKBONES["llama3"](dtype="mixed_bfloat16"), BACKBONES["llama3"]()
+    narrow, wide = (
+        BACKBONES["llama3"](dtype=dtype, tie_word_embeddings=True)
+        for dtype in ("mixed_bfloat16", "float32")
+    )
     for backbone in (narrow, wide):
         tiny.randomized(backbone).enable_lora(rank=2)
         tiny.randomized(backbone, seed=1)
@@ -98,3 +101,29 @@ def test_a_quantized_model_is_refused():
     backbone.quantize("int8")
     with pytest.raises(InputError, match="quantized"):
         decoders.in_float32(backbone)
+
+
+class Watched(Decoder):
+    """Records the work that it is given. It runs eagerly, so the shapes are real."""
+
+    def __init__(self):
+        backbone = tiny.randomized(BACKBONES["qwen2"]())
+        super().__init__(*decoders.reader_for(type(backbone))(backbone))
+        self.logit_rows = []
+
+    def logits(self, hidden):
+        self.logit_rows.append(len(hidden))
+        return super().logits(hidden)
+
+
+def test_finished_rows_leave_the_batch():
+    decoder, length = Watched(), tf.ones(3, tf.int32)
+    greedy = Sampling(*(tf.fill([3], value) for value in (0.0, 0, 1.0, 1.0, 0)))
+    generate = Generator(decoder, SimpleNamespace(bytes=tf.as_string), ())
+    generate(length[:, None], length, length + tf.constant([1, 5, 3]), tf.fill([3], ""), greedy)
+    assert decoder.logit_rows == [3, 2, 2, 1, 1]
+
+
+def test_scoring_holds_logits_for_few_positions():
+    score(decoder := Watched(), tf.ones([8, 200], tf.int32), tf.fill([8], 200))
+    assert sum(decoder.logit_rows) == 8 * 199 and max(decoder.logit_rows) <= 256

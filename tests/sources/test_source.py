@@ -5,8 +5,10 @@ import socket
 import keras
 import pytest
 
+from tests.support import tiny
 from tfexport.checks.references import pipeline_reference
 from tfexport.errors import InputError
+from tfexport.sources.language import read_prompting
 from tfexport.sources.source import open_source
 
 
@@ -68,3 +70,32 @@ def test_broken_files_are_explained(tmp_path, name, content, message):
 def test_an_object_with_no_tokenizer():
     with pytest.raises(InputError, match="Dense holds no KerasHub tokenizer"):
         open_source(keras.layers.Dense(1))
+
+
+def test_a_folder_saved_by_transformers_5_has_its_preprocessor(folder):
+    for name in ("vocab.json", "merges.txt"):
+        (folder / name).unlink()
+    features = open_source(folder).preprocessor(["Hello"], sequence_length=4)[0]
+    assert features["token_ids"].numpy().tolist() == [[50256, 15496, 50256, 0]]
+
+
+def test_a_classifier_is_not_served_as_a_language_model(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config["architectures"] = ["GPT2ForSequenceClassification"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="GPT2ForSequenceClassification"):
+        open_source(folder).backbone()
+
+
+def test_a_start_token_that_only_the_settings_ask_for(folder):
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"add_bos_token": true}')
+    source = open_source(folder)
+    assert read_prompting(source, None, "original", source.pipeline("original")).prefix == (50256,)
+
+
+def test_a_broken_preprocessor_is_not_passed_over(tmp_path):
+    tiny.gpt2().save_to_preset(tmp_path)
+    (tmp_path / "preprocessor.json").write_text('{"registered_name": "mine>Custom"}')
+    with pytest.raises(InputError, match="cannot load the preprocessor"):
+        _ = open_source(tmp_path).preprocessor

@@ -93,7 +93,9 @@ class Builder:
 
     def write(self, folder: Path) -> Manifest:
         step("Compiling the graph")
-        chat = read_chat(self.source) if self.prompting else None
+        chat = (
+            read_chat(self.source, self.student.match) if self.student and self.prompting else None
+        )
         model = None
         if not self.student:
             tokenizer = tokenizers.plain_twin(self.source.tokenizer)
@@ -106,7 +108,7 @@ class Builder:
                 model = self._add_model(student, self.prompting, signatures, resources)
         signatures.setdefault("serving_default", signatures["tokenize"])
         step("Writing the SavedModel")
-        write_saved_model(folder, signatures, resources, with_info=bool(self.student))
+        write_saved_model(folder, signatures, resources, self._limits, with_info=bool(self.student))
         names = [*signatures, *(["info"] if self.student else [])]
         return replace(self._manifest(sorted(names)), model=model, chat=chat)
 

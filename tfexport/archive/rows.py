@@ -74,11 +74,19 @@ class Errors:
         most = self.limits.max_output_elements
         for length in lengths:
             self.add(
-                length > most // tf.maximum(self.rows, 1),
+                self._too_wide(length),
                 "output_too_large",
                 f"padding every row to this one would pass {most} values; send it in a "
                 "smaller batch",
             )
+
+    def checked_width(self, width: tf.Tensor | int) -> tf.Tensor:
+        """A width that every row has, or 0 if that is too much for so many rows."""
+        self.check_width(tf.fill([self.rows], width))
+        return tf.where(self._too_wide(width), 0, width)
+
+    def _too_wide(self, width: tf.Tensor | int) -> tf.Tensor:
+        return width > self.limits.max_output_elements // tf.maximum(self.rows, 1)
 
     def dense(self, values: tf.Tensor, splits: tf.Tensor, fill: int = 0) -> tf.Tensor:
         """Pad flat values to the longest good row."""

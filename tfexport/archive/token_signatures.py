@@ -84,8 +84,9 @@ def ids_reply(errors: Errors, ids: tf.Tensor, splits: tf.Tensor) -> Outputs:
 
 
 def packed_reply(errors: Errors, ids: tf.Tensor, splits: tf.Tensor, packing: Packing) -> Outputs:
-    width, before, after = packing.length, len(packing.prefix), len(packing.suffix)
-    room = max(width - before - (after if packing.keeps_suffix else 0), 0)
+    before, after = len(packing.prefix), len(packing.suffix)
+    room = max(packing.length - before - (after if packing.keeps_suffix else 0), 0)
+    width = errors.checked_width(packing.length)
     length = lengths_of(splits)
     kept = tf.minimum(length, room)[:, None]
 
@@ -96,5 +97,7 @@ def packed_reply(errors: Errors, ids: tf.Tensor, splits: tf.Tensor, packing: Pac
     framed = tf.where(past < 0, framed, tf.gather(ending, tf.clip_by_value(past, 0, after)))
     mask = (past < after) & errors.ok[:, None]
     return errors.reply(
-        token_ids=tf.where(mask, framed, packing.pad_id), padding_mask=mask, truncated=length > room
+        token_ids=tf.where(mask, framed, packing.pad_id),
+        padding_mask=mask,
+        truncated=errors.ok & (length > room),
     )

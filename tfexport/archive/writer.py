@@ -13,7 +13,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from tfexport.archive import contract
 from tfexport.archive.manifest import EXTRA, FILE_NAME
-from tfexport.archive.rows import Outputs
+from tfexport.archive.rows import Errors, Limits, Outputs
 from tfexport.archive.token_signatures import Signatures
 from tfexport.runtime.protos import predict_request
 from tfexport.runtime.session import WARMUP_FILE
@@ -21,11 +21,11 @@ from tfexport.wrapper.tracking import ResourceCarrier
 
 
 def write_saved_model(
-    folder: Path, signatures: Signatures, resources: Sequence[Any], with_info: bool
+    folder: Path, signatures: Signatures, resources: Sequence[Any], limits: Limits, with_info: bool
 ) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if with_info:
-            info, table = _info_signature(Path(scratch))
+            info, table = _info_signature(Path(scratch), limits)
             signatures, resources = signatures | {"info": info}, [*resources, table]
         archive = keras.export.ExportArchive()
         archive.track(ResourceCarrier(resources))
@@ -40,7 +40,7 @@ def write_saved_model(
     _write_warmup(folder / WARMUP_FILE, list(signatures))
 
 
-def _info_signature(scratch: Path) -> tuple[Callable[..., Outputs], Any]:
+def _info_signature(scratch: Path, limits: Limits) -> tuple[Callable[..., Outputs], Any]:
     """The manifest is read at load, not built in, since it holds the result of verification."""
     (file := scratch / FILE_NAME).write_text("{}\n")
     index = tf.lookup.TextFileIndex
@@ -50,8 +50,9 @@ def _info_signature(scratch: Path) -> tuple[Callable[..., Outputs], Any]:
     table = tf.lookup.StaticHashTable(lines, "")
 
     def info(text: tf.Tensor) -> Outputs:
-        manifest = table.lookup(tf.zeros_like(text, tf.int64))
-        return {"manifest": manifest, "error": tf.zeros_like(text)}
+        errors, manifest = Errors(text, limits), table.lookup(tf.constant(0, tf.int64))
+        size = errors.checked_width(tf.strings.length(manifest))
+        return errors.reply(manifest=tf.fill([errors.rows], tf.strings.substr(manifest, 0, size)))
 
     return info, table
 

@@ -60,7 +60,8 @@ def record(builder: Builder) -> tuple[Expected, Encode]:
 def _features(builder: Builder, ids: dict[str, list[int]]) -> dict[str, dict[str, Any]]:
     preprocessor, width = builder.source.preprocessor, builder.packing.length
     by_size = sorted(ids, key=lambda text: len(ids[text]))
-    texts = by_size[:: len(by_size) // 8] + by_size[-3:]
+    # Not the longest text, on which a preprocessor that runs KerasHub's graph takes minutes.
+    texts = by_size[:-10:20] + [text for text in by_size[:-1] if len(ids[text]) > width][:2]
     if preprocessor is None:
         return {text: {"token_ids": (ids[text] + [0] * width)[:width]} for text in texts}
     # The preprocessor tokenizes in its own mode, so it is a reference only where the ids agree.

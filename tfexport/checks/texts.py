@@ -56,7 +56,7 @@ def hard_texts(special_tokens: Iterable[str]) -> list[str]:
         texts += [token * 2, f"a{token}b", f"a {token} b", f"a\n\n{token}  b", f"{token}'s"]
         texts += [token[:-1], token.upper(), token[:2] + token]
     texts.append("".join(tokens[:300]))
-    texts += [*tokens[:20], "ab" * 150, " " * 300, " ".join(_PLAIN[2:30]) * 150]
+    texts += [*tokens[:20], "ab" * 150, " " * 300, "1 " * 1100, " ".join(_PLAIN[2:30]) * 150]
     return list(dict.fromkeys(texts))
 
 

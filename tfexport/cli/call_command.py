@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tfexport
-from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
+from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say_json, say_result, working
 from tfexport.errors import InputError
 
 
@@ -75,7 +75,7 @@ def run(
         return
     for row in result:
         shown = getattr(row, "completion", row)
-        say(shown if isinstance(shown, str) else json.dumps(_plain(row), ensure_ascii=False))
+        say_result(shown if isinstance(shown, str) else json.dumps(_plain(row), ensure_ascii=False))
 
 
 def _plain(row: Any) -> Any:

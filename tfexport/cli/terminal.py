@@ -49,6 +49,11 @@ def say(text: str = "", style: str = "") -> None:
     console().print(Text(printable(text), style))
 
 
+def say_result(text: str) -> None:
+    """A model's text: exact in a pipe or a file, and harmless on a terminal."""
+    print(printable(text) if sys.stdout.isatty() else text)
+
+
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=str))
 

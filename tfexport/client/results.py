@@ -1,6 +1,8 @@
 """What `Client` returns for one row."""
 
+import codecs
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 from tfexport.archive.contract import Tensors
@@ -93,8 +95,7 @@ class GroupScores:
         sides = (student, groups.student_groups), (teacher, groups.teacher_groups)
         sums = [[sum(s.logprobs[i] for i in group) for group in members] for s, members in sides]
         data, starts = text.encode(), [0, *groups.group_end]
-        spans = [
-            data[start:end].decode(errors="backslashreplace")
-            for start, end in zip(starts, groups.group_end, strict=False)
-        ]
+        # A character that is split between groups shows in the group where it ends.
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        spans = [decode(data[start:end]) for start, end in pairwise(starts)]
         return cls(spans, sums[0], sums[1], max(student.scored_from, teacher.scored_from))

@@ -25,6 +25,7 @@ def read_prompting(source: Source, backbone: Any, match: Match, pipeline: Pipeli
         if match == "original":
             end_ids = [*(publisher.end_ids or end_ids)]
             start_id = publisher.config.get("bos_token_id", start_id)
+            prefix = (start_id,) if publisher.adds_start_token and start_id is not None else prefix
         if publisher.chat_template:
             end_ids += [
                 *publisher.end_ids,
@@ -49,15 +50,16 @@ def _transformers_prefix(pipeline: Pipeline) -> tuple[int, ...]:
     return tuple(framed.ids[: framed.special_tokens_mask.index(0)])
 
 
-def read_chat(source: Source) -> dict[str, Any] | None:
+def read_chat(source: Source, match: Match) -> dict[str, Any] | None:
     """The chat template and what it needs, for the manifest."""
     publisher = source.publisher
     if not publisher or not publisher.chat_template:
         return None
     variables = {role: token for role in _ROLES if (token := publisher.named_token(role))}
-    original = source.pipeline("original")
+    # KerasHub makes every added token special, so `tokenize_plain` would spell those out too.
+    special = source.pipeline("original").special_tokens | source.pipeline(match).special_tokens
     return {
         "template": publisher.chat_template,
         "variables": variables,
-        "special_tokens": original.special_tokens,
+        "special_tokens": special,
     }

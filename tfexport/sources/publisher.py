@@ -1,5 +1,11 @@
 """What a Hugging Face folder says about its model, read as Transformers reads it."""
 
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -77,6 +83,38 @@ class Publisher:
         if prefix is not None and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
             tokenizer.pre_tokenizer.add_prefix_space = prefix
         return Pipeline(tokenizer.to_str())
+
+    @contextmanager
+    def with_vocabulary_files(self) -> Iterator[Path | None]:
+        """A folder with the files that KerasHub reads and Transformers 5 no longer saves.
+
+        None where this folder will do.
+        """
+        pipeline = None if (self._folder / "merges.txt").exists() else self.pipeline
+        if not (self.config and pipeline and pipeline.config["model"]["type"] == "BPE"):
+            yield None
+            return
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            for file in (*self._folder.glob("*.json"), *self._folder.glob("*.model")):
+                shutil.copyfile(file, folder / file.name)
+            merges = "".join(f"{a} {b}\n" for a, b in pipeline.config["model"]["merges"])
+            (folder / "merges.txt").write_text(merges, encoding="utf-8")
+            (folder / "vocab.json").write_text(json.dumps(pipeline.ids))
+            yield folder
+
+    @property
+    def adds_start_token(self) -> bool:
+        """Transformers reads this setting only where no `tokenizer.json` says how to frame."""
+        return not self.pipeline and bool(self._tokenizer_config.get("add_bos_token"))
+
+    def require_language_model(self) -> None:
+        for name in self.config.get("architectures") or ():
+            if re.search("For(?!CausalLM)[A-Z]", name):
+                raise UnsupportedError(
+                    f"tfexport serves causal language models, and this is a {name}. "
+                    "Use --tokenizer-only to export the tokenizer alone."
+                )
 
     def named_token(self, role: str) -> str | None:
         """The text of `bos_token`, `eos_token` or another role."""

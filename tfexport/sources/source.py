@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -79,10 +79,8 @@ class ObjectSource(Source):
     def preprocessor(self) -> Any | None:
         if self._preprocessor:
             return self._preprocessor
-        for cls in _subclasses(models.CausalLMPreprocessor):
-            if cls.tokenizer_cls and isinstance(self._tokenizer, cls.tokenizer_cls):
-                return cls(tokenizers.plain_twin(self._tokenizer))
-        return None
+        cls = _preprocessor_class(self._tokenizer)
+        return cls(tokenizers.plain_twin(self._tokenizer)) if cls else None
 
     @property
     def has_model(self) -> bool:
@@ -127,20 +125,31 @@ class FolderSource(Source):
             ) from error
 
     @cached_property
+    def _bare_tokenizer(self) -> Any:
+        fix = "Check that the folder is whole."
+        if self.publisher:
+            fix = "Its tokenizer.json alone exports with --match original --tokenizer-only."
+        files = self.publisher.with_vocabulary_files() if self.publisher else nullcontext()
+        with self._loading("tokenizer", fix), files as folder:
+            return keras_hub.tokenizers.Tokenizer.from_preset(str(folder or self._preset))
+
+    @property
     def tokenizer(self) -> Any:
-        if self.preprocessor:
-            return self.preprocessor.tokenizer
-        fix = "Check that the folder is whole, or use --match original with a tokenizer.json."
-        with self._loading("tokenizer", fix):
-            return keras_hub.tokenizers.Tokenizer.from_preset(self._preset)
+        return self.preprocessor.tokenizer if self.preprocessor else self._bare_tokenizer
 
     @cached_property
     def preprocessor(self) -> Any | None:
-        for cls in (models.CausalLMPreprocessor, models.TextClassifierPreprocessor):
-            # A model has one kind or none; `tokenizer` reports a folder that is broken.
-            with suppress(Exception):
-                return cls.from_preset(self._preset)
-        return None
+        try:
+            cls = _preprocessor_class(self._bare_tokenizer)
+        except UnsupportedError:
+            if not self.publisher:
+                raise
+            log.info("KerasHub has no preprocessor for this source, so preprocess only pads")
+            return None
+        if cls is None:
+            return None
+        with self._loading("preprocessor", "If it is a custom class, export it from Python."):
+            return cls(self._bare_tokenizer) if self.publisher else cls.from_preset(self._preset)
 
     @property
     def has_model(self) -> bool:
@@ -149,6 +158,7 @@ class FolderSource(Source):
     def backbone(self) -> Any:
         arguments: dict[str, Any] = {"dtype": "float32"}
         if self.publisher:
+            self.publisher.require_language_model()
             if self.default_match == "original":
                 arguments |= self.publisher.backbone_arguments()
             if not self.publisher.has_weights:
@@ -201,6 +211,14 @@ def _require_causal_lm(task: type) -> None:
             f"tfexport serves causal language models, and this is a {task.__name__}. "
             "Use --tokenizer-only to export the tokenizer alone."
         )
+
+
+def _preprocessor_class(tokenizer: Any) -> Any | None:
+    for kind in (models.CausalLMPreprocessor, models.TextClassifierPreprocessor):
+        for owner in type(tokenizer).__mro__:
+            if found := [cls for cls in _subclasses(kind) if cls.tokenizer_cls is owner]:
+                return found[0]
+    return None
 
 
 def _subclasses(cls: Any) -> list[Any]:

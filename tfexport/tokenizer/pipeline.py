@@ -37,7 +37,13 @@ class Pipeline:
     @cached_property
     def ids(self) -> dict[str, int]:
         added = {token["content"]: token["id"] for token in self.config["added_tokens"]}
-        return self.config["model"]["vocab"] | added
+        vocabulary = self.config["model"]["vocab"]
+        if not isinstance(vocabulary, dict):
+            kind = self.config["model"]["type"]
+            raise UnsupportedError(
+                f"This is a {kind} tokenizer. tfexport rebuilds byte-level BPE only."
+            )
+        return vocabulary | added
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:

@@ -182,7 +182,11 @@ def in_float32(backbone: Any) -> Any:
         )
     if all(layer.compute_dtype == "float32" for layer in layers if layer.weights):
         return backbone
-    wide = type(backbone).from_config(backbone.get_config() | {"dtype": "float32"})
+    config = backbone.get_config() | {"dtype": "float32"}
+    if hasattr(backbone, "tie_word_embeddings"):
+        # Llama's config leaves this out.
+        config["tie_word_embeddings"] = backbone.tie_word_embeddings
+    wide = type(backbone).from_config(config)
     for old, new in zip(layers, wide._flatten_layers(), strict=True):
         if getattr(old, "lora_rank", None) and not new.lora_enabled:
             new.enable_lora(old.lora_rank, getattr(old, "lora_alpha", None))
