@@ -120,7 +120,7 @@ def _cautions(builder: "Builder") -> list[str]:
             "long as the server runs, and it loses or forges text at ६, Ĵ and NUL."
         ]
     source, pipeline = builder.source, builder.student.pipeline
-    if source.may_be_tuned and source.has_model and not pipeline.has_keras_patterns:
+    if source.may_be_tuned and source.has_model and not pipeline.is_keras_graph:
         return [
             "If this model was fine-tuned in KerasHub, fit() saw the tf-data tokenization, and "
             f"this export has {builder.student.match}. Use --match tf-data to serve what it saw."

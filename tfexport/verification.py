@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tfexport.archive.manifest import Manifest, checksums
 from tfexport.archive.versions import find_version, versions
+from tfexport.checks.alignment_checks import AlignmentChecks
 from tfexport.checks.drift import find_drift, installed_reference
 from tfexport.checks.expected import REFERENCE, Expected
 from tfexport.checks.language_checks import LanguageChecks
@@ -15,7 +16,6 @@ from tfexport.checks.parity import Served, check_ids, served_encoder
 from tfexport.checks.references import Encode, pipeline_reference
 from tfexport.checks.stock import StockProcess
 from tfexport.checks.texts import corpus_texts
-from tfexport.checks.token_checks import TokenChecks
 from tfexport.client.address import parse_address
 from tfexport.client.api import Client
 from tfexport.errors import InputError, VerificationError
@@ -41,7 +41,7 @@ def check_signatures(
     served: Served, manifest: Manifest, expected: Expected, reference: Encode | None
 ) -> None:
     suites: list[object] = [LanguageChecks(served, manifest, expected)] if manifest.model else []
-    suites.append(TokenChecks(served, manifest, expected, reference))
+    suites.append(AlignmentChecks(served, manifest, expected, reference))
     # A difference in ids explains every other, so it goes first.
     for name in sorted(manifest.signatures, key=lambda name: name != "tokenize"):
         next(getattr(suite, name) for suite in suites if hasattr(suite, name))()

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from tfexport.archive.alignment_signatures import AlignmentSignatures, Party
 from tfexport.archive.language_signatures import LanguageSignatures
 from tfexport.archive.manifest import Manifest
 from tfexport.archive.rows import Limits
@@ -19,14 +20,14 @@ from tfexport.options import ExportOptions, Match
 from tfexport.progress import log, step
 from tfexport.sources.kerashub import decoders, tokenizers
 from tfexport.sources.language import read_chat, read_prompting
-from tfexport.sources.packing import Packing, read_packing
+from tfexport.sources.packing import Packing, default_length, frame_of, read_packing
 from tfexport.sources.source import Source
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.reader import describe
 from tfexport.version import VERSION
 
-_LIBRARIES = ("tensorflow", "tensorflow-text", "keras", "keras-hub", "tokenizers")
+_LIBRARIES = ("tensorflow", "tensorflow-text", "keras", "keras-hub", "tokenizers", "sentencepiece")
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,15 @@ class Side:
     source: Source
     match: Match
     pipeline: Pipeline
+    # Start and end tokens and their kin, also where the pipeline does not look for them.
+    control_tokens: dict[str, int]
 
     @classmethod
     def of(cls, source: Source, match: Match | None, parse_special: bool) -> "Side":
         match = match or source.default_match
-        pipeline = source.pipeline(match)
-        return cls(source, match, pipeline if parse_special else pipeline.without_special_tokens())
+        whole = source.pipeline(match)
+        pipeline = whole if parse_special else whole.without_special_tokens()
+        return cls(source, match, pipeline, whole.control_tokens)
 
 
 class Builder:
@@ -64,7 +68,11 @@ class Builder:
             self.teacher = self._choose_teacher(teacher)
             self._teacher_description = describe(self.teacher.pipeline)
             self._teacher_is_student = self._teacher_description == self._description
+        # The reference for `preprocess`, if KerasHub has one that we can follow.
+        self.preprocessor = source.preprocessor
         self.packing = self._read_packing()
+        if self.packing.length < (frame := len(self.packing.prefix + self.packing.suffix)):
+            raise InputError(f"--sequence-length must be at least {frame}, for the special tokens.")
         if self.student and options.with_model and source.has_model:
             step("Loading the model")
             self.backbone = source.backbone()
@@ -83,13 +91,21 @@ class Builder:
         return side
 
     def _read_packing(self) -> Packing:
-        preprocessor, length = self.source.preprocessor, self.options.sequence_length
-        if preprocessor is None:
-            return Packing(length or 1024)
-        packing = read_packing(preprocessor, length or preprocessor.sequence_length)
-        if packing.length < (frame := len(packing.prefix + packing.suffix)):
-            raise InputError(f"--sequence-length must be at least {frame}, for the special tokens.")
-        return packing
+        length = self.options.sequence_length
+        if self.preprocessor is not None:
+            try:
+                return read_packing(self.preprocessor, length or default_length(self.preprocessor))
+            except UnsupportedError:
+                if self.source.was_given_preprocessor:
+                    raise
+                name, self.preprocessor = type(self.preprocessor).__name__, None
+                log.warning("%s cannot be served, so preprocess frames as the tokenizer does", name)
+        if not self.student:
+            return Packing(length or default_length(None))
+        publisher, pipeline = self.source.publisher, self.student.pipeline
+        pad_id = pipeline.ids.get(publisher.named_token("pad_token") or "", 0) if publisher else 0
+        length = length or (publisher and publisher.sequence_length) or default_length(None)
+        return Packing(length, *frame_of(pipeline), pad_id)
 
     def write(self, folder: Path) -> Manifest:
         step("Compiling the graph")
@@ -118,9 +134,15 @@ class Builder:
         teacher = student
         if not self._teacher_is_student:
             teacher = GraphTokenizer(self._teacher_description, beside=student)
-        tokens = TokenSignatures(student, teacher, self.packing, self._limits)
-        plain: Signatures = {"tokenize_plain": tokens.tokenize_plain} if with_plain else {}
-        return tokens.all() | plain, student.resources + teacher.resources
+        assert self.student and self.teacher
+        own, other = (
+            Party(tokenizer, side.control_tokens.values())
+            for tokenizer, side in ((student, self.student), (teacher, self.teacher))
+        )
+        tokens = TokenSignatures(student, self.packing, self._limits)
+        signatures = tokens.all() | AlignmentSignatures(own, other, self._limits).all()
+        signatures |= {"tokenize_plain": tokens.tokenize_plain} if with_plain else {}
+        return signatures, student.resources + teacher.resources
 
     def _add_model(
         self,
@@ -176,5 +198,7 @@ class Builder:
 
 def _fingerprint(pipeline: Pipeline) -> str:
     """Equal for equal entries and merges, whatever order a file lists the entries in."""
-    content = [sorted(pipeline.ids.items()), pipeline.config["model"].get("merges")]
+    model = pipeline.config["model"]
+    scores = model["vocab"] if isinstance(model["vocab"], list) else model.get("proto")
+    content = [sorted(pipeline.ids.items()), model.get("merges", scores)]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()

@@ -18,6 +18,12 @@ BATCH_ROWS = 32
 
 _TEXT = {"text": Input("string")}
 _IDS = {"token_ids": Input("int32", 2), "length": Input("int32")}
+_PAIR = {
+    "student_ids": Input("int32", 2),
+    "student_length": Input("int32"),
+    "teacher_ids": Input("int32", 2),
+    "teacher_length": Input("int32"),
+}
 _OPTIONS = {
     "max_new_tokens": Input("int32"),
     "temperature": Input("float32"),
@@ -38,6 +44,7 @@ INPUTS: dict[str, dict[str, Input]] = {
     "pieces": _IDS,
     "preprocess": _TEXT,
     "align": _TEXT,
+    "align_ids": _PAIR,
     "generate": _TEXT | _OPTIONS,
     "generate_ids": _IDS | _OPTIONS,
     "score": _TEXT,
@@ -87,10 +94,13 @@ def trimmed(values: np.ndarray, length: np.ndarray) -> list[list[Any]]:
 
 
 def request(signature: str, rows: Any, **options: Any) -> Tensors:
-    """Tensors for texts or lists of ids. An option is one value, or one value a row."""
+    """Tensors for texts, lists of ids or pairs of those. An option is one value, or one a row."""
     inputs = INPUTS[signature]
     if "text" in inputs:
         tensors = {"text": strings(rows)}
+    elif inputs is _PAIR:
+        student, teacher = (padded([pair[side] for pair in rows]) for side in (0, 1))
+        tensors = dict(zip(_PAIR, (*student, *teacher), strict=True))
     else:
         tensors = dict(zip(_IDS, padded(rows), strict=True))
     for name in inputs.keys() - tensors.keys():

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tfexport.archive.contract import BATCH_ROWS
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.flat import lengths_of, to_dense
+from tfexport.tokenizer.spelling import Spelling
 
 Outputs = dict[str, tf.Tensor]
 
@@ -24,7 +25,7 @@ class Limits:
 
 
 class Errors:
-    """The first error of each row. Messages are constants, so they never echo a caller's bytes."""
+    """The first error of each row. Messages never echo a caller's bytes."""
 
     def __init__(self, like: tf.Tensor, limits: Limits) -> None:
         self.limits = limits
@@ -35,8 +36,9 @@ class Errors:
     def ok(self) -> tf.Tensor:
         return tf.equal(self.messages, "")
 
-    def add(self, where: tf.Tensor, code: str, message: str) -> None:
-        self.messages = tf.where(where & self.ok, f"{code}: {message}", self.messages)
+    def add(self, where: tf.Tensor, code: str, message: str | tf.Tensor) -> None:
+        text = f"{code}: {message}" if isinstance(message, str) else f"{code}: " + message
+        self.messages = tf.where(where & self.ok, text, self.messages)
 
     def clear(self, values: tf.Tensor) -> tf.Tensor:
         """Zero or empty the bad rows of a vector."""
@@ -68,6 +70,18 @@ class Errors:
         self.add(unknown, "invalid_id", "an id is not in the vocabulary")
         length = self.clear(length)
         return tf.where(tf.sequence_mask(length, width), ids, 0), length
+
+    def spellable_ids(
+        self, ids: tf.Tensor, length: tf.Tensor, spelling: Spelling
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """As `checked_ids`, for ids that are about to become text."""
+        ids, length = self.checked_ids(ids, length, spelling.is_id(ids))
+        sizes = tf.where(tf.sequence_mask(length, tf.shape(ids)[1]), spelling.lengths(ids), 0)
+        # Normalization and added spaces can make ids spell more than the text that gave them.
+        most = 2 * self.limits.max_text_bytes
+        message = f"the ids spell more than {most} bytes; split them"
+        self.add(tf.reduce_sum(tf.cast(sizes, tf.int64), 1) > most, "text_too_long", message)
+        return ids, self.clear(length)
 
     def check_width(self, *lengths: tf.Tensor) -> None:
         """Fail the rows that would make the padded outputs too large."""

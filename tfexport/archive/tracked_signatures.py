@@ -27,6 +27,7 @@ class TrackedSignatures:
 
     def preprocess(self, text: tf.Tensor) -> Outputs:
         errors = Errors(text, self._limits)
+        text = self._packing.prepare(errors.checked_text(text))
         return packed_reply(errors, *self._encode(errors, text), self._packing)
 
     def detokenize(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:

@@ -8,13 +8,22 @@ from tfexport.checks.expected import Expected
 from tfexport.checks.parity import comparison, differing
 from tfexport.checks.references import Encode, pipeline_reference
 from tfexport.errors import brief
+from tfexport.tokenizer.pipeline import SENTENCE_PIECE
 
 
 def keras_hub_recipe(tokenizer: Any, parse_special: bool) -> dict[str, Any]:
     from tfexport.sources.kerashub import tokenizers
 
-    special = tokenizers.special_tokens(tokenizer) if parse_special else []
-    return {"add_prefix_space": tokenizer.add_prefix_space, "unsplittable_tokens": special}
+    recipe = {
+        "class": f"{tokenizers.family_of(tokenizer)}Tokenizer",
+        "parse_special": parse_special,
+    }
+    arguments = {"add_prefix_space": tokenizer.add_prefix_space}
+    if recipe["class"] == "BytePairTokenizer":
+        arguments["unsplittable_tokens"] = tokenizers.special_tokens(tokenizer)
+    if pattern := getattr(tokenizer, "split_pattern", None):
+        arguments["split_pattern"] = pattern
+    return recipe | {"arguments": arguments}
 
 
 def installed_reference(manifest: Manifest, expected: Expected) -> Encode | None:
@@ -24,19 +33,35 @@ def installed_reference(manifest: Manifest, expected: Expected) -> Encode | None
     if not expected.keras_hub:
         return pipeline_reference(expected.pipeline)
 
+    import keras_hub
+
     from tfexport.checks import live
     from tfexport.sources.kerashub import tokenizers
 
-    merges = [" ".join(pair) for pair in expected.pipeline.config["model"]["merges"]]
-    tokenizer = tokenizers.BytePairTokenizer(expected.pipeline.ids, merges, **expected.keras_hub)
+    recipe, pipeline = expected.keras_hub, expected.pipeline
+    merges = [" ".join(pair) for pair in pipeline.config["model"]["merges"]]
+    cls = getattr(keras_hub.tokenizers, recipe["class"])
+    tokenizer = cls(pipeline.ids, merges, **recipe["arguments"])
     if manifest.match == "keras-graph":
         return live.graph_reference(tokenizer)
     match: Any = manifest.match
-    return live.live_reference(tokenizer, tokenizers.pipeline_of(tokenizer, match), True)
+    now = tokenizers.pipeline_of(tokenizer, match)
+    if not recipe["parse_special"]:
+        now = now.without_special_tokens()
+    return live.live_reference(tokenizer, now, recipe["parse_special"])
+
+
+def _library(expected: Expected) -> str:
+    """The one that runs the reference."""
+    pipeline = expected.pipeline
+    if pipeline and pipeline.config["model"]["type"] == SENTENCE_PIECE:
+        return "tensorflow-text" if pipeline.is_keras_graph else "sentencepiece"
+    is_standard = pipeline and pipeline.is_standard and not expected.keras_hub
+    return "tokenizers" if is_standard else "keras-hub"
 
 
 def find_drift(manifest: Manifest, expected: Expected) -> str | None:
-    library = "keras-hub" if expected.keras_hub else "tokenizers"
+    library = _library(expected)
     installed = f"The installed {library} {version(library)}"
     try:
         if not (reference := installed_reference(manifest, expected)):

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import Any, get_args
 
+import tensorflow as tf
+
 from tfexport.archive.builder import Builder, Side
 from tfexport.checks import live
 from tfexport.checks.drift import keras_hub_recipe
@@ -13,7 +15,7 @@ from tfexport.checks.texts import PROMPTS, hard_texts
 from tfexport.errors import InputError
 from tfexport.options import Match
 from tfexport.sources.kerashub import tokenizers
-from tfexport.sources.packing import features
+from tfexport.sources.packing import Packing, features
 from tfexport.tokenizer.pipeline import Pipeline
 
 _GREEDY_STEPS = 12
@@ -33,12 +35,12 @@ def record(builder: Builder) -> tuple[Expected, Encode]:
     if student:
         reference = reference_of(student, builder.parse_special)
         pipeline = student.pipeline
-        special = list(source.pipeline(student.match).special_tokens)
+        special = list(student.control_tokens)
     else:
         reference = live.graph_reference(tokenizers.plain_twin(source.tokenizer))
         pipeline = None if tokenizers.obstacle(source.tokenizer) else source.pipeline("tf-data")
         special = tokenizers.special_tokens(source.tokenizer)
-    if pipeline and (not student or student.match != "original"):
+    if pipeline and pipeline.is_byte_level and (not student or student.match != "original"):
         recipe = keras_hub_recipe(source.tokenizer, builder.parse_special)
 
     limit = builder.options.max_text_bytes
@@ -48,7 +50,7 @@ def record(builder: Builder) -> tuple[Expected, Encode]:
         texts=texts,
         ids=list(ids.values()),
         teacher_ids=reference_of(teacher, builder.parse_special)(texts) if teacher else None,
-        features=_features(builder, ids),
+        features=_features(builder, ids, reference),
         continuations=_continuations(builder, ids),
         keras_hub=recipe,
         pipeline=pipeline,
@@ -57,20 +59,32 @@ def record(builder: Builder) -> tuple[Expected, Encode]:
     return expected, reference
 
 
-def _features(builder: Builder, ids: dict[str, list[int]]) -> dict[str, dict[str, Any]]:
-    preprocessor, width = builder.source.preprocessor, builder.packing.length
+def _features(
+    builder: Builder, ids: dict[str, list[int]], reference: Encode
+) -> dict[str, dict[str, Any]]:
+    preprocessor, width = builder.preprocessor, builder.packing.length
     by_size = sorted(ids, key=lambda text: len(ids[text]))
     # Not the longest text, on which a preprocessor that runs KerasHub's graph takes minutes.
     texts = by_size[:-10:20] + [text for text in by_size[:-1] if len(ids[text]) > width][:2]
     if preprocessor is None:
-        return {text: {"token_ids": (ids[text] + [0] * width)[:width]} for text in texts}
+        return {text: {"token_ids": _framed(ids[text], builder.packing)} for text in texts}
+    special = builder.student.control_tokens if builder.student else ()
+    texts += [token for token in special if token in ids]
     # The preprocessor tokenizes in its own mode, so it is a reference only where the ids agree.
-    own = tokenizers.plain_twin(preprocessor.tokenizer).call(texts)
-    texts = [text for text, row in zip(texts, own, strict=True) if list(row) == ids[text]]
+    own = live.python_reference(tokenizers.plain_twin(preprocessor.tokenizer))
+    prepared = [text.decode() for text in builder.packing.prepare(tf.constant(texts)).numpy()]
+    agree = zip(texts, own(prepared), reference(prepared), strict=True)
+    texts = [text for text, theirs, ours in agree if theirs == ours]
     found = features(preprocessor, texts, width) if texts else {}
     return {
         t: {name: rows[i].tolist() for name, rows in found.items()} for i, t in enumerate(texts)
     }
+
+
+def _framed(ids: list[int], packing: Packing) -> list[int]:
+    room = packing.length - len(packing.prefix + packing.suffix)
+    row = [*packing.prefix, *ids[:room], *packing.suffix]
+    return row + [packing.pad_id] * (packing.length - len(row))
 
 
 def _continuations(builder: Builder, ids: dict[str, list[int]]) -> dict[str, Continuation]:

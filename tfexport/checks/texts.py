@@ -32,7 +32,9 @@ _PLAIN = (
     # Controls, and characters that tokenizers use as markers.
     *("a\x00b", "\x00", "\x01\x04\x1b[0m\x7f", "a\x04b", "\x1c\x1d\x1e\x1f", "\ufeffBOM", "\ufffd"),
     *("a\u200bb\u200dc\xadd", "\ue000 \uffff \U0010ffff \U00040000", "!\v", " \v\va", "६", "5६ ६"),
-    *("ĴA", "Ĵ ĴB", "Ġthe Ċ", "▁a ▁", "##ing </w>", "ÿ"),
+    *("ĴA", "Ĵ ĴB", "Ġthe Ċ", "▁a ▁", "##ing </w>", "ÿ", "[MASK] <s></s> <unk> <0x41>"),
+    # Ties between Unigram paths, and WordPiece's limit on a word.
+    *("wait....... 0000000 ======= zzzzzzz ------- !!!!!!!", "x" * 100, "x" * 101, "é" * 60),
     # Code and markup.
     "def f(x):\n\tif x:\n\t\treturn {'a': [1, 2]}  # note\n\n\nclass A:\n    pass\n",
     '<a href="https://example.com/?q=1&r=2">x</a>\r\n\r\n',

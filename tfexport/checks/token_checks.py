@@ -1,15 +1,16 @@
 """Calls each tokenizer signature, and compares it with the stored answers."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from tfexport.archive import contract
 from tfexport.archive.contract import Tensors, trimmed
 from tfexport.archive.manifest import Manifest
 from tfexport.checks.expected import Expected
 from tfexport.checks.parity import Served, ask, batches, check_ids, require, served_encoder
-from tfexport.checks.references import Encode, entries_of, pipeline_reference
+from tfexport.checks.references import Encode, decoding_reference, entries_of, pipeline_reference
 from tfexport.errors import VerificationError
+from tfexport.tokenizer.pipeline import Pipeline
 
 
 class TokenChecks:
@@ -21,7 +22,9 @@ class TokenChecks:
         self._ids = dict(zip(expected.texts, expected.ids, strict=True))
         # Shortest first, so that the first difference is the easiest to read.
         self._texts = sorted(expected.texts, key=len)
-        self._entries = entries_of(expected.pipeline) if expected.pipeline else {}
+        is_rebuilt = expected.pipeline and manifest.match != "keras-graph"
+        self._entries = entries_of(expected.pipeline) if expected.pipeline and is_rebuilt else {}
+        self._spelling = spelling_of(expected.pipeline, self._entries)
 
     def _replies(self, signature: str, texts: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
         """Each text with its own row of every output."""
@@ -48,7 +51,8 @@ class TokenChecks:
 
     def tokenize_plain(self) -> None:
         assert self._expected.pipeline
-        plain = pipeline_reference(self._expected.pipeline.without_special_tokens())
+        pipeline = self._expected.pipeline.without_special_tokens().after_special_token()
+        plain = pipeline_reference(pipeline)
         encode = served_encoder(self._served, "tokenize_plain")
         check_ids(encode, self._texts, plain(self._texts), plain, "tokenize_plain")
 
@@ -68,16 +72,27 @@ class TokenChecks:
                 row[n][: row["length"]].tolist() for n in ("token_ids", "start", "end")
             )
             require("offsets", text, ids, self._ids[text])
-            if (ends := _ends(text, ids, self._entries)) is not None:
+            edges = [0, *chain(*zip(start, end, strict=True)), len(text.encode())]
+            require("offsets (in order)", text, edges, sorted(edges))
+            if (ends := ends_of(text, ids, self._spelling)) is not None:
                 require("offsets", text, (start, end), ([0, *ends][:-1], ends))
 
     def detokenize(self) -> None:
+        pipeline = self._expected.pipeline if self._entries else None
+        decode = pipeline and decoding_reference(pipeline)
         for text, row in self._replies("detokenize", self._decodable()):
-            data = bytes(row["text_bytes"])
+            data, ids = bytes(row["text_bytes"]), self._ids[text]
             require("detokenize", text, bytes(row["text"]).decode(), data.decode(errors="replace"))
-            if self._entries:
-                wanted = b"".join(self._entries[id_][1] for id_ in self._ids[text])
-                require("detokenize", text, data, wanted)
+            if decode:
+                require("detokenize", text, data, decode(ids).encode())
+            elif self._entries:
+                wanted = b"".join(self._entries[id_][1] for id_ in ids)
+                require(
+                    "detokenize",
+                    text,
+                    data,
+                    wanted if self._spelling else wanted.removesuffix(b" "),
+                )
 
     def pieces(self) -> None:
         for text, row in self._replies("pieces", self._decodable()):
@@ -89,28 +104,18 @@ class TokenChecks:
             for name, wanted in self._expected.features[text].items():
                 require(f"preprocess ({name})", text, row[name].tolist(), wanted)
 
-    def align(self) -> None:
-        texts, pipeline = self._expected.texts, self._expected.teacher_pipeline
-        assert pipeline and self._expected.teacher_ids
-        encode = served_encoder(self._served, "align", "teacher")
-        reference = pipeline_reference(pipeline)
-        check_ids(encode, texts, self._expected.teacher_ids, reference, "The teacher")
 
-        entries = {"student": self._entries, "teacher": entries_of(pipeline)}
-        for text, row in self._replies("align", self._texts):
-            ids = {side: row[f"{side}_ids"][: row[f"{side}_length"]].tolist() for side in entries}
-            require("align", text, ids["student"], self._ids[text])
-            student, teacher = (_ends(text, ids[side], entries[side]) for side in entries)
-            if student is None or teacher is None:
-                continue
-            closes = sorted({*student} & {*teacher})
-            require("align", text, row["group_end"][: row["group_count"]].tolist(), closes)
-            for side, ends in zip(entries, (student, teacher), strict=True):
-                groups = list(accumulate(map({*closes}.__contains__, ends), initial=0))[:-1]
-                require("align", text, row[f"{side}_group"][: len(ends)].tolist(), groups)
+Entries = dict[int, tuple[str, bytes]]
 
 
-def _ends(text: str, ids: list[int], entries: dict[int, tuple[str, bytes]]) -> list[int] | None:
+def spelling_of(pipeline: Pipeline | None, entries: Entries) -> Entries:
+    """The entries, if their bytes are just those that their tokens cover."""
+    if pipeline and pipeline.is_byte_level:
+        return {} if pipeline.config["model"].get("end_of_word_suffix") else entries
+    return {}
+
+
+def ends_of(text: str, ids: list[int], entries: Entries) -> list[int] | None:
     """Where each token ends, if together they spell exactly the text."""
     spelled = [entries[id_][1] if id_ in entries else b"" for id_ in ids]
     if b"".join(spelled) != text.encode() or not all(spelled):

@@ -18,7 +18,10 @@ def run(
     signature: Annotated[str, Argument(help="tokenize, generate, … `tfexport show` lists them.")],
     text: Annotated[
         list[str] | None,
-        Argument(help="One row each; ids as '15496 995'. With none, standard input is one row."),
+        Argument(
+            help="One row each; ids as '15496 995', and for align_ids a student's, then a "
+            "teacher's. With none, standard input is one row."
+        ),
     ] = None,
     max_new_tokens: Annotated[int | None, Option(show_default="64")] = None,
     temperature: Annotated[float | None, Option(show_default="0, greedy")] = None,
@@ -69,7 +72,8 @@ def run(
             rows: list[Any] = text or _stdin()
             if "text" not in INPUTS[signature]:
                 rows = [_ids(row) for row in rows]
-            result = getattr(client, signature)(rows, **options)
+            inputs = [rows[0::2], rows[1::2]] if signature == "align_ids" else [rows]
+            result = getattr(client, signature)(*inputs, **options)
     if as_json:
         say_json([_plain(row) for row in result] if isinstance(result, list) else result)
         return

@@ -140,6 +140,18 @@ class Client:
     def align(self, texts: Texts) -> list[Alignment]:
         return [Alignment.of(row) for row in self._rows("align", texts)]
 
+    def align_ids(self, student_ids: IdLists, teacher_ids: IdLists) -> list[Alignment]:
+        """Group ids that spell the same text. A start or end token on one side is in no group."""
+        student, teacher = arguments.id_lists(student_ids), arguments.id_lists(teacher_ids)
+        if len(student) != len(teacher):
+            raise InputError(
+                f"There are {len(student)} rows of student ids and {len(teacher)} of teacher ids. "
+                "Give one of each for every text."
+            )
+        pairs = list(zip(student, teacher, strict=True))
+        rows = self._send("align_ids", pairs, [max(map(len, pair)) for pair in pairs], {})
+        return [Alignment.of(row) for row in rows]
+
     def generate(self, texts: Texts, **options: Unpack[Options]) -> list[Generation]:
         """By default 64 new tokens, greedily."""
         return self._generate("generate", texts, options)
@@ -160,6 +172,9 @@ class Client:
         template, prompts = ChatTemplate(chat), []
         for index, conversation in enumerate(arguments.listed(conversations, "conversations")):
             parts = template.parts(conversation)
+            # `tokenize_plain` takes each part to follow a special token, which the first does not.
+            if chat["opens_with_space"] and isinstance(first := parts[0], str):
+                parts[0] = first if first.startswith((" ", "▁")) or not first else f" {first}"
             try:
                 ids = iter(self.tokenize_plain([p for p in parts if isinstance(p, str)]))
             except RowError as error:
@@ -197,8 +212,13 @@ class Client:
         takes_text = "text" in contract.INPUTS[signature]
         rows = arguments.texts(rows) if takes_text else arguments.id_lists(rows)
         columns = arguments.per_row(signature, options, len(rows))
+        return self._send(signature, rows, [len(row) for row in rows], columns)
+
+    def _send(
+        self, signature: str, rows: list[Any], sizes: list[int], columns: dict[str, Any]
+    ) -> list[Tensors]:
         results: list[Tensors] = []
-        for part in contract.batches([len(row) for row in rows], self._batch_size):
+        for part in contract.batches(sizes, self._batch_size):
             request = contract.request(
                 signature, rows[part], **{k: v[part] for k, v in columns.items()}
             )

@@ -7,13 +7,18 @@ from typing import Any
 from tfexport.errors import InputError
 
 
-def read_text(path: Path) -> str:
-    """The text of a file, whichever Unicode encoding an editor saved it in."""
+def read_bytes(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_text(path: Path) -> str:
+    """The text of a file, whichever Unicode encoding an editor saved it in."""
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from error

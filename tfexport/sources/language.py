@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from tfexport.models.weights import Prompting
 from tfexport.options import Match
 from tfexport.sources.kerashub import decoders
+from tfexport.sources.packing import frame_of
 from tfexport.sources.source import Source
 from tfexport.tokenizer.pipeline import Pipeline
 
@@ -16,7 +16,8 @@ _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 def read_prompting(source: Source, backbone: Any, match: Match, pipeline: Pipeline) -> Prompting:
     publisher, tokenizer = source.publisher, source.tokenizer
-    prefix = _transformers_prefix(pipeline) if match == "original" else _keras_prefix(source)
+    is_transformers = match == "original" and pipeline.is_standard
+    prefix = frame_of(pipeline)[0] if is_transformers else _keras_prefix(source)
     end_ids = [getattr(tokenizer, name, None) for name in ("end_token_id", "end_token2_id")]
     start_id = getattr(tokenizer, "start_token_id", None)
     window = decoders.context_window(backbone)
@@ -25,7 +26,8 @@ def read_prompting(source: Source, backbone: Any, match: Match, pipeline: Pipeli
         if match == "original":
             end_ids = [*(publisher.end_ids or end_ids)]
             start_id = publisher.config.get("bos_token_id", start_id)
-            prefix = (start_id,) if publisher.adds_start_token and start_id is not None else prefix
+            if (adds_start := publisher.adds_start_token) is not None and start_id is not None:
+                prefix = (start_id,) if adds_start else ()
         if publisher.chat_template:
             end_ids += [
                 *publisher.end_ids,
@@ -45,11 +47,6 @@ def _keras_prefix(source: Source) -> tuple[int, ...]:
     return tuple(ids[: len(ids) - len(source.tokenizer("a"))].tolist())
 
 
-def _transformers_prefix(pipeline: Pipeline) -> tuple[int, ...]:
-    framed = Tokenizer.from_str(pipeline.text).encode("a")
-    return tuple(framed.ids[: framed.special_tokens_mask.index(0)])
-
-
 def read_chat(source: Source, match: Match) -> dict[str, Any] | None:
     """The chat template and what it needs, for the manifest."""
     publisher = source.publisher
@@ -57,9 +54,11 @@ def read_chat(source: Source, match: Match) -> dict[str, Any] | None:
         return None
     variables = {role: token for role in _ROLES if (token := publisher.named_token(role))}
     # KerasHub makes every added token special, so `tokenize_plain` would spell those out too.
-    special = source.pipeline("original").special_tokens | source.pipeline(match).special_tokens
+    pipeline = source.pipeline(match)
+    special = source.pipeline("original").control_tokens | pipeline.control_tokens
     return {
         "template": publisher.chat_template,
         "variables": variables,
         "special_tokens": special,
+        "opens_with_space": pipeline.after_special_token() != pipeline,
     }

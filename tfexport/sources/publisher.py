@@ -1,6 +1,5 @@
 """What a Hugging Face folder says about its model, read as Transformers reads it."""
 
-import json
 import re
 import shutil
 import tempfile
@@ -10,10 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from tfexport.errors import UnsupportedError
 from tfexport.sources.files import read_json, read_text
+from tfexport.sources.vocabulary_files import read_vocabulary_files, write_vocabulary_files
 from tfexport.tokenizer.pipeline import Pipeline
 
 # Settings that KerasHub's converters do not read, with the values that they take for granted.
@@ -43,6 +43,11 @@ _ASSUMED: dict[str, dict[str, tuple[Any, ...]]] = {
         "use_sliding_window": (False,),
     },
 }
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -61,13 +66,16 @@ class Publisher:
 
     @cached_property
     def pipeline(self) -> Pipeline | None:
-        if not self._tokenizer_file.is_file():
-            return None
-        origin = str(self._tokenizer_file)
-        return self.configured(Pipeline.from_json(read_text(self._tokenizer_file), origin))
+        if self._tokenizer_file.is_file():
+            origin = str(self._tokenizer_file)
+            return self.configured(Pipeline.from_json(read_text(self._tokenizer_file), origin))
+        found = read_vocabulary_files(self._folder, self._tokenizer_config)
+        return found and self.configured(found)
 
     def configured(self, pipeline: Pipeline) -> Pipeline:
         """Apply the settings that Transformers lays over a tokenizer when it loads one."""
+        if not pipeline.is_standard:
+            return pipeline
         tokenizer = Tokenizer.from_str(pipeline.text)
         known = {token["content"] for token in pipeline.config["added_tokens"]}
         listed = self._tokenizer_config.get("added_tokens_decoder") or {
@@ -82,7 +90,10 @@ class Publisher:
         prefix = self._tokenizer_config.get("add_prefix_space")
         if prefix is not None and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
             tokenizer.pre_tokenizer.add_prefix_space = prefix
-        return Pipeline(tokenizer.to_str())
+        if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+            for key in _BERT_SETTINGS.keys() & self._tokenizer_config.keys():
+                setattr(tokenizer.normalizer, _BERT_SETTINGS[key], self._tokenizer_config[key])
+        return Pipeline.from_tokenizer(tokenizer, pipeline.config["model"])
 
     @contextmanager
     def with_vocabulary_files(self) -> Iterator[Path | None]:
@@ -90,23 +101,31 @@ class Publisher:
 
         None where this folder will do.
         """
-        pipeline = None if (self._folder / "merges.txt").exists() else self.pipeline
-        if not (self.config and pipeline and pipeline.config["model"]["type"] == "BPE"):
+        pipeline = self.pipeline if self.config else None
+        kind = pipeline and pipeline.config["model"]["type"]
+        needed = {"BPE": "merges.txt", "WordPiece": "vocab.txt"}.get(kind or "")
+        if not pipeline or not needed or (self._folder / needed).exists():
             yield None
             return
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             for file in (*self._folder.glob("*.json"), *self._folder.glob("*.model")):
                 shutil.copyfile(file, folder / file.name)
-            merges = "".join(f"{a} {b}\n" for a, b in pipeline.config["model"]["merges"])
-            (folder / "merges.txt").write_text(merges, encoding="utf-8")
-            (folder / "vocab.json").write_text(json.dumps(pipeline.ids))
+            write_vocabulary_files(folder, pipeline)
             yield folder
 
     @property
-    def adds_start_token(self) -> bool:
+    def adds_start_token(self) -> bool | None:
         """Transformers reads this setting only where no `tokenizer.json` says how to frame."""
-        return not self.pipeline and bool(self._tokenizer_config.get("add_bos_token"))
+        if self._tokenizer_file.is_file():
+            return None
+        return self._tokenizer_config.get("add_bos_token")
+
+    @property
+    def sequence_length(self) -> int | None:
+        """Transformers writes a huge number where there is no limit."""
+        length = self._tokenizer_config.get("model_max_length")
+        return length if isinstance(length, int) and 2 <= length <= 2**17 else None
 
     def require_language_model(self) -> None:
         for name in self.config.get("architectures") or ():

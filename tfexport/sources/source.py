@@ -30,6 +30,7 @@ class Source:
         self.publisher: Publisher | None = None
         self.default_match: Match = "preset"
         self.may_be_tuned = True
+        self.was_given_preprocessor = False
 
     @property
     def tokenizer(self) -> Any:
@@ -64,6 +65,7 @@ class ObjectSource(Source):
         self._task = held if isinstance(held, models.Task) else None
         layer = held.preprocessor if self._task else held
         self._preprocessor = layer if isinstance(layer, models.Preprocessor) else None
+        self.was_given_preprocessor = self._preprocessor is not None
         self._tokenizer = layer.tokenizer if self._preprocessor else layer
         if not isinstance(self._tokenizer, keras_hub.tokenizers.Tokenizer):
             raise InputError(
@@ -108,7 +110,7 @@ class FolderSource(Source):
             self.default_match = "preset" if location.named_for_keras else "original"
             if not self._config and not self.publisher.pipeline:
                 raise InputError(
-                    f"{location.used} has neither config.json nor tokenizer.json. Give the folder "
+                    f"{location.used} has neither config.json nor a tokenizer. Give the folder "
                     "that `save_to_preset` or `save_pretrained` wrote."
                 )
 
@@ -144,12 +146,13 @@ class FolderSource(Source):
         except UnsupportedError:
             if not self.publisher:
                 raise
-            log.info("KerasHub has no preprocessor for this source, so preprocess only pads")
+            log.info("KerasHub has no preprocessor for this source, so its tokenizer frames text")
             return None
         if cls is None:
             return None
         with self._loading("preprocessor", "If it is a custom class, export it from Python."):
-            return cls(self._bare_tokenizer) if self.publisher else cls.from_preset(self._preset)
+            is_own = not self.publisher and cls.backbone_cls is self._bare_tokenizer.backbone_cls
+            return cls.from_preset(self._preset) if is_own else cls(self._bare_tokenizer)
 
     @property
     def has_model(self) -> bool:
@@ -214,11 +217,16 @@ def _require_causal_lm(task: type) -> None:
 
 
 def _preprocessor_class(tokenizer: Any) -> Any | None:
-    for kind in (models.CausalLMPreprocessor, models.TextClassifierPreprocessor):
-        for owner in type(tokenizer).__mro__:
-            if found := [cls for cls in _subclasses(kind) if cls.tokenizer_cls is owner]:
-                return found[0]
-    return None
+    kinds = ("CausalLM", "TextClassifier", "Seq2SeqLM")
+    known = [cls for kind in kinds for cls in _subclasses(getattr(models, f"{kind}Preprocessor"))]
+    found = [
+        cls for owner in type(tokenizer).__mro__ for cls in known if cls.tokenizer_cls is owner
+    ]
+    if tokenizer.backbone_cls:
+        found += [cls for cls in known if cls.backbone_cls is tokenizer.backbone_cls]
+    if hasattr(tokenizer, "cls_token_id"):
+        found.append(models.TextClassifierPreprocessor)
+    return found[0] if found else None
 
 
 def _subclasses(cls: Any) -> list[Any]:

@@ -1,5 +1,8 @@
 """Small operations on flat vectors, which hold a whole batch end to end."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import tensorflow as tf
 
 
@@ -7,10 +10,31 @@ def positions(mask: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reshape(tf.where(mask), [-1]), tf.int32)
 
 
+def select(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    return tf.gather(values, positions(mask))
+
+
+def scatter(at: tf.Tensor, values: tf.Tensor | bool | int, size: tf.Tensor) -> tf.Tensor:
+    """`size` zeros, with `values` at `at`. This op is far faster than `scatter_nd`."""
+    values = tf.convert_to_tensor(values)
+    return tf.raw_ops.SparseToDense(
+        sparse_indices=at,
+        output_shape=[size],
+        sparse_values=values,
+        default_value=tf.zeros([], values.dtype),
+        validate_indices=False,
+    )
+
+
 def assign(target: tf.Tensor, at: tf.Tensor, value: tf.Tensor | bool | int) -> tf.Tensor:
     """`target[at] = value`."""
-    values = tf.broadcast_to(tf.convert_to_tensor(value, target.dtype), tf.shape(at))
-    return tf.tensor_scatter_nd_update(target, tf.expand_dims(at, 1), values)
+    value, size = tf.convert_to_tensor(value, target.dtype), tf.size(target)
+    spread = value if value.shape.rank == 0 else scatter(at, value, size)
+    return tf.ensure_shape(tf.where(scatter(at, True, size), spread, target), [None])
+
+
+def distinct(ascending: tf.Tensor) -> tf.Tensor:
+    return select(ascending, tf.not_equal(ascending, previous(ascending, -1)))
 
 
 def previous(values: tf.Tensor, fill: bool | int) -> tf.Tensor:
@@ -47,6 +71,34 @@ def to_bytes(joined: tf.Tensor) -> tf.Tensor:
     return tf.io.decode_raw(joined, tf.uint8)
 
 
+def to_string(data: tf.Tensor) -> tf.Tensor:
+    """The reverse of `to_bytes`. A serialized tensor ends in its content."""
+    serialized, size = tf.io.serialize_tensor(data), tf.size(data)
+    return tf.strings.substr(serialized, tf.strings.length(serialized) - size, size)
+
+
+def cut(joined: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """The strings between byte offsets."""
+    return between(joined, splits[:-1], splits[1:])
+
+
+def between(joined: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+    return tf.ensure_shape(tf.strings.substr(joined, starts, ends - starts), [None])
+
+
+def gather_runs(
+    values: tf.Tensor, splits: tf.Tensor, which: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The runs `which`, end to end, and their splits."""
+    (splits,), values = tf.raw_ops.RaggedGather(
+        params_nested_splits=[splits],
+        params_dense_values=values,
+        indices=which,
+        OUTPUT_RAGGED_RANK=1,
+    )
+    return values, splits
+
+
 def to_dense(
     values: tf.Tensor, splits: tf.Tensor, width: tf.Tensor | int, fill: int = 0
 ) -> tf.Tensor:
@@ -54,3 +106,8 @@ def to_dense(
     rows = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
     dense = rows.to_tensor(fill, shape=tf.stack([tf.size(splits) - 1, width]))
     return tf.ensure_shape(dense, [None, None])
+
+
+def static_table(items: Mapping[Any, int], default: int, key_dtype: Any = tf.string) -> Any:
+    keys, values = tf.constant(list(items), key_dtype), tf.constant(list(items.values()), tf.int32)
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)

@@ -4,81 +4,101 @@ The graph holds no mutable state, so any number of threads may run it. Rows must
 callers check that first, because they differ in how they report it.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
-from tfexport.tokenizer.description import Description
-from tfexport.tokenizer.flat import assign, positions, row_of, spans, splits_of, to_bytes
-from tfexport.tokenizer.merging import Merger
-from tfexport.tokenizer.segments import segment
+from tfexport.tokenizer import description as parts
+from tfexport.tokenizer.flat import following, lengths_of, row_of
+from tfexport.tokenizer.models.bpe import BpeModel
+from tfexport.tokenizer.models.sentencepiece import SentencePieceModel
+from tfexport.tokenizer.models.unigram import UnigramModel
+from tfexport.tokenizer.models.wordpiece import WordPieceModel
 from tfexport.tokenizer.spelling import Spelling
-from tfexport.tokenizer.splitting import Splitter
+from tfexport.tokenizer.steps import matching, normalizing
+from tfexport.tokenizer.steps.added import AddedFinder
+from tfexport.tokenizer.steps.rules import RuleSplitter
+from tfexport.tokenizer.steps.sentencepiece import SentencePieceNormalizer
+from tfexport.tokenizer.text import Text, Tokens
 
+__all__ = ["GraphTokenizer", "Tokens"]
 
-class Tokens(NamedTuple):
-    """All rows' tokens end to end. `start` and `end` are byte offsets into each token's row."""
-
-    ids: tf.Tensor
-    splits: tf.Tensor
-    start: tf.Tensor
-    end: tf.Tensor
+_COMPILERS: dict[type, Callable[[Any], Any]] = {
+    parts.FindAdded: AddedFinder,
+    parts.Split: matching.Splitter,
+    parts.Replace: matching.Replacer,
+    parts.Prefix: matching.Prefixer,
+    parts.RuleSplit: RuleSplitter,
+    parts.MapCharacters: normalizing.CharacterMapper,
+    parts.Normalize: normalizing.Normalizer,
+    parts.Charsmap: normalizing.CharsmapMapper,
+    parts.DropBytes: normalizing.ByteDropper,
+    parts.SentencePieceNormalize: SentencePieceNormalizer,
+    parts.Bpe: BpeModel,
+    parts.WordPiece: WordPieceModel,
+    parts.Unigram: UnigramModel,
+    parts.SentencePiece: SentencePieceModel,
+}
 
 
 class GraphTokenizer:
-    def __init__(self, description: Description, beside: "GraphTokenizer | None" = None) -> None:
-        """Compile `description`, sharing the tables of `beside` if the vocabularies are equal."""
+    def __init__(
+        self, description: parts.Description, beside: "GraphTokenizer | None" = None
+    ) -> None:
+        """Compile `description`, sharing the tables of the parts that `beside` has too."""
         self.description = description
-        self._splitter = Splitter(description.splits)
-        self._merger: Merger
-        self.spelling: Spelling
-        if beside and beside.description.vocabulary == description.vocabulary:
-            self._merger, self.spelling = beside._merger, beside.spelling
-        else:
-            self._merger = Merger(description.vocabulary)
-            self.spelling = Spelling(description.vocabulary)
+        self._compiled: dict[object, Any] = dict(beside._compiled) if beside else {}
+        self._steps = [self._compile(step) for step in description.steps]
+        self._model = self._compile(description.model)
+        shares = beside and beside.description.entries == description.entries
+        self.spelling: Spelling = beside.spelling if beside and shares else Spelling(description)
         self._traced = tf.function(self._encode, autograph=False)
+
+    def _compile(self, part: object) -> Any:
+        if (compiled := self._compiled.get(part)) is None:
+            compiled = self._compiled[part] = _COMPILERS[type(part)](part)
+        return compiled
 
     @property
     def resources(self) -> list[object]:
         """What a SavedModel must track."""
-        return self._merger.resources
+        return [r for part in (*self._steps, self._model) for r in getattr(part, "resources", ())]
 
     def encode(self, rows: tf.Tensor, parse_special: bool = True) -> Tokens:
-        """Tokenize `string[B]`. The runtime prunes the offsets where they go unused."""
+        """Tokenize `string[B]`. Offsets are into each token's row, in order, and never overlap.
+
+        Without `parse_special`, a row is plain text that follows a special token, as in a chat.
+        The runtime prunes the offsets where they go unused.
+        """
         tokens = self._traced.get_concrete_function(tf.TensorSpec([None], tf.string), parse_special)
         return tokens(rows)
 
     def _encode(self, rows: tf.Tensor, parse_special: bool) -> Tokens:
-        segments = segment(rows, self.description, parse_special)
-        joined = tf.strings.reduce_join(segments.text)
-        data = to_bytes(joined)
-        size = tf.size(data)
-        bounds = splits_of(tf.strings.length(segments.text))
-        row_bounds = tf.gather(bounds, tf.searchsorted(segments.row, tf.range(tf.size(rows) + 1)))
-        added = positions(segments.is_added)
-        added_start, added_end = tf.gather(bounds, added), tf.gather(bounds, added + 1)
+        text = original = Text.of(rows)
+        for step in self._steps:
+            looks_at_special = isinstance(step, AddedFinder | matching.Prefixer)
+            text = step(text, parse_special) if looks_at_special else step(text)
+        ids, splits, start, end = self._model(text)
+        start, end = text.origin(start, end)
+        # Of the tokens that one character became, the last covers it.
+        end = tf.minimum(end, following(start, tf.int32.max))
+        row = row_of(splits)
+        base, size = (tf.gather(part, row) for part in (original.rows, lengths_of(original.rows)))
+        tokens = Tokens(ids, splits, *(tf.clip_by_value(at - base, 0, size) for at in (start, end)))
+        before, after = self.description.frame
+        return _framed(tokens, before, after, tf.strings.length(rows)) if before + after else tokens
 
-        cuts = assign(tf.zeros([size + 1], tf.bool), bounds, True)[:-1]
-        cuts = self._splitter(data, cuts, rows, row_bounds) | self._merger.safe_cuts(data)
-        starts = positions(assign(cuts, spans(added_start + 1, added_end), False))
-        lengths = tf.concat([starts, [size]], 0)[1:] - starts
-        ids, word_splits = self._merger(
-            tf.strings.substr(joined, starts, lengths), tf.searchsorted(starts, added_start)
-        )
-        splits = tf.gather(word_splits, tf.searchsorted(starts, row_bounds))
 
-        # The id of a missing byte spells nothing, but covers one byte.
-        covered = tf.maximum(self.spelling.lengths(ids), 1)
-        end = tf.cumsum(covered)
-        start = end - covered
-        if (kept := self._merger.kept(data)) is not None:
-            remaining = positions(assign(kept, spans(added_start, added_end), True))
-            start, end = tf.gather(remaining, start), tf.gather(remaining, end - 1) + 1
-        if self.description.prefix_space != "none":
-            inserted = tf.gather(bounds, positions(segments.is_prefixed))
-            start, end, row_bounds = (
-                offset - tf.searchsorted(inserted, offset) for offset in (start, end, row_bounds)
-            )
-        base = tf.gather(row_bounds, row_of(splits))
-        return Tokens(ids, splits, start - base, end - base)
+def _framed(
+    tokens: Tokens, before: tuple[int, ...], after: tuple[int, ...], size: tf.Tensor
+) -> Tokens:
+    def joined(values: tf.Tensor, first: tf.Tensor, last: tf.Tensor) -> tf.RaggedTensor:
+        rows = tf.RaggedTensor.from_row_splits(values, tokens.splits, validate=False)
+        ends = (tf.RaggedTensor.from_tensor(x, row_splits_dtype=tf.int32) for x in (first, last))
+        return tf.concat([next(ends), rows, next(ends)], 1)
+
+    first, last = (tf.zeros([tf.size(size), len(ids)], tf.int32) for ids in (before, after))
+    ids = joined(tokens.ids, first + before, last + after)
+    start, end = (joined(at, first, last + size[:, None]).values for at in tokens[2:])
+    return Tokens(ids.values, ids.row_splits, start, end)

@@ -1,11 +1,13 @@
 """A tokenizer in the `tokenizer.json` format, the one form that every source is brought to.
 
-KerasHub's graph has no such file, so it is written as one with a pre-tokenizer of our own,
-`KerasPatterns`. Exports store a pipeline as their reference, so that name is part of the format.
+What has no such file is written as one with parts of our own: the pre-tokenizers `KerasPatterns`
+and `KerasWordPiece`, and the model `SentencePiece`. Exports store a pipeline as their reference,
+so these names are part of the format.
 """
 
+import base64
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -13,9 +15,10 @@ from typing import Any, Self
 from tokenizers import Tokenizer
 
 from tfexport.errors import InputError, UnsupportedError, brief
-from tfexport.tokenizer.classes import re2_class
 
 KERAS_PATTERNS = "KerasPatterns"
+KERAS_WORD_PIECE = "KerasWordPiece"
+SENTENCE_PIECE = "SentencePiece"
 
 
 @dataclass(frozen=True)
@@ -27,22 +30,56 @@ class Pipeline:
         return json.loads(self.text)
 
     @property
+    def pre_tokenizer_type(self) -> str | None:
+        return (self.config["pre_tokenizer"] or {}).get("type")
+
+    @property
     def has_keras_patterns(self) -> bool:
-        return (self.config["pre_tokenizer"] or {}).get("type") == KERAS_PATTERNS
+        return self.pre_tokenizer_type == KERAS_PATTERNS
+
+    @property
+    def is_keras_graph(self) -> bool:
+        """Whether this is what KerasHub runs under `tf.function`, and so in `fit()`."""
+        parts = (self.config["pre_tokenizer"] or {}, self.config["model"])
+        return self.has_keras_patterns or any(part.get("engine") == "graph" for part in parts)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether Hugging Face `tokenizers` can load it."""
+        kinds = {self.pre_tokenizer_type, self.config["model"]["type"]}
+        return not kinds & {KERAS_PATTERNS, KERAS_WORD_PIECE, SENTENCE_PIECE}
+
+    @property
+    def is_byte_level(self) -> bool:
+        parts = flattened(self.config["pre_tokenizer"], "pretokenizers")
+        return any(part["type"] in ("ByteLevel", KERAS_PATTERNS) for part in parts)
+
+    @cached_property
+    def proto(self) -> bytes:
+        """The file of a `SentencePiece` model."""
+        return base64.b64decode(self.config["model"]["proto"])
+
+    @property
+    def sentence_piece_ids(self) -> list[int]:
+        """The id that each of the file's own ids becomes."""
+        return self.config["model"]["ids"]
 
     @property
     def special_tokens(self) -> dict[str, int]:
         return {t["content"]: t["id"] for t in self.config["added_tokens"] if t["special"]}
 
+    @property
+    def control_tokens(self) -> dict[str, int]:
+        """The special tokens, and those of SentencePiece, which no text can spell."""
+        names = self.config["model"].get("control_tokens", ())
+        return self.special_tokens | {name: self.ids[name] for name in names}
+
     @cached_property
     def ids(self) -> dict[str, int]:
         added = {token["content"]: token["id"] for token in self.config["added_tokens"]}
         vocabulary = self.config["model"]["vocab"]
-        if not isinstance(vocabulary, dict):
-            kind = self.config["model"]["type"]
-            raise UnsupportedError(
-                f"This is a {kind} tokenizer. tfexport rebuilds byte-level BPE only."
-            )
+        if isinstance(vocabulary, list):
+            vocabulary = {piece: id_ for id_, (piece, _) in enumerate(vocabulary)}
         return vocabulary | added
 
     @classmethod
@@ -64,59 +101,66 @@ class Pipeline:
             ) from error
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        return cls(tokenizer.to_str())
+        return cls.from_tokenizer(tokenizer, json.loads(text)["model"])
 
     @classmethod
-    def byte_level(
-        cls,
-        vocabulary: Mapping[str, int],
-        merges: Iterable[Sequence[str]],
-        special_tokens: Iterable[str],
-        pre_tokenizer: Mapping[str, Any],
+    def from_tokenizer(cls, tokenizer: Tokenizer, model: Mapping[str, Any]) -> Self:
+        """`model` is the one that the tokenizer was loaded from."""
+        text = tokenizer.to_str()
+        if not isinstance(model["vocab"], list):
+            return cls(text)
+        # `tokenizers` can move a score by its last bit each time that it parses one.
+        config = json.loads(text)
+        config["model"]["vocab"] = model["vocab"]
+        return cls.from_config(config)
+
+    @classmethod
+    def from_parts(
+        cls, model: Mapping[str, Any], special_tokens: Iterable[str] = (), **sections: Any
     ) -> Self:
+        """A pipeline with the given sections, whose special tokens are entries of `model`."""
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = []
         for token in dict.fromkeys(special_tokens):
-            if token not in vocabulary:
+            if token not in model["vocab"]:
                 raise UnsupportedError(
                     f"The special token {token!r} has no id. Add it to the vocabulary."
                 )
-            added.append({"id": vocabulary[token], "content": token, "special": True, **flags})
+            added.append({"id": model["vocab"][token], "content": token, "special": True, **flags})
+        empty = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
         return cls.from_config(
-            {
-                "version": "1.0",
-                "added_tokens": added,
-                "normalizer": None,
-                "pre_tokenizer": pre_tokenizer,
-                "post_processor": None,
-                "decoder": byte_level_step(add_prefix_space=False),
-                "model": {"type": "BPE", "vocab": dict(vocabulary), "merges": list(merges)},
-            }
+            {"version": "1.0", "added_tokens": added, **empty, **sections, "model": model}
         )
 
     def without_special_tokens(self) -> Self:
         """The same tokenizer with its special tokens unregistered. Their ids still decode."""
-        config = dict(self.config)
-        config["model"] = config["model"] | {"vocab": self.ids}
+        config, model = dict(self.config), self.config["model"]
+        if isinstance(model["vocab"], dict):
+            config["model"] = model | {"vocab": self.ids}
+        elif beyond := [t for t, id_ in self.special_tokens.items() if id_ >= len(model["vocab"])]:
+            raise UnsupportedError(
+                f"The special token {beyond[0]!r} is not an entry of this Unigram model, so it "
+                "would lose its id. Use --special-tokens parse."
+            )
         config["added_tokens"] = [t for t in config["added_tokens"] if not t["special"]]
         return self.from_config(config)
 
+    def after_special_token(self) -> Self:
+        """How it treats text that follows a special token: a first space is not added there."""
+        parts = flattened(self.config["pre_tokenizer"], "pretokenizers")
+        if not any(part.get("prepend_scheme") == "first" for part in parts):
+            return self
+        config = json.loads(self.text)
+        for part in flattened(config["pre_tokenizer"], "pretokenizers"):
+            if part.get("prepend_scheme") == "first":
+                part["prepend_scheme"] = "never"
+        return self.from_config(config)
 
-def byte_level_step(add_prefix_space: bool) -> dict[str, Any]:
-    """GPT-2's own pre-tokenizer."""
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": add_prefix_space,
-        "trim_offsets": True,
-        "use_regex": True,
-    }
 
-
-def keras_patterns_step(add_prefix_space: bool) -> dict[str, Any]:
-    """The splitting of KerasHub's graph, with the classes that the installed RE2 gives it."""
-    return {
-        "type": KERAS_PATTERNS,
-        "add_prefix_space": add_prefix_space,
-        "letters": re2_class(r"\p{L}"),
-        "numbers": re2_class(r"\p{N}"),
-    }
+def flattened(section: dict[str, Any] | None, key: str) -> Iterator[dict[str, Any]]:
+    """The parts of a section, where a `Sequence` lists its own under `key`."""
+    if section and section["type"] == "Sequence":
+        for inner in section[key]:
+            yield from flattened(inner, key)
+    elif section:
+        yield section

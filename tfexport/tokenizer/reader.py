@@ -1,153 +1,102 @@
 """Reads a pipeline into a description, and refuses what the graph could only approximate."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NoReturn
+from collections.abc import Iterator
+from functools import lru_cache
 
-from tfexport.errors import InputError, UnsupportedError
-from tfexport.tokenizer.classes import oniguruma_class, rust_numbers
-from tfexport.tokenizer.description import AddedToken, Description, Split, Vocabulary
-from tfexport.tokenizer.pipeline import KERAS_PATTERNS, Pipeline
+import sentencepiece
+from tokenizers import Tokenizer
 
-# RE2's \s, and the four spaces that KerasHub adds to it.
-KERAS_SPACES = "\t\n\f\r \xa0\u2009\u202f\u3000"
+from tfexport.errors import InputError
+from tfexport.tokenizer import description as parts
+from tfexport.tokenizer.description import Description, Model, Step
+from tfexport.tokenizer.entries import read_entries
+from tfexport.tokenizer.pipeline import KERAS_WORD_PIECE, SENTENCE_PIECE, Pipeline
+from tfexport.tokenizer.reading import added_tokens, keras_steps
+from tfexport.tokenizer.reading.models import read_model
+from tfexport.tokenizer.reading.normal_forms import normal_form
+from tfexport.tokenizer.reading.normalizers import read_normalizer
+from tfexport.tokenizer.reading.patterns import literal
+from tfexport.tokenizer.reading.pre_tokenizers import read_pre_tokenizer
+from tfexport.tokenizer.reading.refusal import refuse
+from tfexport.tokenizer.sentencepiece_proto import ModelProto
 
-_MODEL_OPTIONS = (
-    "dropout",
-    "continuing_subword_prefix",
-    "end_of_word_suffix",
-    "byte_fallback",
-    "ignore_merges",
-    "unk_token",
-)
+# Tables are as long as the highest id.
+_MOST_IDS = 2**24
 
 
+@lru_cache(maxsize=2)
 def describe(pipeline: Pipeline) -> Description:
+    _check_ids(pipeline)
+    last_steps, model = read_model(pipeline)
+    steps = (*_steps(pipeline), *last_steps)
+    found = read_entries(pipeline)
+    entries = tuple(map(found.get, range(max(found, default=-1) + 1)))
+    if pipeline.config["model"]["type"] != SENTENCE_PIECE:
+        adds_space = any(isinstance(step, parts.Prefix) for step in steps)
+        spells_text = _spells_text(pipeline, steps, model)
+        return Description(steps, model, entries, ((), ()), spells_text, adds_space)
+    rules = ModelProto.FromString(pipeline.proto).normalizer_spec
+    spells_text = not (rules.precompiled_charsmap or rules.remove_extra_whitespaces)
+    return Description(steps, model, entries, _frame(pipeline), spells_text, rules.add_dummy_prefix)
+
+
+def _check_ids(pipeline: Pipeline) -> None:
+    owners: dict[int, str] = {}
+    for piece, number in pipeline.ids.items():
+        if not 0 <= number < _MOST_IDS or owners.setdefault(number, piece) != piece:
+            raise InputError(
+                f"The vocabulary entry {piece!r} has the id {number}, which is already taken or "
+                f"not from 0 to {_MOST_IDS - 1:,}. Give each entry an id of its own."
+            )
+    if not owners:
+        raise InputError("The vocabulary is empty. Train or load one first.")
+
+
+def _steps(pipeline: Pipeline) -> Iterator[Step]:
     config = pipeline.config
-    vocabulary = _vocabulary(pipeline)
-    if config["normalizer"] not in (None, {"type": "Sequence", "normalizers": []}):
-        _refuse(f"the {config['normalizer']['type']} normalizer")
-    steps = list(_flatten(config["pre_tokenizer"]))
-    if not steps or steps[-1]["type"] not in ("ByteLevel", KERAS_PATTERNS):
-        _refuse("a pre-tokenizer that does not end in ByteLevel")
+    added, splitting = config["added_tokens"], config["pre_tokenizer"]
     if pipeline.has_keras_patterns:
-        return _keras_patterns(vocabulary, steps[0])
-    return _byte_level(vocabulary, steps, config["added_tokens"])
-
-
-def _refuse(component: str) -> NoReturn:
-    raise UnsupportedError(
-        f"This tokenizer has {component}, which tfexport cannot rebuild exactly. If KerasHub "
-        "loads the model, try another --match, or --cache track to keep KerasHub's own graph."
-    )
-
-
-def _flatten(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    if step and step["type"] == "Sequence":
-        for inner in step["pretokenizers"]:
-            yield from _flatten(inner)
-    elif step:
+        yield from keras_steps.keras_patterns(splitting, added)
+        return
+    if pipeline.pre_tokenizer_type == KERAS_WORD_PIECE:
+        yield from keras_steps.keras_word_piece(splitting, added)
+        return
+    yield from added_tokens.find([token for token in added if not token["normalized"]])
+    yield from (earlier := list(read_normalizer(config["normalizer"])))
+    if late := [token for token in added if token["normalized"]]:
+        normalize = Tokenizer.from_str(pipeline.text).normalizer.normalize_str if earlier else str
+        yield from added_tokens.find(late, normalize)
+    is_whole = not earlier
+    for step in read_pre_tokenizer(splitting):
+        # `tokenizers` asks whether the segment came from the caller's very first byte.
+        if isinstance(step, parts.Prefix) and step.where == "opening" and not is_whole:
+            refuse("the prepend_scheme 'first' after a step that can remove text")
+        is_whole &= not _removes(step)
         yield step
 
 
-def _vocabulary(pipeline: Pipeline) -> Vocabulary:
-    model = pipeline.config["model"]
-    if model["type"] != "BPE":
-        raise UnsupportedError(
-            f"This is a {model['type']} tokenizer. tfexport rebuilds byte-level BPE only."
-        )
-    for option in _MODEL_OPTIONS:
-        if model.get(option):
-            _refuse(f"the BPE option {option}={model[option]!r}")
-    owners: dict[int, str] = {}
-    for piece, number in pipeline.ids.items():
-        if number < 0 or owners.setdefault(number, piece) != piece:
-            raise InputError(
-                f"The vocabulary entry {piece!r} has the id {number}, which is negative or "
-                "already taken. Give each entry an id of its own."
-            )
-    merges = tuple((left, right) for left, right in model["merges"])
-    for left, right in merges:
-        for piece in (left, right, left + right):
-            if piece not in model["vocab"]:
-                raise InputError(
-                    f"The merge {left!r} + {right!r} needs {piece!r}, which is not in the "
-                    "vocabulary. Use the vocabulary and the merges of one and the same model."
-                )
-    added = tuple(
-        AddedToken(token["content"], token["id"], token["special"])
-        for token in pipeline.config["added_tokens"]
+def _removes(step: Step) -> bool:
+    return isinstance(step, parts.Split) and step.behavior in ("removed", "kept")
+
+
+def _spells_text(pipeline: Pipeline, steps: tuple[Step, ...], model: Model) -> bool:
+    if isinstance(model, parts.WordPiece) or getattr(model, "marks_word_end", False):
+        return False
+    for step in steps:
+        if isinstance(step, parts.Replace) and step.pattern != literal(" "):
+            return False
+        if isinstance(step, parts.Normalize) and step != normal_form("rust", "NFC"):
+            return False
+        if isinstance(step, parts.MapCharacters | parts.Charsmap) or _removes(step):
+            return False
+    return pipeline.is_byte_level or pipeline.config["decoder"] is not None
+
+
+def _frame(pipeline: Pipeline) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    config, ids = pipeline.config["model"], pipeline.sentence_piece_ids
+    model = sentencepiece.SentencePieceProcessor(model_proto=pipeline.proto)
+    before, after = (
+        (ids[id_],) if config[option] and id_ >= 0 else ()
+        for option, id_ in (("add_bos", model.bos_id()), ("add_eos", model.eos_id()))
     )
-    return Vocabulary(tuple(model["vocab"].items()), merges, added, not pipeline.has_keras_patterns)
-
-
-def _byte_level(
-    vocabulary: Vocabulary, steps: list[dict[str, Any]], added: list[dict[str, Any]]
-) -> Description:
-    for token in added:
-        for flag in ("single_word", "lstrip", "rstrip"):
-            if token[flag]:
-                _refuse(f"the added token {token['content']!r} with {flag}")
-    # `tokenizers` looks for the tokens that skip normalization first.
-    late = {token["content"] for token in added if token["normalized"]}
-    passes = [tuple(t for t in vocabulary.added if (t.text in late) == p) for p in (False, True)]
-
-    isolated: list[str] = []
-    splits: list[Split] = []
-    *earlier, last = steps
-    for step in earlier:
-        if step["type"] == "Digits":
-            rule: Literal["each-number", "number-runs"]
-            rule = "each-number" if step["individual_digits"] else "number-runs"
-            splits.append(Split(rule, numbers=rust_numbers()))
-        elif _isolates_literal(step) and not splits:
-            isolated.append(step["pattern"]["String"])
-        else:
-            _refuse(f"the {step['type']} pre-tokenizer {step.get('pattern', '')}".rstrip())
-    if last["add_prefix_space"] and splits:
-        _refuse("a prefix space after a Digits pre-tokenizer")
-    if last["use_regex"]:
-        splits.append(Split("gpt2", *map(oniguruma_class, (r"\p{L}", r"\p{N}", r"\s"))))
-    return Description(
-        vocabulary,
-        tuple(filter(None, passes)),
-        tuple(isolated),
-        "segment" if last["add_prefix_space"] else "none",
-        tuple(splits),
-    )
-
-
-def _isolates_literal(step: dict[str, Any]) -> bool:
-    return (
-        step["type"] == "Split"
-        and bool(step["pattern"].get("String"))
-        and step["behavior"] == "Isolated"
-    )
-
-
-def _keras_patterns(vocabulary: Vocabulary, step: dict[str, Any]) -> Description:
-    for token in vocabulary.added:
-        if set(token.text) & set(KERAS_SPACES):
-            _refuse(f"white space in the special token {token.text!r}")
-    split = Split(
-        "keras",
-        letters=tuple((low, high) for low, high in step["letters"]),
-        numbers=tuple((low, high) for low, high in step["numbers"]),
-        spaces=tuple((ord(space), ord(space)) for space in KERAS_SPACES),
-    )
-    prefix: Literal["row", "none"] = "row" if step["add_prefix_space"] else "none"
-    return Description(vocabulary, _in_turn(vocabulary.added), (), prefix, (split,))
-
-
-def _in_turn(tokens: Sequence[AddedToken]) -> tuple[tuple[AddedToken, ...], ...]:
-    """KerasHub looks for one token after another. Those that cannot overlap can share a pass."""
-    passes: list[list[AddedToken]] = []
-    for token in tokens:
-        if not passes or any(_can_overlap(token.text, other.text) for other in passes[-1]):
-            passes.append([])
-        passes[-1].append(token)
-    return tuple(map(tuple, passes))
-
-
-def _can_overlap(a: str, b: str) -> bool:
-    sizes = range(1, min(len(a), len(b)))
-    return a in b or b in a or any(a.endswith(b[:n]) or b.endswith(a[:n]) for n in sizes)
+    return before, after

@@ -4,18 +4,21 @@ The `sentencepiece` package ships these messages, but built for a newer protobuf
 TensorFlows allow. Fields that are not listed here survive parsing and serializing.
 """
 
+from typing import Any
+
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-BPE_MODEL = 2
-UNKNOWN_PIECE = 2
+UNIGRAM_MODEL, BPE_MODEL, CHAR_MODEL = 1, 2, 4
+NORMAL_PIECE, UNKNOWN_PIECE, CONTROL_PIECE, USER_PIECE, UNUSED_PIECE, BYTE_PIECE = range(1, 7)
 
 _Field = descriptor_pb2.FieldDescriptorProto
 # For each message, its fields: name, number, type and default.
 _MESSAGES: dict[str, list[tuple[str, int, str, str | None]]] = {
     "Piece": [("piece", 1, "string", ""), ("score", 2, "float", "0"), ("type", 3, "int32", "1")],
-    "Trainer": [("model_type", 3, "int32", "1")],
+    "Trainer": [("model_type", 3, "int32", "1"), ("byte_fallback", 35, "bool", "false")],
     "Normalizer": [
         ("name", 1, "string", ""),
+        ("precompiled_charsmap", 2, "bytes", ""),
         ("add_dummy_prefix", 3, "bool", "true"),
         ("remove_extra_whitespaces", 4, "bool", "true"),
         ("escape_whitespaces", 5, "bool", "true"),
@@ -24,11 +27,12 @@ _MESSAGES: dict[str, list[tuple[str, int, str, str | None]]] = {
         ("pieces", 1, "Piece", None),
         ("trainer_spec", 2, "Trainer", None),
         ("normalizer_spec", 3, "Normalizer", None),
+        ("self_test_data", 4, "bytes", ""),
     ],
 }
 
 
-def _model_class() -> type:
+def _model_class() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="sentencepiece.proto")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)

@@ -2,37 +2,45 @@
 
 import tensorflow as tf
 
-from tfexport.tokenizer.alphabet import unspell
-from tfexport.tokenizer.description import Vocabulary
+from tfexport.tokenizer.description import Bpe, Description, Entry
 
 
 class Spelling:
     """Any int32 may be looked up. One that is not an id has an empty entry and no bytes."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        entries = {id_: (text, unspell(text) or text.encode()) for text, id_ in vocabulary.entries}
-        entries |= {token.id: (token.text, token.text.encode()) for token in vocabulary.added}
-        self.size = max(entries, default=-1) + 1
-        pieces, data = zip(*(entries.get(i, ("", b"")) for i in range(self.size + 1)), strict=True)
-        self._pieces = tf.constant(pieces)
-        self._bytes = tf.constant(data)
+    def __init__(self, description: Description) -> None:
+        self.size = len(description.entries)
+        entries = [entry or Entry("", b"", b"") for entry in (*description.entries, None)]
+        pieces, data, opening, stays_open = zip(*entries, strict=True)
+        self._is_id = tf.constant([entry is not None for entry in (*description.entries, None)])
+        self._pieces, self._bytes = tf.constant(pieces), tf.constant(data)
         self._lengths = tf.constant([len(entry) for entry in data])
+        self._opening = None if opening == data else tf.constant(opening)
+        self._stays_open = tf.constant(stays_open)
+        self._ends_words = isinstance(description.model, Bpe) and description.model.marks_word_end
 
     def _index(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.where((ids >= 0) & (ids < self.size), ids, self.size)
 
     def is_id(self, ids: tf.Tensor) -> tf.Tensor:
-        return self.lengths(ids) > 0
+        return tf.gather(self._is_id, self._index(ids))
 
     def decode(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-        """The bytes that each padded row spells."""
-        inside = tf.sequence_mask(length, tf.shape(ids)[1])
-        return tf.strings.reduce_join(self.bytes(tf.where(inside, ids, -1)), axis=1)
+        """The bytes that each padded row spells, as a whole text."""
+        index = self._index(tf.where(tf.sequence_mask(length, tf.shape(ids)[1]), ids, -1))
+        parts = tf.gather(self._bytes, index)
+        if self._opening is not None:
+            closes = tf.cast(~tf.gather(self._stays_open, index), tf.int32)
+            is_open = tf.equal(tf.cumsum(closes, 1, exclusive=True), 0)
+            parts = tf.where(is_open, tf.gather(self._opening, index), parts)
+        text = tf.strings.reduce_join(parts, axis=1)
+        return tf.strings.regex_replace(text, r" \z", "") if self._ends_words else text
 
     def pieces(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.gather(self._pieces, self._index(ids))
 
     def bytes(self, ids: tf.Tensor) -> tf.Tensor:
+        """What each id adds in the middle of a text."""
         return tf.gather(self._bytes, self._index(ids))
 
     def lengths(self, ids: tf.Tensor) -> tf.Tensor:

@@ -10,6 +10,27 @@ def is_valid(text: tf.Tensor) -> tf.Tensor:
     return tf.strings.regex_full_match(text, _WELL_FORMED)
 
 
+def decode(strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The code points of all strings, and where each string's start."""
+    splits, points = tf.raw_ops.UnicodeDecode(
+        input=strings, input_encoding="UTF-8", Tsplits=tf.int32
+    )
+    return points, splits
+
+
+def encode(points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """Noncharacters such as U+FFFF come out as U+FFFD."""
+    strings = tf.raw_ops.UnicodeEncode(
+        input_values=points, input_splits=splits, output_encoding="UTF-8"
+    )
+    return tf.reshape(strings, [-1])
+
+
+def is_lead(data: tf.Tensor) -> tf.Tensor:
+    """Which bytes start a character."""
+    return tf.not_equal(tf.bitwise.bitwise_and(data, 0xC0), 0x80)
+
+
 def repair(data: tf.Tensor) -> tf.Tensor:
     """Replace what is not UTF-8 with U+FFFD, as Python's `errors="replace"` does."""
     return tf.strings.unicode_transcode(data, "UTF-8", "UTF-8", errors="replace")

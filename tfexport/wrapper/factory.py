@@ -8,8 +8,6 @@ import tensorflow as tf
 from tfexport.errors import InputError
 from tfexport.options import Cache, Match, SpecialTokens, TokenizerOptions
 from tfexport.sources.kerashub import tokenizers
-from tfexport.tokenizer.graph import GraphTokenizer
-from tfexport.tokenizer.reader import describe
 from tfexport.wrapper import layers
 
 
@@ -47,8 +45,7 @@ def exportable(
             pipeline = tokenizers.pipeline_of(tokenizer, match or "preset")
             if special_tokens == "text":
                 pipeline = pipeline.without_special_tokens()
-            graph = GraphTokenizer(describe(pipeline))
-            stand_in = layers.rebuilt(tokenizer, graph, pipeline.has_keras_patterns)
+            stand_in = layers.rebuilt(tokenizer, pipeline)
         if not is_preprocessor:
             return stand_in
         config = original.get_config() | {"tokenizer": stand_in, "name": None}

@@ -7,10 +7,12 @@ import keras
 import keras_hub
 import tensorflow as tf
 
-from tfexport.errors import InputError
+from tfexport.errors import InputError, UnsupportedError
 from tfexport.sources.kerashub import tokenizers
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.pipeline import Pipeline
+from tfexport.tokenizer.reader import describe
 from tfexport.wrapper.tracking import ResourceCarrier
 
 
@@ -98,10 +100,15 @@ def tracked(tokenizer: Any) -> StandIn:
     return StandIn(twin, encode, decode, tokenizers.resources_of(twin))
 
 
-def rebuilt(tokenizer: Any, graph: GraphTokenizer, is_like_graph: bool) -> StandIn:
+def rebuilt(tokenizer: Any, pipeline: Pipeline) -> StandIn:
     """Our graph, shaped as KerasHub's graph or as its Python path shapes the result."""
     width, dtype = tokenizer.sequence_length, tf.as_dtype(tokenizer.compute_dtype)
-    pad_id = 0 if is_like_graph else getattr(tokenizer, "pad_token_id", 0)
+    if dtype == tf.string and tokenizers.is_a(tokenizer, "SentencePiece"):
+        raise UnsupportedError(
+            "A SentencePiece tokenizer with dtype='string' gives unknown text as it stands, which "
+            "no id spells. Use an integer dtype, or cache='track'."
+        )
+    graph, pad_id = GraphTokenizer(describe(pipeline)), tokenizers.padding_id(tokenizer, pipeline)
 
     def encode(text: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
         if text.shape.rank not in (0, 1):
@@ -123,8 +130,12 @@ def rebuilt(tokenizer: Any, graph: GraphTokenizer, is_like_graph: bool) -> Stand
 
     def decode(ids: Any) -> tf.Tensor:
         ids = tf.cast(ids, tf.int32)
-        spelled = tf.ragged.map_flat_values(graph.spelling.bytes, ids)
-        data = tf.strings.reduce_join(spelled, axis=-1 if ids.shape.rank else None)
-        return data if is_like_graph else utf8.repair(data)
+        if isinstance(ids, tf.RaggedTensor):
+            data = graph.spelling.decode(ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32))
+        else:
+            rows = ids if ids.shape.rank == 2 else tf.reshape(ids, [1, -1])
+            data = graph.spelling.decode(rows, tf.fill(tf.shape(rows)[:1], tf.shape(rows)[1]))
+            data = data if ids.shape.rank == 2 else data[0]
+        return data if pipeline.has_keras_patterns else utf8.repair(data)
 
     return StandIn(tokenizers.twin(tokenizer), encode, decode, graph.resources)

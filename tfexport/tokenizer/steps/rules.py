@@ -1,23 +1,23 @@
-"""The second stage: find where words start, by comparing each character with its neighbours.
+"""Splits that find where words start by comparing each character with its neighbours.
 
-RE2 has no lookahead, and its Unicode version is the server's. Class tables have neither fault.
+GPT-2's pattern is faster this way than in RE2, and KerasHub's rules are not one pattern at all.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer.description import Split
-from tfexport.tokenizer.flat import assign, following, positions, previous
+from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable
+from tfexport.tokenizer.description import RuleSplit
+from tfexport.tokenizer.flat import assign, cut, following, positions, previous, scatter
+from tfexport.tokenizer.text import Text
 
 OTHER, LETTER, NUMBER, WHITE = range(4)
-_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Characters:
+class Neighbours:
     """The batch as characters. `lead` is each one's first byte; `first` marks the cuts so far."""
 
     lead: tf.Tensor
@@ -38,62 +38,25 @@ class Characters:
         return following(mask & ~self.first, False)
 
 
-class Splitter:
-    """Runs a description's split rules, each within the words of the one before."""
-
-    def __init__(self, splits: tuple[Split, ...]) -> None:
-        self._rules = [(_RULES[split.rule], _ClassTable(split)) for split in splits]
-
-    def __call__(
-        self, data: tf.Tensor, cuts: tf.Tensor, rows: tf.Tensor, row_splits: tf.Tensor
-    ) -> tf.Tensor:
-        """Add to `cuts`, which marks the bytes that start a word."""
-        if not self._rules:
-            return cuts
-        is_lead = tf.not_equal(tf.bitwise.bitwise_and(data, 0xC0), 0x80)
-        starts = positions(is_lead)
-        lead = tf.gather(data, starts)
-        wide = positions(lead >= 0x80)
-        wide_points = _code_points(data, tf.gather(starts, wide))
-        first = tf.gather(cuts, starts)
-        row_splits = tf.searchsorted(starts, row_splits)
-        for rule, table in self._rules:
-            kind = table(lead, wide, wide_points)
-            first |= rule(Characters(lead, kind, first, rows, row_splits))
-        return is_lead & tf.gather(first, tf.cumsum(tf.cast(is_lead, tf.int32)) - 1)
-
-
-class _ClassTable:
-    """The class of every code point, in two levels so that equal blocks are stored once."""
-
-    def __init__(self, split: Split) -> None:
-        kinds = np.full(0x110000, OTHER, np.uint8)
+class RuleSplitter:
+    def __init__(self, split: RuleSplit) -> None:
+        kinds = np.full(CODE_POINTS, OTHER, np.uint8)
         for kind, ranges in enumerate((split.letters, split.numbers, split.spaces), LETTER):
             for low, high in ranges:
                 kinds[low : high + 1] = kind
-        blocks, index = np.unique(kinds.reshape(-1, _BLOCK), axis=0, return_inverse=True)
-        self._bytes = tf.constant(kinds[:256])
-        self._kinds = tf.constant(blocks.ravel())
-        self._block_start = tf.constant(index.ravel() * _BLOCK, tf.int32)
+        self._kinds = CodePointTable(kinds)
+        self._rule = {"gpt2": _gpt2, "keras": _keras}[split.rule]
 
-    def __call__(self, lead: tf.Tensor, wide: tf.Tensor, wide_points: tf.Tensor) -> tf.Tensor:
-        block = tf.gather(self._block_start, tf.bitwise.right_shift(wide_points, 7))
-        wide_kinds = tf.gather(self._kinds, block + tf.bitwise.bitwise_and(wide_points, _BLOCK - 1))
-        return assign(tf.gather(self._bytes, tf.cast(lead, tf.int32)), wide, wide_kinds)
-
-
-def _code_points(data: tf.Tensor, starts: tf.Tensor) -> tf.Tensor:
-    """Decode the characters of two to four bytes that begin at `starts`."""
-    padded = tf.concat([data, tf.zeros([2], tf.uint8)], 0)
-    lead, *rest = (tf.cast(tf.gather(padded, starts + i), tf.int32) for i in range(4))
-    b, c, d = (tf.bitwise.bitwise_and(byte, 0x3F) for byte in rest)
-    two = (lead - 0xC0) * 64 + b
-    three = (two - 0x800) * 64 + c
-    four = (three - 0x10000) * 64 + d
-    return tf.where(lead < 0xE0, two, tf.where(lead < 0xF0, three, four))
+    def __call__(self, text: Text) -> Text:
+        content = text.content
+        starts = content.starts
+        first = scatter(tf.searchsorted(starts, text.bounds), True, tf.size(starts))[:-1]
+        rows, row_splits = cut(content.joined, text.rows), tf.searchsorted(starts, text.rows)
+        first |= self._rule(Neighbours(content.lead, self._kinds(content), first, rows, row_splits))
+        return text.split_at(tf.gather(starts, positions(tf.concat([first, [True]], 0))))
 
 
-def _runs(text: Characters, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
+def _runs(text: Neighbours, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
     """What GPT-2 and KerasHub share: runs of one class, a leading space, and contractions."""
     after_space = text.before(space)
     cuts = tf.not_equal(text.kind, previous(text.kind, OTHER)) & (white | ~after_space)
@@ -110,13 +73,13 @@ def _runs(text: Characters, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
     return assign(cuts, tf.gather(quotes, found) + 1, False)
 
 
-def _gpt2(text: Characters) -> tf.Tensor:
+def _gpt2(text: Neighbours) -> tf.Tensor:
     white = tf.equal(text.kind, WHITE)
     # `\s+(?!\S)` leaves the last white space of a run for the word that follows.
     return _runs(text, white, text.equal(" ")) | (white & text.after(~white))
 
 
-def _keras(text: Characters) -> tf.Tensor:
+def _keras(text: Neighbours) -> tf.Tensor:
     """The net effect of KerasHub's two substitutions and two splits (`checks/naive.py`)."""
     white, space, newline = tf.equal(text.kind, WHITE), text.equal(" "), text.equal("\n")
     starts, ends = text.row_splits[:-1], text.row_splits[1:]
@@ -138,19 +101,3 @@ def _keras(text: Characters) -> tf.Tensor:
     trails = positions((last_solid >= starts) & (last_solid < ends - 1))
     closes = assign(nowhere, tf.gather(last_solid, trails), True) & white & text.before(white)
     return _runs(text, white, space) | cuts | (closes & ~newline) | previous(closes, False)
-
-
-def _number_runs(text: Characters) -> tf.Tensor:
-    return tf.not_equal(text.kind, previous(text.kind, OTHER))
-
-
-def _each_number(text: Characters) -> tf.Tensor:
-    return _number_runs(text) | tf.equal(text.kind, NUMBER)
-
-
-_RULES: dict[str, Callable[[Characters], tf.Tensor]] = {
-    "gpt2": _gpt2,
-    "keras": _keras,
-    "number-runs": _number_runs,
-    "each-number": _each_number,
-}

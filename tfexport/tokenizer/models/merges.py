@@ -6,25 +6,31 @@ alone. So BPE only ever forms tokens that encode to themselves, each through the
 that encoding. Keeping just those tokens, each scored by that merge, makes the two agree.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
-from tfexport.tokenizer.alphabet import ALPHABET, unspell
+from tfexport.tokenizer.alphabet import ALPHABET, spell
 from tfexport.tokenizer.sentencepiece_proto import BPE_MODEL, UNKNOWN_PIECE, ModelProto
 
 _NO_MERGE = 1 << 60
+_BYTES = [bytes([byte]) for byte in range(256)]
 
 
-def reachable_pieces(merges: Sequence[tuple[str, str]]) -> dict[str, int]:
-    """The merged pieces that encode to themselves, each with the rank of its last merge."""
+class Merge(NamedTuple):
+    left: bytes
+    right: bytes
+
+
+def last_merges(merges: Sequence[tuple[bytes, bytes]]) -> list[Merge]:
+    """For each piece that encodes to itself, the merge that forms it, from first to last."""
     ranks = {pair: rank for rank, pair in enumerate(merges)}
-    results = (piece for piece in dict.fromkeys(map("".join, merges)) if unspell(piece))
-    scored = ((piece, _last_rank(piece, ranks)) for piece in results)
-    return {piece: rank for piece, rank in scored if rank != _NO_MERGE}
+    last = {_last_rank(piece, ranks) for piece in {left + right for left, right in merges}}
+    return [Merge(*merges[rank]) for rank in sorted(last - {_NO_MERGE})]
 
 
-def _last_rank(piece: str, ranks: Mapping[tuple[str, str], int]) -> int:
-    parts, best = list(piece), _NO_MERGE
+def _last_rank(piece: bytes, ranks: Mapping[tuple[bytes, bytes], int]) -> int:
+    parts, best = [_BYTES[byte] for byte in piece], _NO_MERGE
     pending = [ranks.get(pair, _NO_MERGE) for pair in pairwise(parts)]
     while pending and (best := min(pending)) != _NO_MERGE:
         at = pending.index(best)
@@ -37,7 +43,7 @@ def _last_rank(piece: str, ranks: Mapping[tuple[str, str], int]) -> int:
     return best
 
 
-def sentencepiece_model(pieces: Mapping[str, int]) -> bytes:
+def sentencepiece_model(pieces: Iterable[bytes]) -> bytes:
     """A model whose ids are: the 256 bytes, then `pieces` in order, then an unused unknown."""
     model = ModelProto()
     model.trainer_spec.model_type = BPE_MODEL
@@ -47,8 +53,8 @@ def sentencepiece_model(pieces: Mapping[str, int]) -> bytes:
     model.normalizer_spec.escape_whitespaces = False
     for character in ALPHABET:
         model.pieces.add(piece=character, score=0)
-    for piece, rank in pieces.items():
-        model.pieces.add(piece=piece, score=-rank)
+    for rank, piece in enumerate(pieces):
+        model.pieces.add(piece=spell(piece), score=-rank)
     # The name is outside the alphabet, so no entry can have it.
     model.pieces.add(piece="⁇", type=UNKNOWN_PIECE)
     return model.SerializeToString()

@@ -1,0 +1,78 @@
+"""What each id of a pipeline decodes to. Imports no TensorFlow."""
+
+import re
+from collections.abc import Callable
+
+import sentencepiece
+from tokenizers import Tokenizer
+
+from tfexport.tokenizer.alphabet import unspell
+from tfexport.tokenizer.description import Entry
+from tfexport.tokenizer.pipeline import SENTENCE_PIECE, Pipeline, flattened
+from tfexport.tokenizer.reading.refusal import refuse
+
+# Decoders that treat each token on its own, but for the first.
+_DECODERS = ("Metaspace", "WordPiece", "ByteFallback", "Fuse", "Replace", "Strip")
+_BYTE = re.compile("<0x([0-9A-F]{2})>")
+
+
+def read_entries(pipeline: Pipeline) -> dict[int, Entry]:
+    if pipeline.is_byte_level:
+        return _byte_level(pipeline)
+    if pipeline.config["model"]["type"] == SENTENCE_PIECE:
+        return _sentence_piece(pipeline)
+    parts = list(flattened(pipeline.config["decoder"], "decoders"))
+    for part in parts:
+        if part["type"] not in _DECODERS or part.get("stop"):
+            refuse(f"the {part['type']} decoder")
+    decode = decoder_of(pipeline)
+    has_bytes = any(part["type"] == "ByteFallback" for part in parts)
+    return _by_decoding(pipeline, decode, has_bytes, "▁a")
+
+
+def decoder_of(pipeline: Pipeline) -> Callable[[list[str]], str]:
+    """The pipeline's `decoder`, from entries to text."""
+    model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    bare = Pipeline.from_config({"model": model, "decoder": pipeline.config["decoder"]})
+    decoder = Tokenizer.from_str(bare.text).decoder
+    return decoder.decode if decoder else " ".join
+
+
+def _byte_level(pipeline: Pipeline) -> dict[int, Entry]:
+    added = {token["content"] for token in pipeline.config["added_tokens"]}
+    suffix = pipeline.config["model"].get("end_of_word_suffix") or ""
+    entries = {}
+    for piece, id_ in pipeline.ids.items():
+        stem = piece if piece in added else piece.removesuffix(suffix)
+        data = (piece not in added and unspell(stem)) or stem.encode()
+        data += b" " if stem != piece else b""
+        entries[id_] = Entry(piece, data, data)
+    return entries
+
+
+def _sentence_piece(pipeline: Pipeline) -> dict[int, Entry]:
+    model = sentencepiece.SentencePieceProcessor(model_proto=pipeline.proto)
+    ids = {model.id_to_piece(id_): id_ for id_ in range(len(model))}
+    # Any entry that starts a word shows whether its space is dropped.
+    word = next((piece for piece in ids if re.fullmatch(r"▁\w+", piece)), model.id_to_piece(0))
+
+    def decode(pieces: list[str]) -> str:
+        return model.decode([ids[piece] for piece in pieces if piece in ids])
+
+    return _by_decoding(pipeline, decode, model.is_byte(model.piece_to_id("<0x80>")), word)
+
+
+def _by_decoding(
+    pipeline: Pipeline, decode: Callable[[list[str]], str], has_bytes: bool, word: str
+) -> dict[int, Entry]:
+    """Decode each entry alone and after a word."""
+    alone, entries = decode([word]), {}
+    for piece, id_ in pipeline.ids.items():
+        if has_bytes and (found := _BYTE.fullmatch(piece)) and int(found[1], 16) >= 0x80:
+            data = bytes.fromhex(found[1])
+            entries[id_] = Entry(piece, data, data)
+        else:
+            opening, later = decode([piece]), decode([word, piece])[len(alone) :]
+            stays_open = not opening and decode([piece, word]) == alone
+            entries[id_] = Entry(piece, later.encode(), opening.encode(), stays_open)
+    return entries

@@ -1,0 +1,1 @@
+"""The models, which turn prepared text into ids."""

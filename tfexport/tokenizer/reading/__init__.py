@@ -1,0 +1,1 @@
+"""The parts of `reader.py`: each reads one section of a pipeline."""

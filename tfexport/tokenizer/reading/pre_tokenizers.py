@@ -1,0 +1,76 @@
+"""The `pre_tokenizer` of a `tokenizer.json`, as steps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tfexport.tokenizer.description import Behavior, Prefix, Replace, RuleSplit, Split, Step
+from tfexport.tokenizer.pipeline import flattened
+from tfexport.tokenizer.reading import classes
+from tfexport.tokenizer.reading.patterns import Atom, build, literal, read_pattern
+from tfexport.tokenizer.reading.refusal import refuse
+
+# Each behaviour, and what it is when the pattern is inverted.
+_BEHAVIORS: dict[str, tuple[Behavior, Behavior]] = {
+    "Isolated": ("isolated", "isolated"),
+    "Contiguous": ("contiguous", "contiguous"),
+    "Removed": ("removed", "kept"),
+    "MergedWithPrevious": ("with-previous", "with-next"),
+    "MergedWithNext": ("with-next", "with-previous"),
+}
+
+
+def read_pre_tokenizer(config: dict[str, Any] | None) -> Iterator[Step]:
+    # From ByteLevel on, `tokenizers` sees each byte as a character of its own.
+    on_bytes = False
+    for part in flattened(config, "pretokenizers"):
+        for step in _read(part, on_bytes):
+            if on_bytes and not isinstance(step, Split):
+                refuse(f"the {part['type']} pre-tokenizer after ByteLevel")
+            yield step
+        if part["type"] == "ByteLevel" and on_bytes:
+            refuse("ByteLevel twice")
+        on_bytes |= part["type"] == "ByteLevel"
+
+
+def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
+    def split(behavior: Behavior, *parts: str | Atom) -> Split:
+        return Split(build(parts, on_bytes), behavior)
+
+    white = Atom(classes.WHITE_SPACE)
+    match config["type"]:
+        case "ByteLevel":
+            if config["add_prefix_space"]:
+                yield Prefix(" ", "segment", unless_present=True)
+            if config["use_regex"]:
+                yield RuleSplit("gpt2", *map(classes.oniguruma_class, (r"\p{L}", r"\p{N}", r"\s")))
+        case "Split":
+            behavior = _BEHAVIORS[config["behavior"]][config["invert"]]
+            yield Split(read_pattern(config["pattern"], on_bytes), behavior)
+        case "Digits":
+            repeat = "" if config["individual_digits"] else "+"
+            yield split("isolated", Atom(classes.rust_numbers()), repeat)
+        case "Punctuation":
+            yield split(_BEHAVIORS[config["behavior"]][0], Atom(classes.rust_punctuation()))
+        case "WhitespaceSplit":
+            yield split("removed", white, "+")
+        case "BertPreTokenizer":
+            yield split("isolated", Atom(classes.rust_punctuation()))
+            yield split("removed", white, "+")
+        case "Whitespace":
+            yield split("isolated", Atom(classes.rust_word()), "+")
+            yield split("removed", white, "+")
+        case "CharDelimiterSplit":
+            yield Split(literal(config["delimiter"], on_bytes), "removed")
+        case "Metaspace":
+            yield from _metaspace(config)
+        case kind:
+            refuse(f"the {kind} pre-tokenizer")
+
+
+def _metaspace(config: dict[str, Any]) -> Iterator[Step]:
+    space, scheme = config["replacement"], config["prepend_scheme"]
+    yield Replace(literal(" "), space)
+    if scheme != "never":
+        yield Prefix(space, "opening" if scheme == "first" else "segment", unless_present=True)
+    if config["split"]:
+        yield Split(literal(space), "with-next")

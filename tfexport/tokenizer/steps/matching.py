@@ -1,0 +1,137 @@
+"""Finds a pattern in each segment, and splits or replaces there.
+
+RE2's Unicode version is the server's, and its large classes are slow. So it runs over one ASCII
+symbol for each character, looked up in a table that the reference's own engine filled.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.tokenizer.alphabet import ALPHABET
+from tfexport.tokenizer.characters import ADDED, CODE_POINTS, CodePointTable
+from tfexport.tokenizer.description import Pattern, Prefix, Replace, Split
+from tfexport.tokenizer.flat import (
+    cut,
+    distinct,
+    following,
+    positions,
+    previous,
+    select,
+    to_bytes,
+    to_string,
+)
+from tfexport.tokenizer.text import Text
+
+# No valid UTF-8 holds these bytes, so no text can collide with them.
+_BOUND, _OPEN, _CLOSE = 0xFD, 0xFE, 0xFF
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Where segments start, and where matches open and close, in order."""
+
+    at: tf.Tensor
+    kind: tf.Tensor
+    # The byte offset of each place, if `at` counts characters.
+    offsets: tf.Tensor | None
+
+    def are(self, kind: int) -> tf.Tensor:
+        return tf.equal(self.kind, kind)
+
+    def in_bytes(self, at: tf.Tensor) -> tf.Tensor:
+        return at if self.offsets is None else tf.gather(self.offsets, at)
+
+    def spans(self, opening: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+        """From each chosen mark to the next, in bytes. By default, the matches."""
+        index = positions(self.are(_OPEN) if opening is None else opening)
+        start, end = (self.in_bytes(tf.gather(self.at, index + i)) for i in (0, 1))
+        return start, end
+
+
+class Matcher:
+    def __init__(self, pattern: Pattern) -> None:
+        self._pattern = pattern
+        if pattern.symbols:
+            starts, symbols = zip(*pattern.symbols, strict=True)
+            table = np.repeat(np.array(symbols, np.uint8), np.diff([*starts, CODE_POINTS]))
+            if pattern.on_bytes:
+                table = table[[ord(character) for character in ALPHABET]]
+                table[ADDED[0]] = 0
+                self._of_byte = tf.constant(table)
+            else:
+                self._of_character = CodePointTable(table)
+
+    def __call__(self, text: Text) -> Marks:
+        content, offsets = text.content, None
+        if not self._pattern.symbols:
+            segments = text.segments
+        elif self._pattern.on_bytes:
+            symbols = tf.gather(self._of_byte, tf.cast(content.data, tf.int32))
+            segments = cut(to_string(symbols), text.bounds)
+        else:
+            offsets = content.starts
+            bounds = tf.searchsorted(offsets, text.bounds)
+            segments = cut(to_string(self._of_character(content)), bounds)
+        rewrite, bound = bytes([_OPEN, *rb"\0", _CLOSE]), bytes([_BOUND])
+        marked = tf.strings.regex_replace(segments, self._pattern.expression, rewrite)
+        joined = tf.strings.reduce_join(marked, separator=bound)
+        data = to_bytes(tf.strings.join([bound, joined, bound]))
+        found = positions(data >= _BOUND)
+        return Marks(found - tf.range(tf.size(found)), tf.gather(data, found), offsets)
+
+
+class Splitter:
+    def __init__(self, split: Split) -> None:
+        self._matcher, self._behavior = Matcher(split.pattern), split.behavior
+
+    def __call__(self, text: Text) -> Text:
+        marks = self._matcher(text)
+        at, opens, closes = marks.at, marks.are(_OPEN), marks.are(_CLOSE)
+        is_last = tf.not_equal(at, following(at, -1))
+        if self._behavior == "with-previous":
+            at = select(at, ~opens)
+        elif self._behavior == "with-next":
+            at = select(at, ~closes)
+        elif self._behavior == "contiguous":
+            touches = closes & following(opens, False) & ~is_last
+            at = select(at, ~touches & ~previous(touches, False))
+        text = text.split_at(marks.in_bytes(distinct(at)))
+        if self._behavior == "removed":
+            return text.edit(*marks.spans(), "")
+        if self._behavior == "kept":
+            start, end = marks.spans(tf.concat([(is_last & ~opens)[:-1], [False]], 0))
+            is_text = tf.not_equal(tf.gather(text.content.data, start), ADDED[0])
+            return text.edit(select(start, is_text), select(end, is_text), "")
+        return text
+
+
+class Replacer:
+    def __init__(self, step: Replace) -> None:
+        self._matcher, self._content = Matcher(step.pattern), step.content
+
+    def __call__(self, text: Text) -> Text:
+        return text.edit(*self._matcher(text).spans(), self._content)
+
+
+class Prefixer:
+    def __init__(self, step: Prefix) -> None:
+        self._step = step
+
+    def __call__(self, text: Text, opens_text: bool) -> Text:
+        if self._step.where == "opening" and not opens_text:
+            return text
+        prefix, joined = self._step.text.encode(), text.content.joined
+        if self._step.where == "row":
+            # Empty rows get one too, and no offset tells them from their neighbours.
+            rows = text.rows + tf.range(tf.size(text.rows)) * len(prefix)
+            text = text.edit(text.rows[:-1], text.rows[:-1], prefix)
+            return replace(text, rows=rows, bounds=rows)
+        starts = (distinct(text.rows) if self._step.where == "opening" else text.bounds)[:-1]
+        wanted = tf.not_equal(tf.gather(text.content.data, starts), ADDED[0])
+        if self._step.unless_present:
+            sizes = tf.fill(tf.shape(starts), len(prefix))
+            wanted &= tf.not_equal(tf.strings.substr(joined, starts, sizes), prefix)
+        starts = select(starts, wanted)
+        return text.edit(starts, starts, prefix)

@@ -1,0 +1,152 @@
+"""Steps that change characters. Each edits just the places that change."""
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_text as tf_text
+
+from tfexport.tokenizer import utf8
+from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable
+from tfexport.tokenizer.description import (
+    SHORT_GRAPHEME,
+    Charsmap,
+    DropBytes,
+    MapCharacters,
+    Normalize,
+)
+from tfexport.tokenizer.flat import (
+    assign,
+    between,
+    following,
+    gather_runs,
+    positions,
+    previous,
+    scatter,
+    select,
+    spans,
+    splits_of,
+    static_table,
+)
+from tfexport.tokenizer.steps.matching import Matcher
+from tfexport.tokenizer.text import Text
+
+_CHANGES, _ATTACHES, _OPENS = 1, 2, 4
+
+
+def _table(values: dict[int, int], dtype: type = np.int32) -> CodePointTable:
+    table: np.ndarray = np.zeros(CODE_POINTS, dtype)
+    table[list(values)] = list(values.values())
+    return CodePointTable(table)
+
+
+def _replaced(text: Text, index: tf.Tensor, strings: tf.Tensor, last: tf.Tensor | None) -> Text:
+    """Replace each character that has an index, through to the character `last` if given."""
+    first, starts = positions(index > 0), text.content.starts
+    last = first if last is None else tf.gather(last, first)
+    new = tf.gather(strings, tf.gather(index, first) - 1)
+    return text.edit(tf.gather(starts, first), tf.gather(starts, last + 1), new)
+
+
+class CharacterMapper:
+    def __init__(self, step: MapCharacters) -> None:
+        index = {new: i for i, new in enumerate(dict.fromkeys(new for _, new in step.changes), 1)}
+        self._index = _table({point: index[new] for point, new in step.changes})
+        self._strings = tf.constant(list(index), tf.string)
+
+    def __call__(self, text: Text) -> Text:
+        return _replaced(text, self._index(text.content), self._strings, None)
+
+
+class CharsmapMapper:
+    def __init__(self, step: Charsmap) -> None:
+        index = {old: i for i, (old, _) in enumerate(step.replacements, 1)}
+        self._of_character = _table({ord(old): i for old, i in index.items() if len(old) == 1})
+        self._of_prefix = static_table(index, 0)
+        self._strings = tf.constant([new for _, new in step.replacements], tf.string)
+        self._graphemes = Matcher(step.graphemes)
+        self.resources = [self._of_prefix]
+
+    def __call__(self, text: Text) -> Text:
+        content = text.content
+        start, end = self._graphemes(text).spans()
+        start, end = (select(at, end - start <= SHORT_GRAPHEME) for at in (start, end))
+        # A short grapheme becomes whatever its shortest listed prefix does, and loses the rest.
+        found = tf.zeros_like(start)
+        for size in range(SHORT_GRAPHEME, 0, -1):
+            prefix = between(content.joined, start, tf.minimum(start + size, end))
+            found = tf.where((own := self._of_prefix.lookup(prefix)) > 0, own, found)
+        first, past = (tf.searchsorted(content.starts, select(x, found > 0)) for x in (start, end))
+        index = assign(self._of_character(content), spans(first, past), 0)
+        index = assign(index, first, select(found, found > 0))
+        last = assign(tf.range(tf.size(index)), first, past - 1)
+        return _replaced(text, index, self._strings, last)
+
+
+class Normalizer:
+    """Normalizes the clusters that may change: a character, and all that attach to it.
+
+    ICU only composes. It may know a newer Unicode than the reference, so it sees no character
+    that the reference leaves alone. And its own ordering of marks takes quadratic time.
+    """
+
+    def __init__(self, step: Normalize) -> None:
+        decomposed, ranks = dict(step.decompositions), dict(step.ranks)
+        self._composes, composites = step.composites is not None, step.composites or ()
+        attaching = {*ranks, *(ord(c) for point in composites for c in decomposed[point][1:])}
+        attaching |= {point for point, parts in decomposed.items() if ord(parts[0]) in attaching}
+        flags = np.zeros(CODE_POINTS, np.uint8)
+        flags[list(decomposed.keys() - set(composites))] |= _CHANGES
+        flags[list(attaching)] |= _ATTACHES
+        flags[[*composites, *(ord(decomposed[point][0]) for point in composites)]] |= _OPENS
+        self._flags, self._ranks = CodePointTable(flags), _table(ranks)
+        self._index = _table({point: i for i, point in enumerate(decomposed, 1)})
+        self._parts = tf.constant([0, *map(ord, "".join(decomposed.values()))])
+        self._part_splits = splits_of(tf.constant([1, *map(len, decomposed.values())]))
+
+    def __call__(self, text: Text) -> Text:
+        start, end = self._clusters(text)
+        old = between(text.content.joined, start, end)
+        points, splits = self._decomposed(*utf8.decode(old))
+        new = utf8.encode(self._ordered(points, splits), splits)
+        if self._composes:
+            new = tf_text.normalize_utf8(new, "NFC")
+        return text.edit(*(select(part, tf.not_equal(old, new)) for part in (start, end, new)))
+
+    def _clusters(self, text: Text) -> tuple[tf.Tensor, tf.Tensor]:
+        start, end, points = text.content.wide
+        flags = self._flags.of_points(points)
+        changes, attaches, opens = (
+            tf.bitwise.bitwise_and(flags, flag) > 0 for flag in (_CHANGES, _ATTACHES, _OPENS)
+        )
+        is_base = opens & following(attaches, False) & tf.equal(end, following(start, -1))
+        members = positions(changes | attaches | is_base)
+        start, end, attaches = (tf.gather(part, members) for part in (start, end, attaches))
+
+        attaches &= tf.not_equal(tf.gather(text.bounds, tf.searchsorted(text.bounds, start)), start)
+        continues = attaches & tf.equal(start, previous(end, -1))
+        follows_ascii = tf.gather(text.content.data, tf.maximum(start - 1, 0)) < 0x80
+        start -= tf.cast(attaches & follows_ascii & self._composes, tf.int32)
+        return select(start, ~continues), select(end, ~following(continues, False))
+
+    def _decomposed(self, points: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        index = self._index.of_points(points)
+        parts, part_splits = gather_runs(self._parts, self._part_splits, index)
+        whole = positions(tf.equal(index, 0))
+        parts = assign(parts, tf.gather(part_splits, whole), tf.gather(points, whole))
+        return parts, tf.gather(part_splits, splits)
+
+    def _ordered(self, points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+        rank = self._ranks.of_points(points)
+        opens_run = tf.equal(rank, 0) | scatter(splits[:-1], True, tf.size(points))
+        marks = positions(rank > 0)
+        key = tf.cumsum(tf.cast(opens_run, tf.int64)) * 256 + tf.cast(rank, tf.int64)
+        order = tf.argsort(tf.gather(key, marks), stable=True)
+        return assign(points, marks, tf.gather(points, tf.gather(marks, order)))
+
+
+class ByteDropper:
+    def __init__(self, step: DropBytes) -> None:
+        self._is_dropped = tf.constant([byte in step.dropped for byte in range(256)])
+
+    def __call__(self, text: Text) -> Text:
+        at = positions(tf.gather(self._is_dropped, tf.cast(text.content.data, tf.int32)))
+        return text.edit(at, at + 1, "")

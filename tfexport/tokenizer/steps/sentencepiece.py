@@ -1,0 +1,44 @@
+"""SentencePiece's normalizer alone, run in its own kernel under a model that gives bytes."""
+
+from dataclasses import replace
+
+import tensorflow as tf
+import tensorflow_text as tf_text
+
+from tfexport.tokenizer import sentencepiece_proto as proto
+from tfexport.tokenizer.characters import Content
+from tfexport.tokenizer.description import SentencePieceNormalize
+from tfexport.tokenizer.flat import distinct, splits_of
+from tfexport.tokenizer.models.sentencepiece import tokenize_rows
+from tfexport.tokenizer.text import Edit, Text
+
+
+class SentencePieceNormalizer:
+    def __init__(self, step: SentencePieceNormalize) -> None:
+        model = proto.ModelProto.FromString(step.proto)
+        # The normalizer leaves these as they are, so it must still know them.
+        symbols = [piece.piece for piece in model.pieces if piece.type == proto.USER_PIECE]
+        model.ClearField("pieces")
+        model.ClearField("self_test_data")
+        model.trainer_spec.model_type, model.trainer_spec.byte_fallback = proto.CHAR_MODEL, True
+        for byte in range(256):
+            model.pieces.add(piece=f"<0x{byte:02X}>", type=proto.BYTE_PIECE)
+        for symbol in symbols:
+            model.pieces.add(piece=symbol, type=proto.USER_PIECE)
+        model.pieces.add(piece="<unknown to the normalizer>", type=proto.UNKNOWN_PIECE)
+        self._kernel = tf_text.SentencepieceTokenizer(model.SerializeToString())
+        self._bytes = tf.constant([*(bytes([b]) for b in range(256)), *map(str.encode, symbols)])
+        self.resources = [self._kernel]
+
+    def __call__(self, text: Text) -> Text:
+        ids, splits, start, end = tokenize_rows(self._kernel, text)
+        parts = tf.gather(self._bytes, ids)
+        offsets = splits_of(tf.strings.length(parts))
+        rows = tf.gather(offsets, splits)
+        return replace(
+            text,
+            content=Content(tf.strings.reduce_join(parts)),
+            bounds=distinct(rows),
+            rows=rows,
+            edits=(*text.edits, Edit(start, end, offsets[:-1], offsets[1:])),
+        )
