@@ -11,10 +11,14 @@ import sentencepiece
 import tensorflow as tf
 from tokenizers import Tokenizer
 
+from tests.support import texts
 from tests.support import vocabularies as real
 from tfexport.checks.references import pipeline_reference
 from tfexport.sources.kerashub.tokenizers import pipeline_of
+from tfexport.tokenizer.flat import cut
+from tfexport.tokenizer.graph import _COMPILERS
 from tfexport.tokenizer.pipeline import Pipeline
+from tfexport.tokenizer.text import Text
 
 hub = keras_hub.models
 # What KerasHub's BPE graph loses or forges, so that the naive rules are the reference there.
@@ -75,6 +79,8 @@ FAMILIES = {
         hub.XLMRobertaTokenizer, "FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model"
     ),
     "Mistral": (lambda: hub.MistralTokenizer(real.mistral_proto()), None),
+    "Mistral, as Llama 2's tokenizer.json": (None, lambda: real.converted_proto(True).to_str()),
+    "Mistral, with Metaspace": (None, lambda: real.converted_proto(False).to_str()),
 }
 
 
@@ -134,3 +140,21 @@ def case(name, match):
     if match == "original" and name == "Mistral":
         encode = sentencepiece.SentencePieceProcessor(model_proto=real.mistral_proto()).encode
     return SimpleNamespace(pipeline=pipeline_of(tokenizer, match), encode=encode)
+
+
+def tokens_of(graph, rows):
+    """Ids, starts and ends, each a list for every row."""
+    tokens = graph.encode(tf.constant(rows, tf.string))
+    fields = (tokens.ids, tokens.start, tokens.end)
+    return [tf.RaggedTensor.from_row_splits(field, tokens.splits).to_list() for field in fields]
+
+
+def code_point_texts(thinned):
+    """Each character inside a word, after a space, and before a contraction or a mark."""
+    rows = texts.every_code_point("a@b @'s\n@\u0301", MARKERS, thinned)
+    return rows + [f"a{marker}b {marker}'s\n{marker}\u0301" for marker in MARKERS]
+
+
+def after_step(step, rows):
+    text = _COMPILERS[type(step)](step)(Text.of(tf.constant(rows)))
+    return [row.decode() for row in cut(text.content.joined, text.rows).numpy()]

@@ -1,14 +1,16 @@
 """Small vocabularies and models, for tests that real weights would only slow down."""
 
+import io
 import json
 from functools import cache
 
 import keras
 import keras_hub
 import numpy as np
+import sentencepiece
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from tests.support import texts
+from tests.support import texts, vocabularies
 
 END = "<|endoftext|>"
 
@@ -29,6 +31,41 @@ def trained(size=600, use_regex=False):
 def tokenizer(**kwargs):
     vocabulary, merges = trained()
     return keras_hub.models.GPT2Tokenizer(dict(vocabulary), list(merges), **kwargs)
+
+
+@cache
+def corpus():
+    return (*texts.prose()[:20_000].splitlines(), *texts.tricky(500), *texts.unicode_soup(500))
+
+
+@cache
+def word_pieces(*special):
+    tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    trainer = trainers.WordPieceTrainer(vocab_size=700, show_progress=False)
+    tokenizer.train_from_iterator([line.replace("\0", "") for line in corpus()], trainer)
+    special = special or ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+    return list(dict.fromkeys([*special, *sorted(tokenizer.get_vocab())]))
+
+
+@cache
+def proto(user_defined_symbols=(), **options):
+    """A SentencePiece model."""
+    file = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(line.replace("\0", "") for line in corpus()),
+        model_writer=file,
+        user_defined_symbols=list(user_defined_symbols),
+        **{"vocab_size": 600, "minloglevel": 2, "num_threads": 1} | options,
+    )
+    return file.getvalue()
+
+
+def clip_vocabulary(merges=400):
+    """The start of the real one."""
+    vocabulary, rules = vocabularies.clip()
+    pieces = [*list(vocabulary)[: 512 + merges], "<|startoftext|>", END]
+    return {piece: id_ for id_, piece in enumerate(pieces)}, rules[:merges]
 
 
 def randomized(backbone, seed=0):

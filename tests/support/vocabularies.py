@@ -7,6 +7,7 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
+import sentencepiece
 from huggingface_hub import hf_hub_download
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers
 from tokenizers import pre_tokenizers as pre
@@ -99,6 +100,26 @@ def tekken():
 
 def mistral_proto(version="tokenizer.model.v1"):
     return packaged("mistral-common", f"mistral_common/data/{version}").read_bytes()
+
+
+def converted_proto(legacy):
+    """Mistral's model as Transformers converts Llama 2's, in its older or its newer layout."""
+    model = sentencepiece.SentencePieceProcessor(model_proto=mistral_proto())
+    ids = {model.id_to_piece(id_): id_ for id_ in range(len(model))}
+    halves = ((p[:i], p[i:]) for p in ids for i in range(1, len(p)) if ids[p] > 258)
+    merges = [(a, b) for a, b in halves if a in ids and b in ids]
+    merges.sort(key=lambda pair: -model.get_score(ids["".join(pair)]))
+    bpe = models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    tokenizer = Tokenizer(bpe)
+    if legacy:
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    return tokenizer
 
 
 @cache

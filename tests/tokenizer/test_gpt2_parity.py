@@ -4,40 +4,20 @@ from types import SimpleNamespace
 
 import keras_hub
 import pytest
-import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import tfexport
-from tests.support import texts
-from tfexport.checks.references import pipeline_reference
+from tests.support import families, texts
 from tfexport.checks.texts import hard_texts
-from tfexport.sources.kerashub.tokenizers import pipeline_of
 
-MARKERS = "६Ĵ\x00"
+MARKERS = families.MARKERS
 
 
 @pytest.fixture(scope="module")
 def preset(gpt2_folder):
     return keras_hub.tokenizers.Tokenizer.from_preset(str(gpt2_folder))
-
-
-def graph_or_naive(tokenizer):
-    graph = tf.function(tokenizer, input_signature=[tf.TensorSpec([None], tf.string)])
-    naive = pipeline_reference(pipeline_of(tokenizer, "tf-data"))
-
-    def encode(rows):
-        clean = [row for row in rows if not set(row) & set(MARKERS)]
-        known = {}
-        # The graph pads every new word of a batch to the longest, so real text goes in few rows.
-        size = 500 if len(rows) > 1000 else 4
-        for start in range(0, len(clean), size):
-            part = clean[start : start + size]
-            known.update(zip(part, graph(tf.constant(part)).to_list(), strict=True))
-        return [known[row] if row in known else naive([row])[0] for row in rows]
-
-    return encode
 
 
 @pytest.fixture(scope="module", params=["preset", "tf-data", "original"])
@@ -47,7 +27,7 @@ def mode(request, preset, gpt2_folder, tmp_path_factory):
         out, reference = request.getfixturevalue("gpt2_export").out, preset
     elif request.param == "tf-data":
         tfexport.export("hf://openai-community/gpt2", out, match="tf-data", tokenizer_only=True)
-        reference = graph_or_naive(preset)
+        reference = families.in_graph(preset)
     else:
         tfexport.export("openai-community/gpt2", out, tokenizer_only=True)
         original = Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))

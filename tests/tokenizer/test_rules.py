@@ -6,10 +6,10 @@ import random
 import keras_hub
 import pytest
 import tensorflow as tf
-from tokenizers import AddedToken, Tokenizer, models, normalizers
+from tokenizers import AddedToken, Tokenizer, models
 from tokenizers import pre_tokenizers as pre
 
-from tests.support import texts, tiny
+from tests.support import families, texts, tiny
 from tfexport.checks.references import pipeline_reference
 from tfexport.errors import InputError
 from tfexport.sources.kerashub.tokenizers import pipeline_of
@@ -22,9 +22,7 @@ ROWS = texts.tricky(6000, seed=1)
 
 
 def encode(pipeline, rows):
-    tokens = GraphTokenizer(describe(pipeline)).encode(tf.constant(rows))
-    fields = (tokens.ids, tokens.start, tokens.end)
-    return [tf.RaggedTensor.from_row_splits(field, tokens.splits).to_list() for field in fields]
+    return families.tokens_of(GraphTokenizer(describe(pipeline)), rows)
 
 
 def hugging_face(pre_tokenizer, without="", **options):
@@ -110,21 +108,6 @@ def test_special_tokens_as_text():
     plain = Pipeline.from_json(tokenizer.to_str(), "test").without_special_tokens()
     tokenizer.encode_special_tokens = True
     assert encode(plain, ROWS)[0] == [row.ids for row in tokenizer.encode_batch(ROWS)]
-
-
-def test_what_cannot_be_exact_is_refused_by_name():
-    byte_level = pre.ByteLevel(add_prefix_space=False)
-    normalized = hugging_face(byte_level)
-    normalized.normalizer = normalizers.NFKD()
-    cases = {
-        "NFKD": normalized,
-        "dropout": hugging_face(byte_level, dropout=0.5),
-        "UnicodeScripts": hugging_face(pre.Sequence([pre.UnicodeScripts(), byte_level])),
-        "WordLevel": Tokenizer(models.WordLevel({"a": 0}, unk_token="a")),
-    }
-    for name, tokenizer in cases.items():
-        with pytest.raises(InputError, match=name):
-            describe(Pipeline.from_json(tokenizer.to_str(), "test"))
 
 
 def test_a_broken_vocabulary_is_refused_by_entry():

@@ -89,6 +89,9 @@ def read_packing(preprocessor: Any, length: int) -> Packing:
     probe = features(preprocessor, ["", "a", "a " * _PROBE_WIDTH], _PROBE_WIDTH)
     side = "encoder_" if "encoder_token_ids" in probe else ""
     ids, mask = (probe.pop(side + name, None) for name in ("token_ids", "padding_mask"))
+    has_mask = mask is not None
+    if ids is not None and not has_mask:
+        mask = ids != ids[0, -1]
     varies = any((rows != rows[0]).any() for rows in probe.values())
     if ids is None or mask is None or not mask[1, 0] or varies:
         raise _unsupported(preprocessor, "does not give right-padded token_ids and padding_mask")
@@ -109,7 +112,7 @@ def read_packing(preprocessor: Any, length: int) -> Packing:
         suffix,
         pad_id,
         keeps_suffix=cut[len(cut) - len(suffix) :] == suffix,
-        masks_pad_id=bool(prefix) and not spelled[side + "padding_mask"][0, before],
+        masks_pad_id=has_mask and bool(prefix) and not spelled[side + "padding_mask"][0, before],
         side=side,
         constants={name: rows[0] for name, rows in empty.items() if name in probe},
         prepare=_preparation(preprocessor),

@@ -1,5 +1,6 @@
 """One interface over every kind of source. KerasHub objects load on first use."""
 
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -219,14 +220,21 @@ def _require_causal_lm(task: type) -> None:
 def _preprocessor_class(tokenizer: Any) -> Any | None:
     kinds = ("CausalLM", "TextClassifier", "Seq2SeqLM")
     known = [cls for kind in kinds for cls in _subclasses(getattr(models, f"{kind}Preprocessor"))]
-    found = [
-        cls for owner in type(tokenizer).__mro__ for cls in known if cls.tokenizer_cls is owner
-    ]
+    known = [cls for cls in known if "audio_converter" not in _required_arguments(cls)]
+    # Some preprocessors name a base class as theirs, which says nothing about its other users.
+    owners = [cls for cls in type(tokenizer).__mro__ if getattr(cls, "backbone_cls", None)]
+    found = [cls for owner in owners for cls in known if cls.tokenizer_cls is owner]
     if tokenizer.backbone_cls:
-        found += [cls for cls in known if cls.backbone_cls is tokenizer.backbone_cls]
+        same_model = (cls for cls in known if cls.backbone_cls is tokenizer.backbone_cls)
+        found += [cls for cls in same_model if cls.tokenizer_cls.backbone_cls]
     if hasattr(tokenizer, "cls_token_id"):
         found.append(models.TextClassifierPreprocessor)
     return found[0] if found else None
+
+
+def _required_arguments(cls: Any) -> list[str]:
+    parameters = inspect.signature(cls.__init__).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
 
 def _subclasses(cls: Any) -> list[Any]:

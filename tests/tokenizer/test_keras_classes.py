@@ -1,0 +1,151 @@
+"""Every tokenizer class of KerasHub, and the options of its three bases, on small vocabularies."""
+
+import inspect
+import re
+
+import keras
+import keras_hub
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfexport
+from tests.support import families, texts, tiny
+from tfexport.archive.rows import Errors, Limits
+from tfexport.archive.token_signatures import packed_reply
+from tfexport.checks.references import pipeline_reference
+from tfexport.errors import UnsupportedError
+from tfexport.sources import recipes
+from tfexport.sources.kerashub.families import NOT_REBUILT
+from tfexport.sources.kerashub.tokenizers import family_of, pipeline_of
+from tfexport.sources.packing import features, read_packing
+from tfexport.sources.source import ObjectSource
+from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.reader import describe
+
+bases = keras_hub.tokenizers
+ROWS = texts.tricky(1000, seed=3) + texts.unicode_soup(3000, seed=3)
+
+
+def subclasses(cls):
+    found = (each for sub in cls.__subclasses__() for each in (sub, *subclasses(sub)))
+    return [cls for cls in dict.fromkeys(found) if cls.__module__.startswith("keras_hub.")]
+
+
+CLASSES = subclasses(bases.Tokenizer)
+WHISPER = ("startoftranscript", "endoftext", "notimestamps", "translate", "transcribe")
+
+
+def named_tokens(classes):
+    """Whatever looks like a special token in their source."""
+    source = "".join(inspect.getsource(inspect.getmodule(cls)) for cls in classes)
+    return tuple(sorted(set(re.findall(r'"([<\[][^"\s{,]+[>\]])"', source))))
+
+
+def small(cls):
+    if issubclass(cls, bases.SentencePieceTokenizer):
+        special = named_tokens(subclasses(bases.SentencePieceTokenizer))
+        symbols = tuple(token for token in special if token not in ("<s>", "</s>", "<unk>"))
+        return cls(tiny.proto(user_defined_symbols=symbols))
+    special = named_tokens(cls.__mro__[: cls.__mro__.index(bases.Tokenizer)])
+    if issubclass(cls, bases.WordPieceTokenizer):
+        return cls(tiny.word_pieces("[PAD]", "[UNK]", *special))
+    is_clip = issubclass(cls, bases.CLIPTokenizer)
+    pieces, merges = tiny.clip_vocabulary() if is_clip else tiny.trained()
+    ids = {piece: id_ for id_, piece in enumerate(dict.fromkeys([*pieces, *special, "Ċ"]))}
+    extra = {
+        "WhisperTokenizer": {
+            "special_tokens": {t: ids.get(t) for t in map("<|{}|>".format, WHISPER)}
+        },
+        "MistralTekkenTokenizer": {"split_pattern": recipes.QWEN_PATTERN},
+    }
+    return cls(ids, merges, **extra.get(cls.__name__, {}))
+
+
+@pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
+def test_each_class_is_rebuilt_or_listed_with_a_reason(cls):
+    if (name := cls.__name__.removesuffix("Tokenizer")) in NOT_REBUILT:
+        with pytest.raises(UnsupportedError, match=re.escape(NOT_REBUILT[name])):
+            pipeline_of(cls(), "preset")
+        return
+    tokenizer = small(cls)
+    assert family_of(tokenizer)
+    rows = [*ROWS[::20], *(f"a {token} b" for token in tokenizer.special_tokens)]
+    pipeline = pipeline_of(tokenizer, "preset")
+    assert pipeline_reference(pipeline)(rows) == families.in_python(tokenizer)(rows)
+    assert describe(pipeline) and describe(pipeline_of(tokenizer, "tf-data"))
+
+    preprocessor = ObjectSource(tokenizer).preprocessor
+    if name == "PaliGemma":
+        with pytest.raises(UnsupportedError, match="does not take text alone"):
+            read_packing(preprocessor, 12)
+    elif preprocessor:
+        rows = ["", "Hello there!", "A b " * 9, tokenizer.id_to_token(0)]
+        packing = read_packing(preprocessor, 12)
+        prepared = [row.decode() for row in packing.prepare(tf.constant(rows)).numpy()]
+        ids = tf.ragged.constant(tokenizer(prepared), tf.int32, row_splits_dtype=tf.int32)
+        got = packed_reply(Errors(rows, Limits.for_text(99)), ids.values, ids.row_splits, packing)
+        wanted = features(preprocessor, rows, 12)
+        assert got.keys() - wanted.keys() <= {"padding_mask", "truncated", "error"}
+        for name, values in wanted.items():
+            np.testing.assert_array_equal(got[name], values, name)
+
+
+OPTIONS = {
+    "WordPiece, all on": lambda: bases.WordPieceTokenizer(
+        tiny.word_pieces(),
+        lowercase=True,
+        strip_accents=True,
+        special_tokens=["[MASK]"],
+        special_tokens_in_strings=True,
+    ),
+    "WordPiece, all off": lambda: bases.WordPieceTokenizer(tiny.word_pieces(), split_on_cjk=False),
+    "Unigram, framed": lambda: bases.SentencePieceTokenizer(
+        tiny.proto(byte_fallback=True, user_defined_symbols=("---", "<mask>", "ﬁ", "\n")),
+        add_bos=True,
+        add_eos=True,
+    ),
+    "Gemma's kind of BPE": lambda: bases.SentencePieceTokenizer(
+        tiny.proto(
+            model_type="bpe",
+            byte_fallback=True,
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            normalization_rule_name="identity",
+            user_defined_symbols=("<mask>", "\n", "\n\n", "▁▁"),
+        )
+    ),
+    "CLIP, prefixed": lambda: bases.CLIPTokenizer(*tiny.clip_vocabulary(), add_prefix_space=True),
+}
+
+
+@pytest.mark.parametrize("match", ["preset", "tf-data"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options(name, match):
+    tokenizer = OPTIONS[name]()
+    # Long enough for `sentencepiece` to set its running score back.
+    rows = [*ROWS, " ".join(ROWS[:3000])] if "Unigram" in name else ROWS
+    reference = (families.in_python if match == "preset" else families.in_graph)(tokenizer)
+    pipeline = pipeline_of(tokenizer, match)
+    ids, *_ = families.tokens_of(GraphTokenizer(describe(pipeline)), rows)
+    for row, got, wanted in zip(rows, ids, reference(rows), strict=True):
+        assert got == wanted, repr(row)
+    assert pipeline_reference(pipeline)(rows[::10]) == ids[::10]
+
+
+@pytest.mark.parametrize("name", ["Bert", "XLMRoberta", "T5", "CLIP"])
+def test_exportable(name, tmp_path):
+    tokenizer = small(getattr(bases, f"{name}Tokenizer"))
+    layer, rows = tfexport.exportable(tokenizer), ["The  quick brown fox, naïve.", "a"]
+    ids = families.in_python(tokenizer)(rows)
+    archive = keras.export.ExportArchive()
+    archive.track(layer)
+    archive.add_endpoint(
+        "serve", lambda x: layer(x).to_tensor(-1), [tf.TensorSpec([None], "string")]
+    )
+    archive.write_out(str(tmp_path), verbose=False)
+    served = tf.saved_model.load(str(tmp_path)).serve(tf.constant(rows))
+    assert [[id_ for id_ in row if id_ >= 0] for row in served.numpy().tolist()] == ids
+    # KerasHub's CLIP loses the spaces between words.
+    wanted = ["the quick brown fox , naïve .", "a"] if name == "CLIP" else tokenizer.detokenize(ids)
+    assert list(layer.detokenize(ids)) == wanted
