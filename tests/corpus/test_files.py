@@ -1,0 +1,223 @@
+import csv
+import gzip
+import io
+import json
+import os
+import re
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tfexport.corpus import decoding, json_file
+from tfexport.corpus.opening import Selection, open_dataset
+from tfexport.errors import InputError
+
+TEXTS = ["Hello, world", 'He said "no"; twice', "  你好 café 🤦\u2028"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": " there"}]
+
+
+def table(delimiter=",", header=("id", "text"), rows=ROWS):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([header, *(row.values() for row in rows)])
+    return out.getvalue()
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **selection):
+        path = tmp_path / name
+        if isinstance(content, list):
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), path)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        with open_dataset(str(path), Selection(**selection), name) as corpus:
+            return list(corpus.texts)
+
+    return read
+
+
+FILES = {
+    "lines.txt": "\n".join(TEXTS),
+    "commas.csv": table(),
+    "semicolons.csv": table(";"),
+    "tabs.tsv": table("\t"),
+    "case.CSV": table(header=("ID", "Text ")),
+    "excel.csv": "sep=;\n" + table(";") + ";\n;\n",
+    "title.csv": "Our corpus,\nExported on Monday\n,\n" + table(),
+    "one-column.csv": 'text\nHello, world\n"He said ""no""; twice"\n' + TEXTS[2],
+    "title-and-one-column.csv": "Our corpus\ntext\n" + "\n".join(TEXTS),
+    "spaced.csv": re.sub(r"(?m)^(\w+),", r"\1, ", table().replace(TEXTS[2], f'"{TEXTS[2]}"')),
+    "list.jsonl": json.dumps(ROWS),
+    "rows.jsonl": json_lines(ROWS),
+    "case.jsonl": json_lines([{"TEXT": text} for text in [*TEXTS, None, ""]]),
+    "strings.jsonl": json_lines(TEXTS),
+    "lines.json": json_lines(ROWS),
+    "list.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
+    "columns.json": json.dumps({"id": [0, 1, 2], "text": TEXTS}),
+    "pandas.json": json.dumps({"text": dict(enumerate(TEXTS))}),
+}
+SAVINGS = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "blank rows": lambda text: ("\n" + text.replace("\n", "\n\n \n")).encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_to_save_a_file_reads_the_same(read, name):
+    assert {way: read(name, save(FILES[name])) for way, save in SAVINGS.items()} == dict.fromkeys(
+        SAVINGS, TEXTS
+    )
+
+
+def test_parquet(read):
+    assert read("a.parquet", [*ROWS, {"id": 3, "text": None}]) == TEXTS
+
+
+def test_a_cell_may_span_lines(read):
+    assert read("a.csv", 'id,text\r\n1,"a\r\n\r\nb"\r\n') == ["a\n\nb"]
+
+
+def test_a_cell_that_reads_like_a_header_is_data(read):
+    with pytest.raises(InputError, match="Its columns are 'kind', 'body'"):
+        read("a.csv", "kind,body\ntext,Hello\n")
+
+
+def test_the_only_column_needs_no_name(read):
+    assert read("a.csv", "word\nsome\nmore\n") == ["some", "more"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", json_lines([{"messages": CHAT}])),
+        ("a.jsonl", json_lines([CHAT])),
+        ("a.json", json.dumps({"messages": CHAT})),
+        ("a.parquet", [{"id": 1, "Messages": CHAT}]),
+        ("a.csv", table(header=("id", "messages"), rows=[{0: 1, 1: json.dumps(CHAT)}])),
+        ("a.csv", table(header=("id", "messages"), rows=[{0: 1, 1: repr(CHAT)}])),
+        (
+            "a.jsonl",
+            '{"messages": [{"content": [{"type": "image"}, {"text": "Hi"}]}, {"content": null}, '
+            '{"tool_calls": []}, {"content": " there"}]}',
+        ),
+    ],
+)
+def test_messages_are_joined_with_nothing_between(read, name, content):
+    assert read(name, content) == ["Hi there"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_an_ambiguous_file_lists_its_columns_and_column_chooses(read, name):
+    rows = [{"question": "Why?", "answer": "So."}]
+    content = {"a.jsonl": json_lines(rows), "a.csv": table(";", rows[0], rows)}.get(name, rows)
+    with pytest.raises(InputError, match=r"'question', 'answer'\. Choose one with --column"):
+        read(name, content)
+    with pytest.raises(InputError, match=r"no column 'reply'\. Its columns are 'question'"):
+        read(name, content, column="reply")
+    assert read(name, content, column="Answer") == ["So."]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"fine\n" * 5000 + "café".encode("cp1252"), "Line 5001 .* valid UTF-8"),
+        ("a.txt", "a\nbc".encode("utf-16")[:-1], "Line 2 of a.txt is not valid UTF-16"),
+        ("a.txt", b"ab\nc\0d", "Line 2 of a.txt holds a NUL"),
+        ("a.txt", "\n \n", "a.txt holds no text"),
+        ("a.csv", "", "a.csv holds no text"),
+        ("a.csv", "id,text\n1,a\n\n2,b,c\n", "Line 4 of a.csv has 3 cells, and the header 2"),
+        ("a.csv", "id,text\n1,a\n2\n", "Line 3 of a.csv has 1 of the header's 2 cells"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "Line 3 of a.csv has a quote"),
+        ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
+        ("a.csv", 'messages\n"[{oops"\n', "Line 2 of a.csv has messages that are not valid"),
+        ("a.csv", b"PK\3\4....", "a.csv is a workbook"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', "Line 3 .* not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "Line 2 .* string is left open"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "Line 2 .* no 'text', only 'body'"),
+        ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "c"}', "Line 1 .* has only 'id'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 7}\n', "Line 2 of a.jsonl has a number"),
+        ("a.jsonl", '{"text": "\\ud83d"}\n', "Line 1 .* half of a character"),
+        ("a.jsonl", '{"messages": [{"value": "a"}]}\n', "Line 1 .* no text under 'content'"),
+        ("a.json", '[\n{"text": "a"},\n{text: "b"}\n]', "Line 3 of a.json is not valid JSON"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "Line 3 of a.json is not valid JSON"),
+        ("a.json", "[" * 100_000, "Line 1 .* Too deep"),
+        ("a.parquet", "text\na\n", "Cannot read a.parquet as Parquet"),
+        ("a.parquet", [{"text": 1.5}], "Row 1 of a.parquet has a number"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "damaged gzip"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
+)
+def test_a_bad_file_gets_its_cause_and_line(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+def test_options_that_a_file_has_no_use_for(read):
+    with pytest.raises(InputError, match="no configs or splits"):
+        read("a.txt", "a", split="test")
+    with pytest.raises(InputError, match="has no columns"):
+        read("a.txt", "a", column="text")
+
+
+def test_limit_counts_texts_and_reads_no_further(read):
+    assert read("a.jsonl", '"a"\n""\n"b"\n{broken\n', limit=2) == ["a", "b"]
+
+
+def test_a_row_has_a_bound(read, monkeypatch):
+    monkeypatch.setattr(decoding, "LONGEST_ROW", 100)
+    with pytest.raises(InputError, match=r"Line 2 of a\.txt has over 100 characters"):
+        read("a.txt", "a\n" + "b" * 200)
+
+
+def test_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, "a\r\nb".encode("utf-16"))
+    os.close(writer)
+    with open_dataset(f"/dev/fd/{reader}", Selection()) as corpus:
+        assert corpus.share_done(1) is None and list(corpus.texts) == ["a", "b"]
+    os.close(reader)
+
+
+others = st.one_of(st.none(), st.booleans(), st.floats(), st.text(), st.lists(st.integers()))
+
+
+@given(st.lists(st.fixed_dictionaries({"other": others, "text": st.text()})), st.integers(1, 9))
+def test_json_reads_the_same_wherever_it_is_cut(rows, size):
+    whole = decoding.chunks
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "chunks", lambda file, name: whole(file, name, size))
+        texts = list(json_file.read(io.BytesIO(json.dumps(rows).encode()), "a.json", None))
+    assert texts == [row["text"] for row in rows]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.txt"])
+def test_a_file_is_not_held_in_memory(tmp_path, name):
+    rows = [{"id": number, "text": "word " * 1000} for number in range(1000)]
+    formats = {"a.json": json.dumps, "a.jsonl": json_lines}
+    (path := tmp_path / name).write_text(formats.get(name, lambda rows: table(rows=rows))(rows))
+    tracemalloc.start()
+    try:
+        with open_dataset(str(path), Selection()) as corpus:
+            assert corpus.share_done(0) < 0.1
+            assert sum(1 for _ in corpus.texts) >= len(rows)
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,1 @@
+"""Reads texts from files and datasets, one at a time."""

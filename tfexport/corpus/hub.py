@@ -1,0 +1,80 @@
+"""A dataset on the Hugging Face Hub, or a folder laid out like one, streamed with `datasets`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tfexport import extras
+from tfexport.corpus import columns
+from tfexport.errors import InputError, TfexportError, brief
+from tfexport.progress import step
+
+# With this, `datasets` does not look for a folder of that name.
+PREFIX = "hf://datasets/"
+
+
+def read(
+    location: str, config: str | None, split: str, wanted: str | None, hub_only: bool
+) -> tuple[Iterator[str], int | None]:
+    """The texts, and how many rows there are if the dataset says.
+
+    With `hub_only`, it is read without this machine's token, and may name none of its files.
+    """
+    name = location.removeprefix(PREFIX)
+    extras.require("datasets", "datasets", "Reading a Hugging Face dataset")
+    step(f"Opening {name}")
+    import datasets
+
+    datasets.disable_progress_bars()
+    token = False if hub_only else None
+    with _explained(name):
+        builder = datasets.load_dataset_builder(location, config, token=token)
+        if hub_only:
+            _require_hub_files(builder, name)
+        splits = builder.as_streaming_dataset()
+    if split not in splits:
+        known = ", ".join(map(str, splits))
+        raise InputError(f"{name} has no split {split!r}. It has {known}. Choose one with --split.")
+    rows = splits[split]
+    if rows.column_names:
+        # Other columns may be images or sound, which take long to fetch and decode.
+        rows = rows.select_columns([columns.choose(rows.column_names, wanted, name)])
+
+    def records() -> Iterator[columns.Record]:
+        with _explained(name):
+            for number, row in enumerate(rows, 1):
+                yield f"Row {number} of {name}", row
+
+    listed = (builder.info.splits or {}).get(split)
+    return columns.texts_of(records(), wanted, name), (listed and listed.num_examples) or None
+
+
+def _require_hub_files(builder: Any, name: str) -> None:
+    """A dataset's card may list any path or URL as its data."""
+    for files in (builder.config.data_files or {}).values():
+        if not all(file.startswith(PREFIX) and "::" not in file for file in files):
+            raise InputError(f"{name} has files outside the Hub. Upload a file instead.")
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TfexportError:
+        raise
+    except Exception as error:
+        # Each format and each HTTP library fails with exceptions of its own.
+        said = str(error)
+        if said.startswith(("Config name is missing", "BuilderConfig")):
+            known = said.partition("[")[2].partition("]")[0][:2000]
+            message = f"{name} has the configs {known}. Choose one with --config."
+        else:
+            cause = brief(error).partition(". ")[0].rstrip(".")
+            if "on the Hugging Face Hub either" in said:
+                # That message opens with a local path, which was never meant.
+                cause = "Hugging Face does not have it, or could not be reached"
+            message = (
+                f"Cannot read the dataset {name}: {cause}. Check the name, the files and the "
+                "network, and run `hf auth login` if it is gated or private."
+            )
+        raise InputError(message) from error
