@@ -18,7 +18,7 @@ from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, settings
 
 import tfexport
-from tests.support import commands, tiny
+from tests.support import commands, pairs, tiny
 
 settings.register_profile(
     "seeded",
@@ -154,3 +154,26 @@ def other_python():
         return str(python)
 
     return find
+
+
+@pytest.fixture(scope="session")
+def pair_files(tmp_path_factory):
+    """A student's and a teacher's `tokenizer.json`."""
+    folder = tmp_path_factory.mktemp("pair")
+    student, teacher = pairs.byte_level(**pairs.STUDENT), pairs.byte_level(**pairs.TEACHER)
+    return pairs.saved(student, folder / "small.json"), pairs.saved(teacher, folder / "large.json")
+
+
+@pytest.fixture(scope="module")
+def sides(pair_files):
+    """Not for the session: setting TensorFlow's seed frees the kernels of live tokenizers."""
+    from tfexport.diff.opening import open_side
+
+    return [open_side(file) for file in pair_files]
+
+
+@pytest.fixture(scope="session")
+def refused_file(tmp_path_factory):
+    """One that Hugging Face `tokenizers` loads, and tfexport does not compile."""
+    tokenizer = pairs.byte_level(**pairs.TEACHER, refused=True)
+    return pairs.saved(tokenizer, tmp_path_factory.mktemp("refused") / "scripts.json")

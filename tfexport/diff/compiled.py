@@ -1,0 +1,38 @@
+"""A source as a side, through the graph that its export would hold."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.archive import builder
+from tfexport.checks.references import entries_of
+from tfexport.diff import uncompiled
+from tfexport.diff.side import Side, Tokens
+from tfexport.errors import UnsupportedError
+from tfexport.options import Match
+from tfexport.progress import log, step
+from tfexport.sources.source import Source
+from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.reader import describe
+
+
+def side_of(name: str, source: Source, match: Match | None) -> Side:
+    step(f"Reading the tokenizer of {name}")
+    chosen = builder.Side.of(source, match, True)
+    try:
+        graph = GraphTokenizer(describe(chosen.pipeline))
+    except UnsupportedError:
+        if not (side := uncompiled.side_of(name, chosen.match, chosen.pipeline.config)):
+            raise
+        log.info("%s cannot be exported, so its offsets are Hugging Face's own", name)
+        return side
+
+    def encode(texts: Sequence[str]) -> list[Tokens]:
+        tokens = graph.encode(tf.constant(texts, tf.string))
+        bounds = tokens.splits.numpy()[1:-1]
+        flat = (tokens.ids, tokens.start, tokens.end)
+        rows = zip(*(np.split(values.numpy(), bounds) for values in flat), strict=True)
+        return [Tokens(*row) for row in rows]
+
+    return Side(name, chosen.match, "graph", encode, entries_of(chosen.pipeline))
