@@ -2,7 +2,8 @@
 
 Usage: python3 scripts/test.py [--all] [PYTEST ARGUMENT]...
 
---all also builds the environments of the compatibility tests, which are skipped without them.
+--all also builds the environments of the compatibility tests, and needs Chromium on PATH for the
+browser tests. Without it, tests that lack either are skipped.
 """
 
 import os
@@ -51,6 +52,7 @@ def main(arguments: list[str]) -> None:
     install(PYTHON, "--no-deps", *VOCABULARIES)
     if "--all" in arguments:
         arguments.remove("--all")
+        os.environ["TFEXPORT_TEST_BROWSER"] = "required"
         for name, requirements in OTHERS.items():
             if name != "keras37" or sys.version_info < (3, 13):
                 venv.create(home := ROOT / f".venv-{name}", symlinks=True)

@@ -1,4 +1,3 @@
-import json
 from itertools import accumulate
 
 import pytest
@@ -116,8 +115,8 @@ def test_a_served_vocabulary_with_unused_ids(tiny_client, tiny_reference, monkey
 
 
 def test_a_tokenizer_that_fails_on_a_text(tmp_path):
-    config = json.loads(pairs.word_piece().to_str())
-    config["model"]["unk_token"] = "[MISSING]"
-    (path := tmp_path / "broken.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer(models.WordLevel({"known": 0}, "[MISSING]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.UnicodeScripts()
+    side = open_side(pairs.saved(tokenizer, tmp_path / "broken.json"))
     with pytest.raises(InputError, match="cannot tokenize this text"):
-        open_side(str(path)).encode(["unknown"])
+        side.encode(["unknown"])

@@ -9,7 +9,15 @@ from typing import Annotated
 
 import typer
 
-from tfexport.cli import call_command, export_command, serve_command, show_command, verify_command
+from tfexport.cli import (
+    call_command,
+    diff_command,
+    export_command,
+    serve_command,
+    show_command,
+    ui_command,
+    verify_command,
+)
 from tfexport.version import VERSION
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -18,6 +26,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "show": show_command.run,
     "serve": serve_command.run,
     "call": call_command.run,
+    "diff": diff_command.run,
+    "ui": ui_command.run,
 }
 
 app = typer.Typer(
@@ -27,7 +37,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 for _name, _run in COMMANDS.items():
-    app.command(_name, no_args_is_help=True)(_run)
+    app.command(_name, no_args_is_help=_name != "ui")(_run)
 
 
 def _print_version(wanted: bool) -> None:

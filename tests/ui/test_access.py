@@ -1,0 +1,96 @@
+import json
+import shutil
+
+import pytest
+
+from tfexport.corpus.opening import Selection
+from tfexport.errors import InputError
+from tfexport.sources import hubs
+from tfexport.ui.access import Settings
+
+
+@pytest.mark.parametrize(
+    ("host", "header", "is_local"),
+    [
+        ("127.0.0.1", "127.0.0.1:7860", True),
+        ("localhost", "localhost:7860", True),
+        ("::1", "[::1]:7860", True),
+        ("127.0.0.1", "proxy.example:7860", False),
+        ("127.0.0.1", "[", False),
+        ("127.0.0.1", "", False),
+        ("0.0.0.0", "localhost:7860", False),
+        ("", "localhost:7860", False),
+        ("::", "[::1]:7860", False),
+    ],
+)
+def test_who_is_local(host, header, is_local):
+    assert Settings(host).access({"host": header}).is_local == is_local
+    assert not Settings(host).access({"host": header, "x-forwarded-for": "::1"}).is_local
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch, pair_files):
+    """A working folder whose files are named like presets and repositories, and a Hub."""
+    for folder in ("models", "org/model", "hub/org/public", "hub/org/keras"):
+        (tmp_path / folder).mkdir(parents=True)
+        shutil.copy(pair_files[0], tmp_path / folder / "tokenizer.json")
+        (tmp_path / folder / "train.txt").write_text("private")
+    (tmp_path / "hub/org/keras/config.json").write_text(json.dumps({"registered_name": "a>B"}))
+
+    def hugging_face(repo, with_weights):
+        if not (folder := tmp_path / "hub" / repo).is_dir():
+            raise hubs.UnavailableError(f"Hugging Face refused {repo}")
+        return folder
+
+    monkeypatch.setattr(hubs, "hugging_face", hugging_face)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def visitor(**fields):
+    return Settings("0.0.0.0", **fields).access({"host": "localhost"})
+
+
+def test_a_visitor_opens_no_path_and_no_address(home, embedded):
+    paths = [
+        str(home / "models"),
+        "models",
+        "./models",
+        "org/../models",
+        "org/model/tokenizer.json",
+    ]
+    for name in [*paths, "~", "hf://org/keras", "org/keras", embedded.rest]:
+        with pytest.raises(InputError, match="no paths or addresses"):
+            visitor().side(name, None)
+    with pytest.raises(InputError, match="Hugging Face refused org/model"):
+        visitor().side("org/model", None)
+    with pytest.raises(InputError, match="with the match original"):
+        visitor().side("org/public", "preset")
+
+
+def test_a_visitor_reads_no_file_as_a_dataset(home, monkeypatch):
+    def not_on_the_hub(location, *_, **__):
+        raise FileNotFoundError(f"No {location}")
+
+    monkeypatch.setattr("datasets.load_dataset_builder", not_on_the_hub)
+    messages = dict.fromkeys([str(home / "models/train.txt"), "text", ".", "~"], "reads no files")
+    messages |= {"models/train.txt": "There is no file", "org/model": "No hf://datasets/org/model"}
+    for name, message in messages.items():
+        with pytest.raises(InputError, match=message), visitor().dataset(name, Selection()):
+            pass
+
+
+def test_a_visitor_may_use_the_hub_and_what_the_app_was_started_with(home, refused_file):
+    assert visitor().side("org/public", None).match == "original"
+    assert visitor(teacher=refused_file).side(refused_file, None).name == refused_file
+    with visitor(dataset="models/train.txt").dataset("models/train.txt", Selection()) as corpus:
+        assert list(corpus.texts) == ["private"]
+
+
+def test_a_tokenizer_is_loaded_again_only_once_its_file_has_changed(refused_file, tmp_path):
+    access = Settings("127.0.0.1").access({"host": "localhost"})
+    name = str(shutil.copy(refused_file, tmp_path))
+    first = access.side(name, None)
+    assert access.side(name, None) is first
+    shutil.copy(refused_file, tmp_path)
+    assert access.side(name, None) is not first

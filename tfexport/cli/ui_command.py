@@ -1,0 +1,44 @@
+"""`tfexport ui`."""
+
+import json
+import logging
+import signal
+import threading
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from tfexport import extras
+from tfexport.cli.terminal import Json, Verbose, say, working
+from tfexport.progress import log
+
+
+def run(
+    host: Annotated[
+        str,
+        Option(help="The address to listen on. On any but loopback, visitors can name no paths."),
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535, help="The port.")] = 7860,
+    student: Annotated[str, Option(help="Fill this field, and let any visitor use it.")] = "",
+    teacher: Annotated[str, Option(help="The same for the teacher.")] = "",
+    dataset: Annotated[str, Option(help="The same for the dataset.")] = "",
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Compare tokenizers in a web app, until stopped."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with working(verbose), suppress(KeyboardInterrupt):
+        extras.require("gradio", "ui", "The web app")
+        from tfexport.ui import app
+        from tfexport.ui.access import Settings
+
+        # The page shows each visitor's progress.
+        log.setLevel(logging.INFO if verbose else logging.WARNING)
+        with app.running(Settings(host, student, teacher, dataset), port) as url:
+            if as_json:
+                print(json.dumps({"url": url}), flush=True)
+            else:
+                say(f"The app is at {url}. Ctrl-C stops it.", "bold")
+            threading.Event().wait()

@@ -1,0 +1,1 @@
+"""The web app: `app.py` lays out the tabs, and each tab is a module."""

@@ -1,0 +1,112 @@
+"""What a name in a field may open.
+
+Someone at this machine may name anything that the command line takes. A visitor from elsewhere may
+name what the app was started with, and what is on a hub: no path, and no address.
+"""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from tfexport.corpus.opening import HUB_ID, Corpus, Selection, open_dataset
+from tfexport.diff.opening import is_address, open_side
+from tfexport.diff.side import Side
+from tfexport.errors import InputError
+from tfexport.options import Match
+
+if TYPE_CHECKING:
+    from tfexport.sources.source import Source
+
+_FORWARDED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the app was started with."""
+
+    host: str
+    student: str = ""
+    teacher: str = ""
+    dataset: str = ""
+
+    def access(self, headers: Mapping[str, str]) -> "Access":
+        """A request for another name came through a proxy, or from a page that rebound its own."""
+        try:
+            asked_for = urlsplit(f"//{headers.get('host', '')}").hostname or ""
+        except ValueError:
+            asked_for = ""
+        is_direct = is_loopback(asked_for) and not any(name in headers for name in _FORWARDED)
+        return Access(self, is_loopback(self.host) and is_direct)
+
+
+@dataclass(frozen=True)
+class Access:
+    settings: Settings
+    is_local: bool
+
+    def side(self, name: str, match: Match | None) -> Side:
+        if not (self.is_local or name in (self.settings.student, self.settings.teacher)):
+            return _hub_side(name, match)
+        if is_address(name):
+            # The server may have moved on to another version.
+            return open_side(name, match)
+        try:
+            changed = Path(name).expanduser().stat().st_mtime_ns
+        except (OSError, RuntimeError, ValueError):
+            changed = None
+        return _any_side(name, match, changed)
+
+    def dataset(self, name: str, selection: Selection) -> AbstractContextManager[Corpus]:
+        if self.is_local or name == self.settings.dataset:
+            return open_dataset(name, selection)
+        if not HUB_ID.fullmatch(name):
+            raise InputError(
+                "This server reads no files of its own for visitors. Upload a file, or give a "
+                "Hugging Face dataset as org/name."
+            )
+        return open_dataset(name, selection, hub_only=True)
+
+
+@lru_cache(maxsize=4)
+def _any_side(name: str, match: Match | None, changed: int | None) -> Side:
+    return open_side(name, match)
+
+
+@lru_cache(maxsize=4)
+def _hub_side(name: str, match: Match | None) -> Side:
+    source = _hub_source(name, match)
+    from tfexport.diff import compiled
+
+    return compiled.side_of(name, source, match or ("original" if "/" in name else None))
+
+
+def _hub_source(name: str, match: Match | None) -> "Source":
+    """A built-in preset, or a repository's `tokenizer.json`.
+
+    KerasHub must not load a stranger's repository, since a config there may name any file here.
+    """
+    is_preset = re.fullmatch(r"\w[\w.-]*", name) and not os.path.lexists(name)
+    if is_preset or (HUB_ID.fullmatch(name) and match in (None, "original")):
+        from tfexport.sources.source import open_source
+
+        source = open_source(name if is_preset else f"hf://{name}")
+        if is_preset or (source.publisher and source.publisher.pipeline):
+            return source
+    raise InputError(
+        "This server opens no paths or addresses for visitors. Give a KerasHub preset's name, or "
+        "a Hugging Face org/model that has a tokenizer.json, with the match original."
+    )
