@@ -138,6 +138,11 @@ def test_exportable(name, tmp_path):
     tokenizer = small(getattr(bases, f"{name}Tokenizer"))
     layer, rows = tfexport.exportable(tokenizer), ["The  quick brown fox, naïve.", "a"]
     ids = families.in_python(tokenizer)(rows)
+    # KerasHub's CLIP loses the spaces between words.
+    wanted = ["the quick brown fox , naïve .", "a"] if name == "CLIP" else tokenizer.detokenize(ids)
+    # This clears TensorFlow's kernels, and with them any resource that has no name.
+    tf.random.set_seed(None)
+    assert layer(rows) == ids
     archive = keras.export.ExportArchive()
     archive.track(layer)
     archive.add_endpoint(
@@ -146,6 +151,4 @@ def test_exportable(name, tmp_path):
     archive.write_out(str(tmp_path), verbose=False)
     served = tf.saved_model.load(str(tmp_path)).serve(tf.constant(rows))
     assert [[id_ for id_ in row if id_ >= 0] for row in served.numpy().tolist()] == ids
-    # KerasHub's CLIP loses the spaces between words.
-    wanted = ["the quick brown fox , naïve .", "a"] if name == "CLIP" else tokenizer.detokenize(ids)
     assert list(layer.detokenize(ids)) == wanted

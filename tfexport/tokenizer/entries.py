@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 import sentencepiece
 from tokenizers import Tokenizer
@@ -16,6 +17,7 @@ _DECODERS = ("Metaspace", "WordPiece", "ByteFallback", "Fuse", "Replace", "Strip
 _BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
+@lru_cache(maxsize=2)
 def read_entries(pipeline: Pipeline) -> dict[int, Entry]:
     if pipeline.is_byte_level:
         return _byte_level(pipeline)

@@ -1,8 +1,5 @@
 """Small operations on flat vectors, which hold a whole batch end to end."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import tensorflow as tf
 
 
@@ -106,8 +103,3 @@ def to_dense(
     rows = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
     dense = rows.to_tensor(fill, shape=tf.stack([tf.size(splits) - 1, width]))
     return tf.ensure_shape(dense, [None, None])
-
-
-def static_table(items: Mapping[Any, int], default: int, key_dtype: Any = tf.string) -> Any:
-    keys, values = tf.constant(list(items), key_dtype), tf.constant(list(items.values()), tf.int32)
-    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)

@@ -15,6 +15,7 @@ from tfexport.tokenizer.models.bpe import BpeModel
 from tfexport.tokenizer.models.sentencepiece import SentencePieceModel
 from tfexport.tokenizer.models.unigram import UnigramModel
 from tfexport.tokenizer.models.wordpiece import WordPieceModel
+from tfexport.tokenizer.resources import resources_in
 from tfexport.tokenizer.spelling import Spelling
 from tfexport.tokenizer.steps import matching, normalizing
 from tfexport.tokenizer.steps.added import AddedFinder
@@ -63,7 +64,8 @@ class GraphTokenizer:
     @property
     def resources(self) -> list[object]:
         """What a SavedModel must track."""
-        return [r for part in (*self._steps, self._model) for r in getattr(part, "resources", ())]
+        compiled = (*self._steps, self._model, self.spelling)
+        return [resource for part in compiled for resource in resources_in(part)]
 
     def encode(self, rows: tf.Tensor, parse_special: bool = True) -> Tokens:
         """Tokenize `string[B]`. Offsets are into each token's row, in order, and never overlap.

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from tfexport.tokenizer.description import Bpe, Description, Entry
+from tfexport.tokenizer.resources import Stored
 
 
 class Spelling:
@@ -12,11 +13,11 @@ class Spelling:
         self.size = len(description.entries)
         entries = [entry or Entry("", b"", b"") for entry in (*description.entries, None)]
         pieces, data, opening, stays_open = zip(*entries, strict=True)
-        self._is_id = tf.constant([entry is not None for entry in (*description.entries, None)])
-        self._pieces, self._bytes = tf.constant(pieces), tf.constant(data)
-        self._lengths = tf.constant([len(entry) for entry in data])
-        self._opening = None if opening == data else tf.constant(opening)
-        self._stays_open = tf.constant(stays_open)
+        self._is_id = Stored([entry is not None for entry in (*description.entries, None)])
+        self._pieces, self._bytes = Stored(pieces), Stored(data)
+        self._lengths = Stored([len(entry) for entry in data])
+        self._opening = None if opening == data else Stored(opening)
+        self._stays_open = Stored(stays_open)
         self._ends_words = isinstance(description.model, Bpe) and description.model.marks_word_end
 
     def _index(self, ids: tf.Tensor) -> tf.Tensor:

@@ -5,16 +5,16 @@ looked up in turn. Only what is left goes to SentencePiece's BPE kernel.
 """
 
 import tensorflow as tf
-import tensorflow_text as tf_text
 
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.alphabet import ALPHABET
 from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import WORD_END, Bpe
-from tfexport.tokenizer.flat import cut, positions, scatter, splits_of, static_table, to_bytes
+from tfexport.tokenizer.flat import cut, positions, scatter, splits_of, to_bytes
 from tfexport.tokenizer.models.merges import last_merges, sentencepiece_model
 from tfexport.tokenizer.models.safe_cuts import SafeCuts
 from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, settle_unknown, whole_or_else
+from tfexport.tokenizer.resources import Kernel, Stored, Table
 
 
 class BpeModel(WordModel):
@@ -23,20 +23,18 @@ class BpeModel(WordModel):
         merges = last_merges(model.merges)
         merged = [left + right for left, right in merges]
         pieces = [*(bytes([byte]) for byte in range(256)), *merged]
-        self._kernel = tf_text.SentencepieceTokenizer(sentencepiece_model(merged))
-        self._kernel_ids = tf.constant([ids[piece] for piece in pieces])
-        self._kernel_sizes = tf.constant([len(piece) for piece in pieces])
+        self._kernel = Kernel(sentencepiece_model(merged))
+        self._kernel_ids = Stored([ids[piece] for piece in pieces])
+        self._kernel_sizes = Stored([len(piece) for piece in pieces])
         self._alphabet = tf.constant([ord(character) for character in ALPHABET])
         self._safe_cuts = SafeCuts(merges)
 
         formed = {piece: ids[piece] for piece in pieces if ids[piece] >= 0}
-        self._formed = static_table(formed | {ADDED: 0, ADDED + WORD_END: 0}, MISS)
-        self.resources = [self._kernel, self._formed]
+        self._formed = Table(formed | {ADDED: 0, ADDED + WORD_END: 0}, MISS)
         others = {piece: id_ for piece, id_ in ids.items() if id_ >= 0 and piece not in formed}
         self._never_formed = None
         if model.ignores_merges and others:
-            self._never_formed = static_table(others, MISS)
-            self.resources.append(self._never_formed)
+            self._never_formed = Table(others, MISS)
 
     def pieces(self, words: tf.Tensor) -> Pieces:
         if not self._model.marks_word_end:
@@ -62,9 +60,5 @@ class BpeModel(WordModel):
     def _merge(self, words: tf.Tensor) -> Pieces:
         codes = tf.cast(to_bytes(tf.strings.reduce_join(words)), tf.int32)
         spelled = utf8.encode(tf.gather(self._alphabet, codes), splits_of(tf.strings.length(words)))
-        merged = self._kernel.tokenize(spelled)
-        return Pieces(
-            tf.gather(self._kernel_ids, merged.values),
-            tf.gather(self._kernel_sizes, merged.values),
-            tf.cast(merged.row_splits, tf.int32),
-        )
+        ids, splits = self._kernel.tokenize(spelled)
+        return Pieces(tf.gather(self._kernel_ids, ids), tf.gather(self._kernel_sizes, ids), splits)

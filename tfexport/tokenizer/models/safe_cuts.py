@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tfexport.tokenizer.flat import positions, previous, scatter, select
 from tfexport.tokenizer.models.merges import Merge
+from tfexport.tokenizer.resources import Stored
 
 _FILTER_BITS = 21
 _THREE_BYTES = 1 << 24
@@ -28,8 +29,8 @@ class SafeCuts:
             if right[0] >= 0xC0:
                 before = _key(left[-3:]) if len(left) >= 3 else left[-1]
                 crossed[_slot(before, _key(right[:3]) if len(right) >= 3 else right[0])] = True
-        self._is_safe_pair = tf.constant(pairs.ravel())
-        self._is_crossed = tf.constant(crossed)
+        self._is_safe_pair = Stored(pairs.ravel())
+        self._is_crossed = Stored(crossed)
 
     def __call__(self, data: tf.Tensor) -> tf.Tensor:
         """For each byte, whether the word may be cut before it."""

@@ -18,9 +18,9 @@ from tfexport.tokenizer.flat import (
     scatter,
     select,
     splits_of,
-    static_table,
 )
 from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, settle_unknown, whole_or_else
+from tfexport.tokenizer.resources import Stored, Table
 
 _VECTOR = tf.TensorShape([None])
 # Pieces are numbered from 2: 0 stands for no piece, and 1 for an unknown character.
@@ -33,8 +33,8 @@ class UnigramModel(WordModel):
         texts, ids, scores = zip(*model.pieces, strict=True)
         number = {text: i for i, text in enumerate(texts, 2)}
         self._width = max(map(len, texts))
-        self._ids = tf.constant([UNKNOWN, UNKNOWN, *ids])
-        self._scores = tf.constant([-np.inf, model.unknown_score, *scores], model.dtype)
+        self._ids = Stored([UNKNOWN, UNKNOWN, *ids])
+        self._scores = Stored([-np.inf, model.unknown_score, *scores], model.dtype)
 
         # A trie of characters, and for each node the longest piece on the way to it.
         nodes, edges, longest = {"": 0}, {}, [_UNKNOWN]
@@ -48,9 +48,8 @@ class UnigramModel(WordModel):
             if prefix in number:
                 prefixes[piece] = prefixes[longest[parent]]
                 prefixes[piece, len(prefix) - 1] = piece
-        self._edges = static_table(edges, -1, tf.int64)
-        self._longest, self._prefixes = tf.constant(longest), tf.constant(prefixes)
-        self.resources = [self._edges]
+        self._edges = Table(edges, -1, tf.int64)
+        self._longest, self._prefixes = Stored(longest), Stored(prefixes)
 
     def pieces(self, words: tf.Tensor) -> Pieces:
         return whole_or_else(words, lambda w: tf.where(tf.equal(w, ADDED), 0, MISS), self._search)
@@ -101,6 +100,7 @@ class UnigramModel(WordModel):
         slot = tf.gather(turns, step_of) + tf.gather(tf.math.invert_permutation(order), word)
         longest = tf.reshape(scatter(slot, longest, tf.size(slot)), [-1])
         reach, reset_at = tf.range(1, self._width + 1), self._model.reset_at
+        prefixes, piece_scores = map(tf.convert_to_tensor, (self._prefixes, self._scores))
         nothing = tf.constant(-np.inf, self._model.dtype)
 
         # `best` holds the scores from here on; `came`, the last length of those past here.
@@ -113,7 +113,7 @@ class UnigramModel(WordModel):
             if reset_at:
                 shift = tf.where(tf.abs(here) > reset_at, here, 0.0)
                 here, ahead = here - shift, ahead - shift
-            scores = here + tf.gather(self._scores, tf.gather(self._prefixes, own))
+            scores = here + tf.gather(piece_scores, tf.gather(prefixes, own))
             ahead = tf.pad(ahead, [[0, 0], [0, 1]], constant_values=nothing)
             came = tf.where(scores > ahead, reach, tf.pad(came[:count, 1:], [[0, 0], [0, 1]]))
             return step + 1, tf.maximum(scores, ahead), came, chosen.write(step, came[:, 0])

@@ -6,13 +6,14 @@ import tensorflow_text as tf_text
 from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import WordPiece
 from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, whole_or_else
+from tfexport.tokenizer.resources import Stored
 
 
 class WordPieceModel(WordModel):
     def __init__(self, model: WordPiece) -> None:
         self._model, ids = model, dict(model.pieces)
         self._unknown_id = ids[model.unknown]
-        self._ids = tf.constant(list(ids.values()))
+        self._ids = Stored(list(ids.values()))
         self._kernel = tf_text.FastWordpieceTokenizer(
             list(ids),
             suffix_indicator=model.continuation,
@@ -21,7 +22,6 @@ class WordPieceModel(WordModel):
             unknown_token=model.unknown,
             no_pretokenization=True,
         )
-        self.resources = []
 
     def pieces(self, words: tf.Tensor) -> Pieces:
         return whole_or_else(words, self._unknown_at_sight, self._match)

@@ -1,7 +1,7 @@
 """What the models that work word by word share. Each distinct word is tokenized once."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -34,8 +34,6 @@ class Pieces(NamedTuple):
 
 
 class WordModel:
-    resources: list[Any]
-
     def pieces(self, words: tf.Tensor) -> Pieces:
         """Must give one token, of any id, for the byte that stands for an added token."""
         raise NotImplementedError

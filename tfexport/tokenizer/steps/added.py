@@ -6,8 +6,9 @@ import tensorflow as tf
 
 from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import FindAdded, Pattern
-from tfexport.tokenizer.flat import between, distinct, following, previous, select, static_table
+from tfexport.tokenizer.flat import between, distinct, following, previous, select
 from tfexport.tokenizer.re2 import any_of, escaped
+from tfexport.tokenizer.resources import Table
 from tfexport.tokenizer.steps.matching import Matcher
 from tfexport.tokenizer.text import Text
 
@@ -15,8 +16,7 @@ from tfexport.tokenizer.text import Text
 class AddedFinder:
     def __init__(self, step: FindAdded) -> None:
         self._step, tokens = step, step.tokens
-        self._index = static_table({token.text: i for i, token in enumerate(tokens)}, -1)
-        self.resources = [self._index]
+        self._index = Table({token.text: i for i, token in enumerate(tokens)}, -1)
 
     def __call__(self, text: Text, parse_special: bool = True) -> Text:
         tokens = self._step.tokens

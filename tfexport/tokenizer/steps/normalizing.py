@@ -24,8 +24,8 @@ from tfexport.tokenizer.flat import (
     select,
     spans,
     splits_of,
-    static_table,
 )
+from tfexport.tokenizer.resources import Stored, Table
 from tfexport.tokenizer.steps.matching import Matcher
 from tfexport.tokenizer.text import Text
 
@@ -50,7 +50,7 @@ class CharacterMapper:
     def __init__(self, step: MapCharacters) -> None:
         index = {new: i for i, new in enumerate(dict.fromkeys(new for _, new in step.changes), 1)}
         self._index = _table({point: index[new] for point, new in step.changes})
-        self._strings = tf.constant(list(index), tf.string)
+        self._strings = Stored(list(index), tf.string)
 
     def __call__(self, text: Text) -> Text:
         return _replaced(text, self._index(text.content), self._strings, None)
@@ -60,10 +60,9 @@ class CharsmapMapper:
     def __init__(self, step: Charsmap) -> None:
         index = {old: i for i, (old, _) in enumerate(step.replacements, 1)}
         self._of_character = _table({ord(old): i for old, i in index.items() if len(old) == 1})
-        self._of_prefix = static_table(index, 0)
-        self._strings = tf.constant([new for _, new in step.replacements], tf.string)
+        self._of_prefix = Table(index, 0)
+        self._strings = Stored([new for _, new in step.replacements], tf.string)
         self._graphemes = Matcher(step.graphemes)
-        self.resources = [self._of_prefix]
 
     def __call__(self, text: Text) -> Text:
         content = text.content

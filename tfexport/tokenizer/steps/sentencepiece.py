@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 import tensorflow as tf
-import tensorflow_text as tf_text
 
 from tfexport.tokenizer import sentencepiece_proto as proto
 from tfexport.tokenizer.characters import Content
 from tfexport.tokenizer.description import SentencePieceNormalize
 from tfexport.tokenizer.flat import distinct, splits_of
 from tfexport.tokenizer.models.sentencepiece import tokenize_rows
+from tfexport.tokenizer.resources import Kernel
 from tfexport.tokenizer.text import Edit, Text
 
 
@@ -26,9 +26,8 @@ class SentencePieceNormalizer:
         for symbol in symbols:
             model.pieces.add(piece=symbol, type=proto.USER_PIECE)
         model.pieces.add(piece="<unknown to the normalizer>", type=proto.UNKNOWN_PIECE)
-        self._kernel = tf_text.SentencepieceTokenizer(model.SerializeToString())
+        self._kernel = Kernel(model.SerializeToString())
         self._bytes = tf.constant([*(bytes([b]) for b in range(256)), *map(str.encode, symbols)])
-        self.resources = [self._kernel]
 
     def __call__(self, text: Text) -> Text:
         ids, splits, start, end = tokenize_rows(self._kernel, text)

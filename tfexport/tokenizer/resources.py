@@ -1,0 +1,88 @@
+"""What a tokenizer's graph reads: arrays, hash tables and SentencePiece models. None ever changes.
+
+A server copies the whole graph several times for each signature that it prepares. So large
+arrays are kept out of it, in variables that nothing writes to.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+import tensorflow as tf
+from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer as ops
+
+_Trackable = tf.__internal__.tracking.Trackable
+
+
+class Stored:
+    """An array that reads as a plain tensor, so that the runtime can prune what uses it."""
+
+    def __init__(self, values: Any, dtype: Any = None) -> None:
+        self._variable = tf.Variable(tf.constant(values, dtype), trainable=False)
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        return self._variable.value()
+
+
+class _Entries(tf.lookup.KeyValueTensorInitializer):
+    def __init__(self, keys: tf.Tensor, values: tf.Tensor) -> None:
+        super().__init__(keys[:0], values[:0])
+        # Tracked here, since Keras finds only the variables that an endpoint reads.
+        self._stored = [
+            self._track_trackable(tf.Variable(part, trainable=False), name)
+            for name, part in (("keys", keys), ("values", values))
+        ]
+
+    def initialize(self, table: Any) -> Any:
+        keys, values = self._stored
+        return tf.raw_ops.LookupTableImportV2(
+            table_handle=table.resource_handle, keys=keys, values=values
+        )
+
+
+class Table:
+    def __init__(self, items: Mapping[Any, int], default: int, key_dtype: Any = tf.string) -> None:
+        keys = tf.constant(list(items), key_dtype)
+        entries = _Entries(keys, tf.constant(list(items.values()), tf.int32))
+        self._table = tf.lookup.StaticHashTable(entries, default)
+
+    def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._table.lookup(keys)
+
+
+class Kernel(tf.saved_model.experimental.TrackableResource):
+    """A SentencePiece model in tensorflow-text's kernel."""
+
+    def __init__(self, proto: bytes) -> None:
+        super().__init__()
+        self._proto = proto
+        _ = self.resource_handle
+
+    def _create_resource(self) -> tf.Tensor:
+        # Without a name, it would be destroyed by `tf.random.set_seed`, which clears the kernels.
+        name = f"tfexport_{hashlib.sha256(self._proto).hexdigest()}"
+        return ops.sentencepiece_op(model=self._proto, shared_name=name)
+
+    def tokenize(self, strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The ids, and where each string's start."""
+        return self._run(ops.sentencepiece_tokenize_op, strings)
+
+    def with_offsets(self, strings: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """The same, then the bytes of its string where each token starts and ends."""
+        ids, splits, start, end = self._run(ops.sentencepiece_tokenize_with_offsets_op, strings)
+        return ids, splits, tf.cast(start, tf.int32), tf.cast(end, tf.int32)
+
+    def _run(self, op: Any, strings: tf.Tensor) -> Any:
+        no_sampling, no_framing = (0, 1.0), (False, False, False)
+        ids, splits, *offsets = op(self.resource_handle, strings, *no_sampling, *no_framing)
+        return ids, tf.ensure_shape(tf.cast(splits, tf.int32), [None]), *offsets
+
+
+def resources_in(part: object) -> Iterator[Any]:
+    """What a SavedModel must track for a compiled part of a tokenizer."""
+    for value in vars(part).values():
+        if isinstance(value, _Trackable):
+            yield value
+        elif type(value).__module__.startswith(__package__) and not is_dataclass(value):
+            yield from resources_in(value)
