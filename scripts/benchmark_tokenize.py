@@ -1,45 +1,49 @@
-"""`tokenize` beside Hugging Face tokenizers, tiktoken and KerasHub's graph, on one thread.
+"""`tokenize` beside tiktoken, Hugging Face tokenizers and KerasHub's graph, on one thread.
 
-Needs `pip install tiktoken`.
+Run it in the environment of scripts/test.py, which has the vocabularies. OpenVINO Tokenizers
+(with transformers) and gigatoken join in if they are installed.
 """
 
-import os
 import statistics
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import benchmarking as bench
 import keras_hub
 import tensorflow as tf
 import tiktoken
-from huggingface_hub import hf_hub_download
+import tokenizer_peers as peers
 from tiktoken_ext.openai_public import r50k_pat_str
-from tokenizers import Tokenizer
+from tokenizer_peers import Encode
 
 import tfexport
+from tests.support import families, vocabularies
 from tfexport.archive.contract import request
 from tfexport.runtime.session import Model
 from tfexport.tokenizer.alphabet import unspell
 
-Encode = Callable[[list[str]], Any]
-MODES = ("preset", "tf-data", "original")
-ROUNDS = 5
+MODES = {
+    "GPT-2": ("preset", "tf-data", "original"),
+    "Llama 3": ("preset", "original"),
+    "Qwen": ("preset", "original"),
+}
+ROUNDS = 3
 
 
-def exported(home: Path, match: Any) -> Encode:
-    report = tfexport.export(f"hf://{bench.GPT2}", home / match, match=match, tokenizer_only=True)
+def loaded(folder: Path) -> Encode:
     # -1 runs the ops in the calling thread.
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=1, inter_op_parallelism_threads=-1
     )
-    model = Model(report.path, config)
-    model.warm_up()
+    model = Model(folder, config)
+    model.call("tokenize", request("tokenize", ["warm up"]))
     return lambda texts: model.call("tokenize", request("tokenize", texts))
+
+
+def exported(home: Path, name: str, match: Any) -> Encode:
+    return loaded(tfexport.export(families.keras_tokenizer(name), home, match=match).path)
 
 
 def keras_graph() -> Encode:
@@ -49,14 +53,14 @@ def keras_graph() -> Encode:
     return lambda texts: graph(tf.constant(texts))
 
 
-def hugging_face() -> Encode:
-    return Tokenizer.from_file(hf_hub_download(bench.GPT2, "tokenizer.json")).encode_batch_fast
-
-
-def tiktoken_peer() -> Encode:
-    vocabulary = Tokenizer.from_file(hf_hub_download(bench.GPT2, "tokenizer.json")).get_vocab()
-    ranks = {unspell(piece): id_ for piece, id_ in vocabulary.items() if id_ < 50256}
-    peer = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+def tiktoken_peer(name: str) -> Encode:
+    if name == "GPT-2":
+        entries = families.keras_tokenizer(name).vocabulary.items()
+        ranks, pattern = {unspell(p): id_ for p, id_ in entries if id_ < 50256}, r50k_pat_str
+    else:
+        key = name.lower().replace(" ", "")
+        ranks, pattern = vocabularies.ranks_of(key), vocabularies.pattern_of(key)
+    peer = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
     return lambda texts: [peer.encode_ordinary(text) for text in texts]
 
 
@@ -65,25 +69,28 @@ def rate(encode: Encode, batches: list[list[str]]) -> float:
     return size / 1e6 / sum(bench.seconds(encode, batch) for batch in batches)
 
 
-def throughput(ours: dict[str, Encode], corpora: dict[str, str]) -> None:
-    table: dict[str, list[str]] = {}
-    stateless = ours | {"tiktoken": tiktoken_peer()}
-    for text in corpora.values():
-        batches = bench.batches(text)
-        # Those with a cache are made anew, so that the text is unseen in every round.
-        rounds = [
-            {
-                name: rate(f, batches)
-                for name, f in (stateless | {"tokenizers": hugging_face()}).items()
-            }
-            for _ in range(ROUNDS)
-        ]
-        rates = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
-        rates["KerasHub's graph"] = rate(keras_graph(), batches[:1])
-        for name, value in rates.items():
-            table.setdefault(name, []).append(f"{value:.2f} ({value / rates['tokenizers']:.2f}×)")
-    rows = [[name, *cells] for name, cells in table.items()]
-    bench.print_table("MB/s (× tokenizers), batches of 64 × 2,000 characters", ["", *corpora], rows)
+def throughput(name: str, ours: dict[str, Encode], corpora: dict[str, str]) -> None:
+    stateless, file = ours | {"tiktoken": tiktoken_peer(name)}, families.FAMILIES[name][1]()
+    samples: dict[str, dict[str, list[float]]] = {}
+    for _ in range(ROUNDS):
+        # The corpora share few words, so one new cache a round keeps the text unseen.
+        cached = {peer: make(file) for peer, make in peers.with_caches().items()}
+        for corpus, text in corpora.items():
+            for peer, encode in (stateless | cached).items():
+                found = rate(encode, bench.batches(text))
+                samples.setdefault(peer, {}).setdefault(corpus, []).append(found)
+    if name == "GPT-2":
+        first = {corpus: bench.batches(text)[:1] for corpus, text in corpora.items()}
+        samples["KerasHub's graph"] = {c: [rate(keras_graph(), b)] for c, b in first.items()}
+
+    def cell(peer: str, corpus: str) -> str:
+        own, *bases = (
+            statistics.median(samples[p][corpus]) for p in (peer, "tiktoken", "tokenizers")
+        )
+        return "{:.2f} ({:.2f}×, {:.1f}×)".format(own, *(own / base for base in bases))
+
+    rows = [[peer, *(cell(peer, corpus) for corpus in corpora)] for peer in samples]
+    bench.print_table(f"{name}: MB/s (× tiktoken, × tokenizers)", ["", *corpora], rows)
 
 
 def latency(ours: dict[str, Encode], prose: str) -> None:
@@ -123,11 +130,13 @@ def main() -> None:
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     bench.print_machine()
-    with tempfile.TemporaryDirectory() as home:
-        ours = {f"tfexport {match}": exported(Path(home), match) for match in MODES}
-    throughput(ours, corpora)
-    latency(ours, corpora["prose"])
-    scaling(ours, corpora["prose"])
+    for name, matches in MODES.items():
+        with tempfile.TemporaryDirectory() as home:
+            ours = {f"tfexport {m}": exported(Path(home, m), name, m) for m in matches}
+        throughput(name, ours, corpora)
+        if name == "GPT-2":
+            latency(ours, corpora["prose"])
+            scaling(ours, corpora["prose"])
 
 
 if __name__ == "__main__":

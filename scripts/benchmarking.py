@@ -16,6 +16,8 @@ from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["KERAS_BACKEND"] = "tensorflow"
+# The real vocabularies are read by the tests' own helpers.
+sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 GPT2 = "openai-community/gpt2"
 PIECE, BATCH = 2000, 64

@@ -77,9 +77,7 @@ def test_a_subclass_that_cannot_be_rebuilt_exports_with_its_own_graph(tmp_path):
             return super().tokenize(tf.strings.upper(inputs))
 
     tokenizer = Shouting(tiny.word_pieces())
-    with pytest.raises(
-        tfexport.InputError, match=r"own `tokenize`.*--cache track"
-    ):
+    with pytest.raises(tfexport.InputError, match=r"own `tokenize`.*--cache track"):
         tfexport.export(tokenizer, tmp_path)
     tfexport.export(tokenizer, tmp_path, cache="track")
     wanted = hub.BertTokenizer(tiny.word_pieces())(["THE LIST"])

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
-from tests.support import families, texts, tiny
+from tests.support import families, texts, tiny, vocabularies
 from tfexport.errors import InputError
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
@@ -94,6 +94,8 @@ PRE_TOKENIZERS = {
         *(pre.Punctuation("contiguous"), pre.ByteLevel(add_prefix_space=False)),
         *(pre.Digits(individual_digits=False), pre.Split(Regex("[0-9][0-9][0-9]"), "isolated")),
     ],
+    "Llama 3": [pre.Split(Regex(vocabularies.pattern_of("llama3")), "isolated")],
+    "Qwen": [pre.Split(Regex(vocabularies.pattern_of("qwen")), "isolated")],
     "Bloom": [pre.Split(Regex(" ?[^(\\s|[.,!?…。，、।۔،])]+"), "isolated")],
     "Whitespace": [pre.Whitespace(), pre.CharDelimiterSplit("e"), pre.ByteLevel(True)],
     "first space": [pre.Metaspace(prepend_scheme="first")],
@@ -102,7 +104,10 @@ PRE_TOKENIZERS = {
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_pre_tokenizers(name):
-    assert_equal_to(revealing(*PRE_TOKENIZERS[name]))
+    generator = random.Random(0)
+    parts = [*" \n\r\t\xa0''.!1١aSſLlrReé", "<s>"]
+    dense = ["".join(generator.choices(parts, k=12)) for _ in range(5000)]
+    assert_equal_to(revealing(*PRE_TOKENIZERS[name]), ROWS + dense)
 
 
 def test_random_patterns():

@@ -86,7 +86,7 @@ def test_merges_cross_a_byte_that_the_vocabulary_lacks():
     assert (ids[0], starts[0], ends[0]) == ([tokenizer.token_to_id("th")], [1], [4])
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_merge_tables(seed):
     """Shuffled ranks give tokens that do not encode to themselves, and several ways to one."""
     generator, pieces, merges = random.Random(seed), ["a", "b", "c"], []
@@ -100,7 +100,9 @@ def test_random_merge_tables(seed):
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
     tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
     words = ["".join(generator.choices("abc", k=generator.randint(1, 30))) for _ in range(2000)]
-    assert_equal_to(tokenizer, pieces + words)
+    parts = [piece * size for piece in pieces for size in (1, 2, 5, 20)]
+    runs = ["".join(generator.choices(parts, k=3)) for _ in words]
+    assert_equal_to(tokenizer, pieces + words + runs)
 
 
 def test_special_tokens_as_text():

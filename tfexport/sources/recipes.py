@@ -9,14 +9,9 @@ import sentencepiece
 from tokenizers import processors
 
 from tfexport.errors import InputError, brief
+from tfexport.tokenizer.description import LLAMA3_PATTERN, QWEN_PATTERN
 from tfexport.tokenizer.pipeline import SENTENCE_PIECE, Pipeline
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-LLAMA3_PATTERN = _WORDS % r"\p{N}{1,3}"
-QWEN_PATTERN = _WORDS % r"\p{N}"
 _CLIP_PATTERN = (
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 )

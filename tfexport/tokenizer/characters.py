@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.tokenizer import utf8
-from tfexport.tokenizer.flat import assign, positions, to_bytes
+from tfexport.tokenizer.flat import assign, four_bytes, positions, to_bytes
+from tfexport.tokenizer.resources import Stored
 
 CODE_POINTS = 0x110000
 # Stands where an added token stood. No valid UTF-8 holds this byte, so no text can forge it.
 ADDED = b"\xf8"
-_BLOCK_BITS = 7
 
 
 class Content:
@@ -39,10 +39,7 @@ class Content:
     def wide(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The characters past ASCII: where they start and end, and their code points."""
         starts = positions(_leads_wide(self.data))
-        padded = tf.concat([self.data, tf.zeros([3], tf.uint8)], 0)
-        # Four bytes in one gather.
-        shifted = tf.stack([padded[i : i + self.size] for i in range(4)], 1)
-        packed = tf.gather(tf.bitcast(shifted, tf.int32), starts)
+        packed = four_bytes(self.data, starts)
         lead, b, c, d = (
             tf.bitwise.bitwise_and(tf.bitwise.right_shift(packed, 8 * i), 0x3F) for i in range(4)
         )
@@ -59,23 +56,32 @@ def _leads_wide(data: tf.Tensor) -> tf.Tensor:
 
 
 class CodePointTable:
-    """A value for every code point, in two levels so that equal blocks are stored once."""
+    """A value for every code point."""
 
     def __init__(self, values: np.ndarray) -> None:
-        blocks: dict[bytes, int] = {}
-        rows = values.reshape(-1, 1 << _BLOCK_BITS)
-        index = np.array([blocks.setdefault(row.tobytes(), len(blocks)) for row in rows], np.int32)
-        self._values = tf.constant(np.frombuffer(b"".join(blocks), values.dtype))
-        self._block_start = tf.constant(index << _BLOCK_BITS)
-        self._ascii = tf.constant(np.pad(values[:128], (0, 128)))
+        # The last run of equal values is stored once.
+        self._last = int(np.flatnonzero(values != values[-1]).max(initial=0)) + 1
+        self._values = Stored(values[: self._last + 1])
+        ascii_ = np.pad(values[:128], (0, 128))
+        # Small values are looked up two bytes at a time, since a gather costs by the element.
+        pairs = np.stack(np.meshgrid(ascii_, ascii_), -1).view(np.uint16)
+        self._in_pairs = values.dtype == np.uint8
+        self._ascii = Stored(pairs.ravel() if self._in_pairs else ascii_)
 
     def of_points(self, points: tf.Tensor) -> tf.Tensor:
-        block = tf.gather(self._block_start, tf.bitwise.right_shift(points, _BLOCK_BITS))
-        within = tf.bitwise.bitwise_and(points, (1 << _BLOCK_BITS) - 1)
-        return tf.gather(self._values, block + within)
+        return tf.gather(self._values, tf.minimum(points, self._last))
+
+    def of_ascii(self, data: tf.Tensor) -> tf.Tensor:
+        """The value of each ASCII byte, and 0 for the others."""
+        if not self._in_pairs:
+            return tf.gather(self._ascii, tf.cast(data, tf.int32))
+        size = tf.size(data)
+        pairs = tf.bitcast(tf.reshape(tf.pad(data, [[0, size % 2]]), [-1, 2]), tf.uint16)
+        values = tf.bitcast(tf.gather(self._ascii, tf.cast(pairs, tf.int32)), tf.uint8)
+        return tf.reshape(values, [-1])[:size]
 
     def __call__(self, content: Content) -> tf.Tensor:
         """The value of each character; 0 for an added token."""
-        narrow = tf.gather(self._ascii, tf.cast(content.lead, tf.int32))
+        narrow = self.of_ascii(content.lead)
         wide = positions(_leads_wide(content.lead))
         return assign(narrow, wide, self.of_points(content.wide[2]))

@@ -15,6 +15,13 @@ WORD_END = b"\xff"
 # `tokenizers` looks a grapheme up whole only if it has at most this many bytes.
 SHORT_GRAPHEME = 5
 
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LLAMA3_PATTERN = _WORDS % r"\p{N}{1,3}"
+QWEN_PATTERN = _WORDS % r"\p{N}"
+
 
 @dataclass(frozen=True)
 class Pattern:
@@ -60,7 +67,7 @@ class Split:
 class RuleSplit:
     """A split that is written as comparisons, with the character classes of its reference."""
 
-    rule: Literal["gpt2", "keras"]
+    rule: Literal["gpt2", "keras", "llama3", "qwen"]
     letters: Ranges
     numbers: Ranges
     spaces: Ranges

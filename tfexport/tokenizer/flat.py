@@ -44,6 +44,11 @@ def following(values: tf.Tensor, fill: bool | int) -> tf.Tensor:
     return tf.concat([values, tf.constant([fill], values.dtype)], 0)[1:]
 
 
+def rolled(values: tf.Tensor, distance: int = 1) -> tf.Tensor:
+    """As `previous`, in one op, for when it does no harm that the last elements come round."""
+    return tf.roll(values, distance, 0)
+
+
 def splits_of(lengths: tf.Tensor) -> tf.Tensor:
     """Where each of several runs starts, and then where the last one ends."""
     return tf.concat([tf.zeros([1], lengths.dtype), tf.cumsum(lengths)], 0)
@@ -66,6 +71,16 @@ def spans(starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
 
 def to_bytes(joined: tf.Tensor) -> tf.Tensor:
     return tf.io.decode_raw(joined, tf.uint8)
+
+
+def four_bytes(data: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
+    """The bytes from each of `at` on, as one int32 with the first lowest. Zeros follow the data."""
+    # One copy for each alignment, since copying is far cheaper than four gathers.
+    count = tf.size(data) // 4 + 1
+    padded = tf.concat([data, tf.zeros([8], tf.uint8)], 0)
+    copies = tf.concat([tf.slice(padded, [shift], [count * 4]) for shift in range(4)], 0)
+    index = tf.bitwise.bitwise_and(at, 3) * count + tf.bitwise.right_shift(at, 2)
+    return tf.gather(tf.bitcast(tf.reshape(copies, [-1, 4]), tf.int32), index)
 
 
 def to_string(data: tf.Tensor) -> tf.Tensor:

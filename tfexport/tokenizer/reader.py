@@ -20,8 +20,8 @@ from tfexport.tokenizer.reading.pre_tokenizers import read_pre_tokenizer
 from tfexport.tokenizer.reading.refusal import refuse
 from tfexport.tokenizer.sentencepiece_proto import ModelProto
 
-# Tables are as long as the highest id.
-_MOST_IDS = 2**24
+# Tables are as long as the highest id, and `models/rounds.py` packs three ranks in 64 bits.
+_MOST_IDS = 2**20
 
 
 @lru_cache(maxsize=2)

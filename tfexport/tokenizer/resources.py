@@ -42,9 +42,15 @@ class _Entries(tf.lookup.KeyValueTensorInitializer):
 
 
 class Table:
-    def __init__(self, items: Mapping[Any, int], default: int, key_dtype: Any = tf.string) -> None:
+    def __init__(
+        self,
+        items: Mapping[Any, int],
+        default: int,
+        key_dtype: Any = tf.string,
+        dtype: Any = tf.int32,
+    ) -> None:
         keys = tf.constant(list(items), key_dtype)
-        entries = _Entries(keys, tf.constant(list(items.values()), tf.int32))
+        entries = _Entries(keys, tf.constant(list(items.values()), dtype))
         self._table = tf.lookup.StaticHashTable(entries, default)
 
     def lookup(self, keys: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,8 @@
-"""BPE with no cache and no loop.
+"""BPE with no cache, in steps that each leave less for the next.
 
 Each distinct word is looked up whole. The misses are cut where no merge can cross, and the parts
-looked up in turn. Only what is left goes to SentencePiece's BPE kernel.
+looked up in turn. The rest are merged side by side in a few rounds, and the few that need more
+go to SentencePiece's BPE kernel.
 """
 
 import tensorflow as tf
@@ -10,8 +11,17 @@ from tfexport.tokenizer import utf8
 from tfexport.tokenizer.alphabet import ALPHABET
 from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import WORD_END, Bpe
-from tfexport.tokenizer.flat import cut, positions, scatter, splits_of, to_bytes
+from tfexport.tokenizer.flat import (
+    assign,
+    cut,
+    gather_runs,
+    positions,
+    scatter,
+    splits_of,
+    to_bytes,
+)
 from tfexport.tokenizer.models.merges import last_merges, sentencepiece_model
+from tfexport.tokenizer.models.rounds import Rounds
 from tfexport.tokenizer.models.safe_cuts import SafeCuts
 from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, settle_unknown, whole_or_else
 from tfexport.tokenizer.resources import Kernel, Stored, Table
@@ -24,10 +34,10 @@ class BpeModel(WordModel):
         merged = [left + right for left, right in merges]
         pieces = [*(bytes([byte]) for byte in range(256)), *merged]
         self._kernel = Kernel(sentencepiece_model(merged))
-        self._kernel_ids = Stored([ids[piece] for piece in pieces])
-        self._kernel_sizes = Stored([len(piece) for piece in pieces])
+        self._ids = Stored([ids[piece] for piece in pieces])
+        self._sizes = Stored([len(piece) for piece in pieces])
         self._alphabet = tf.constant([ord(character) for character in ALPHABET])
-        self._safe_cuts = SafeCuts(merges)
+        self._safe_cuts, self._rounds = SafeCuts(merges), Rounds(merges)
 
         formed = {piece: ids[piece] for piece in pieces if ids[piece] >= 0}
         self._formed = Table(formed | {ADDED: 0, ADDED + WORD_END: 0}, MISS)
@@ -58,7 +68,16 @@ class BpeModel(WordModel):
         return settle_unknown(words, pieces, self._model.unknown) if self._model.unknown else pieces
 
     def _merge(self, words: tf.Tensor) -> Pieces:
-        codes = tf.cast(to_bytes(tf.strings.reduce_join(words)), tf.int32)
-        spelled = utf8.encode(tf.gather(self._alphabet, codes), splits_of(tf.strings.length(words)))
-        ids, splits = self._kernel.tokenize(spelled)
-        return Pieces(tf.gather(self._kernel_ids, ids), tf.gather(self._kernel_sizes, ids), splits)
+        numbers, splits, unfinished = self._rounds(words)
+        rest = tf.gather(words, unfinished)
+        codes = tf.cast(to_bytes(tf.strings.reduce_join(rest)), tf.int32)
+        spelled = utf8.encode(tf.gather(self._alphabet, codes), splits_of(tf.strings.length(rest)))
+        merged, merged_splits = self._kernel.tokenize(spelled)
+
+        count = tf.size(words)
+        numbers, splits = gather_runs(
+            tf.concat([numbers, merged], 0),
+            tf.concat([splits[:-1], tf.size(numbers) + merged_splits], 0),
+            assign(tf.range(count), unfinished, count + tf.range(tf.size(rest))),
+        )
+        return Pieces(tf.gather(self._ids, numbers), tf.gather(self._sizes, numbers), splits)

@@ -5,16 +5,15 @@ a place is safe if no merge has such parts. Short parts repeat, and are mostly t
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import positions, previous, scatter, select
+from tfexport.tokenizer.flat import four_bytes, positions, rolled, scatter, select
 from tfexport.tokenizer.models.merges import Merge
 from tfexport.tokenizer.resources import Stored
 
-_FILTER_BITS = 21
+_FILTER_BITS = 19
 _THREE_BYTES = 1 << 24
 
 
@@ -23,34 +22,36 @@ class SafeCuts:
         pairs = np.ones((256, 256), bool)
         # Two bytes tell little between wide characters, so there a filter goes by three a side.
         # A collision only loses a cut.
-        crossed = np.zeros(1 << _FILTER_BITS, bool)
+        keys = []
         for left, right in merges:
             pairs[left[-1], right[0]] = False
             if right[0] >= 0xC0:
                 before = _key(left[-3:]) if len(left) >= 3 else left[-1]
-                crossed[_slot(before, _key(right[:3]) if len(right) >= 3 else right[0])] = True
+                keys.append((before, _key(right[:3]) if len(right) >= 3 else right[0]))
+        slots = _slots(*map(tf.constant, np.array(keys, np.int32).reshape(-1, 2).T))
         self._is_safe_pair = Stored(pairs.ravel())
-        self._is_crossed = Stored(crossed)
+        self._is_crossed = Stored(scatter(slots, True, 1 << _FILTER_BITS))
 
     def __call__(self, data: tf.Tensor) -> tf.Tensor:
         """For each byte, whether the word may be cut before it."""
         codes, size = tf.cast(data, tf.int32), tf.size(data)
-        safe = tf.gather(self._is_safe_pair, previous(codes, 0) * 256 + codes)
+        safe = tf.gather(self._is_safe_pair, rolled(codes) * 256 + codes)
         at = positions(~safe & (data >= 0xC0))
-        padded = tf.pad(codes, [[3, 2]])
-        windows = padded[:-2] * 65536 + padded[1:-1] * 256 + padded[2:]
-        left, right = (tf.cast(tf.gather(windows, at + i), tf.int64) for i in (0, 3))
-        lefts = tf.stack([left + _THREE_BYTES, tf.bitwise.bitwise_and(left, 0xFF)])
-        rights = tf.stack([right + _THREE_BYTES, tf.bitwise.right_shift(right, 16)])
-        slots = _slot(lefts[:, None], rights[None], tf.bitwise.bitwise_and)
-        crossed = tf.reduce_any(tf.gather(self._is_crossed, slots), [0, 1])
-        return safe | scatter(select(at, ~crossed), True, size)
+        padded = tf.concat([tf.zeros([3], tf.uint8), data], 0)
+        around = four_bytes(padded, tf.stack([at, at + 3]))
+        left, right = tf.unstack(tf.bitwise.bitwise_and(around, _THREE_BYTES - 1))
+        lefts = tf.stack([left + _THREE_BYTES, tf.bitwise.right_shift(left, 16)])
+        rights = tf.stack([right + _THREE_BYTES, tf.bitwise.bitwise_and(right, 0xFF)])
+        crossed = tf.gather(self._is_crossed, _slots(lefts[:, None], rights[None]))
+        return safe | scatter(select(at, ~tf.reduce_any(crossed, [0, 1])), True, size)
 
 
 def _key(three: bytes) -> int:
-    return int.from_bytes(three) + _THREE_BYTES
+    return int.from_bytes(three, "little") + _THREE_BYTES
 
 
-def _slot(left: Any, right: Any, bitwise_and: Any = int.__and__) -> Any:
-    mixed = (left * 0x9E3779B1 + right * 0x85EBCA77) // (1 << 20)
-    return bitwise_and(mixed, (1 << _FILTER_BITS) - 1)
+def _slots(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """A multiplicative hash. Unsigned products wrap."""
+    left, right = (tf.bitcast(keys, tf.uint32) for keys in (left, right))
+    mixed = tf.bitwise.bitwise_xor(left * 0x9E3779B1, right * 0x85EBCA77)
+    return tf.bitcast(tf.bitwise.right_shift(mixed, 32 - _FILTER_BITS), tf.int32)

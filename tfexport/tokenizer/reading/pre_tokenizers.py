@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tfexport.tokenizer.description import Behavior, Prefix, Replace, RuleSplit, Split, Step
+from tfexport.tokenizer.description import (
+    LLAMA3_PATTERN,
+    QWEN_PATTERN,
+    Behavior,
+    Prefix,
+    Replace,
+    RuleSplit,
+    Split,
+    Step,
+)
 from tfexport.tokenizer.pipeline import flattened
 from tfexport.tokenizer.reading import classes
 from tfexport.tokenizer.reading.patterns import Atom, build, literal, read_pattern
@@ -17,6 +26,7 @@ _BEHAVIORS: dict[str, tuple[Behavior, Behavior]] = {
     "MergedWithPrevious": ("with-previous", "with-next"),
     "MergedWithNext": ("with-next", "with-previous"),
 }
+_RULES = {LLAMA3_PATTERN: "llama3", QWEN_PATTERN: "qwen"}
 
 
 def read_pre_tokenizer(config: dict[str, Any] | None) -> Iterator[Step]:
@@ -42,10 +52,14 @@ def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
             if config["add_prefix_space"]:
                 yield Prefix(" ", "segment", unless_present=True)
             if config["use_regex"]:
-                yield RuleSplit("gpt2", *map(classes.oniguruma_class, (r"\p{L}", r"\p{N}", r"\s")))
+                yield _rule("gpt2")
         case "Split":
             behavior = _BEHAVIORS[config["behavior"]][config["invert"]]
-            yield Split(read_pattern(config["pattern"], on_bytes), behavior)
+            rule = _RULES.get(config["pattern"].get("Regex"))
+            if rule and behavior == "isolated" and not on_bytes:
+                yield _rule(rule)
+            else:
+                yield Split(read_pattern(config["pattern"], on_bytes), behavior)
         case "Digits":
             repeat = "" if config["individual_digits"] else "+"
             yield split("isolated", Atom(classes.rust_numbers()), repeat)
@@ -65,6 +79,10 @@ def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
             yield from _metaspace(config)
         case kind:
             refuse(f"the {kind} pre-tokenizer")
+
+
+def _rule(name: Any) -> RuleSplit:
+    return RuleSplit(name, *map(classes.oniguruma_class, (r"\p{L}", r"\p{N}", r"\s")))
 
 
 def _metaspace(config: dict[str, Any]) -> Iterator[Step]:

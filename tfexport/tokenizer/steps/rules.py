@@ -1,41 +1,19 @@
 """Splits that find where words start by comparing each character with its neighbours.
 
-GPT-2's pattern is faster this way than in RE2, and KerasHub's rules are not one pattern at all.
+The commonest patterns are faster this way than in RE2, and KerasHub's rules are no one pattern.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
 from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable
 from tfexport.tokenizer.description import RuleSplit
-from tfexport.tokenizer.flat import assign, cut, following, positions, previous, scatter
+from tfexport.tokenizer.flat import between, positions, rolled, scatter, select
+from tfexport.tokenizer.steps.neighbours import LETTER, OTHER, WHITE, Neighbours
 from tfexport.tokenizer.text import Text
-
-OTHER, LETTER, NUMBER, WHITE = range(4)
-
-
-@dataclass(frozen=True)
-class Neighbours:
-    """The batch as characters. `lead` is each one's first byte; `first` marks the cuts so far."""
-
-    lead: tf.Tensor
-    kind: tf.Tensor
-    first: tf.Tensor
-    # The rows as strings, and where they start among the characters.
-    rows: tf.Tensor
-    row_splits: tf.Tensor
-
-    def equal(self, character: str) -> tf.Tensor:
-        return tf.equal(self.lead, ord(character))
-
-    def before(self, mask: tf.Tensor) -> tf.Tensor:
-        """Whether `mask` holds for the character before each one, with no cut between them."""
-        return previous(mask, False) & ~self.first
-
-    def after(self, mask: tf.Tensor) -> tf.Tensor:
-        return following(mask & ~self.first, False)
 
 
 class RuleSplitter:
@@ -45,53 +23,60 @@ class RuleSplitter:
             for low, high in ranges:
                 kinds[low : high + 1] = kind
         self._kinds = CodePointTable(kinds)
-        self._rule = {"gpt2": _gpt2, "keras": _keras}[split.rule]
+        self._rule = _RULES[split.rule]
 
     def __call__(self, text: Text) -> Text:
-        content = text.content
-        starts = content.starts
-        first = scatter(tf.searchsorted(starts, text.bounds), True, tf.size(starts))[:-1]
-        rows, row_splits = cut(content.joined, text.rows), tf.searchsorted(starts, text.rows)
-        first |= self._rule(Neighbours(content.lead, self._kinds(content), first, rows, row_splits))
-        return text.split_at(tf.gather(starts, positions(tf.concat([first, [True]], 0))))
+        neighbours = Neighbours(text, self._kinds)
+        cuts = neighbours.first | self._rule(neighbours)
+        return text.split_at(tf.concat([positions(cuts), [neighbours.size]], 0))
 
 
 def _runs(text: Neighbours, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
     """What GPT-2 and KerasHub share: runs of one class, a leading space, and contractions."""
     after_space = text.before(space)
-    cuts = tf.not_equal(text.kind, previous(text.kind, OTHER)) & (white | ~after_space)
+    cuts = tf.not_equal(text.kind, rolled(text.kind)) & (white | ~after_space)
 
+    return _with_contractions(text, cuts, any_case=False)
+
+
+def _with_contractions(text: Neighbours, cuts: tf.Tensor, any_case: bool) -> tf.Tensor:
     # An apostrophe starts a contraction only where it starts a word.
     quotes = positions(text.equal("'") & (cuts | text.first))
-    joined = tf.concat([tf.where(text.first, tf.constant(0, tf.uint8), text.lead), [0, 0]], 0)
-    one, two = (tf.cast(tf.gather(joined, quotes + i), tf.int32)[:, None] for i in (1, 2))
-    short = tf.reduce_any(tf.equal(one, list(b"stmd")), 1)
-    long = tf.reduce_any(tf.equal(one, list(b"rvl")) & tf.equal(two, list(b"eel")), 1)
+    # The two bytes that follow, with 0 for one that is past the end or just past a cut.
+    ahead = quotes[:, None] + [1, 2]
+    at = tf.minimum(ahead, text.size - 1)
+    is_cut = tf.gather(text.first, at) | (ahead > at)
+    pair = tf.where(is_cut, 0, tf.cast(tf.gather(text.data, at), tf.int32))
+    long_endings = [list(b"re"), list(b"ve"), list(b"ll")]
+    if any_case:
+        pair = tf.where((pair >= ord("A")) & (pair <= ord("Z")), pair + 32, pair)
+        # With case ignored, the long s is an s.
+        long_endings.append(list("ſ".encode()))
+    short = tf.reduce_any(tf.equal(pair[:, :1], list(b"stmd")), 1)
+    long = tf.reduce_any(tf.reduce_all(tf.equal(pair[:, None], long_endings), 2), 1)
     found = positions(short | long)
     ends = tf.gather(quotes + tf.where(long, 3, 2), found)
-    cuts = assign(tf.concat([cuts, [True]], 0), ends, True)[:-1]
-    return assign(cuts, tf.gather(quotes, found) + 1, False)
+    cuts |= scatter(ends, True, text.size + 1)[:-1]
+    return cuts & ~scatter(tf.gather(quotes, found) + 1, True, text.size)
 
 
 def _gpt2(text: Neighbours) -> tf.Tensor:
     white = tf.equal(text.kind, WHITE)
     # `\s+(?!\S)` leaves the last white space of a run for the word that follows.
-    return _runs(text, white, text.equal(" ")) | (white & text.after(~white))
+    return _runs(text, white, text.equal(" ")) | text.to_lead(white & text.after(~white))
 
 
 def _keras(text: Neighbours) -> tf.Tensor:
     """The net effect of KerasHub's two substitutions and two splits (`checks/naive.py`)."""
     white, space, newline = tf.equal(text.kind, WHITE), text.equal(" "), text.equal("\n")
-    starts, ends = text.row_splits[:-1], text.row_splits[1:]
-    nowhere = tf.zeros_like(white)
+    starts, ends = text.text.rows[:-1], text.text.rows[1:]
 
     # A run of white space loses its last character, unless that is a newline or the row ends
     # in the sequence that KerasHub wrote where it meant a class.
-    size = tf.strings.length(text.rows)
-    ending = tf.strings.substr(text.rows, tf.maximum(size - 12, 0), size)
+    ending = between(text.text.content.joined, tf.maximum(ends - 12, starts), ends)
     spared = tf.strings.regex_full_match(ending, r"\s\x{a0}\x{2009}\x{202f}\x{3000}")
-    spared = assign(nowhere, tf.gather(ends, positions(spared)) - 1, True)
-    cuts = white & ~text.after(white) & ~newline & ~spared
+    spared = scatter(select(ends, spared) - 1, True, text.size)
+    cuts = text.to_lead(white & ~text.after(white) & ~newline & ~spared)
     # So does a run of punctuation that ends in a vertical tab, which RE2's \s lacks.
     cuts |= text.equal("\v") & ~text.after(tf.equal(text.kind, OTHER))
 
@@ -99,5 +84,54 @@ def _keras(text: Neighbours) -> tf.Tensor:
     solid = tf.concat([[0], tf.cumsum(tf.cast(~space, tf.int32))], 0)
     last_solid = tf.searchsorted(solid, tf.gather(solid, ends)) - 1
     trails = positions((last_solid >= starts) & (last_solid < ends - 1))
-    closes = assign(nowhere, tf.gather(last_solid, trails), True) & white & text.before(white)
-    return _runs(text, white, space) | cuts | (closes & ~newline) | previous(closes, False)
+    closes = scatter(tf.gather(last_solid, trails), True, text.size) & white
+    closes = text.to_lead(closes) & text.before(white)
+    cuts |= (closes & ~newline) | (rolled(text.whole(closes)) & space)
+    return _runs(text, white, space) | cuts
+
+
+def _llama3(text: Neighbours, digits: int) -> tf.Tensor:
+    """`LLAMA3_PATTERN`, with at most this many digits in a word."""
+    other, letter, number, white = (tf.equal(text.kind, kind) for kind in range(4))
+    newline = text.equal("\n") | text.equal("\r")
+    blank, after_other = white & ~newline, text.before(other)
+
+    opens_other = other & ~after_other & ~text.before(text.equal(" "))
+    cuts = opens_other | (letter & ~text.before(letter | blank | text.whole(opens_other)))
+    # Punctuation keeps the line ends that follow it.
+    cuts |= white & ~text.before(white) & ~(newline & after_other)
+    cuts |= text.to_lead(blank & text.after(~white))
+    cuts |= _after_line_ends(text, newline, blank, after_other)
+    digit = number & text.is_lead
+    cuts |= digit if digits == 1 else _every(digits, digit, text.before(number))
+    return _with_contractions(text, cuts, any_case=True)
+
+
+def _after_line_ends(
+    text: Neighbours, newline: tf.Tensor, blank: tf.Tensor, after_other: tf.Tensor
+) -> tf.Tensor:
+    """Blanks start a word after the last line end of a run, or after those of punctuation."""
+    after_newline = text.before(newline)
+    starts = positions(blank & after_newline)
+    lasts = positions(blank & ~text.after(blank))
+    goes_on = tf.gather(text.after(newline), tf.gather(lasts, tf.searchsorted(lasts, starts)))
+    lines = positions(newline & ~after_newline)
+    were_kept = tf.gather(after_other, tf.gather(lines, tf.searchsorted(lines, starts) - 1))
+    return scatter(select(starts, were_kept | ~goes_on), True, tf.size(blank))
+
+
+def _every(step: int, members: tf.Tensor, continues: tf.Tensor) -> tf.Tensor:
+    """The first of each run, and every `step`th one after it."""
+    at = positions(members)
+    opens = ~tf.gather(continues, at)
+    run_start = tf.gather(positions(opens), tf.cumsum(tf.cast(opens, tf.int32)) - 1)
+    within = tf.range(tf.size(at)) - run_start
+    return scatter(select(at, tf.equal(within % step, 0)), True, tf.size(members))
+
+
+_RULES: dict[str, Callable[[Neighbours], tf.Tensor]] = {
+    "gpt2": _gpt2,
+    "keras": _keras,
+    "llama3": partial(_llama3, digits=3),
+    "qwen": partial(_llama3, digits=1),
+}
