@@ -32,12 +32,18 @@ def write_saved_model(
         for name, function in signatures.items():
             inputs = contract.INPUTS[name]
             specs = [tf.TensorSpec([None] * i.rank, i.dtype, key) for key, i in inputs.items()]
-            archive.add_endpoint(name, _with_shape_checks(function, inputs), specs)
+            archive.add_endpoint(name, _traced(_with_shape_checks(function, inputs), specs), specs)
         # Keras 3.7 prints the endpoints whatever `verbose` says.
         with contextlib.redirect_stdout(io.StringIO()):
             archive.write_out(str(folder), verbose=False)
     (folder / EXTRA).mkdir()
     _write_warmup(folder / WARMUP_FILE, list(signatures))
+
+
+def _traced(function: Callable[..., Outputs], specs: list[tf.TensorSpec]) -> Callable[..., Outputs]:
+    """Keras and then TensorFlow each trace an endpoint. This leaves them one call to trace."""
+    concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+    return lambda *tensors: concrete(*tensors)
 
 
 def _info_signature(scratch: Path, limits: Limits) -> tuple[Callable[..., Outputs], Any]:
