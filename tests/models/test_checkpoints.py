@@ -65,7 +65,7 @@ def test_a_qwen3_folder_with_a_chat_template(tmp_path):
 
     manifest = tfexport.export(tmp_path, tmp_path / "out", match="preset").manifest
     assert (manifest.model["context_window"], manifest.model["end_ids"]) == (200, [602])
-    assert manifest.teacher["match"] == "tf-data"
+    assert manifest.teacher["match"] == "original"
     python = keras_hub.tokenizers.Tokenizer.from_preset(str(tmp_path))
     wanted = python(["<|im_start|>Hello there<|im_end|><think>"])
     assert tfexport.Client(tmp_path / "out").chat_prompts(["Hello there"]) == wanted
