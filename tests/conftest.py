@@ -5,6 +5,7 @@ import os
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import gc
 import pickle
 import shutil
 import subprocess
@@ -20,6 +21,8 @@ from hypothesis import HealthCheck, settings
 import tfexport
 from tests.support import commands, pairs, tiny
 
+# Vocabularies are millions of small objects, which the collector would walk again and again.
+gc.set_threshold(200_000, 50, 100)
 settings.register_profile(
     "seeded",
     derandomize=True,

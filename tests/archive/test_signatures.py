@@ -23,6 +23,7 @@ def model(tiny_report):
 
 
 def request(name, rows):
+    rows = [(row, row) for row in rows] if name == "align_ids" else rows
     return contract.request(name, rows, max_new_tokens=3)
 
 
@@ -54,6 +55,7 @@ def test_inputs_and_outputs_are_the_documented_ones(model):
         "stop",
     }
     sides = {f"{a}_{b}" for a in ("student", "teacher") for b in ("ids", "length", "group")}
+    groups = {"student_group", "teacher_group"}
     wanted = {
         "serving_default": ({"text"}, ids | generated),
         "info": ({"text"}, {"manifest"}),
@@ -63,6 +65,7 @@ def test_inputs_and_outputs_are_the_documented_ones(model):
         "pieces": (ids, {"pieces"}),
         "preprocess": ({"text"}, {"token_ids", "padding_mask", "truncated"}),
         "align": ({"text"}, sides | {"group_end", "group_count"}),
+        "align_ids": (sides - groups, groups | {"group_end", "group_count"}),
         "generate": ({"text"} | options, ids | generated),
         "generate_ids": (ids | options, ids | generated),
         "score": ({"text"}, ids | {"logprobs", "scored_from"}),
@@ -97,8 +100,7 @@ def test_bad_ids_fail_their_own_row(model, name):
 def test_empty_batches_and_empty_rows(model, name):
     assert {len(values) for values in model.call(name, request(name, [])).values()} == {0}
     tensors = request(name, [""] if "text" in contract.INPUTS[name] else [[]])
-    if "token_ids" in tensors:
-        tensors["token_ids"] = tensors["token_ids"][:, :0]
+    tensors |= {key: values[:, :0] for key, values in tensors.items() if values.ndim == 2}
     assert codes(model.call(name, tensors)) == ["empty_prompt" if name == "generate_ids" else ""]
 
 

@@ -26,9 +26,9 @@ def test_a_corrupted_merge_table_publishes_nothing(tmp_path, monkeypatch):
     compile_graph = builder.GraphTokenizer
 
     def corrupted(description, **kwargs):
-        merges = tuple(pair for pair in description.vocabulary.merges if pair != ("t", "h"))
-        vocabulary = replace(description.vocabulary, merges=merges)
-        return compile_graph(replace(description, vocabulary=vocabulary), **kwargs)
+        merges = tuple(pair for pair in description.model.merges if pair != (b"t", b"h"))
+        model = replace(description.model, merges=merges)
+        return compile_graph(replace(description, model=model), **kwargs)
 
     monkeypatch.setattr(builder, "GraphTokenizer", corrupted)
     tokenizer = tiny.tokenizer()
@@ -43,17 +43,16 @@ def test_a_corrupted_merge_table_publishes_nothing(tmp_path, monkeypatch):
 def test_later_damage_is_named_and_shown(tiny_copy):
     file = tiny_copy / "1/saved_model.pb"
     model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
-    for node in model.meta_graphs[0].graph_def.node:
-        tensor = node.attr["value"].tensor if node.op == "Const" else None
-        if tensor and b"th" in tensor.string_val and b"\xff<|endoftext|>" in tensor.string_val:
-            words = list(tensor.string_val)
-            a, b = words.index(b"a"), words.index(b"b")
-            tensor.string_val[a], tensor.string_val[b] = b"b", b"a"
+    end_id = tiny.tokenizer().end_token_id
+    for function in model.meta_graphs[0].graph_def.library.function:
+        for node in function.node_def:
+            if node.op == "Const" and node.attr["value"].tensor.int_val == [end_id]:
+                node.attr["value"].tensor.int_val[0] = 7
     file.write_bytes(model.SerializeToString())
     result = commands.run("verify", tiny_copy)
     assert result.returncode == 1
     assert "is damaged: saved_model.pb changed" in result.stderr
-    assert "text:      'a'" in result.stderr
+    assert "text:      '<|endoftext|>'\n  export:    [7]" in result.stderr
 
 
 def test_verify_works_moved_and_offline_with_a_corpus(tiny_copy, tmp_path):

@@ -57,7 +57,7 @@ def test_pickled_weights_are_refused(folder):
         ("config.json", "{", "not valid JSON"),
         ("config.json", "[]", "must hold a JSON object"),
         ("tokenizer.json", '{"model": 1}', "not a tokenizer"),
-        ("notes.txt", "", "neither config.json nor tokenizer.json"),
+        ("notes.txt", "", "neither config.json nor a tokenizer"),
         ("model.keras", "not a zip", "Keras cannot load"),
     ],
 )

@@ -6,6 +6,8 @@ arrays are kept out of it, in variables that nothing writes to.
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -13,16 +15,28 @@ import tensorflow as tf
 from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer as ops
 
 _Trackable = tf.__internal__.tracking.Trackable
+_as_constants = ContextVar("as_constants", default=False)
+
+
+@contextmanager
+def as_constants() -> Iterator[None]:
+    """Make no variables: in users' own graphs, they tie a function to the object that holds it."""
+    token = _as_constants.set(True)
+    try:
+        yield
+    finally:
+        _as_constants.reset(token)
 
 
 class Stored:
     """An array that reads as a plain tensor, so that the runtime can prune what uses it."""
 
     def __init__(self, values: Any, dtype: Any = None) -> None:
-        self._variable = tf.Variable(tf.constant(values, dtype), trainable=False)
+        values = tf.constant(values, dtype)
+        self._values = values if _as_constants.get() else tf.Variable(values, trainable=False)
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
-        return self._variable.value()
+        return tf.convert_to_tensor(self._values)
 
 
 class _Entries(tf.lookup.KeyValueTensorInitializer):
@@ -50,7 +64,8 @@ class Table:
         dtype: Any = tf.int32,
     ) -> None:
         keys = tf.constant(list(items), key_dtype)
-        entries = _Entries(keys, tf.constant(list(items.values()), dtype))
+        initializer = tf.lookup.KeyValueTensorInitializer if _as_constants.get() else _Entries
+        entries = initializer(keys, tf.constant(list(items.values()), dtype))
         self._table = tf.lookup.StaticHashTable(entries, default)
 
     def lookup(self, keys: tf.Tensor) -> tf.Tensor:

@@ -13,6 +13,7 @@ from tfexport.tokenizer import utf8
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.reader import describe
+from tfexport.tokenizer.resources import as_constants
 from tfexport.wrapper.tracking import ResourceCarrier
 
 
@@ -108,7 +109,9 @@ def rebuilt(tokenizer: Any, pipeline: Pipeline) -> StandIn:
             "A SentencePiece tokenizer with dtype='string' gives unknown text as it stands, which "
             "no id spells. Use an integer dtype, or cache='track'."
         )
-    graph, pad_id = GraphTokenizer(describe(pipeline)), tokenizers.padding_id(tokenizer, pipeline)
+    with as_constants():
+        graph = GraphTokenizer(describe(pipeline))
+    pad_id = tokenizers.padding_id(tokenizer, pipeline)
 
     def encode(text: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
         if text.shape.rank not in (0, 1):
