@@ -4,6 +4,7 @@ Run it in the environment of scripts/test.py, which has the vocabularies. It exi
 first text that differs.
 """
 
+import gc
 import re
 import sys
 from pathlib import Path
@@ -51,7 +52,9 @@ def check(name: str, match: str, shared: list[str]) -> int:
 
 
 def main() -> None:
-    shared = generated(1000) + texts.many_scripts() + families.code_point_texts(thinned=False)
+    gc.set_threshold(200_000, 50, 100)
+    shared = generated(1000) + texts.many_scripts() + families.code_point_texts()
+    shared += texts.every_code_point("a@'s\n", families.MARKERS)
     lines = [["Vocabulary", *(f"`{match}`" for match in MODES)], ["---"] * 4]
     for name in families.FAMILIES:
         counts = {match: f"{check(name, match, shared):,}" for match in families.modes_of(name)}

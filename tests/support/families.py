@@ -149,9 +149,9 @@ def tokens_of(graph, rows):
     return [tf.RaggedTensor.from_row_splits(field, tokens.splits).to_list() for field in fields]
 
 
-def code_point_texts(thinned):
-    """Each character inside a word, after a space, and before a contraction or a mark."""
-    rows = texts.every_code_point("a@b @'s\n@\u0301", MARKERS, thinned)
+def code_point_texts():
+    """Characters inside a word, after a space, and before a contraction or a mark."""
+    rows = texts.every_code_point("a@b @'s\n@\u0301", MARKERS, thinned=True)
     return rows + [f"a{marker}b {marker}'s\n{marker}\u0301" for marker in MARKERS]
 
 

@@ -81,7 +81,7 @@ def test_real_text_in_many_scripts(case):
 
 
 def test_code_points(case):
-    assert_parity(case, families.code_point_texts(thinned=True))
+    assert_parity(case, families.code_point_texts())
 
 
 @settings(max_examples=12)
