@@ -122,6 +122,18 @@ def test_a_broken_vocabulary_is_refused_by_entry():
         describe(Pipeline.from_config(config))
 
 
+def test_two_entries_with_one_id_are_refused_in_every_source():
+    vocabulary, _ = tiny.trained()
+    config = json.loads(hugging_face(pre.ByteLevel()).to_str())
+    config["model"]["vocab"]["~~"] = 5
+    with pytest.raises(InputError, match="'~~' has the id 5"):
+        Pipeline.from_json(json.dumps(config), "test")
+    tokenizer = tiny.tokenizer()
+    tokenizer.vocabulary = vocabulary | {"~~": 5}
+    with pytest.raises(InputError, match="'~~' has the id 5"):
+        pipeline_of(tokenizer, "preset")
+
+
 def test_utf8_checks_agree_with_python():
     edges = b"\x00a\x7f\x80\x8f\x90\x9f\xa0\xbb\xbf\xc0\xc1\xc2\xdf\xe0\xe1\xed\xef\xf0\xf4\xf5\xff"
     generator = random.Random(0)

@@ -19,6 +19,8 @@ from tfexport.errors import InputError, UnsupportedError, brief
 KERAS_PATTERNS = "KerasPatterns"
 KERAS_WORD_PIECE = "KerasWordPiece"
 SENTENCE_PIECE = "SentencePiece"
+# Tables are as long as the highest id, and `models/rounds.py` packs three ranks in 64 bits.
+_MOST_IDS = 2**20
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,11 @@ class Pipeline:
             ) from error
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        return cls.from_tokenizer(tokenizer, json.loads(text)["model"])
+        model = json.loads(text)["model"]
+        # Of two entries with one id, `tokenizers` would write only one.
+        if isinstance(model["vocab"], dict):
+            check_ids(model["vocab"])
+        return cls.from_tokenizer(tokenizer, model)
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Tokenizer, model: Mapping[str, Any]) -> Self:
@@ -155,6 +161,18 @@ class Pipeline:
             if part.get("prepend_scheme") == "first":
                 part["prepend_scheme"] = "never"
         return self.from_config(config)
+
+
+def check_ids(vocabulary: Mapping[str, int]) -> None:
+    owners: dict[int, str] = {}
+    for piece, number in vocabulary.items():
+        if not 0 <= number < _MOST_IDS or owners.setdefault(number, piece) != piece:
+            raise InputError(
+                f"The vocabulary entry {piece!r} has the id {number}, which is already taken or "
+                f"not from 0 to {_MOST_IDS - 1:,}. Give each entry an id of its own."
+            )
+    if not owners:
+        raise InputError("The vocabulary is empty. Train or load one first.")
 
 
 def flattened(section: dict[str, Any] | None, key: str) -> Iterator[dict[str, Any]]:

@@ -6,11 +6,10 @@ from functools import lru_cache
 import sentencepiece
 from tokenizers import Tokenizer
 
-from tfexport.errors import InputError
 from tfexport.tokenizer import description as parts
 from tfexport.tokenizer.description import Description, Model, Step
 from tfexport.tokenizer.entries import read_entries
-from tfexport.tokenizer.pipeline import KERAS_WORD_PIECE, SENTENCE_PIECE, Pipeline
+from tfexport.tokenizer.pipeline import KERAS_WORD_PIECE, SENTENCE_PIECE, Pipeline, check_ids
 from tfexport.tokenizer.reading import added_tokens, keras_steps
 from tfexport.tokenizer.reading.models import read_model
 from tfexport.tokenizer.reading.normal_forms import normal_form
@@ -20,13 +19,10 @@ from tfexport.tokenizer.reading.pre_tokenizers import read_pre_tokenizer
 from tfexport.tokenizer.reading.refusal import refuse
 from tfexport.tokenizer.sentencepiece_proto import ModelProto
 
-# Tables are as long as the highest id, and `models/rounds.py` packs three ranks in 64 bits.
-_MOST_IDS = 2**20
-
 
 @lru_cache(maxsize=2)
 def describe(pipeline: Pipeline) -> Description:
-    _check_ids(pipeline)
+    check_ids(pipeline.ids)
     last_steps, model = read_model(pipeline)
     steps = (*_steps(pipeline), *last_steps)
     found = read_entries(pipeline)
@@ -38,18 +34,6 @@ def describe(pipeline: Pipeline) -> Description:
     rules = ModelProto.FromString(pipeline.proto).normalizer_spec
     spells_text = not (rules.precompiled_charsmap or rules.remove_extra_whitespaces)
     return Description(steps, model, entries, _frame(pipeline), spells_text, rules.add_dummy_prefix)
-
-
-def _check_ids(pipeline: Pipeline) -> None:
-    owners: dict[int, str] = {}
-    for piece, number in pipeline.ids.items():
-        if not 0 <= number < _MOST_IDS or owners.setdefault(number, piece) != piece:
-            raise InputError(
-                f"The vocabulary entry {piece!r} has the id {number}, which is already taken or "
-                f"not from 0 to {_MOST_IDS - 1:,}. Give each entry an id of its own."
-            )
-    if not owners:
-        raise InputError("The vocabulary is empty. Train or load one first.")
 
 
 def _steps(pipeline: Pipeline) -> Iterator[Step]:

@@ -9,7 +9,7 @@ from tfexport.errors import InputError, UnsupportedError
 from tfexport.options import Match
 from tfexport.sources.kerashub.copies import plain_twin, resources_of, twin
 from tfexport.sources.kerashub.families import FAMILIES, NOT_REBUILT, is_a, special_tokens
-from tfexport.tokenizer.pipeline import Pipeline
+from tfexport.tokenizer.pipeline import Pipeline, check_ids
 
 __all__ = ["is_a", "plain_twin", "preprocessing_function", "resources_of", "special_tokens", "twin"]
 
@@ -53,6 +53,8 @@ def pipeline_of(tokenizer: Any, match: Match) -> Pipeline:
     if not any(getattr(tokenizer, name, None) for name in ("vocabulary", "proto")):
         name = type(tokenizer).__name__
         raise InputError(f"This {name} has no vocabulary yet. Load or set one first.")
+    if is_a(tokenizer, "BytePair"):
+        check_ids(tokenizer.vocabulary)
     return FAMILIES[family_of(tokenizer) or ""](tokenizer, match)
 
 
