@@ -33,7 +33,7 @@ def check_on_tensorflow_2_20(report, other_python):
 
 def test_folders_with_no_tokenizer_json(tmp_path, other_python):
     settings = {"tokenizer_class": "BertTokenizer", "pad_token": "[PAD]", "model_max_length": 12}
-    bert = folder(tmp_path / "bert", settings, vocab_txt="\r\n".join(tiny.word_pieces()))
+    bert = folder(tmp_path / "bert", settings, vocab_txt=" \r\n".join(tiny.word_pieces()))
     vocabulary, merges = tiny.clip_vocabulary()
     files = {
         "vocab_json": json.dumps(vocabulary),

@@ -1,6 +1,7 @@
 """The files that hold a vocabulary in a Hugging Face folder with no `tokenizer.json`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,9 @@ def read_vocabulary_files(folder: Path, settings: dict[str, Any]) -> Pipeline | 
 
 
 def _lines(path: Path) -> list[str]:
-    # Entries may hold any other character that `splitlines` would split at.
-    return [line.removesuffix("\r") for line in read_text(path).removesuffix("\n").split("\n")]
+    # Entries may hold the other characters that `splitlines` and `rstrip` take for white space.
+    lines = re.split("\r\n|\n|\r", read_text(path).rstrip("\r\n \t"))
+    return [line.rstrip(" \t") for line in lines]
 
 
 def write_vocabulary_files(folder: Path, pipeline: Pipeline) -> None:
