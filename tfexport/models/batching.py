@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from tfexport.models.decoder import Cache, Decoder, loop
+from tfexport.models.decoder import Cache, Decoder
+from tfexport.models.layers import loop
 
 State = TypeVar("State")
 

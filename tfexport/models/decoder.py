@@ -1,24 +1,14 @@
 """The transformer's forward pass over a key/value cache, in stock ops."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tfexport.models.weights import Blocks, DecoderConfig, DecoderWeights, Linear, Norm
+from tfexport.models.layers import ACTIVATIONS, HIDDEN, fill_lanes, linear, loop, normalize
+from tfexport.models.weights import Blocks, DecoderConfig, DecoderWeights, Linear, read
 
 # Keys and values, each of shape [layers, rows, key_value_heads, capacity, head_dim].
 Cache = tuple[tf.Tensor, tf.Tensor]
-
-_HIDDEN = -1e30
-
-
-def loop(condition: Callable[..., tf.Tensor], body: Callable[..., Any], *state: Any) -> Any:
-    """`tf.while_loop` whose tensors may change size. One turn at a time keeps updates in place."""
-    state = tf.nest.map_structure(tf.convert_to_tensor, state)
-    shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
-    return tf.while_loop(condition, body, state, shapes, parallel_iterations=1)
 
 
 class Decoder:
@@ -26,7 +16,7 @@ class Decoder:
 
     def __init__(self, config: DecoderConfig, weights: DecoderWeights) -> None:
         self.config = config
-        self._weights = weights.read()
+        self._weights = read(weights)
         self._layers = weights.blocks.qkv.kernel.shape[0]
         self.width = weights.tokens.shape[1]
         self.cache_bytes_per_token = self._layers * config.key_value_heads * config.head_dim * 8
@@ -53,30 +43,32 @@ class Decoder:
 
         def layer(index: tf.Tensor, x: tf.Tensor, cache: Cache) -> tuple[Any, ...]:
             block = self._weights.blocks.layer(index)
-            qkv = _linear(_norm(x, block.attention_norm), block.qkv)
+            qkv = linear(normalize(x, block.attention_norm), block.qkv)
             mixed, cache = attention(qkv[:rows], block, index, cache)
-            x += _linear(_fill_lanes(mixed, rows), block.output)
-            x += _linear(self._activate(_linear(_norm(x, block.mlp_norm), block.up)), block.down)
+            x += linear(fill_lanes(mixed, rows), block.output)
+            x += linear(self._activate(linear(normalize(x, block.mlp_norm), block.up)), block.down)
             return index + 1, x, cache
 
         _, x, cache = loop(
-            lambda index, *_: index < self._layers, layer, 0, _fill_lanes(x, rows), cache
+            lambda index, *_: index < self._layers, layer, 0, fill_lanes(x, rows), cache
         )
         return x[:rows], cache
+
+    def final(self, hidden: tf.Tensor) -> tf.Tensor:
+        """The last hidden state, as the model hands it to a head."""
+        return normalize(hidden, self._weights.final_norm)
 
     def logits(self, hidden: tf.Tensor) -> tf.Tensor:
         table = self._weights.tokens if self._weights.head is None else self._weights.head
         rows = tf.shape(hidden)[0]
-        hidden = _fill_lanes(_norm(hidden, self._weights.final_norm), rows)
-        return _linear(hidden, Linear(table, None))[:rows]
+        hidden = fill_lanes(self.final(hidden), rows)
+        return linear(hidden, Linear(table, None))[:rows]
 
     def _activate(self, x: tf.Tensor) -> tf.Tensor:
         if self.config.mlp == "gated-silu":
             gate, value = tf.split(x, 2, axis=1)
             return gate * tf.sigmoid(gate) * value
-        # The tanh form of GELU, since (1 + tanh(z)) / 2 = sigmoid(2z).
-        slope = 2 * math.sqrt(2 / math.pi)
-        return x * tf.sigmoid(x * (slope + slope * 0.044715 * tf.square(x)))
+        return ACTIVATIONS["gelu-tanh"](x)
 
 
 class _Attention:
@@ -98,7 +90,7 @@ class _Attention:
         seen = behind >= 0
         if config.sliding_window:
             seen &= behind < config.sliding_window
-        self._mask = tf.tile(tf.where(seen, 0.0, _HIDDEN)[:, None], [1, 1, self._group, 1])
+        self._mask = tf.tile(tf.where(seen, 0.0, HIDDEN)[:, None], [1, 1, self._group, 1])
 
         # Where each row, token and head goes among the first layer's vectors.
         shared = config.key_value_heads
@@ -131,7 +123,7 @@ class _Attention:
         qkv = tf.reshape(qkv, [-1, heads + 2 * shared, size])
         query, key, value = tf.split(qkv, [heads, shared, shared], axis=1)
         if block.query_norm and block.key_norm:
-            query, key = _norm(query, block.query_norm), _norm(key, block.key_norm)
+            query, key = normalize(query, block.query_norm), normalize(key, block.key_norm)
         query, key = self._rotate(query, layer), self._rotate(key, layer)
 
         slots = self._slots + layer * self._layer_slots
@@ -160,21 +152,3 @@ class _Attention:
         else:
             scores = tf.matmul(query, keys, transpose_b=True)
         return tf.matmul(tf.nn.softmax(scores + self._mask), values)
-
-
-def _fill_lanes(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """Matmul works on 8 rows at a time, and takes longer over 2 to 7 rows than over 8."""
-    return tf.pad(x, [[0, tf.where(rows > 1, -rows % 8, 0)], [0, 0]])
-
-
-def _linear(x: tf.Tensor, layer: Linear) -> tf.Tensor:
-    # With the weights on the right, TensorFlow's kernel is up to ten times slower.
-    y = tf.transpose(tf.matmul(layer.kernel, x, transpose_b=True))
-    return y if layer.bias is None else y + layer.bias
-
-
-def _norm(x: tf.Tensor, norm: Norm) -> tf.Tensor:
-    if norm.bias is not None:
-        x -= tf.reduce_mean(x, -1, keepdims=True)
-    x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + norm.epsilon)
-    return x * norm.scale if norm.bias is None else x * norm.scale + norm.bias

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfexport.models.batching import in_groups, prefill
-from tfexport.models.decoder import Cache, Decoder, loop
+from tfexport.models.decoder import Cache, Decoder
+from tfexport.models.layers import loop
 from tfexport.models.sampling import Sampling, choose
 from tfexport.tokenizer.flat import assign, positions
 from tfexport.tokenizer.spelling import Spelling

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.models.decoder import loop
+from tfexport.models.layers import loop
 from tfexport.tokenizer.flat import assign, positions
 
 

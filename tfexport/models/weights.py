@@ -1,9 +1,13 @@
 """A decoder-only transformer as plain data. One shape covers GPT-2 and the Llama family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import tensorflow as tf
+
+Tree = TypeVar("Tree")
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,33 @@ class DecoderWeights(NamedTuple):
 
     @property
     def variables(self) -> list[tf.Variable]:
-        return [leaf for leaf in tf.nest.flatten(self) if isinstance(leaf, tf.Variable)]
+        return variables_of(self)
 
-    def read(self) -> "DecoderWeights":
-        """The values as tensors. A gather on a variable would make every later read copy it."""
-        return tf.nest.map_structure(
-            lambda leaf: leaf.read_value() if isinstance(leaf, tf.Variable) else leaf, self
-        )
+
+def variable(value: Any) -> tf.Variable:
+    return tf.Variable(value, dtype=tf.float32, trainable=False)
+
+
+def loaded(tree: Tree) -> Tree:
+    """A tree whose leaves are functions, with a variable for what each gives."""
+    return tf.nest.map_structure(lambda leaf: variable(leaf()) if callable(leaf) else leaf, tree)
+
+
+def stacked(layers: Sequence[Blocks]) -> Blocks:
+    """The leaves of `layers` are functions, so that only one stack is in memory twice."""
+
+    def stack(*leaves: Any) -> Any:
+        return variable(np.stack([get() for get in leaves])) if callable(leaves[0]) else leaves[0]
+
+    return tf.nest.map_structure(stack, *layers)
+
+
+def variables_of(tree: Any) -> list[tf.Variable]:
+    return [leaf for leaf in tf.nest.flatten(tree) if isinstance(leaf, tf.Variable)]
+
+
+def read(tree: Tree) -> Tree:
+    """The values as tensors. A gather on a variable would make every later read copy it."""
+    return tf.nest.map_structure(
+        lambda leaf: leaf.read_value() if isinstance(leaf, tf.Variable) else leaf, tree
+    )

@@ -5,10 +5,18 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
-from tfexport.models.weights import Blocks, DecoderConfig, DecoderWeights, Linear, Norm
+from tfexport.models.weights import (
+    Blocks,
+    DecoderConfig,
+    DecoderWeights,
+    Linear,
+    Norm,
+    loaded,
+    stacked,
+    variable,
+)
 
 Reader = Callable[[Any], tuple[DecoderConfig, DecoderWeights]]
 
@@ -36,27 +44,14 @@ def _norm(layer: Any) -> Norm:
     return Norm(lambda: _array(layer.scale), None, layer.epsilon)
 
 
-def _variable(value: Any) -> tf.Variable:
-    return tf.Variable(value, dtype=tf.float32, trainable=False)
-
-
 def _weights(backbone: Any, layers: list[Blocks], norm: Any, positions: Any) -> DecoderWeights:
-    """The leaves of `layers` are functions, so that only one stack is in memory twice."""
-
-    def stack(*leaves: Any) -> Any:
-        return (
-            _variable(np.stack([read() for read in leaves])) if callable(leaves[0]) else leaves[0]
-        )
-
     table = backbone.token_embedding
     return DecoderWeights(
-        tokens=_variable(_array(table.embeddings)),
-        positions=None if positions is None else _variable(_array(positions)),
-        blocks=tf.nest.map_structure(stack, *layers),
-        final_norm=tf.nest.map_structure(
-            lambda x: _variable(x()) if callable(x) else x, _norm(norm)
-        ),
-        head=None if table.tie_weights else _variable(_array(table.reverse_embeddings).T),
+        tokens=variable(_array(table.embeddings)),
+        positions=None if positions is None else variable(_array(positions)),
+        blocks=stacked(layers),
+        final_norm=loaded(_norm(norm)),
+        head=None if table.tie_weights else variable(_array(table.reverse_embeddings).T),
     )
 
 
@@ -76,16 +71,14 @@ def _block(layer: Any, attention_norm: Any, up: Linear, mlp_norm: Any) -> Blocks
     )
 
 
+def _stock_block(layer: Any) -> Blocks:
+    """Of KerasHub's `TransformerEncoder` or `TransformerDecoder`."""
+    up = _linear(layer._feedforward_intermediate_dense)
+    return _block(layer, layer._self_attention_layer_norm, up, layer._feedforward_layer_norm)
+
+
 def _gpt2(backbone: Any) -> tuple[DecoderConfig, DecoderWeights]:
-    blocks = [
-        _block(
-            layer,
-            layer._self_attention_layer_norm,
-            _linear(layer._feedforward_intermediate_dense),
-            layer._feedforward_layer_norm,
-        )
-        for layer in backbone.transformer_layers
-    ]
+    blocks = list(map(_stock_block, backbone.transformer_layers))
     heads = backbone.num_heads
     positions = backbone.position_embedding.position_embeddings
     config = DecoderConfig(heads, heads, backbone.hidden_dim // heads, "gelu")
@@ -161,8 +154,9 @@ def reader_for(backbone_class: type) -> Reader:
         if cls.__name__ in READERS:
             return READERS[cls.__name__]
     raise UnsupportedError(
-        f"tfexport's decoder does not cover {backbone_class.__name__}; it covers GPT-2, Llama, "
-        "Mistral, Qwen 2 and 3, and SmolLM. Use --tokenizer-only to export the tokenizer alone."
+        f"tfexport does not cover {backbone_class.__name__}; it covers BERT, DistilBERT, RoBERTa, "
+        "XLM-R, CLIP, GPT-2, Llama, Mistral, Qwen 2 and 3, and SmolLM. Use --tokenizer-only to "
+        "export the tokenizer alone."
     )
 
 
@@ -177,7 +171,7 @@ def in_float32(backbone: Any) -> Any:
     layers = backbone._flatten_layers()
     if any(getattr(layer, "quantization_mode", None) for layer in layers):
         raise UnsupportedError(
-            "This model is quantized, and tfexport's decoder runs in float32. Export the model "
+            "This model is quantized, and tfexport's models run in float32. Export the model "
             "from before `quantize()`, or use --tokenizer-only."
         )
     if all(layer.compute_dtype == "float32" for layer in layers if layer.weights):
@@ -191,6 +185,6 @@ def in_float32(backbone: Any) -> Any:
         if getattr(old, "lora_rank", None) and not new.lora_enabled:
             new.enable_lora(old.lora_rank, getattr(old, "lora_alpha", None))
         held = {v.name: v for v in old._trainable_variables + old._non_trainable_variables}
-        for variable in new._trainable_variables + new._non_trainable_variables:
-            variable.assign(keras.ops.cast(held[variable.name].value, variable.dtype))
+        for weight in new._trainable_variables + new._non_trainable_variables:
+            weight.assign(keras.ops.cast(held[weight.name].value, weight.dtype))
     return wide
