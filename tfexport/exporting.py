@@ -100,6 +100,7 @@ def _build(
     result = {
         "texts": len(expected.texts),
         "prompts": len(expected.continuations),
+        "embeddings": len(expected.encoder.get("texts", ())),
         "other_matches_differ_on": recording.disagreements(builder, expected),
     }
     try:
@@ -110,7 +111,8 @@ def _build(
         raise TfexportError(
             f"Writing the export failed: {brief(error)}. Check the free disk space."
         ) from error
-    return manifest, expected, reference, _cautions(builder)
+    cautions = _cautions(builder) + (builder.encoding.cautions if builder.encoding else [])
+    return manifest, expected, reference, cautions
 
 
 def _cautions(builder: "Builder") -> list[str]:

@@ -10,6 +10,7 @@ from tfexport.archive.manifest import Manifest, checksums
 from tfexport.archive.versions import find_version, versions
 from tfexport.checks.alignment_checks import AlignmentChecks
 from tfexport.checks.drift import find_drift, installed_reference
+from tfexport.checks.encoder_checks import EncoderChecks
 from tfexport.checks.expected import REFERENCE, Expected
 from tfexport.checks.language_checks import LanguageChecks
 from tfexport.checks.parity import Served, check_ids, served_encoder
@@ -41,6 +42,7 @@ def check_signatures(
     served: Served, manifest: Manifest, expected: Expected, reference: Encode | None
 ) -> None:
     suites: list[object] = [LanguageChecks(served, manifest, expected)] if manifest.model else []
+    suites += [EncoderChecks(served, manifest, expected)] if manifest.encoder else []
     suites.append(AlignmentChecks(served, manifest, expected, reference))
     # A difference in ids explains every other, so it goes first.
     for name in sorted(manifest.signatures, key=lambda name: name != "tokenize"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tfexport.archive.alignment_signatures import AlignmentSignatures, Party
+from tfexport.archive.encoder_signatures import EncoderSignatures
 from tfexport.archive.language_signatures import LanguageSignatures
 from tfexport.archive.manifest import Manifest
 from tfexport.archive.rows import Limits
@@ -18,7 +19,8 @@ from tfexport.errors import InputError, UnsupportedError
 from tfexport.models.weights import Prompting
 from tfexport.options import ExportOptions, Match
 from tfexport.progress import log, step
-from tfexport.sources.kerashub import decoders, tokenizers
+from tfexport.sources.encoding import Encoding, read_encoding
+from tfexport.sources.kerashub import tokenizers
 from tfexport.sources.language import read_chat, read_prompting
 from tfexport.sources.packing import Packing, default_length, frame_of, read_packing
 from tfexport.sources.source import Source
@@ -58,6 +60,7 @@ class Builder:
         self.student: Side | None = None
         self.teacher: Side | None = None
         self.prompting: Prompting | None = None
+        self.encoding: Encoding | None = None
         self.backbone: Any = None
         self._teacher_is_student = False
 
@@ -70,14 +73,18 @@ class Builder:
             self._teacher_is_student = self._teacher_description == self._description
         # The reference for `preprocess`, if KerasHub has one that we can follow.
         self.preprocessor = source.preprocessor
-        self.packing = self._read_packing()
+        self.packing = self._read_packing(options.sequence_length)
         if self.packing.length < (frame := len(self.packing.prefix + self.packing.suffix)):
             raise InputError(f"--sequence-length must be at least {frame}, for the special tokens.")
         if self.student and options.with_model and source.has_model:
             step("Loading the model")
-            self.backbone = source.backbone()
             match, pipeline = self.student.match, self.student.pipeline
-            self.prompting = read_prompting(source, self.backbone, match, pipeline)
+            self.encoding = read_encoding(source, match, options.sequence_length)
+            self.backbone = self.encoding.backbone
+            if self.encoding.is_decoder:
+                self.prompting = read_prompting(source, self.backbone, match, pipeline)
+            else:
+                self.packing = self._read_packing(self.encoding.embedder.framing.window)
 
     def _choose_teacher(self, teacher: Source | None) -> Side:
         if teacher or self.options.teacher_match:
@@ -90,8 +97,7 @@ class Builder:
             return Side.of(self.source, "tf-data", self.parse_special)
         return side
 
-    def _read_packing(self) -> Packing:
-        length = self.options.sequence_length
+    def _read_packing(self, length: int | None) -> Packing:
         if self.preprocessor is not None:
             try:
                 return read_packing(self.preprocessor, length or default_length(self.preprocessor))
@@ -120,9 +126,14 @@ class Builder:
         else:
             student = GraphTokenizer(self._description)
             signatures, resources = self._token_signatures(student, with_plain=bool(chat))
-            if self.prompting:
-                model = self._add_model(student, self.prompting, signatures, resources)
-        signatures.setdefault("serving_default", signatures["tokenize"])
+            if encoding := self.encoding:
+                unknown = encoding.landmarks.unknown_token
+                encoder = EncoderSignatures(student, encoding.embedder, unknown, self._limits)
+                signatures, resources = signatures | encoder.all(), resources + encoder.resources
+                if self.prompting:
+                    model = self._add_model(student, encoding, self.prompting, signatures)
+        first = next(name for name in ("classify", "embed", "tokenize") if name in signatures)
+        signatures.setdefault("serving_default", signatures[first])
         step("Writing the SavedModel")
         write_saved_model(folder, signatures, resources, self._limits, with_info=bool(self.student))
         names = [*signatures, *(["info"] if self.student else [])]
@@ -147,20 +158,17 @@ class Builder:
     def _add_model(
         self,
         tokenizer: GraphTokenizer,
+        encoding: Encoding,
         prompting: Prompting,
         signatures: Signatures,
-        resources: list[Any],
     ) -> dict[str, Any]:
-        config, weights = decoders.reader_for(type(self.backbone))(self.backbone)
+        model: Any = encoding.embedder.model
         new_tokens = self.options.max_new_tokens
-        language = LanguageSignatures(
-            tokenizer, (config, weights), prompting, new_tokens, self._limits
-        )
+        language = LanguageSignatures(tokenizer, model, prompting, new_tokens, self._limits)
         signatures |= language.all()
-        resources += weights.variables
         return {
             "architecture": type(self.backbone).__name__,
-            "parameters": sum(variable.shape.num_elements() for variable in weights.variables),
+            "parameters": sum(variable.shape.num_elements() for variable in model[1].variables),
             "context_window": prompting.context_window,
             "max_new_tokens": new_tokens,
             "prompt_prefix": list(prompting.prefix),
@@ -190,6 +198,8 @@ class Builder:
             teacher=teacher,
             model=None,
             chat=None,
+            encoder=self.encoding.encoder_facts() if self.encoding else None,
+            classifier=self.encoding.classifier_facts() if self.encoding else None,
             limits=asdict(self._limits) | {"sequence_length": self.packing.length},
             signatures=signatures,
             libraries={"tfexport": VERSION} | {name: version(name) for name in _LIBRARIES},

@@ -49,6 +49,11 @@ INPUTS: dict[str, dict[str, Input]] = {
     "generate_ids": _IDS | _OPTIONS,
     "score": _TEXT,
     "score_ids": _IDS,
+    "embed": _TEXT,
+    "inspect": _TEXT,
+    "neighbours": _IDS,
+    "classify": _TEXT,
+    "classify_pair": _TEXT | {"text_pair": Input("string")},
 }
 
 # The values that turn each option off.

@@ -30,6 +30,8 @@ class Manifest:
     limits: dict[str, int]
     signatures: list[str]
     libraries: dict[str, str]
+    encoder: dict[str, Any] | None = None
+    classifier: dict[str, Any] | None = None
     ops: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     verification: dict[str, Any] | None = None
@@ -41,7 +43,8 @@ class Manifest:
     @classmethod
     def from_json(cls, text: str | bytes, origin: str) -> Self:
         try:
-            content = json.loads(text)
+            # An export made before encoders were served has neither field.
+            content = {"encoder": None, "classifier": None} | json.loads(text)
             if (found := content["format_version"]) <= FORMAT_VERSION:
                 return cls(**{f.name: content[f.name] for f in fields(cls)})
         except (ValueError, KeyError, TypeError) as error:

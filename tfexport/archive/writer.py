@@ -92,7 +92,8 @@ def _write_warmup(path: Path, signatures: list[str]) -> None:
             takes_text = "text" in contract.INPUTS[name]
             ids = ([0, 1, 2], [0, 1, 2]) if name == "align_ids" else [0, 1, 2]
             rows = ["Warm up tfexport, s'il vous plaît." if takes_text else ids]
-            tensors = contract.request(name, rows, max_new_tokens=2, temperature=1.0, top_p=0.9)
+            options = {"max_new_tokens": 2, "temperature": 1.0, "top_p": 0.9, "text_pair": "Hi"}
+            tensors = contract.request(name, rows, **options)
             record = prediction_log_pb2.PredictionLog()
             record.predict_log.request.CopyFrom(predict_request(name, tensors))
             records.write(record.SerializeToString())

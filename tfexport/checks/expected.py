@@ -1,7 +1,7 @@
 """The references' answers, stored with an export so that `verify` works offline and later."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +10,9 @@ from tfexport.errors import VerificationError
 from tfexport.tokenizer.pipeline import Pipeline
 
 REFERENCE = f"{EXTRA}/reference"
+
+# A row's inputs and outputs, under their names in a signature.
+Answers = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,14 @@ class Expected:
     # None for KerasHub's raw graph of a class that we cannot describe.
     pipeline: Pipeline | None
     teacher_pipeline: Pipeline | None
+    # For `texts`, `pairs` and `neighbours`.
+    encoder: dict[str, list[Answers]] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         (home := folder / REFERENCE).mkdir(exist_ok=True)
         content = asdict(self)
-        for field, name in _PIPELINES.items():
-            if pipeline := content.pop(field):
+        for key, name in _PIPELINES.items():
+            if pipeline := content.pop(key):
                 (home / name).write_text(pipeline["text"], encoding="utf-8")
         (home / "expected.json").write_text(json.dumps(content, separators=(",", ":")))
 
@@ -50,9 +55,9 @@ class Expected:
         home = folder / REFERENCE
         try:
             content = json.loads((home / "expected.json").read_bytes())
-            for field, name in _PIPELINES.items():
+            for key, name in _PIPELINES.items():
                 file = home / name
-                content[field] = Pipeline(file.read_text("utf-8")) if file.exists() else None
+                content[key] = Pipeline(file.read_text("utf-8")) if file.exists() else None
             stored = content.pop("continuations").items()
             return cls(continuations={text: Continuation(**c) for text, c in stored}, **content)
         except (OSError, ValueError, KeyError, TypeError) as error:

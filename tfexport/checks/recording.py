@@ -1,12 +1,13 @@
 """Asks the live references for the answers that an export must give."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, get_args
 
 import tensorflow as tf
 
 from tfexport.archive.builder import Builder, Side
-from tfexport.checks import live
+from tfexport.checks import encoder_recording, live
 from tfexport.checks.drift import keras_hub_recipe
 from tfexport.checks.expected import Continuation, Expected
 from tfexport.checks.parity import differing
@@ -56,6 +57,9 @@ def record(builder: Builder) -> tuple[Expected, Encode]:
         pipeline=pipeline,
         teacher_pipeline=teacher.pipeline if teacher else None,
     )
+    if builder.encoding and pipeline:
+        answers = encoder_recording.record(builder.encoding, pipeline, reference, limit)
+        expected = replace(expected, encoder=answers)
     return expected, reference
 
 

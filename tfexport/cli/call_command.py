@@ -30,6 +30,10 @@ def run(
     repetition_penalty: Annotated[float | None, Option(show_default="1, off")] = None,
     seed: Annotated[int | None, Option(show_default="random")] = None,
     stop: Annotated[str | None, Option(help="End the completion before this string.")] = None,
+    text_pair: Annotated[
+        list[str] | None,
+        Option(help="The second text of classify_pair: one for all rows, or one for each."),
+    ] = None,
     chat: Annotated[
         bool, Option("--chat", help="Send each text as a user's message, in the chat template.")
     ] = False,
@@ -62,6 +66,8 @@ def run(
             raise InputError(f"{signature} takes no --{flag}. That is an option of generate.")
         if system is not None and not chat:
             raise InputError("--system needs --chat.")
+        if bool(text_pair) != (signature == "classify_pair"):
+            raise InputError("classify_pair needs --text-pair, and no other signature takes it.")
         if signature == "info":
             result, as_json = client.info(), True
         elif chat:
@@ -73,6 +79,8 @@ def run(
             if "text" not in INPUTS[signature]:
                 rows = [_ids(row) for row in rows]
             inputs = [rows[0::2], rows[1::2]] if signature == "align_ids" else [rows]
+            if text_pair:
+                inputs.append(text_pair * len(rows) if len(text_pair) == 1 else text_pair)
             result = getattr(client, signature)(*inputs, **options)
     if as_json:
         say_json([_plain(row) for row in result] if isinstance(result, list) else result)

@@ -49,7 +49,11 @@ def run(
     ] = "parse",
     sequence_length: Annotated[
         int | None,
-        Option(metavar="N", help="The width of preprocess.", show_default="the preset's"),
+        Option(
+            metavar="N",
+            help="The width of preprocess, and the window of embed and classify.",
+            show_default="the preset's",
+        ),
     ] = None,
     max_new_tokens: Annotated[
         int, Option(metavar="N", help="How many tokens serving_default generates.")

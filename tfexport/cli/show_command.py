@@ -39,11 +39,24 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
             f"{model['architecture']}, {model['parameters']:,} parameters, a window of "
             f"{model['context_window']:,} tokens{', a chat template' if manifest['chat'] else ''}"
         )
+    if encoder := manifest["encoder"]:
+        pooling = encoder["sentence_pooling"]
+        facts.setdefault(
+            "Model", f"{encoder['architecture']}, {encoder['parameters']:,} parameters"
+        )
+        facts["Embeddings"] = (
+            f"{encoder['width']:,} dimensions, from a window of {encoder['window']:,} tokens"
+            + (f"; sentence_embedding pools by {' and '.join(pooling)}" if pooling else "")
+        )
+    if head := manifest["classifier"]:
+        caution = "" if head["looks_trained"] else ", from a head that looks UNTRAINED"
+        facts["Labels"] = f"{', '.join(head['labels'])} ({head['activation']}){caution}"
     if teacher := manifest["teacher"]:
         same = ", identical to the student" if teacher["identical"] else ""
         facts["Teacher"] = f"{teacher['source']['used']} ({teacher['match']}){same}"
+    checked = {kind: result.get(kind) for kind in ("texts", "prompts", "embeddings")}
     return facts | {
         "Limits": ", ".join(f"{name} {value:,}" for name, value in manifest["limits"].items()),
-        "Verified": f"on {result['texts']} texts and {result['prompts']} prompts",
+        "Verified": f"on {', '.join(f'{n} {kind}' for kind, n in checked.items() if n)}",
         "Made with": ", ".join(f"{name} {value}" for name, value in manifest["libraries"].items()),
     }

@@ -32,6 +32,9 @@ def print_report(report: "Report", as_json: bool, server: str | None = None) -> 
             f", and greedy ids those of KerasHub's model on {count(result['prompts'], 'prompt')}"
         )
     say(f"{line}.", "green")
+    if texts := result.get("embeddings"):
+        what = "Embeddings and probabilities" if manifest.classifier else "Embeddings"
+        say(f"  {what} equal the reference's within rounding on {count(texts, 'text')}.")
     for match, differing in result["other_matches_differ_on"].items():
         say(
             f"  --match {match} ({REFERENCES[match]}) gives other ids on {differing} of the "

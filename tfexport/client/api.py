@@ -15,10 +15,14 @@ from tfexport.client.chat import ChatTemplate, Message
 from tfexport.client.in_process import LocalTransport
 from tfexport.client.results import (
     Alignment,
+    Classification,
+    Embedding,
     Generation,
     GroupScores,
+    Neighbours,
     Offsets,
     Score,
+    TokenEmbeddings,
     text_of,
     trim,
 )
@@ -104,11 +108,17 @@ class Client:
         (row,) = self._rows("info", [""])
         return asdict(Manifest.from_json(bytes(row["manifest"]), self._target))
 
-    def serving_default(self, texts: Texts) -> list[Generation] | list[list[int]]:
-        """Greedy generations, or for an export without a model, token ids."""
+    def serving_default(self, texts: Texts) -> list[Any]:
+        """As the first of greedy `generate`, `classify`, `embed` and `tokenize` that it has."""
         rows = self._rows("serving_default", texts)
-        if rows and "completion" in rows[0]:
-            return [Generation.of(row) for row in rows]
+        kinds: dict[str, Any] = {
+            "completion": Generation,
+            "label": Classification,
+            "embedding": Embedding,
+        }
+        for output, kind in kinds.items():
+            if rows and output in rows[0]:
+                return [kind.of(row) for row in rows]
         return [trim(row, "token_ids") for row in rows]
 
     def tokenize(self, texts: Texts) -> list[list[int]]:
@@ -202,6 +212,24 @@ class Client:
                 )
             results.append(GroupScores.of(text, groups, ours, theirs))
         return results
+
+    def embed(self, texts: Texts) -> list[Embedding]:
+        return [Embedding.of(row) for row in self._rows("embed", texts)]
+
+    def inspect(self, texts: Texts) -> list[TokenEmbeddings]:
+        """As `embed`, with the ids that the encoder saw and the hidden state of each."""
+        return [TokenEmbeddings.of(row) for row in self._rows("inspect", texts)]
+
+    def neighbours(self, token_ids: IdLists) -> list[Neighbours]:
+        return [Neighbours.of(row) for row in self._rows("neighbours", token_ids)]
+
+    def classify(self, texts: Texts) -> list[Classification]:
+        return [Classification.of(row) for row in self._rows("classify", texts)]
+
+    def classify_pair(self, texts: Texts, text_pairs: Texts) -> list[Classification]:
+        """Each of `texts` with the one at its place in `text_pairs`."""
+        rows = self._rows("classify_pair", texts, text_pair=arguments.texts(text_pairs))
+        return [Classification.of(row) for row in rows]
 
     def _generate(self, signature: str, rows: Any, options: Options) -> list[Generation]:
         given = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **options}

@@ -1,7 +1,7 @@
 """What `Client` returns for one row."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any, Self
 
@@ -78,6 +78,63 @@ class Score:
     @classmethod
     def of(cls, row: Tensors) -> Self:
         return cls(trim(row, "token_ids"), trim(row, "logprobs"), int(row["scored_from"]))
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """The mean of the last hidden state over a text's tokens, start and end tokens included."""
+
+    embedding: list[float]
+    distance_from_unknown: float
+    truncated: bool
+    # With the model's own pooling, if it has one.
+    sentence_embedding: list[float] | None
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        return cls(**_floats(row))
+
+
+@dataclass(frozen=True)
+class TokenEmbeddings(Embedding):
+    token_ids: list[int]
+    token_embeddings: list[list[float]]
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        ids, states = trim(row, "token_ids"), trim(row, "token_embeddings")
+        return cls(**_floats(row), token_ids=ids, token_embeddings=states)
+
+
+def _floats(row: Tensors) -> dict[str, Any]:
+    names = (field.name for field in fields(Embedding))
+    return {name: row[name].tolist() if name in row else None for name in names}
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """For each token, the nearest entries of the vocabulary and their cosine similarity to it."""
+
+    neighbour_ids: list[list[int]]
+    similarity: list[list[float]]
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        return cls(trim(row, "neighbour_ids"), trim(row, "similarity"))
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str
+    label_id: int
+    probabilities: list[float]
+    logits: list[float]
+    truncated: bool
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        values = (row[field.name].tolist() for field in fields(cls)[1:])
+        return cls(text_of(row["label"]), *values)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,11 @@ _SMALL_FILES = [
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _WEIGHT_FILES += ["*.weights.h5", "model.weights.json"]
+# Those of sentence-transformers, and of a Diffusers pipeline.
+_SMALL_FILES += ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+_SMALL_FILES += ["?_Pooling/config.json", "?_Dense/config.json"]
+_SMALL_FILES += ["tokenizer/*", "text_encoder/config.json"]
+_WEIGHT_FILES += ["?_Dense/model.safetensors", "text_encoder/model*.safetensors*"]
 
 
 class UnavailableError(InputError):

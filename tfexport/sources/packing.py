@@ -64,12 +64,13 @@ def _at_width(preprocessor: Any, length: int) -> Iterator[None]:
         setattr(preprocessor, name, saved)
 
 
-def features(preprocessor: Any, texts: list[str], length: int) -> dict[str, np.ndarray]:
+def features(preprocessor: Any, texts: Any, length: int) -> dict[str, np.ndarray]:
     """The preprocessor's `x` at a given width, without what it gives for images or audio."""
     for as_input in _INPUTS:
         # A wrong form fails inside KerasHub with any type of exception.
         with suppress(Exception), _at_width(preprocessor, length):
-            result = preprocessor(as_input(texts))
+            # By name, or a pair of texts would be taken for a text and its label.
+            result = preprocessor(x=as_input(texts))
             result = result[0] if isinstance(result, tuple) else result
             arrays = {name: np.asarray(value) for name, value in result.items()}
             return {name: rows for name, rows in arrays.items() if rows.ndim == 2 and rows.size}
@@ -129,8 +130,13 @@ def frame_of(pipeline: Pipeline) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The ids that the pipeline's `post_processor` puts before and after a text."""
     if not pipeline.is_standard or not pipeline.config["post_processor"]:
         return (), ()
-    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
-    bare = Pipeline.from_parts(model, post_processor=pipeline.config["post_processor"])
-    framed = Tokenizer.from_str(bare.text).encode("a")
+    framed = framing_probe(pipeline).encode("a")
     at = framed.special_tokens_mask.index(0)
     return tuple(framed.ids[:at]), tuple(framed.ids[at + 1 :])
+
+
+def framing_probe(pipeline: Pipeline) -> Tokenizer:
+    """A tokenizer that makes one token of any text, and frames it as the pipeline does."""
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
+    bare = Pipeline.from_parts(model, post_processor=pipeline.config["post_processor"])
+    return Tokenizer.from_str(bare.text)

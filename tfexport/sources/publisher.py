@@ -51,14 +51,22 @@ _BERT_SETTINGS = {
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
+def _parts(folder: Path) -> tuple[Path, Path]:
+    """The tokenizer's folder and the model's, which Diffusers keeps side by side."""
+    is_pipeline = (folder / "text_encoder").is_dir() and not (folder / "config.json").exists()
+    model = folder / "text_encoder" if is_pipeline else folder
+    tokenizer = model.parent / model.name.replace("text_encoder", "tokenizer")
+    return tokenizer if tokenizer.is_dir() else model, model
+
+
 class Publisher:
-    """A Transformers folder, or a lone `tokenizer.json`."""
+    """A Transformers or Diffusers folder, or a lone `tokenizer.json`."""
 
     def __init__(self, path: Path) -> None:
         self._is_folder = path.is_dir()
-        self._folder = path if self._is_folder else path.parent
-        self._tokenizer_file = path / "tokenizer.json" if self._is_folder else path
-        self.config = self._read("config.json")
+        self._folder, self.model_folder = _parts(path if self._is_folder else path.parent)
+        self._tokenizer_file = self._folder / "tokenizer.json" if self._is_folder else path
+        self.config = read_json(self.model_folder / "config.json") if self._is_folder else {}
         self._tokenizer_config = self._read("tokenizer_config.json")
 
     def _read(self, name: str) -> dict[str, Any]:
@@ -87,6 +95,10 @@ class Publisher:
             if token["content"] not in known:
                 flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
                 tokenizer.add_tokens([AddedToken(token["content"], **flags)])
+        # Such as `!`, with which Stable Diffusion 2 pads.
+        known |= {token["content"] for token in listed.values()}
+        if (padding := self.named_token("pad_token")) in pipeline.ids and padding not in known:
+            tokenizer.add_special_tokens([padding])
         prefix = self._tokenizer_config.get("add_prefix_space")
         if prefix is not None and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
             tokenizer.pre_tokenizer.add_prefix_space = prefix
@@ -127,17 +139,25 @@ class Publisher:
         length = self._tokenizer_config.get("model_max_length")
         return length if isinstance(length, int) and 2 <= length <= 2**17 else None
 
+    @property
+    def cuts_start(self) -> bool:
+        return self._tokenizer_config.get("truncation_side") == "left"
+
     def require_language_model(self) -> None:
         for name in self.config.get("architectures") or ():
             if re.search("For(?!CausalLM)[A-Z]", name):
                 raise UnsupportedError(
-                    f"tfexport serves causal language models, and this is a {name}. "
+                    f"tfexport serves causal language models, the BERT family and CLIP, and this "
+                    f"is a {name}. "
                     "Use --tokenizer-only to export the tokenizer alone."
                 )
 
     def named_token(self, role: str) -> str | None:
         """The text of `bos_token`, `eos_token` or another role."""
-        token = self._tokenizer_config.get(role) or self._read("special_tokens_map.json").get(role)
+        tokens = [self._tokenizer_config.get(role), self._read("special_tokens_map.json").get(role)]
+        # In a folder from before `added_tokens_decoder`, the map has the last word.
+        is_old = "added_tokens_decoder" not in self._tokenizer_config
+        token = next(filter(None, tokens[::-1] if is_old else tokens), None)
         return token["content"] if isinstance(token, dict) else token
 
     @property

@@ -15,9 +15,10 @@ from tfexport.errors import InputError, TfexportError, UnsupportedError, brief
 from tfexport.options import Hub, Match
 from tfexport.progress import log, step
 from tfexport.sources.files import read_json
-from tfexport.sources.kerashub import decoders, tokenizers
+from tfexport.sources.kerashub import decoders, encoders, tokenizers
 from tfexport.sources.locate import Location, locate
 from tfexport.sources.publisher import Publisher
+from tfexport.sources.transformers_encoders import FAMILIES
 from tfexport.tokenizer.pipeline import Pipeline
 
 models = keras_hub.models
@@ -31,6 +32,8 @@ class Source:
         self.publisher: Publisher | None = None
         self.default_match: Match = "preset"
         self.may_be_tuned = True
+        # Whether it describes a classifier whose head has no weights.
+        self.lacks_head = False
         self.was_given_preprocessor = False
 
     @property
@@ -46,7 +49,11 @@ class Source:
         raise NotImplementedError
 
     def backbone(self) -> Any:
-        """The language model in float32. Raises if our decoder does not cover it."""
+        """The text model in float32. Raises if our encoder and decoder do not cover it."""
+        raise NotImplementedError
+
+    def task(self) -> Any | None:
+        """The KerasHub classifier or sentence embedder in float32, if this source is one."""
         raise NotImplementedError
 
     def pipeline(self, match: Match) -> Pipeline:
@@ -66,8 +73,12 @@ class ObjectSource(Source):
         self._task = held if isinstance(held, models.Task) else None
         layer = held.preprocessor if self._task else held
         self._preprocessor = layer if isinstance(layer, models.Preprocessor) else None
-        self.was_given_preprocessor = self._preprocessor is not None
         self._tokenizer = layer.tokenizer if self._preprocessor else layer
+        if isinstance(held, models.MaskedLM) and self._preprocessor:
+            # Its own preprocessor masks tokens at random.
+            cls = _preprocessor_class(self._tokenizer)
+            self._preprocessor = cls and cls(self._tokenizer, layer.sequence_length)
+        self.was_given_preprocessor = self._preprocessor is not None
         if not isinstance(self._tokenizer, keras_hub.tokenizers.Tokenizer):
             raise InputError(
                 f"This {kind} holds no KerasHub tokenizer. Give a tokenizer, a preprocessor, or "
@@ -91,13 +102,18 @@ class ObjectSource(Source):
 
     def backbone(self) -> Any:
         assert self._task is not None
-        _require_causal_lm(type(self._task))
-        decoders.reader_for(type(self._task.backbone))
-        return decoders.in_float32(self._task.backbone)
+        _require_covered_task(type(self._task))
+        return _text_model(self._task.backbone)
+
+    def task(self) -> Any | None:
+        if not (self._task and _has_head(type(self._task))):
+            return None
+        _require_covered(type(self._task.backbone))
+        return encoders.task_in_float32(self._task)
 
 
 class FolderSource(Source):
-    """A KerasHub preset folder, a Transformers folder or a `tokenizer.json`."""
+    """A KerasHub preset folder, a Transformers or Diffusers folder, or a `tokenizer.json`."""
 
     def __init__(self, requested: str, location: Location) -> None:
         super().__init__(location.name, _origin(requested, location.used, location.revision))
@@ -108,7 +124,11 @@ class FolderSource(Source):
         self.may_be_tuned = is_keras and not location.is_builtin_preset
         if not is_keras:
             self.publisher = Publisher(self._path)
-            self.default_match = "preset" if location.named_for_keras else "original"
+            self._config = self.publisher.config
+            # KerasHub has no converter for CLIP, so there is nothing of its own to follow.
+            is_clip = str(self._config.get("model_type")).startswith("clip")
+            follows_keras = location.named_for_keras and not is_clip
+            self.default_match = "preset" if follows_keras else "original"
             if not self._config and not self.publisher.pipeline:
                 raise InputError(
                     f"{location.used} has neither config.json nor a tokenizer. Give the folder "
@@ -162,7 +182,8 @@ class FolderSource(Source):
     def backbone(self) -> Any:
         arguments: dict[str, Any] = {"dtype": "float32"}
         if self.publisher:
-            self.publisher.require_language_model()
+            if self.publisher.config.get("model_type") not in FAMILIES:
+                self.publisher.require_language_model()
             if self.default_match == "original":
                 arguments |= self.publisher.backbone_arguments()
             if not self.publisher.has_weights:
@@ -171,13 +192,28 @@ class FolderSource(Source):
                     "run code. Convert them to safetensors, or use --tokenizer-only."
                 )
         with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
-            if task := read_json(self._path / "task.json"):
-                _require_causal_lm(keras.saving.get_registered_object(task["registered_name"]))
+            if self._task_class:
+                _require_covered_task(self._task_class)
             if self.preprocessor and self.preprocessor.backbone_cls:
-                decoders.reader_for(self.preprocessor.backbone_cls)
+                _require_covered(self.preprocessor.backbone_cls)
             backbone = models.Backbone.from_preset(self._preset, **arguments)
-        decoders.reader_for(type(backbone))
-        return decoders.in_float32(backbone)
+        return _text_model(backbone)
+
+    @property
+    def _task_class(self) -> Any | None:
+        task = read_json(self._path / "task.json")
+        return keras.saving.get_registered_object(task["registered_name"]) if task else None
+
+    def task(self) -> Any | None:
+        with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
+            if not ((cls := self._task_class) and _has_head(cls)):
+                return None
+            _require_covered(cls.backbone_cls)
+            has_weights = (self._path / "task.weights.h5").is_file()
+            self.lacks_head = issubclass(cls, models.TextClassifier) and not has_weights
+            if self.lacks_head:
+                return None
+            return encoders.task_in_float32(cls.from_preset(self._preset, dtype="float32"))
 
 
 def open_source(source: Any, hub: Hub = "auto", with_weights: bool = False) -> Source:
@@ -209,12 +245,27 @@ def _origin(requested: str, used: str, revision: str | None = None) -> dict[str,
     return {"requested": requested, "used": used, "revision": revision}
 
 
-def _require_causal_lm(task: type) -> None:
-    if not issubclass(task, models.CausalLM):
+def _has_head(task: type) -> bool:
+    # Older versions of KerasHub have no `TextEmbedder`.
+    return any(cls.__name__ in ("TextClassifier", "TextEmbedder") for cls in task.__mro__)
+
+
+def _require_covered_task(task: type) -> None:
+    if not (issubclass(task, models.CausalLM | models.MaskedLM) or _has_head(task)):
         raise UnsupportedError(
-            f"tfexport serves causal language models, and this is a {task.__name__}. "
-            "Use --tokenizer-only to export the tokenizer alone."
+            "tfexport serves causal language models, encoders and classifiers, and this is a "
+            f"{task.__name__}. Use --tokenizer-only to export the tokenizer alone."
         )
+
+
+def _require_covered(backbone: type) -> None:
+    if backbone.__name__ != "CLIPBackbone" and not encoders.reader_for(backbone):
+        decoders.reader_for(backbone)
+
+
+def _text_model(backbone: Any) -> Any:
+    _require_covered(type(backbone))
+    return decoders.in_float32(getattr(backbone, "text_encoder", backbone))
 
 
 def _preprocessor_class(tokenizer: Any) -> Any | None:
