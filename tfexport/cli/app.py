@@ -13,6 +13,7 @@ from tfexport.cli import (
     call_command,
     diff_command,
     export_command,
+    inspect_command,
     serve_command,
     show_command,
     ui_command,
@@ -27,6 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve_command.run,
     "call": call_command.run,
     "diff": diff_command.run,
+    "inspect": inspect_command.run,
     "ui": ui_command.run,
 }
 

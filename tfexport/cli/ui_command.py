@@ -23,10 +23,11 @@ def run(
     student: Annotated[str, Option(help="Fill this field, and let any visitor use it.")] = "",
     teacher: Annotated[str, Option(help="The same for the teacher.")] = "",
     dataset: Annotated[str, Option(help="The same for the dataset.")] = "",
+    encoder: Annotated[str, Option(help="The same for the model to inspect.")] = "",
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Compare tokenizers in a web app, until stopped."""
+    """Compare tokenizers and inspect encoders in a web app, until stopped."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with working(verbose), suppress(KeyboardInterrupt):
@@ -36,7 +37,7 @@ def run(
 
         # The page shows each visitor's progress.
         log.setLevel(logging.INFO if verbose else logging.WARNING)
-        with app.running(Settings(host, student, teacher, dataset), port) as url:
+        with app.running(Settings(host, student, teacher, dataset, encoder), port) as url:
             if as_json:
                 print(json.dumps({"url": url}), flush=True)
             else:

@@ -14,16 +14,17 @@ def is_address(name: str) -> bool:
     return bool(separator) and scheme in ("grpc", "grpcs", "http", "https")
 
 
-def _is_export(name: str) -> bool:
+def is_export(name: str) -> bool:
     path = Path(os.path.expanduser(name))  # noqa: PTH111, since Path raises for an unknown user
     try:
-        return any((one / "saved_model.pb").is_file() for one in (path, *versions(path).values()))
+        folders = (path, *versions(path).values()) if name else ()
+        return any((one / "saved_model.pb").is_file() for one in folders)
     except OSError:
         return False
 
 
 def open_side(name: str, match: Match | None = None, ca_cert: Path | None = None) -> Side:
-    if is_address(name) or (name and _is_export(name)):
+    if is_address(name) or is_export(name):
         from tfexport.diff import exported
 
         return exported.side_of(name, match, ca_cert)

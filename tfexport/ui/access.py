@@ -19,6 +19,8 @@ from tfexport.corpus.opening import HUB_ID, Corpus, Selection, open_dataset
 from tfexport.diff.opening import is_address, open_side
 from tfexport.diff.side import Side
 from tfexport.errors import InputError
+from tfexport.inspection.inspector import Inspector
+from tfexport.inspection.opening import open_inspector
 from tfexport.options import Match
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class Settings:
     student: str = ""
     teacher: str = ""
     dataset: str = ""
+    encoder: str = ""
 
     def access(self, headers: Mapping[str, str]) -> "Access":
         """A request for another name came through a proxy, or from a page that rebound its own."""
@@ -64,11 +67,15 @@ class Access:
         if is_address(name):
             # The server may have moved on to another version.
             return open_side(name, match)
-        try:
-            changed = Path(name).expanduser().stat().st_mtime_ns
-        except (OSError, RuntimeError, ValueError):
-            changed = None
-        return _any_side(name, match, changed)
+        return _any_side(name, match, _changed(name))
+
+    def inspector(self, name: str, match: Match | None) -> Inspector:
+        # Unlike a tokenizer, a model that a visitor names could fill the disk or the memory.
+        if not (self.is_local or name == self.settings.encoder):
+            raise InputError("For visitors, this server inspects only the model in its --encoder.")
+        if is_address(name):
+            return open_inspector(name, match)
+        return _inspector(name, match, _changed(name))
 
     def dataset(self, name: str, selection: Selection) -> AbstractContextManager[Corpus]:
         if self.is_local or name == self.settings.dataset:
@@ -79,6 +86,18 @@ class Access:
                 "Hugging Face dataset as org/name."
             )
         return open_dataset(name, selection, hub_only=True)
+
+
+def _changed(name: str) -> int | None:
+    try:
+        return Path(name).expanduser().stat().st_mtime_ns
+    except (OSError, RuntimeError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=1)
+def _inspector(name: str, match: Match | None, changed: int | None) -> Inspector:
+    return open_inspector(name, match)
 
 
 @lru_cache(maxsize=4)

@@ -12,7 +12,8 @@ import gradio as gr
 from tfexport.client.address import endpoint
 from tfexport.diff import markup
 from tfexport.errors import InputError
-from tfexport.ui import diff_tab
+from tfexport.inspection.markup import STYLE as INSPECTION_STYLE
+from tfexport.ui import diff_tab, inspect_tab, parts
 from tfexport.ui.access import Settings, is_loopback
 
 _VISITORS_UPLOAD = "200mb"
@@ -28,8 +29,11 @@ def build(settings: Settings) -> gr.Blocks:
         title="tfexport", analytics_enabled=False, fill_width=True, delete_cache=(_HOUR, _HOUR)
     ) as app:
         gr.HTML("<h1>tfexport</h1>")
-        with gr.Tabs(), gr.Tab("Diff"):
-            diff_tab.build(settings)
+        with gr.Tabs():
+            with gr.Tab("Diff"):
+                diff_tab.build(settings)
+            with gr.Tab("Inspect"):
+                inspect_tab.build(settings)
     return app
 
 
@@ -57,8 +61,9 @@ def running(settings: Settings, port: int) -> Iterator[str]:
             mcp_server=False,
             max_file_size=None if is_loopback(settings.host) else _VISITORS_UPLOAD,
             theme=theme,
-            css=_STYLE + diff_tab.STYLE,
-            head=f'<style>{markup.STYLE}</style><script type="module">{markup.SCRIPT}</script>',
+            css=_STYLE + parts.STYLE + diff_tab.STYLE,
+            head=f"<style>{markup.STYLE}{INSPECTION_STYLE}</style>"
+            f'<script type="module">{markup.SCRIPT}</script>',
             footer_links=[],
             enable_monitoring=False,
             prevent_thread_lock=True,

@@ -1,11 +1,9 @@
 """The Diff tab: its fields, and what its buttons do."""
 
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,19 +12,16 @@ import gradio as gr
 from tfexport.corpus.opening import Corpus, Selection, of_texts, open_dataset
 from tfexport.diff import markup
 from tfexport.diff.report import Report
-from tfexport.diff.spans import visible
 from tfexport.errors import InputError, TfexportError, brief
 from tfexport.options import Match, check_count
 from tfexport.progress import count, log
+from tfexport.ui import parts
 from tfexport.ui.access import Access, Settings
 
 STYLE = """
-#status p { align-items: center; display: flex; gap: 12px; margin: 0; white-space: pre-wrap; }
-#status [role=alert] { color: light-dark(#b42318, #ff9c92); }
 #upload button .wrap { flex-direction: row; font-size: 13px; gap: 4px; padding-top: 20px; }
 #upload .icon-wrap { display: none; }
 #position { align-self: center; font-weight: 600; text-align: center; white-space: nowrap; }
-#status progress { accent-color: var(--primary-600); }
 """
 _MOST_SHOWN = 1000
 _RUNS_AT_ONCE = 4
@@ -89,20 +84,20 @@ class _Tab:
             self._load = gr.Button("Load dataset", variant="primary", scale=3)
             self._compare = gr.Button("Compare my text", variant="primary", scale=2)
         with gr.Row(equal_height=True):
-            self._status = _html(elem_id="status")
+            self._status = parts.html(elem_id="status")
             self._stop = gr.Button("Stop", size="sm", scale=0, visible=False)
 
     def _lay_out_results(self) -> None:
         with gr.Column(visible=False) as self._results:
             with gr.Row():
                 self._previous = gr.Button("Previous", size="md", min_width=80)
-                self._position = _html(elem_id="position")
+                self._position = parts.html(elem_id="position")
                 self._next = gr.Button("Next", size="md", min_width=80)
-            _html(markup.legend())
-            self._groups = _html()
+            parts.html(markup.legend())
+            self._groups = parts.html()
             with gr.Accordion("Tokens side by side", open=False):
-                self._tokens = _html()
-            self._summary = _html()
+                self._tokens = parts.html()
+            self._summary = parts.html()
 
     def connect(self) -> None:
         sides = {field for pair in self._sides.values() for field in pair}
@@ -198,18 +193,15 @@ class _Tab:
             self._position: f"Text {row.number:,} of {total:,}",
             self._previous: gr.Button(interactive=row.number > 1),
             self._next: gr.Button(interactive=row.number < total),
-            self._groups: _fresh(markup.text_view(report, row)),
-            self._tokens: _fresh(markup.token_view(report, row)),
+            self._groups: parts.fresh(markup.text_view(report, row)),
+            self._tokens: parts.fresh(markup.token_view(report, row)),
         }
 
     def _busy(self, message: str, share: float | None = None) -> Values:
-        bar = "<progress></progress>" if share is None else f'<progress value="{share}"></progress>'
-        status = f'<p class="tfx" role="status">{bar}{escape(visible(message))}…</p>'
-        return {self._status: status, self._stop: gr.Button(visible=True)}
+        return {self._status: parts.busy(message, share), self._stop: gr.Button(visible=True)}
 
     def _idle(self, message: str, role: str = "status") -> Values:
-        status = f'<p class="tfx" role="{role}">{escape(visible(message))}</p>'
-        return {self._status: status, self._stop: gr.Button(visible=False)}
+        return {self._status: parts.status(message, role), self._stop: gr.Button(visible=False)}
 
     def _failed(self, message: str) -> Values:
         return self._idle(message, "alert") | {self._results: gr.Column(visible=False)}
@@ -224,16 +216,6 @@ def build(settings: Settings) -> None:
 
 def _upload_beside(dataset: str) -> Any:
     return None if dataset else gr.skip()
-
-
-def _html(value: str = "", elem_id: str | None = None) -> gr.HTML:
-    return gr.HTML(value, elem_id=elem_id, apply_default_css=False)
-
-
-def _fresh(html: str) -> str:
-    """Under a new tag name, Gradio replaces the old content rather than patch it node by node."""
-    tag = f"tfx-{secrets.token_hex(4)}"
-    return f'<{tag} style="display: block">{html}</{tag}>'
 
 
 def _whole(label: str, value: Any, most: int) -> int:

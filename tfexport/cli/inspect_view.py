@@ -1,0 +1,63 @@
+"""Prints an inspection."""
+
+from rich.cells import cell_len
+
+from tfexport.cli.terminal import console, say
+from tfexport.inspection import wording
+from tfexport.inspection.report import FLAGS, Entry, Inspection
+from tfexport.inspection.wording import quoted
+
+_LABEL = 18
+
+
+def print_inspection(report: Inspection) -> None:
+    say(f"{report.source}: {wording.heading(report)}", "bold")
+    for note in report.notes:
+        say(note, "yellow")
+    for title, entries in report.sections.items():
+        say(f"\n{title}", "bold underline")
+        for entry in entries:
+            _print_entry(entry)
+    if len(report.words) > 1:
+        labels = [quoted(word.text, _LABEL) for word in report.words]
+        _print_matrix("Distance between words", labels, report.distances)
+        _print_matrix("Cosine similarity between words", labels, report.cosines)
+
+
+def _print_entry(entry: Entry) -> None:
+    say(f"\n{quoted(entry.text)}", "bold")
+    for flag in entry.flags:
+        say(f"  ! {FLAGS[flag]}", "yellow")
+    facts = {
+        "ids": wording.ids(entry),
+        "pieces": wording.pieces(entry),
+        "embedding": wording.embedding(entry),
+        "from unknown": f"distance {entry.distance_from_unknown:.4f}, "
+        f"cosine {entry.cosine_to_unknown:.4f}",
+    }
+    for label, value in facts.items():
+        say(f"  {label:<14}{value}")
+    for index, token in enumerate(wording.shown_tokens(entry)):
+        near = ", ".join(f"{quoted(one.piece)} {one.cosine:.2f}" for one in token.neighbours)
+        say(f"  {'' if index else 'neighbours':<14}{quoted(token.piece)}: {near}")
+
+
+def _print_matrix(title: str, labels: list[str], values: list[list[float]]) -> None:
+    """On a terminal, in blocks of as many columns as fit."""
+    say(f"\n{title}", "bold underline")
+    cells = [[f"{value:.4f}" for value in row] for row in values]
+    side = max(map(cell_len, labels))
+    sizes = [
+        2 + max(cell_len(label), *map(len, row)) for label, row in zip(labels, cells, strict=True)
+    ]
+    screen, blocks = console(), [[0]]
+    for column in range(1, len(labels)):
+        width = side + sum(sizes[i] for i in (*blocks[-1], column))
+        if screen.is_terminal and width > screen.width:
+            blocks.append([])
+        blocks[-1].append(column)
+    for block in blocks:
+        say()
+        for label, row in zip(["", *labels], [labels, *cells], strict=True):
+            shown = "".join(" " * (sizes[i] - cell_len(row[i])) + row[i] for i in block)
+            say(label + " " * (side - cell_len(label)) + shown)
