@@ -12,7 +12,8 @@ from tfexport.errors import ServerError
 from tfexport.runtime.session import Model
 from tfexport.sources.packing import Packing
 
-ALL = sorted(set(contract.INPUTS) - {"tokenize_plain"})
+# A classifier's two are in test_encoder_signatures.py.
+ALL = sorted(set(contract.INPUTS) - {"tokenize_plain", "classify", "classify_pair"})
 ON_TEXT = [name for name in ALL if "text" in contract.INPUTS[name] and name != "info"]
 ON_IDS = [name for name in ALL if "token_ids" in contract.INPUTS[name]]
 
@@ -56,6 +57,7 @@ def test_inputs_and_outputs_are_the_documented_ones(model):
     }
     sides = {f"{a}_{b}" for a in ("student", "teacher") for b in ("ids", "length", "group")}
     groups = {"student_group", "teacher_group"}
+    embedded = {"embedding", "distance_from_unknown", "truncated"}
     wanted = {
         "serving_default": ({"text"}, ids | generated),
         "info": ({"text"}, {"manifest"}),
@@ -70,6 +72,9 @@ def test_inputs_and_outputs_are_the_documented_ones(model):
         "generate_ids": (ids | options, ids | generated),
         "score": ({"text"}, ids | {"logprobs", "scored_from"}),
         "score_ids": (ids, {"logprobs", "scored_from"}),
+        "embed": ({"text"}, embedded),
+        "inspect": ({"text"}, embedded | ids | {"token_embeddings"}),
+        "neighbours": (ids, {"neighbour_ids", "similarity"}),
     }
     found = {
         name: (set(signature.inputs), set(signature.outputs))

@@ -1,0 +1,55 @@
+"""Text in, beside the values that scripts/record_encoders.py took from Transformers."""
+
+import numpy as np
+import pytest
+
+from tests.support import encoders, seeded
+from tests.support.encoders import assert_close
+from tfexport.archive.contract import trimmed
+
+SEEDED = ["clip_quick_gelu", "clip_gelu", "bert_pairs", "sentence", "roberta", "xlm_roberta"]
+
+
+def check(ours, model):
+    assert (ours.encoding.embedder.framing.window, ours.encoding.cautions) == (model["window"], [])
+    cases, pairs = model["texts"], model["pairs"]
+    reply = ours.ask("inspect", [case["text"] for case in cases])
+    assert trimmed(reply["token_ids"], reply["length"]) == [case["token_ids"] for case in cases]
+    assert ("sentence_embedding" in reply) == ("sentence_embedding" in cases[0])
+    for name in {"embedding", "sentence_embedding", "distance_from_unknown"} & reply.keys():
+        assert_close(reply[name], [case[name] for case in cases])
+    assert reply["truncated"].tolist() == [case["truncated"] for case in cases]
+    for states, length, case in zip(reply["token_embeddings"], reply["length"], cases, strict=True):
+        assert_close(
+            states[:length][-12:, :: max(states.shape[1] // 32, 1)], case["token_embeddings"]
+        )
+        assert not np.any(states[length:])
+
+    for signature, rows in [("classify", cases), ("classify_pair", pairs)] if pairs else []:
+        second = [row.get("text_pair") for row in rows]
+        reply = ours.ask(signature, [row["text"] for row in rows], text_pair=second)
+        assert [label.decode() for label in reply["label"]] == [row["label"] for row in rows]
+        for name in ("probabilities", "logits", "truncated"):
+            assert_close(reply[name], [row[name] for row in rows])
+
+
+@pytest.mark.parametrize("name", SEEDED)
+def test_seeded_weights(name, tmp_path):
+    model = seeded.recorded()[name]
+    ours = encoders.InProcess(seeded.write_folder(tmp_path, model))
+    check(ours, model)
+    ours.verify()
+
+
+@pytest.mark.parametrize("name", ["minilm", "bert", "sst2"])
+def test_real_weights(name):
+    model = seeded.recorded()[name]
+    check(encoders.InProcess(model["source"]), model)
+
+
+def test_a_classifier_named_for_keras_hub_keeps_its_trained_head():
+    model = seeded.recorded()["sst2"]
+    ours, cases = encoders.InProcess(f"hf://{model['source']}"), model["texts"][:4]
+    assert type(ours.encoding.backbone).__name__ == "DistilBertBackbone"
+    reply = ours.ask("classify", [case["text"] for case in cases])
+    assert_close(reply["probabilities"], [case["probabilities"] for case in cases])
