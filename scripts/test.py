@@ -61,7 +61,8 @@ def main(arguments: list[str]) -> None:
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     run(PYTHON, "-m", "mypy")
-    run(PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *arguments)
+    workers = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
+    run(PYTHON, "-m", "pytest", *workers, *arguments)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Workers take files in order, so the slowest go first and both finish together.
+SLOWEST = (
+    *("test_real_weights", "test_families", "test_exporting_families", "test_old_keras"),
+    *("test_signatures", "test_verification", "test_gpt2_parity", "test_exporting"),
+    *("test_encoder_signatures", "test_exportable", "test_client", "test_components"),
+    *("test_keras_classes", "test_checkpoints"),
+)
+
+
+def pytest_collection_modifyitems(items):
+    place = {name: index for index, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: place.get(item.path.stem, len(place)))
+
 
 @pytest.fixture(scope="session")
 def gpt2_folder():

@@ -69,7 +69,8 @@ def test_a_second_version_with_other_options(tiny_copy, tmp_path, gpt2_folder):
 
 def test_cache_track_from_a_preset_folder(tmp_path):
     tiny.gpt2().save_to_preset(tmp_path / "preset")
-    report = tfexport.export(tmp_path / "preset", tmp_path / "out", cache="track", model_version=7)
+    options = {"cache": "track", "model_version": 7, "max_text_bytes": 200}
+    report = tfexport.export(tmp_path / "preset", tmp_path / "out", **options)
     assert report.path.name == "7" and report.manifest.match == "keras-graph"
     assert report.manifest.signatures == ["detokenize", "preprocess", "serving_default", "tokenize"]
     assert "cache grows" in report.warnings[0]

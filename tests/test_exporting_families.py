@@ -60,7 +60,7 @@ def test_a_sentence_piece_model_with_a_unigram_teacher(tmp_path, other_python):
     backbone = tiny.randomized(hub.MistralBackbone(600, 1, 2, 16, 16, 1))
     model = hub.MistralCausalLM(backbone, hub.MistralCausalLMPreprocessor(tokenizer, 64))
     teacher = hub.XLMRobertaTokenizer(tiny.proto())
-    report = tfexport.export(model, tmp_path, teacher=teacher, max_new_tokens=4)
+    report = tfexport.export(model, tmp_path, teacher=teacher, max_new_tokens=4, max_text_bytes=999)
 
     client = tfexport.Client(tmp_path)
     aligned = client.align(TEXTS)

@@ -4,6 +4,8 @@ These cases take each path through the compiler once. `scripts/parity_table.py` 
 in every mode, on more text and with no code point left out.
 """
 
+import os
+
 import pytest
 import tensorflow as tf
 import tiktoken
@@ -19,26 +21,31 @@ from tfexport.tokenizer.reader import describe
 CASES = {
     "RoBERTa": ["original"],
     "Whisper": ["original"],
-    "Llama 3": ["preset", "original"],
-    "Llama 4": ["original"],
+    "Llama 3": ["original"],
     "Qwen": ["original"],
     "DeepSeek": ["original"],
     "Mistral Tekken": ["preset"],
     "CLIP": ["preset", "tf-data"],
     "BERT uncased": ["preset", "tf-data", "original"],
-    "BERT multilingual": ["original"],
-    "T5": ["preset", "tf-data"],
+    "T5": ["preset", "tf-data", "original"],
     "Flan-T5": ["original"],
-    "XLM-R": ["preset", "original"],
     "Mistral": ["preset"],
     "Mistral, with Metaspace": ["original"],
 }
+# These repeat a path with a larger vocabulary.
+LARGE = {
+    "Llama 3": ["preset"],
+    "Llama 4": ["original"],
+    "BERT multilingual": ["original"],
+    "XLM-R": ["preset", "original"],
+}
+CHOSEN = [*CASES.items(), *(LARGE.items() if os.environ.get("TFEXPORT_TEST_LARGE") else ())]
 NAMED = ["it  's", "DON'T", "1234567", "a\r\n\r\nb", "a\xa0\xa0b", "<s> a", "cafe\u0301"]
 
 
 @pytest.fixture(
     scope="module",
-    params=[(name, match) for name, matches in CASES.items() for match in matches],
+    params=[(name, match) for name, matches in CHOSEN for match in matches],
     ids=" ".join,
 )
 def case(request):

@@ -28,7 +28,7 @@ def test_it_fails_bare_and_works_wrapped(results, case):
 
 def test_tokenizer_only(other_python, tmp_path):
     command = ["-m", "tfexport", "gpt2_base_en", tmp_path, "--tokenizer-only", "--hub", "hf"]
-    subprocess.run([other_python("keras37"), *command], check=True)
+    subprocess.run([other_python("keras37"), *command, "--max-text-bytes", "200"], check=True)
     # There, a direct call runs the graph's patterns. Today's KerasHub has drifted from that.
     assert tfexport.Client(tmp_path).tokenize(["('data", "६"]) == [[10786, 7890], [24231, 105]]
     assert "The export is intact" in tfexport.verify(tmp_path).drift

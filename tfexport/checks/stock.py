@@ -25,6 +25,8 @@ class StockProcess:
         # Appended, so that the child finds this very package but keeps its own TensorFlow.
         home = str(Path(tfexport.__file__).parent.parent)
         start = "import sys; sys.path.append(sys.argv[1]); import tfexport.checks.worker as w"
+        # The collector would otherwise slow down the import of TensorFlow.
+        start = f"import gc; gc.set_threshold(50_000, 20, 100); {start}"
         self._child = subprocess.Popen(
             [self._python, "-P", "-c", f"{start}; w.main()", home],
             stdin=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """The `tfexport` program."""
 
 import difflib
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -71,6 +72,8 @@ def with_default_command(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    # TensorFlow and vocabularies are millions of objects, which the collector would keep walking.
+    gc.set_threshold(50_000, 20, 100)
     # So that a stopped export still removes its unpublished folder.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     app(with_default_command(sys.argv[1:]), prog_name="tfexport")
