@@ -19,7 +19,7 @@ from tensorflow_serving.apis import predict_pb2
 
 import tfexport
 from tfexport.archive.contract import request
-from tfexport.runtime.protos import predict_request
+from tfexport.archive.protos import predict_request
 
 SECONDS = 10
 Batches = list[list[str]]

@@ -1,4 +1,4 @@
-"""Installs the project in .venv and runs ruff, mypy and the tests. Needs only Python 3.11+.
+"""Installs the project in .venv and runs the checkers and the tests. Needs only Python 3.11+.
 
 Usage: python3 scripts/test.py [--all] [PYTEST ARGUMENT]...
 
@@ -61,6 +61,7 @@ def main(arguments: list[str]) -> None:
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     run(PYTHON, "-m", "mypy")
+    run(PYTHON.with_name("lint-imports"), "--no-cache")
     workers = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
     run(PYTHON, "-m", "pytest", *workers, *arguments)
 

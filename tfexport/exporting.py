@@ -1,7 +1,8 @@
 """`tfexport.export`: build a version, verify it, and only then publish it."""
 
 import gc
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +14,9 @@ from tfexport.checks.parity import comparison, differing
 from tfexport.checks.references import Encode
 from tfexport.checks.stock import StockProcess
 from tfexport.errors import InputError, TfexportError, VerificationError, brief
+from tfexport.limits import DEFAULT_MAX_TEXT_BYTES
 from tfexport.options import (
     DEFAULT_MAX_NEW_TOKENS,
-    DEFAULT_MAX_TEXT_BYTES,
     Cache,
     ExportOptions,
     Hub,
@@ -26,7 +27,7 @@ from tfexport.progress import count, log, step
 from tfexport.verification import PathLike, Report, check_signatures
 
 if TYPE_CHECKING:
-    from tfexport.archive.builder import Builder
+    from tfexport.archive.blueprint import Blueprint
 
 
 def export(
@@ -44,6 +45,10 @@ def export(
     max_text_bytes: int = DEFAULT_MAX_TEXT_BYTES,
     hub: Hub = "auto",
     model_version: int | None = None,
+    max_rows: int | None = None,
+    max_request_bytes: int | None = None,
+    max_output_elements: int | None = None,
+    new_token_limit: int | None = None,
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 
@@ -61,6 +66,10 @@ def export(
         max_text_bytes=max_text_bytes,
         hub=hub,
         model_version=model_version,
+        max_rows=max_rows,
+        max_request_bytes=max_request_bytes,
+        max_output_elements=max_output_elements,
+        new_token_limit=new_token_limit,
     )
     if cache == "track" and (teacher is not None or teacher_match):
         raise InputError("cache 'track' exports no align, so it takes no teacher. Leave one out.")
@@ -75,7 +84,9 @@ def export(
         manifest = _verified(served, folder, manifest, expected, reference)
         if change := _change_since_last(base, manifest, reference):
             warnings.append(change)
-        path = versions.publish(folder, base, model_version)
+        with _writing():
+            manifest.write(folder)
+            path = versions.publish(folder, base, model_version)
     for warning in warnings:
         log.warning("%s", warning)
     return Report(path, manifest, len(expected.texts), warnings=warnings)
@@ -87,45 +98,54 @@ def _build(
     step("Starting TensorFlow")
     import tensorflow as tf
 
-    from tfexport.archive.builder import Builder
+    from tfexport.archive.blueprint import Blueprint
+    from tfexport.archive.builder import build
     from tfexport.checks import recording
-    from tfexport.sources.source import open_source
+    from tfexport.sources.opening import open_source
 
     opened = open_source(source, options.hub, options.with_model)
-    builder = Builder(
+    plan = Blueprint(
         opened, None if teacher is None else open_source(teacher, options.hub), options
     )
     step("Running the references")
-    expected, reference = recording.record(builder)
+    expected, reference = recording.record(plan)
     result = {
         "texts": len(expected.texts),
         "prompts": len(expected.continuations),
         "embeddings": len(expected.encoder.get("texts", ())),
-        "other_matches_differ_on": recording.disagreements(builder, expected),
+        "other_matches_differ_on": recording.disagreements(plan, expected),
     }
-    try:
-        manifest = replace(builder.write(folder), verification={"passed": False} | result)
+    with _writing(tf.errors.OpError):
+        manifest = replace(build(plan, folder), verification={"passed": False} | result)
         expected.write(folder)
         manifest.write(folder)
-    except (OSError, tf.errors.OpError) as error:
-        raise TfexportError(
-            f"Writing the export failed: {brief(error)}. Check the free disk space."
-        ) from error
-    cautions = _cautions(builder) + (builder.encoding.cautions if builder.encoding else [])
+    cautions = _cautions(plan) + (plan.encoding.cautions if plan.encoding else [])
     return manifest, expected, reference, cautions
 
 
-def _cautions(builder: "Builder") -> list[str]:
-    if not builder.student:
+@contextmanager
+def _writing(*others: type[Exception]) -> Iterator[None]:
+    failures: tuple[type[Exception], ...] = (OSError, *others)
+    try:
+        yield
+    except failures as error:
+        raise TfexportError(
+            f"Writing the export failed: {brief(error)}. Nothing was published. Check the free "
+            "disk space."
+        ) from error
+
+
+def _cautions(plan: "Blueprint") -> list[str]:
+    if not plan.student:
         return [
             "This export keeps KerasHub's own graph. Its cache grows with every new word for as "
             "long as the server runs, and it loses or forges text at ६, Ĵ and NUL."
         ]
-    source, pipeline = builder.source, builder.student.pipeline
+    source, pipeline = plan.source, plan.student.pipeline
     if source.may_be_tuned and source.has_model and not pipeline.is_keras_graph:
         return [
             "If this model was fine-tuned in KerasHub, fit() saw the tf-data tokenization, and "
-            f"this export has {builder.student.match}. Use --match tf-data to serve what it saw."
+            f"this export has {plan.student.match}. Use --match tf-data to serve what it saw."
         ]
     return []
 
@@ -141,9 +161,7 @@ def _verified(
     except VerificationError as error:
         raise VerificationError(f"{error}\nNothing was published.") from error
     result = (manifest.verification or {}) | {"passed": True}
-    manifest = replace(manifest, ops=ops, files=checksums(folder), verification=result)
-    manifest.write(folder)
-    return manifest
+    return replace(manifest, ops=ops, files=checksums(folder), verification=result)
 
 
 def _change_since_last(base: Path, manifest: Manifest, reference: Encode) -> str | None:

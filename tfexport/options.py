@@ -1,9 +1,10 @@
 """The choices of an export, and their checks. Imports nothing heavy, so `--help` can use it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from tfexport.errors import InputError
+from tfexport.limits import BATCH_ROWS, DEFAULT_MAX_TEXT_BYTES, Limits
 
 Match = Literal["preset", "tf-data", "original"]
 Cache = Literal["strip", "track"]
@@ -11,7 +12,6 @@ SpecialTokens = Literal["parse", "text"]
 Hub = Literal["auto", "hf", "kaggle"]
 
 DEFAULT_MAX_NEW_TOKENS = 64
-DEFAULT_MAX_TEXT_BYTES = 2 * 2**20
 INT32_MAX = 2**31 - 1
 
 
@@ -53,6 +53,10 @@ class ExportOptions(TokenizerOptions):
     max_text_bytes: int = DEFAULT_MAX_TEXT_BYTES
     hub: Hub = "auto"
     model_version: int | None = None
+    max_rows: int | None = None
+    max_request_bytes: int | None = None
+    max_output_elements: int | None = None
+    new_token_limit: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,6 +69,30 @@ class ExportOptions(TokenizerOptions):
             check_count("sequence_length", self.sequence_length, least=2, most=2**22)
         if self.model_version is not None:
             check_count("model_version", self.model_version, least=0, most=2**63 - 1)
+        for name, value in self._chosen_limits.items():
+            check_count(name, value)
+            if value < (least := getattr(Limits.least_for(self.max_text_bytes), name)):
+                raise InputError(
+                    f"{name} is {value:,}, and must be at least {least:,}: a server's batch of "
+                    f"{BATCH_ROWS} texts of max_text_bytes must fit, or one caller could fail "
+                    f"another. Raise it{'' if name == 'max_rows' else ', or lower max_text_bytes'}."
+                )
+        if self.limits.new_token_limit < self.max_new_tokens:
+            raise InputError(
+                f"max_new_tokens is {self.max_new_tokens:,}, past the new_token_limit of "
+                f"{self.limits.new_token_limit:,}. Lower the first, or raise the second."
+            )
+
+    @property
+    def _chosen_limits(self) -> dict[str, int]:
+        names = ("max_rows", "max_request_bytes", "max_output_elements", "new_token_limit")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @property
+    def limits(self) -> Limits:
+        defaults = Limits.for_text(self.max_text_bytes)
+        new_tokens = {"new_token_limit": max(defaults.new_token_limit, self.max_new_tokens)}
+        return replace(defaults, **new_tokens | self._chosen_limits)
 
     @property
     def with_model(self) -> bool:

@@ -80,11 +80,17 @@ def verify(
             f"{folder} is damaged: {', '.join(changed)} changed or went missing since the export. "
             f"Restore it, or export again.{_symptom(folder, manifest, changed)}"
         )
+    if "saved_model.pb" not in manifest.files:
+        raise VerificationError(f"The manifest of {folder} lists no checksums. Export it again.")
+    warnings = []
+    if added := sorted(found.keys() - manifest.files.keys()):
+        warnings.append(f"{', '.join(added)} did not come with the export, and is not checked.")
+        log.warning("%s", *warnings)
     expected = _check(folder, manifest, texts, server)
     step("Comparing the installed libraries with the stored reference")
     if drift := find_drift(manifest, expected):
         log.warning("%s", drift)
-    return Report(folder, manifest, len(expected.texts) + len(texts), drift)
+    return Report(folder, manifest, len(expected.texts) + len(texts), drift, warnings)
 
 
 def _symptom(folder: Path, manifest: Manifest, changed: list[str]) -> str:

@@ -14,9 +14,9 @@ import tfexport
 from tests.support import families, texts, tiny
 from tfexport.archive import contract
 from tfexport.archive.alignment_signatures import AlignmentSignatures, Party
-from tfexport.archive.rows import Limits
 from tfexport.client.results import Alignment
 from tfexport.errors import InputError, RowError
+from tfexport.limits import Limits
 from tfexport.sources.kerashub.tokenizers import pipeline_of
 from tfexport.tokenizer.alphabet import spell, unspell
 from tfexport.tokenizer.graph import GraphTokenizer

@@ -13,10 +13,10 @@ from tests.support import commands, encoders
 from tests.support.encoders import assert_close
 from tfexport.archive import contract
 from tfexport.archive.manifest import Manifest
-from tfexport.archive.rows import Limits
 from tfexport.checks.encoder_checks import EncoderChecks
 from tfexport.checks.expected import Expected
 from tfexport.errors import InputError, RowError, VerificationError
+from tfexport.limits import Limits
 
 TEXTS = ["A very good film.", "bad", "", "one [PAD] two ☃", "very " * 40]
 

@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from tests.support import texts
 from tfexport.archive import contract
-from tfexport.archive.rows import Errors, Limits
+from tfexport.archive.rows import Errors
 from tfexport.archive.token_signatures import ids_reply, packed_reply
 from tfexport.errors import ServerError
+from tfexport.limits import Limits
 from tfexport.runtime.session import Model
 from tfexport.sources.packing import Packing
 

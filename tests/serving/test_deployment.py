@@ -17,7 +17,7 @@ from google.protobuf import (
 from tensorflow_serving.config import model_server_config_pb2
 
 from tests.support import commands
-from tfexport.archive.contract import BATCH_ROWS
+from tfexport.limits import BATCH_ROWS
 from tfexport.server.engines import IMAGE
 
 SERVING = commands.ROOT / "serving"

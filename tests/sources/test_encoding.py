@@ -13,7 +13,7 @@ from tests.support import encoders, seeded, tiny
 from tfexport.errors import InputError
 from tfexport.sources.checkpoint import Checkpoint
 from tfexport.sources.encoding import read_encoding
-from tfexport.sources.source import open_source
+from tfexport.sources.opening import open_source
 
 
 def read(source, length=None):

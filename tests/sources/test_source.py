@@ -9,7 +9,7 @@ from tests.support import tiny
 from tfexport.checks.references import pipeline_reference
 from tfexport.errors import InputError
 from tfexport.sources.language import read_prompting
-from tfexport.sources.source import open_source
+from tfexport.sources.opening import open_source
 
 
 @pytest.fixture

@@ -9,15 +9,15 @@ import numpy as np
 
 from tests.support import tiny
 from tfexport.archive import contract
-from tfexport.archive.builder import Side
-from tfexport.archive.rows import Limits
 from tfexport.checks import encoder_recording
 from tfexport.checks.encoder_checks import EncoderChecks
 from tfexport.checks.recording import reference_of
 from tfexport.inspection.compiled import in_this_process
 from tfexport.inspection.inspector import LOCAL_BATCH_ROWS, Inspector
+from tfexport.limits import Limits
 from tfexport.sources.encoding import read_encoding
-from tfexport.sources.source import open_source
+from tfexport.sources.opening import open_source
+from tfexport.sources.side import Side
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 

@@ -3,7 +3,7 @@
 import json
 import re
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from types import SimpleNamespace
 
 import keras_hub
@@ -145,8 +145,25 @@ def case(name, match):
 def tokens_of(graph, rows):
     """Ids, starts and ends, each a list for every row."""
     tokens = graph.encode(tf.constant(rows, tf.string))
-    fields = (tokens.ids, tokens.start, tokens.end)
-    return [tf.RaggedTensor.from_row_splits(field, tokens.splits).to_list() for field in fields]
+    found = [_rows(field, tokens.splits) for field in (tokens.ids, tokens.start, tokens.end)]
+    if short_cut := graph.short_cut():
+        _check_the_other_ways(graph, short_cut, dict(zip(rows, found[0], strict=True)))
+    return found
+
+
+def _rows(values, splits):
+    values, splits = values.numpy().tolist(), splits.numpy().tolist()
+    return [values[start:end] for start, end in pairwise(splits)]
+
+
+def _check_the_other_ways(graph, short_cut, ids):
+    """Plain text skips steps, and short text takes a short cut. Callers check `ids` themselves."""
+    allowed = short_cut.allows(tf.constant(list(ids), tf.string)).numpy()
+    plain = [row for row, is_allowed in zip(ids, allowed, strict=True) if is_allowed]
+    rows = tf.constant(plain, tf.string)
+    for way in (short_cut.ids(rows), graph.encode(rows)[:2], graph.encode(rows[:3])[:2]):
+        for row, got in zip(plain, _rows(*way), strict=False):
+            assert got == ids[row], repr(row)
 
 
 def code_point_texts():

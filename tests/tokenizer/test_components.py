@@ -239,5 +239,5 @@ def test_what_cannot_be_exact_is_refused_by_name(named, make):
 
 def test_text_after_a_special_token_gets_no_first_space():
     tokenizer = revealing(pre.Metaspace(prepend_scheme="first", split=False))
-    tokens = GraphTokenizer(read(tokenizer)).encode(tf.constant(["hi"]), parse_special=False)
-    assert tokens.ids.numpy().tolist() == tokenizer.encode("<s>hi").ids[1:]
+    ids, _ = GraphTokenizer(read(tokenizer)).ids(tf.constant(["hi"]), within_turn=True)
+    assert ids.numpy().tolist() == tokenizer.encode("<s>hi").ids[1:]

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 import tfexport
 from tests.support import families, texts, tiny
-from tfexport.archive.rows import Errors, Limits
+from tfexport.archive.rows import Errors
 from tfexport.archive.token_signatures import packed_reply
 from tfexport.checks.references import pipeline_reference
 from tfexport.errors import UnsupportedError
+from tfexport.limits import Limits
 from tfexport.sources import recipes
 from tfexport.sources.kerashub.families import NOT_REBUILT
 from tfexport.sources.kerashub.tokenizers import family_of, pipeline_of

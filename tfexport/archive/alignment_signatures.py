@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from tfexport.alignment.groups import align
 from tfexport.alignment.ids import Spelled, align_spelled, compare, first_difference
-from tfexport.archive.rows import Errors, Limits, Outputs
+from tfexport.archive.rows import Errors, Outputs
 from tfexport.archive.token_signatures import Signatures
+from tfexport.limits import Limits
 from tfexport.tokenizer.flat import lengths_of
 from tfexport.tokenizer.graph import GraphTokenizer
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfexport.limits import BATCH_ROWS
+
 
 class Input(NamedTuple):
     dtype: str
@@ -12,9 +14,6 @@ class Input(NamedTuple):
 
 
 Tensors = dict[str, np.ndarray]
-
-# The most rows that our own callers send at once, and `max_batch_size` in serving/config.
-BATCH_ROWS = 32
 
 _TEXT = {"text": Input("string")}
 _IDS = {"token_ids": Input("int32", 2), "length": Input("int32")}

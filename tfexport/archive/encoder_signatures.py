@@ -4,9 +4,10 @@ from functools import partial
 
 import tensorflow as tf
 
-from tfexport.archive.rows import Errors, Limits, Outputs, widest
+from tfexport.archive.rows import Errors, Outputs, widest
 from tfexport.archive.token_signatures import Signatures
 from tfexport.errors import UnsupportedError
+from tfexport.limits import Limits
 from tfexport.models import neighbours
 from tfexport.models.embedding import Embedder, States, hidden_states, sentence_embedding, through
 from tfexport.models.framing import Framed, Rows
@@ -64,8 +65,9 @@ class EncoderSignatures:
 
     def neighbours(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
         errors, spelling = Errors(length, self._limits), self._tokenizer.spelling
-        known = spelling.is_id(token_ids) & (token_ids < self._entries)
-        ids, length = errors.checked_ids(token_ids, length, known)
+        ids, length = errors.checked_ids(
+            token_ids, length, lambda ids: spelling.is_id(ids) & (ids < self._entries)
+        )
         errors.check_width(length * neighbours.COUNT)
         inside = tf.sequence_mask(errors.clear(length))
         places = positions(tf.reshape(inside, [-1]))

@@ -3,8 +3,9 @@
 import tensorflow as tf
 
 from tfexport.archive.contract import GREEDY
-from tfexport.archive.rows import Errors, Limits, Outputs, widest
+from tfexport.archive.rows import Errors, Outputs, widest
 from tfexport.archive.token_signatures import Signatures
+from tfexport.limits import Limits
 from tfexport.models.decoder import Decoder
 from tfexport.models.generation import Generator, Rows
 from tfexport.models.sampling import Sampling, draw_seeds
@@ -99,7 +100,8 @@ class LanguageSignatures:
     def _checked(
         self, errors: Errors, ids: tf.Tensor, length: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        ids, length = errors.checked_ids(ids, length, (ids >= 0) & (ids < self._vocabulary_size))
+        size = self._vocabulary_size
+        ids, length = errors.checked_ids(ids, length, lambda ids: (ids >= 0) & (ids < size))
         self._check_window(errors, length)
         return ids, errors.clear(length)
 
@@ -117,6 +119,9 @@ class LanguageSignatures:
         sampling = Sampling(**options)
         _check_options(errors, max_new_tokens, stop, sampling)
         limit = length + tf.minimum(max_new_tokens, self._prompting.context_window - length)
+        most = self._limits.new_token_limit
+        message = f"a row may ask for at most {most} new tokens; lower max_new_tokens"
+        errors.add(limit - length > most, "too_many_new_tokens", message)
         errors.check_width(limit)
         length, limit = errors.clear(length), errors.clear(limit)
         sampling = sampling._replace(seed=draw_seeds(sampling.seed))

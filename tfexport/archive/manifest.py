@@ -11,6 +11,7 @@ from tfexport.errors import InputError
 FORMAT_VERSION = 1
 EXTRA = "assets.extra"
 FILE_NAME = "tfexport.json"
+WARMUP_FILE = f"{EXTRA}/tf_serving_warmup_requests"
 # TF-Serving does not serve `assets.extra`, so the `info` signature reads the copy in `assets`.
 _COPIES = (f"{EXTRA}/{FILE_NAME}", f"assets/{FILE_NAME}")
 
@@ -43,11 +44,10 @@ class Manifest:
     @classmethod
     def from_json(cls, text: str | bytes, origin: str) -> Self:
         try:
-            # An export made before encoders were served has neither field.
-            content = {"encoder": None, "classifier": None} | json.loads(text)
+            content = json.loads(text)
             if (found := content["format_version"]) <= FORMAT_VERSION:
-                return cls(**{f.name: content[f.name] for f in fields(cls)})
-        except (ValueError, KeyError, TypeError) as error:
+                return cls(**{f.name: content[f.name] for f in fields(cls) if f.name in content})
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"The manifest of {origin} is damaged. Export it again.") from error
         raise InputError(
             f"{origin} has format version {found}, and this tfexport reads up to "

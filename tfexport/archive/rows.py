@@ -1,27 +1,15 @@
 """Checks on a request's rows. A bad row gets an error of its own and is run as an empty one."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfexport.archive.contract import BATCH_ROWS
+from tfexport.limits import Limits
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.flat import lengths_of, to_dense
 from tfexport.tokenizer.spelling import Spelling
 
 Outputs = dict[str, tf.Tensor]
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_text_bytes: int
-    # Rows times width, for each padded output.
-    max_output_elements: int
-
-    @classmethod
-    def for_text(cls, max_text_bytes: int) -> "Limits":
-        """Room for a full batch of the longest texts, so that no caller can fail another."""
-        return cls(max_text_bytes, max(2**25, BATCH_ROWS * (max_text_bytes + 1)))
 
 
 class Errors:
@@ -52,35 +40,44 @@ class Errors:
             f"the text has more than {most} bytes; split it, or export with a higher "
             "--max-text-bytes",
         )
+        self._check_total(tf.strings.length(text), self.limits.max_request_bytes)
         text = self.clear(text)
         self.add(~utf8.is_valid(text), "invalid_utf8", "the text is not valid UTF-8")
         return self.clear(text)
 
+    def _check_total(self, sizes: tf.Tensor, most: int) -> None:
+        """A row with an error costs nothing more, so it does not count against the others."""
+        total = tf.reduce_sum(tf.cast(self.clear(sizes), tf.int64))
+        message = f"the rows come to more than {most} bytes together; send them in smaller batches"
+        self.add(total > most, "request_too_large", message)
+
     def checked_ids(
-        self, ids: tf.Tensor, length: tf.Tensor, is_id: tf.Tensor
+        self, ids: tf.Tensor, length: tf.Tensor, is_id: Callable[[tf.Tensor], tf.Tensor]
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The ids with 0 past each length, and the lengths."""
-        width = tf.shape(ids)[1]
+        """The ids with 0 past each length, no wider than an output may be, and the lengths."""
         self.add(
-            (length < 0) | (length > width),
+            (length < 0) | (length > tf.shape(ids)[1]),
             "invalid_length",
             "the length is negative or more than the width of the ids",
         )
-        unknown = tf.reduce_any(tf.sequence_mask(length, width) & ~is_id, 1)
+        self.check_width(length)
+        ids = ids[:, : self._most_width]
+        inside = tf.sequence_mask(length, tf.shape(ids)[1])
+        unknown = tf.reduce_any(inside & ~is_id(ids), 1)
         self.add(unknown, "invalid_id", "an id is not in the vocabulary")
-        length = self.clear(length)
-        return tf.where(tf.sequence_mask(length, width), ids, 0), length
+        return tf.where(inside & self.ok[:, None], ids, 0), self.clear(length)
 
     def spellable_ids(
         self, ids: tf.Tensor, length: tf.Tensor, spelling: Spelling
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """As `checked_ids`, for ids that are about to become text."""
-        ids, length = self.checked_ids(ids, length, spelling.is_id(ids))
+        ids, length = self.checked_ids(ids, length, spelling.is_id)
         sizes = tf.where(tf.sequence_mask(length, tf.shape(ids)[1]), spelling.lengths(ids), 0)
+        size = tf.reduce_sum(tf.cast(sizes, tf.int64), 1)
         # Normalization and added spaces can make ids spell more than the text that gave them.
         most = 2 * self.limits.max_text_bytes
-        message = f"the ids spell more than {most} bytes; split them"
-        self.add(tf.reduce_sum(tf.cast(sizes, tf.int64), 1) > most, "text_too_long", message)
+        self.add(size > most, "text_too_long", f"the ids spell more than {most} bytes; split them")
+        self._check_total(size, min(2 * self.limits.max_request_bytes, tf.int32.max))
         return ids, self.clear(length)
 
     def check_width(self, *lengths: tf.Tensor) -> None:
@@ -100,7 +97,11 @@ class Errors:
         return tf.where(self._too_wide(width), 0, width)
 
     def _too_wide(self, width: tf.Tensor | int) -> tf.Tensor:
-        return width > self.limits.max_output_elements // tf.maximum(self.rows, 1)
+        return width > self._most_width
+
+    @property
+    def _most_width(self) -> tf.Tensor:
+        return self.limits.max_output_elements // tf.maximum(self.rows, 1)
 
     def dense(self, values: tf.Tensor, splits: tf.Tensor, fill: int = 0) -> tf.Tensor:
         """Pad flat values to the longest good row."""

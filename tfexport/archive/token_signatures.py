@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfexport.archive.rows import Errors, Limits, Outputs
+from tfexport.archive.rows import Errors, Outputs
+from tfexport.limits import Limits
 from tfexport.sources.packing import Packing
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.flat import lengths_of, to_dense
 from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.short_cut import either
 
 Signatures = dict[str, Callable[..., Outputs]]
 
@@ -21,13 +23,28 @@ class TokenSignatures:
         names = ("tokenize", "offsets", "detokenize", "pieces", "preprocess")
         return {name: getattr(self, name) for name in names}
 
-    def tokenize(self, text: tf.Tensor, parse_special: bool = True) -> Outputs:
-        errors = Errors(text, self._limits)
-        tokens = self._tokenizer.encode(errors.checked_text(text), parse_special)
-        return ids_reply(errors, tokens.ids, tokens.splits)
+    def tokenize(self, text: tf.Tensor) -> Outputs:
+        if not (short_cut := self._tokenizer.short_cut()):
+            return self._tokenize(text)
+
+        def quickly() -> Outputs:
+            ids, splits = short_cut.ids(text)
+            error = tf.fill(tf.shape(text), "")
+            return {
+                "token_ids": to_dense(ids, splits),
+                "length": lengths_of(splits),
+                "error": error,
+            }
+
+        is_short = short_cut.takes(text, self._limits.max_text_bytes)
+        return either(is_short, quickly, lambda: self._tokenize(text))
 
     def tokenize_plain(self, text: tf.Tensor) -> Outputs:
-        return self.tokenize(text, parse_special=False)
+        return self._tokenize(text, within_turn=True)
+
+    def _tokenize(self, text: tf.Tensor, within_turn: bool = False) -> Outputs:
+        errors = Errors(text, self._limits)
+        return ids_reply(errors, *self._tokenizer.ids(errors.checked_text(text), within_turn))
 
     def offsets(self, text: tf.Tensor) -> Outputs:
         errors = Errors(text, self._limits)
@@ -45,7 +62,7 @@ class TokenSignatures:
 
     def pieces(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
         errors, spelling = Errors(length, self._limits), self._tokenizer.spelling
-        ids, length = errors.checked_ids(token_ids, length, spelling.is_id(token_ids))
+        ids, length = errors.spellable_ids(token_ids, length, spelling)
         inside = tf.sequence_mask(length, tf.shape(ids)[1])
         return errors.reply(pieces=spelling.pieces(tf.where(inside, ids, -1)))
 

@@ -4,10 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.archive.rows import Errors, Limits, Outputs
+from tfexport.archive.rows import Errors, Outputs
 from tfexport.archive.token_signatures import Signatures, ids_reply, packed_reply
+from tfexport.limits import Limits
 from tfexport.sources.packing import Packing
 from tfexport.tokenizer import utf8
+from tfexport.tokenizer.flat import Runs
 
 
 class TrackedSignatures:
@@ -17,22 +19,22 @@ class TrackedSignatures:
     def all(self) -> Signatures:
         return {name: getattr(self, name) for name in ("tokenize", "detokenize", "preprocess")}
 
-    def _encode(self, errors: Errors, text: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        tokens = self._tokenizer.call(errors.checked_text(text))
+    def _encode(self, text: tf.Tensor) -> Runs:
+        tokens = self._tokenizer.call(text)
         return tf.cast(tokens.values, tf.int32), tf.cast(tokens.row_splits, tf.int32)
 
     def tokenize(self, text: tf.Tensor) -> Outputs:
         errors = Errors(text, self._limits)
-        return ids_reply(errors, *self._encode(errors, text))
+        return ids_reply(errors, *self._encode(errors.checked_text(text)))
 
     def preprocess(self, text: tf.Tensor) -> Outputs:
         errors = Errors(text, self._limits)
         text = self._packing.prepare(errors.checked_text(text))
-        return packed_reply(errors, *self._encode(errors, text), self._packing)
+        return packed_reply(errors, *self._encode(text), self._packing)
 
     def detokenize(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
         errors = Errors(length, self._limits)
-        is_id = (token_ids >= 0) & (token_ids < self._tokenizer.vocabulary_size())
-        ids, length = errors.checked_ids(token_ids, length, is_id)
+        size = self._tokenizer.vocabulary_size()
+        ids, length = errors.checked_ids(token_ids, length, lambda ids: (ids >= 0) & (ids < size))
         data = self._tokenizer.detokenize(tf.RaggedTensor.from_tensor(ids, length))
         return errors.reply(text=utf8.repair(data), text_bytes=data)

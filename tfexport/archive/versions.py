@@ -4,6 +4,7 @@ A server loads a number as soon as it appears. So a version is written under a n
 a number, and one rename publishes it whole. A numbered folder is never changed.
 """
 
+import errno
 import os
 import re
 import shutil
@@ -12,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
-from tfexport.errors import InputError, TfexportError
+from tfexport.errors import InputError
 
 _STAGING = ".unpublished-"
 
@@ -52,42 +53,68 @@ def staging(base: Path) -> Iterator[Path]:
     """An empty folder to write a version in. Whatever is not published is removed."""
     made = [path for path in (base, *base.parents) if not path.exists()]
     holder = base / f"{_STAGING}{uuid.uuid4().hex[:12]}"
+    lock = FileLock(holder / "lock")
     try:
         try:
-            (holder / "model").mkdir(parents=True)
+            _clear_abandoned(base)
+            while not _claim(holder, lock):
+                lock.release()
         except OSError as error:
             raise InputError(
                 f"Cannot write in {base}: {error.strerror}. Choose another folder."
             ) from error
-        with FileLock(holder / "lock"):
-            (holder / "locked").touch()
-            _clear_abandoned(base)
-            yield holder / "model"
+        yield holder / "model"
     finally:
         shutil.rmtree(holder, ignore_errors=True)
+        lock.release()
         for path in made:
             with suppress(OSError):
                 path.rmdir()
 
 
+def _claim(holder: Path, lock: BaseFileLock) -> bool:
+    """False if another export took the folder for abandoned in the moment before it was locked."""
+    holder.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):
+        lock.acquire()
+        (holder / "model").mkdir()
+        return True
+    return False
+
+
 def _clear_abandoned(base: Path) -> None:
     """Remove what killed exports left. A live export holds its lock."""
-    for marker in base.glob(f"{_STAGING}*/locked"):
-        with suppress(Timeout, OSError), FileLock(marker.with_name("lock"), timeout=0):
-            shutil.rmtree(marker.parent)
+    for holder in base.glob(f"{_STAGING}*"):
+        with suppress(Timeout, OSError), FileLock(holder / "lock", timeout=0):
+            shutil.rmtree(holder)
 
 
 def publish(folder: Path, base: Path, number: int | None) -> Path:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+    # Or a power cut could leave a numbered folder whose files never reached the disk.
+    for path in (*folder.rglob("*"), folder):
+        _flush(path)
     while True:
         check_target(base, number)
         target = base / str(max(versions(base), default=0) + 1 if number is None else number)
         try:
-            return folder.rename(target)
-        except OSError as error:
+            folder.rename(target)
+        except OSError:
             # If the target is there now, another export took that number first.
             if not target.exists():
-                raise TfexportError(f"Cannot create {target}: {error.strerror}.") from error
+                raise
+        else:
+            with suppress(OSError):
+                _flush(base)
+            return target
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems cannot flush a folder.
+        if error.errno != errno.EINVAL:
+            raise
+    finally:
+        os.close(descriptor)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ import keras
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
-from tfexport.archive import contract
-from tfexport.archive.manifest import EXTRA, FILE_NAME
-from tfexport.archive.rows import Errors, Limits, Outputs
+from tfexport.archive import contract, load_time
+from tfexport.archive.manifest import EXTRA, FILE_NAME, WARMUP_FILE
+from tfexport.archive.protos import predict_request
+from tfexport.archive.rows import Errors, Outputs
 from tfexport.archive.token_signatures import Signatures
-from tfexport.runtime.protos import predict_request
-from tfexport.runtime.session import WARMUP_FILE
+from tfexport.limits import Limits
 from tfexport.wrapper.tracking import ResourceCarrier
 
 
@@ -29,13 +30,19 @@ def write_saved_model(
             signatures, resources = signatures | {"info": info}, [*resources, table]
         archive = keras.export.ExportArchive()
         archive.track(ResourceCarrier(resources))
+        first_name: dict[object, str] = {}
+        traced = {}
         for name, function in signatures.items():
             inputs = contract.INPUTS[name]
             specs = [tf.TensorSpec([None] * i.rank, i.dtype, key) for key, i in inputs.items()]
-            archive.add_endpoint(name, _traced(_with_shape_checks(function, inputs), specs), specs)
+            if first_name.setdefault(function, name) == name:
+                traced[function] = _traced(_with_shape_checks(function, inputs, limits), specs)
+            archive.add_endpoint(name, traced[function], specs)
         # Keras 3.7 prints the endpoints whatever `verbose` says.
         with contextlib.redirect_stdout(io.StringIO()):
             archive.write_out(str(folder), verbose=False)
+    aliases = {name: first_name[f] for name, f in signatures.items() if first_name[f] != name}
+    load_time.shorten(folder / "saved_model.pb", aliases)
     (folder / EXTRA).mkdir()
     _write_warmup(folder / WARMUP_FILE, list(signatures))
 
@@ -64,22 +71,28 @@ def _info_signature(scratch: Path, limits: Limits) -> tuple[Callable[..., Output
 
 
 def _with_shape_checks(
-    function: Callable[..., Outputs], inputs: dict[str, contract.Input]
+    function: Callable[..., Outputs], inputs: dict[str, contract.Input], limits: Limits
 ) -> Callable[..., Outputs]:
     """TF-Serving never compares shapes with the signature, and ops would broadcast."""
     shapes = ", ".join(f"{name} [B{', T' * (spec.rank - 1)}]" for name, spec in inputs.items())
+    wrong_shape = f"invalid_shape: send {shapes}"
+    too_many = f"too_many_rows: send at most {limits.max_rows} rows in one request"
 
     def endpoint(*tensors: tf.Tensor) -> Outputs:
         # The raw op, because `tf.shape` and `tf.rank` trust the declared rank.
         found = [tf.raw_ops.Shape(input=tensor) for tensor in tensors]
-        ranks = [tf.raw_ops.Size(input=shape) for shape in found]
-        rows = [tf.concat([shape, [0]], 0)[0] for shape in found]
-        wanted = [spec.rank for spec in inputs.values()] + rows[:1] * len(rows)
-        check = tf.raw_ops.Assert(
-            condition=tf.reduce_all(tf.equal(ranks + rows, wanted)),
-            data=[f"invalid_shape: send {shapes}"],
-        )
-        with tf.control_dependencies([check]):
+        right = [
+            tf.equal(tf.raw_ops.Size(input=shape), spec.rank)
+            for shape, spec in zip(found, inputs.values(), strict=True)
+        ]
+        # A product, since a scalar's shape has no first element.
+        first, *others = (tf.reduce_prod(shape[:1]) for shape in found)
+        right += [tf.equal(first, rows) for rows in others]
+        checks = [
+            tf.raw_ops.Assert(condition=reduce(tf.logical_and, right), data=[wrong_shape]),
+            tf.raw_ops.Assert(condition=first <= limits.max_rows, data=[too_many]),
+        ]
+        with tf.control_dependencies(checks):
             checked = [tf.identity(tensor) for tensor in tensors]
         return function(**dict(zip(inputs, checked, strict=True)))
 

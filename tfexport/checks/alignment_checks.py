@@ -5,6 +5,7 @@ from itertools import accumulate
 from tfexport.checks.parity import ask, check_ids, require, served_encoder
 from tfexport.checks.references import entries_of, pipeline_reference
 from tfexport.checks.token_checks import TokenChecks, ends_of, spelling_of
+from tfexport.tokenizer.entries import read_entries
 
 
 class AlignmentChecks(TokenChecks):
@@ -38,7 +39,11 @@ class AlignmentChecks(TokenChecks):
         """On the tokenizers' own ids, it must group as `align` does."""
         assert self._expected.teacher_ids and self._expected.teacher_pipeline
         theirs = dict(zip(self._expected.texts, self._expected.teacher_ids, strict=True))
-        entries = {"student": self._entries, "teacher": entries_of(self._expected.teacher_pipeline)}
+        # These only choose the texts, so they need not be independent of the graph.
+        entries = {
+            "student": read_entries(self._expected.pipeline),
+            "teacher": read_entries(self._expected.teacher_pipeline),
+        }
         for text, wanted in self._replies("align", self._texts):
             ids = {"student": self._ids[text], "teacher": theirs[text]}
             spelled = (b"".join(entries[s].get(i, ("", b"\xff"))[1] for i in ids[s]) for s in ids)

@@ -1,6 +1,6 @@
 """Compares token ids with a reference's, and reduces a difference to its shortest text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from tfexport.archive import contract
@@ -28,11 +28,16 @@ def batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
     return (texts[part] for part in contract.batches([len(t) for t in texts], area=200_000))
 
 
-def served_encoder(served: Served, signature: str = "tokenize", side: str = "") -> Encode:
+def served_encoder(
+    served: Served,
+    signature: str = "tokenize",
+    side: str = "",
+    requests: Callable[[Sequence[str]], Iterable[Sequence[str]]] = batches,
+) -> Encode:
     ids, length = (f"{side}_ids", f"{side}_length") if side else ("token_ids", "length")
 
     def encode(texts: Sequence[str]) -> list[list[int]]:
-        replies = (ask(served, signature, batch) for batch in batches(texts))
+        replies = (ask(served, signature, batch) for batch in requests(texts))
         return [row for reply in replies for row in contract.trimmed(reply[ids], reply[length])]
 
     return encode

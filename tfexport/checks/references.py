@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import sentencepiece
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tfexport.checks.naive import KerasSplitter
 from tfexport.tokenizer.alphabet import ALPHABET, spell
-from tfexport.tokenizer.entries import decoder_of, read_entries
+from tfexport.tokenizer.entries import decoder_of
 from tfexport.tokenizer.pipeline import KERAS_WORD_PIECE, SENTENCE_PIECE, Pipeline
 
 Encode = Callable[[Sequence[str]], list[list[int]]]
@@ -98,5 +98,25 @@ def _keras_patterns(pipeline: Pipeline) -> Encode:
 
 
 def entries_of(pipeline: Pipeline) -> dict[int, tuple[str, bytes]]:
-    """For each id, its entry in the vocabulary and the bytes that it stands for."""
-    return {id_: (entry.piece, entry.data) for id_, entry in read_entries(pipeline).items()}
+    """For each id, its entry in the vocabulary and, in byte-level BPE, the bytes it stands for."""
+    if not pipeline.is_byte_level:
+        return {id_: (piece, b"") for piece, id_ in pipeline.ids.items()}
+    byte_of = _byte_alphabet()
+    added = {token["content"] for token in pipeline.config["added_tokens"]}
+    suffix = pipeline.config["model"].get("end_of_word_suffix")
+
+    def spelled(piece: str) -> bytes:
+        if piece in added:
+            return piece.encode()
+        if suffix and piece.endswith(suffix):
+            return spelled(piece[: -len(suffix)]) + b" "
+        return bytes(byte_of[c] for c in piece) if set(piece) <= byte_of.keys() else piece.encode()
+
+    return {id_: (piece, spelled(piece)) for piece, id_ in pipeline.ids.items()}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """From `tokenizers`: a character below 256 is its own byte, and the rest go in order."""
+    characters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    own = [ord(character) for character in characters if ord(character) < 256]
+    return dict(zip(characters, own + sorted(set(range(256)) - set(own)), strict=True))

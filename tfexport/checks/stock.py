@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-import tfexport
 from tfexport.archive.contract import Tensors
 from tfexport.errors import VerificationError
 
@@ -23,7 +22,7 @@ class StockProcess:
     def __enter__(self) -> Self:
         self._log = tempfile.TemporaryFile()
         # Appended, so that the child finds this very package but keeps its own TensorFlow.
-        home = str(Path(tfexport.__file__).parent.parent)
+        home = str(Path(__file__).parents[2])
         start = "import sys; sys.path.append(sys.argv[1]); import tfexport.checks.worker as w"
         # The collector would otherwise slow down the import of TensorFlow.
         start = f"import gc; gc.set_threshold(50_000, 20, 100); {start}"

@@ -10,6 +10,7 @@ from tfexport.checks.expected import Expected
 from tfexport.checks.parity import Served, ask, batches, check_ids, require, served_encoder
 from tfexport.checks.references import Encode, decoding_reference, entries_of, pipeline_reference
 from tfexport.errors import VerificationError
+from tfexport.limits import BATCH_ROWS
 from tfexport.tokenizer.pipeline import Pipeline
 
 
@@ -40,11 +41,22 @@ class TokenChecks:
     def tokenize(self, signature: str = "tokenize") -> None:
         encode = served_encoder(self._served, signature)
         check_ids(encode, self._expected.texts, self._expected.ids, self._reference)
+        if self._entries and signature == "tokenize":
+            self._alone_and_in_shards()
         text = next(text for text in self._texts if text)
         reply = self._served.call(signature, contract.request(signature, [b"\xff", text]))
         codes = [error.partition(b":")[0] for error in reply["error"]]
         got = codes, trimmed(reply["token_ids"], reply["length"])
         require(signature, [b"\xff", text], got, ([b"invalid_utf8", b""], [[], self._ids[text]]))
+
+    def _alone_and_in_shards(self) -> None:
+        """A short request and a large one each take a way of their own through the graph."""
+        longest = self._texts[-1]
+        copies = min(600_000 // (len(longest) + 1) + 1, BATCH_ROWS // 2)
+        large = [text for short in self._texts[-1 - copies : -1] for text in (longest, short)]
+        for texts, requests in ((self._texts, _each_alone), (large, lambda texts: [texts])):
+            encode = served_encoder(self._served, requests=requests)
+            check_ids(encode, texts, [self._ids[text] for text in texts], self._reference)
 
     def serving_default(self) -> None:
         self.tokenize("serving_default")
@@ -106,6 +118,10 @@ class TokenChecks:
 
 
 Entries = dict[int, tuple[str, bytes]]
+
+
+def _each_alone(texts: Sequence[str]) -> list[Sequence[str]]:
+    return [[text] for text in texts]
 
 
 def spelling_of(pipeline: Pipeline | None, entries: Entries) -> Entries:

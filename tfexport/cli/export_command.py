@@ -1,21 +1,19 @@
 """`tfexport export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import tfexport
 from tfexport.cli import summary
 from tfexport.cli.terminal import Json, Verbose, working
-from tfexport.options import (
-    DEFAULT_MAX_NEW_TOKENS,
-    DEFAULT_MAX_TEXT_BYTES,
-    Cache,
-    Hub,
-    Match,
-    SpecialTokens,
-)
+from tfexport.limits import DEFAULT_MAX_ROWS, DEFAULT_MAX_TEXT_BYTES, DEFAULT_NEW_TOKEN_LIMIT
+from tfexport.options import DEFAULT_MAX_NEW_TOKENS, Cache, Hub, Match, SpecialTokens
+
+
+def _limit(meaning: str, default: str | bool = True) -> Any:
+    return Option(metavar="N", help=meaning, show_default=default, rich_help_panel="Limits")
 
 
 def run(
@@ -58,9 +56,19 @@ def run(
     max_new_tokens: Annotated[
         int, Option(metavar="N", help="How many tokens serving_default generates.")
     ] = DEFAULT_MAX_NEW_TOKENS,
-    max_text_bytes: Annotated[
-        int, Option(metavar="N", help="A longer text gets an error.")
-    ] = DEFAULT_MAX_TEXT_BYTES,
+    max_text_bytes: Annotated[int, _limit("The bytes of one text.")] = DEFAULT_MAX_TEXT_BYTES,
+    max_rows: Annotated[
+        int | None, _limit("The rows of one request.", str(DEFAULT_MAX_ROWS))
+    ] = None,
+    max_request_bytes: Annotated[
+        int | None, _limit("The text of one request.", "64 MiB, or 32 of the longest texts")
+    ] = None,
+    max_output_elements: Annotated[
+        int | None, _limit("Rows times width of a padded output.", "room for 32 of the longest")
+    ] = None,
+    new_token_limit: Annotated[
+        int | None, _limit("The new tokens that a row may ask for.", str(DEFAULT_NEW_TOKEN_LIMIT))
+    ] = None,
     hub: Annotated[Hub, Option(help="Where to get a preset that is named.")] = "auto",
     model_version: Annotated[
         int | None, Option(metavar="N", help="The version to write.", show_default="the next")
@@ -84,6 +92,10 @@ def run(
             max_text_bytes=max_text_bytes,
             hub=hub,
             model_version=model_version,
+            max_rows=max_rows,
+            max_request_bytes=max_request_bytes,
+            max_output_elements=max_output_elements,
+            new_token_limit=new_token_limit,
         )
     summary.print_report(report, as_json)
     if not as_json:

@@ -28,6 +28,7 @@ from tfexport.client.results import (
 )
 from tfexport.client.transport import Tls, Transport
 from tfexport.errors import InputError, RowError, ServerError
+from tfexport.limits import BATCH_ROWS
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_count
 
 PathLike = str | os.PathLike[str]
@@ -61,7 +62,7 @@ class Client:
         *,
         timeout: float = 120,
         retries: int = 4,
-        batch_size: int = contract.BATCH_ROWS,
+        batch_size: int = BATCH_ROWS,
         ca_cert: PathLike | None = None,
         client_cert: PathLike | None = None,
         client_key: PathLike | None = None,

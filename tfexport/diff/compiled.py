@@ -5,21 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfexport.archive import builder
-from tfexport.checks.references import entries_of
 from tfexport.diff import uncompiled
 from tfexport.diff.side import Side, Tokens
 from tfexport.errors import UnsupportedError
 from tfexport.options import Match
 from tfexport.progress import log, step
+from tfexport.sources.side import Side as InMode
 from tfexport.sources.source import Source
+from tfexport.tokenizer.entries import read_entries
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 
 
 def side_of(name: str, source: Source, match: Match | None) -> Side:
     step(f"Reading the tokenizer of {name}")
-    chosen = builder.Side.of(source, match, True)
+    chosen = InMode.of(source, match, True)
     try:
         graph = GraphTokenizer(describe(chosen.pipeline))
     except UnsupportedError:
@@ -35,4 +35,5 @@ def side_of(name: str, source: Source, match: Match | None) -> Side:
         rows = zip(*(np.split(values.numpy(), bounds) for values in flat), strict=True)
         return [Tokens(*row) for row in rows]
 
-    return Side(name, chosen.match, "graph", encode, entries_of(chosen.pipeline))
+    entries = {id_: entry[:2] for id_, entry in read_entries(chosen.pipeline).items()}
+    return Side(name, chosen.match, "graph", encode, entries)

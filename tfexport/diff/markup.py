@@ -13,7 +13,6 @@ from html import escape
 from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tfexport.diff import wording
@@ -22,6 +21,7 @@ from tfexport.diff.report import Report
 from tfexport.diff.side import Side, Tokens
 from tfexport.diff.spans import SHOWN_BYTES, character_end, spans, token_runs, visible
 from tfexport.diff.summary import Summary
+from tfexport.templates import templates_of
 
 STYLE = (files(__package__) / "assets/diff.css").read_text("utf-8")
 SCRIPT = (files(__package__) / "assets/diff.js").read_text("utf-8")
@@ -138,13 +138,7 @@ def _white_space(found: re.Match[str]) -> str:
 
 @cache
 def _templates(name: str) -> Any:
-    environment = Environment(
-        loader=PackageLoader(__package__, "assets"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = templates_of(__package__)
     environment.filters |= {"visible": visible, "marked": lambda text: Markup(_marked(text))}
     environment.globals["wording"] = wording
     return environment.get_template(f"{name}.html").module

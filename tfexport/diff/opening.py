@@ -30,6 +30,6 @@ def open_side(name: str, match: Match | None = None, ca_cert: Path | None = None
         return exported.side_of(name, match, ca_cert)
     step(f"Loading {name}")
     from tfexport.diff import compiled
-    from tfexport.sources.source import open_source
+    from tfexport.sources.opening import open_source
 
     return compiled.side_of(name, open_source(name), match)

@@ -2,17 +2,17 @@
 
 import tensorflow as tf
 
-from tfexport.archive.builder import Side
 from tfexport.archive.contract import Tensors
 from tfexport.archive.encoder_signatures import EncoderSignatures
-from tfexport.archive.rows import Limits
 from tfexport.archive.token_signatures import TokenSignatures
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.inspection.inspector import LOCAL_BATCH_ROWS, Call, Inspector
-from tfexport.options import DEFAULT_MAX_TEXT_BYTES, Match
+from tfexport.limits import DEFAULT_MAX_TEXT_BYTES, Limits
+from tfexport.options import Match
 from tfexport.progress import step
 from tfexport.sources.encoding import Encoding, read_encoding
 from tfexport.sources.packing import Packing
+from tfexport.sources.side import Side
 from tfexport.sources.source import Source
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe

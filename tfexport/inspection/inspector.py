@@ -13,6 +13,7 @@ from tfexport.archive.contract import Tensors
 from tfexport.errors import InputError, TfexportError
 from tfexport.inspection.report import Entry, Inspection, Neighbour, Token
 from tfexport.inspection.wording import quoted
+from tfexport.limits import BATCH_ROWS
 from tfexport.progress import count, step
 from tfexport.tokenizer.alphabet import unspell
 
@@ -31,7 +32,7 @@ class Inspector:
     # The manifest's `encoder`.
     facts: dict[str, Any]
     call: Call
-    batch_rows: int = contract.BATCH_ROWS
+    batch_rows: int = BATCH_ROWS
 
     def inspect(self, words: Iterable[str]) -> Inspection:
         words, unknown = list(dict.fromkeys(words)), self.facts["unknown_token"]

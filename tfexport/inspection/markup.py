@@ -3,22 +3,15 @@
 from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from tfexport.inspection import wording
 from tfexport.inspection.report import FLAGS, Inspection
+from tfexport.templates import templates_of
 
 STYLE = (files(__package__) / "assets/inspection.css").read_text("utf-8")
 
 # With more words than this, a heat map's cells are too small for their numbers.
 _MOST_NUMBERED = 16
-_TEMPLATES = Environment(
-    loader=PackageLoader(__package__, "assets"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_TEMPLATES = templates_of(__package__)
 
 
 def view(report: Inspection) -> str:

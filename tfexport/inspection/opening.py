@@ -17,7 +17,7 @@ def open_inspector(name: str, match: Match | None = None, ca_cert: Path | None =
         raise InputError("--ca-cert needs a grpcs:// or https:// address.")
     step("Starting TensorFlow")
     from tfexport.inspection.compiled import inspector_of
-    from tfexport.sources.source import open_source
+    from tfexport.sources.opening import open_source
 
     return inspector_of(name, open_source(name, with_weights=True), match)
 

@@ -15,10 +15,10 @@ from tensorflow.python.framework import c_api_util
 from tensorflow_serving.apis import prediction_log_pb2
 
 from tfexport.archive.contract import Tensors
+from tfexport.archive.manifest import WARMUP_FILE
+from tfexport.archive.protos import to_array
 from tfexport.errors import ServerError, TfexportError, brief
-from tfexport.runtime.protos import to_array
 
-WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 _DISABLE_XLA = "_ZN10tensorflow21DisableXlaCompilationEv"
 
 

@@ -1,5 +1,6 @@
 """Fetching model files from Hugging Face and Kaggle, and finding those already on disk."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from tfexport.errors import InputError, brief
@@ -74,7 +75,12 @@ def kaggle(handle: str, with_weights: bool) -> Path:
     try:
         if with_weights:
             return Path(kagglehub.model_download(handle))
-        return Path(kagglehub.model_download(handle, "config.json")).parent
+        folder = Path(kagglehub.model_download(handle, "config.json")).parent
+        # The configs that KerasHub would fetch, so that they can be screened first.
+        for name in ("tokenizer.json", "preprocessor.json"):
+            with suppress(OSError, ValueError):
+                kagglehub.model_download(handle, name)
+        return folder
     except Exception as error:
         raise UnavailableError(
             f"Could not download {handle} from Kaggle: {brief(error)} Check the network. For a "

@@ -1,12 +1,13 @@
 """A batch's bytes seen as characters, and tables that are looked up by code point."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfexport.tokenizer import utf8
-from tfexport.tokenizer.flat import assign, four_bytes, positions, to_bytes
+from tfexport.tokenizer.flat import assign, choose, four_bytes, positions, take, to_bytes
 from tfexport.tokenizer.resources import Stored
 
 CODE_POINTS = 0x110000
@@ -17,9 +18,18 @@ ADDED = b"\xf8"
 class Content:
     """One string that holds a whole batch. Each view of it is built on first use."""
 
-    def __init__(self, joined: tf.Tensor) -> None:
+    def __init__(self, joined: tf.Tensor, **views: Any) -> None:
         self.joined = joined
-        self.size = tf.strings.length(joined)
+        vars(self).update(views)
+
+    @property
+    def views(self) -> dict[str, Any]:
+        """Those built so far."""
+        return {name: view for name, view in vars(self).items() if name != "joined"}
+
+    @cached_property
+    def size(self) -> tf.Tensor:
+        return tf.strings.length(self.joined)
 
     @cached_property
     def data(self) -> tf.Tensor:
@@ -33,7 +43,7 @@ class Content:
     @cached_property
     def lead(self) -> tf.Tensor:
         """Each character's first byte."""
-        return tf.gather(self.data, self.starts[:-1])
+        return take(self.data, self.starts[:-1])
 
     @cached_property
     def wide(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -47,8 +57,8 @@ class Content:
         three = (two - 0x800) * 64 + c
         four = (three - 0x10000) * 64 + d
         is_two, is_three = lead < 0x20, lead < 0x30
-        ends = starts + tf.where(is_two, 2, tf.where(is_three, 3, 4))
-        return starts, ends, tf.where(is_two, two, tf.where(is_three, three, four))
+        ends = starts + 4 - tf.cast(is_two, tf.int32) - tf.cast(is_three, tf.int32)
+        return starts, ends, choose(is_two, two, choose(is_three, three, four))
 
 
 def _leads_wide(data: tf.Tensor) -> tf.Tensor:
@@ -62,26 +72,13 @@ class CodePointTable:
         # The last run of equal values is stored once.
         self._last = int(np.flatnonzero(values != values[-1]).max(initial=0)) + 1
         self._values = Stored(values[: self._last + 1])
-        ascii_ = np.pad(values[:128], (0, 128))
-        # Small values are looked up two bytes at a time, since a gather costs by the element.
-        pairs = np.stack(np.meshgrid(ascii_, ascii_), -1).view(np.uint16)
-        self._in_pairs = values.dtype == np.uint8
-        self._ascii = Stored(pairs.ravel() if self._in_pairs else ascii_)
+        self._ascii = Stored(np.pad(values[:128], (0, 128)))
 
     def of_points(self, points: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self._values, tf.minimum(points, self._last))
-
-    def of_ascii(self, data: tf.Tensor) -> tf.Tensor:
-        """The value of each ASCII byte, and 0 for the others."""
-        if not self._in_pairs:
-            return tf.gather(self._ascii, tf.cast(data, tf.int32))
-        size = tf.size(data)
-        pairs = tf.bitcast(tf.reshape(tf.pad(data, [[0, size % 2]]), [-1, 2]), tf.uint16)
-        values = tf.bitcast(tf.gather(self._ascii, tf.cast(pairs, tf.int32)), tf.uint8)
-        return tf.reshape(values, [-1])[:size]
+        return take(self._values, tf.minimum(points, self._last))
 
     def __call__(self, content: Content) -> tf.Tensor:
         """The value of each character; 0 for an added token."""
-        narrow = self.of_ascii(content.lead)
+        narrow = take(self._ascii, tf.cast(content.lead, tf.int32))
         wide = positions(_leads_wide(content.lead))
         return assign(narrow, wide, self.of_points(content.wide[2]))

@@ -32,6 +32,8 @@ class Pattern:
     symbols: tuple[tuple[int, int], ...] = ()
     # Whether each byte counts as the character that byte-level BPE spells it with.
     on_bytes: bool = False
+    # Whether it is a fixed text, and not an empty one.
+    is_literal: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,17 @@
 """Small operations on flat vectors, which hold a whole batch end to end."""
 
+from typing import Any
+
 import tensorflow as tf
+
+# Runs of values end to end, and where each starts and the last one ends.
+Runs = tuple[tf.Tensor, tf.Tensor]
+
+
+def declared(values: tf.Tensor, rank: int = 1) -> tf.Tensor:
+    """Give a tensor the rank that its op leaves open, with no op to check it."""
+    values.set_shape([None] * rank)
+    return values
 
 
 def positions(mask: tf.Tensor) -> tf.Tensor:
@@ -8,45 +19,51 @@ def positions(mask: tf.Tensor) -> tf.Tensor:
 
 
 def select(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    return tf.gather(values, positions(mask))
+    return tf.raw_ops.GatherNd(params=values, indices=tf.where(mask))
+
+
+def take(values: Any, at: tf.Tensor) -> tf.Tensor:
+    """`tf.gather` from a vector, a quarter faster where `at` is long."""
+    return tf.raw_ops.GatherNd(params=values, indices=tf.expand_dims(at, -1))
 
 
 def scatter(at: tf.Tensor, values: tf.Tensor | bool | int, size: tf.Tensor) -> tf.Tensor:
     """`size` zeros, with `values` at `at`. This op is far faster than `scatter_nd`."""
     values = tf.convert_to_tensor(values)
-    return tf.raw_ops.SparseToDense(
+    dense = tf.raw_ops.SparseToDense(
         sparse_indices=at,
         output_shape=[size],
         sparse_values=values,
         default_value=tf.zeros([], values.dtype),
         validate_indices=False,
     )
+    return declared(dense)
 
 
 def assign(target: tf.Tensor, at: tf.Tensor, value: tf.Tensor | bool | int) -> tf.Tensor:
     """`target[at] = value`."""
     value, size = tf.convert_to_tensor(value, target.dtype), tf.size(target)
-    spread = value if value.shape.rank == 0 else scatter(at, value, size)
-    return tf.ensure_shape(tf.where(scatter(at, True, size), spread, target), [None])
+    spread = tf.fill([size], value) if value.shape.rank == 0 else scatter(at, value, size)
+    return choose(scatter(at, True, size), spread, target)
+
+
+def choose(mask: tf.Tensor, chosen: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
+    """`tf.where` for vectors of one size, without the cost of broadcasting."""
+    return tf.raw_ops.Select(condition=mask, x=chosen, y=others)
 
 
 def distinct(ascending: tf.Tensor) -> tf.Tensor:
     return select(ascending, tf.not_equal(ascending, previous(ascending, -1)))
 
 
-def previous(values: tf.Tensor, fill: bool | int) -> tf.Tensor:
-    """Each element's left neighbour."""
-    return tf.concat([tf.constant([fill], values.dtype), values], 0)[:-1]
+def previous(values: tf.Tensor, fill: bool | int, distance: int = 1) -> tf.Tensor:
+    """Each element's left neighbour. `tf.roll` would wake other threads for the smallest vector."""
+    return tf.concat([tf.constant([fill] * distance, values.dtype), values], 0)[:-distance]
 
 
 def following(values: tf.Tensor, fill: bool | int) -> tf.Tensor:
     """Each element's right neighbour."""
     return tf.concat([values, tf.constant([fill], values.dtype)], 0)[1:]
-
-
-def rolled(values: tf.Tensor, distance: int = 1) -> tf.Tensor:
-    """As `previous`, in one op, for when it does no harm that the last elements come round."""
-    return tf.roll(values, distance, 0)
 
 
 def splits_of(lengths: tf.Tensor) -> tf.Tensor:
@@ -80,7 +97,7 @@ def four_bytes(data: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
     padded = tf.concat([data, tf.zeros([8], tf.uint8)], 0)
     copies = tf.concat([tf.slice(padded, [shift], [count * 4]) for shift in range(4)], 0)
     index = tf.bitwise.bitwise_and(at, 3) * count + tf.bitwise.right_shift(at, 2)
-    return tf.gather(tf.bitcast(tf.reshape(copies, [-1, 4]), tf.int32), index)
+    return take(tf.bitcast(tf.reshape(copies, [-1, 4]), tf.int32), index)
 
 
 def to_string(data: tf.Tensor) -> tf.Tensor:
@@ -95,12 +112,10 @@ def cut(joined: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
 
 
 def between(joined: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
-    return tf.ensure_shape(tf.strings.substr(joined, starts, ends - starts), [None])
+    return declared(tf.strings.substr(joined, starts, ends - starts))
 
 
-def gather_runs(
-    values: tf.Tensor, splits: tf.Tensor, which: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
+def gather_runs(values: tf.Tensor, splits: tf.Tensor, which: tf.Tensor) -> Runs:
     """The runs `which`, end to end, and their splits."""
     (splits,), values = tf.raw_ops.RaggedGather(
         params_nested_splits=[splits],
@@ -112,9 +127,14 @@ def gather_runs(
 
 
 def to_dense(
-    values: tf.Tensor, splits: tf.Tensor, width: tf.Tensor | int, fill: int = 0
+    values: tf.Tensor, splits: tf.Tensor, width: tf.Tensor | int = -1, fill: int = 0
 ) -> tf.Tensor:
-    """One row a run, cut or padded to `width`."""
-    rows = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
-    dense = rows.to_tensor(fill, shape=tf.stack([tf.size(splits) - 1, width]))
-    return tf.ensure_shape(dense, [None, None])
+    """One row a run, cut or padded to `width`, or else to the longest."""
+    dense = tf.raw_ops.RaggedTensorToTensor(
+        shape=[-1, width],
+        values=values,
+        default_value=tf.constant(fill, values.dtype),
+        row_partition_tensors=[splits],
+        row_partition_types=["ROW_SPLITS"],
+    )
+    return declared(dense, 2)

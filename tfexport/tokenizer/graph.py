@@ -5,23 +5,26 @@ callers check that first, because they differ in how they report it.
 """
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import tensorflow as tf
 
 from tfexport.tokenizer import description as parts
-from tfexport.tokenizer.flat import following, lengths_of, row_of
+from tfexport.tokenizer.flat import Runs, following, row_of, splits_of
 from tfexport.tokenizer.models.bpe import BpeModel
 from tfexport.tokenizer.models.sentencepiece import SentencePieceModel
 from tfexport.tokenizer.models.unigram import UnigramModel
 from tfexport.tokenizer.models.wordpiece import WordPieceModel
 from tfexport.tokenizer.resources import resources_in
+from tfexport.tokenizer.shards import in_shards
+from tfexport.tokenizer.short_cut import ShortCut
 from tfexport.tokenizer.spelling import Spelling
 from tfexport.tokenizer.steps import matching, normalizing
 from tfexport.tokenizer.steps.added import AddedFinder
 from tfexport.tokenizer.steps.rules import RuleSplitter
 from tfexport.tokenizer.steps.sentencepiece import SentencePieceNormalizer
-from tfexport.tokenizer.text import Text, Tokens
+from tfexport.tokenizer.text import Edit, Found, Text, Tokens
 
 __all__ = ["GraphTokenizer", "Tokens"]
 
@@ -54,7 +57,9 @@ class GraphTokenizer:
         self._model = self._compile(description.model)
         shares = beside and beside.description.entries == description.entries
         self.spelling: Spelling = beside.spelling if beside and shares else Spelling(description)
-        self._traced = tf.function(self._encode, autograph=False)
+        # Each is traced when first asked for, and then shared by all who ask.
+        self._find = cache(lambda within_turn: _traced(partial(self._run, within_turn=within_turn)))
+        self._tokens = cache(lambda: _traced(self._encode))
 
     def _compile(self, part: object) -> Any:
         if (compiled := self._compiled.get(part)) is None:
@@ -67,40 +72,68 @@ class GraphTokenizer:
         compiled = (*self._steps, self._model, self.spelling)
         return [resource for part in compiled for resource in resources_in(part)]
 
-    def encode(self, rows: tf.Tensor, parse_special: bool = True) -> Tokens:
+    def encode(self, rows: tf.Tensor) -> Tokens:
         """Tokenize `string[B]`. Offsets are into each token's row, in order, and never overlap.
 
-        Without `parse_special`, a row is plain text that follows a special token, as in a chat.
         The runtime prunes the offsets where they go unused.
         """
-        tokens = self._traced.get_concrete_function(tf.TensorSpec([None], tf.string), parse_special)
-        return tokens(rows)
+        return self._tokens()(rows)
 
-    def _encode(self, rows: tf.Tensor, parse_special: bool) -> Tokens:
-        text = original = Text.of(rows)
+    def ids(self, rows: tf.Tensor, within_turn: bool = False) -> Runs:
+        """Just the ids, with more than one core for a large batch.
+
+        A row `within_turn` of a chat follows a special token, and holds none of its own.
+        """
+        find = self._find(within_turn)
+        ids, splits = in_shards(lambda shard: find(shard)[0][:2], rows)
+        return self._framed(ids, splits, *self.description.frame)
+
+    def short_cut(self) -> ShortCut | None:
+        if not isinstance(self._model, BpeModel) or any(self.description.frame):
+            return None
+        return ShortCut(self._steps, self._model)
+
+    def _run(self, rows: tf.Tensor, within_turn: bool) -> tuple[Found, tuple[Edit, ...]]:
+        text = Text.of(rows)
         for step in self._steps:
-            looks_at_special = isinstance(step, AddedFinder | matching.Prefixer)
-            text = step(text, parse_special) if looks_at_special else step(text)
-        ids, splits, start, end = self._model(text)
-        start, end = text.origin(start, end)
+            if isinstance(step, AddedFinder):
+                text = step(text, parse_special=not within_turn)
+            elif isinstance(step, matching.Prefixer):
+                text = step(text, opens_text=not within_turn)
+            else:
+                text = step(text)
+        return self._model(text), text.edits
+
+    def _encode(self, rows: tf.Tensor) -> Tokens:
+        (ids, splits, extents), edits = self._find(False)(rows)
+        start, end = self._model.spans(*extents)
+        for edit in reversed(edits):
+            start, end = edit.undo(start, end)
         # Of the tokens that one character became, the last covers it.
         end = tf.minimum(end, following(start, tf.int32.max))
-        row = row_of(splits)
-        base, size = (tf.gather(part, row) for part in (original.rows, lengths_of(original.rows)))
-        tokens = Tokens(ids, splits, *(tf.clip_by_value(at - base, 0, size) for at in (start, end)))
-        before, after = self.description.frame
-        return _framed(tokens, before, after, tf.strings.length(rows)) if before + after else tokens
+        sizes, row = tf.strings.length(rows), row_of(splits)
+        base, size = (tf.gather(part, row) for part in (splits_of(sizes), sizes))
+        start, end = (
+            self._framed(tf.clip_by_value(at - base, 0, size), splits, 0, sizes[:, None])[0]
+            for at in (start, end)
+        )
+        return Tokens(*self._framed(ids, splits, *self.description.frame), start, end)
+
+    def _framed(self, values: tf.Tensor, splits: tf.Tensor, *around: Any) -> Runs:
+        """With these values for the tokens that the tokenizer puts before and after each row."""
+        if not any(self.description.frame):
+            return values, splits
+        first, last = (
+            tf.RaggedTensor.from_tensor(
+                tf.zeros([tf.size(splits) - 1, len(ids)], tf.int32) + own, row_splits_dtype=tf.int32
+            )
+            for ids, own in zip(self.description.frame, around, strict=True)
+        )
+        rows = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+        framed = tf.concat([first, rows, last], 1)
+        return framed.values, framed.row_splits
 
 
-def _framed(
-    tokens: Tokens, before: tuple[int, ...], after: tuple[int, ...], size: tf.Tensor
-) -> Tokens:
-    def joined(values: tf.Tensor, first: tf.Tensor, last: tf.Tensor) -> tf.RaggedTensor:
-        rows = tf.RaggedTensor.from_row_splits(values, tokens.splits, validate=False)
-        ends = (tf.RaggedTensor.from_tensor(x, row_splits_dtype=tf.int32) for x in (first, last))
-        return tf.concat([next(ends), rows, next(ends)], 1)
-
-    first, last = (tf.zeros([tf.size(size), len(ids)], tf.int32) for ids in (before, after))
-    ids = joined(tokens.ids, first + before, last + after)
-    start, end = (joined(at, first, last + size[:, None]).values for at in tokens[2:])
-    return Tokens(ids.values, ids.row_splits, start, end)
+def _traced(function: Callable[[tf.Tensor], Any]) -> Callable[[tf.Tensor], Any]:
+    rows = tf.TensorSpec([None], tf.string)
+    return tf.function(function, autograph=False).get_concrete_function(rows)

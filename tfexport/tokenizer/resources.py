@@ -14,6 +14,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer as ops
 
+from tfexport.tokenizer.flat import declared
+
 _Trackable = tf.__internal__.tracking.Trackable
 _as_constants = ContextVar("as_constants", default=False)
 
@@ -97,7 +99,7 @@ class Kernel(tf.saved_model.experimental.TrackableResource):
     def _run(self, op: Any, strings: tf.Tensor) -> Any:
         no_sampling, no_framing = (0, 1.0), (False, False, False)
         ids, splits, *offsets = op(self.resource_handle, strings, *no_sampling, *no_framing)
-        return ids, tf.ensure_shape(tf.cast(splits, tf.int32), [None]), *offsets
+        return ids, declared(tf.cast(splits, tf.int32)), *offsets
 
 
 def resources_in(part: object) -> Iterator[Any]:

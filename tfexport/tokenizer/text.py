@@ -1,7 +1,8 @@
 """A batch on its way to a model: its bytes, its segments, and the way back to the caller's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
@@ -16,6 +17,14 @@ class Tokens(NamedTuple):
     splits: tf.Tensor
     start: tf.Tensor
     end: tf.Tensor
+
+
+class Found(NamedTuple):
+    """A model's tokens, where each row's start, and what it needs to tell their bytes."""
+
+    ids: tf.Tensor
+    splits: tf.Tensor
+    extents: tuple[tf.Tensor, ...]
 
 
 class Edit(NamedTuple):
@@ -83,8 +92,24 @@ class Text:
             edits=(*self.edits, Edit(starts, ends, starts + growth[:-1], ends + growth[1:])),
         )
 
-    def origin(self, start: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Where spans came from in the caller's bytes."""
-        for edit in reversed(self.edits):
-            start, end = edit.undo(start, end)
-        return start, end
+    def only_if(self, is_needed: tf.Tensor, step: Callable[[Self], Self]) -> Self:
+        """Take a step that most batches can skip, since it would leave them as they are."""
+        views = self.content.views
+        new_edits: list[Edit] = []
+
+        def parts(text: Text, edits: list[Edit]) -> tuple[Any, ...]:
+            built = {name: getattr(text.content, name) for name in views}
+            places = text.bounds, text.rows, text.added_at, text.added_ids
+            return text.content.joined, built, places, edits
+
+        def taken() -> tuple[Any, ...]:
+            # A copy, so that the views that this branch builds stay in it.
+            text = step(replace(self, content=Content(self.content.joined, **views), edits=()))
+            new_edits.extend(text.edits)
+            return parts(text, new_edits)
+
+        def skipped() -> tuple[Any, ...]:
+            return parts(self, [Edit(*[tf.zeros([0], tf.int32)] * 4) for _ in new_edits])
+
+        joined, built, (bounds, rows, at, ids), edits = tf.cond(is_needed, taken, skipped)
+        return type(self)(Content(joined, **built), bounds, rows, at, ids, (*self.edits, *edits))

@@ -2,6 +2,8 @@
 
 import tensorflow as tf
 
+from tfexport.tokenizer.flat import declared
+
 # Spelled as two ranges because RE2's `.` lets surrogates and overlong forms through.
 _WELL_FORMED = r"[\x00-\x{D7FF}\x{E000}-\x{10FFFF}]*"
 
@@ -23,12 +25,12 @@ def encode(points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     strings = tf.raw_ops.UnicodeEncode(
         input_values=points, input_splits=splits, output_encoding="UTF-8"
     )
-    return tf.reshape(strings, [-1])
+    return declared(strings)
 
 
 def is_lead(data: tf.Tensor) -> tf.Tensor:
     """Which bytes start a character."""
-    return tf.not_equal(tf.bitwise.bitwise_and(data, 0xC0), 0x80)
+    return tf.bitcast(data, tf.int8) >= -0x40
 
 
 def repair(data: tf.Tensor) -> tf.Tensor:

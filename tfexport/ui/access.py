@@ -120,7 +120,7 @@ def _hub_source(name: str, match: Match | None) -> "Source":
     """
     is_preset = re.fullmatch(r"\w[\w.-]*", name) and not os.path.lexists(name)
     if is_preset or (HUB_ID.fullmatch(name) and match in (None, "original")):
-        from tfexport.sources.source import open_source
+        from tfexport.sources.opening import open_source
 
         source = open_source(name if is_preset else f"hf://{name}")
         if is_preset or (source.publisher and source.publisher.pipeline):

@@ -8,6 +8,7 @@ from typing import Any
 import regex
 from keras_hub.src.tokenizers import word_piece_tokenizer
 from keras_hub.src.utils import tensor_utils
+from sentencepiece import SentencePieceProcessor
 
 from tfexport.errors import UnsupportedError
 from tfexport.options import Match
@@ -137,7 +138,7 @@ def _sentence_piece(tokenizer: Any, match: Match) -> Pipeline:
         settings |= {flag: getattr(tokenizer, flag, False) for flag in ("add_bos", "add_eos")}
     if is_a(tokenizer, "XLMRoberta", "MetaCLIP2"):
         # As in fairseq: ids move up by one, and the unknown token from 0 to 3.
-        count = len(recipes.sentence_piece(proto, name).ids)
+        count = len(SentencePieceProcessor(model_proto=proto))
         settings["ids"] = [tokenizer.unk_token_id, *range(2, count + 1)]
     engine = "graph" if _runs_graph(tokenizer, match) else "python"
     return recipes.sentence_piece(proto, name, engine, **settings)

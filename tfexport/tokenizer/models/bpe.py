@@ -1,9 +1,13 @@
 """BPE with no cache, in steps that each leave less for the next.
 
-Each distinct word is looked up whole. The misses are cut where no merge can cross, and the parts
+Each word is looked up whole. The distinct misses are cut where no merge can cross, and the parts
 looked up in turn. The rest are merged side by side in a few rounds, and the few that need more
-go to SentencePiece's BPE kernel.
+go to SentencePiece's BPE kernel. Where the misses are few, they go straight to the kernel.
+
+A token travels as one int64, with its size in bytes above its id.
 """
+
+from typing import Any
 
 import tensorflow as tf
 
@@ -12,72 +16,133 @@ from tfexport.tokenizer.alphabet import ALPHABET
 from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import WORD_END, Bpe
 from tfexport.tokenizer.flat import (
+    Runs,
     assign,
+    choose,
     cut,
     gather_runs,
     positions,
     scatter,
     splits_of,
+    take,
     to_bytes,
 )
 from tfexport.tokenizer.models.merges import last_merges, sentencepiece_model
 from tfexport.tokenizer.models.rounds import Rounds
 from tfexport.tokenizer.models.safe_cuts import SafeCuts
-from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, settle_unknown, whole_or_else
+from tfexport.tokenizer.models.words import MISS, Misses, Pieces, WordModel, settle_unknown
 from tfexport.tokenizer.resources import Kernel, Stored, Table
+
+# The kernel merges this many bytes in the time that the other steps take to start.
+_FEW_BYTES = 400
+_ID_BITS = 32
 
 
 class BpeModel(WordModel):
     def __init__(self, model: Bpe) -> None:
         self._model, ids = model, dict(model.pieces)
+        tokens = {piece: _packed(id_, len(piece)) for piece, id_ in ids.items()}
         merges = last_merges(model.merges)
         merged = [left + right for left, right in merges]
         pieces = [*(bytes([byte]) for byte in range(256)), *merged]
         self._kernel = Kernel(sentencepiece_model(merged))
-        self._ids = Stored([ids[piece] for piece in pieces])
-        self._sizes = Stored([len(piece) for piece in pieces])
+        self._tokens = Stored([tokens[piece] for piece in pieces], tf.int64)
         self._alphabet = tf.constant([ord(character) for character in ALPHABET])
         self._safe_cuts, self._rounds = SafeCuts(merges), Rounds(merges)
 
-        formed = {piece: ids[piece] for piece in pieces if ids[piece] >= 0}
-        self._formed = Table(formed | {ADDED: 0, ADDED + WORD_END: 0}, MISS)
-        others = {piece: id_ for piece, id_ in ids.items() if id_ >= 0 and piece not in formed}
+        formed = {piece: tokens[piece] for piece in pieces if ids[piece] >= 0}
+        formed |= {piece: _packed(0, len(piece)) for piece in (ADDED, ADDED + WORD_END)}
+        self._formed = Table(formed, MISS, dtype=tf.int64)
+        others = {p: token for p, token in tokens.items() if ids[p] >= 0 and p not in formed}
         self._never_formed = None
         if model.ignores_merges and others:
-            self._never_formed = Table(others, MISS)
+            self._never_formed = Table(others, MISS, dtype=tf.int64)
 
     def pieces(self, words: tf.Tensor) -> Pieces:
         if not self._model.marks_word_end:
-            return whole_or_else(words, self._look_up, self._in_parts)
-        pieces = whole_or_else(tf.strings.join([words, WORD_END]), self._look_up, self._in_parts)
+            return _unpacked(*self._encode(words))
+        pieces = _unpacked(*self._encode(tf.strings.join([words, WORD_END])))
         marks = scatter(pieces.splits[1:] - 1, len(WORD_END), tf.size(pieces.ids))
         return pieces._replace(sizes=pieces.sizes - marks)
 
-    def _look_up(self, words: tf.Tensor) -> tf.Tensor:
-        ids = self._formed.lookup(words)
-        if self._never_formed is None:
-            return ids
-        return tf.maximum(ids, self._never_formed.lookup(words))
+    @property
+    def only_merges(self) -> bool:
+        """Whether a word's tokens are just what the merges make of its bytes."""
+        return not (self._model.marks_word_end or self._model.unknown or self._never_formed)
 
-    def _in_parts(self, words: tf.Tensor) -> Pieces:
-        joined, bounds = tf.strings.reduce_join(words), splits_of(tf.strings.length(words))
-        is_safe = tf.concat([self._safe_cuts(to_bytes(joined)), [True]], 0)
-        cuts = positions(is_safe | scatter(bounds, True, tf.size(is_safe)))
-        pieces = whole_or_else(cut(joined, cuts), self._formed.lookup, self._merge)
-        pieces = pieces._replace(splits=tf.gather(pieces.splits, tf.searchsorted(cuts, bounds)))
-        return settle_unknown(words, pieces, self._model.unknown) if self._model.unknown else pieces
+    def safe_cuts(self, joined: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
+        """`bounds`, and the commonest other places where a word may be cut."""
+        return _with_cuts(bounds, self._safe_cuts.by_pairs(to_bytes(joined)))
 
-    def _merge(self, words: tf.Tensor) -> Pieces:
+    def ids_of_few(self, words: tf.Tensor) -> Runs:
+        """In the fewest ops, for a model that `only_merges` and words that are no added token."""
+        whole = self._formed.lookup(words)
+        is_miss = tf.equal(whole, MISS)
+        missed = _joined(choose(is_miss, words, tf.zeros_like(words)))
+        merged, splits = self._tokens_of(*self._by_kernel(*missed))
+        each = tf.range(count := tf.size(words))
+        tokens, splits = gather_runs(
+            tf.concat([whole, merged], 0),
+            tf.concat([each, count + splits], 0),
+            choose(is_miss, count + each, each),
+        )
+        return tf.cast(tokens, tf.int32), splits
+
+    def _encode(self, words: tf.Tensor) -> Runs:
+        whole = self._formed.lookup(words)
+        if self._never_formed is not None:
+            whole = tf.maximum(whole, self._never_formed.lookup(words))
+        misses = Misses(words, whole)
+        joined, bounds = _joined(misses.words)
+        tokens, splits = tf.cond(
+            tf.strings.length(joined) <= _FEW_BYTES,
+            lambda: self._tokens_of(*self._by_kernel(joined, bounds)),
+            lambda: self._in_parts(joined, bounds),
+        )
+        if rule := self._model.unknown:
+            ids, sizes, splits = settle_unknown(misses.words, _unpacked(tokens, splits), rule)
+            tokens = _packed(tf.cast(ids, tf.int64), tf.cast(sizes, tf.int64))
+        return misses.filled(whole, tokens, splits)
+
+    def _in_parts(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
+        cuts = _with_cuts(bounds, self._safe_cuts(to_bytes(joined)))
+        parts = cut(joined, cuts)
+        misses = Misses(parts, whole := self._formed.lookup(parts))
+        tokens, splits = misses.filled(whole, *self._tokens_of(*self._merge(misses.words)))
+        return tokens, tf.gather(splits, tf.searchsorted(cuts, bounds))
+
+    def _merge(self, words: tf.Tensor) -> Runs:
         numbers, splits, unfinished = self._rounds(words)
-        rest = tf.gather(words, unfinished)
-        codes = tf.cast(to_bytes(tf.strings.reduce_join(rest)), tf.int32)
-        spelled = utf8.encode(tf.gather(self._alphabet, codes), splits_of(tf.strings.length(rest)))
-        merged, merged_splits = self._kernel.tokenize(spelled)
-
+        merged, merged_splits = self._by_kernel(*_joined(tf.gather(words, unfinished)))
         count = tf.size(words)
-        numbers, splits = gather_runs(
+        return gather_runs(
             tf.concat([numbers, merged], 0),
             tf.concat([splits[:-1], tf.size(numbers) + merged_splits], 0),
-            assign(tf.range(count), unfinished, count + tf.range(tf.size(rest))),
+            assign(tf.range(count), unfinished, count + tf.range(tf.size(unfinished))),
         )
-        return Pieces(tf.gather(self._ids, numbers), tf.gather(self._sizes, numbers), splits)
+
+    def _by_kernel(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
+        spelled = tf.gather(self._alphabet, tf.cast(to_bytes(joined), tf.int32))
+        return self._kernel.tokenize(utf8.encode(spelled, bounds))
+
+    def _tokens_of(self, numbers: tf.Tensor, splits: tf.Tensor) -> Runs:
+        """The rounds and the kernel number a token by its byte, or by the rank of its merge."""
+        return take(self._tokens, numbers), splits
+
+
+def _with_cuts(bounds: tf.Tensor, is_cut: tf.Tensor) -> tf.Tensor:
+    is_cut = tf.concat([is_cut, [True]], 0)
+    return positions(is_cut | scatter(bounds, True, tf.size(is_cut)))
+
+
+def _joined(words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.strings.reduce_join(words), splits_of(tf.strings.length(words))
+
+
+def _packed(id_: Any, size: Any) -> Any:
+    return size * 2**_ID_BITS + id_ % 2**_ID_BITS
+
+
+def _unpacked(tokens: tf.Tensor, splits: tf.Tensor) -> Pieces:
+    sizes = tf.bitwise.right_shift(tokens, _ID_BITS)
+    return Pieces(tf.cast(tokens, tf.int32), tf.cast(sizes, tf.int32), splits)

@@ -12,7 +12,16 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import positions, rolled, scatter, select, to_bytes
+from tfexport.tokenizer.flat import (
+    choose,
+    following,
+    positions,
+    previous,
+    scatter,
+    select,
+    take,
+    to_bytes,
+)
 from tfexport.tokenizer.models.merges import Merge
 from tfexport.tokenizer.resources import Stored, Table
 
@@ -48,7 +57,7 @@ class Rounds:
         data = to_bytes(tf.strings.reduce_join(tf.concat([words, [""]], 0), separator="\0"))
         is_end = scatter(tf.cumsum(tf.strings.length(words) + 1) - 1, True, tf.size(data))
         codes = tf.where(is_end, 256, tf.cast(data, tf.int32))
-        facts = tf.gather(self._of_bytes, codes * 257 + rolled(codes, -1))
+        facts = take(self._of_bytes, codes * 257 + following(codes, 256))
         numbers, facts, rank = tf.while_loop(
             lambda _, __, rank: tf.reduce_sum(tf.cast(rank < _NONE, tf.int32)) > _FEW_PAIRS,
             self._round,
@@ -64,22 +73,21 @@ class Rounds:
     def _round(
         self, numbers: tf.Tensor, facts: tf.Tensor, rank: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The vector ends in the end of a word, so nothing that rolls round can merge."""
         # For each pair, the lowest rank at which it can take its right token, and its left.
         takes_right, takes_left = (
-            tf.minimum(rank, tf.maximum(grown, rolled(tf.minimum(rank, grown), side)))
-            for grown, side in ((_field(facts, 1), 1), (_field(facts, 2), -1))
+            tf.minimum(rank, tf.maximum(grown, beside(tf.minimum(rank, grown), _NONE)))
+            for grown, beside in ((_field(facts, 1), previous), (_field(facts, 2), following))
         )
-        is_free = (rank < rolled(takes_right)) & (facts >= 0)
+        is_free = (rank < previous(takes_right, _NONE)) & (facts >= 0)
         # In a run of one token, every other pair follows the first.
-        repeats = tf.equal(rank, rolled(rank))
+        repeats = tf.equal(rank, previous(rank, _NONE))
         for distance in (1, 2, 4):
-            repeats &= rolled(repeats, distance)
-            is_free |= repeats & rolled(is_free, 2 * distance)
-        merges = is_free & (rank <= rolled(takes_left, -1))
-        numbers = select(tf.where(merges, rank, numbers), ~rolled(merges))
+            repeats &= previous(repeats, False, distance)
+            is_free |= repeats & previous(is_free, False, 2 * distance)
+        merges = is_free & (rank <= following(takes_left, _NONE))
+        numbers = select(choose(merges, rank, numbers), ~previous(merges, False))
         wide = tf.cast(numbers, tf.int64)
-        facts = self._of_pair.lookup(wide * (1 << _BITS) + rolled(wide, -1))
+        facts = self._of_pair.lookup(wide * (1 << _BITS) + following(wide, _NONE))
         return numbers, facts, _field(facts, 0)
 
 

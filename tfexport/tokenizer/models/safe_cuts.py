@@ -9,45 +9,57 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import four_bytes, positions, rolled, scatter, select
+from tfexport.tokenizer.flat import four_bytes, positions, previous, scatter, take
 from tfexport.tokenizer.models.merges import Merge
 from tfexport.tokenizer.resources import Stored
 
 _FILTER_BITS = 19
 _THREE_BYTES = 1 << 24
+# What two bytes tell of the place between them.
+_CROSSED, _UNSURE, _SAFE = range(3)
 
 
 class SafeCuts:
     def __init__(self, merges: Sequence[Merge]) -> None:
-        pairs = np.ones((256, 256), bool)
+        pairs = np.full((256, 256), _SAFE, np.uint8)
         # Two bytes tell little between wide characters, so there a filter goes by three a side.
         # A collision only loses a cut.
         keys = []
         for left, right in merges:
-            pairs[left[-1], right[0]] = False
-            if right[0] >= 0xC0:
-                before = _key(left[-3:]) if len(left) >= 3 else left[-1]
-                keys.append((before, _key(right[:3]) if len(right) >= 3 else right[0]))
+            if right[0] >= 0xC0 and len(left) >= 3:
+                pairs[left[-1], right[0]] = min(pairs[left[-1], right[0]], _UNSURE)
+                after = _number(right[:3]) + _THREE_BYTES if len(right) >= 3 else right[0]
+                keys.append((_number(left[-3:]), after))
+            else:
+                pairs[left[-1], right[0]] = _CROSSED
         slots = _slots(*map(tf.constant, np.array(keys, np.int32).reshape(-1, 2).T))
-        self._is_safe_pair = Stored(pairs.ravel())
+        self._of_pair = Stored(pairs.ravel())
         self._is_crossed = Stored(scatter(slots, True, 1 << _FILTER_BITS))
 
     def __call__(self, data: tf.Tensor) -> tf.Tensor:
         """For each byte, whether the word may be cut before it."""
-        codes, size = tf.cast(data, tf.int32), tf.size(data)
-        safe = tf.gather(self._is_safe_pair, rolled(codes) * 256 + codes)
-        at = positions(~safe & (data >= 0xC0))
+        verdicts = self._verdicts(data)
+        at = positions(tf.equal(verdicts, _UNSURE))
         padded = tf.concat([tf.zeros([3], tf.uint8), data], 0)
         around = four_bytes(padded, tf.stack([at, at + 3]))
         left, right = tf.unstack(tf.bitwise.bitwise_and(around, _THREE_BYTES - 1))
-        lefts = tf.stack([left + _THREE_BYTES, tf.bitwise.right_shift(left, 16)])
-        rights = tf.stack([right + _THREE_BYTES, tf.bitwise.bitwise_and(right, 0xFF)])
-        crossed = tf.gather(self._is_crossed, _slots(lefts[:, None], rights[None]))
-        return safe | scatter(select(at, ~tf.reduce_any(crossed, [0, 1])), True, size)
+        whole, lead = (
+            take(self._is_crossed, _slots(left, key))
+            for key in (right + _THREE_BYTES, tf.bitwise.bitwise_and(right, 0xFF))
+        )
+        return tf.equal(verdicts, _SAFE) | scatter(at, ~(whole | lead), tf.size(data))
+
+    def by_pairs(self, data: tf.Tensor) -> tf.Tensor:
+        """Those of the places that two bytes show to be safe."""
+        return tf.equal(self._verdicts(data), _SAFE)
+
+    def _verdicts(self, data: tf.Tensor) -> tf.Tensor:
+        codes = tf.cast(data, tf.int32)
+        return take(self._of_pair, previous(codes, 0) * 256 + codes)
 
 
-def _key(three: bytes) -> int:
-    return int.from_bytes(three, "little") + _THREE_BYTES
+def _number(three: bytes) -> int:
+    return int.from_bytes(three, "little")
 
 
 def _slots(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:

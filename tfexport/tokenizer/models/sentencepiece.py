@@ -5,7 +5,7 @@ import tensorflow as tf
 from tfexport.tokenizer.description import SentencePiece
 from tfexport.tokenizer.flat import cut, row_of
 from tfexport.tokenizer.resources import Kernel, Stored
-from tfexport.tokenizer.text import Text, Tokens
+from tfexport.tokenizer.text import Found, Text, Tokens
 
 
 class SentencePieceModel:
@@ -13,9 +13,12 @@ class SentencePieceModel:
         self._kernel = Kernel(model.proto)
         self._ids = Stored(model.ids)
 
-    def __call__(self, text: Text) -> Tokens:
-        tokens = tokenize_rows(self._kernel, text)
-        return tokens._replace(ids=tf.gather(self._ids, tokens.ids))
+    def __call__(self, text: Text) -> Found:
+        ids, splits, start, end = tokenize_rows(self._kernel, text)
+        return Found(tf.gather(self._ids, ids), splits, (start, end))
+
+    def spans(self, start: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return start, end
 
 
 def tokenize_rows(kernel: Kernel, text: Text) -> Tokens:

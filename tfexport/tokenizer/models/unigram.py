@@ -52,7 +52,7 @@ class UnigramModel(WordModel):
         self._longest, self._prefixes = Stored(longest), Stored(prefixes)
 
     def pieces(self, words: tf.Tensor) -> Pieces:
-        return whole_or_else(words, lambda w: tf.where(tf.equal(w, ADDED), 0, MISS), self._search)
+        return whole_or_else(words, tf.where(tf.equal(words, ADDED), 0, MISS), self._search)
 
     def _search(self, words: tf.Tensor) -> Pieces:
         points, splits = utf8.decode(words)

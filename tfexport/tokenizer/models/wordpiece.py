@@ -24,7 +24,7 @@ class WordPieceModel(WordModel):
         )
 
     def pieces(self, words: tf.Tensor) -> Pieces:
-        return whole_or_else(words, self._unknown_at_sight, self._match)
+        return whole_or_else(words, self._unknown_at_sight(words), self._match)
 
     def _unknown_at_sight(self, words: tf.Tensor) -> tf.Tensor:
         too_long = tf.strings.length(words, unit=self._model.unit) > self._model.limit

@@ -8,7 +8,9 @@ import tensorflow as tf
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.description import UNKNOWN, Unknown
 from tfexport.tokenizer.flat import (
+    Runs,
     assign,
+    choose,
     cut,
     gather_runs,
     lengths_of,
@@ -16,10 +18,11 @@ from tfexport.tokenizer.flat import (
     previous,
     row_of,
     scatter,
+    spans,
     splits_of,
     to_bytes,
 )
-from tfexport.tokenizer.text import Text, Tokens
+from tfexport.tokenizer.text import Found, Text
 
 # What a table of whole words gives for a word that it lacks.
 MISS = -2
@@ -38,33 +41,49 @@ class WordModel:
         """Must give one token, of any id, for the byte that stands for an added token."""
         raise NotImplementedError
 
-    def __call__(self, text: Text) -> Tokens:
+    def __call__(self, text: Text) -> Found:
         ids, sizes, splits = self.pieces(text.segments)
         added, rows = (
             tf.gather(splits, tf.searchsorted(text.bounds, at)) for at in (text.added_at, text.rows)
         )
+        return Found(assign(ids, added, text.added_ids), rows, (sizes,))
+
+    def spans(self, sizes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         end = tf.cumsum(sizes)
-        return Tokens(assign(ids, added, text.added_ids), rows, end - sizes, end)
+        return end - sizes, end
+
+
+class Misses:
+    """The distinct words that a table of whole words lacks, and the way back to all the words."""
+
+    def __init__(self, words: tf.Tensor, whole: tf.Tensor) -> None:
+        self._at = positions(tf.equal(whole, MISS))
+        self.words, self._which = tf.unique(tf.gather(words, self._at))
+
+    def filled(self, whole: tf.Tensor, values: tf.Tensor, splits: tf.Tensor) -> Runs:
+        """`whole`, with the run of `values` of each miss in its place, and the splits.
+
+        No run may be empty. Scattering takes less than half the time of gathering.
+        """
+        values, splits = gather_runs(values, splits, self._which)
+        starts = self._at + splits[:-1] - tf.range(tf.size(self._at))
+        size = tf.size(whole) + tf.size(values) - tf.size(self._at)
+        is_missed = scatter(at := spans(starts, starts + lengths_of(splits)), True, size + 1)
+        splits = positions(~is_missed | scatter(starts, True, size + 1))
+        found, missed = scatter(splits[:-1], whole, size), scatter(at, values, size)
+        return choose(is_missed[:-1], missed, found), splits
 
 
 def whole_or_else(
-    words: tf.Tensor,
-    look_up: Callable[[tf.Tensor], tf.Tensor],
-    tokenize: Callable[[tf.Tensor], Pieces],
+    words: tf.Tensor, whole: tf.Tensor, tokenize: Callable[[tf.Tensor], Pieces]
 ) -> Pieces:
-    """Look each distinct word up whole, and tokenize only the misses."""
-    distinct, which = tf.unique(words)
-    whole = look_up(distinct)
-    misses = positions(tf.equal(whole, MISS))
-    parts = tokenize(tf.gather(distinct, misses))
-
-    # One run for each distinct word, then one for each miss.
-    count = tf.size(distinct)
-    run = tf.gather(assign(tf.range(count), misses, count + tf.range(tf.size(misses))), which)
-    runs = tf.concat([tf.range(count), count + parts.splits], 0)
-    ids, splits = gather_runs(tf.concat([whole, parts.ids], 0), runs, run)
-    sizes, _ = gather_runs(tf.concat([tf.strings.length(distinct), parts.sizes], 0), runs, run)
-    return Pieces(ids, sizes, splits)
+    """Tokenize only the words for which `whole` has no id."""
+    misses = Misses(words, whole)
+    parts = tokenize(misses.words)
+    ids, splits = misses.filled(whole, parts.ids, parts.splits)
+    return Pieces(
+        ids, misses.filled(tf.strings.length(words), parts.sizes, parts.splits)[0], splits
+    )
 
 
 def settle_unknown(words: tf.Tensor, pieces: Pieces, rule: Unknown) -> Pieces:

@@ -52,7 +52,7 @@ def literal(text: str, on_bytes: bool = False) -> Pattern:
         refuse("an empty pattern")
     if on_bytes:
         return build([Atom(((ord(c), ord(c)),)) for c in text], on_bytes)
-    return Pattern(escaped(text))
+    return Pattern(escaped(text), is_literal=True)
 
 
 def _translate(pattern: str, on_bytes: bool) -> Pattern:

@@ -1,15 +1,16 @@
 """Finds added tokens, and leaves a byte in the place of each that no later step touches."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import tensorflow as tf
 
 from tfexport.tokenizer.characters import ADDED
-from tfexport.tokenizer.description import FindAdded, Pattern
+from tfexport.tokenizer.description import AddedToken, FindAdded, Pattern
 from tfexport.tokenizer.flat import between, distinct, following, previous, select
 from tfexport.tokenizer.re2 import any_of, escaped
 from tfexport.tokenizer.resources import Table
-from tfexport.tokenizer.steps.matching import Matcher
+from tfexport.tokenizer.steps.matching import Matcher, if_found
 from tfexport.tokenizer.text import Text
 
 
@@ -17,14 +18,16 @@ class AddedFinder:
     def __init__(self, step: FindAdded) -> None:
         self._step, tokens = step, step.tokens
         self._index = Table({token.text: i for i, token in enumerate(tokens)}, -1)
+        self.trigger = _choice(tokens)
 
     def __call__(self, text: Text, parse_special: bool = True) -> Text:
-        tokens = self._step.tokens
-        if not (wanted := [t.text for t in tokens if parse_special or not t.special]):
+        if not (choice := _choice(t for t in self._step.tokens if parse_special or not t.special)):
             return text
-        # RE2 takes the first alternative that matches, so a token goes before its own prefixes.
-        pattern = Pattern("|".join(map(escaped, sorted(wanted, reverse=True))))
-        start, end = Matcher(pattern)(text).spans()
+        matcher = Matcher(Pattern(choice))
+        return if_found(choice, text, lambda text: self._hide(text, *matcher(text).spans()))
+
+    def _hide(self, text: Text, start: tf.Tensor, end: tf.Tensor) -> Text:
+        tokens = self._step.tokens
         index = self._index.lookup(between(text.content.joined, start, end))
         if any(token.single_word for token in tokens):
             alone = ~self._has("single_word", index) | ~self._touches_word(text, start, end)
@@ -65,6 +68,11 @@ class AddedFinder:
         end += taken(end, limit, rf"\A{white}+", "rstrip")
         limit = tf.maximum(low, previous(end, 0))
         return start - taken(limit, start, rf"{white}+\z", "lstrip"), end
+
+
+def _choice(tokens: Iterable[AddedToken]) -> str:
+    # RE2 takes the first alternative that matches, so a token goes before its own prefixes.
+    return "|".join(map(escaped, sorted((token.text for token in tokens), reverse=True)))
 
 
 def _segment_of(text: Text, offsets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -4,6 +4,7 @@ RE2's Unicode version is the server's, and its large classes are slow. So it run
 symbol for each character, looked up in a table that the reference's own engine filled.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -82,11 +83,23 @@ class Matcher:
         return Marks(found - tf.range(tf.size(found)), tf.gather(data, found), offsets)
 
 
+def if_found(literals: str, text: Text, step: Callable[[Text], Text]) -> Text:
+    """Take a step only if this choice of fixed texts matches, which is quick to rule out."""
+    rest = tf.strings.regex_replace(text.content.joined, literals, "", replace_global=False)
+    return text.only_if(tf.strings.length(rest) < text.content.size, step)
+
+
 class Splitter:
     def __init__(self, split: Split) -> None:
         self._matcher, self._behavior = Matcher(split.pattern), split.behavior
+        # What a text must hold for this step to change anything, if that is known.
+        is_known = split.pattern.is_literal and split.behavior != "kept"
+        self.trigger = split.pattern.expression if is_known else None
 
     def __call__(self, text: Text) -> Text:
+        return if_found(self.trigger, text, self._split) if self.trigger else self._split(text)
+
+    def _split(self, text: Text) -> Text:
         marks = self._matcher(text)
         at, opens, closes = marks.at, marks.are(_OPEN), marks.are(_CLOSE)
         is_last = tf.not_equal(at, following(at, -1))
@@ -119,7 +132,7 @@ class Prefixer:
     def __init__(self, step: Prefix) -> None:
         self._step = step
 
-    def __call__(self, text: Text, opens_text: bool) -> Text:
+    def __call__(self, text: Text, opens_text: bool = True) -> Text:
         if self._step.where == "opening" and not opens_text:
             return text
         prefix, joined = self._step.text.encode(), text.content.joined

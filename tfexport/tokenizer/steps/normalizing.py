@@ -25,6 +25,7 @@ from tfexport.tokenizer.flat import (
     spans,
     splits_of,
 )
+from tfexport.tokenizer.re2 import any_of
 from tfexport.tokenizer.resources import Stored, Table
 from tfexport.tokenizer.steps.matching import Matcher
 from tfexport.tokenizer.text import Text
@@ -96,13 +97,20 @@ class Normalizer:
         flags[list(decomposed.keys() - set(composites))] |= _CHANGES
         flags[list(attaching)] |= _ATTACHES
         flags[[*composites, *(ord(decomposed[point][0]) for point in composites)]] |= _OPENS
+        edges = np.flatnonzero(np.diff(flags & (_CHANGES | _ATTACHES) > 0, prepend=False))
+        self.trigger = any_of(tuple((low, past - 1) for low, past in edges.reshape(-1, 2).tolist()))
         self._flags, self._ranks = CodePointTable(flags), _table(ranks)
         self._index = _table({point: i for i, point in enumerate(decomposed, 1)})
         self._parts = tf.constant([0, *map(ord, "".join(decomposed.values()))])
         self._part_splits = splits_of(tf.constant([1, *map(len, decomposed.values())]))
 
     def __call__(self, text: Text) -> Text:
-        start, end = self._clusters(text)
+        flags = self._flags.of_points(text.content.wide[2])
+        may_change = tf.reduce_any(tf.bitwise.bitwise_and(flags, _CHANGES | _ATTACHES) > 0)
+        return text.only_if(may_change, lambda text: self._normalized(text, flags))
+
+    def _normalized(self, text: Text, flags: tf.Tensor) -> Text:
+        start, end = self._clusters(text, flags)
         old = between(text.content.joined, start, end)
         points, splits = self._decomposed(*utf8.decode(old))
         new = utf8.encode(self._ordered(points, splits), splits)
@@ -110,9 +118,8 @@ class Normalizer:
             new = tf_text.normalize_utf8(new, "NFC")
         return text.edit(*(select(part, tf.not_equal(old, new)) for part in (start, end, new)))
 
-    def _clusters(self, text: Text) -> tuple[tf.Tensor, tf.Tensor]:
-        start, end, points = text.content.wide
-        flags = self._flags.of_points(points)
+    def _clusters(self, text: Text, flags: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        start, end, _ = text.content.wide
         changes, attaches, opens = (
             tf.bitwise.bitwise_and(flags, flag) > 0 for flag in (_CHANGES, _ATTACHES, _OPENS)
         )

@@ -6,27 +6,21 @@ The commonest patterns are faster this way than in RE2, and KerasHub's rules are
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable
 from tfexport.tokenizer.description import RuleSplit
-from tfexport.tokenizer.flat import between, positions, rolled, scatter, select
-from tfexport.tokenizer.steps.neighbours import LETTER, OTHER, WHITE, Neighbours
+from tfexport.tokenizer.flat import between, positions, previous, scatter, select
+from tfexport.tokenizer.steps.neighbours import Classes, Neighbours
 from tfexport.tokenizer.text import Text
 
 
 class RuleSplitter:
     def __init__(self, split: RuleSplit) -> None:
-        kinds = np.full(CODE_POINTS, OTHER, np.uint8)
-        for kind, ranges in enumerate((split.letters, split.numbers, split.spaces), LETTER):
-            for low, high in ranges:
-                kinds[low : high + 1] = kind
-        self._kinds = CodePointTable(kinds)
+        self._classes = Classes(split.letters, split.numbers, split.spaces)
         self._rule = _RULES[split.rule]
 
     def __call__(self, text: Text) -> Text:
-        neighbours = Neighbours(text, self._kinds)
+        neighbours = Neighbours(text, self._classes)
         cuts = neighbours.first | self._rule(neighbours)
         return text.split_at(tf.concat([positions(cuts), [neighbours.size]], 0))
 
@@ -34,8 +28,10 @@ class RuleSplitter:
 def _runs(text: Neighbours, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
     """What GPT-2 and KerasHub share: runs of one class, a leading space, and contractions."""
     after_space = text.before(space)
-    cuts = tf.not_equal(text.kind, rolled(text.kind)) & (white | ~after_space)
-
+    # Two masks tell the four classes apart.
+    low, high = (text.letter | text.number), (text.letter | white)
+    changes = tf.not_equal(low, previous(low, False)) | tf.not_equal(high, previous(high, False))
+    cuts = changes & (white | ~after_space)
     return _with_contractions(text, cuts, any_case=False)
 
 
@@ -61,14 +57,14 @@ def _with_contractions(text: Neighbours, cuts: tf.Tensor, any_case: bool) -> tf.
 
 
 def _gpt2(text: Neighbours) -> tf.Tensor:
-    white = tf.equal(text.kind, WHITE)
+    white = text.white
     # `\s+(?!\S)` leaves the last white space of a run for the word that follows.
     return _runs(text, white, text.equal(" ")) | text.to_lead(white & text.after(~white))
 
 
 def _keras(text: Neighbours) -> tf.Tensor:
     """The net effect of KerasHub's two substitutions and two splits (`checks/naive.py`)."""
-    white, space, newline = tf.equal(text.kind, WHITE), text.equal(" "), text.equal("\n")
+    white, space, newline = text.white, text.equal(" "), text.equal("\n")
     starts, ends = text.text.rows[:-1], text.text.rows[1:]
 
     # A run of white space loses its last character, unless that is a newline or the row ends
@@ -78,7 +74,7 @@ def _keras(text: Neighbours) -> tf.Tensor:
     spared = scatter(select(ends, spared) - 1, True, text.size)
     cuts = text.to_lead(white & ~text.after(white) & ~newline & ~spared)
     # So does a run of punctuation that ends in a vertical tab, which RE2's \s lacks.
-    cuts |= text.equal("\v") & ~text.after(tf.equal(text.kind, OTHER))
+    cuts |= text.equal("\v") & ~text.after(text.other)
 
     # Where a row ends in spaces, two or more white characters before them end a run too.
     solid = tf.concat([[0], tf.cumsum(tf.cast(~space, tf.int32))], 0)
@@ -86,13 +82,13 @@ def _keras(text: Neighbours) -> tf.Tensor:
     trails = positions((last_solid >= starts) & (last_solid < ends - 1))
     closes = scatter(tf.gather(last_solid, trails), True, text.size) & white
     closes = text.to_lead(closes) & text.before(white)
-    cuts |= (closes & ~newline) | (rolled(text.whole(closes)) & space)
+    cuts |= (closes & ~newline) | (previous(text.whole(closes), False) & space)
     return _runs(text, white, space) | cuts
 
 
 def _llama3(text: Neighbours, digits: int) -> tf.Tensor:
     """`LLAMA3_PATTERN`, with at most this many digits in a word."""
-    other, letter, number, white = (tf.equal(text.kind, kind) for kind in range(4))
+    other, letter, number, white = text.other, text.letter, text.number, text.white
     newline = text.equal("\n") | text.equal("\r")
     blank, after_other = white & ~newline, text.before(other)
 
@@ -113,7 +109,7 @@ def _after_line_ends(
     """Blanks start a word after the last line end of a run, or after those of punctuation."""
     after_newline = text.before(newline)
     starts = positions(blank & after_newline)
-    lasts = positions(blank & ~text.after(blank))
+    lasts = positions(blank & ~text.after(blank) & text.before(text.white))
     goes_on = tf.gather(text.after(newline), tf.gather(lasts, tf.searchsorted(lasts, starts)))
     lines = positions(newline & ~after_newline)
     were_kept = tf.gather(after_other, tf.gather(lines, tf.searchsorted(lines, starts) - 1))
