@@ -20,6 +20,7 @@ from hypothesis import HealthCheck, settings
 
 import tfexport
 from tests.support import commands, pairs, tiny
+from tests.support.commands import SMOL
 
 # Vocabularies are millions of small objects, which the collector would walk again and again.
 gc.set_threshold(200_000, 50, 100)
@@ -37,7 +38,7 @@ SLOWEST = (
     *("test_real_weights", "test_families", "test_exporting_families", "test_old_keras"),
     *("test_signatures", "test_verification", "test_gpt2_parity", "test_exporting"),
     *("test_encoder_signatures", "test_exportable", "test_client", "test_components"),
-    *("test_keras_classes", "test_checkpoints"),
+    *("test_manual", "test_load", "test_compatibility", "test_keras_classes", "test_checkpoints"),
 )
 
 
@@ -85,6 +86,18 @@ def gpt2(gpt2_export):
 
 
 @pytest.fixture(scope="session")
+def distilgpt2_out(once):
+    options = {"teacher": SMOL, "max_new_tokens": 4}
+    report = once("distil", lambda home: tfexport.export("distilbert/distilgpt2", home, **options))
+    return report.path.parent
+
+
+@pytest.fixture(scope="session")
+def smol_out(once):
+    return once("smol", lambda home: tfexport.export(SMOL, home, max_new_tokens=4)).path.parent
+
+
+@pytest.fixture(scope="session")
 def tiny_model():
     """Fine-tuned with LoRA, so that every test of it is also a test of tuned weights."""
     import keras
@@ -107,7 +120,7 @@ def tiny_model():
 
 @pytest.fixture(scope="session")
 def tiny_report(tiny_model, once):
-    options = {"max_new_tokens": 8, "max_text_bytes": 20_000}
+    options = {"max_new_tokens": 8, "max_text_bytes": 20_000, "new_token_limit": 1050}
     return once("tiny", lambda home: tfexport.export(tiny_model, home / "out", **options))
 
 
@@ -148,12 +161,7 @@ def server(request, tiny_out):
     if request.param == "embedded":
         yield request.getfixturevalue("embedded")
         return
-    native.require()
-    if request.param == "tf-serving":
-        starting = commands.serving(tiny_out, "--engine", "tf-serving", "--name", "tiny")
-    else:
-        starting = native.with_batching(tiny_out, "tiny")
-    with starting as started:
+    with native.serving(request.param, tiny_out, "tiny") as started:
         yield started
 
 

@@ -52,6 +52,7 @@ def test_a_second_version_with_other_options(tiny_copy, tmp_path, gpt2_folder):
     result = commands.succeed(
         *("export", file, tiny_copy, "--special-tokens", "text", "--sequence-length", 5, "--json"),
         *("--teacher", gpt2_folder / "tokenizer.json", "--max-new-tokens", 2),
+        *("--max-rows", 40, "--max-text-bytes", 999, "--max-request-bytes", 40_000),
     )
     assert json.loads(result.stdout)["path"] == str(tiny_copy / "2")
     assert "tokenizes differently from version 1" in result.stderr
@@ -65,6 +66,11 @@ def test_a_second_version_with_other_options(tiny_copy, tmp_path, gpt2_folder):
     assert [aligned.student_ids, aligned.teacher_ids] == [*plain([text]), teacher.encode(text).ids]
     assert len(client.preprocess([text])[0]["token_ids"]) == 5
     assert len(client.serving_default([text])[0].token_ids) == 2
+    many = tfexport.Client(tiny_copy, batch_size=99)
+    many._transport = client._transport
+    with pytest.raises(tfexport.ServerError, match="too_many_rows: send at most 40"):
+        many.tokenize(["a"] * 41)
+    assert client.info()["limits"]["max_request_bytes"] == 40_000
 
 
 def test_cache_track_from_a_preset_folder(tmp_path):

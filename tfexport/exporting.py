@@ -74,10 +74,9 @@ def export(
     if cache == "track" and (teacher is not None or teacher_match):
         raise InputError("cache 'track' exports no align, so it takes no teacher. Leave one out.")
     base = Path(out).expanduser()
-    versions.check_target(base, model_version)
 
     # The checking process starts now, to import TensorFlow while we build.
-    with versions.staging(base) as folder, StockProcess() as served:
+    with versions.staging(base, model_version) as folder, StockProcess() as served:
         manifest, expected, reference, warnings = _build(source, teacher, options, folder)
         # The checking process loads the weights again, so ours must go first.
         gc.collect()

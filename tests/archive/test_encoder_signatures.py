@@ -9,7 +9,7 @@ import pytest
 import urllib3
 
 import tfexport
-from tests.support import commands, encoders
+from tests.support import bad_requests, commands, encoders, native
 from tests.support.encoders import assert_close
 from tfexport.archive import contract
 from tfexport.archive.manifest import Manifest
@@ -41,9 +41,9 @@ def report(task, once):
     return once("classifier", make)
 
 
-@pytest.fixture(scope="module")
-def served(report):
-    with commands.serving(report.path.parent, "--engine", "embedded", "--name", "m") as server:
+@pytest.fixture(scope="module", params=["embedded", "tf-serving", "tf-serving-batching"])
+def served(request, report):
+    with native.serving(request.param, report.path.parent, "m") as server:
         yield server
 
 
@@ -118,6 +118,13 @@ def test_a_bad_row_is_blank_and_spares_its_neighbours(client, signature):
             assert_close(reply[name][1], alone[name][0])
     for texts in ([], [b"\xff"]):
         assert {len(values) for values in call(texts).values()} == {len(texts)}
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "rest"])
+@pytest.mark.parametrize("signature", ["classify", "classify_pair"])
+def test_bad_requests(served, protocol, signature):
+    with tfexport.Client(getattr(served, protocol), retries=0) as client:
+        bad_requests.check(client, signature, is_batched=served.engine == "batching")
 
 
 def test_row_errors(client):

@@ -5,12 +5,12 @@ import pytest
 import tensorflow as tf
 
 from tests.support import texts
+from tests.support.bad_requests import codes, request
 from tfexport.archive import contract
 from tfexport.archive.rows import Errors
 from tfexport.archive.token_signatures import ids_reply, packed_reply
 from tfexport.errors import ServerError
 from tfexport.limits import Limits
-from tfexport.runtime.session import Model
 from tfexport.sources.packing import Packing
 
 # A classifier's two are in test_encoder_signatures.py.
@@ -20,17 +20,10 @@ ON_IDS = [name for name in ALL if "token_ids" in contract.INPUTS[name]]
 
 
 @pytest.fixture(scope="module")
-def model(tiny_report):
-    return Model(tiny_report.path)
-
-
-def request(name, rows):
-    rows = [(row, row) for row in rows] if name == "align_ids" else rows
-    return contract.request(name, rows, max_new_tokens=3)
-
-
-def codes(reply):
-    return [error.partition(b":")[0].decode() for error in reply["error"]]
+def model(tiny_client):
+    """The client's own, so that each signature is prepared once."""
+    tiny_client.tokenize([""])
+    return tiny_client._transport._model
 
 
 def assert_only_the_last_row_is_answered(reply, alone):

@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 
 import tfexport
 from tests.support import commands, texts
+from tests.support.commands import SMOL
 from tests.support.models import assert_greedy
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [piece[: 10 + 3 * (i % 14)] for i, piece in enumerate(texts.real()[::12][:44])]
 PROMPTS += [
     "1, 2, 3,",
@@ -23,20 +23,14 @@ PROMPTS += [
 ]
 
 
-def exported(source, tmp_path_factory, **options):
-    out = tmp_path_factory.mktemp("real")
-    tfexport.export(source, out, max_new_tokens=4, **options)
-    return tfexport.Client(out, timeout=600)
+@pytest.fixture(scope="module")
+def distilgpt2(distilgpt2_out):
+    return tfexport.Client(distilgpt2_out, timeout=600)
 
 
 @pytest.fixture(scope="module")
-def distilgpt2(tmp_path_factory):
-    return exported("distilbert/distilgpt2", tmp_path_factory, teacher=SMOL)
-
-
-@pytest.fixture(scope="module")
-def smol(tmp_path_factory):
-    return exported(SMOL, tmp_path_factory)
+def smol(smol_out):
+    return tfexport.Client(smol_out, timeout=600)
 
 
 def tokenizer_of(repo):

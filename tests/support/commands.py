@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 ROOT = Path(__file__).parents[2]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROGRAM = [sys.executable, "-m", "tfexport"]
 
 

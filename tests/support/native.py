@@ -16,6 +16,14 @@ def require():
         pytest.skip("tensorflow_model_server is not on PATH")
 
 
+def serving(engine, out, name):
+    if engine != "embedded":
+        require()
+    if engine == "tf-serving-batching":
+        return with_batching(out, name)
+    return commands.serving(out, "--engine", engine, "--name", name)
+
+
 @contextmanager
 def with_batching(out, name):
     """Started with the batching and monitoring configs that we ship."""

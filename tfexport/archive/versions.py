@@ -36,7 +36,7 @@ def find_version(path: Path) -> Path:
     raise InputError(f"{path} {problem}. Write one with `tfexport export SOURCE {path}`.")
 
 
-def check_target(base: Path, number: int | None) -> None:
+def _check_target(base: Path, number: int | None) -> None:
     if base.exists() and not base.is_dir():
         raise InputError(f"{base} is a file. Give a folder to hold the numbered versions.")
     if (base / "saved_model.pb").exists():
@@ -49,13 +49,15 @@ def check_target(base: Path, number: int | None) -> None:
 
 
 @contextmanager
-def staging(base: Path) -> Iterator[Path]:
+def staging(base: Path, number: int | None = None) -> Iterator[Path]:
     """An empty folder to write a version in. Whatever is not published is removed."""
-    made = [path for path in (base, *base.parents) if not path.exists()]
+    made: list[Path] = []
     holder = base / f"{_STAGING}{uuid.uuid4().hex[:12]}"
     lock = FileLock(holder / "lock")
     try:
         try:
+            _check_target(base, number)
+            made += [path for path in (base, *base.parents) if not path.exists()]
             _clear_abandoned(base)
             while not _claim(holder, lock):
                 lock.release()
@@ -94,7 +96,7 @@ def publish(folder: Path, base: Path, number: int | None) -> Path:
     for path in (*folder.rglob("*"), folder):
         _flush(path)
     while True:
-        check_target(base, number)
+        _check_target(base, number)
         target = base / str(max(versions(base), default=0) + 1 if number is None else number)
         try:
             folder.rename(target)

@@ -53,13 +53,16 @@ def _traced(function: Callable[..., Outputs], specs: list[tf.TensorSpec]) -> Cal
     return lambda *tensors: concrete(*tensors)
 
 
+class _Lines(tf.lookup.TextFileInitializer):
+    # Or the table would be named for the file's path on this machine.
+    _shared_name = ""
+
+
 def _info_signature(scratch: Path, limits: Limits) -> tuple[Callable[..., Outputs], Any]:
     """The manifest is read at load, not built in, since it holds the result of verification."""
     (file := scratch / FILE_NAME).write_text("{}\n")
     index = tf.lookup.TextFileIndex
-    lines = tf.lookup.TextFileInitializer(
-        str(file), tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE
-    )
+    lines = _Lines(str(file), tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE)
     table = tf.lookup.StaticHashTable(lines, "")
 
     def info(text: tf.Tensor) -> Outputs:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from tfexport.errors import ServerError
 # The JSON values that each kind of NumPy type takes. `1.0` is no integer and `1` no boolean.
 _ACCEPTS = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float)}
 _MAX_RANK = 32
+_SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
+_ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f])|.)", re.IGNORECASE)
 
 
 def invalid(message: str) -> ServerError:
@@ -21,6 +24,9 @@ def invalid(message: str) -> ServerError:
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
+    # Python's parser would let these through, and they would then pass for raw bytes.
+    if _SURROGATE.search(body) and any(found[1] for found in _ESCAPE.finditer(body)):
+        raise invalid("JSON Parse error: a string holds half of a surrogate pair.")
     try:
         # Bytes that are not UTF-8 reach the model as they are, as in TF-Serving.
         request = json.loads(body.decode(errors="surrogateescape"))

@@ -1,0 +1,14 @@
+import json
+import subprocess
+import sys
+
+from tests.support import commands
+
+
+def test_the_short_form_of_the_load_test(tiny_out):
+    script = [sys.executable, commands.ROOT / "scripts/load_test.py", tiny_out, "--seconds", "5"]
+    result = subprocess.run(script, capture_output=True, text=True)
+    assert not result.returncode, result.stdout + result.stderr
+    found = json.loads(result.stdout)
+    assert found["right"] > 100 and (found["wrong"], found["lost"]) == (0, 0)
+    assert len(found["megabytes by version"]) == 2

@@ -1,0 +1,105 @@
+"""Each limit refuses what passes it, and lets a server's full batch through."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfexport
+from tests.support import families, texts, tiny
+from tests.support.bad_requests import codes
+from tfexport.archive import contract
+from tfexport.archive.token_signatures import TokenSignatures
+from tfexport.limits import BATCH_ROWS, Limits
+from tfexport.options import ExportOptions
+from tfexport.sources.packing import Packing
+from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.reader import describe
+from tfexport.tokenizer.shards import SHARD_BYTES
+
+LEAST = Limits.least_for(64)
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return GraphTokenizer(describe(families.pipeline_of(tiny.tokenizer(), "preset")))
+
+
+@pytest.fixture(scope="module")
+def call(graph):
+    def call(name, tensors):
+        signature = TokenSignatures(graph, Packing(4), LEAST).all()[name]
+        reply = signature(**{key: tf.constant(values) for key, values in tensors.items()})
+        return {key: values.numpy() for key, values in reply.items()}
+
+    return call
+
+
+def test_the_manifest_records_them(tiny_report):
+    assert tiny_report.manifest.limits == {
+        "max_text_bytes": 20_000,
+        "max_output_elements": 2**25,
+        "max_rows": 32_768,
+        "max_request_bytes": 64 * 2**20,
+        "new_token_limit": 1050,
+        "sequence_length": 16,
+    }
+    assert ExportOptions().limits.max_text_bytes >= 2**20
+
+
+@pytest.mark.parametrize("name", ["max_rows", "max_request_bytes", "max_output_elements"])
+def test_they_must_leave_room_for_a_batch(tmp_path, name):
+    options = {"max_text_bytes": 64, name: getattr(LEAST, name)}
+    assert getattr(ExportOptions(**options).limits, name) == options[name]
+    with pytest.raises(tfexport.InputError, match=f"{name} is .* batch of 32"):
+        tfexport.export("gpt2_base_en", tmp_path, **options | {name: options[name] - 1})
+
+
+def test_serving_default_must_keep_to_the_limit_on_new_tokens():
+    assert ExportOptions(max_new_tokens=10_000).limits.new_token_limit == 10_000
+    with pytest.raises(tfexport.InputError, match="past the new_token_limit"):
+        ExportOptions(new_token_limit=63)
+
+
+def test_no_caller_can_fail_another_in_a_full_batch(call):
+    longest = ["\x01" * 64] * BATCH_ROWS
+    assert set(codes(call("offsets", contract.request("offsets", longest)))) == {""}
+    reply = call("offsets", contract.request("offsets", ["a" * 10**6, *longest[1:]]))
+    assert codes(reply) == ["text_too_long"] + [""] * 31
+
+    tensors = contract.request("pieces", [[5] * 10**5, [5] * 3] + [[5] * 64] * 30)
+    for name in ("detokenize", "pieces"):
+        assert codes(reply := call(name, tensors)) == ["output_too_large"] + [""] * 31
+    assert reply["pieces"].size <= LEAST.max_output_elements
+
+
+def test_a_request_that_is_too_large_together(call):
+    reply = call("offsets", contract.request("offsets", ["a" * 64] * (BATCH_ROWS + 1)))
+    assert set(codes(reply)) == {"request_too_large"} and not reply["token_ids"].size
+    end = tiny.tokenizer().end_token_id
+    for name in ("detokenize", "pieces"):
+        reply = call(name, contract.request(name, [[end] * 9] * 40))
+        assert set(codes(reply)) == {"request_too_large"}
+
+
+def test_new_tokens(tiny_client):
+    request = contract.request("generate_ids", [[5] * 49, [5] * 1098, [5]], max_new_tokens=2**30)
+    request["max_new_tokens"][2] = 2
+    reply = tiny_client._transport.call("generate_ids", request)
+    assert codes(reply) == ["too_many_new_tokens", "", ""]
+
+
+def test_one_huge_row_beside_thousands_of_tiny_ones(tiny_client):
+    reply = tiny_client._transport.call(
+        "tokenize", contract.request("tokenize", ["\x01" * 20_000, *["a"] * 5000])
+    )
+    assert codes(reply) == ["output_too_large"] + [""] * 5000
+    assert reply["token_ids"].shape == (5001, 1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shards_keep_each_row_in_its_place(tiny_client, seed):
+    sizes = np.random.default_rng(seed).choice([0, 0, 1, 300, 9000], 400)
+    rows = [texts.prose()[start : start + size] for start, size in enumerate(sizes)]
+    assert sum(map(len, rows)) > 2 * SHARD_BYTES
+    reply = tiny_client._transport.call("tokenize", contract.request("tokenize", rows))
+    assert contract.trimmed(reply["token_ids"], reply["length"]) == tiny.tokenizer()(rows)

@@ -1,0 +1,123 @@
+"""Runs the `sh` and `python` blocks of the README and the docs, page by page and in order.
+
+A Python line that ends in a comment with a value must give that value. An export that other tests
+share is not made again, and ports are free ones. TFEXPORT_TEST_LARGE=1 adds the slow blocks.
+"""
+
+import ast
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tfexport
+from tests.support import commands
+from tests.support.commands import ROOT, SMOL
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
+IS_LARGE = bool(os.environ.get("TFEXPORT_TEST_LARGE"))
+
+# The start of each line that is run elsewhere, and where.
+ELSEWHERE = {
+    "python3 -m venv": "scripts/check_installs.py, and its export in conftest.py",
+    "python3 scripts/": "these start the tests, or are benchmarks",
+    "TFEXPORT_TEST_KAGGLE=1": "an opt-in test",
+    "tfexport serve out/": "the fixture `site`",
+    "tensorflow_model_server": "the serving tests, where it is on PATH",
+    "pip install '.[ui]'": "tests/ui",
+    "tfexport ui": "tests/ui",
+}
+SHARED = {
+    f"tfexport distilbert/distilgpt2 student --teacher {SMOL}": ("student", "distilgpt2_out"),
+    f"tfexport {SMOL} teacher": ("teacher", "smol_out"),
+    # DistilGPT-2 has GPT-2's tokenizer.
+    f"tfexport openai-community/gpt2 out/ --tokenizer-only --teacher {SMOL}": (
+        "out",
+        "distilgpt2_out",
+    ),
+}
+# A block with one of these exports a real model of its own.
+SLOW = re.compile(
+    r"tfexport\.export\(|^tfexport (sentence-transformers|distilbert/distilbert)", re.M
+)
+
+
+@pytest.fixture(scope="module")
+def site(gpt2_export):
+    with commands.serving(gpt2_export.out) as server:
+        yield server
+
+
+class Reader:
+    """Someone who has run the README's first line, and then follows a page."""
+
+    def __init__(self, request, home):
+        self._fixture, self._home = request.getfixturevalue, home
+        self._names = {"tfexport": tfexport}
+
+    def _link(self, name, target):
+        (self._home / name).unlink(missing_ok=True)
+        (self._home / name).symlink_to(target)
+
+    def _localized(self, code):
+        if re.search(r":850[01]\b", code):
+            site = self._fixture("site")
+            code = code.replace("HOST:8500/model", "127.0.0.1:8500/gpt2_base_en")
+            code = code.replace(":8500", f":{site.port}").replace(":8501", f":{site.rest_port}")
+        if re.search(r"(call|verify) out ", code) and not (self._home / "out").exists():
+            self._link("out", self._fixture("gpt2_export").out)
+        if "call smollm2" in code:
+            self._link("smollm2", self._fixture("smol_out"))
+        return code
+
+    def sh(self, block):
+        env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        for line in block.splitlines():
+            if line in SHARED and not IS_LARGE:
+                name, fixture = SHARED[line]
+                self._link(name, self._fixture(fixture))
+            elif not line.startswith(tuple(ELSEWHERE)):
+                words = shlex.split(self._localized(line), comments=True)
+                result = subprocess.run(words, env=env, capture_output=True, text=True)
+                assert not result.returncode and result.stdout, f"{line}\n{result.stderr}"
+                assert words[0] != "curl" or '"completion"' in result.stdout
+
+    def python(self, block):
+        lines = (block := self._localized(block)).splitlines()
+        for statement in ast.parse(block).body:
+            stated = re.search(r"  # ([\[{(\d].*)", lines[statement.end_lineno - 1])
+            if stated:
+                assert eval(ast.unparse(statement), self._names) == ast.literal_eval(stated[1])
+            else:
+                exec(ast.unparse(statement), self._names)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_examples_run(page, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reader = Reader(request, tmp_path)
+    for language, block in BLOCK.findall(page.read_text()):
+        if IS_LARGE or not SLOW.search(block):
+            getattr(reader, language)(block)
+
+
+def test_the_readme_starts_with_the_main_job():
+    first = BLOCK.search(PAGES[0].read_text())[2]
+    assert first.endswith("pip install . && python -m tfexport gpt2_base_en out/\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

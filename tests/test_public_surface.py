@@ -1,0 +1,117 @@
+"""What users' programs are written against. These may grow, but nothing here may change.
+
+The signatures' inputs and outputs are pinned in tests/archive/test_signatures.py.
+"""
+
+import inspect
+from dataclasses import fields
+
+import typer.main
+
+import tfexport
+from tfexport.archive import contract
+from tfexport.cli.app import app
+
+COMMANDS = {
+    "export": "source out --match --teacher --teacher-match --tokenizer-only --cache "
+    "--special-tokens --sequence-length --max-new-tokens --max-text-bytes --max-rows "
+    "--max-request-bytes --max-output-elements --new-token-limit --hub "
+    "--model-version --json --verbose -v",
+    "verify": "out --corpus --server --ca-cert --json --verbose -v",
+    "show": "target --ca-cert --json --verbose -v",
+    "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
+    "--verbose -v",
+    "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
+    "--repetition-penalty --seed --stop --text-pair --chat --system --timeout "
+    "--ca-cert --json --verbose -v",
+    "diff": "student teacher --text --dataset --config --split --column --limit --show "
+    "--match --teacher-match --whitespace --html --ca-cert --json --verbose -v",
+    "inspect": "source words --match --ca-cert --json --verbose -v",
+    "ui": "--host --port --student --teacher --dataset --encoder --json --verbose -v",
+}
+
+
+def parameters(function):
+    """Each name, with `*` before one that is only a keyword, and its default."""
+    return " ".join(
+        "*" * (p.kind is p.KEYWORD_ONLY) + p.name + f"={p.default!r}" * (p.default is not p.empty)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    )
+
+
+def test_the_names():
+    assert tfexport.__all__ == [
+        *("Client", "InputError", "Report", "RowError", "ServerError", "TfexportError"),
+        *("VerificationError", "__version__", "export", "exportable", "verify"),
+    ]
+    assert all(getattr(tfexport, name) for name in tfexport.__all__)
+    names = [field.name for field in fields(tfexport.Report)]
+    assert names == ["path", "manifest", "texts", "drift", "warnings"]
+
+
+def test_the_functions():
+    assert parameters(tfexport.export) == (
+        "source out *match=None *teacher=None *teacher_match=None *tokenizer_only=False "
+        "*cache='strip' *special_tokens='parse' *sequence_length=None *max_new_tokens=64 "
+        "*max_text_bytes=2097152 *hub='auto' *model_version=None *max_rows=None "
+        "*max_request_bytes=None *max_output_elements=None *new_token_limit=None"
+    )
+    assert parameters(tfexport.verify) == "out corpus=() server=None"
+    assert parameters(tfexport.exportable) == (
+        "tokenizer_or_preprocessor cache='strip' match=None special_tokens='parse'"
+    )
+
+
+def test_the_client():
+    assert parameters(tfexport.Client) == (
+        "target *timeout=120 *retries=4 *batch_size=32 *ca_cert=None *client_cert=None "
+        "*client_key=None"
+    )
+    wanted = {
+        "": "close info signatures",
+        "texts": "align classify embed inspect offsets preprocess score serving_default tokenize "
+        "tokenize_plain",
+        "token_ids": "detokenize detokenize_bytes neighbours pieces score_ids",
+        "texts options": "generate",
+        "token_ids options": "generate_ids",
+        "conversations options": "chat",
+        "conversations": "chat_prompts",
+        "student_ids teacher_ids": "align_ids",
+        "texts teacher": "score_groups",
+        "texts text_pairs": "classify_pair",
+    }
+    methods = {name: parameters(m) for name, m in vars(tfexport.Client).items() if name[0] != "_"}
+    assert methods == {name: taken for taken, names in wanted.items() for name in names.split()}
+
+
+def test_the_commands():
+    found = {
+        name: " ".join(option for parameter in command.params for option in parameter.opts)
+        for name, command in typer.main.get_command(app).commands.items()
+    }
+    assert found == COMMANDS
+
+
+def test_the_signatures_inputs():
+    found = {
+        name: " ".join(f"{key}:{spec.dtype}:{spec.rank}" for key, spec in inputs.items())
+        for name, inputs in contract.INPUTS.items()
+    }
+    text, ids = "text:string:1", "token_ids:int32:2 length:int32:1"
+    options = (
+        "max_new_tokens:int32:1 temperature:float32:1 top_k:int32:1 top_p:float32:1 "
+        "repetition_penalty:float32:1 seed:int32:1 stop:string:1"
+    )
+    wanted = {
+        text: "serving_default info tokenize tokenize_plain offsets preprocess align score embed "
+        "inspect classify",
+        ids: "detokenize pieces score_ids neighbours",
+        f"{text} {options}": "generate",
+        f"{ids} {options}": "generate_ids",
+        f"{text} text_pair:string:1": "classify_pair",
+        "student_ids:int32:2 student_length:int32:1 teacher_ids:int32:2 teacher_length:int32:1": (
+            "align_ids"
+        ),
+    }
+    assert found == {name: inputs for inputs, names in wanted.items() for name in names.split()}
