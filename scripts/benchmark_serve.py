@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import benchmarking as bench
@@ -18,6 +19,7 @@ import psutil
 from tensorflow_serving.apis import predict_pb2
 
 import tfexport
+from tests.support import commands
 from tfexport.archive.contract import request
 from tfexport.archive.protos import predict_request
 
@@ -28,10 +30,9 @@ Batches = list[list[str]]
 class Server:
     def __init__(self, process: psutil.Popen) -> None:
         self._process = process
-        self.engine = json.loads(process.stdout.readline())["engine"]
-        channel = grpc.insecure_channel(
-            "127.0.0.1:18500", [("grpc.max_receive_message_length", -1)]
-        )
+        found = json.loads(process.stdout.readline())
+        self.engine, options = found["engine"], [("grpc.max_receive_message_length", -1)]
+        channel = grpc.insecure_channel(found["grpc"].split("/")[2], options)
         # On serialized messages, so that the client takes little of the machine.
         self._predict = channel.unary_unary("/tensorflow.serving.PredictionService/Predict")
 
@@ -61,17 +62,9 @@ class Server:
 
 @contextmanager
 def serving(out: Path, engine: str) -> Iterator[Server]:
-    flags = [
-        "--name",
-        "model",
-        "--engine",
-        engine,
-        "--port",
-        "18500",
-        "--rest-port",
-        "18501",
-        "--json",
-    ]
+    ports = map(str, commands.free_ports())
+    flags = ["--name", "model", "--engine", engine, "--json"]
+    flags += ["--port", next(ports), "--rest-port", next(ports)]
     command = [sys.executable, "-m", "tfexport", "serve", str(out), *flags]
     process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     try:
@@ -81,13 +74,12 @@ def serving(out: Path, engine: str) -> Iterator[Server]:
         process.wait()
 
 
-def memory(out: Path, engine: str) -> list[str]:
+def memory(server: Server) -> list[str]:
     generator, sizes = random.Random(0), []
-    with serving(out, engine) as server:
-        for _ in range(10):
-            words = [" ".join(bench.new_word(generator) for _ in range(100)) for _ in range(1000)]
-            server.load([words[i : i + 20] for i in range(0, 1000, 20)], 1, seconds=600)
-            sizes.append(server.megabytes)
+    for _ in range(10):
+        words = [" ".join(bench.new_word(generator) for _ in range(100)) for _ in range(1000)]
+        server.load([words[i : i + 20] for i in range(0, 1000, 20)], 1, seconds=600)
+        sizes.append(server.megabytes)
     return [f"{sizes[index]:.0f}" for index in (0, 4, 9)]
 
 
@@ -102,29 +94,27 @@ def main() -> None:
     }
     bench.print_machine()
     with tempfile.TemporaryDirectory() as home:
-        outs = {"tfexport": Path(home, "strip"), "KerasHub": Path(home, "track")}
-        tfexport.export(f"hf://{bench.GPT2}", outs["tfexport"], tokenizer_only=True)
-        tfexport.export(f"hf://{bench.GPT2}", outs["KerasHub"], cache="track")
+        ours, theirs = Path(home, "strip"), Path(home, "track")
+        tfexport.export(f"hf://{bench.GPT2}", ours, tokenizer_only=True)
+        # The limit keeps the longest hard texts, which take its graph minutes, out of verification.
+        tfexport.export(f"hf://{bench.GPT2}", theirs, cache="track", max_text_bytes=4000)
         rows = []
-        for name, batches in loads.items():
-            for clients in (1, 16):
-                results = []
-                for out in outs.values():
-                    # A new server each time, so that no cache has seen the text.
-                    with serving(out, flags.engine) as server:
-                        results.append(server.load(batches, clients))
-                cells = [
-                    f"{value:.3g}" if value < 100 else f"{value:.0f}"
-                    for r in results
-                    for value in r
-                ]
+        with serving(ours, flags.engine) as server:
+            for (name, batches), clients in product(loads.items(), (1, 16)):
+                # With no cache, it gains nothing from a repeat, and needs some to fill the time.
+                results = [server.load(batches * (20_000 // len(batches) // 16 + 1), clients)]
+                # A new server each time, so that its cache has not seen the text.
+                with serving(theirs, flags.engine) as peer:
+                    results.append(peer.load(batches, clients))
+                cells = [f"{x:.3g}" if x < 100 else f"{x:,.0f}" for r in results for x in r]
                 rows.append([name, clients, *cells, f"{results[0][0] / results[1][0]:.1f}"])
-        columns = [f"{side} {unit}" for side in outs for unit in ("req/s", "p50 ms", "p99 ms")]
-        bench.print_table(f"tokenize on {server.engine}", ["", "clients", *columns, "ratio"], rows)
-        rows = [[name, *memory(out, flags.engine)] for name, out in outs.items()]
-        bench.print_table(
-            "Server MB after never-repeated words", ["", "100,000", "500,000", "1,000,000"], rows
-        )
+                print(*rows[-1], file=sys.stderr)
+            units = ("req/s", "p50 ms", "p99 ms")
+            columns = [f"{side} {unit}" for side in ("tfexport", "KerasHub") for unit in units]
+            header = ["", "clients", *columns, "ratio"]
+            bench.print_table(f"tokenize on {server.engine}", header, rows)
+            header = ["100,000", "500,000", "1,000,000"]
+            bench.print_table("Server MB after never-repeated words", header, [memory(server)])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tensorflow as tf
 from filelock import FileLock
 from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, settings
@@ -22,6 +23,8 @@ import tfexport
 from tests.support import commands, pairs, tiny
 from tests.support.commands import SMOL
 
+_paths = [str(commands.ROOT / "tests/support/quick"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 # Vocabularies are millions of small objects, which the collector would walk again and again.
 gc.set_threshold(200_000, 50, 100)
 settings.register_profile(
@@ -45,6 +48,13 @@ SLOWEST = (
 def pytest_collection_modifyitems(items):
     place = {name: index for index, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: place.get(item.path.stem, len(place)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def graph_optimizer(request):
+    """For functions traced in this process, it runs only where real vocabularies are compared."""
+    is_wanted = request.path.stem == "test_families" or os.environ.get(commands.OPTIMIZE)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not is_wanted})
 
 
 @pytest.fixture(scope="session")
@@ -74,7 +84,8 @@ def gpt2_export(once):
     """The main job, on the real weights. `--hub hf` keeps a failed download away from Kaggle."""
 
     def make(home):
-        result = commands.succeed("gpt2_base_en", "out/", "--hub", "hf", cwd=home)
+        with commands.as_served():
+            result = commands.succeed("gpt2_base_en", "out/", "--hub", "hf", cwd=home)
         return SimpleNamespace(out=home / "out", stdout=result.stdout, stderr=result.stderr)
 
     return once("gpt2", make)
@@ -82,7 +93,9 @@ def gpt2_export(once):
 
 @pytest.fixture(scope="session")
 def gpt2(gpt2_export):
-    return tfexport.Client(gpt2_export.out, timeout=600)
+    with commands.as_served():
+        (client := tfexport.Client(gpt2_export.out, timeout=600)).tokenize([""])
+    return client
 
 
 @pytest.fixture(scope="session")

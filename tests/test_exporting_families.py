@@ -8,7 +8,7 @@ import tensorflow as tf
 from tokenizers import BertWordPieceTokenizer
 
 import tfexport
-from tests.support import families, tiny
+from tests.support import commands, families, tiny
 from tfexport.checks.expected import Expected
 from tfexport.checks.stock import StockProcess
 from tfexport.verification import check_signatures
@@ -26,7 +26,7 @@ def folder(path, settings, **files):
 
 
 def check_on_tensorflow_2_20(report, other_python):
-    with StockProcess(other_python("tf220")) as served:
+    with commands.as_served(), StockProcess(other_python("tf220")) as served:
         served.open(report.path)
         check_signatures(served, report.manifest, Expected.read(report.path), None)
 

@@ -11,6 +11,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
@@ -56,6 +57,9 @@ def site(gpt2_export):
 class Reader:
     """Someone who has run the README's first line, and then follows a page."""
 
+    # Some lines stand on two pages.
+    _done: ClassVar = set()
+
     def __init__(self, request, home):
         self._fixture, self._home = request.getfixturevalue, home
         self._names = {"tfexport": tfexport}
@@ -81,7 +85,8 @@ class Reader:
             if line in SHARED and not IS_LARGE:
                 name, fixture = SHARED[line]
                 self._link(name, self._fixture(fixture))
-            elif not line.startswith(tuple(ELSEWHERE)):
+            elif not line.startswith(tuple(ELSEWHERE)) and line not in self._done:
+                self._done.add(line)
                 words = shlex.split(self._localized(line), comments=True)
                 result = subprocess.run(words, env=env, capture_output=True, text=True)
                 assert not result.returncode and result.stdout, f"{line}\n{result.stderr}"

@@ -34,9 +34,10 @@ def task():
 def report(task, once):
     def make(home):
         task.save_to_preset(home / "tuned")
-        return tfexport.export(
-            home / "tuned", home / "out", teacher_match="preset", max_text_bytes=2000
-        )
+        with commands.as_served():
+            return tfexport.export(
+                home / "tuned", home / "out", teacher_match="preset", max_text_bytes=2000
+            )
 
     return once("classifier", make)
 

@@ -146,7 +146,7 @@ def test_every_signature_runs_on_tensorflow_2_20(gpt2_export, gpt2, other_python
         "from importlib.metadata import version as v; print(v('tensorflow'), v('tensorflow-text'))"
     )
     assert subprocess.check_output([python, "-c", script], text=True).count("2.20.") == 2
-    with StockProcess(python) as served:
+    with commands.as_served(), StockProcess(python) as served:
         served.open(folder)
         check_signatures(served, gpt2._transport.manifest, Expected.read(folder), None)
 

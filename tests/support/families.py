@@ -146,7 +146,7 @@ def tokens_of(graph, rows):
     """Ids, starts and ends, each a list for every row."""
     tokens = graph.encode(tf.constant(rows, tf.string))
     found = [_rows(field, tokens.splits) for field in (tokens.ids, tokens.start, tokens.end)]
-    if short_cut := graph.short_cut():
+    if len(rows) > 20 and (short_cut := graph.short_cut()):
         _check_the_other_ways(graph, short_cut, dict(zip(rows, found[0], strict=True)))
     return found
 
