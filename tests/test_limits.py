@@ -73,8 +73,8 @@ def test_no_caller_can_fail_another_in_a_full_batch(call):
 
 
 def test_a_request_that_is_too_large_together(call):
-    reply = call("offsets", contract.request("offsets", ["a" * 64] * (BATCH_ROWS + 1)))
-    assert set(codes(reply)) == {"request_too_large"} and not reply["token_ids"].size
+    reply = call("offsets", contract.request("offsets", ["a" * 64] * BATCH_ROWS + ["a"]))
+    assert codes(reply) == ["request_too_large"] * BATCH_ROWS + [""]
     end = tiny.tokenizer().end_token_id
     for name in ("detokenize", "pieces"):
         reply = call(name, contract.request(name, [[end] * 9] * 40))

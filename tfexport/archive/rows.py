@@ -46,10 +46,11 @@ class Errors:
         return self.clear(text)
 
     def _check_total(self, sizes: tf.Tensor, most: int) -> None:
-        """A row with an error costs nothing more, so it does not count against the others."""
-        total = tf.reduce_sum(tf.cast(self.clear(sizes), tf.int64))
+        """If the rows that have no error pass `most` together, fail those past their share."""
+        sizes = tf.cast(self.clear(sizes), tf.int64)
+        share = most // tf.cast(tf.maximum(self.rows, 1), tf.int64)
         message = f"the rows come to more than {most} bytes together; send them in smaller batches"
-        self.add(total > most, "request_too_large", message)
+        self.add((tf.reduce_sum(sizes) > most) & (sizes > share), "request_too_large", message)
 
     def checked_ids(
         self, ids: tf.Tensor, length: tf.Tensor, is_id: Callable[[tf.Tensor], tf.Tensor]
@@ -68,15 +69,17 @@ class Errors:
         return tf.where(inside & self.ok[:, None], ids, 0), self.clear(length)
 
     def spellable_ids(
-        self, ids: tf.Tensor, length: tf.Tensor, spelling: Spelling
+        self, ids: tf.Tensor, length: tf.Tensor, spelling: Spelling, is_joined: bool = True
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """As `checked_ids`, for ids that are about to become text."""
+        """As `checked_ids`, for ids that are about to become one text a row, or else pieces."""
         ids, length = self.checked_ids(ids, length, spelling.is_id)
         sizes = tf.where(tf.sequence_mask(length, tf.shape(ids)[1]), spelling.lengths(ids), 0)
         size = tf.reduce_sum(tf.cast(sizes, tf.int64), 1)
         # Normalization and added spaces can make ids spell more than the text that gave them.
-        most = 2 * self.limits.max_text_bytes
-        self.add(size > most, "text_too_long", f"the ids spell more than {most} bytes; split them")
+        if is_joined:
+            most = 2 * self.limits.max_text_bytes
+            message = f"the ids spell more than {most} bytes; split them"
+            self.add(size > most, "text_too_long", message)
         self._check_total(size, min(2 * self.limits.max_request_bytes, tf.int32.max))
         return ids, self.clear(length)
 

@@ -62,7 +62,7 @@ class TokenSignatures:
 
     def pieces(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
         errors, spelling = Errors(length, self._limits), self._tokenizer.spelling
-        ids, length = errors.spellable_ids(token_ids, length, spelling)
+        ids, length = errors.spellable_ids(token_ids, length, spelling, is_joined=False)
         inside = tf.sequence_mask(length, tf.shape(ids)[1])
         return errors.reply(pieces=spelling.pieces(tf.where(inside, ids, -1)))
 
