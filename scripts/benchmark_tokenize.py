@@ -126,13 +126,16 @@ def scaling(ours: dict[str, Encode], prose: str) -> None:
 
 
 def main() -> None:
-    corpora = bench.corpora(bench.arguments(__doc__).parse_args().share)
+    parser = bench.arguments(__doc__)
+    parser.add_argument("--only", choices=MODES, action="append", help="a vocabulary")
+    flags = parser.parse_args()
+    corpora = bench.corpora(flags.share)
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     bench.print_machine()
-    for name, matches in MODES.items():
+    for name in flags.only or MODES:
         with tempfile.TemporaryDirectory() as home:
-            ours = {f"tfexport {m}": exported(Path(home, m), name, m) for m in matches}
+            ours = {f"tfexport {m}": exported(Path(home, m), name, m) for m in MODES[name]}
         throughput(name, ours, corpora)
         if name == "GPT-2":
             latency(ours, corpora["prose"])
