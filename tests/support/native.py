@@ -39,7 +39,7 @@ def with_batching(out, name):
     ]
     with commands.stopped_afterwards(subprocess.Popen(command, stderr=subprocess.DEVNULL)):
         rest = f"http://127.0.0.1:{rest_port}/{name}"
-        tfexport.Client(rest, retries=100).signatures()
+        tfexport.Client(rest, timeout=900, retries=400).signatures()
         grpc = f"grpc://127.0.0.1:{port}/{name}"
         yield SimpleNamespace(
             engine="batching", port=port, rest_port=rest_port, grpc=grpc, rest=rest
