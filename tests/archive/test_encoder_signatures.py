@@ -105,7 +105,7 @@ def test_a_decoder(tiny_model, tiny_client):
 
 
 @pytest.mark.parametrize("signature", ["embed", "inspect", "classify", "classify_pair"])
-def test_a_bad_row_is_blank_and_spares_its_neighbours(client, signature):
+def test_a_bad_row_is_blank_and_spares_its_neighbours(served, client, signature):
     def call(texts):
         request = contract.request(signature, texts, text_pair="film")
         return client._transport.call(signature, request)
@@ -117,7 +117,8 @@ def test_a_bad_row_is_blank_and_spares_its_neighbours(client, signature):
         assert not any(np.any(row) for row in reply[name][[0, 2]]), name
         if name != "label":
             assert_close(reply[name][1], alone[name][0])
-    for texts in ([], [b"\xff"]):
+    # With batching, TF-Serving holds an empty request until another joins it.
+    for texts in [[b"\xff"]] + [[]] * (served.engine != "batching"):
         assert {len(values) for values in call(texts).values()} == {len(texts)}
 
 
