@@ -4,6 +4,7 @@ Run it in the environment of scripts/test.py, which has the vocabularies. OpenVI
 (with transformers) and gigatoken join in if they are installed.
 """
 
+import operator
 import statistics
 import tempfile
 from functools import partial
@@ -38,7 +39,7 @@ def loaded(folder: Path) -> Encode:
         intra_op_parallelism_threads=1, inter_op_parallelism_threads=-1
     )
     model = Model(folder, config)
-    model.call("tokenize", request("tokenize", ["warm up"]))
+    model.warm_up()
     return lambda texts: model.call("tokenize", request("tokenize", texts))
 
 
@@ -64,32 +65,32 @@ def tiktoken_peer(name: str) -> Encode:
     return lambda texts: [peer.encode_ordinary(text) for text in texts]
 
 
-def rate(encode: Encode, batches: list[list[str]]) -> float:
-    size = sum(len(text.encode()) for batch in batches for text in batch)
-    return size / 1e6 / sum(bench.seconds(encode, batch) for batch in batches)
-
-
 def throughput(name: str, ours: dict[str, Encode], corpora: dict[str, str]) -> None:
+    """The peers take turns batch by batch, so that a drift in the machine's speed hits them all."""
     stateless, file = ours | {"tiktoken": tiktoken_peer(name)}, families.FAMILIES[name][1]()
-    samples: dict[str, dict[str, list[float]]] = {}
+    rates: dict[str, dict[str, list[float]]] = {}
+
+    def measure(peer: str, encode: Encode, corpus: str, batch: list[str]) -> None:
+        rate = sum(len(text.encode()) for text in batch) / 1e6 / bench.seconds(encode, batch)
+        rates.setdefault(peer, {}).setdefault(corpus, []).append(rate)
+
     for _ in range(ROUNDS):
         # The corpora share few words, so one new cache a round keeps the text unseen.
         cached = {peer: make(file) for peer, make in peers.with_caches().items()}
         for corpus, text in corpora.items():
-            for peer, encode in (stateless | cached).items():
-                found = rate(encode, bench.batches(text))
-                samples.setdefault(peer, {}).setdefault(corpus, []).append(found)
+            for batch in bench.batches(text):
+                for peer, encode in (stateless | cached).items():
+                    measure(peer, encode, corpus, batch)
     if name == "GPT-2":
-        first = {corpus: bench.batches(text)[:1] for corpus, text in corpora.items()}
-        samples["KerasHub's graph"] = {c: [rate(keras_graph(), b)] for c, b in first.items()}
+        for corpus, text in corpora.items():
+            measure("KerasHub's graph", keras_graph(), corpus, bench.batches(text)[0])
 
     def cell(peer: str, corpus: str) -> str:
-        own, *bases = (
-            statistics.median(samples[p][corpus]) for p in (peer, "tiktoken", "tokenizers")
-        )
-        return "{:.2f} ({:.2f}×, {:.1f}×)".format(own, *(own / base for base in bases))
+        own, *bases = (rates[p][corpus] for p in (peer, "tiktoken", "tokenizers"))
+        ratios = (statistics.median(map(operator.truediv, own, base)) for base in bases)
+        return "{:.2f} ({:.2f}×, {:.1f}×)".format(statistics.median(own), *ratios)
 
-    rows = [[peer, *(cell(peer, corpus) for corpus in corpora)] for peer in samples]
+    rows = [[peer, *(cell(peer, corpus) for corpus in corpora)] for peer in rates]
     bench.print_table(f"{name}: MB/s (× tiktoken, × tokenizers)", ["", *corpora], rows)
 
 

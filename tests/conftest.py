@@ -27,6 +27,9 @@ _paths = [str(commands.ROOT / "tests/support/quick"), os.environ.get("PYTHONPATH
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 # Vocabularies are millions of small objects, which the collector would walk again and again.
 gc.set_threshold(200_000, 50, 100)
+# As `support/quick` does for exports. Tokenizers are never optimized anyway.
+if not os.environ.get(commands.OPTIMIZE):
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -48,13 +51,6 @@ SLOWEST = (
 def pytest_collection_modifyitems(items):
     place = {name: index for index, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: place.get(item.path.stem, len(place)))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def graph_optimizer(request):
-    """For functions traced in this process, it runs only where real vocabularies are compared."""
-    is_wanted = request.path.stem == "test_families" or os.environ.get(commands.OPTIMIZE)
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not is_wanted})
 
 
 @pytest.fixture(scope="session")

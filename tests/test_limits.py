@@ -96,10 +96,10 @@ def test_one_huge_row_beside_thousands_of_tiny_ones(tiny_client):
     assert reply["token_ids"].shape == (5001, 1)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_shards_keep_each_row_in_its_place(tiny_client, seed):
-    sizes = np.random.default_rng(seed).choice([0, 0, 1, 300, 9000], 400)
+@pytest.mark.parametrize(("seed", "count", "shards"), [(0, 400, 2), (1, 400, 2), (2, 1400, 9)])
+def test_shards_keep_each_row_in_its_place(tiny_client, seed, count, shards):
+    sizes = np.random.default_rng(seed).choice([0, 0, 1, 300, 9000], count)
     rows = [texts.prose()[start : start + size] for start, size in enumerate(sizes)]
-    assert sum(map(len, rows)) > 2 * SHARD_BYTES
+    assert sum(map(len, rows)) > shards * SHARD_BYTES
     reply = tiny_client._transport.call("tokenize", contract.request("tokenize", rows))
     assert contract.trimmed(reply["token_ids"], reply["length"]) == tiny.tokenizer()(rows)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import texts
+from tests.support import texts, tiny
 from tests.support.bad_requests import codes, request
 from tfexport.archive import contract
 from tfexport.archive.rows import Errors
@@ -151,3 +151,16 @@ def test_fixed_width_outputs_keep_to_the_limit(model):
     assert codes({"error": reply["error"].numpy()}) == ["output_too_large"] * 3
     reply = model.call("info", request("info", [""] * 20_000))
     assert (set(reply["manifest"]), set(codes(reply))) == ({b""}, {"output_too_large"})
+
+
+def test_python_can_load_an_export_too(tiny_out):
+    loaded = tf.saved_model.load(tiny_out / "1")
+    reply = loaded.signatures["tokenize"](text=tf.constant(rows := ["The fox", "é " * 900]))
+    got = contract.trimmed(reply["token_ids"].numpy(), reply["length"].numpy())
+    assert got == tiny.tokenizer()(rows)
+
+
+def test_the_tokenizer_stays_on_the_cpu_and_the_weights_are_free(model):
+    ops = [op for op in model._session.graph.get_operations() if op.type == "VarHandleOp"]
+    devices = {(op.get_attr("dtype").is_floating, op.device) for op in ops}
+    assert devices == {(False, "/device:CPU:0"), (True, "")}

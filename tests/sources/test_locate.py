@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import kagglehub
@@ -9,6 +10,7 @@ import keras_hub
 import numpy as np
 import pytest
 from kagglehub.cache import Cache
+from kagglehub.exceptions import KaggleApiHTTPError
 from kagglehub.handle import parse_model_handle
 
 from tests.support import tiny
@@ -110,6 +112,22 @@ def test_a_kaggle_preset_loads(hubs, with_weights):
     assert source.pipeline("preset").ids == tiny.trained()[0]
     for got, wanted in zip(source.backbone().weights, model.backbone.weights, strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("status", [404, 503, None])
+def test_a_config_that_cannot_be_fetched_is_not_left_unscreened(monkeypatch, tmp_path, status):
+    def download(handle, path):
+        if path == "preprocessor.json":
+            response = SimpleNamespace(status_code=status)
+            raise KaggleApiHTTPError("refused", response) if status else ConnectionError("reset")
+        return str(tmp_path / path)
+
+    monkeypatch.setattr(kagglehub, "model_download", download)
+    if status == 404:
+        assert locate(f"kaggle://{HANDLE}", "auto", with_weights=False).path == tmp_path
+    else:
+        with pytest.raises(InputError, match="Could not download"):
+            locate(f"kaggle://{HANDLE}", "auto", with_weights=False)
 
 
 @pytest.mark.skipif(not os.environ.get("TFEXPORT_TEST_KAGGLE"), reason="set TFEXPORT_TEST_KAGGLE=1")

@@ -24,9 +24,14 @@ def assert_greedy(backbone, prompts, generations, end_ids):
     Returns the reference's log-probabilities of the generated tokens.
     """
     rows = [prompt + made.token_ids for prompt, made in zip(prompts, generations, strict=True)]
-    tables = log_probabilities(backbone, rows, [len(prompt) - 1 for prompt in prompts])
+    # Like lengths together, since most of the time would go to padding.
+    order, tables = sorted(range(len(rows)), key=lambda i: len(rows[i])), {}
+    for part in (order[start : start + 16] for start in range(0, len(order), 16)):
+        own, first = [rows[i] for i in part], [len(prompts[i]) - 1 for i in part]
+        tables.update(zip(part, log_probabilities(backbone, own, first), strict=True))
     chosen = []
-    for made, table in zip(generations, tables, strict=True):
+    for index, made in enumerate(generations):
+        table = tables[index]
         own = table[np.arange(len(made.token_ids)), made.token_ids]
         assert (table[:-1].max(1) - own < TIE).all(), (made, table.argmax(1))
         if made.finish_reason == "stop":

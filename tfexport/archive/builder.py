@@ -19,6 +19,7 @@ from tfexport.sources.encoding import Encoding
 from tfexport.sources.kerashub import tokenizers
 from tfexport.sources.language import read_chat
 from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.sealed import sealed
 
 
 def build(plan: Blueprint, folder: Path) -> Manifest:
@@ -60,6 +61,7 @@ def _token_signatures(
     tokens = TokenSignatures(student, plan.packing, plan.limits)
     signatures = tokens.all() | AlignmentSignatures(own, other, plan.limits).all()
     signatures |= {"tokenize_plain": tokens.tokenize_plain} if with_plain else {}
+    signatures = {name: sealed(function) for name, function in signatures.items()}
     return signatures, student.resources + teacher.resources
 
 

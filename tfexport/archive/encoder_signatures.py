@@ -124,8 +124,7 @@ class EncoderSignatures:
 
     def _frame(self, *texts: tf.Tensor) -> Framed:
         framing = self._embedder.framing
-        encoded = [self._tokenizer.encode(framing.prepare(text)) for text in texts]
-        return Framed(framing, [(one.ids, one.splits) for one in encoded])
+        return Framed(framing, [self._tokenizer.ids(framing.prepare(text)) for text in texts])
 
     def _states(self, rows: Rows, keep_tokens: bool) -> States:
         # Outside an export, tracing would take longer than a few calls do.

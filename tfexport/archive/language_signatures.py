@@ -85,12 +85,13 @@ class LanguageSignatures:
         )
 
     def _framed(self, errors: Errors, text: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        tokens, prefix = self._tokenizer.encode(errors.checked_text(text)), self._prompting.prefix
-        length = lengths_of(tokens.splits) + len(prefix)
+        ids, splits = self._tokenizer.ids(errors.checked_text(text))
+        prefix = self._prompting.prefix
+        length = lengths_of(splits) + len(prefix)
         self._check_window(errors, length)
         errors.check_width(length)
         start = tf.broadcast_to(tf.constant(prefix, tf.int32), [errors.rows, len(prefix)])
-        return tf.concat([start, errors.dense(tokens.ids, tokens.splits)], 1), errors.clear(length)
+        return tf.concat([start, errors.dense(ids, splits)], 1), errors.clear(length)
 
     def _check_window(self, errors: Errors, length: tf.Tensor) -> None:
         window = self._prompting.context_window

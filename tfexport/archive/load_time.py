@@ -3,16 +3,14 @@
 For every signature, a server copies the whole graph several times and optimizes its share.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfexport.tokenizer.short_cut import LOWERED
-
-# The graph optimizer passes over functions with this attribute, which tf.data gives its own.
-_LEFT_ALONE = "_tf_data_function"
+from tfexport.tokenizer.resources import ARRAY
+from tfexport.tokenizer.sealed import CPU
 
 
 def shorten(file: Path, aliases: Mapping[str, str]) -> None:
@@ -22,18 +20,22 @@ def shorten(file: Path, aliases: Mapping[str, str]) -> None:
     # With the same inputs and outputs, two signatures are prepared once.
     for alias, name in aliases.items():
         meta_graph.signature_def[alias].CopyFrom(meta_graph.signature_def[name])
-    functions = meta_graph.graph_def.library.function
-    _optimize_branches_once({function.signature.name: function for function in functions})
-    for function in functions:
-        _drop_notes(function)
+    # Saving drops devices, and a sealed function must be on the same one as all that it reads.
+    for node in meta_graph.graph_def.node:
+        if node.op == "VarHandleOp" and node.name.startswith(ARRAY):
+            node.device = CPU
+    functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
+    for function in functions.values():
+        _drop_notes(function, functions)
         _share_constants(function)
     file.write_bytes(model.SerializeToString())
 
 
-def _drop_notes(function: Any) -> None:
+def _drop_notes(function: Any, functions: Container[str]) -> None:
     """Shapes that the runtime works out for itself."""
     for node in function.node_def:
-        if "_output_shapes" in node.attr and not any(_called(node)):
+        calls = node.op in functions or any(value.HasField("func") for value in node.attr.values())
+        if "_output_shapes" in node.attr and not calls:
             del node.attr["_output_shapes"]
 
 
@@ -59,19 +61,3 @@ def _share_constants(function: Any) -> None:
             node.input[:] = [shared(reference) for reference in node.input]
     for results in (function.ret, function.control_ret):
         results.update({name: shared(reference) for name, reference in results.items()})
-
-
-def _optimize_branches_once(functions: dict[str, Any]) -> None:
-    """The optimizer inlines all that a branch calls, and would then go over each of those too."""
-    nodes = (node for function in functions.values() for node in function.node_def)
-    whole = [node for node in nodes if LOWERED in node.attr and not node.attr[LOWERED].b]
-    waiting = [functions[name] for node in whole for name in _called(node)]
-    while waiting:
-        for node in waiting.pop().node_def:
-            for function in map(functions.__getitem__, _called(node)):
-                function.attr[_LEFT_ALONE].b = True
-                waiting.append(function)
-
-
-def _called(node: Any) -> Iterator[str]:
-    return (value.func.name for value in node.attr.values() if value.HasField("func"))

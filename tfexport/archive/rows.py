@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfexport.limits import Limits
 from tfexport.tokenizer import utf8
-from tfexport.tokenizer.flat import lengths_of, to_dense
+from tfexport.tokenizer.flat import choose, lengths_of, to_dense
 from tfexport.tokenizer.spelling import Spelling
 
 Outputs = dict[str, tf.Tensor]
@@ -30,7 +30,7 @@ class Errors:
 
     def clear(self, values: tf.Tensor) -> tf.Tensor:
         """Zero or empty the bad rows of a vector."""
-        return tf.where(self.ok, values, tf.zeros_like(values))
+        return choose(self.ok, values, tf.zeros_like(values))
 
     def checked_text(self, text: tf.Tensor) -> tf.Tensor:
         most = self.limits.max_text_bytes

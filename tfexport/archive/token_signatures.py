@@ -10,7 +10,6 @@ from tfexport.sources.packing import Packing
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.flat import lengths_of, to_dense
 from tfexport.tokenizer.graph import GraphTokenizer
-from tfexport.tokenizer.short_cut import either
 
 Signatures = dict[str, Callable[..., Outputs]]
 
@@ -37,7 +36,7 @@ class TokenSignatures:
             }
 
         is_short = short_cut.takes(text, self._limits.max_text_bytes)
-        return either(is_short, quickly, lambda: self._tokenize(text))
+        return tf.cond(is_short, quickly, lambda: self._tokenize(text))
 
     def tokenize_plain(self, text: tf.Tensor) -> Outputs:
         return self._tokenize(text, within_turn=True)
@@ -68,8 +67,8 @@ class TokenSignatures:
 
     def preprocess(self, text: tf.Tensor) -> Outputs:
         errors = Errors(text, self._limits)
-        tokens = self._tokenizer.encode(self._packing.prepare(errors.checked_text(text)))
-        return packed_reply(errors, tokens.ids, tokens.splits, self._packing)
+        ids = self._tokenizer.ids(self._packing.prepare(errors.checked_text(text)))
+        return packed_reply(errors, *ids, self._packing)
 
 
 def ids_reply(errors: Errors, ids: tf.Tensor, splits: tf.Tensor) -> Outputs:

@@ -30,18 +30,18 @@ def write_saved_model(
             signatures, resources = signatures | {"info": info}, [*resources, table]
         archive = keras.export.ExportArchive()
         archive.track(ResourceCarrier(resources))
-        first_name: dict[object, str] = {}
-        traced = {}
+        # For each function, its first name and its trace.
+        seen: dict[object, tuple[str, Callable[..., Outputs]]] = {}
         for name, function in signatures.items():
             inputs = contract.INPUTS[name]
             specs = [tf.TensorSpec([None] * i.rank, i.dtype, key) for key, i in inputs.items()]
-            if first_name.setdefault(function, name) == name:
-                traced[function] = _traced(_with_shape_checks(function, inputs, limits), specs)
-            archive.add_endpoint(name, traced[function], specs)
+            if function not in seen:
+                seen[function] = name, _traced(_with_shape_checks(function, inputs, limits), specs)
+            archive.add_endpoint(name, seen[function][1], specs)
         # Keras 3.7 prints the endpoints whatever `verbose` says.
         with contextlib.redirect_stdout(io.StringIO()):
             archive.write_out(str(folder), verbose=False)
-    aliases = {name: first_name[f] for name, f in signatures.items() if first_name[f] != name}
+    aliases = {name: seen[f][0] for name, f in signatures.items() if seen[f][0] != name}
     load_time.shorten(folder / "saved_model.pb", aliases)
     (folder / EXTRA).mkdir()
     _write_warmup(folder / WARMUP_FILE, list(signatures))

@@ -1,14 +1,15 @@
 """Fetching model files from Hugging Face and Kaggle, and finding those already on disk."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from tfexport.errors import InputError, brief
 from tfexport.progress import step
 
+# The files of a KerasHub preset that name classes for Keras to build.
+PRESET_CONFIGS = ("config.json", "task.json", "preprocessor.json", "tokenizer.json")
 _SMALL_FILES = [
-    *("config.json", "generation_config.json", "metadata.json", "preprocessor.json", "task.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(*PRESET_CONFIGS, "generation_config.json", "metadata.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "tekken.json", "chat_template.jinja"),
     "assets/tokenizer/*",
 ]
@@ -75,17 +76,27 @@ def kaggle(handle: str, with_weights: bool) -> Path:
     try:
         if with_weights:
             return Path(kagglehub.model_download(handle))
-        folder = Path(kagglehub.model_download(handle, "config.json")).parent
-        # The configs that KerasHub would fetch, so that they can be screened first.
-        for name in ("tokenizer.json", "preprocessor.json"):
-            with suppress(OSError, ValueError):
+        # Fetched now, so that they can be screened before KerasHub reads them.
+        required, *optional = PRESET_CONFIGS
+        folder = Path(kagglehub.model_download(handle, required)).parent
+        for name in optional:
+            try:
                 kagglehub.model_download(handle, name)
+            except (OSError, ValueError) as error:
+                if not _is_absent(error):
+                    raise
         return folder
     except Exception as error:
         raise UnavailableError(
             f"Could not download {handle} from Kaggle: {brief(error)} Check the network. For a "
             "gated model, accept its terms on kaggle.com and set KAGGLE_USERNAME and KAGGLE_KEY."
         ) from error
+
+
+def _is_absent(error: Exception) -> bool:
+    """The answers that KerasHub too takes for a file that the model does not have."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status in (403, 404) or "is not present in the model files" in str(error)
 
 
 def cached_kaggle(handle: str, needed: list[str]) -> Path | None:

@@ -16,8 +16,8 @@ import keras
 
 from tfexport.errors import InputError, brief
 from tfexport.sources.files import read_json
+from tfexport.sources.hubs import PRESET_CONFIGS
 
-PRESET_CONFIGS = ("config.json", "task.json", "preprocessor.json", "tokenizer.json")
 _OWN_MODULE = re.compile(r"keras(_hub|_nlp)?(\.\w+)*")
 _VALUE = re.compile(r"__(tuple|keras_tensor|numpy|tensor|bytes|slice|ellipsis)__")
 # These hold code, or load it from a file.

@@ -17,6 +17,7 @@ from tfexport.tokenizer.models.sentencepiece import SentencePieceModel
 from tfexport.tokenizer.models.unigram import UnigramModel
 from tfexport.tokenizer.models.wordpiece import WordPieceModel
 from tfexport.tokenizer.resources import resources_in
+from tfexport.tokenizer.sealed import sealed
 from tfexport.tokenizer.shards import in_shards
 from tfexport.tokenizer.short_cut import ShortCut
 from tfexport.tokenizer.spelling import Spelling
@@ -58,8 +59,9 @@ class GraphTokenizer:
         shares = beside and beside.description.entries == description.entries
         self.spelling: Spelling = beside.spelling if beside and shares else Spelling(description)
         # Each is traced when first asked for, and then shared by all who ask.
-        self._find = cache(lambda within_turn: _traced(partial(self._run, within_turn=within_turn)))
-        self._tokens = cache(lambda: _traced(self._encode))
+        self._find = cache(lambda within_turn: sealed(partial(self._run, within_turn=within_turn)))
+        self._ids = cache(lambda within_turn: sealed(partial(self._run_in_shards, within_turn)))
+        self._tokens = sealed(self._encode)
 
     def _compile(self, part: object) -> Any:
         if (compiled := self._compiled.get(part)) is None:
@@ -73,20 +75,15 @@ class GraphTokenizer:
         return [resource for part in compiled for resource in resources_in(part)]
 
     def encode(self, rows: tf.Tensor) -> Tokens:
-        """Tokenize `string[B]`. Offsets are into each token's row, in order, and never overlap.
-
-        The runtime prunes the offsets where they go unused.
-        """
-        return self._tokens()(rows)
+        """Tokenize `string[B]`. Offsets are into each token's row, in order, and never overlap."""
+        return self._tokens(rows)
 
     def ids(self, rows: tf.Tensor, within_turn: bool = False) -> Runs:
         """Just the ids, with more than one core for a large batch.
 
         A row `within_turn` of a chat follows a special token, and holds none of its own.
         """
-        find = self._find(within_turn)
-        ids, splits = in_shards(lambda shard: find(shard)[0][:2], rows)
-        return self._framed(ids, splits, *self.description.frame)
+        return self._ids(within_turn)(rows)
 
     def short_cut(self) -> ShortCut | None:
         if not isinstance(self._model, BpeModel) or any(self.description.frame):
@@ -103,6 +100,11 @@ class GraphTokenizer:
             else:
                 text = step(text)
         return self._model(text), text.edits
+
+    def _run_in_shards(self, within_turn: bool, rows: tf.Tensor) -> Runs:
+        find = self._find(within_turn)
+        ids, splits = in_shards(lambda shard: find(shard)[0][:2], rows)
+        return self._framed(ids, splits, *self.description.frame)
 
     def _encode(self, rows: tf.Tensor) -> Tokens:
         (ids, splits, extents), edits = self._find(False)(rows)
@@ -132,8 +134,3 @@ class GraphTokenizer:
         rows = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
         framed = tf.concat([first, rows, last], 1)
         return framed.values, framed.row_splits
-
-
-def _traced(function: Callable[[tf.Tensor], Any]) -> Callable[[tf.Tensor], Any]:
-    rows = tf.TensorSpec([None], tf.string)
-    return tf.function(function, autograph=False).get_concrete_function(rows)

@@ -15,8 +15,11 @@ import tensorflow as tf
 from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer as ops
 
 from tfexport.tokenizer.flat import declared
+from tfexport.tokenizer.sealed import CPU
 
 _Trackable = tf.__internal__.tracking.Trackable
+# What the name of each variable here starts with.
+ARRAY = "tokenizer_array"
 _as_constants = ContextVar("as_constants", default=False)
 
 
@@ -30,12 +33,17 @@ def as_constants() -> Iterator[None]:
         _as_constants.reset(token)
 
 
+def _variable(values: tf.Tensor) -> tf.Variable:
+    with tf.device(CPU):
+        return tf.Variable(values, trainable=False, name=ARRAY)
+
+
 class Stored:
     """An array that reads as a plain tensor, so that the runtime can prune what uses it."""
 
     def __init__(self, values: Any, dtype: Any = None) -> None:
         values = tf.constant(values, dtype)
-        self._values = values if _as_constants.get() else tf.Variable(values, trainable=False)
+        self._values = values if _as_constants.get() else _variable(values)
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self._values)
@@ -46,7 +54,7 @@ class _Entries(tf.lookup.KeyValueTensorInitializer):
         super().__init__(keys[:0], values[:0])
         # Tracked here, since Keras finds only the variables that an endpoint reads.
         self._stored = [
-            self._track_trackable(tf.Variable(part, trainable=False), name)
+            self._track_trackable(_variable(part), name)
             for name, part in (("keys", keys), ("values", values))
         ]
 

@@ -3,7 +3,7 @@
 It takes a few hundred bytes in which no added token stands and nothing needs normalizing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,8 +15,6 @@ from tfexport.tokenizer.steps.rules import RuleSplitter
 from tfexport.tokenizer.text import Text
 
 MOST_BYTES = 1000
-# The attribute that has the runtime take a branch or a loop apart.
-LOWERED = "_lower_using_switch_merge"
 
 
 class ShortCut:
@@ -35,9 +33,10 @@ class ShortCut:
     def takes(self, rows: tf.Tensor, most_bytes: int) -> tf.Tensor:
         """Whether it `allows` all the rows, and they are short together."""
         most_bytes = min(most_bytes, MOST_BYTES)
-        joined = tf.strings.reduce_join(rows, 0, separator="\n")
-        is_short = tf.strings.length(joined) <= most_bytes
-        return is_short & self.allows(tf.strings.substr(joined, 0, most_bytes))
+        sizes = tf.cast(tf.strings.length(rows), tf.int64)
+        is_short = tf.reduce_sum(sizes + 1) <= most_bytes + 1
+        few = rows[: tf.where(is_short, tf.size(rows), 0)]
+        return is_short & self.allows(tf.strings.reduce_join(few, 0, separator="\n"))
 
     def allows(self, texts: tf.Tensor) -> tf.Tensor:
         """Which texts are valid UTF-8, and need none of the steps that are left out."""
@@ -55,11 +54,3 @@ class ShortCut:
         cuts = text.bounds if self._steps else self._model.safe_cuts(joined, text.rows)
         ids, splits = self._model.ids_of_few(cut(joined, cuts))
         return ids, tf.gather(splits, tf.searchsorted(cuts, text.rows))
-
-
-def either(condition: tf.Tensor, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    """`tf.cond` as one op. Taken apart, it would make the runtime visit the ops of both sides."""
-    result = tf.cond(condition, first, second)
-    choice = tf.nest.flatten(result)[0].op.inputs[0].op
-    choice._set_attr(LOWERED, tf.compat.v1.AttrValue(b=False))
-    return result

@@ -120,10 +120,10 @@ def rebuilt(tokenizer: Any, pipeline: Pipeline) -> StandIn:
         valid = tf.reduce_all(utf8.is_valid(rows))
         check = tf.raw_ops.Assert(condition=valid, data=["invalid_utf8: a text is not valid UTF-8"])
         with tf.control_dependencies([check]):
-            tokens = graph.encode(tf.identity(rows))
+            ids, splits = graph.ids(tf.identity(rows))
         is_text = dtype == tf.string
-        values = graph.spelling.pieces(tokens.ids) if is_text else tf.cast(tokens.ids, dtype)
-        splits = tf.cast(tokens.splits, tf.int64)
+        values = graph.spelling.pieces(ids) if is_text else tf.cast(ids, dtype)
+        splits = tf.cast(splits, tf.int64)
         result = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
         if width:
             result = result.to_tensor(

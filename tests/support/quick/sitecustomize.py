@@ -1,6 +1,6 @@
 """Loads exports without TensorFlow's graph optimizer, in every process that the tests start.
 
-The optimizer is four fifths of the time that a load takes, and most tests load graphs that
+The optimizer is most of the time that a load takes, and most tests load graphs that
 another test has loaded with it. Those others run inside `commands.as_served()`.
 """
 

@@ -4,81 +4,34 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 
 from tfexport.errors import UnsupportedError
 from tfexport.models.weights import (
     Blocks,
     DecoderConfig,
     DecoderWeights,
-    Linear,
-    Norm,
     loaded,
     stacked,
     variable,
 )
+from tfexport.sources.kerashub.layers import array_of, block_of, linear_of, norm_of, stock_block
 
 Reader = Callable[[Any], tuple[DecoderConfig, DecoderWeights]]
-
-
-def _array(value: Any) -> np.ndarray:
-    return np.asarray(keras.ops.convert_to_numpy(value), np.float32)
-
-
-def _linear(*layers: Any, input_axes: int = 1) -> Linear:
-    """Layers that read the same input, as one. `kernel` includes a LoRA update."""
-    inputs = int(np.prod(layers[0].kernel.shape[:input_axes]))
-
-    def kernel() -> np.ndarray:
-        return np.concatenate([_array(layer.kernel).reshape(inputs, -1).T for layer in layers])
-
-    def bias() -> np.ndarray:
-        return np.concatenate([_array(layer.bias).ravel() for layer in layers])
-
-    return Linear(kernel, None if layers[0].bias is None else bias)
-
-
-def _norm(layer: Any) -> Norm:
-    if isinstance(layer, keras.layers.LayerNormalization):
-        return Norm(lambda: _array(layer.gamma), lambda: _array(layer.beta), layer.epsilon)
-    return Norm(lambda: _array(layer.scale), None, layer.epsilon)
 
 
 def _weights(backbone: Any, layers: list[Blocks], norm: Any, positions: Any) -> DecoderWeights:
     table = backbone.token_embedding
     return DecoderWeights(
-        tokens=variable(_array(table.embeddings)),
-        positions=None if positions is None else variable(_array(positions)),
+        tokens=variable(array_of(table.embeddings)),
+        positions=None if positions is None else variable(array_of(positions)),
         blocks=stacked(layers),
-        final_norm=loaded(_norm(norm)),
-        head=None if table.tie_weights else variable(_array(table.reverse_embeddings).T),
+        final_norm=loaded(norm_of(norm)),
+        head=None if table.tie_weights else variable(array_of(table.reverse_embeddings).T),
     )
-
-
-def _block(layer: Any, attention_norm: Any, up: Linear, mlp_norm: Any) -> Blocks:
-    attention = layer._self_attention_layer
-    norms = [getattr(attention, f"_{name}_dense_layer_norm", None) for name in ("query", "key")]
-    query_norm, key_norm = (None if norm is None else _norm(norm) for norm in norms)
-    return Blocks(
-        attention_norm=_norm(attention_norm),
-        qkv=_linear(attention._query_dense, attention._key_dense, attention._value_dense),
-        query_norm=query_norm,
-        key_norm=key_norm,
-        output=_linear(attention._output_dense, input_axes=2),
-        mlp_norm=_norm(mlp_norm),
-        up=up,
-        down=_linear(layer._feedforward_output_dense),
-    )
-
-
-def _stock_block(layer: Any) -> Blocks:
-    """Of KerasHub's `TransformerEncoder` or `TransformerDecoder`."""
-    up = _linear(layer._feedforward_intermediate_dense)
-    return _block(layer, layer._self_attention_layer_norm, up, layer._feedforward_layer_norm)
 
 
 def _gpt2(backbone: Any) -> tuple[DecoderConfig, DecoderWeights]:
-    blocks = list(map(_stock_block, backbone.transformer_layers))
+    blocks = list(map(stock_block, backbone.transformer_layers))
     heads = backbone.num_heads
     positions = backbone.position_embedding.position_embeddings
     config = DecoderConfig(heads, heads, backbone.hidden_dim // heads, "gelu")
@@ -87,10 +40,10 @@ def _gpt2(backbone: Any) -> tuple[DecoderConfig, DecoderWeights]:
 
 def _llama(backbone: Any) -> tuple[DecoderConfig, DecoderWeights]:
     blocks = [
-        _block(
+        block_of(
             layer,
             layer._self_attention_layernorm,
-            _linear(layer._feedforward_gate_dense, layer._feedforward_intermediate_dense),
+            linear_of(layer._feedforward_gate_dense, layer._feedforward_intermediate_dense),
             layer._feedforward_layernorm,
         )
         for layer in backbone.transformer_layers
@@ -110,14 +63,14 @@ def _llama(backbone: Any) -> tuple[DecoderConfig, DecoderWeights]:
 def _smollm3(backbone: Any) -> tuple[DecoderConfig, DecoderWeights]:
     blocks = [
         Blocks(
-            attention_norm=_norm(layer.input_layernorm),
-            qkv=_linear(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
+            attention_norm=norm_of(layer.input_layernorm),
+            qkv=linear_of(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
             query_norm=None,
             key_norm=None,
-            output=_linear(layer.self_attn.o_proj, input_axes=2),
-            mlp_norm=_norm(layer.post_attention_layernorm),
-            up=_linear(layer.mlp.gate_proj, layer.mlp.up_proj),
-            down=_linear(layer.mlp.down_proj),
+            output=linear_of(layer.self_attn.o_proj, input_axes=2),
+            mlp_norm=norm_of(layer.post_attention_layernorm),
+            up=linear_of(layer.mlp.gate_proj, layer.mlp.up_proj),
+            down=linear_of(layer.mlp.down_proj),
         )
         for layer in backbone.transformer_layers
     ]

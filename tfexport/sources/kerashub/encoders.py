@@ -13,7 +13,8 @@ from tfexport.models.encoder_weights import (
     SentenceHead,
 )
 from tfexport.models.weights import Blocks, loaded, stacked, variable
-from tfexport.sources.kerashub.decoders import _array, _linear, _norm, _stock_block, in_float32
+from tfexport.sources.kerashub.decoders import in_float32
+from tfexport.sources.kerashub.layers import array_of, linear_of, norm_of, stock_block
 
 Reader = Callable[[Any], tuple[EncoderConfig, EncoderWeights]]
 
@@ -41,17 +42,17 @@ def _activation(layer: Any) -> Activation:
 def _weights(embeddings: Any, blocks: list[Blocks], norm: Any) -> EncoderWeights:
     segments = getattr(embeddings, "segment_embedding", None)
     return EncoderWeights(
-        tokens=variable(_array(embeddings.token_embedding.embeddings)),
-        positions=variable(_array(embeddings.position_embedding.position_embeddings)),
-        segments=None if segments is None else variable(_array(segments.embeddings)),
+        tokens=variable(array_of(embeddings.token_embedding.embeddings)),
+        positions=variable(array_of(embeddings.position_embedding.position_embeddings)),
+        segments=None if segments is None else variable(array_of(segments.embeddings)),
         blocks=stacked(blocks),
-        norm=loaded(_norm(norm)),
+        norm=loaded(norm_of(norm)),
     )
 
 
 def _bert(backbone: Any) -> tuple[EncoderConfig, EncoderWeights]:
     layers = backbone.transformer_layers
-    blocks = list(map(_stock_block, layers))
+    blocks = list(map(stock_block, layers))
     activation = _activation(layers[0]._feedforward_intermediate_dense)
     embeddings = getattr(backbone, "embeddings", backbone)
     weights = _weights(embeddings, blocks, backbone.embeddings_layer_norm)
@@ -62,14 +63,14 @@ def _clip(backbone: Any) -> tuple[EncoderConfig, EncoderWeights]:
     def block(layer: Any) -> Blocks:
         attention = layer.attention
         return Blocks(
-            attention_norm=_norm(layer.layer_norm_1),
-            qkv=_linear(attention._query_dense, attention._key_dense, attention._value_dense),
+            attention_norm=norm_of(layer.layer_norm_1),
+            qkv=linear_of(attention._query_dense, attention._key_dense, attention._value_dense),
             query_norm=None,
             key_norm=None,
-            output=_linear(attention._output_dense, input_axes=2),
-            mlp_norm=_norm(layer.layer_norm_2),
-            up=_linear(layer.dense_1),
-            down=_linear(layer.dense_2),
+            output=linear_of(attention._output_dense, input_axes=2),
+            mlp_norm=norm_of(layer.layer_norm_2),
+            up=linear_of(layer.dense_1),
+            down=linear_of(layer.dense_2),
         )
 
     layers = backbone.encoder_layers
@@ -106,8 +107,8 @@ def read_classifier(task: Any) -> Classifier:
             "probabilities. Build it with activation=None, 'softmax' or 'sigmoid'."
         )
     layers = (
-        Dense(loaded(_linear(pooler)), _activation(pooler)),
-        Dense(loaded(_linear(task.output_dense)), "linear"),
+        Dense(loaded(linear_of(pooler)), _activation(pooler)),
+        Dense(loaded(linear_of(task.output_dense)), "linear"),
     )
     classes = task.output_dense.units
     return Classifier(layers, tuple(map(str, range(classes))), ending == "sigmoid" or classes == 1)
@@ -128,5 +129,5 @@ def task_in_float32(task: Any) -> Any:
     wide = type(task).from_config(task.get_config() | parts)
     for name in _HEAD_LAYERS:
         if hasattr(task, name):
-            getattr(wide, name).set_weights(list(map(_array, getattr(task, name).weights)))
+            getattr(wide, name).set_weights(list(map(array_of, getattr(task, name).weights)))
     return wide

@@ -79,13 +79,10 @@ class BpeModel(WordModel):
         whole = self._formed.lookup(words)
         is_miss = tf.equal(whole, MISS)
         missed = _joined(choose(is_miss, words, tf.zeros_like(words)))
-        merged, splits = self._tokens_of(*self._by_kernel(*missed))
+        merged = self._tokens_of(*self._by_kernel(*missed))
         each = tf.range(count := tf.size(words))
-        tokens, splits = gather_runs(
-            tf.concat([whole, merged], 0),
-            tf.concat([each, count + splits], 0),
-            choose(is_miss, count + each, each),
-        )
+        which = choose(is_miss, count + each, each)
+        tokens, splits = _from_either((whole, each), merged, which)
         return tf.cast(tokens, tf.int32), splits
 
     def _encode(self, words: tf.Tensor) -> Runs:
@@ -113,13 +110,10 @@ class BpeModel(WordModel):
 
     def _merge(self, words: tf.Tensor) -> Runs:
         numbers, splits, unfinished = self._rounds(words)
-        merged, merged_splits = self._by_kernel(*_joined(tf.gather(words, unfinished)))
+        merged = self._by_kernel(*_joined(tf.gather(words, unfinished)))
         count = tf.size(words)
-        return gather_runs(
-            tf.concat([numbers, merged], 0),
-            tf.concat([splits[:-1], tf.size(numbers) + merged_splits], 0),
-            assign(tf.range(count), unfinished, count + tf.range(tf.size(unfinished))),
-        )
+        which = assign(tf.range(count), unfinished, count + tf.range(tf.size(unfinished)))
+        return _from_either((numbers, splits[:-1]), merged, which)
 
     def _by_kernel(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
         spelled = tf.gather(self._alphabet, tf.cast(to_bytes(joined), tf.int32))
@@ -128,6 +122,13 @@ class BpeModel(WordModel):
     def _tokens_of(self, numbers: tf.Tensor, splits: tf.Tensor) -> Runs:
         """The rounds and the kernel number a token by its byte, or by the rank of its merge."""
         return take(self._tokens, numbers), splits
+
+
+def _from_either(first: tuple[tf.Tensor, tf.Tensor], second: Runs, which: tf.Tensor) -> Runs:
+    """The runs `which`, counting on from the first's values and starts through the second's."""
+    values, starts = first
+    splits = tf.concat([starts, tf.size(values) + second[1]], 0)
+    return gather_runs(tf.concat([values, second[0]], 0), splits, which)
 
 
 def _with_cuts(bounds: tf.Tensor, is_cut: tf.Tensor) -> tf.Tensor:
