@@ -40,10 +40,17 @@ def _call(function: Any, tensors: tuple[tf.Tensor, ...]) -> Any:
     """An op named for the function. Python's usual call op would start an optimizer of its own."""
     graph = tf.compat.v1.get_default_graph()
     function.add_to_graph(graph)
+    # This is how Keras finds the variables to save.
+    for variable in function.variables:
+        graph.watch_variable(variable)
     inputs = [*tensors, *function.captured_inputs]
     # Or TensorFlow would take each call for a write to the tables, and run them in turn.
     read = [index for index, tensor in enumerate(inputs) if tensor.dtype == tf.resource]
-    attributes = {"_read_only_resource_inputs": tf.compat.v1.AttrValue(list={"i": read})}
+    attributes = {
+        "_read_only_resource_inputs": tf.compat.v1.AttrValue(list={"i": read}),
+        # `tf.saved_model.load` would look inside, and fail on the sealed calls there.
+        "_disable_call_shape_inference": tf.compat.v1.AttrValue(b=True),
+    }
     dtypes = [output.dtype for output in function.outputs]
     with tf.device(CPU):
         op = graph.create_op(function.name.decode(), inputs, dtypes, None, "sealed", attributes)
