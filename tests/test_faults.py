@@ -87,6 +87,20 @@ def test_many_exports_at_once_all_land(tmp_path):
     assert whole_versions(tmp_path) == list(range(1, 91))
 
 
+def test_a_folder_that_another_export_clears_as_it_is_made(tmp_path, monkeypatch):
+    mkdir, cleared = os.mkdir, []
+
+    def racing(path, *mode):
+        if path != tmp_path and not cleared:
+            cleared.append(path)
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+        mkdir(path, *mode)
+
+    monkeypatch.setattr(os, "mkdir", racing)
+    with versions.staging(tmp_path) as folder:
+        assert versions.publish(folder, tmp_path, None) == tmp_path / "1" and cleared
+
+
 def test_a_killed_export_and_then_a_full_disk(tiny_copy, pair_files):
     before, arguments = checksums(tiny_copy), [pair_files[0], str(tiny_copy)]
     with subprocess.Popen([*commands.PROGRAM, *arguments], stderr=subprocess.PIPE) as process:

@@ -76,8 +76,10 @@ def staging(base: Path, number: int | None = None) -> Iterator[Path]:
 
 def _claim(holder: Path, lock: BaseFileLock) -> bool:
     """False if another export took the folder for abandoned in the moment before it was locked."""
-    holder.mkdir(parents=True, exist_ok=True)
-    with suppress(FileNotFoundError):
+    holder.parent.mkdir(parents=True, exist_ok=True)
+    # `mkdir` raises the second, `exist_ok` or not, for a folder that goes while it looks.
+    with suppress(FileNotFoundError, FileExistsError):
+        holder.mkdir(exist_ok=True)
         lock.acquire()
         (holder / "model").mkdir()
         return True
