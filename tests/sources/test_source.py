@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import socket
 
@@ -57,6 +58,7 @@ def test_pickled_weights_are_refused(folder):
         ("config.json", "{", "not valid JSON"),
         ("config.json", "[]", "must hold a JSON object"),
         ("tokenizer.json", '{"model": 1}', "not a tokenizer"),
+        ("merges.txt", "\n", "merges.txt is empty"),
         ("notes.txt", "", "neither config.json nor a tokenizer"),
         ("model.keras", "not a zip", "Keras cannot load"),
     ],
@@ -65,6 +67,16 @@ def test_broken_files_are_explained(tmp_path, name, content, message):
     (file := tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
         open_source(file if name.endswith(".keras") else tmp_path)
+
+
+@pytest.mark.parametrize("rule", ["th", "t h e", "t\th"])
+def test_a_merge_with_a_missing_part_is_refused(tmp_path, rule):
+    vocabulary, merges = tiny.clip_vocabulary()
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "CLIPTokenizer"}')
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
+    (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", "", rule, *merges]), "utf-8")
+    with pytest.raises(InputError, match=re.escape(f"Line 3 of the merges, {rule!r}")):
+        open_source(tmp_path)
 
 
 def test_an_object_with_no_tokenizer():

@@ -20,8 +20,17 @@ CLIP_TOKENS = ("<|startoftext|>", "<|endoftext|>")
 
 def bpe_model(vocabulary: Mapping[str, int], merges: Iterable[str]) -> dict[str, Any]:
     """`merges` are the lines of a merges.txt."""
-    pairs = (str(rule).split(" ") for rule in merges if "#version:" not in rule)
-    return {"type": "BPE", "vocab": dict(vocabulary), "merges": [p for p in pairs if len(p) == 2]}
+    pairs = []
+    for number, rule in enumerate(map(str, merges), 1):
+        if not rule or "#version:" in rule:
+            continue
+        if len(pair := rule.split(" ")) != 2:
+            raise InputError(
+                f"Line {number} of the merges, {rule!r}, is not two tokens with one space between "
+                "them. Correct it, or download the file again."
+            )
+        pairs.append(pair)
+    return {"type": "BPE", "vocab": dict(vocabulary), "merges": pairs}
 
 
 def byte_level(add_prefix_space: bool = False, use_regex: bool = True) -> dict[str, Any]:

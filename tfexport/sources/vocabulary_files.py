@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tfexport.errors import InputError
 from tfexport.sources import recipes
 from tfexport.sources.files import read_bytes, read_json, read_text
 from tfexport.tokenizer.pipeline import Pipeline
@@ -14,6 +15,9 @@ def read_vocabulary_files(folder: Path, settings: dict[str, Any]) -> Pipeline | 
     """The tokenizer, if the class in `tokenizer_config.json` says what to do with the files."""
     kind = str(settings.get("tokenizer_class", "")).removesuffix("Fast").removesuffix("Tokenizer")
     words, merges = folder / "vocab.txt", folder / "merges.txt"
+    # With no merges, every byte would quietly become a token.
+    if merges.is_file() and not read_bytes(merges).strip():
+        raise InputError(f"{merges} is empty. Save or download it again.")
     if kind in ("Bert", "DistilBert", "Electra") and words.is_file():
         found = recipes.bert(recipes.word_piece_model(_lines(words), "[UNK]"), lowercase=True)
     elif kind == "CLIP" and merges.is_file():
