@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.lib.core import error_codes_pb2
 from tensorflow.python.framework import c_api_util
+from tensorflow.python.util import deprecation
 from tensorflow_serving.apis import prediction_log_pb2
 
 from tfexport.archive.contract import Tensors
@@ -43,7 +44,7 @@ class Model:
         # Closed when the last caller lets go, so a version can retire with requests in flight.
         weakref.finalize(self, self._session.close)
         try:
-            with self._session.graph.as_default():
+            with self._session.graph.as_default(), deprecation.silence():
                 meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], str(folder))
         except Exception as error:
             # A damaged folder fails in the parser, the importer or the restore op.
@@ -87,7 +88,9 @@ class Model:
         if not path.exists():
             return
         try:
-            for record in tf.compat.v1.io.tf_record_iterator(str(path)):
+            with deprecation.silence():
+                records = tf.compat.v1.io.tf_record_iterator(str(path))
+            for record in records:
                 request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
                 tensors = {name: to_array(proto) for name, proto in request.inputs.items()}
                 self.call(request.model_spec.signature_name or "serving_default", tensors)
