@@ -5,16 +5,13 @@ state, in float32. Each has a process of its own, and they take turns, so that a
 machine's speed reaches them all.
 """
 
-import multiprocessing
 import random
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,7 +24,6 @@ Embed = Callable[[list[str]], np.ndarray]
 
 # For each batch size, the batches of one turn.
 SHAPES = {1: 16, 32: 1}
-_loaded: list[Embed] = []
 
 
 def ours(repo: str, home: str) -> Embed:
@@ -63,17 +59,6 @@ def transformers_on_torch(repo: str, home: str) -> Embed:
 PEERS = {"tfexport": ours, "KerasHub": keras_hub_predict, "Transformers": transformers_on_torch}
 
 
-def _load(name: str, repo: str, home: str) -> None:
-    _loaded.append(PEERS[name](repo, home))
-
-
-def _timed(batches: list[list[str]]) -> tuple[float, np.ndarray]:
-    """Seconds for one batch, and the first one's embeddings."""
-    start = time.perf_counter()
-    results = [_loaded[0](batch) for batch in batches]
-    return (time.perf_counter() - start) / len(batches), results[0]
-
-
 def sentences(prose: str) -> list[str]:
     found = re.findall(r"(?<=\. )[A-Z][a-z,' ]+\.", " ".join(prose.split()))
     short = sorted({sentence for sentence in found if 4 <= len(sentence.split()) <= 24})
@@ -81,7 +66,7 @@ def sentences(prose: str) -> list[str]:
 
 
 def compare(
-    peers: dict[str, ProcessPoolExecutor], texts: list[str], size: int, rounds: int
+    peers: dict[str, bench.Apart], texts: list[str], size: int, rounds: int
 ) -> list[list[str]]:
     times: dict[str, list[float]] = {name: [] for name in peers}
     first, generator = {}, random.Random(size)
@@ -91,9 +76,9 @@ def compare(
             # KerasHub takes long, and as long for any text, so fewer turns and batches will do.
             is_slow = name == "KerasHub"
             if turn <= 2 or not is_slow:
-                seconds, result = peer.submit(_timed, batches[:4] if is_slow else batches).result()
-                times[name].append(seconds)
-                first.setdefault(name, result)
+                times[name].append(statistics.mean(peer.times(batches[:4] if is_slow else batches)))
+            if not turn:
+                first[name] = peer.timed(batches[0])[1]
     rows = []
     for name, own in times.items():
         # The first turn compiles.
@@ -110,10 +95,7 @@ def benchmark(repo: str, home: str, texts: list[str], rounds: int) -> None:
         command = [sys.executable, "-m", "tfexport", repo, home]
         subprocess.run(command, check=True, capture_output=True)
     with ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
-        peers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in PEERS}
-        for loading in [peer.submit(_load, name, repo, home) for name, peer in peers.items()]:
-            loading.result()
+        peers = {n: stack.enter_context(bench.Apart(make, repo, home)) for n, make in PEERS.items()}
         header = ["", "ms a batch", "tfexport ×", "over the turns", "largest difference"]
         for size in SHAPES:
             bench.print_table(f"{repo}, batch {size}", header, compare(peers, texts, size, rounds))

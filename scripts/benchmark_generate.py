@@ -4,20 +4,18 @@ Needs `pip install torch transformers ctranslate2`. Each runtime has a process o
 they take turns, so that a change in the machine's speed reaches them all.
 """
 
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import benchmarking as bench
 import numpy as np
-from generation_peers import PEERS, Generate
+from generation_peers import PEERS
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -25,17 +23,6 @@ from tfexport import Client
 
 NEW_TOKENS, ROUNDS = 32, 3
 SHAPES = [(1, 16), (8, 16), (1, 512)]
-_loaded: list[Generate] = []
-
-
-def _load(name: str, repo: str, home: Path) -> None:
-    _loaded.append(PEERS[name](repo, home))
-
-
-def _timed(prompts: list[list[int]], count: int) -> tuple[float, list[list[int]]]:
-    start = time.perf_counter()
-    made = _loaded[0](prompts, count)
-    return time.perf_counter() - start, made
 
 
 def bandwidth() -> float:
@@ -47,14 +34,14 @@ def bandwidth() -> float:
 
 
 def compare(
-    peers: dict[str, ProcessPoolExecutor], prompts: list[list[int]], floor: float
+    peers: dict[str, bench.Apart], prompts: list[list[int]], floor: float
 ) -> list[list[str]]:
     times: dict[tuple[str, int], list[float]] = {}
     made = {}
     for _ in range(ROUNDS + 1):
         for name, peer in peers.items():
             for count in (1, NEW_TOKENS):
-                seconds, made[name] = peer.submit(_timed, prompts, count).result()
+                seconds, made[name] = peer.timed(prompts, count)
                 times.setdefault((name, count), []).append(seconds)
     # The first round compiles.
     median = {key: statistics.median(values[1:]) for key, values in times.items()}
@@ -85,11 +72,8 @@ def benchmark(repo: str, home: Path, prose: str) -> None:
     floor = Client(home).info()["model"]["parameters"] * 4 / speed
     print(f"\n{repo}: at {speed / 1e9:.1f} GB/s, reading the weights takes {floor * 1e3:.1f} ms")
     with ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
-        peers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in PEERS}
-        for name, peer in peers.items():
-            peer.submit(_load, name, repo, home).result()
-        first = [peers["tfexport"].submit(_timed, [ids[:16]], 8).result()[0] for _ in range(10)]
+        peers = {n: stack.enter_context(bench.Apart(make, repo, home)) for n, make in PEERS.items()}
+        first = [peers["tfexport"].timed([ids[:16]], 8)[0] for _ in range(10)]
         print(f"After warm-up, the first request takes {first[0] / first[-1]:.2f} × the tenth")
         for batch, length in SHAPES:
             prompts = [ids[row * 600 :][:length] for row in range(batch)]

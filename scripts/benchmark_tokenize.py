@@ -7,83 +7,66 @@ Run it in the environment of scripts/test.py, which has the vocabularies. OpenVI
 import operator
 import statistics
 import tempfile
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import benchmarking as bench
-import keras_hub
-import tensorflow as tf
-import tiktoken
 import tokenizer_peers as peers
-from tiktoken_ext.openai_public import r50k_pat_str
-from tokenizer_peers import Encode
 
-import tfexport
-from tests.support import families, vocabularies
-from tfexport.archive.contract import request
-from tfexport.runtime.session import Model
-from tfexport.tokenizer.alphabet import unspell
-
-MODES = {
+MODES: dict[str, tuple[Any, ...]] = {
     "GPT-2": ("preset", "tf-data", "original"),
     "Llama 3": ("preset", "original"),
     "Qwen": ("preset", "original"),
 }
-ROUNDS = 3
+ROUNDS = 5
 
 
-def loaded(folder: Path) -> Encode:
-    # -1 runs the ops in the calling thread.
-    config = tf.compat.v1.ConfigProto(
-        intra_op_parallelism_threads=1, inter_op_parallelism_threads=-1
-    )
-    model = Model(folder, config)
-    model.warm_up()
-    return lambda texts: model.call("tokenize", request("tokenize", texts))
+Ours = dict[str, bench.Apart]
 
 
-def exported(home: Path, name: str, match: Any) -> Encode:
-    return loaded(tfexport.export(families.keras_tokenizer(name), home, match=match).path)
+def prepare(name: str, home: Path) -> tuple[str, dict[bytes, int], str]:
+    """Exports each mode. Returns the tokenizer.json, and tiktoken's ranks and pattern."""
+    from tiktoken_ext.openai_public import r50k_pat_str
 
+    import tfexport
+    from tests.support import families, vocabularies
+    from tfexport.tokenizer.alphabet import unspell
 
-def keras_graph() -> Encode:
-    tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(f"hf://{bench.GPT2}")
-    graph = tf.function(tokenizer, input_signature=[tf.TensorSpec([None], tf.string)])
-    graph(tf.constant(["warm up"]))
-    return lambda texts: graph(tf.constant(texts))
-
-
-def tiktoken_peer(name: str) -> Encode:
+    tokenizer, file = families.keras_tokenizer(name), families.FAMILIES[name][1]()
+    for match in MODES[name]:
+        tfexport.export(tokenizer, home / match, match=match)
     if name == "GPT-2":
-        entries = families.keras_tokenizer(name).vocabulary.items()
-        ranks, pattern = {unspell(p): id_ for p, id_ in entries if id_ < 50256}, r50k_pat_str
-    else:
-        key = name.lower().replace(" ", "")
-        ranks, pattern = vocabularies.ranks_of(key), vocabularies.pattern_of(key)
-    peer = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
-    return lambda texts: [peer.encode_ordinary(text) for text in texts]
+        entries = tokenizer.vocabulary.items()
+        return file, {unspell(piece): id_ for piece, id_ in entries if id_ < 50256}, r50k_pat_str
+    key = name.lower().replace(" ", "")
+    return file, vocabularies.ranks_of(key), vocabularies.pattern_of(key)
 
 
-def throughput(name: str, ours: dict[str, Encode], corpora: dict[str, str]) -> None:
-    """The peers take turns batch by batch, so that a drift in the machine's speed hits them all."""
-    stateless, file = ours | {"tiktoken": tiktoken_peer(name)}, families.FAMILIES[name][1]()
+def throughput(name: str, stateless: Ours, file: str, corpora: dict[str, str]) -> None:
+    """The peers take turns corpus by corpus, so that a drift in the machine's speed hits all."""
     rates: dict[str, dict[str, list[float]]] = {}
 
-    def measure(peer: str, encode: Encode, corpus: str, batch: list[str]) -> None:
-        rate = sum(len(text.encode()) for text in batch) / 1e6 / bench.seconds(encode, batch)
-        rates.setdefault(peer, {}).setdefault(corpus, []).append(rate)
+    def measure(label: str, peer: bench.Apart, corpus: str, count: int | None = None) -> None:
+        batches = bench.batches(corpora[corpus])[:count]
+        sizes = (len("".join(batch).encode()) / 1e6 for batch in batches)
+        own = rates.setdefault(label, {}).setdefault(corpus, [])
+        own += map(operator.truediv, sizes, peer.times(batches))
 
     for _ in range(ROUNDS):
-        # The corpora share few words, so one new cache a round keeps the text unseen.
-        cached = {peer: make(file) for peer, make in peers.with_caches().items()}
-        for corpus, text in corpora.items():
-            for batch in bench.batches(text):
-                for peer, encode in (stateless | cached).items():
-                    measure(peer, encode, corpus, batch)
+        with ExitStack() as stack:
+            # The corpora share few words, so one new cache a round keeps the text unseen.
+            makers = peers.with_caches().items()
+            cached = {label: stack.enter_context(bench.Apart(make, file)) for label, make in makers}
+            for corpus in corpora:
+                for label, peer in (stateless | cached).items():
+                    measure(label, peer, corpus)
     if name == "GPT-2":
-        for corpus, text in corpora.items():
-            measure("KerasHub's graph", keras_graph(), corpus, bench.batches(text)[0])
+        for corpus in corpora:
+            with bench.Apart(peers.keras_graph) as peer:
+                measure("KerasHub's graph", peer, corpus, 1)
 
     def cell(peer: str, corpus: str) -> str:
         own, *bases = (rates[p][corpus] for p in (peer, "tiktoken", "tokenizers"))
@@ -94,20 +77,20 @@ def throughput(name: str, ours: dict[str, Encode], corpora: dict[str, str]) -> N
     bench.print_table(f"{name}: MB/s (× tiktoken, × tokenizers)", ["", *corpora], rows)
 
 
-def latency(ours: dict[str, Encode], prose: str) -> None:
-    texts, keras = bench.short_texts(prose, 300), keras_graph()
-    # Give the cache the prose, so that it misses little but the new word.
-    keras([text[:189] for text in texts])
-    times = {
-        name: statistics.median(bench.seconds(encode, [text]) for text in texts)
-        for name, encode in (ours | {"KerasHub's graph": keras}).items()
-    }
+def latency(ours: Ours, prose: str) -> None:
+    texts = bench.short_texts(prose, 300)
+    requests = [[text] for text in texts]
+    times = {name: statistics.median(peer.times(requests)) for name, peer in ours.items()}
+    with bench.Apart(peers.keras_graph) as keras:
+        # Give the cache the prose, so that it misses little but the new word.
+        keras.times([[text[:189] for text in texts]])
+        times["KerasHub's graph"] = statistics.median(keras.times(requests))
     slowest = times["KerasHub's graph"]
     rows = [[name, f"{time * 1e3:.2f}", f"{slowest / time:.1f}"] for name, time in times.items()]
     bench.print_table("200 bytes with an unseen word", ["", "ms", "× KerasHub's graph"], rows)
 
 
-def scaling(ours: dict[str, Encode], prose: str) -> None:
+def scaling(ours: Ours, prose: str) -> None:
     letters = "".join(filter(str.isalpha, prose.encode("ascii", "ignore").decode())).lower()
     shapes = {
         "one letter": "a",
@@ -118,12 +101,26 @@ def scaling(ours: dict[str, Encode], prose: str) -> None:
     rows = []
     for shape, unit in shapes.items():
         text, cells = unit * (10**6 // len(unit) + 1), []
-        for encode in ours.values():
-            timed = partial(bench.seconds, encode)
-            small, large = (min(timed([text[:n]]) for _ in range(3)) for n in (10**5, 10**6))
+        for peer in ours.values():
+            small, large = (min(peer.times([[text[:n]]] * 3)) for n in (10**5, 10**6))
             cells.append(f"{large * 1e3:.0f} ({large / small:.0f}×)")
         rows.append([shape, *cells])
     bench.print_table("ms for 1 MB (× the time for 100 KB)", ["", *ours], rows)
+
+
+def benchmark(name: str, home: Path, corpora: dict[str, str]) -> None:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        file, ranks, pattern = pool.submit(prepare, name, home).result()
+    with ExitStack() as stack:
+        ours = {
+            f"tfexport {match}": stack.enter_context(bench.Apart(peers.export, home / match / "1"))
+            for match in MODES[name]
+        }
+        tiktoken = stack.enter_context(bench.Apart(peers.tiktoken, ranks, pattern))
+        throughput(name, ours | {"tiktoken": tiktoken}, file, corpora)
+        if name == "GPT-2":
+            latency(ours, corpora["prose"])
+            scaling(ours, corpora["prose"])
 
 
 def main() -> None:
@@ -131,16 +128,10 @@ def main() -> None:
     parser.add_argument("--only", choices=MODES, action="append", help="a vocabulary")
     flags = parser.parse_args()
     corpora = bench.corpora(flags.share)
-    tf.config.threading.set_intra_op_parallelism_threads(1)
-    tf.config.threading.set_inter_op_parallelism_threads(1)
     bench.print_machine()
     for name in flags.only or MODES:
         with tempfile.TemporaryDirectory() as home:
-            ours = {f"tfexport {m}": exported(Path(home, m), name, m) for m in MODES[name]}
-        throughput(name, ours, corpora)
-        if name == "GPT-2":
-            latency(ours, corpora["prose"])
-            scaling(ours, corpora["prose"])
+            benchmark(name, Path(home), corpora)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 GPT2 = "openai-community/gpt2"
 PIECE, BATCH = 2000, 64
+_made: list[Callable[..., Any]] = []
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -70,6 +73,39 @@ def seconds(work: Callable[..., Any], *arguments: Any) -> float:
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start
+
+
+class Apart(ProcessPoolExecutor):
+    """The function that `make` returns, in a process of its own.
+
+    In a shared one, what a peer leaves of the heap can slow another by half.
+    """
+
+    def __init__(self, make: Callable[..., Callable[..., Any]], *arguments: Any) -> None:
+        super().__init__(1, get_context("spawn"))
+        self.submit(_make, make, *arguments).result()
+
+    def timed(self, *arguments: Any) -> tuple[float, Any]:
+        """The seconds of one call, and its result."""
+        return self.submit(_timed, *arguments).result()
+
+    def times(self, inputs: Sequence[Any]) -> list[float]:
+        """The seconds of a call on each input."""
+        return self.submit(_times, inputs).result()
+
+
+def _make(make: Callable[..., Callable[..., Any]], *arguments: Any) -> None:
+    _made.append(make(*arguments))
+
+
+def _timed(*arguments: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = _made[0](*arguments)
+    return time.perf_counter() - start, result
+
+
+def _times(inputs: Sequence[Any]) -> list[float]:
+    return [seconds(_made[0], one) for one in inputs]
 
 
 def print_machine() -> None:

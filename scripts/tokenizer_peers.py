@@ -1,10 +1,15 @@
-"""The tokenizers that `benchmark_tokenize.py` runs beside an export, each on one thread."""
+"""The tokenizers that `benchmark_tokenize.py` runs, each on one thread.
+
+Each imports its own library, so that its process holds no other.
+"""
 
 import os
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+import benchmarking as bench
 from tokenizers import Tokenizer
 
 Encode = Callable[[list[str]], Any]
@@ -13,6 +18,36 @@ Peer = Callable[[str], Encode]
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["RAYON_NUM_THREADS"] = "1"
+os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"
+
+
+def export(folder: Path) -> Encode:
+    import tensorflow as tf
+
+    from tfexport.archive.contract import request
+    from tfexport.runtime.session import Model
+
+    # -1 runs the ops in the calling thread.
+    model = Model(folder, tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1))
+    model.warm_up()
+    return lambda texts: model.call("tokenize", request("tokenize", texts))
+
+
+def keras_graph() -> Encode:
+    import keras_hub
+    import tensorflow as tf
+
+    tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(f"hf://{bench.GPT2}")
+    graph = tf.function(tokenizer, input_signature=[tf.TensorSpec([None], tf.string)])
+    graph(tf.constant(["warm up"]))
+    return lambda texts: graph(tf.constant(texts))
+
+
+def tiktoken(ranks: dict[bytes, int], pattern: str) -> Encode:
+    from tiktoken import Encoding
+
+    encoding = Encoding("peer", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    return lambda texts: [encoding.encode_ordinary(text) for text in texts]
 
 
 def hugging_face(file: str) -> Encode:

@@ -99,7 +99,18 @@ class GraphTokenizer:
                 text = step(text, opens_text=not within_turn)
             else:
                 text = step(text)
+        if self._has_no_words and isinstance(self._model, BpeModel) and self._model.only_merges:
+            return self._model.without_words(text), text.edits
         return self._model(text), text.edits
+
+    @property
+    def _has_no_words(self) -> bool:
+        """Whether the steps split only at fixed texts, so that a segment is mostly a whole row."""
+        return not any(
+            isinstance(step, parts.RuleSplit)
+            or (isinstance(step, parts.Split) and not step.pattern.is_literal)
+            for step in self.description.steps
+        )
 
     def _run_in_shards(self, within_turn: bool, rows: tf.Tensor) -> Runs:
         find = self._find(within_turn)

@@ -30,8 +30,16 @@ from tfexport.tokenizer.flat import (
 from tfexport.tokenizer.models.merges import last_merges, sentencepiece_model
 from tfexport.tokenizer.models.rounds import Rounds
 from tfexport.tokenizer.models.safe_cuts import SafeCuts
-from tfexport.tokenizer.models.words import MISS, Misses, Pieces, WordModel, settle_unknown
+from tfexport.tokenizer.models.words import (
+    MISS,
+    Misses,
+    Pieces,
+    WordModel,
+    found_in,
+    settle_unknown,
+)
 from tfexport.tokenizer.resources import Kernel, Stored, Table
+from tfexport.tokenizer.text import Found, Text
 
 # The kernel merges this many bytes in the time that the other steps take to start.
 _FEW_BYTES = 400
@@ -52,11 +60,10 @@ class BpeModel(WordModel):
 
         formed = {piece: tokens[piece] for piece in pieces if ids[piece] >= 0}
         formed |= {piece: _packed(0, len(piece)) for piece in (ADDED, ADDED + WORD_END)}
-        self._formed = Table(formed, MISS, dtype=tf.int64)
-        others = {p: token for p, token in tokens.items() if ids[p] >= 0 and p not in formed}
-        self._never_formed = None
-        if model.ignores_merges and others:
-            self._never_formed = Table(others, MISS, dtype=tf.int64)
+        # With `ignore_merges`, a word can be a token that no merge forms. A part of one cannot.
+        others = {p: _flipped(t) for p, t in tokens.items() if ids[p] >= 0 and p not in formed}
+        self._has_unformed = model.ignores_merges and bool(others)
+        self._table = Table(formed | (others if self._has_unformed else {}), MISS, dtype=tf.int64)
 
     def pieces(self, words: tf.Tensor) -> Pieces:
         if not self._model.marks_word_end:
@@ -65,10 +72,15 @@ class BpeModel(WordModel):
         marks = scatter(pieces.splits[1:] - 1, len(WORD_END), tf.size(pieces.ids))
         return pieces._replace(sizes=pieces.sizes - marks)
 
+    def without_words(self, text: Text) -> Found:
+        """The same as a call, for a model that `only_merges` and text that no step has split."""
+        text = text.split_at(_with_cuts(text.bounds, self._safe_cuts(text.content.data)))
+        return found_in(text, _unpacked(*self._of_parts(text.segments)))
+
     @property
     def only_merges(self) -> bool:
         """Whether a word's tokens are just what the merges make of its bytes."""
-        return not (self._model.marks_word_end or self._model.unknown or self._never_formed)
+        return not (self._model.marks_word_end or self._model.unknown or self._has_unformed)
 
     def safe_cuts(self, joined: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
         """`bounds`, and the commonest other places where a word may be cut."""
@@ -76,7 +88,7 @@ class BpeModel(WordModel):
 
     def ids_of_few(self, words: tf.Tensor) -> Runs:
         """In the fewest ops, for a model that `only_merges` and words that are no added token."""
-        whole = self._formed.lookup(words)
+        whole = self._table.lookup(words)
         is_miss = tf.equal(whole, MISS)
         missed = _joined(choose(is_miss, words, tf.zeros_like(words)))
         merged = self._tokens_of(*self._by_kernel(*missed))
@@ -86,9 +98,9 @@ class BpeModel(WordModel):
         return tf.cast(tokens, tf.int32), splits
 
     def _encode(self, words: tf.Tensor) -> Runs:
-        whole = self._formed.lookup(words)
-        if self._never_formed is not None:
-            whole = tf.maximum(whole, self._never_formed.lookup(words))
+        whole = self._table.lookup(words)
+        if self._has_unformed:
+            whole = tf.maximum(whole, _flipped(whole))
         misses = Misses(words, whole)
         joined, bounds = _joined(misses.words)
         tokens, splits = tf.cond(
@@ -103,10 +115,13 @@ class BpeModel(WordModel):
 
     def _in_parts(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
         cuts = _with_cuts(bounds, self._safe_cuts(to_bytes(joined)))
-        parts = cut(joined, cuts)
-        misses = Misses(parts, whole := self._formed.lookup(parts))
-        tokens, splits = misses.filled(whole, *self._tokens_of(*self._merge(misses.words)))
+        tokens, splits = self._of_parts(cut(joined, cuts))
         return tokens, tf.gather(splits, tf.searchsorted(cuts, bounds))
+
+    def _of_parts(self, parts: tf.Tensor) -> Runs:
+        whole = self._table.lookup(parts)
+        misses = Misses(parts, whole := tf.maximum(whole, MISS) if self._has_unformed else whole)
+        return misses.filled(whole, *self._tokens_of(*self._merge(misses.words)))
 
     def _merge(self, words: tf.Tensor) -> Runs:
         numbers, splits, unfinished = self._rounds(words)
@@ -142,6 +157,11 @@ def _joined(words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def _packed(id_: Any, size: Any) -> Any:
     return size * 2**_ID_BITS + id_ % 2**_ID_BITS
+
+
+def _flipped(token: Any) -> Any:
+    """From above `MISS` to below it, or back."""
+    return 2 * MISS - token
 
 
 def _unpacked(tokens: tf.Tensor, splits: tf.Tensor) -> Pieces:

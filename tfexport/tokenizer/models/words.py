@@ -42,15 +42,20 @@ class WordModel:
         raise NotImplementedError
 
     def __call__(self, text: Text) -> Found:
-        ids, sizes, splits = self.pieces(text.segments)
-        added, rows = (
-            tf.gather(splits, tf.searchsorted(text.bounds, at)) for at in (text.added_at, text.rows)
-        )
-        return Found(assign(ids, added, text.added_ids), rows, (sizes,))
+        return found_in(text, self.pieces(text.segments))
 
     def spans(self, sizes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         end = tf.cumsum(sizes)
         return end - sizes, end
+
+
+def found_in(text: Text, pieces: Pieces) -> Found:
+    """From the pieces of each segment."""
+    ids, sizes, splits = pieces
+    added, rows = (
+        tf.gather(splits, tf.searchsorted(text.bounds, at)) for at in (text.added_at, text.rows)
+    )
+    return Found(assign(ids, added, text.added_ids), rows, (sizes,))
 
 
 class Misses:
