@@ -78,13 +78,16 @@ def throughput(name: str, stateless: Ours, file: str, corpora: dict[str, str]) -
 
 
 def latency(ours: Ours, prose: str) -> None:
-    texts = bench.short_texts(prose, 300)
+    texts = bench.short_texts(prose, 1000)
     requests = [[text] for text in texts]
-    times = {name: statistics.median(peer.times(requests)) for name, peer in ours.items()}
+    each: dict[str, list[float]] = {}
     with bench.Apart(peers.keras_graph) as keras:
         # Give the cache the prose, so that it misses little but the new word.
         keras.times([[text[:189] for text in texts]])
-        times["KerasHub's graph"] = statistics.median(keras.times(requests))
+        for start in range(0, len(requests), 100):
+            for name, peer in (ours | {"KerasHub's graph": keras}).items():
+                each.setdefault(name, []).extend(peer.times(requests[start : start + 100]))
+    times = {name: statistics.median(own) for name, own in each.items()}
     slowest = times["KerasHub's graph"]
     rows = [[name, f"{time * 1e3:.2f}", f"{slowest / time:.1f}"] for name, time in times.items()]
     bench.print_table("200 bytes with an unseen word", ["", "ms", "× KerasHub's graph"], rows)

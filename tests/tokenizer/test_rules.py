@@ -97,12 +97,15 @@ def test_random_merge_tables(seed):
             pieces = list(dict.fromkeys([*pieces, "".join(pair)]))
     if seed % 2:
         generator.shuffle(merges)
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
-    tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
+    entries = sorted({*pieces, *pre.ByteLevel.alphabet()}) if seed >= 4 else [*pieces, "d"]
+    vocabulary = {piece: i for i, piece in enumerate(entries)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=seed >= 4))
+    tokenizer.pre_tokenizer = pre.ByteLevel(False, use_regex=seed % 4 < 2)
     words = ["".join(generator.choices("abc", k=generator.randint(1, 30))) for _ in range(2000)]
     parts = [piece * size for piece in pieces for size in (1, 2, 5, 20)]
     runs = ["".join(generator.choices(parts, k=3)) for _ in words]
-    assert_equal_to(tokenizer, pieces + words + runs)
+    # No merge crosses a d, and `ignore_merges` must not apply to the parts around it.
+    assert_equal_to(tokenizer, pieces + words + runs + [f"{piece}d{piece}" for piece in pieces])
 
 
 def test_special_tokens_as_text():

@@ -40,6 +40,7 @@ class Model:
         # Registers the text ops, which TF-Serving links.
         importlib.import_module("tensorflow_text")
         self._folder = folder
+        self._ports: dict[str, Any] = {}
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         # Closed when the last caller lets go, so a version can retire with requests in flight.
         weakref.finalize(self, self._session.close)
@@ -81,7 +82,9 @@ class Model:
         if ":" not in info.name:
             message = "This signature has a tensor that is ragged, sparse or only an op."
             raise ServerError("INVALID_ARGUMENT", message)
-        return self._session.graph.get_tensor_by_name(info.name)._as_tf_output()
+        if (port := self._ports.get(name := info.name)) is None:
+            port = self._ports[name] = self._session.graph.get_tensor_by_name(name)._as_tf_output()
+        return port
 
     def warm_up(self) -> None:
         path = self._folder / WARMUP_FILE

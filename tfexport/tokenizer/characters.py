@@ -27,6 +27,10 @@ class Content:
         """Those built so far."""
         return {name: view for name, view in vars(self).items() if name != "joined"}
 
+    def copy(self) -> "Content":
+        """For a branch of the graph, so that the views that it builds stay in it."""
+        return Content(self.joined, **self.views)
+
     @cached_property
     def size(self) -> tf.Tensor:
         return tf.strings.length(self.joined)

@@ -126,6 +126,20 @@ def gather_runs(values: tf.Tensor, splits: tf.Tensor, which: tf.Tensor) -> Runs:
     return values, splits
 
 
+def from_either(first: tuple[tf.Tensor, tf.Tensor], second: Runs, which: tf.Tensor) -> Runs:
+    """The runs `which`, counting on from the first's values and starts through the second's."""
+    values, starts = first
+    splits = tf.concat([starts, tf.size(values) + second[1]], 0)
+    return gather_runs(tf.concat([values, second[0]], 0), splits, which)
+
+
+def assign_runs(runs: Runs, at: tf.Tensor, new: Runs) -> Runs:
+    """`runs[at] = new`."""
+    count = tf.size(runs[1]) - 1
+    which = assign(tf.range(count), at, count + tf.range(tf.size(at)))
+    return from_either((runs[0], runs[1][:-1]), new, which)
+
+
 def to_dense(
     values: tf.Tensor, splits: tf.Tensor, width: tf.Tensor | int = -1, fill: int = 0
 ) -> tf.Tensor:

@@ -103,8 +103,7 @@ class Text:
             return text.content.joined, built, places, edits
 
         def taken() -> tuple[Any, ...]:
-            # A copy, so that the views that this branch builds stay in it.
-            text = step(replace(self, content=Content(self.content.joined, **views), edits=()))
+            text = step(replace(self, content=self.content.copy(), edits=()))
             new_edits.extend(text.edits)
             return parts(text, new_edits)
 

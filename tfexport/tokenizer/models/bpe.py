@@ -17,10 +17,10 @@ from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import WORD_END, Bpe
 from tfexport.tokenizer.flat import (
     Runs,
-    assign,
+    assign_runs,
     choose,
     cut,
-    gather_runs,
+    from_either,
     positions,
     scatter,
     splits_of,
@@ -94,7 +94,7 @@ class BpeModel(WordModel):
         merged = self._tokens_of(*self._by_kernel(*missed))
         each = tf.range(count := tf.size(words))
         which = choose(is_miss, count + each, each)
-        tokens, splits = _from_either((whole, each), merged, which)
+        tokens, splits = from_either((whole, each), merged, which)
         return tf.cast(tokens, tf.int32), splits
 
     def _encode(self, words: tf.Tensor) -> Runs:
@@ -124,11 +124,9 @@ class BpeModel(WordModel):
         return misses.filled(whole, *self._tokens_of(*self._merge(misses.words)))
 
     def _merge(self, words: tf.Tensor) -> Runs:
-        numbers, splits, unfinished = self._rounds(words)
+        runs, unfinished = self._rounds(words)
         merged = self._by_kernel(*_joined(tf.gather(words, unfinished)))
-        count = tf.size(words)
-        which = assign(tf.range(count), unfinished, count + tf.range(tf.size(unfinished)))
-        return _from_either((numbers, splits[:-1]), merged, which)
+        return assign_runs(runs, unfinished, merged)
 
     def _by_kernel(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
         spelled = tf.gather(self._alphabet, tf.cast(to_bytes(joined), tf.int32))
@@ -137,13 +135,6 @@ class BpeModel(WordModel):
     def _tokens_of(self, numbers: tf.Tensor, splits: tf.Tensor) -> Runs:
         """The rounds and the kernel number a token by its byte, or by the rank of its merge."""
         return take(self._tokens, numbers), splits
-
-
-def _from_either(first: tuple[tf.Tensor, tf.Tensor], second: Runs, which: tf.Tensor) -> Runs:
-    """The runs `which`, counting on from the first's values and starts through the second's."""
-    values, starts = first
-    splits = tf.concat([starts, tf.size(values) + second[1]], 0)
-    return gather_runs(tf.concat([values, second[0]], 0), splits, which)
 
 
 def _with_cuts(bounds: tf.Tensor, is_cut: tf.Tensor) -> tf.Tensor:

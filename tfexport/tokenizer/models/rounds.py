@@ -13,8 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.tokenizer.flat import (
+    Runs,
+    assign_runs,
     choose,
     following,
+    gather_runs,
     positions,
     previous,
     scatter,
@@ -33,14 +36,17 @@ _NO_PAIR = (1 << 3 * _BITS) - 1
 _ROUNDS = 10
 # With fewer pairs than this left to merge, a round costs more than it saves.
 _FEW_PAIRS = 48
+# With more tokens than this for each such pair, most words are done, and are set aside.
+_SPARSE = 10
 
 
-class Merged(NamedTuple):
-    """Each word's tokens by number, and the words for which they are not final."""
+class _State(NamedTuple):
+    """The words' tokens end to end, with the facts and the rank of each one and the next."""
 
     numbers: tf.Tensor
-    splits: tf.Tensor
-    unfinished: tf.Tensor
+    facts: tf.Tensor
+    rank: tf.Tensor
+    rounds: tf.Tensor
 
 
 class Rounds:
@@ -53,26 +59,37 @@ class Rounds:
                 of_bytes[key >> _BITS, key & _NONE] = packed
         self._of_bytes = Stored(of_bytes.ravel())
 
-    def __call__(self, words: tf.Tensor) -> Merged:
+    def __call__(self, words: tf.Tensor) -> tuple[Runs, tf.Tensor]:
+        """Each word's tokens by number, and the words for which they are not final."""
         data = to_bytes(tf.strings.reduce_join(tf.concat([words, [""]], 0), separator="\0"))
         is_end = scatter(tf.cumsum(tf.strings.length(words) + 1) - 1, True, tf.size(data))
         codes = tf.where(is_end, 256, tf.cast(data, tf.int32))
         facts = take(self._of_bytes, codes * 257 + following(codes, 256))
-        numbers, facts, rank = tf.while_loop(
-            lambda _, __, rank: tf.reduce_sum(tf.cast(rank < _NONE, tf.int32)) > _FEW_PAIRS,
-            self._round,
-            (tf.where(is_end, _NONE, codes), facts, _field(facts, 0)),
-            shape_invariants=(tf.TensorShape([None]),) * 3,
-            maximum_iterations=_ROUNDS,
-        )
-        ends = positions(tf.equal(numbers, _NONE))
-        unfinished, _ = tf.unique(tf.searchsorted(ends, positions(rank < _NONE)))
-        splits = tf.concat([[0], ends - tf.range(tf.size(ends))], 0)
-        return Merged(select(numbers, numbers < _NONE), splits, unfinished)
+        state = _State(tf.where(is_end, _NONE, codes), facts, _field(facts, 0), tf.constant(0))
+        (numbers, facts, _, done), splits, left = self._repeat(state, _SPARSE)
+        later, facts = (gather_runs(values, splits, left)[0] for values in (numbers, facts))
+        state = _State(later, facts, _field(facts, 0), done)
+        (later, *_), later_splits, unfinished = self._repeat(state, tf.int32.max)
+        numbers, splits = assign_runs((numbers, splits), left, (later, later_splits))
+        runs = select(numbers, numbers < _NONE), splits - tf.range(tf.size(splits))
+        return runs, tf.gather(left, unfinished)
 
-    def _round(
-        self, numbers: tf.Tensor, facts: tf.Tensor, rank: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def _repeat(self, state: _State, sparse: int) -> tuple[_State, tf.Tensor, tf.Tensor]:
+        """The state after some rounds, the words' splits, and the words that are not done."""
+
+        def goes_on(state: _State) -> tf.Tensor:
+            pairs = tf.reduce_sum(tf.cast(state.rank < _NONE, tf.int32))
+            few = tf.maximum(tf.size(state.rank) // sparse, _FEW_PAIRS)
+            return (pairs > few) & (state.rounds < _ROUNDS)
+
+        shapes = _State._make(map(tf.TensorShape, ([None], [None], [None], [])))
+        (state,) = tf.while_loop(goes_on, lambda state: [self._round(state)], [state], [shapes])
+        ends = positions(tf.equal(state.numbers, _NONE))
+        unfinished, _ = tf.unique(tf.searchsorted(ends, positions(state.rank < _NONE)))
+        return state, tf.concat([[0], ends + 1], 0), unfinished
+
+    def _round(self, state: _State) -> _State:
+        numbers, facts, rank, rounds = state
         # For each pair, the lowest rank at which it can take its right token, and its left.
         takes_right, takes_left = (
             tf.minimum(rank, tf.maximum(grown, beside(tf.minimum(rank, grown), _NONE)))
@@ -88,7 +105,7 @@ class Rounds:
         numbers = select(choose(merges, rank, numbers), ~previous(merges, False))
         wide = tf.cast(numbers, tf.int64)
         facts = self._of_pair.lookup(wide * (1 << _BITS) + following(wide, _NONE))
-        return numbers, facts, _field(facts, 0)
+        return _State(numbers, facts, _field(facts, 0), rounds + 1)
 
 
 def _field(facts: tf.Tensor, index: int) -> tf.Tensor:

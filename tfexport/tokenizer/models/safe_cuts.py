@@ -39,7 +39,14 @@ class SafeCuts:
     def __call__(self, data: tf.Tensor) -> tf.Tensor:
         """For each byte, whether the word may be cut before it."""
         verdicts = self._verdicts(data)
-        at = positions(tf.equal(verdicts, _UNSURE))
+        is_safe, is_unsure = (tf.equal(verdicts, verdict) for verdict in (_SAFE, _UNSURE))
+        return tf.cond(
+            tf.reduce_any(is_unsure),
+            lambda: is_safe | self._by_filter(data, positions(is_unsure)),
+            lambda: is_safe,
+        )
+
+    def _by_filter(self, data: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
         padded = tf.concat([tf.zeros([3], tf.uint8), data], 0)
         around = four_bytes(padded, tf.stack([at, at + 3]))
         left, right = tf.unstack(tf.bitwise.bitwise_and(around, _THREE_BYTES - 1))
@@ -47,7 +54,7 @@ class SafeCuts:
             take(self._is_crossed, _slots(left, key))
             for key in (right + _THREE_BYTES, tf.bitwise.bitwise_and(right, 0xFF))
         )
-        return tf.equal(verdicts, _SAFE) | scatter(at, ~(whole | lead), tf.size(data))
+        return scatter(at, ~(whole | lead), tf.size(data))
 
     def by_pairs(self, data: tf.Tensor) -> tf.Tensor:
         """Those of the places that two bytes show to be safe."""

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.tokenizer import utf8
-from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable
+from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable, Content
 from tfexport.tokenizer.description import Ranges
 from tfexport.tokenizer.flat import following, previous, scatter
 from tfexport.tokenizer.text import Text
@@ -29,14 +29,22 @@ class Classes:
 
     def masks(self, text: Text) -> list[tf.Tensor]:
         """For each class, its bytes. Comparing is far faster than a gather or sums of bytes."""
-        data, (starts, ends, points) = text.content.data, text.content.wide
-        every_byte = tf.concat([starts, starts + 1, ends - 2, ends - 1], 0)
-        kinds = tf.concat([self._kinds.of_points(points)] * 4, 0)
-        wide = scatter(every_byte, kinds, text.content.size)
+        data, content = text.content.data, text.content
+        wide = tf.cond(
+            tf.reduce_max(data) < 0x80,
+            lambda: tf.zeros_like(data),
+            lambda: self._of_wide(content.copy()),
+        )
         return [
             reduce(tf.logical_or, [_within(data, *span) for span in spans], tf.equal(wide, kind))
             for kind, spans in enumerate(self._in_ascii, 1)
         ]
+
+    def _of_wide(self, content: Content) -> tf.Tensor:
+        starts, ends, points = content.wide
+        every_byte = tf.concat([starts, starts + 1, ends - 2, ends - 1], 0)
+        kinds = tf.concat([self._kinds.of_points(points)] * 4, 0)
+        return scatter(every_byte, kinds, content.size)
 
 
 def _within(data: tf.Tensor, low: int, high: int) -> tf.Tensor:
