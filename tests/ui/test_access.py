@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
 from tfexport.corpus.opening import Selection
 from tfexport.errors import InputError
@@ -94,3 +95,14 @@ def test_a_tokenizer_is_loaded_again_only_once_its_file_has_changed(refused_file
     assert access.side(name, None) is first
     shutil.copy(refused_file, tmp_path)
     assert access.side(name, None) is not first
+
+
+def test_a_file_overwritten_in_a_folder_gives_the_new_tokens(pair_files, tmp_path):
+    access, text = Settings("127.0.0.1").access({"host": "localhost"}), "the tokens of a text"
+    expected = [Tokenizer.from_file(str(file)).encode(text).ids for file in pair_files]
+    assert expected[0] != expected[1]
+    for file, ids in zip(pair_files, expected, strict=True):
+        shutil.copy(file, tmp_path / "tokenizer.json")
+        side = access.side(str(tmp_path), None)
+        assert side.encode([text])[0].ids.tolist() == ids
+        assert access.side(str(tmp_path), None) is side

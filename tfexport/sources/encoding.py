@@ -73,9 +73,7 @@ def read_encoding(source: Source, match: Match, length: int | None) -> Encoding:
     if publisher and source.default_match == "original" and _family(publisher):
         checkpoint = Checkpoint(publisher.model_folder)
         model = transformers_encoders.read_encoder(checkpoint, publisher.config)
-        architecture = (publisher.config.get("architectures") or [publisher.config["model_type"]])[
-            0
-        ]
+        architecture, *_ = publisher.config.get("architectures") or [publisher.config["model_type"]]
     else:
         task = source.task()
         backbone = task.backbone if task else source.backbone()

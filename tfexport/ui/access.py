@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from tfexport.sources.source import Source
 
 _FORWARDED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+# Far more than a model has, in case a name is some large folder by mistake.
+_MOST_FILES = 10_000
 
 
 def is_loopback(host: str) -> bool:
@@ -89,8 +92,12 @@ class Access:
 
 
 def _changed(name: str) -> int | None:
+    """A stamp of a path and all under it: a folder's own misses a file that is overwritten."""
     try:
-        return Path(name).expanduser().stat().st_mtime_ns
+        path = Path(name).expanduser()
+        inside = filter(Path.exists, islice(path.rglob("*"), _MOST_FILES))
+        stats = map(Path.stat, [path, *inside])
+        return hash(frozenset((stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in stats))
     except (OSError, RuntimeError, ValueError):
         return None
 
