@@ -12,8 +12,6 @@ services:
       - --rest_api_port=8501
       - --model_config_file=/config/models.config
       - --monitoring_config_file=/config/monitoring.config
-      - --enable_batching=true
-      - --batching_parameters_file=/config/batching.config
       - --enable_grpc_healthcheck_service=true
       - --rest_api_timeout_in_ms=300000
       - --grpc_max_threads=128

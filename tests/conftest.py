@@ -162,7 +162,7 @@ def embedded(tiny_out):
         yield server
 
 
-@pytest.fixture(scope="session", params=["embedded", "tf-serving", "tf-serving-batching"])
+@pytest.fixture(scope="session", params=["embedded", "tf-serving"])
 def server(request, tiny_out):
     """The tiny model on each engine that is installed."""
     from tests.support import native

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-# The most rows that our own callers send at once, and `max_batch_size` in serving/config.
+# The most rows that our own callers send at once.
 BATCH_ROWS = 32
 
 DEFAULT_MAX_TEXT_BYTES = 2 * 2**20
@@ -23,7 +23,7 @@ class Limits:
 
     @classmethod
     def least_for(cls, max_text_bytes: int) -> Self:
-        """Room for a full batch of the longest texts, so that no caller can fail another."""
+        """Room for a full batch of the longest texts, as `Client` and `verify` may send."""
         text = BATCH_ROWS * max_text_bytes
         # A tokenizer may put a space before each text.
         return cls(max_text_bytes, text + BATCH_ROWS, BATCH_ROWS, text, 1)

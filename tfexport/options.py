@@ -73,9 +73,9 @@ class ExportOptions(TokenizerOptions):
             check_count(name, value)
             if value < (least := getattr(Limits.least_for(self.max_text_bytes), name)):
                 raise InputError(
-                    f"{name} is {value:,}, and must be at least {least:,}: a server's batch of "
-                    f"{BATCH_ROWS} texts of max_text_bytes must fit, or one caller could fail "
-                    f"another. Raise it{'' if name == 'max_rows' else ', or lower max_text_bytes'}."
+                    f"{name} is {value:,}, and must be at least {least:,}: a client's batch of "
+                    f"{BATCH_ROWS} texts of max_text_bytes must fit. "
+                    f"Raise it{'' if name == 'max_rows' else ', or lower max_text_bytes'}."
                 )
         if self.limits.new_token_limit < self.max_new_tokens:
             raise InputError(

@@ -42,7 +42,7 @@ def report(task, once):
     return once("classifier", make)
 
 
-@pytest.fixture(scope="module", params=["embedded", "tf-serving", "tf-serving-batching"])
+@pytest.fixture(scope="module", params=["embedded", "tf-serving"])
 def served(request, report):
     with native.serving(request.param, report.path.parent, "m") as server:
         yield server
@@ -117,8 +117,7 @@ def test_a_bad_row_is_blank_and_spares_its_neighbours(served, client, signature)
         assert not any(np.any(row) for row in reply[name][[0, 2]]), name
         if name != "label":
             assert_close(reply[name][1], alone[name][0])
-    # With batching, TF-Serving holds an empty request until another joins it.
-    for texts in [[b"\xff"]] + [[]] * (served.engine != "batching"):
+    for texts in [b"\xff"], []:
         assert {len(values) for values in call(texts).values()} == {len(texts)}
 
 
@@ -126,7 +125,7 @@ def test_a_bad_row_is_blank_and_spares_its_neighbours(served, client, signature)
 @pytest.mark.parametrize("signature", ["classify", "classify_pair"])
 def test_bad_requests(served, protocol, signature):
     with tfexport.Client(getattr(served, protocol), retries=0) as client:
-        bad_requests.check(client, signature, is_batched=served.engine == "batching")
+        bad_requests.check(client, signature)
 
 
 def test_row_errors(client):

@@ -16,7 +16,7 @@ SIGNATURES = sorted(set(contract.INPUTS) - {"tokenize_plain", "classify", "class
 @pytest.mark.parametrize("signature", SIGNATURES)
 def test_each_gets_an_answer_or_a_clear_error(server, protocol, signature):
     with tfexport.Client(getattr(server, protocol), retries=0, timeout=60) as client:
-        bad_requests.check(client, signature, is_batched=server.engine == "batching")
+        bad_requests.check(client, signature)
 
 
 @pytest.mark.parametrize("escape", ["\\ud800", "\\udc80", "\\udcc3\\udca9", "\\ud800a"])

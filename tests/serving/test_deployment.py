@@ -12,12 +12,10 @@ from google.protobuf import (
     descriptor_pool,
     message_factory,
     text_format,
-    wrappers_pb2,
 )
 from tensorflow_serving.config import model_server_config_pb2
 
 from tests.support import commands
-from tfexport.limits import BATCH_ROWS
 from tfexport.server.engines import IMAGE
 
 SERVING = commands.ROOT / "serving"
@@ -36,23 +34,21 @@ def test_the_model_config_parses():
     assert (model.name, model.base_path) == ("model", "/models/model")
 
 
-def test_the_batching_and_monitoring_configs_parse():
-    """tensorflow-serving-api lacks these two messages; the data file holds their descriptors."""
+def test_the_monitoring_config_parses():
+    """tensorflow-serving-api lacks this message; the data file holds its descriptor."""
     pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(wrappers_pb2.DESCRIPTOR.serialized_pb)
     schema = (commands.ROOT / "tests/data/tf_serving_configs.txtpb").read_text()
     pool.Add(text_format.Parse(schema, descriptor_pb2.FileDescriptorProto()))
+    descriptor = pool.FindMessageTypeByName("tensorflow.serving.MonitoringConfig")
+    config = message_factory.GetMessageClass(descriptor)()
+    assert text_format.Parse((CONFIG / "monitoring.config").read_text(), config).prometheus_config.enable
 
-    def parse(file, name):
-        message = message_factory.GetMessageClass(
-            pool.FindMessageTypeByName(f"tensorflow.serving.{name}")
-        )
-        return text_format.Parse((CONFIG / file).read_text(), message())
 
-    batching = parse("batching.config", "BatchingParameters")
-    assert batching.pad_variable_length_inputs and not batching.enable_large_batch_splitting.value
-    assert batching.max_batch_size.value == BATCH_ROWS
-    assert parse("monitoring.config", "MonitoringConfig").prometheus_config.enable
+def test_nothing_that_we_ship_turns_server_batching_on():
+    """With it, a request of the wrong rank beside good ones aborts TF-Serving."""
+    files = [path for path in SERVING.rglob("*") if path.is_file()]
+    lines = [line for path in files for line in path.read_text().splitlines()]
+    assert not [x for x in lines if re.search("batching|pad_variable", x) and x[0] != "#"]
 
 
 def test_the_dockerfile_and_compose_file_agree():

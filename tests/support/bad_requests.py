@@ -29,7 +29,7 @@ def _bad_ids(name):
     return tensors, ["invalid_id"] * 2 + ["invalid_length"] * 2 + [""], [7, 8]
 
 
-def check(client, name, is_batched=False):
+def check(client, name):
     call = client._transport.call
     tensors, wanted, last = (_bad_texts if "text" in contract.INPUTS[name] else _bad_ids)(name)
     reply = call(name, tensors)
@@ -42,18 +42,15 @@ def check(client, name, is_batched=False):
     for key, values in tensors.items():
         wrong = [values[:, None], values[(0,) * values.ndim + (None,)].reshape(())]
         for shaped in wrong + [values[:1]] * (len(tensors) > 1):
-            # With batching, the server itself refuses some of these.
-            with pytest.raises(ServerError, match=None if is_batched else "invalid_shape"):
+            with pytest.raises(ServerError, match="invalid_shape"):
                 call(name, tensors | {key: shaped})
     too_many = {key: np.repeat(v[-1:], DEFAULT_MAX_ROWS + 1, 0) for key, v in tensors.items()}
-    with pytest.raises(ServerError, match=None if is_batched else "too_many_rows"):
+    with pytest.raises(ServerError, match="too_many_rows"):
         call(name, too_many)
 
-    # With batching, TF-Serving holds an empty request until another joins it.
-    if not is_batched:
-        try:
-            assert not len(call(name, request(name, []))["error"])
-        except ServerError as error:
-            # JSON cannot give an empty list a second dimension.
-            assert "http" in client._target and "text" not in tensors
-            assert "invalid_shape" in error.message
+    try:
+        assert not len(call(name, request(name, []))["error"])
+    except ServerError as error:
+        # JSON cannot give an empty list a second dimension.
+        assert "http" in client._target and "text" not in tensors
+        assert "invalid_shape" in error.message

@@ -85,7 +85,7 @@ def batches(sizes: Sequence[int], rows: int = BATCH_ROWS, area: int = 2**20) -> 
 
 
 def padded(rows: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and their lengths. The width is at least 1, which server batching needs."""
+    """Ids `[B, T]` and their lengths `[B]`. T is at least 1, or JSON would lose the axis."""
     length = np.array([len(row) for row in rows], np.int32)
     ids = np.zeros((len(length), length.max(initial=1)), np.int32)
     for target, row in zip(ids, rows, strict=True):
