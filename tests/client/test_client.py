@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 import tfexport
-from tests.support import texts
+from tests.support import commands, texts
 from tfexport.client.address import parse_address
 
 
@@ -44,6 +44,16 @@ def test_every_method_is_the_same_over_each_transport(address, tiny_client):
         ):
             assert (got.token_ids, got.scored_from) == (wanted.token_ids, wanted.scored_from)
             assert got.logprobs == pytest.approx(wanted.logprobs, abs=1e-5)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_call_to_this_machine_passes_the_proxy_by(address, host, monkeypatch):
+    (closed,) = commands.free_ports(1)
+    for name in ("http_proxy", "https_proxy", "grpc_proxy"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{closed}")
+    for name in ("no_proxy", "no_grpc_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    assert tfexport.Client(address.replace("127.0.0.1", host), retries=0).tokenize([""]) == [[]]
 
 
 def test_errors_name_the_row_or_the_cause(address):

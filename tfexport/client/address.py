@@ -1,5 +1,6 @@
 """`SCHEME://HOST:PORT/NAME[/versions/N | /labels/LABEL]`."""
 
+import ipaddress
 import re
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
@@ -23,6 +24,17 @@ class Address:
     @property
     def uses_tls(self) -> bool:
         return self.scheme in ("grpcs", "https")
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.endpoint.rpartition(":")[0].strip("[]"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def endpoint(host: str, port: int) -> str:

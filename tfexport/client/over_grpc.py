@@ -23,12 +23,14 @@ _OPTIONS = [
 class GrpcTransport(RemoteTransport):
     def __init__(self, address: Address, timeout: float, retries: int, tls: Tls) -> None:
         super().__init__(address, timeout, retries)
+        # gRPC would send even a call to this machine to the proxy that `http_proxy` names.
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_loopback))]
         if address.uses_tls:
             files = (tls.ca_cert, tls.client_key, tls.client_cert)
             credentials = grpc.ssl_channel_credentials(*(f and f.read_bytes() for f in files))
-            self._channel = grpc.secure_channel(address.endpoint, credentials, _OPTIONS)
+            self._channel = grpc.secure_channel(address.endpoint, credentials, options)
         else:
-            self._channel = grpc.insecure_channel(address.endpoint, _OPTIONS)
+            self._channel = grpc.insecure_channel(address.endpoint, options)
         self._stub = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
 
     def call(self, signature: str, tensors: Tensors) -> Tensors:

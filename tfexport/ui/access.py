@@ -4,7 +4,6 @@ Someone at this machine may name anything that the command line takes. A visitor
 name what the app was started with, and what is on a hub: no path, and no address.
 """
 
-import ipaddress
 import os
 import re
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from tfexport.client.address import is_loopback
 from tfexport.corpus.opening import HUB_ID, Corpus, Selection, open_dataset
 from tfexport.diff.opening import is_address, open_side
 from tfexport.diff.side import Side
@@ -30,13 +30,6 @@ if TYPE_CHECKING:
 _FORWARDED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 # Far more than a model has, in case a name is some large folder by mistake.
 _MOST_FILES = 10_000
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @dataclass(frozen=True)
