@@ -10,7 +10,7 @@ from pathlib import Path
 import benchmarking as bench
 import psutil
 
-from tfexport.sources import hubs
+from tfexport.loaders import hubs
 
 
 def main() -> None:

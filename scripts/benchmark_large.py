@@ -14,7 +14,7 @@ import benchmarking as bench
 import tiktoken
 
 from tests.support import vocabularies
-from tfexport.archive.contract import request
+from tfexport.contract.signatures import request
 
 ROUNDS = 7
 

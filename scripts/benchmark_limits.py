@@ -12,8 +12,8 @@ from typing import Any
 import benchmarking as bench
 import psutil
 
-from tfexport.archive.contract import Tensors, request
-from tfexport.archive.versions import find_version
+from tfexport.contract.signatures import Tensors, request
+from tfexport.contract.versions import find_version
 from tfexport.errors import ServerError
 from tfexport.runtime.session import Model
 

@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGE_DATA = """
 from importlib.resources import files
-import sys, tfexport.diff.markup, tfexport.inspection.markup
+import sys, tfexport.tools.diff.markup, tfexport.tools.inspection.markup
 assert all((files("tfexport") / name).is_file() for name in sys.argv[1:])
 """
 

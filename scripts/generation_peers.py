@@ -9,7 +9,7 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]
 
 
 def tfexport(repo: str, home: Path) -> Generate:
-    from tfexport.archive.contract import request
+    from tfexport.contract.signatures import request
     from tfexport.runtime.session import Model, disable_xla
 
     disable_xla()

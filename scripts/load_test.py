@@ -23,10 +23,10 @@ from typing import Any
 import psutil
 
 import tfexport
-from tfexport.archive.manifest import Manifest
-from tfexport.archive.versions import find_version
-from tfexport.checks.expected import Expected
-from tfexport.checks.language_checks import agreed_ids
+from tfexport.contract.manifest import Manifest
+from tfexport.contract.versions import find_version
+from tfexport.references.expected import Expected
+from tfexport.tasks.generation import agreed_ids
 
 CLIENTS = 8
 # How far the later versions' memory may pass the second's.

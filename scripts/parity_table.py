@@ -13,8 +13,8 @@ import benchmarking  # noqa: F401
 from hypothesis import HealthCheck, given, settings
 
 from tests.support import families, texts
-from tfexport.checks.parity import comparison
-from tfexport.checks.texts import hard_texts
+from tfexport.references.parity import comparison
+from tfexport.references.texts import hard_texts
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import tensorflow as tf
 from filelock import FileLock
 from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, settings
@@ -23,13 +22,8 @@ import tfexport
 from tests.support import commands, pairs, tiny
 from tests.support.commands import SMOL
 
-_paths = [str(commands.ROOT / "tests/support/quick"), os.environ.get("PYTHONPATH")]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 # Vocabularies are millions of small objects, which the collector would walk again and again.
 gc.set_threshold(200_000, 50, 100)
-# As `support/quick` does for exports. Tokenizers are never optimized anyway.
-if not os.environ.get(commands.OPTIMIZE):
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -48,14 +42,22 @@ SLOWEST = (
 )
 
 
+# Whatever needs real weights or another environment is `slow`, with no need to say so.
+SLOW_FIXTURES = {"gpt2_export", "distilgpt2_out", "smol_out", "other_python"}
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
     place = {name: index for index, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: place.get(item.path.stem, len(place)))
 
 
 @pytest.fixture(scope="session")
 def gpt2_folder():
-    files = ["config.json", "tokenizer*.json", "vocab.json", "merges.txt", "model.safetensors"]
+    files = ["config.json", "tokenizer*.json", "vocab.json", "merges.txt"]
     return Path(snapshot_download("openai-community/gpt2", allow_patterns=files))
 
 
@@ -80,8 +82,7 @@ def gpt2_export(once):
     """The main job, on the real weights. `--hub hf` keeps a failed download away from Kaggle."""
 
     def make(home):
-        with commands.as_served():
-            result = commands.succeed("gpt2_base_en", "out/", "--hub", "hf", cwd=home)
+        result = commands.succeed("gpt2_base_en", "out/", "--hub", "hf", cwd=home)
         return SimpleNamespace(out=home / "out", stdout=result.stdout, stderr=result.stderr)
 
     return once("gpt2", make)
@@ -89,9 +90,7 @@ def gpt2_export(once):
 
 @pytest.fixture(scope="session")
 def gpt2(gpt2_export):
-    with commands.as_served():
-        (client := tfexport.Client(gpt2_export.out, timeout=600)).tokenize([""])
-    return client
+    return tfexport.Client(gpt2_export.out, timeout=600)
 
 
 @pytest.fixture(scope="session")
@@ -200,7 +199,7 @@ def pair_files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sides(pair_files):
     """Not for the session: setting TensorFlow's seed frees the kernels of live tokenizers."""
-    from tfexport.diff.opening import open_side
+    from tfexport.tools.targets import open_side
 
     return [open_side(file) for file in pair_files]
 

@@ -7,7 +7,7 @@ import pytest
 
 import tfexport
 from tests.support import commands
-from tfexport.archive.manifest import FORMAT_VERSION
+from tfexport.contract.manifest import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -8,10 +8,10 @@ import tensorflow as tf
 from tokenizers import BertWordPieceTokenizer
 
 import tfexport
-from tests.support import commands, families, tiny
-from tfexport.checks.expected import Expected
-from tfexport.checks.stock import StockProcess
-from tfexport.verification import check_signatures
+from tests.support import families, tiny
+from tfexport.references.expected import Expected
+from tfexport.verification.runner import check_signatures
+from tfexport.verification.serving_subprocess import ServingSubprocess
 
 hub = keras_hub.models
 TEXTS = ["The  naïve LIST [MASK] 你好", "", "cafe\u0301 ------- \t"]
@@ -26,7 +26,7 @@ def folder(path, settings, **files):
 
 
 def check_on_tensorflow_2_20(report, other_python):
-    with commands.as_served(), StockProcess(other_python("tf220")) as served:
+    with ServingSubprocess(other_python("tf220")) as served:
         served.open(report.path)
         check_signatures(served, report.manifest, Expected.read(report.path), None)
 

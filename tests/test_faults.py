@@ -17,13 +17,13 @@ import pytest
 
 import tfexport
 from tests.support import commands
-from tfexport.archive import versions
-from tfexport.archive.manifest import checksums
+from tfexport.contract import versions
+from tfexport.contract.manifest import checksums
 
 WRITER = """
 import itertools, os, signal, sys
 from pathlib import Path
-from tfexport.archive import versions
+from tfexport.contract import versions
 
 def export(base):
     with versions.staging(base) as folder:
@@ -143,7 +143,7 @@ def test_a_folder_that_cannot_be_written(mode):
 
 @pytest.mark.parametrize("damage", ["truncated", "changed", "missing"])
 def test_verify_names_a_damaged_file(tiny_copy, damage, monkeypatch):
-    monkeypatch.setattr("tfexport.verification._symptom", lambda *_: "")
+    monkeypatch.setattr("tfexport.verification.runner._symptom", lambda *_: "")
     for name in checksums(folder := tiny_copy / "1"):
         data = (file := folder / name).read_bytes()
         file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]) * (damage == "changed"))
@@ -192,7 +192,7 @@ class Hub(BaseHTTPRequestHandler):
 
 def fetch(name, port, home):
     script = (
-        "import sys, time, tfexport; from tfexport.sources.locate import locate\n"
+        "import sys, time, tfexport; from tfexport.loaders.locate import locate\n"
         "time.sleep = lambda _: None\n"
         "try: print(locate(sys.argv[1], 'auto', False))\n"
         "except tfexport.InputError as error: print(error)"

@@ -1,17 +1,15 @@
-"""Each limit refuses what passes it, and lets a server's full batch through."""
+"""Each limit refuses what passes it, and lets a client's full batch through."""
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tfexport
 from tests.support import families, texts, tiny
 from tests.support.bad_requests import codes
-from tfexport.archive import contract
-from tfexport.archive.token_signatures import TokenSignatures
-from tfexport.limits import BATCH_ROWS, Limits
+from tests.support.in_process import InProcess
+from tfexport.contract import signatures as contract
+from tfexport.contract.limits import BATCH_ROWS, Limits
 from tfexport.options import ExportOptions
-from tfexport.sources.packing import Packing
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 from tfexport.tokenizer.shards import SHARD_BYTES
@@ -25,13 +23,8 @@ def graph():
 
 
 @pytest.fixture(scope="module")
-def call(graph):
-    def call(name, tensors):
-        signature = TokenSignatures(graph, Packing(4), LEAST).all()[name]
-        reply = signature(**{key: tf.constant(values) for key, values in tensors.items()})
-        return {key: values.numpy() for key, values in reply.items()}
-
-    return call
+def call():
+    return InProcess(tiny.tokenizer(), LEAST, sequence_length=4).call
 
 
 def test_the_manifest_records_them(tiny_report):

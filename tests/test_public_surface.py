@@ -9,20 +9,20 @@ from dataclasses import fields
 import typer.main
 
 import tfexport
-from tfexport.archive import contract
 from tfexport.cli.app import app
+from tfexport.contract import signatures as contract
 
 COMMANDS = {
     "export": "source out --match --teacher --teacher-match --tokenizer-only --cache "
     "--special-tokens --sequence-length --max-new-tokens --max-text-bytes --max-rows "
     "--max-request-bytes --max-output-elements --new-token-limit --hub "
-    "--model-version --json --verbose -v",
+    "--model-version --revision --json --verbose -v",
     "verify": "out --corpus --server --ca-cert --json --verbose -v",
     "show": "target --ca-cert --json --verbose -v",
     "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
     "--verbose -v",
     "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
-    "--repetition-penalty --seed --stop --text-pair --chat --system --timeout "
+    "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --timeout "
     "--ca-cert --json --verbose -v",
     "diff": "student teacher --text --dataset --config --split --column --limit --show "
     "--match --teacher-match --whitespace --html --ca-cert --json --verbose -v",
@@ -55,7 +55,7 @@ def test_the_functions():
         "source out *match=None *teacher=None *teacher_match=None *tokenizer_only=False "
         "*cache='strip' *special_tokens='parse' *sequence_length=None *max_new_tokens=64 "
         "*max_text_bytes=2097152 *hub='auto' *model_version=None *max_rows=None "
-        "*max_request_bytes=None *max_output_elements=None *new_token_limit=None"
+        "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None"
     )
     assert parameters(tfexport.verify) == "out corpus=() server=None"
     assert parameters(tfexport.exportable) == (
@@ -76,7 +76,7 @@ def test_the_client():
         "texts options": "generate",
         "token_ids options": "generate_ids",
         "conversations options": "chat",
-        "conversations": "chat_prompts",
+        "conversations template_arguments": "chat_prompts",
         "student_ids teacher_ids": "align_ids",
         "texts teacher": "score_groups",
         "texts text_pairs": "classify_pair",

@@ -8,8 +8,8 @@ from tfexport.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from tfexport.client.api import Client
-    from tfexport.exporting import export
-    from tfexport.verification import Report, verify
+    from tfexport.exporting.api import export
+    from tfexport.verification.runner import Report, verify
     from tfexport.wrapper.factory import exportable
 
 __all__ = [
@@ -29,10 +29,10 @@ __all__ = [
 # Loaded on first use, since TensorFlow takes seconds to import.
 _HOMES = {
     "Client": "client.api",
-    "Report": "verification",
-    "export": "exporting",
+    "Report": "verification.runner",
+    "export": "exporting.api",
     "exportable": "wrapper.factory",
-    "verify": "verification",
+    "verify": "verification.runner",
 }
 
 

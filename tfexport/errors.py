@@ -1,5 +1,7 @@
 """The exceptions that tfexport raises on purpose. Each message names the cause and the fix."""
 
+from tfexport.version import VERSION
+
 
 class TfexportError(Exception):
     """The work or a check failed."""
@@ -15,6 +17,16 @@ class InputError(TfexportError, ValueError):
 
 class UnsupportedError(InputError):
     """The source is valid, but tfexport cannot reproduce it exactly."""
+
+
+class TooOldError(InputError):
+    """An export holds something that only a newer tfexport can check."""
+
+    def __str__(self) -> str:
+        return (
+            f"This tfexport {VERSION} is too old to verify the export, which has {self.args[0]}. "
+            "The export is not damaged. Upgrade tfexport."
+        )
 
 
 class VerificationError(TfexportError):

@@ -1,14 +1,15 @@
 """The choices of an export, and their checks. Imports nothing heavy, so `--help` can use it."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Self, get_args
 
+from tfexport.contract.limits import BATCH_ROWS, DEFAULT_MAX_TEXT_BYTES, Limits
 from tfexport.errors import InputError
-from tfexport.limits import BATCH_ROWS, DEFAULT_MAX_TEXT_BYTES, Limits
 
 Match = Literal["preset", "tf-data", "original"]
 Cache = Literal["strip", "track"]
-SpecialTokens = Literal["parse", "text"]
+SpecialTokensMode = Literal["parse", "text"]
 Hub = Literal["auto", "hf", "kaggle"]
 
 DEFAULT_MAX_NEW_TOKENS = 64
@@ -30,11 +31,11 @@ def check_count(name: str, value: object, least: int = 1, most: int = INT32_MAX)
 class TokenizerOptions:
     match: Match | None = None
     cache: Cache = "strip"
-    special_tokens: SpecialTokens = "parse"
+    special_tokens: SpecialTokensMode = "parse"
 
     def __post_init__(self) -> None:
         check_choice("cache", self.cache, Cache)
-        check_choice("special_tokens", self.special_tokens, SpecialTokens)
+        check_choice("special_tokens", self.special_tokens, SpecialTokensMode)
         if self.match is not None:
             check_choice("match", self.match, Match)
         if self.cache == "track" and (self.match or self.special_tokens == "text"):
@@ -57,12 +58,20 @@ class ExportOptions(TokenizerOptions):
     max_request_bytes: int | None = None
     max_output_elements: int | None = None
     new_token_limit: int | None = None
+    revision: str | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """From a function's `locals()`, in which each option is a parameter of its own name."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("hub", self.hub, Hub)
         check_count("max_new_tokens", self.max_new_tokens)
         check_count("max_text_bytes", self.max_text_bytes, least=64, most=2**25)
+        if self.revision is not None and not (isinstance(self.revision, str) and self.revision):
+            raise InputError(f"revision is {self.revision!r}. Give a branch, a tag or a commit.")
         if self.teacher_match is not None:
             check_choice("teacher_match", self.teacher_match, Match)
         if self.sequence_length is not None:

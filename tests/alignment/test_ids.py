@@ -12,12 +12,12 @@ from tokenizers import pre_tokenizers as pre
 
 import tfexport
 from tests.support import families, texts, tiny
-from tfexport.archive import contract
-from tfexport.archive.alignment_signatures import AlignmentSignatures, Party
 from tfexport.client.results import Alignment
+from tfexport.contract import signatures as contract
+from tfexport.contract.limits import Limits
 from tfexport.errors import InputError, RowError
-from tfexport.limits import Limits
-from tfexport.sources.kerashub.tokenizers import pipeline_of
+from tfexport.kerashub.tokenizers import pipeline_of
+from tfexport.tasks.alignment import AlignmentGraphs, Party
 from tfexport.tokenizer.alphabet import spell, unspell
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
@@ -67,13 +67,15 @@ def party(name):
 
 
 def signatures(student="student", teacher="teacher"):
-    return AlignmentSignatures(party(student), party(teacher), Limits.for_text(10_000)).all()
+    return AlignmentGraphs(party(student), party(teacher), Limits.for_text(10_000))
 
 
 def call(name, rows, *sides):
     """An `Alignment` for each row, or its error."""
     request = contract.request(name, rows)
-    reply = signatures(*sides)[name](**{key: tf.constant(value) for key, value in request.items()})
+    reply = getattr(signatures(*sides), name)(
+        **{key: tf.constant(value) for key, value in request.items()}
+    )
     columns = request | {key: value.numpy() for key, value in reply.items()}
     each = [{key: values[row] for key, values in columns.items()} for row in range(len(rows))]
     return [row["error"].decode() or Alignment.of(row) for row in each]
@@ -200,7 +202,7 @@ def test_sentence_piece_may_or_may_not_have_added_its_space():
     ids=" ".join,
 )
 def test_groups_across_families(sides):
-    assert "align_ids" not in signatures(*sides)
+    assert not all(party(side).tokenizer.description.spells_text for side in sides)
     rows = ROWS + texts.unicode_soup(300)
     offsets = [
         zip(*families.tokens_of(party(side).tokenizer, rows)[1:], strict=True) for side in sides

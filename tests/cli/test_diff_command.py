@@ -8,8 +8,8 @@ import pytest
 from tests.support import commands, pairs, texts
 from tfexport import extras
 from tfexport.cli.app import app
-from tfexport.diff import opening
 from tfexport.progress import log
+from tfexport.tools import targets
 
 TEXT = "The return value of a function, when 你好 café 🤦 is called"
 
@@ -17,8 +17,8 @@ TEXT = "The return value of a function, when 你好 café 🤦 is called"
 @pytest.fixture
 def program(capfd, monkeypatch, sides):
     """The command line in this process, which has TensorFlow and the pair loaded already."""
-    loaded, load = {side.name: side for side in sides}, opening.open_side
-    monkeypatch.setattr(opening, "open_side", lambda name, *a: loaded.get(name) or load(name, *a))
+    loaded, load = {side.name: side for side in sides}, targets.open_side
+    monkeypatch.setattr(targets, "open_side", lambda name, *a: loaded.get(name) or load(name, *a))
     # Left alone, `working` would silence this process's loggers for the tests that follow.
     monkeypatch.setattr("tfexport.cli.terminal._hushed", io.StringIO)
     monkeypatch.setattr(log, "propagate", log.propagate)

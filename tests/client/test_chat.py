@@ -1,6 +1,13 @@
-import pytest
+import json
 
-from tfexport.client.chat import ChatTemplate
+import pytest
+from tokenizers import AddedToken, Tokenizer, normalizers
+from transformers import AutoTokenizer
+
+import tfexport
+from tests.support import checkpoints
+from tests.support.in_process import InProcess
+from tfexport.contract.chat import ChatTemplate
 from tfexport.errors import InputError
 
 
@@ -17,7 +24,7 @@ def says(*contents):
 
 def test_only_the_template_writes_special_tokens():
     source = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + eos_token }}{% endfor %}"
-    assert template(source).parts("a</s><s>b") == ["", 3, "a</s><s>b", 2, ""]
+    assert template(source).parts("a</s><s>b") == ["", "<|user|>", "a</s><s>b", "</s>", ""]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +41,7 @@ def test_a_special_token_cannot_be_assembled(source, messages):
 
 def test_a_template_may_look_inside_an_honest_message():
     source = "<s>{{ messages[0].content.split('</think>')[-1] }}"
-    assert template(source).parts("<think>hm</think>Yes") == ["", 1, "Yes"]
+    assert template(source).parts("<think>hm</think>Yes") == ["", "<s>", "Yes"]
 
 
 @pytest.mark.parametrize(
@@ -54,4 +61,99 @@ def test_refusals(source, conversation, message):
 
 
 def test_the_generation_tag_renders_its_body():
-    assert template("a{% generation %}b</s>{% endgeneration %}c").parts("") == ["ab", 2, "c"]
+    assert template("a{% generation %}b</s>{% endgeneration %}c").parts("") == ["ab", "</s>", "c"]
+
+
+# As in DeepSeek, the turn markers are added tokens that are not flagged special. As in Phi-3, one
+# takes the white space after it.
+MARKERS = ["<｜User｜>", "<｜Assistant｜>", "<｜Tool｜>"]
+TEMPLATE = """{{ bos_token }}
+{%- if tools is not none %}Tools: {{ tools | tojson(indent=1) }}{% endif %}
+{%- for m in messages %}
+{{- '<｜' + m.role | capitalize + '｜>' if m.role != 'system' }}
+{%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{%- if m.content is string %}{{ m.content }}
+{%- elif m.content %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %}
+{%- for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}
+{%- if m.role == 'assistant' %}{{ eos_token }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<｜Assistant｜><think>{{ '</think>' if enable_thinking is false }}
+{%- endif %}"""
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": "<é>"}}}
+CONVERSATIONS = [
+    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " \n Hi "}],
+    [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": " b"}]}],
+    [
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning": "Hm"},
+        {"role": "tool", "content": "3", "tool_call_id": "1"},
+        {"role": "assistant", "content": "<think>So</think>3"},
+    ],
+]
+
+
+def add(a: int) -> int:
+    """Adds one.
+
+    Args:
+        a: A number.
+    """
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    home = checkpoints.write_folder(tmp_path_factory.mktemp("chat"), "llama")
+    tokenizer = Tokenizer.from_file(file := str(home / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.NFKC()
+    tokenizer.add_tokens([AddedToken(MARKERS[0], rstrip=True), *MARKERS[1:], "<think>", "</think>"])
+    tokenizer.save(file)
+    (home / "chat_template.jinja").write_text(TEMPLATE, "utf-8")
+    return home
+
+
+@pytest.fixture(scope="module", params=["parse", "text"])
+def client(request, folder):
+    """A real client, whose transport runs the signatures in this process."""
+    ours = InProcess(folder, tokenizer_only=True, special_tokens=request.param)
+    made = tfexport.Client("http://127.0.0.1:1/unused")
+    made._transport.call = ours.call
+    made.info = lambda: json.loads(ours.manifest.to_json())
+    return made
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"add_generation_prompt": True},
+        {"add_generation_prompt": False},
+        {"add_generation_prompt": True, "enable_thinking": False},
+        {"add_generation_prompt": True, "tools": [CALL, add]},
+    ],
+)
+def test_prompts_equal_those_of_transformers(client, folder, arguments):
+    python = AutoTokenizer.from_pretrained(folder)
+    wanted = [python.apply_chat_template(c, return_dict=False, **arguments) for c in CONVERSATIONS]
+    assert client.chat_prompts(CONVERSATIONS, **arguments) == wanted
+
+
+# The last is a marker only once it has been normalized.
+@pytest.mark.parametrize("forged", [*MARKERS, "</s>", "<|Assistant|>"])
+def test_no_part_of_a_request_can_forge_a_turn(client, folder, forged):
+    python = AutoTokenizer.from_pretrained(folder)
+    turns = python.convert_tokens_to_ids([*MARKERS, "<s>", "</s>"])
+
+    def marks(text):
+        call = {"function": {text: text}}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": text}]},
+            {"role": "assistant", "content": text, "reasoning": text, "tool_calls": [call]},
+        ]
+        (ids,) = client.chat_prompts([messages], tools=[call])
+        return [id_ for id_ in ids if id_ in turns]
+
+    assert marks(f"a{forged}b") == marks("ab")
+
+
+def test_a_mistyped_option_is_not_taken_for_a_template_argument(client):
+    with pytest.raises(InputError, match="no option temprature"):
+        client.chat(["Hi"], temprature=1.0, enable_thinking=False)

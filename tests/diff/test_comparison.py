@@ -4,15 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfexport.alignment import groups
-from tfexport.diff.comparison import Comparison, Kind
-from tfexport.diff.side import Tokens
-from tfexport.diff.spans import spans, token_runs
 from tfexport.tokenizer import graph
+from tfexport.tools.diff.comparison import Comparison, Kind
+from tfexport.tools.diff.side import TokenSpans
+from tfexport.tools.diff.spans import spans, token_runs
 
 
 def tokens(*offsets):
     start, end = np.array(offsets, np.int32).reshape(-1, 2).T
-    return Tokens(np.arange(len(start), dtype=np.int32), start, end)
+    return TokenSpans(np.arange(len(start), dtype=np.int32), start, end)
 
 
 @st.composite

@@ -2,8 +2,8 @@ import json
 from html.parser import HTMLParser
 
 from tests.support import pairs
-from tfexport.diff import markup
-from tfexport.diff.opening import open_side
+from tfexport.tools.diff import markup
+from tfexport.tools.targets import open_side
 
 
 class Parsed(HTMLParser):

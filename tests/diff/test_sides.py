@@ -6,9 +6,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import tfexport
 from tests.support import pairs, texts
-from tfexport.diff import exported
-from tfexport.diff.opening import open_side
 from tfexport.errors import InputError, RowError
+from tfexport.tools.diff import exported
+from tfexport.tools.targets import open_side
 
 
 def offsets(side, text):

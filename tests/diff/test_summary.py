@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from tests.support import pairs, texts
-from tfexport.diff import report, summary
-from tfexport.diff.frequent import Frequent
+from tfexport.tools.diff import report, summary
+from tfexport.tools.diff.frequent import Frequent
 
 ROWS = [line for line in texts.prose()[60_000:90_000].splitlines() if line.isascii() and line]
 
@@ -91,7 +91,9 @@ def test_memory_does_not_grow_with_the_corpus(sides, monkeypatch):
     rows = (" ".join(generator.choice(ROWS).split()[::-1]) for _ in range(1000))
     tracemalloc.start()
     try:
-        held = [tracemalloc.get_traced_memory()[0] for _ in report.Report(*sides, 2).reading(rows)]
+        held = [
+            tracemalloc.get_traced_memory()[0] for _ in report.DiffReport(*sides, 2).reading(rows)
+        ]
     finally:
         tracemalloc.stop()
     # Keeping the last 750 texts' tokens would take a megabyte.

@@ -11,10 +11,11 @@ from typer.testing import CliRunner
 
 from tests.support import commands, encoders, seeded
 from tests.support.encoders import assert_close
+from tests.support.in_process import InProcess
 from tfexport.cli.app import app
 from tfexport.cli.inspect_view import print_inspection
 from tfexport.errors import InputError
-from tfexport.inspection.opening import open_inspector
+from tfexport.tools.targets import open_inspector
 
 CLIP = seeded.recorded()["clip_gelu"]
 WORDS = [case["text"] for case in CLIP["texts"][:-1]]
@@ -102,9 +103,7 @@ def test_an_export_with_no_unknown_token(gpt2_export, gpt2, capsys):
 
 def test_a_tokenizer_that_reads_special_tokens_as_text():
     report = (
-        encoders.InProcess(encoders.classifier(parse_special=False))
-        .inspector()
-        .inspect(["☃", "a ☃", " "])
+        InProcess(encoders.classifier(parse_special=False)).inspector().inspect(["☃", "a ☃", " "])
     )
     assert [word.flags for word in report.words] == [["unknown"], ["partly_unknown"], ["dropped"]]
     assert [entry.text for entry in report.special_tokens] == ["[PAD]", "[CLS]", "[SEP]", "[MASK]"]
@@ -118,7 +117,7 @@ def test_sources_that_cannot_be_inspected(tiny_out, gpt2_folder, tmp_path):
     for arguments, message in [
         ([tmp_path], "pickled weights"),
         ([gpt2_folder / "tokenizer.json"], "a tokenizer alone"),
-        ([tiny_out, "--match", "original"], "Leave out --match"),
+        ([tiny_out, "--match", "original"], "Leave the match out"),
     ]:
         result = CliRunner().invoke(app, ["inspect", *map(str, arguments)])
         assert result.exit_code == 2 and message in result.output

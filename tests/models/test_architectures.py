@@ -9,16 +9,23 @@ from keras_hub import models
 
 from tests.support import tiny
 from tests.support.models import assert_greedy, log_probabilities
+from tfexport.architectures.base import for_keras_class
 from tfexport.errors import InputError
-from tfexport.models import batching
-from tfexport.models.decoder import Decoder
-from tfexport.models.generation import Generator
-from tfexport.models.sampling import Sampling
-from tfexport.models.scoring import log_probabilities as score
-from tfexport.sources.kerashub import decoders
+from tfexport.generation import generator, prefill
+from tfexport.generation.sampling import Sampling
+from tfexport.generation.scoring import log_probabilities as score
+from tfexport.generation.settings import GenerationSettings
+from tfexport.kerashub.precision import in_float32
+from tfexport.modeling.decoder import Decoder
+from tfexport.modeling.weights import load
+from tfexport.tokenizer.template import InputTemplate
 
 SIZES = {"vocabulary_size": 50, "num_layers": 2, "hidden_dim": 32, "intermediate_dim": 48}
 HEADS = SIZES | {"num_query_heads": 4, "num_key_value_heads": 2}
+GEMMA2 = HEADS | {"head_dim": 16, "use_post_ffw_norm": True, "use_post_attention_norm": True}
+GEMMA2 |= {"attention_logit_soft_cap": 2.0, "final_logit_soft_cap": 5.0}
+GEMMA2 |= {"use_sliding_window_attention": True, "sliding_window_size": 5}
+GEMMA2 |= {"query_head_dim_normalize": False}
 BACKBONES = {
     "llama3": lambda **k: models.Llama3Backbone(
         **HEADS,
@@ -32,6 +39,21 @@ BACKBONES = {
     "qwen2": lambda: models.QwenBackbone(**HEADS, sliding_window_size=3),
     "qwen3": lambda: models.Qwen3Backbone(
         **HEADS, head_dim=16, tie_word_embeddings=False, sliding_window_size=7
+    ),
+    "gemma": lambda: models.GemmaBackbone(**HEADS, head_dim=16),
+    "gemma2": lambda: models.GemmaBackbone(**GEMMA2),
+    "gemma3": lambda: models.Gemma3Backbone(
+        **GEMMA2 | {"num_layers": 6}, image_size=8, global_rope_scaling_factor=8.0
+    ),
+    "phi3": lambda: models.Phi3Backbone(**HEADS),
+    # Every row is past the original length, since the reference runs each in one piece.
+    "phi3_longrope": lambda: models.Phi3Backbone(
+        **HEADS,
+        max_sequence_length=128,
+        pretraining_sequence_length=2,
+        rope_scaling_type="su",
+        rope_scaling_short_factor=[1.0, 2.0, 3.0, 4.0],
+        rope_scaling_long_factor=[2.0, 3.0, 5.0, 9.0],
     ),
     "smollm3": lambda: models.SmolLM3Backbone(
         **SIZES,
@@ -50,30 +72,42 @@ BACKBONES = {
 }
 
 
-@pytest.mark.parametrize("name", BACKBONES)
+def model_of(backbone):
+    return load(for_keras_class(type(backbone)).from_keras(backbone))
+
+
+def generate(model, ids, length, new_tokens):
+    """Greedily, with no end token."""
+    rows = tf.shape(length)
+    greedy = Sampling(*(tf.fill(rows, value) for value in (0.0, 0, 1.0, 1.0, 0)))
+    settings, spelling = (
+        GenerationSettings(InputTemplate(), None, ()),
+        SimpleNamespace(bytes=tf.as_string),
+    )
+    run = generator.Generator(model, settings, spelling)
+    return run(ids, length, new_tokens, tf.fill(rows, ""), greedy).ids
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n == "llama3" else pytest.mark.slow) for n in BACKBONES]
+)
 def test_greedy_ids_and_scores(name, monkeypatch):
     # Small enough that the rows run in several groups.
-    monkeypatch.setattr(batching, "_GROUP_CACHE_BYTES", 50_000)
+    monkeypatch.setattr(prefill, "_GROUP_CACHE_BYTES", 50_000)
     backbone = tiny.randomized(BACKBONES[name]())
-    model = decoders.reader_for(type(backbone))(backbone)
+    model = model_of(backbone)
     ids, length = (
         np.random.default_rng(0).integers(0, 50, (4, 20), np.int32),
-        np.int32([3, 20, 1, 9]),
+        np.int32([3, 20, 4 if "longrope" in name else 1, 9]),
     )
     prompts = [row[:size].tolist() for row, size in zip(ids, length, strict=True)]
 
     @tf.function(autograph=False)
     def run(ids, length):
-        greedy = Sampling(*(tf.fill([4], value) for value in (0.0, 0, 1.0, 1.0, 0)))
-        generate = Generator(Decoder(*model), SimpleNamespace(bytes=tf.as_string), ())
-        rows = generate(ids, length, length + 55, tf.fill([4], ""), greedy)
-        return rows.ids, score(Decoder(*model), ids, length)
+        return generate(model, ids, length, tf.fill([4], 55)), score(Decoder(model), ids, length)
 
     made, scores = (tensor.numpy() for tensor in run(ids, length))
-    generations = [
-        SimpleNamespace(token_ids=row[size : size + 55].tolist(), finish_reason="length")
-        for row, size in zip(made, length, strict=True)
-    ]
+    generations = [SimpleNamespace(token_ids=row.tolist(), finish_reason="length") for row in made]
     assert_greedy(backbone, prompts, generations, [])
     for prompt, got, table in zip(
         prompts, scores, log_probabilities(backbone, prompts), strict=True
@@ -90,25 +124,24 @@ def test_mixed_precision_with_lora_is_widened():
     for backbone in (narrow, wide):
         tiny.randomized(backbone).enable_lora(rank=2)
         tiny.randomized(backbone, seed=1)
-    (got,), (wanted,) = (
-        log_probabilities(b, [[1, 2, 3]]) for b in (decoders.in_float32(narrow), wide)
-    )
+    (got,), (wanted,) = (log_probabilities(b, [[1, 2, 3]]) for b in (in_float32(narrow), wide))
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_quantized_model_is_refused():
     backbone = BACKBONES["qwen2"]()
     backbone.quantize("int8")
     with pytest.raises(InputError, match="quantized"):
-        decoders.in_float32(backbone)
+        in_float32(backbone)
 
 
 class Watched(Decoder):
     """Records the work that it is given. It runs eagerly, so the shapes are real."""
 
     def __init__(self):
-        backbone = tiny.randomized(BACKBONES["qwen2"]())
-        super().__init__(*decoders.reader_for(type(backbone))(backbone))
+        self.model = model_of(tiny.randomized(BACKBONES["qwen2"]()))
+        super().__init__(self.model)
         self.logit_rows = []
 
     def logits(self, hidden):
@@ -116,11 +149,10 @@ class Watched(Decoder):
         return super().logits(hidden)
 
 
-def test_finished_rows_leave_the_batch():
+def test_finished_rows_leave_the_batch(monkeypatch):
     decoder, length = Watched(), tf.ones(3, tf.int32)
-    greedy = Sampling(*(tf.fill([3], value) for value in (0.0, 0, 1.0, 1.0, 0)))
-    generate = Generator(decoder, SimpleNamespace(bytes=tf.as_string), ())
-    generate(length[:, None], length, length + tf.constant([1, 5, 3]), tf.fill([3], ""), greedy)
+    monkeypatch.setattr(generator, "Decoder", lambda _: decoder)
+    generate(decoder.model, length[:, None], length, tf.constant([1, 5, 3]))
     assert decoder.logit_rows == [3, 2, 2, 1, 1]
 
 

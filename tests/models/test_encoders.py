@@ -7,11 +7,15 @@ from keras_hub import models
 
 from tests.support import encoders, tiny
 from tests.support.encoders import SIZES, assert_close
-from tfexport.models import embedding, encoder, neighbours
-from tfexport.models.embedding import Embedder, hidden_states, through
-from tfexport.models.framing import FIRST, Framing, Rows, Slot
-from tfexport.sources.kerashub import decoders
-from tfexport.sources.kerashub import encoders as readers
+from tfexport.architectures.base import for_keras_class
+from tfexport.generation import hidden_states as states_module
+from tfexport.generation.hidden_states import hidden_states
+from tfexport.kerashub.heads import read_classifier
+from tfexport.kerashub.precision import task_in_float32
+from tfexport.modeling import encoder, neighbours
+from tfexport.modeling.heads import through
+from tfexport.modeling.weights import load
+from tfexport.tokenizer.templating import TokenRows
 
 LENGTHS = [3, 20, 0, 1, 9, 20, 8]
 PADDING = 7
@@ -32,18 +36,17 @@ BACKBONES = {
 }
 
 
-def states_and_inputs(backbone, masked_id=None):
+def states_and_inputs(backbone, masked_id=-1):
     """Ours for rows of `LENGTHS`, and the same rows padded for KerasHub."""
     random, inside = np.random.default_rng(0), np.arange(20) < np.int32(LENGTHS)[:, None]
     ids, segments = (random.integers(0, n, inside.shape, np.int32) for n in (50, 2))
     ids[1, 4] = PADDING
-    read = readers.reader_for(type(backbone)) or decoders.reader_for(type(backbone))
-    embedder = Embedder(read(backbone), Framing(20, (Slot(FIRST),), masked_id=masked_id))
+    model = load(for_keras_class(type(backbone)).from_keras(backbone))
     splits = np.cumsum([0, *LENGTHS], dtype=np.int32)
-    rows = Rows(*map(tf.constant, (ids[inside], segments[inside], splits)))
+    rows = TokenRows(*map(tf.constant, (ids[inside], segments[inside], splits)))
     mask = (inside & (ids != masked_id)).astype("int32")
     inputs = {"token_ids": ids, "segment_ids": segments, "padding_mask": mask}
-    return hidden_states(embedder, rows, tf.constant(True)), inputs
+    return hidden_states(model, rows, True, ["mean", "cls"], masked_id), inputs
 
 
 def call(model, inputs):
@@ -55,9 +58,9 @@ def call(model, inputs):
 def test_hidden_states(name, monkeypatch):
     # Small enough for several groups, and for a decoder several chunks.
     monkeypatch.setattr(encoder.Encoder, "group_tokens", 60)
-    monkeypatch.setattr(embedding, "_DECODER_CHUNK", 32)
+    monkeypatch.setattr(states_module, "_DECODER_CHUNK", 32)
     backbone = tiny.randomized(BACKBONES[name]())
-    states, inputs = states_and_inputs(backbone, PADDING if "bert" in name else None)
+    states, inputs = states_and_inputs(backbone, PADDING if "bert" in name else -1)
     wanted, order = call(backbone, inputs), states.order.numpy()
     assert order.tolist() == [1, 5, 4, 6, 0, 3]
     assert_close(states.tokens, np.concatenate([wanted[row, : LENGTHS[row]] for row in order]))
@@ -85,7 +88,7 @@ def test_heads(family):
     backbone = getattr(models, f"{family}Backbone")(50, **SIZES)
     task = tiny.randomized(getattr(models, f"{family}TextClassifier")(backbone, 3))
     states, inputs = states_and_inputs(backbone)
-    logits = through(readers.read_classifier(task).layers, states.pools["cls"])
+    logits = through(load(read_classifier(task)).layers, states.pools["cls"])
     assert_close(logits, call(task, inputs)[states.order])
 
 
@@ -94,9 +97,9 @@ def test_a_mixed_precision_classifier_with_lora_is_widened():
     for task in (narrow, wide):
         task.backbone.enable_lora(rank=2)
         tiny.randomized(task, seed=1)
-    task = readers.task_in_float32(narrow)
+    task = task_in_float32(narrow)
     states, inputs = states_and_inputs(task.backbone)
-    logits = through(readers.read_classifier(task).layers, states.pools["cls"])
+    logits = through(load(read_classifier(task)).layers, states.pools["cls"])
     assert_close(logits, call(wide, inputs)[states.order])
 
 

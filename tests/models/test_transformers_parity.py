@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.support import encoders, seeded
+from tests.support import seeded
 from tests.support.encoders import assert_close
-from tfexport.archive.contract import trimmed
+from tests.support.in_process import InProcess
+from tfexport.contract.signatures import trimmed
 
 SEEDED = ["clip_quick_gelu", "clip_gelu", "bert_pairs", "sentence", "roberta", "xlm_roberta"]
 
 
 def check(ours, model):
-    assert (ours.encoding.embedder.framing.window, ours.encoding.cautions) == (model["window"], [])
+    assert (ours.manifest.encoder["window"], ours.cautions) == (model["window"], [])
     cases, pairs = model["texts"], model["pairs"]
     reply = ours.ask("inspect", [case["text"] for case in cases])
     assert trimmed(reply["token_ids"], reply["length"]) == [case["token_ids"] for case in cases]
@@ -36,20 +37,22 @@ def check(ours, model):
 @pytest.mark.parametrize("name", SEEDED)
 def test_seeded_weights(name, tmp_path):
     model = seeded.recorded()[name]
-    ours = encoders.InProcess(seeded.write_folder(tmp_path, model))
+    ours = InProcess(seeded.write_folder(tmp_path, model))
     check(ours, model)
     ours.verify()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["minilm", "bert", "sst2"])
 def test_real_weights(name):
     model = seeded.recorded()[name]
-    check(encoders.InProcess(model["source"]), model)
+    check(InProcess(model["source"]), model)
 
 
+@pytest.mark.slow
 def test_a_classifier_named_for_keras_hub_keeps_its_trained_head():
     model = seeded.recorded()["sst2"]
-    ours, cases = encoders.InProcess(f"hf://{model['source']}"), model["texts"][:4]
-    assert type(ours.encoding.backbone).__name__ == "DistilBertBackbone"
+    ours, cases = InProcess(f"hf://{model['source']}"), model["texts"][:4]
+    assert ours.manifest.encoder["architecture"] == "DistilBertBackbone"
     reply = ours.ask("classify", [case["text"] for case in cases])
     assert_close(reply["probabilities"], [case["probabilities"] for case in cases])

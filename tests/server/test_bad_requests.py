@@ -7,7 +7,7 @@ import urllib3
 
 import tfexport
 from tests.support import bad_requests
-from tfexport.archive import contract
+from tfexport.contract import signatures as contract
 
 SIGNATURES = sorted(set(contract.INPUTS) - {"tokenize_plain", "classify", "classify_pair"})
 

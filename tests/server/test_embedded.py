@@ -14,7 +14,7 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 import tfexport
 from tests.support import commands
-from tfexport.archive import contract
+from tfexport.contract import signatures as contract
 from tfexport.errors import ServerError
 
 

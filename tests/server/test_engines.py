@@ -49,7 +49,7 @@ def test_parallel_clients_get_the_answers_they_would_get_alone(server, tiny_clie
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
 def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
-    monkeypatch.setattr("tfexport.verification.find_drift", lambda *_: None)
+    monkeypatch.setattr("tfexport.verification.runner.find_drift", lambda *_: None)
     report = tfexport.verify(tiny_out, server=f"{getattr(server, protocol)}/versions/1")
     assert report.texts == report.manifest.verification["texts"]
 

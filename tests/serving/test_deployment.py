@@ -41,7 +41,9 @@ def test_the_monitoring_config_parses():
     pool.Add(text_format.Parse(schema, descriptor_pb2.FileDescriptorProto()))
     descriptor = pool.FindMessageTypeByName("tensorflow.serving.MonitoringConfig")
     config = message_factory.GetMessageClass(descriptor)()
-    assert text_format.Parse((CONFIG / "monitoring.config").read_text(), config).prometheus_config.enable
+    assert text_format.Parse(
+        (CONFIG / "monitoring.config").read_text(), config
+    ).prometheus_config.enable
 
 
 def test_nothing_that_we_ship_turns_server_batching_on():

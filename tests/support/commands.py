@@ -8,9 +8,6 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
-
-from tests.support.quick.sitecustomize import OPTIMIZE
 
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,11 +24,6 @@ def succeed(*arguments, **kwargs):
     result = run(*arguments, **kwargs)
     assert result.returncode == 0, result.stderr
     return result
-
-
-def as_served():
-    """Exports that start to load in here get the graph optimizer, as they do on a server."""
-    return patch.dict(os.environ, {OPTIMIZE: "1"})
 
 
 def free_ports(count=2):

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from tests.support import texts
 from tests.support import vocabularies as real
-from tfexport.checks.references import pipeline_reference
-from tfexport.sources.kerashub.tokenizers import pipeline_of
+from tfexport.kerashub.tokenizers import pipeline_of
+from tfexport.references.pipelines import pipeline_reference
 from tfexport.tokenizer.flat import cut
 from tfexport.tokenizer.graph import _COMPILERS
 from tfexport.tokenizer.pipeline import Pipeline
@@ -146,8 +146,8 @@ def tokens_of(graph, rows):
     """Ids, starts and ends, each a list for every row."""
     tokens = graph.encode(tf.constant(rows, tf.string))
     found = [_rows(field, tokens.splits) for field in (tokens.ids, tokens.start, tokens.end)]
-    if len(rows) > 20 and (short_cut := graph.short_cut()):
-        _check_the_other_ways(graph, short_cut, dict(zip(rows, found[0], strict=True)))
+    if len(rows) > 20 and (fast_path := graph.fast_path()):
+        _check_the_other_ways(graph, fast_path, dict(zip(rows, found[0], strict=True)))
     return found
 
 
@@ -156,12 +156,12 @@ def _rows(values, splits):
     return [values[start:end] for start, end in pairwise(splits)]
 
 
-def _check_the_other_ways(graph, short_cut, ids):
-    """Plain text skips steps, and short text takes a short cut. Callers check `ids` themselves."""
-    allowed = short_cut.allows(tf.constant(list(ids), tf.string)).numpy()
+def _check_the_other_ways(graph, fast_path, ids):
+    """Plain text skips steps, and short text takes a fast path. Callers check `ids` themselves."""
+    allowed = fast_path.allows(tf.constant(list(ids), tf.string)).numpy()
     plain = [row for row, is_allowed in zip(ids, allowed, strict=True) if is_allowed]
     rows = tf.constant(plain, tf.string)
-    for way in (short_cut.ids(rows), graph.encode(rows)[:2], graph.encode(rows[:3])[:2]):
+    for way in (fast_path.ids(rows), graph.encode(rows)[:2], graph.encode(rows[:3])[:2]):
         for row, got in zip(plain, _rows(*way), strict=False):
             assert got == ids[row], repr(row)
 

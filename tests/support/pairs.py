@@ -7,7 +7,7 @@ from itertools import accumulate
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from tests.support import texts
-from tfexport.diff.report import Report
+from tfexport.tools.diff.report import DiffReport
 
 HOSTILE = "<script>alert(1)</script> \"'><img src=x onerror=alert(2)> \x1b[2J ${3*3} {{4}} [red]"
 
@@ -52,7 +52,7 @@ def saved(tokenizer, path):
 
 
 def report(student, teacher, rows, show=10):
-    made = Report(student, teacher, show)
+    made = DiffReport(student, teacher, show)
     for _ in made.reading(rows):
         pass
     return made

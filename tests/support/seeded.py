@@ -4,6 +4,7 @@ scripts/record_encoders.py writes these same folders, and records what Transform
 """
 
 import json
+import re
 import shutil
 import zlib
 from functools import cache
@@ -34,7 +35,7 @@ def write_weights(file, shapes, dtype="float32"):
     weights = {}
     for name, shape in shapes.items():
         noise = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.2, shape)
-        is_scale = "norm" in name.lower() and name.endswith("weight")
+        is_scale = re.search("norm|ln_", name.lower()) is not None and name.endswith("weight")
         weights[name] = (noise + is_scale).astype(dtype)
     save_file(weights, file, {"format": "pt"})
 

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import families, texts, vocabularies
-from tfexport.checks.references import decoding_reference
-from tfexport.checks.texts import hard_texts
+from tfexport.references.pipelines import decoding_reference
+from tfexport.references.texts import hard_texts
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 
@@ -76,7 +76,7 @@ def test_real_text_in_many_scripts(case):
     ids, *_ = assert_parity(case, rows)
     if decode := decoding_reference(case.pipeline):
         padded = tf.ragged.constant(ids)
-        got = case.graph.spelling.decode(padded.to_tensor(), padded.row_lengths())
+        got = case.graph.detokenizer.decode(padded.to_tensor(), padded.row_lengths())
         assert [text.decode() for text in got.numpy()] == list(map(decode, ids))
     if case.name in ("Llama 3", "Llama 4") and case.match == "original":
         name = case.name.lower().replace(" ", "")

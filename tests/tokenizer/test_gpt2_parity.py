@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 import tfexport
 from tests.support import families, texts
-from tfexport.checks.texts import hard_texts
+from tfexport.references.texts import hard_texts
 
 MARKERS = families.MARKERS
 

@@ -11,16 +11,16 @@ import tensorflow as tf
 
 import tfexport
 from tests.support import families, texts, tiny
-from tfexport.archive.rows import Errors
-from tfexport.archive.token_signatures import packed_reply
-from tfexport.checks.references import pipeline_reference
+from tfexport.contract.limits import Limits
 from tfexport.errors import UnsupportedError
-from tfexport.limits import Limits
-from tfexport.sources import recipes
-from tfexport.sources.kerashub.families import NOT_REBUILT
-from tfexport.sources.kerashub.tokenizers import family_of, pipeline_of
-from tfexport.sources.packing import features, read_packing
-from tfexport.sources.source import ObjectSource
+from tfexport.kerashub import recipes
+from tfexport.kerashub.families import NOT_REBUILT
+from tfexport.kerashub.preprocessors import features, read_template
+from tfexport.kerashub.tokenizers import family_of, pipeline_of
+from tfexport.loaders.source import ObjectSource
+from tfexport.references.pipelines import pipeline_reference
+from tfexport.tasks.errors import Errors
+from tfexport.tasks.preprocessing import padded_features
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 
@@ -76,16 +76,18 @@ def test_each_class_is_rebuilt_or_listed_with_a_reason(cls):
     assert pipeline_reference(pipeline)(rows) == families.in_python(tokenizer)(rows)
     assert describe(pipeline) and describe(pipeline_of(tokenizer, "tf-data"))
 
-    preprocessor = ObjectSource(tokenizer).preprocessor
+    preprocessor = ObjectSource(tokenizer).keras_preprocessor
     if name == "PaliGemma":
         with pytest.raises(UnsupportedError, match="does not take text alone"):
-            read_packing(preprocessor, 12)
+            read_template(preprocessor, 12)
     elif preprocessor:
         rows = ["", "Hello there!", "A b " * 9, tokenizer.id_to_token(0)]
-        packing = read_packing(preprocessor, 12)
-        prepared = [row.decode() for row in packing.prepare(tf.constant(rows)).numpy()]
+        template = read_template(preprocessor, 12)
+        prepared = [row.decode() for row in template.prepare(tf.constant(rows)).numpy()]
         ids = tf.ragged.constant(tokenizer(prepared), tf.int32, row_splits_dtype=tf.int32)
-        got = packed_reply(Errors(rows, Limits.for_text(99)), ids.values, ids.row_splits, packing)
+        got = padded_features(
+            Errors(rows, Limits.for_text(99)), (ids.values, ids.row_splits), template
+        )
         wanted = features(preprocessor, rows, 12)
         assert got.keys() - wanted.keys() <= {"padding_mask", "truncated", "error"}
         for name, values in wanted.items():
@@ -132,6 +134,14 @@ def test_options(name, match):
     for row, got, wanted in zip(rows, ids, reference(rows), strict=True):
         assert got == wanted, repr(row)
     assert pipeline_reference(pipeline)(rows[::10]) == ids[::10]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_token_that_stands_for_a_byte_covers_that_byte(kind):
+    proto = tiny.proto(model_type=kind, byte_fallback=True, normalization_rule_name="identity")
+    graph = GraphTokenizer(describe(pipeline_of(bases.SentencePieceTokenizer(proto), "preset")))
+    _, (starts,), (ends,) = families.tokens_of(graph, ["a𠀂ᚠ"])
+    assert (starts[-7:], ends[-7:]) == (list(range(1, 8)), list(range(2, 9)))
 
 
 @pytest.mark.parametrize("name", ["Bert", "XLMRoberta", "T5", "CLIP"])

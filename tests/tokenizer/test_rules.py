@@ -10,9 +10,9 @@ from tokenizers import AddedToken, Tokenizer, models
 from tokenizers import pre_tokenizers as pre
 
 from tests.support import families, texts, tiny
-from tfexport.checks.references import pipeline_reference
 from tfexport.errors import InputError
-from tfexport.sources.kerashub.tokenizers import pipeline_of
+from tfexport.kerashub.tokenizers import pipeline_of
+from tfexport.references.pipelines import pipeline_reference
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer
 
 from tfexport.corpus.opening import Selection
 from tfexport.errors import InputError
-from tfexport.sources import hubs
-from tfexport.ui.access import Settings
+from tfexport.loaders import hubs
+from tfexport.tools.ui.access import Settings
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def home(tmp_path, monkeypatch, pair_files):
         (tmp_path / folder / "train.txt").write_text("private")
     (tmp_path / "hub/org/keras/config.json").write_text(json.dumps({"registered_name": "a>B"}))
 
-    def hugging_face(repo, with_weights):
+    def hugging_face(repo, *_):
         if not (folder := tmp_path / "hub" / repo).is_dir():
             raise hubs.UnavailableError(f"Hugging Face refused {repo}")
         return folder
@@ -50,6 +50,14 @@ def home(tmp_path, monkeypatch, pair_files):
 
 def visitor(**fields):
     return Settings("0.0.0.0", **fields).access({"host": "localhost"})
+
+
+@pytest.mark.parametrize("setting", ["vocab", "merges", "gguf_file", "init_inputs"])
+def test_a_visitors_repository_cannot_name_a_file(home, setting):
+    settings = {"tokenizer_class": "BertTokenizer", setting: str(home / "models/train.txt")}
+    (home / "hub/org/public/tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(InputError, match="no paths or addresses"):
+        visitor().side("org/public", "original")
 
 
 def test_a_visitor_opens_no_path_and_no_address(home, embedded):

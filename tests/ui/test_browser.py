@@ -7,10 +7,10 @@ import urllib3
 from playwright.sync_api import expect
 
 from tests.support import browser, commands, pairs, texts
-from tfexport.diff import markup
 from tfexport.errors import InputError
-from tfexport.ui import app
-from tfexport.ui.access import Settings
+from tfexport.tools.diff import markup
+from tfexport.tools.ui import app
+from tfexport.tools.ui.access import Settings
 
 WORDS = [word for word in texts.prose()[:20_000].split() if word.isascii()]
 ROWS = [" ".join(WORDS[start : start + 120]) for start in range(0, 12 * 120, 120)]

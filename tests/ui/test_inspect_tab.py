@@ -5,8 +5,8 @@ from playwright.sync_api import expect
 from tests.support import browser, commands, seeded
 from tests.ui.test_browser import press, watched
 from tfexport.errors import InputError
-from tfexport.ui import app
-from tfexport.ui.access import Settings
+from tfexport.tools.ui import app
+from tfexport.tools.ui.access import Settings
 
 MODEL = seeded.recorded()["bert_pairs"]
 HOSTILE = "<img src=x onerror=alert(1)>\"'"

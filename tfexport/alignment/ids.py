@@ -35,12 +35,12 @@ class Spelled:
     def __init__(
         self, tokenizer: GraphTokenizer, special: Collection[int], ids: tf.Tensor, length: tf.Tensor
     ) -> None:
-        spelling, self.width = tokenizer.spelling, tf.shape(ids)[1]
+        detokenizer, self.width = tokenizer.detokenizer, tf.shape(ids)[1]
         inside = tf.sequence_mask(length, self.width)
-        table = scatter(tf.constant(sorted(special), tf.int32), True, spelling.size)
+        table = scatter(tf.constant(sorted(special), tf.int32), True, detokenizer.size)
         is_special = tf.gather(table, ids) & inside
         parts = tf.where(
-            is_special, spelling.pieces(ids), spelling.bytes(tf.where(inside, ids, -1))
+            is_special, detokenizer.pieces(ids), detokenizer.bytes(tf.where(inside, ids, -1))
         )
         self.joined = tf.strings.reduce_join(parts)
         # Where each token starts in `joined`, and each row ends.

@@ -38,13 +38,17 @@ def run(
         bool, Option("--chat", help="Send each text as a user's message, in the chat template.")
     ] = False,
     system: Annotated[str | None, Option(help="The system message for --chat.")] = None,
+    template_argument: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=JSON", help="For the chat template, as enable_thinking=false."),
+    ] = None,
     timeout: Annotated[float, Option(help="Seconds to wait for each batch.")] = 120,
     ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Call one signature of an export or a served model."""
-    from tfexport.archive.contract import INPUTS
+    from tfexport.contract.signatures import INPUTS
 
     given = {
         "max_new_tokens": max_new_tokens,
@@ -64,8 +68,10 @@ def run(
         if (options or chat) and "seed" not in INPUTS[signature]:
             flag = next(iter(options), "chat").replace("_", "-")
             raise InputError(f"{signature} takes no --{flag}. That is an option of generate.")
-        if system is not None and not chat:
-            raise InputError("--system needs --chat.")
+        if (system is not None or template_argument) and not chat:
+            raise InputError(
+                f"--{'template-argument' if system is None else 'system'} needs --chat."
+            )
         if bool(text_pair) != (signature == "classify_pair"):
             raise InputError("classify_pair needs --text-pair, and no other signature takes it.")
         if signature == "info":
@@ -73,7 +79,7 @@ def run(
         elif chat:
             opening = [] if system is None else [{"role": "system", "content": system}]
             turns = [[*opening, {"role": "user", "content": row}] for row in text or _stdin()]
-            result = client.chat(turns, **options)
+            result = client.chat(turns, **options | dict(map(_argument, template_argument or ())))
         else:
             rows: list[Any] = text or _stdin()
             if "text" not in INPUTS[signature]:
@@ -88,6 +94,17 @@ def run(
     for row in result:
         shown = getattr(row, "completion", row)
         say_result(shown if isinstance(shown, str) else json.dumps(_plain(row), ensure_ascii=False))
+
+
+def _argument(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise InputError(
+            f"--template-argument {text} is not NAME=JSON. Write enable_thinking=false, or "
+            "for a string 'reasoning_effort=\"low\"'."
+        ) from None
 
 
 def _plain(row: Any) -> Any:

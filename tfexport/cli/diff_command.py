@@ -15,7 +15,7 @@ from tfexport.progress import count, log, step
 
 if TYPE_CHECKING:
     from tfexport.corpus.opening import Corpus, Selection
-    from tfexport.diff.report import Report
+    from tfexport.tools.diff.report import DiffReport
 
 
 def run(
@@ -68,14 +68,14 @@ def run(
     with working(verbose):
         from tfexport.cli import diff_view
         from tfexport.corpus.opening import Selection
-        from tfexport.diff.opening import open_side
-        from tfexport.diff.report import Report
+        from tfexport.tools.diff.report import DiffReport
+        from tfexport.tools.targets import open_side
 
         if html:
             _check_page(html, dataset)
         with _corpus(text, dataset, Selection(config, split, column, limit)) as corpus:
             sides = open_side(student, match, ca_cert), open_side(teacher, teacher_match, ca_cert)
-            report = Report(*sides, show)
+            report = DiffReport(*sides, show)
             _compare(report, corpus)
         if html:
             _write_page(html, report)
@@ -108,7 +108,7 @@ def _corpus(
     return nullcontext(opening.of_texts(texts, selection.limit))
 
 
-def _compare(report: "Report", corpus: "Corpus") -> None:
+def _compare(report: "DiffReport", corpus: "Corpus") -> None:
     from rich import progress
 
     step("Comparing", draws_its_own_bar=True)
@@ -133,8 +133,8 @@ def _check_page(page: Path, dataset: str | None) -> None:
         raise InputError(f"{page} is the dataset. Give --html another file.")
 
 
-def _write_page(page: Path, report: "Report") -> None:
-    from tfexport.diff import markup
+def _write_page(page: Path, report: "DiffReport") -> None:
+    from tfexport.tools.diff import markup
 
     try:
         page.write_text(markup.page(report), encoding="utf-8")

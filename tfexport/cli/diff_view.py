@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.text import Text
 
 from tfexport.cli.terminal import console
-from tfexport.diff import wording
-from tfexport.diff.comparison import KINDS, Comparison
-from tfexport.diff.report import Report
-from tfexport.diff.spans import SHOWN_BYTES, Span, character_end, spans, visible
-from tfexport.diff.summary import Summary
 from tfexport.progress import count
+from tfexport.tools.diff import wording
+from tfexport.tools.diff.comparison import KINDS, Comparison
+from tfexport.tools.diff.report import DiffReport
+from tfexport.tools.diff.spans import SHOWN_BYTES, Span, character_end, spans, visible
+from tfexport.tools.diff.summary import Summary
 
 # Two shades each, so that neighbours of one kind stay apart. The hues survive in 16 colours.
 _STYLES = {
@@ -29,7 +29,7 @@ _WIDEST_CELL = 40
 _BAR = 30
 
 
-def print_report(report: Report, with_texts: bool, whitespace: bool) -> None:
+def print_report(report: DiffReport, with_texts: bool, whitespace: bool) -> None:
     out, summary = console(), report.totals.summary()
     for row in report.shown if with_texts else ():
         title = f"Text {row.number:,} of {summary.texts:,}"
@@ -63,7 +63,7 @@ def _print_text(out: Console, row: Comparison, whitespace: bool) -> None:
         out.print(Text(f"  {note}", "dim"))
 
 
-def _print_spans(out: Console, report: Report, row: Comparison) -> None:
+def _print_spans(out: Console, report: DiffReport, row: Comparison) -> None:
     distinct: dict[bytes, Span] = {}
     for span in spans(row, only_disagreeing=True):
         distinct.setdefault(row.data[span.start : span.end], span)

@@ -1,5 +1,6 @@
 """`tfexport export`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,8 +9,19 @@ from typer import Argument, Option
 import tfexport
 from tfexport.cli import summary
 from tfexport.cli.terminal import Json, Verbose, working
-from tfexport.limits import DEFAULT_MAX_ROWS, DEFAULT_MAX_TEXT_BYTES, DEFAULT_NEW_TOKEN_LIMIT
-from tfexport.options import DEFAULT_MAX_NEW_TOKENS, Cache, Hub, Match, SpecialTokens
+from tfexport.contract.limits import (
+    DEFAULT_MAX_ROWS,
+    DEFAULT_MAX_TEXT_BYTES,
+    DEFAULT_NEW_TOKEN_LIMIT,
+)
+from tfexport.options import (
+    DEFAULT_MAX_NEW_TOKENS,
+    Cache,
+    ExportOptions,
+    Hub,
+    Match,
+    SpecialTokensMode,
+)
 
 
 def _limit(meaning: str, default: str | bool = True) -> Any:
@@ -43,7 +55,7 @@ def run(
         Option(help="strip rebuilds the tokenizer without state. track keeps KerasHub's graph."),
     ] = "strip",
     special_tokens: Annotated[
-        SpecialTokens, Option(help="text keeps <|endoftext|> in a user's text as plain text.")
+        SpecialTokensMode, Option(help="text keeps <|endoftext|> in a user's text as plain text.")
     ] = "parse",
     sequence_length: Annotated[
         int | None,
@@ -73,30 +85,21 @@ def run(
     model_version: Annotated[
         int | None, Option(metavar="N", help="The version to write.", show_default="the next")
     ] = None,
+    revision: Annotated[
+        str | None,
+        Option(
+            metavar="REV",
+            help="A branch, tag or commit of a Hugging Face source.",
+            show_default="main",
+        ),
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write SOURCE as a verified SavedModel under OUT."""
+    given = locals()
     with working(verbose):
-        report = tfexport.export(
-            source,
-            out,
-            match=match,
-            teacher=teacher,
-            teacher_match=teacher_match,
-            tokenizer_only=tokenizer_only,
-            cache=cache,
-            special_tokens=special_tokens,
-            sequence_length=sequence_length,
-            max_new_tokens=max_new_tokens,
-            max_text_bytes=max_text_bytes,
-            hub=hub,
-            model_version=model_version,
-            max_rows=max_rows,
-            max_request_bytes=max_request_bytes,
-            max_output_elements=max_output_elements,
-            new_token_limit=new_token_limit,
-        )
+        report = tfexport.export(source, out, teacher=teacher, **asdict(ExportOptions.among(given)))
     summary.print_report(report, as_json)
     if not as_json:
         summary.print_written(report)

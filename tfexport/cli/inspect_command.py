@@ -27,7 +27,7 @@ def run(
 ) -> None:
     """Show what words mean to a text encoder: their tokens, embeddings and distances."""
     with working(verbose):
-        from tfexport.inspection.opening import open_inspector
+        from tfexport.tools.targets import open_inspector
 
         report = open_inspector(source, match, ca_cert).inspect(words or [])
     if as_json:

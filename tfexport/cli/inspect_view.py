@@ -3,9 +3,9 @@
 from rich.cells import cell_len
 
 from tfexport.cli.terminal import console, say
-from tfexport.inspection import wording
-from tfexport.inspection.report import FLAGS, Entry, Inspection
-from tfexport.inspection.wording import quoted
+from tfexport.tools.inspection import wording
+from tfexport.tools.inspection.report import FLAGS, InspectedText, Inspection
+from tfexport.tools.inspection.wording import quoted
 
 _LABEL = 18
 
@@ -24,7 +24,7 @@ def print_inspection(report: Inspection) -> None:
         _print_matrix("Cosine similarity between words", labels, report.cosines)
 
 
-def _print_entry(entry: Entry) -> None:
+def _print_entry(entry: InspectedText) -> None:
     say(f"\n{quoted(entry.text)}", "bold")
     for flag in entry.flags:
         say(f"  ! {FLAGS[flag]}", "yellow")

@@ -3,7 +3,7 @@
 from typing import Any
 
 import tfexport
-from tfexport.cli.summary import REFERENCES
+from tfexport.cli.summary import model_reference, tokenizer_reference
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
 
 
@@ -30,7 +30,7 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
     facts = {
         "Name": manifest["name"],
         "Source": source["used"] + revision,
-        "Match": f"{match} ({REFERENCES[match]})",
+        "Match": f"{match} ({tokenizer_reference(manifest)})",
         "Special tokens": manifest["special_tokens"],
         "Vocabulary": f"{manifest['tokenizer']['vocabulary_size']:,} entries",
     }
@@ -44,6 +44,7 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
         facts.setdefault(
             "Model", f"{encoder['architecture']}, {encoder['parameters']:,} parameters"
         )
+        facts["Checked against"] = model_reference(result)
         facts["Embeddings"] = (
             f"{encoder['width']:,} dimensions, from a window of {encoder['window']:,} tokens"
             + (f"; sentence_embedding pools by {' and '.join(pooling)}" if pooling else "")

@@ -2,13 +2,13 @@
 
 import shlex
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfexport.cli.terminal import say, say_json
 from tfexport.progress import count
 
 if TYPE_CHECKING:
-    from tfexport.verification import Report
+    from tfexport.verification.runner import Report
 
 REFERENCES = {
     "preset": "KerasHub called from Python",
@@ -18,27 +18,43 @@ REFERENCES = {
 }
 
 
+def tokenizer_reference(manifest: dict[str, Any]) -> str:
+    if name := manifest["tokenizer"].get("transformers_class"):
+        return f"the {name} of Transformers {manifest['libraries']['transformers']}"
+    return REFERENCES.get(manifest["match"], "a reference that this tfexport does not know")
+
+
+def model_reference(verification: dict[str, Any]) -> str:
+    """Exports from before the manifest named it were all checked in KerasHub's layers."""
+    return (verification.get("model_reference") or {}).get("description", "KerasHub's forward pass")
+
+
 def print_report(report: "Report", as_json: bool, server: str | None = None) -> None:
     if as_json:
         say_json(asdict(report))
         return
     manifest, result = report.manifest, report.manifest.verification or {}
-    line = (
-        f"Verified {server or report.path}: ids equal those of {REFERENCES[manifest.match]} "
-        f"({manifest.match}) on {count(report.texts, 'text')}"
+    say(
+        f"Verified {server or report.path}: ids equal those of "
+        f"{tokenizer_reference(asdict(manifest))} ({manifest.match}) "
+        f"on {count(report.texts, 'text')}.",
+        "green",
     )
-    if result["prompts"]:
-        line += (
-            f", and greedy ids those of KerasHub's model on {count(result['prompts'], 'prompt')}"
-        )
-    say(f"{line}.", "green")
+    checked = [f"greedy ids on {count(result['prompts'], 'prompt')}"] * bool(result["prompts"])
     if texts := result.get("embeddings"):
-        what = "Embeddings and probabilities" if manifest.classifier else "Embeddings"
-        say(f"  {what} equal the reference's within rounding on {count(texts, 'text')}.")
+        what = "embeddings and probabilities" if manifest.classifier else "embeddings"
+        checked.append(f"{what} on {count(texts, 'text')}")
+        say(f"  The model equals {model_reference(result)}: {', and '.join(checked)}.")
+    if (result.get("model_reference") or {}).get("library") == "tfexport":
+        say(
+            "  That cannot show a misread checkpoint. To check the model against Transformers "
+            "itself, install PyTorch and export again.",
+            "yellow",
+        )
     for match, differing in result["other_matches_differ_on"].items():
         say(
-            f"  --match {match} ({REFERENCES[match]}) gives other ids on {differing} of the "
-            f"{result['texts']} hard texts."
+            f"  --match {match} ({REFERENCES.get(match, match)}) gives other ids on {differing} "
+            f"of the {result['texts']} hard texts."
         )
 
 

@@ -89,6 +89,7 @@ def _hushed() -> Iterator[None]:
     """Native code writes to descriptor 2 whatever the log level, so Python moves off it."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     warnings.simplefilter("ignore")
     for name in ("tensorflow", "absl", "kagglehub", "huggingface_hub", ""):
         logging.getLogger(name).addFilter(lambda _: False)

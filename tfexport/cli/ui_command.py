@@ -32,8 +32,8 @@ def run(
         signal.signal(number, signal.default_int_handler)
     with working(verbose), suppress(KeyboardInterrupt):
         extras.require("gradio", "ui", "The web app")
-        from tfexport.ui import app
-        from tfexport.ui.access import Settings
+        from tfexport.tools.ui import app
+        from tfexport.tools.ui.access import Settings
 
         # The page shows each visitor's progress.
         log.setLevel(logging.INFO if verbose else logging.WARNING)

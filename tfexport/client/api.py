@@ -6,12 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
-from tfexport.archive import contract
-from tfexport.archive.contract import Tensors
-from tfexport.archive.manifest import Manifest
 from tfexport.client import arguments
 from tfexport.client.address import parse_address
-from tfexport.client.chat import ChatTemplate, Message
 from tfexport.client.in_process import LocalTransport
 from tfexport.client.results import (
     Alignment,
@@ -27,8 +23,12 @@ from tfexport.client.results import (
     trim,
 )
 from tfexport.client.transport import Tls, Transport
+from tfexport.contract import signatures as contract
+from tfexport.contract.chat import ChatTemplate, Message
+from tfexport.contract.limits import BATCH_ROWS
+from tfexport.contract.manifest import Manifest
+from tfexport.contract.signatures import Tensors
 from tfexport.errors import InputError, RowError, ServerError
-from tfexport.limits import BATCH_ROWS
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_count
 
 PathLike = str | os.PathLike[str]
@@ -171,26 +171,45 @@ class Client:
         return self._generate("generate_ids", token_ids, options)
 
     def chat(
-        self, conversations: Iterable[str | Sequence[Message]], **options: Unpack[Options]
+        self, conversations: Iterable[str | Sequence[Message]], **options: Any
     ) -> list[Generation]:
-        """The assistant's next turn in each conversation. A string is one message from the user."""
-        return self.generate_ids(self.chat_prompts(conversations), **options)
+        """The assistant's next turn in each conversation. A string is one message from the user.
 
-    def chat_prompts(self, conversations: Iterable[str | Sequence[Message]]) -> list[list[int]]:
-        """The ids that `chat` sends. Special tokens inside a message stay plain text."""
+        It takes the options of `generate`, and the arguments of `chat_prompts`.
+        """
+        template = self._chat_template()
+        names = [
+            name for name in options if name not in Options.__annotations__ and template.takes(name)
+        ]
+        given = {name: options.pop(name) for name in names}
+        return self.generate_ids(self._prompts(template, conversations, given), **options)
+
+    def chat_prompts(
+        self, conversations: Iterable[str | Sequence[Message]], **template_arguments: Any
+    ) -> list[list[int]]:
+        """The ids that `chat` sends. Special tokens inside a message stay plain text.
+
+        As `apply_chat_template`, it takes `tools`, `add_generation_prompt` (here True by default)
+        and the template's own arguments, such as `enable_thinking`.
+        """
+        return self._prompts(self._chat_template(), conversations, template_arguments)
+
+    def _chat_template(self) -> ChatTemplate:
         if not (chat := self.info()["chat"]):
             raise InputError(f"{self._target} has no chat template. Use generate instead.")
-        template, prompts = ChatTemplate(chat), []
-        for index, conversation in enumerate(arguments.listed(conversations, "conversations")):
-            parts = template.parts(conversation)
-            # `tokenize_plain` takes each part to follow a special token, which the first does not.
-            if chat["opens_with_space"] and isinstance(first := parts[0], str):
-                parts[0] = first if first.startswith((" ", "▁")) or not first else f" {first}"
+        return ChatTemplate(chat)
+
+    def _prompts(
+        self, template: ChatTemplate, conversations: Any, given: dict[str, Any]
+    ) -> list[list[int]]:
+        prompts: list[list[int]] = []
+        for conversation in arguments.listed(conversations, "conversations"):
             try:
-                ids = iter(self.tokenize_plain([p for p in parts if isinstance(p, str)]))
+                prompts.append(
+                    template.prompt(conversation, self.tokenize, self.tokenize_plain, **given)
+                )
             except RowError as error:
-                raise RowError(index, error.args[1]) from None
-            prompts.append([i for p in parts for i in (next(ids) if isinstance(p, str) else [p])])
+                raise RowError(len(prompts), error.args[1]) from None
         return prompts
 
     def score(self, texts: Texts) -> list[Score]:

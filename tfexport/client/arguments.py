@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from tfexport.archive.contract import INPUTS
+from tfexport.contract.signatures import INPUTS
 from tfexport.errors import InputError
 from tfexport.options import INT32_MAX
 

@@ -4,10 +4,10 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tfexport.archive.contract import Tensors
-from tfexport.archive.manifest import Manifest
-from tfexport.archive.versions import find_version
 from tfexport.client.transport import Transport
+from tfexport.contract.manifest import Manifest
+from tfexport.contract.signatures import Tensors
+from tfexport.contract.versions import find_version
 from tfexport.errors import ServerError
 from tfexport.progress import step
 

@@ -5,11 +5,11 @@ from typing import Any
 import grpc
 from tensorflow_serving.apis import get_model_metadata_pb2, prediction_service_pb2_grpc
 
-from tfexport.archive.contract import Tensors
-from tfexport.archive.protos import predict_request, to_array
 from tfexport.client.address import Address
 from tfexport.client.transport import RemoteTransport, Tls, public_names
+from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError
+from tfexport.runtime.protos import predict_request, to_array
 
 _OPTIONS = [
     # The default is 4 MiB.

@@ -8,9 +8,9 @@ from urllib.parse import quote
 import numpy as np
 import urllib3
 
-from tfexport.archive.contract import Tensors
 from tfexport.client.address import Address
 from tfexport.client.transport import RemoteTransport, Tls, public_names
+from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError, brief
 
 _CODES = {

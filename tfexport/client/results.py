@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any, Self
 
-from tfexport.archive.contract import Tensors
+from tfexport.contract.signatures import Tensors
 
 
 def trim(row: Tensors, name: str, length: str = "length") -> list[Any]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from tfexport.archive.contract import Tensors
 from tfexport.client.address import Address
+from tfexport.contract.signatures import Tensors
 from tfexport.errors import InputError, ServerError
 
 Result = TypeVar("Result")

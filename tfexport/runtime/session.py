@@ -15,10 +15,10 @@ from tensorflow.python.framework import c_api_util
 from tensorflow.python.util import deprecation
 from tensorflow_serving.apis import prediction_log_pb2
 
-from tfexport.archive.contract import Tensors
-from tfexport.archive.manifest import WARMUP_FILE
-from tfexport.archive.protos import to_array
+from tfexport.contract.manifest import WARMUP_FILE
+from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError, TfexportError, brief
+from tfexport.runtime.protos import to_array
 
 _DISABLE_XLA = "_ZN10tensorflow21DisableXlaCompilationEv"
 

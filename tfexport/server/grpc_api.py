@@ -13,8 +13,8 @@ from tensorflow_serving.apis import model_service_pb2_grpc as model_service
 from tensorflow_serving.apis import predict_pb2
 from tensorflow_serving.apis import prediction_service_pb2_grpc as prediction_service
 
-from tfexport.archive.protos import fill_proto, shape_of, to_array
 from tfexport.errors import ServerError
+from tfexport.runtime.protos import fill_proto, shape_of, to_array
 from tfexport.server.service import MAX_REQUEST_BYTES, Service
 
 _HEALTH_NAMES = ["", "PredictionService", "ModelService"]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.archive.contract import Tensors
-from tfexport.archive.protos import DTYPES
+from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError
+from tfexport.runtime.protos import DTYPES
 
 # The JSON values that each kind of NumPy type takes. `1.0` is no integer and `1` no boolean.
 _ACCEPTS = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float)}

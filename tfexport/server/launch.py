@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tfexport.archive.manifest import Manifest
-from tfexport.archive.versions import find_version, versions
 from tfexport.client.address import endpoint
 from tfexport.client.api import Client
+from tfexport.contract.manifest import Manifest
+from tfexport.contract.versions import find_version, versions
 from tfexport.errors import InputError, ServerError, TfexportError
 from tfexport.progress import log, step
 from tfexport.server import engines

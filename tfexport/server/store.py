@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorflow_serving.apis import get_model_status_pb2
 
-from tfexport.archive.versions import versions
+from tfexport.contract.versions import versions
 from tfexport.errors import ServerError, TfexportError
 from tfexport.progress import log
 from tfexport.runtime.session import Model

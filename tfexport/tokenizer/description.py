@@ -1,7 +1,9 @@
 """What a tokenizer does, as plain data. `reader.py` writes it and `graph.py` compiles it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from tfexport.tokenizer.template import InputTemplate
 
 # Inclusive ranges of code points.
 Ranges = tuple[tuple[int, int], ...]
@@ -213,7 +215,7 @@ class Description:
     model: Model
     entries: tuple[Entry | None, ...]
     # Ids that the tokenizer itself puts before and after every text.
-    frame: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    template: InputTemplate = field(default_factory=InputTemplate)
     # Whether ids spell the text that they came from: nothing is lower-cased, no space is dropped.
     spells_text: bool = True
     # Whether a space is put before the text.

@@ -4,23 +4,23 @@ The graph holds no mutable state, so any number of threads may run it. Rows must
 callers check that first, because they differ in how they report it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import Any
 
 import tensorflow as tf
 
 from tfexport.tokenizer import description as parts
+from tfexport.tokenizer.detokenizer import Detokenizer
+from tfexport.tokenizer.fast_path import FastPath
 from tfexport.tokenizer.flat import Runs, following, row_of, splits_of
 from tfexport.tokenizer.models.bpe import BpeModel
 from tfexport.tokenizer.models.sentencepiece import SentencePieceModel
 from tfexport.tokenizer.models.unigram import UnigramModel
 from tfexport.tokenizer.models.wordpiece import WordPieceModel
+from tfexport.tokenizer.noinline import noinline_function
 from tfexport.tokenizer.resources import resources_in
-from tfexport.tokenizer.sealed import sealed
 from tfexport.tokenizer.shards import in_shards
-from tfexport.tokenizer.short_cut import ShortCut
-from tfexport.tokenizer.spelling import Spelling
 from tfexport.tokenizer.steps import matching, normalizing
 from tfexport.tokenizer.steps.added import AddedFinder
 from tfexport.tokenizer.steps.rules import RuleSplitter
@@ -49,19 +49,28 @@ _COMPILERS: dict[type, Callable[[Any], Any]] = {
 
 class GraphTokenizer:
     def __init__(
-        self, description: parts.Description, beside: "GraphTokenizer | None" = None
+        self,
+        description: parts.Description,
+        beside: "GraphTokenizer | None" = None,
+        turn_markers: Collection[int] = (),
     ) -> None:
         """Compile `description`, sharing the tables of the parts that `beside` has too."""
-        self.description = description
+        self.description, self._turn_markers = description, turn_markers
         self._compiled: dict[object, Any] = dict(beside._compiled) if beside else {}
         self._steps = [self._compile(step) for step in description.steps]
         self._model = self._compile(description.model)
         shares = beside and beside.description.entries == description.entries
-        self.spelling: Spelling = beside.spelling if beside and shares else Spelling(description)
+        self.detokenizer: Detokenizer = (
+            beside.detokenizer if beside and shares else Detokenizer(description)
+        )
         # Each is traced when first asked for, and then shared by all who ask.
-        self._find = cache(lambda within_turn: sealed(partial(self._run, within_turn=within_turn)))
-        self._ids = cache(lambda within_turn: sealed(partial(self._run_in_shards, within_turn)))
-        self._tokens = sealed(self._encode)
+        self._find = cache(
+            lambda within_turn: noinline_function(partial(self._run, within_turn=within_turn))
+        )
+        self._ids = cache(
+            lambda within_turn: noinline_function(partial(self._run_in_shards, within_turn))
+        )
+        self._tokens = noinline_function(self._encode)
 
     def _compile(self, part: object) -> Any:
         if (compiled := self._compiled.get(part)) is None:
@@ -71,7 +80,7 @@ class GraphTokenizer:
     @property
     def resources(self) -> list[object]:
         """What a SavedModel must track."""
-        compiled = (*self._steps, self._model, self.spelling)
+        compiled = (*self._steps, self._model, self.detokenizer)
         return [resource for part in compiled for resource in resources_in(part)]
 
     def encode(self, rows: tf.Tensor) -> Tokens:
@@ -81,20 +90,21 @@ class GraphTokenizer:
     def ids(self, rows: tf.Tensor, within_turn: bool = False) -> Runs:
         """Just the ids, with more than one core for a large batch.
 
-        A row `within_turn` of a chat follows a special token, and holds none of its own.
+        A row `within_turn` of a chat follows a special token, and holds none of its own, nor any
+        of the `turn_markers`.
         """
         return self._ids(within_turn)(rows)
 
-    def short_cut(self) -> ShortCut | None:
-        if not isinstance(self._model, BpeModel) or any(self.description.frame):
+    def fast_path(self) -> FastPath | None:
+        if not isinstance(self._model, BpeModel) or self.description.template.adds_tokens:
             return None
-        return ShortCut(self._steps, self._model)
+        return FastPath(self._steps, self._model)
 
     def _run(self, rows: tf.Tensor, within_turn: bool) -> tuple[Found, tuple[Edit, ...]]:
         text = Text.of(rows)
         for step in self._steps:
             if isinstance(step, AddedFinder):
-                text = step(text, parse_special=not within_turn)
+                text = step.without_special(text, self._turn_markers) if within_turn else step(text)
             elif isinstance(step, matching.Prefixer):
                 text = step(text, opens_text=not within_turn)
             else:
@@ -115,7 +125,7 @@ class GraphTokenizer:
     def _run_in_shards(self, within_turn: bool, rows: tf.Tensor) -> Runs:
         find = self._find(within_turn)
         ids, splits = in_shards(lambda shard: find(shard)[0][:2], rows)
-        return self._framed(ids, splits, *self.description.frame)
+        return self._framed(ids, splits)
 
     def _encode(self, rows: tf.Tensor) -> Tokens:
         (ids, splits, extents), edits = self._find(False)(rows)
@@ -130,17 +140,18 @@ class GraphTokenizer:
             self._framed(tf.clip_by_value(at - base, 0, size), splits, 0, sizes[:, None])[0]
             for at in (start, end)
         )
-        return Tokens(*self._framed(ids, splits, *self.description.frame), start, end)
+        return Tokens(*self._framed(ids, splits), start, end)
 
     def _framed(self, values: tf.Tensor, splits: tf.Tensor, *around: Any) -> Runs:
-        """With these values for the tokens that the tokenizer puts before and after each row."""
-        if not any(self.description.frame):
+        """With the ids that the tokenizer puts round each row, or with `around` in their place."""
+        if not (template := self.description.template).adds_tokens:
             return values, splits
+        frame = template.prefix, template.suffix
         first, last = (
             tf.RaggedTensor.from_tensor(
                 tf.zeros([tf.size(splits) - 1, len(ids)], tf.int32) + own, row_splits_dtype=tf.int32
             )
-            for ids, own in zip(self.description.frame, around, strict=True)
+            for ids, own in zip(frame, around or frame, strict=True)
         )
         rows = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
         framed = tf.concat([first, rows, last], 1)

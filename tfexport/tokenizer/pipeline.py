@@ -13,12 +13,15 @@ from functools import cached_property
 from typing import Any, Self
 
 from tokenizers import Tokenizer
+from tokenizers.models import Unigram
 
 from tfexport.errors import InputError, UnsupportedError, brief
 
 KERAS_PATTERNS = "KerasPatterns"
 KERAS_WORD_PIECE = "KerasWordPiece"
 SENTENCE_PIECE = "SentencePiece"
+# Marks Unigram scores that a live tokenizer held, which parsing must not move by a bit.
+_EXACT_SCORES = "exact_scores"
 # Tables are as long as the highest id, and `models/rounds.py` packs three ranks in 64 bits.
 _MOST_IDS = 2**20
 
@@ -107,18 +110,29 @@ class Pipeline:
         # Of two entries with one id, `tokenizers` would write only one.
         if isinstance(model["vocab"], dict):
             check_ids(model["vocab"])
-        return cls.from_tokenizer(tokenizer, model)
-
-    @classmethod
-    def from_tokenizer(cls, tokenizer: Tokenizer, model: Mapping[str, Any]) -> Self:
-        """`model` is the one that the tokenizer was loaded from."""
-        text = tokenizer.to_str()
-        if not isinstance(model["vocab"], list):
-            return cls(text)
+            return cls(tokenizer.to_str())
         # `tokenizers` can move a score by its last bit each time that it parses one.
-        config = json.loads(text)
+        config = json.loads(tokenizer.to_str())
         config["model"]["vocab"] = model["vocab"]
         return cls.from_config(config)
+
+    @classmethod
+    def from_tokenizer(cls, tokenizer: Tokenizer) -> Self:
+        """A live tokenizer as it is, less its padding and truncation."""
+        config = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
+        if isinstance(config["model"]["vocab"], list):
+            config["model"][_EXACT_SCORES] = True
+        else:
+            check_ids(tokenizer.get_vocab(with_added_tokens=False))
+        return cls.from_config(config)
+
+    def tokenizer(self) -> Tokenizer:
+        """A standard pipeline in Hugging Face `tokenizers`."""
+        tokenizer, model = Tokenizer.from_str(self.text), self.config["model"]
+        if model.get(_EXACT_SCORES):
+            pieces = [(piece, score) for piece, score in model["vocab"]]
+            tokenizer.model = Unigram(pieces, model["unk_id"], model["byte_fallback"])
+        return tokenizer
 
     @classmethod
     def from_parts(
@@ -138,17 +152,18 @@ class Pipeline:
             {"version": "1.0", "added_tokens": added, **empty, **sections, "model": model}
         )
 
-    def without_special_tokens(self) -> Self:
-        """The same tokenizer with its special tokens unregistered. Their ids still decode."""
+    def without_special_tokens(self, *others: str) -> Self:
+        """With its special tokens, and these `others`, unregistered. Their ids still decode."""
         config, model = dict(self.config), self.config["model"]
+        gone = {*self.special_tokens, *others}
         if isinstance(model["vocab"], dict):
             config["model"] = model | {"vocab": self.ids}
-        elif beyond := [t for t, id_ in self.special_tokens.items() if id_ >= len(model["vocab"])]:
+        elif beyond := sorted(t for t in gone if self.ids[t] >= len(model["vocab"])):
             raise UnsupportedError(
                 f"The special token {beyond[0]!r} is not an entry of this Unigram model, so it "
                 "would lose its id. Use --special-tokens parse."
             )
-        config["added_tokens"] = [t for t in config["added_tokens"] if not t["special"]]
+        config["added_tokens"] = [t for t in config["added_tokens"] if t["content"] not in gone]
         return self.from_config(config)
 
     def after_special_token(self) -> Self:

@@ -14,10 +14,11 @@ from tfexport.tokenizer.reading import added_tokens, keras_steps
 from tfexport.tokenizer.reading.models import read_model
 from tfexport.tokenizer.reading.normal_forms import normal_form
 from tfexport.tokenizer.reading.normalizers import read_normalizer
-from tfexport.tokenizer.reading.patterns import literal
+from tfexport.tokenizer.reading.patterns import literal, read_pattern
 from tfexport.tokenizer.reading.pre_tokenizers import read_pre_tokenizer
 from tfexport.tokenizer.reading.refusal import refuse
 from tfexport.tokenizer.sentencepiece_proto import ModelProto
+from tfexport.tokenizer.template import FIRST, InputTemplate, slots
 
 
 @lru_cache(maxsize=2)
@@ -30,10 +31,12 @@ def describe(pipeline: Pipeline) -> Description:
     if pipeline.config["model"]["type"] != SENTENCE_PIECE:
         adds_space = any(isinstance(step, parts.Prefix) for step in steps)
         spells_text = _spells_text(pipeline, steps, model)
-        return Description(steps, model, entries, ((), ()), spells_text, adds_space)
+        return Description(steps, model, entries, InputTemplate(), spells_text, adds_space)
     rules = ModelProto.FromString(pipeline.proto).normalizer_spec
     spells_text = not (rules.precompiled_charsmap or rules.remove_extra_whitespaces)
-    return Description(steps, model, entries, _frame(pipeline), spells_text, rules.add_dummy_prefix)
+    return Description(
+        steps, model, entries, _template(pipeline), spells_text, rules.add_dummy_prefix
+    )
 
 
 def _steps(pipeline: Pipeline) -> Iterator[Step]:
@@ -66,8 +69,10 @@ def _removes(step: Step) -> bool:
 def _spells_text(pipeline: Pipeline, steps: tuple[Step, ...], model: Model) -> bool:
     if isinstance(model, parts.WordPiece) or getattr(model, "marks_word_end", False):
         return False
+    # Transformers puts this before Metaspace, which adds no space to a text that starts with one.
+    adds_space = parts.Replace(read_pattern({"Regex": r"\A▁"}), "▁▁")
     for step in steps:
-        if isinstance(step, parts.Replace) and step.pattern != literal(" "):
+        if isinstance(step, parts.Replace) and step.pattern != literal(" ") and step != adds_space:
             return False
         if isinstance(step, parts.Normalize) and step != normal_form("rust", "NFC"):
             return False
@@ -76,11 +81,11 @@ def _spells_text(pipeline: Pipeline, steps: tuple[Step, ...], model: Model) -> b
     return pipeline.is_byte_level or pipeline.config["decoder"] is not None
 
 
-def _frame(pipeline: Pipeline) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _template(pipeline: Pipeline) -> InputTemplate:
     config, ids = pipeline.config["model"], pipeline.sentence_piece_ids
     model = sentencepiece.SentencePieceProcessor(model_proto=pipeline.proto)
     before, after = (
         (ids[id_],) if config[option] and id_ >= 0 else ()
         for option, id_ in (("add_bos", model.bos_id()), ("add_eos", model.eos_id()))
     )
-    return before, after
+    return InputTemplate(slots([*before, FIRST, *after]))

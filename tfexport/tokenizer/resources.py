@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer as ops
 
 from tfexport.tokenizer.flat import declared
-from tfexport.tokenizer.sealed import CPU
+from tfexport.tokenizer.noinline import CPU
 
 _Trackable = tf.__internal__.tracking.Trackable
 # What the name of each variable here starts with.
@@ -73,6 +73,8 @@ class Table:
         key_dtype: Any = tf.string,
         dtype: Any = tf.int32,
     ) -> None:
+        # TensorFlow refuses an empty table, which a BPE model with no merges would have.
+        items = items or {"" if key_dtype == tf.string else 0: default}
         keys = tf.constant(list(items), key_dtype)
         initializer = tf.lookup.KeyValueTensorInitializer if _as_constants.get() else _Entries
         entries = initializer(keys, tf.constant(list(items.values()), dtype))

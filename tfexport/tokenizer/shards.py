@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.tokenizer.flat import Runs, distinct, lengths_of, splits_of
-from tfexport.tokenizer.sealed import sealed
+from tfexport.tokenizer.noinline import noinline_function
 
 # Smaller shards share fewer of their words; larger ones fall out of the processor's cache.
 SHARD_BYTES = 1 << 18
@@ -33,7 +33,7 @@ def _in_turns(encode: Encode, rows: tf.Tensor, sizes: tf.Tensor) -> Runs:
     turns = (tf.size(cuts) - 2) // _SHARDS_AT_ONCE + 1
     cuts = tf.concat([cuts, tf.fill([_SHARDS_AT_ONCE], tf.size(rows))], 0)
 
-    @sealed
+    @noinline_function
     def shard(own: tf.Tensor) -> Runs:
         nothing = tf.zeros([0], tf.int32), tf.zeros([1], tf.int32)
         ids, splits = tf.cond(tf.size(own) > 0, lambda: encode(own), lambda: nothing)

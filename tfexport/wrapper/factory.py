@@ -6,8 +6,8 @@ import keras_hub
 import tensorflow as tf
 
 from tfexport.errors import InputError
-from tfexport.options import Cache, Match, SpecialTokens, TokenizerOptions
-from tfexport.sources.kerashub import tokenizers
+from tfexport.kerashub import tokenizers
+from tfexport.options import Cache, Match, SpecialTokensMode, TokenizerOptions
 from tfexport.wrapper import layers
 
 
@@ -15,7 +15,7 @@ def exportable(
     tokenizer_or_preprocessor: Any,
     cache: Cache = "strip",
     match: Match | None = None,
-    special_tokens: SpecialTokens = "parse",
+    special_tokens: SpecialTokensMode = "parse",
 ) -> Any:
     """A Keras layer with the same call and outputs, which a SavedModel can hold.
 

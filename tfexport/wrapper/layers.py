@@ -8,7 +8,7 @@ import keras_hub
 import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
-from tfexport.sources.kerashub import tokenizers
+from tfexport.kerashub import tokenizers
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
@@ -122,7 +122,7 @@ def rebuilt(tokenizer: Any, pipeline: Pipeline) -> StandIn:
         with tf.control_dependencies([check]):
             ids, splits = graph.ids(tf.identity(rows))
         is_text = dtype == tf.string
-        values = graph.spelling.pieces(ids) if is_text else tf.cast(ids, dtype)
+        values = graph.detokenizer.pieces(ids) if is_text else tf.cast(ids, dtype)
         splits = tf.cast(splits, tf.int64)
         result = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
         if width:
@@ -134,10 +134,10 @@ def rebuilt(tokenizer: Any, pipeline: Pipeline) -> StandIn:
     def decode(ids: Any) -> tf.Tensor:
         ids = tf.cast(ids, tf.int32)
         if isinstance(ids, tf.RaggedTensor):
-            data = graph.spelling.decode(ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32))
+            data = graph.detokenizer.decode(ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32))
         else:
             rows = ids if ids.shape.rank == 2 else tf.reshape(ids, [1, -1])
-            data = graph.spelling.decode(rows, tf.fill(tf.shape(rows)[:1], tf.shape(rows)[1]))
+            data = graph.detokenizer.decode(rows, tf.fill(tf.shape(rows)[:1], tf.shape(rows)[1]))
             data = data if ids.shape.rank == 2 else data[0]
         return data if pipeline.has_keras_patterns else utf8.repair(data)
 

@@ -103,8 +103,8 @@ def _of_characters(config: dict[str, Any]) -> tuple[list[Step], Bpe]:
 
     steps: list[Step] = []
     unknown = None
-    if config.get("byte_fallback"):
-        unknown = Unknown(0, True, byte_ids(config["vocab"]))
+    if fallback := config.get("byte_fallback") and byte_ids(config["vocab"]):
+        unknown = Unknown(0, True, fallback)
         _require_unmerged(config, {f"<0x{byte:02X}>" for byte in range(256)})
     elif (unknown_id := _unknown_id(config)) is not None:
         unknown = Unknown(unknown_id, bool(config.get("fuse_unk")))
@@ -118,8 +118,10 @@ def _spelling(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     return ((data[:size], data[size : size + 1]) for size in range(1, len(data)))
 
 
-def byte_ids(ids: dict[str, int]) -> tuple[int, ...]:
-    """The id that each byte falls back to."""
+def byte_ids(ids: dict[str, int]) -> tuple[int, ...] | None:
+    """The id that each byte falls back to. With no such entry at all, the option does nothing."""
+    if not any(f"<0x{byte:02X}>" in ids for byte in range(256)):
+        return None
     for byte in _IN_UTF8:
         if (name := f"<0x{byte:02X}>") not in ids and (byte >= 0x80 or chr(byte) not in ids):
             refuse(f"byte_fallback with no entry {name}")

@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from tfexport.errors import InputError
 from tfexport.tokenizer import sentencepiece_proto as proto
@@ -57,7 +56,7 @@ def _word_piece(pipeline: Pipeline) -> WordPiece:
 
 def _unigram(pipeline: Pipeline) -> Unigram:
     # The scores as `tokenizers` parsed them, which may be a bit away from what the file says.
-    config = json.loads(Tokenizer.from_str(pipeline.text).to_str())["model"]
+    config = json.loads(pipeline.tokenizer().to_str())["model"]
     if (unknown_id := config["unk_id"]) is None:
         refuse("a Unigram model with no unknown token")
     found = {text: (id_, score) for id_, (text, score) in enumerate(config["vocab"]) if text}

@@ -1,6 +1,6 @@
 """Finds added tokens, and leaves a byte in the place of each that no later step touches."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import tensorflow as tf
@@ -20,8 +20,16 @@ class AddedFinder:
         self._index = Table({token.text: i for i, token in enumerate(tokens)}, -1)
         self.trigger = _choice(tokens)
 
-    def __call__(self, text: Text, parse_special: bool = True) -> Text:
-        if not (choice := _choice(t for t in self._step.tokens if parse_special or not t.special)):
+    def __call__(self, text: Text) -> Text:
+        return self._find(text, self.trigger)
+
+    def without_special(self, text: Text, other_ids: Collection[int]) -> Text:
+        """Leaves the special tokens, and those with `other_ids`, as plain text."""
+        kept = (t for t in self._step.tokens if not t.special and t.id not in other_ids)
+        return self._find(text, _choice(kept))
+
+    def _find(self, text: Text, choice: str) -> Text:
+        if not choice:
             return text
         matcher = Matcher(Pattern(choice))
         return if_found(choice, text, lambda text: self._hide(text, *matcher(text).spans()))

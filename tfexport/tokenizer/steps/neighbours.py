@@ -51,7 +51,7 @@ def _within(data: tf.Tensor, low: int, high: int) -> tf.Tensor:
     return tf.equal(data, low) if low == high else (data >= low) & (data <= high)
 
 
-class Neighbours:
+class ByteContext:
     def __init__(self, text: Text, classes: Classes) -> None:
         self.text, self.data, self.size = text, text.content.data, text.content.size
         # Where the segments so far start.

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfexport.tokenizer.description import RuleSplit
 from tfexport.tokenizer.flat import between, positions, previous, scatter, select
-from tfexport.tokenizer.steps.neighbours import Classes, Neighbours
+from tfexport.tokenizer.steps.neighbours import ByteContext, Classes
 from tfexport.tokenizer.text import Text
 
 
@@ -20,12 +20,12 @@ class RuleSplitter:
         self._rule = _RULES[split.rule]
 
     def __call__(self, text: Text) -> Text:
-        neighbours = Neighbours(text, self._classes)
+        neighbours = ByteContext(text, self._classes)
         cuts = neighbours.first | self._rule(neighbours)
         return text.split_at(tf.concat([positions(cuts), [neighbours.size]], 0))
 
 
-def _runs(text: Neighbours, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
+def _runs(text: ByteContext, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
     """What GPT-2 and KerasHub share: runs of one class, a leading space, and contractions."""
     after_space = text.before(space)
     # Two masks tell the four classes apart.
@@ -35,7 +35,7 @@ def _runs(text: Neighbours, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
     return _with_contractions(text, cuts, any_case=False)
 
 
-def _with_contractions(text: Neighbours, cuts: tf.Tensor, any_case: bool) -> tf.Tensor:
+def _with_contractions(text: ByteContext, cuts: tf.Tensor, any_case: bool) -> tf.Tensor:
     # An apostrophe starts a contraction only where it starts a word.
     quotes = positions(text.equal("'") & (cuts | text.first))
     # The two bytes that follow, with 0 for one that is past the end or just past a cut.
@@ -56,13 +56,13 @@ def _with_contractions(text: Neighbours, cuts: tf.Tensor, any_case: bool) -> tf.
     return cuts & ~scatter(tf.gather(quotes, found) + 1, True, text.size)
 
 
-def _gpt2(text: Neighbours) -> tf.Tensor:
+def _gpt2(text: ByteContext) -> tf.Tensor:
     white = text.white
     # `\s+(?!\S)` leaves the last white space of a run for the word that follows.
     return _runs(text, white, text.equal(" ")) | text.to_lead(white & text.after(~white))
 
 
-def _keras(text: Neighbours) -> tf.Tensor:
+def _keras(text: ByteContext) -> tf.Tensor:
     """The net effect of KerasHub's two substitutions and two splits (`checks/naive.py`)."""
     white, space, newline = text.white, text.equal(" "), text.equal("\n")
     starts, ends = text.text.rows[:-1], text.text.rows[1:]
@@ -86,7 +86,7 @@ def _keras(text: Neighbours) -> tf.Tensor:
     return _runs(text, white, space) | cuts
 
 
-def _llama3(text: Neighbours, digits: int) -> tf.Tensor:
+def _llama3(text: ByteContext, digits: int) -> tf.Tensor:
     """`LLAMA3_PATTERN`, with at most this many digits in a word."""
     other, letter, number, white = text.other, text.letter, text.number, text.white
     newline = text.equal("\n") | text.equal("\r")
@@ -104,7 +104,7 @@ def _llama3(text: Neighbours, digits: int) -> tf.Tensor:
 
 
 def _after_line_ends(
-    text: Neighbours, newline: tf.Tensor, blank: tf.Tensor, after_other: tf.Tensor
+    text: ByteContext, newline: tf.Tensor, blank: tf.Tensor, after_other: tf.Tensor
 ) -> tf.Tensor:
     """Blanks start a word after the last line end of a run, or after those of punctuation."""
     after_newline = text.before(newline)
@@ -125,7 +125,7 @@ def _every(step: int, members: tf.Tensor, continues: tf.Tensor) -> tf.Tensor:
     return scatter(select(at, tf.equal(within % step, 0)), True, tf.size(members))
 
 
-_RULES: dict[str, Callable[[Neighbours], tf.Tensor]] = {
+_RULES: dict[str, Callable[[ByteContext], tf.Tensor]] = {
     "gpt2": _gpt2,
     "keras": _keras,
     "llama3": partial(_llama3, digits=3),

@@ -8,7 +8,7 @@ from tfexport.tokenizer import sentencepiece_proto as proto
 from tfexport.tokenizer.characters import Content
 from tfexport.tokenizer.description import SentencePieceNormalize
 from tfexport.tokenizer.flat import distinct, splits_of
-from tfexport.tokenizer.models.sentencepiece import tokenize_rows
+from tfexport.tokenizer.models.sentencepiece import byte_spans, tokenize_rows
 from tfexport.tokenizer.resources import Kernel
 from tfexport.tokenizer.text import Edit, Text
 
@@ -18,6 +18,7 @@ class SentencePieceNormalizer:
         model = proto.ModelProto.FromString(step.proto)
         # The normalizer leaves these as they are, so it must still know them.
         symbols = [piece.piece for piece in model.pieces if piece.type == proto.USER_PIECE]
+        self._has_byte_tokens = model.trainer_spec.byte_fallback
         model.ClearField("pieces")
         model.ClearField("self_test_data")
         model.trainer_spec.model_type, model.trainer_spec.byte_fallback = proto.CHAR_MODEL, True
@@ -31,6 +32,8 @@ class SentencePieceNormalizer:
 
     def __call__(self, text: Text) -> Text:
         ids, splits, start, end = tokenize_rows(self._kernel, text)
+        if self._has_byte_tokens:
+            start, end = byte_spans(tf.where(ids < 256, ids, 0), start, end)
         parts = tf.gather(self._bytes, ids)
         offsets = splits_of(tf.strings.length(parts))
         rows = tf.gather(offsets, splits)

@@ -1,0 +1,175 @@
+"""What is read from an encoder's files, and what is refused."""
+
+import json
+import shutil
+
+import keras_hub
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.support import encoders, seeded, tiny
+from tests.support.in_process import InProcess
+from tfexport.checkpoints.checkpoint import Checkpoint
+from tfexport.errors import InputError
+
+
+def read(source, length=None):
+    return InProcess(source, sequence_length=length)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return seeded.write_folder(tmp_path, seeded.recorded()["bert_pairs"])
+
+
+def configure(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def rewrite(folder, changes):
+    """None drops a tensor."""
+    weights = load_file(file := folder / "model.safetensors") | changes
+    save_file({name: value for name, value in weights.items() if value is not None}, file)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ({"is_decoder": True}, "is_decoder"),
+        ({"num_attention_heads": 5}, "5 heads"),
+        ({"num_hidden_layers": 3}, "have no encoder.layer.2"),
+        ({"id2label": {"0": "a", "1": "b"}}, "head's 3 classes"),
+    ],
+)
+def test_a_config_that_cannot_be_followed(folder, changes, message):
+    configure(folder / "config.json", **changes)
+    with pytest.raises(InputError, match=message):
+        read(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"classifier.weight": None}, "have no classifier.weight"),
+        ({"classifier.weight": np.zeros((3, 31), "float32")}, r"shape \(3, 31\)"),
+        ({"classifier.weight": np.zeros((3, 32), "int8")}, "quantized to I8"),
+    ],
+)
+def test_weights_that_do_not_fit(folder, changes, message):
+    rewrite(folder, changes)
+    with pytest.raises(InputError, match=message):
+        _ = read(folder).plan.model
+
+
+def test_pickled_and_damaged_weights(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(InputError, match="download it again"):
+        read(folder)
+    file.rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match=r"pickled weights \(pytorch_model.bin\).*run any code"):
+        read(folder)
+
+
+def test_shards_bfloat16_and_old_names(tmp_path):
+    values = np.array([1.5, -2], ml_dtypes.bfloat16)
+    homes = {"a.LayerNorm.gamma": "model-1.safetensors", "a.LayerNorm.beta": "model-2.safetensors"}
+    for sign, (name, file) in zip((values, -values), homes.items(), strict=True):
+        save_file({name: sign}, tmp_path / file)
+    seeded.write_json(tmp_path / "model.safetensors.index.json", {"weight_map": homes})
+    checkpoint = Checkpoint(lambda: tmp_path)
+    assert checkpoint.weight("a.LayerNorm.weight", 2).numpy().tolist() == [1.5, -2]
+    assert checkpoint.weight("a.LayerNorm.bias", 2).numpy().tolist() == [-1.5, 2]
+
+
+def test_the_window(folder):
+    assert read(folder, 9).manifest.encoder["window"] == 9
+    with pytest.raises(InputError, match="at most 24"):
+        read(folder, 25)
+    with pytest.raises(InputError, match="at least 4"):
+        read(folder, 3)
+
+
+def test_a_random_head_is_never_silent(folder, tmp_path):
+    task = encoders.classifier()
+    assert "looks untrained" in read(task).cautions[0]
+    assert not read(task).manifest.classifier["looks_trained"]
+    assert read(tiny.randomized(task)).cautions == []
+
+    task.save_to_preset(preset := tmp_path / "preset")
+    (preset / "task.weights.h5").unlink()
+    headless = read(preset)
+    assert headless.plan.weights.classifier is None and "would be random" in headless.cautions[0]
+
+    assert read(folder).cautions == []
+    rewrite(folder, {"classifier.bias": np.zeros(3, "float32")})
+    assert "looks untrained" in read(folder).cautions[0]
+    # A reranker, whose loss leaves the bias alone.
+    head = {
+        "classifier.weight": np.ones((1, 32), "float32"),
+        "classifier.bias": np.zeros(1, "float32"),
+    }
+    rewrite(folder, head)
+    configure(folder / "config.json", id2label={"0": "relevant"})
+    assert read(folder).cautions == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "caution"),
+    [
+        ({"problem_type": "regression"}, "regression"),
+        ({"architectures": ["BertForTokenClassification"]}, "Only its encoder"),
+    ],
+)
+def test_other_heads_are_left_out_aloud(folder, changes, caution):
+    configure(folder / "config.json", **changes)
+    found = read(folder)
+    assert found.plan.weights.classifier is None and caution in found.cautions[0]
+
+
+def test_sentence_transformers_modules(tmp_path):
+    folder = seeded.write_folder(tmp_path, seeded.recorded()["sentence"])
+    shutil.rmtree(folder / "2_Dense")
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+    seeded.write_json(folder / "modules.json", [{"type": t, "path": p} for t, p in modules])
+    seeded.write_json(folder / "1_Pooling/config.json", {"pooling_mode": "cls"})
+    assert read(folder).plan.weights.sentence == (("cls",), (), True)
+
+    seeded.write_json(folder / "modules.json", [{"type": "a.Router", "path": ""}])
+    found = read(folder)
+    assert found.plan.weights.sentence is None and "its modules are Router" in found.cautions[0]
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "softmax"])
+def test_a_classifier_with_its_own_activation(activation):
+    task = tiny.randomized(encoders.classifier("DistilBert", activation=activation))
+    texts = ["a very good film", "[PAD] bad"]
+    reply = (ours := InProcess(task)).ask("classify", texts)
+    ours.verify()
+    encoders.assert_close(reply["probabilities"], task(task.preprocessor(texts)))
+
+
+def test_a_classifier_without_probabilities_is_refused():
+    with pytest.raises(InputError, match="ends in tanh"):
+        read(encoders.classifier(activation="tanh"))
+
+
+def test_a_keras_hub_sentence_embedder():
+    parts = encoders.classifier()
+    preprocessor = keras_hub.models.BertTextEmbedderPreprocessor(parts.preprocessor.tokenizer, 16)
+    task = keras_hub.models.BertTextEmbedder(parts.backbone, preprocessor, pooling_mode="max")
+    texts = ["a very good film", "[PAD] bad"]
+    reply = (ours := InProcess(task)).ask("embed", texts)
+    ours.verify()
+    encoders.assert_close(reply["sentence_embedding"], task(preprocessor(texts)))
+
+
+def test_a_masked_language_model_is_framed_without_masking():
+    parts = encoders.classifier()
+    preprocessor = keras_hub.models.BertMaskedLMPreprocessor(parts.preprocessor.tokenizer, 12)
+    facts = read(keras_hub.models.BertMaskedLM(parts.backbone, preprocessor)).manifest.encoder
+    assert (facts["window"], facts["prefix"], facts["suffix"]) == (12, [2], [3])

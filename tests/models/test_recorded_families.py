@@ -1,0 +1,74 @@
+"""Every family and task beside what scripts/record_models.py took from Transformers."""
+
+import numpy as np
+import pytest
+
+import tfexport
+from tests.support import checkpoints
+from tests.support.checkpoints import NEW_TOKENS, PENALTIES, PROMPTS, TEXTS
+from tests.support.in_process import InProcess
+from tfexport.contract.signatures import request, trimmed
+
+RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
+QUICK = ("gpt2", "gemma3", "phi3_longrope", "t5", "modernbert", "lora_scaled")
+# One of each family, exported whole.
+EXPORTED = (
+    *("lora_gpt2", "llama3", "mistral", "qwen2", "qwen3_yarn", "smollm3", "gemma2", "gemma3"),
+    *("phi3_longrope", "flan_t5", "bart", "bart_classifier", "mpnet", "modernbert"),
+)
+# With no PyTorch, KerasHub's converter is the reference for these, and for no others.
+CONVERTED = {
+    *(
+        "gpt2",
+        "llama",
+        "llama3",
+        "llama_dynamic",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "smollm3",
+        "gemma",
+        "bart",
+    ),
+    *("bart_classifier", "lora_gpt2", "lora_scaled", "lora_dora", "lora_classifier"),
+}
+
+
+def check(ask, made):
+    texts = [(text, want) for text, want in zip(TEXTS, made["embeddings"], strict=True) if want]
+    embeddings = ask("embed", [text for text, _ in texts])["embedding"]
+    np.testing.assert_allclose(embeddings[:, :8], [want for _, want in texts], atol=1e-4)
+    if "logits" in made:
+        np.testing.assert_allclose(ask("classify", TEXTS)["logits"], made["logits"], atol=1e-4)
+        pair = ask("classify_pair", TEXTS[:1], text_pair=TEXTS[2])["logits"]
+        np.testing.assert_allclose(pair, [made["pair_logits"]], atol=1e-4)
+    if not (cases := made.get("continuations")):
+        return
+    reply = ask("generate_ids", PROMPTS, max_new_tokens=NEW_TOKENS, repetition_penalty=PENALTIES)
+    rows = zip(trimmed(reply["token_ids"], reply["length"]), reply["finish_reason"], strict=True)
+    for (ids, reason), case in zip(rows, cases, strict=True):
+        assert (ids + [2] * (reason == b"stop"))[: len(case["ids"])] == case["ids"]
+    assert max(len(case["ids"]) for case in cases) == NEW_TOKENS
+    if "last_logprobs" in cases[0]:
+        for prompt, got, case in zip(
+            PROMPTS, ask("score_ids", PROMPTS)["logprobs"], cases, strict=True
+        ):
+            np.testing.assert_allclose(got[1 : len(prompt)][-8:], case["last_logprobs"], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in RECORDED]
+)
+def test_the_optimized_graph(name, tmp_path):
+    ours = InProcess(checkpoints.write_folder(tmp_path, name))
+    check(ours.ask_optimized, RECORDED[name])
+    assert ours.verify() in ("transformers", "keras-hub" if name in CONVERTED else "tfexport")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPORTED)
+def test_a_whole_export(name, tmp_path):
+    folder = checkpoints.write_folder(tmp_path / "source", name)
+    report = tfexport.export(folder, tmp_path / "out", max_new_tokens=4, max_text_bytes=2000)
+    call = tfexport.Client(report.path)._transport.call
+    check(lambda name, rows, **given: call(name, request(name, rows, **given)), RECORDED[name])

@@ -1,0 +1,80 @@
+"""A source's signatures, called without writing an export."""
+
+from functools import cache
+
+import tensorflow as tf
+
+from tfexport.contract import signatures as contract
+from tfexport.contract.limits import Limits
+from tfexport.exporting import building
+from tfexport.loaders.opening import open_source
+from tfexport.options import ExportOptions
+from tfexport.references.expected import Expected
+from tfexport.tasks.base import task_classes
+from tfexport.tasks.checking import CheckRun
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.reader import describe
+from tfexport.tools.inspection.compiled import in_this_process
+from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Inspector
+from tfexport.verification.runner import checks_of
+
+LIMITS = Limits.for_text(10_000)
+compiled = cache(GraphTokenizer)
+
+
+class InProcess:
+    def __init__(self, source, limits=LIMITS, **options):
+        options = ExportOptions(**options)
+        self.plan = plan = ExportPlan(open_source(source, "hf", options.with_model), options)
+        plan.limits = limits
+        tasks = (cls(plan) for cls in task_classes() if "align" not in cls.signatures)
+        self.tasks = [task for task in tasks if task.offered()]
+        if not plan.turn_markers:
+            plan.tokenizer = compiled(describe(plan.bundle.tokenizer.pipeline))
+        self.manifest = building._manifest(plan, self.tasks)
+        self.call = in_this_process(*self.tasks)
+
+    @property
+    def cautions(self):
+        own = [text for task in self.tasks for text in task.cautions() if "fit()" not in text]
+        return self.plan.bundle.source.cautions + own
+
+    def ask(self, signature, rows, **inputs):
+        return self.call(signature, contract.request(signature, rows, **inputs))
+
+    def ask_optimized(self, signature, rows, **inputs):
+        """As a traced graph of any size, which TensorFlow's graph optimizer has gone over."""
+        (task,) = (task for task in self.tasks if signature in task.offered())
+        _ = self.plan.model, task.resources()
+        specs = {
+            name: tf.TensorSpec([None] * spec.rank, spec.dtype)
+            for name, spec in contract.INPUTS[signature].items()
+        }
+        graph = tf.function(task.function(signature), autograph=False).get_concrete_function(
+            **specs
+        )
+        tensors = contract.request(signature, rows, **inputs)
+        reply = graph(**{name: tf.constant(v, specs[name].dtype) for name, v in tensors.items()})
+        return {name: values.numpy() for name, values in reply.items()}
+
+    def ids(self, texts, signature="tokenize"):
+        reply = self.ask(signature, texts)
+        return contract.trimmed(reply["token_ids"], reply["length"])
+
+    def inspector(self):
+        return Inspector("it", self.manifest.encoder, self.call, LOCAL_BATCH_ROWS)
+
+    def verify(self, *signatures):
+        """The checks that an export gets. Returns the library that was the model's reference."""
+        expected, reference = Expected(), self.plan.bundle.model.reference
+        for task in self.tasks:
+            task.prepare()
+        with reference.open() as forward:
+            for task in self.tasks:
+                task.record(expected, forward)
+        usual = ("inspect", "neighbours", "classify", "classify_pair", "generate_ids", "preprocess")
+        for name, check in checks_of(self.manifest).items():
+            if name in (signatures or usual):
+                check(CheckRun(self, self.manifest, expected))
+        return reference.library

@@ -1,0 +1,1 @@
+"""One module a family: its config and weight names, in Transformers and in KerasHub."""

@@ -1,0 +1,92 @@
+"""BERT, and the layout that DistilBERT and RoBERTa share with it."""
+
+from typing import Any
+
+from tfexport.architectures.base import Architecture, activation, head_dim, labelled, require
+from tfexport.checkpoints.checkpoint import Checkpoint
+from tfexport.kerashub import layers
+from tfexport.modeling.spec import Activation, LayerSpec, Spec
+from tfexport.modeling.weights import Block, Classifier, Dense, Model, Norm, Stack, fused, stacked
+
+
+class Bert(Architecture):
+    model_types: tuple[str, ...] = ("bert",)
+    keras_classes: tuple[str, ...] = ("BertBackbone",)
+    prefix = r"bert\."
+    activation_setting, inner_setting = "hidden_act", "intermediate_size"
+    layer_name = "encoder.layer"
+    qkv_names = ("attention.self.query", "attention.self.key", "attention.self.value")
+    output_name, attention_norm_name = "attention.output.dense", "attention.output.LayerNorm"
+    up_name, down_name, mlp_norm_name = "intermediate.dense", "output.dense", "output.LayerNorm"
+    head: tuple[tuple[str, Activation], ...] = (("pooler.dense", "tanh"), ("classifier", "linear"))
+
+    def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
+        require(config, position_embedding_type="absolute", is_decoder=False)
+        spec, width = self.spec(config), config.hidden_size
+        encoder = Stack(
+            spec,
+            checkpoint.weight("embeddings.word_embeddings.weight", None, width),
+            self.blocks(config, checkpoint),
+            positions=checkpoint.weight("embeddings.position_embeddings.weight", None, width),
+            segments=self.segments(config, checkpoint),
+            embedding_norm=self.norm(config, checkpoint, "embeddings.LayerNorm"),
+        )
+        return Model(encoder)
+
+    def spec(self, config: Any) -> Spec:
+        heads = config.num_attention_heads
+        return Spec(
+            layers=(LayerSpec(),) * config.num_hidden_layers,
+            heads=heads,
+            key_value_heads=heads,
+            head_dim=head_dim(config.hidden_size, heads),
+            activation=activation(config, self.activation_setting),
+            causal=False,
+            pre_norm=False,
+        )
+
+    def segments(self, config: Any, checkpoint: Checkpoint) -> Any:
+        return checkpoint.weight(
+            "embeddings.token_type_embeddings.weight", None, config.hidden_size
+        )
+
+    def norm(self, config: Any, checkpoint: Checkpoint, name: str) -> Norm:
+        return checkpoint.norm(name, "layer", config.layer_norm_eps, config.hidden_size, bias=True)
+
+    def blocks(self, config: Any, checkpoint: Checkpoint) -> Block:
+        width, inner = config.hidden_size, getattr(config, self.inner_setting)
+
+        def block(at: str) -> Block:
+            return Block(
+                attention_norm=self.norm(config, checkpoint, at + self.attention_norm_name),
+                qkv=fused(*(checkpoint.linear(at + name, width, width) for name in self.qkv_names)),
+                output=checkpoint.linear(at + self.output_name, width, width),
+                mlp_norm=self.norm(config, checkpoint, at + self.mlp_norm_name),
+                up=checkpoint.linear(at + self.up_name, inner, width),
+                down=checkpoint.linear(at + self.down_name, width, inner),
+            )
+
+        return stacked([block(f"{self.layer_name}.{i}.") for i in range(config.num_hidden_layers)])
+
+    def classifier(self, config: Any, checkpoint: Checkpoint) -> Classifier:
+        width = config.hidden_size
+        return labelled(config, [Dense(checkpoint.linear(n, None, width), f) for n, f in self.head])
+
+    def from_keras(self, backbone: Any) -> Model:
+        embeddings = getattr(backbone, "embeddings", backbone)
+        segments = getattr(embeddings, "segment_embedding", None)
+        tokens = layers.lazy(embeddings.token_embedding.embeddings)
+        encoder = layers.stock_stack(backbone.transformer_layers, tokens, causal=False)._replace(
+            positions=layers.lazy(embeddings.position_embedding.position_embeddings),
+            segments=segments and layers.lazy(segments.embeddings),
+            embedding_norm=layers.norm(backbone.embeddings_layer_norm),
+        )
+        return Model(encoder)
+
+    def adapt_converted(self, backbone: Any, model: Model) -> None:
+        super().adapt_converted(backbone, model)
+        # KerasHub fixes the activation, and gives BERT another GELU than Transformers does.
+        for layer in backbone.transformer_layers:
+            layer._feedforward_intermediate_dense.activation = layers.ACTIVATIONS[
+                model.body.spec.activation
+            ]

@@ -1,1 +1,0 @@
-"""What an export holds: signatures, manifest, warm-up requests and version folders."""

@@ -1,0 +1,1 @@
+"""Safetensors checkpoints and LoRA adapters, read tensor by tensor without PyTorch."""

@@ -1,1 +1,0 @@
-"""References, parity and the op audit."""

@@ -1,0 +1,1 @@
+"""What clients and servers rely on: signatures, the manifest, limits, versions. No TensorFlow."""

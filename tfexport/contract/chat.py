@@ -1,0 +1,229 @@
+"""Applies a model's chat template as Transformers does, but so that no message can forge a turn."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, is_dataclass
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tfexport.errors import InputError, brief
+
+Message = Mapping[str, Any]
+Encode = Callable[[list[str]], list[list[int]]]
+
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "enable_thinking")
+
+
+class ChatTemplate:
+    """`chat` is the manifest's entry."""
+
+    def __init__(self, chat: Mapping[str, Any]) -> None:
+        self._chat, self._ids = chat, chat["special_tokens"]
+        self._special = _any_of(self._ids)
+        # Lone surrogates, which no valid text holds, stand in for what starts a special token.
+        openers = sorted({token[0] for token in self._ids})
+        self._hide = {ord(opener): 0xD800 + i for i, opener in enumerate(openers)}
+        self._show = {hidden: shown for shown, hidden in self._hide.items()}
+
+    def takes(self, name: str) -> bool:
+        """Whether this is a usual argument, or one that the template speaks of."""
+        sources = (self._chat["template"], self._chat.get("tool_template") or "")
+        return name in _ARGUMENTS or any(name in re.findall(r"\w+", text) for text in sources)
+
+    def prompt(
+        self, conversation: Any, tokenize: Encode, tokenize_plain: Encode, **arguments: Any
+    ) -> list[int]:
+        """The ids of one conversation, by an export's two signatures of those names."""
+        parts = self.parts(conversation, **arguments)
+        written = [self._ids[token] for token in parts[1::2]]
+        # Unknown text becomes the unknown token, which starts no turn.
+        marks = set(self._ids.values()) - {self._ids.get(self._chat["variables"].get("unk_token"))}
+        # As a whole, it gets every rule of the tokenizer, so that is best if nothing is forged.
+        if not any(map(self._special.search, parts[::2])):
+            (ids,) = tokenize(["".join(parts)])
+            if [id_ for id_ in ids if id_ in marks or id_ in written] == written:
+                return ids
+        runs = tokenize_plain(self._between(parts))
+        if marks.intersection(id_ for run in runs for id_ in run):
+            raise InputError(
+                "A message spells a special token, and this tokenizer cannot keep that as plain "
+                "text. Remove it from the message."
+            )
+        return runs[0] + [
+            i for id_, run in zip(written, runs[1:], strict=True) for i in (id_, *run)
+        ]
+
+    def parts(self, conversation: Any, **arguments: Any) -> list[str]:
+        """The prompt: plain text and the template's own special tokens, in turn."""
+        if arguments.get("continue_final_message"):
+            raise InputError("continue_final_message is not supported. Use generate_ids.")
+        if tools := arguments.get("tools"):
+            arguments["tools"] = [_tool_schema(tool) if callable(tool) else tool for tool in tools]
+        source = arguments.get("tools") is not None and self._chat.get("tool_template")
+        given = _plain(arguments) | {"messages": _messages(conversation)}
+        hidden = _plain(given, lambda text: text.translate(self._hide))
+        safe, plain = (
+            self._special.split(
+                _render(source or self._chat["template"], self._chat["variables"] | x)
+            )
+            for x in (hidden, given)
+        )
+        # Some templates look inside a message, so show them the real text unless it forges.
+        return [
+            part.translate(self._show) for part in (plain if plain[1::2] == safe[1::2] else safe)
+        ]
+
+    def _between(self, parts: list[str]) -> list[str]:
+        """The plain parts, less the white space that the tokens beside them take."""
+        texts, tokens = parts[::2], parts[1::2]
+        for index, token in enumerate(tokens):
+            if token in self._chat.get("lstrip", ()):
+                texts[index] = re.sub(r"[^\S\x1c-\x1f]+\Z", "", texts[index])
+            if token in self._chat.get("rstrip", ()):
+                texts[index + 1] = re.sub(r"\A[^\S\x1c-\x1f]+", "", texts[index + 1])
+        # `tokenize_plain` takes each part to follow a special token, which the first does not.
+        if self._chat["opens_with_space"] and texts[0] and not texts[0].startswith((" ", "▁")):
+            texts[0] = f" {texts[0]}"
+        return texts
+
+
+def turn_markers(
+    sources: Iterable[str], variables: Mapping[str, Any], tokens: Collection[str]
+) -> list[str]:
+    """Those of `tokens` with which these templates open or close a turn.
+
+    The others, such as `<think>` in most, belong inside one, and a message may hold them.
+    """
+    pattern, found = _any_of([token for token in tokens if token.strip()]), set()
+    turns = "user assistant user"
+    for source in sources:
+
+        def render(roles: str, opens: bool = False, source: str = source) -> str:
+            messages = [{"role": role, "content": "a"} for role in roles.split()]
+            return _render(
+                source, {**variables, "messages": messages, "add_generation_prompt": opens}
+            )
+
+        # A template may refuse a role.
+        for roles in ("user", turns, f"system {turns}", "user assistant tool assistant user"):
+            with suppress(InputError):
+                found.update(pattern.findall(render(roles)))
+        with suppress(InputError):
+            found.update(pattern.findall(render("user", True).removeprefix(render("user")))[:1])
+    return sorted(found)
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+@lru_cache(maxsize=8)
+def _compiled(source: str) -> Template:
+    """With the settings and helpers of Transformers. It is a publisher's code, so in a sandbox."""
+
+    def tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+    try:
+        return environment.from_string(source)
+    except TemplateError as error:
+        raise InputError(f"The model's chat template is not valid: {brief(error)}") from error
+
+
+def _render(source: str, given: Mapping[str, Any]) -> str:
+    template = _compiled(source)
+    try:
+        return template.render(
+            {"tools": None, "documents": None, "add_generation_prompt": True, **given}
+        )
+    except Exception as error:
+        # A template can fail in any way that Python can.
+        raise InputError(f"The chat template refused these messages: {brief(error)}") from error
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except Exception as error:
+        raise InputError(
+            f"A tool cannot be described: {brief(error)} Or give its schema."
+        ) from error
+
+
+def _valid(text: str) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError("A message holds a lone surrogate, which is not valid text.")
+    return text
+
+
+def _plain(value: Any, change: Callable[[str], str] = _valid) -> Any:
+    """A copy with every string changed, in JSON's types: a template gets no other object."""
+    if isinstance(value, str):
+        return change(str.__str__(value))
+    if isinstance(value, Mapping):
+        return {_plain(key, change): _plain(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, change) for item in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return _plain(asdict(value), change)
+    if hasattr(value, "model_dump"):
+        return _plain(value.model_dump(), change)
+    if value is None or isinstance(value, int | float):
+        return value
+    raise InputError(f"A chat takes text, numbers, lists and dicts, not {type(value).__name__}.")
+
+
+def _messages(conversation: Any) -> list[dict[str, Any]]:
+    if isinstance(conversation, str):
+        conversation = [{"role": "user", "content": conversation}]
+    messages = _plain(conversation) if isinstance(conversation, Sequence) else []
+    is_valid = all(
+        isinstance(message, dict)
+        and re.fullmatch("[a-z_]+", str(message.get("role", "")))
+        and isinstance(message.get("content", message.get("tool_calls", 0)), str | list | None)
+        for message in messages
+    )
+    if not is_valid or not messages:
+        raise InputError(
+            'A conversation is a string, or a list of messages such as {"role": "user", '
+            '"content": "Hi"}, where the role is one lower-case word.'
+        )
+    # Transformers drops empty fields, and gives reasoning under the names that templates read.
+    messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
+    for message in messages:
+        if (thought := next((message[k] for k in _REASONING if k in message), None)) is not None:
+            message.update({"thinking": thought} | message | {"reasoning_content": thought})
+    return messages

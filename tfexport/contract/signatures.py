@@ -1,0 +1,115 @@
+"""The signatures' inputs. They are frozen: REST fills no defaults, so a new one breaks callers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfexport.contract.limits import BATCH_ROWS
+
+
+class Input(NamedTuple):
+    dtype: str
+    rank: int = 1
+
+
+Tensors = dict[str, np.ndarray]
+
+_TEXT = {"text": Input("string")}
+_IDS = {"token_ids": Input("int32", 2), "length": Input("int32")}
+_PAIR = {
+    "student_ids": Input("int32", 2),
+    "student_length": Input("int32"),
+    "teacher_ids": Input("int32", 2),
+    "teacher_length": Input("int32"),
+}
+_OPTIONS = {
+    "max_new_tokens": Input("int32"),
+    "temperature": Input("float32"),
+    "top_k": Input("int32"),
+    "top_p": Input("float32"),
+    "repetition_penalty": Input("float32"),
+    "seed": Input("int32"),
+    "stop": Input("string"),
+}
+
+INPUTS: dict[str, dict[str, Input]] = {
+    "serving_default": _TEXT,
+    "info": _TEXT,
+    "tokenize": _TEXT,
+    "tokenize_plain": _TEXT,
+    "offsets": _TEXT,
+    "detokenize": _IDS,
+    "pieces": _IDS,
+    "preprocess": _TEXT,
+    "align": _TEXT,
+    "align_ids": _PAIR,
+    "generate": _TEXT | _OPTIONS,
+    "generate_ids": _IDS | _OPTIONS,
+    "score": _TEXT,
+    "score_ids": _IDS,
+    "embed": _TEXT,
+    "inspect": _TEXT,
+    "neighbours": _IDS,
+    "classify": _TEXT,
+    "classify_pair": _TEXT | {"text_pair": Input("string")},
+}
+
+# The values that turn each option off.
+GREEDY: dict[str, Any] = {
+    "temperature": 0.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+    "seed": -1,
+    "stop": "",
+}
+
+
+def strings(values: Any) -> np.ndarray:
+    """An object array of bytes. NumPy's own string types would drop trailing NULs."""
+    encoded = [v.encode(errors="surrogatepass") if isinstance(v, str) else v for v in values]
+    return np.array(encoded, object)
+
+
+def batches(sizes: Sequence[int], rows: int = BATCH_ROWS, area: int = 2**20) -> Iterator[slice]:
+    """Runs of at most `rows` rows, whose count times their largest size stays within `area`."""
+    start, widest = 0, 0
+    for index, size in enumerate(sizes):
+        widest = max(widest, size)
+        if index > start and (index - start == rows or widest * (index - start + 1) > area):
+            yield slice(start, index)
+            start, widest = index, size
+    if sizes:
+        yield slice(start, len(sizes))
+
+
+def padded(rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Ids `[B, T]` and their lengths `[B]`. T is at least 1, or JSON would lose the axis."""
+    length = np.array([len(row) for row in rows], np.int32)
+    ids = np.zeros((len(length), length.max(initial=1)), np.int32)
+    for target, row in zip(ids, rows, strict=True):
+        target[: len(row)] = row
+    return ids, length
+
+
+def trimmed(values: np.ndarray, length: np.ndarray) -> list[list[Any]]:
+    return [row[:size].tolist() for row, size in zip(values, length, strict=True)]
+
+
+def request(signature: str, rows: Any, **options: Any) -> Tensors:
+    """Tensors for texts, lists of ids or pairs of those. An option is one value, or one a row."""
+    inputs = INPUTS[signature]
+    if "text" in inputs:
+        tensors = {"text": strings(rows)}
+    elif inputs is _PAIR:
+        student, teacher = (padded([pair[side] for pair in rows]) for side in (0, 1))
+        tensors = dict(zip(_PAIR, (*student, *teacher), strict=True))
+    else:
+        tensors = dict(zip(_IDS, padded(rows), strict=True))
+    for name in inputs.keys() - tensors.keys():
+        value = options[name] if name in options else GREEDY[name]
+        values = value if isinstance(value, list | tuple | np.ndarray) else [value] * len(rows)
+        dtype = inputs[name].dtype
+        tensors[name] = strings(values) if dtype == "string" else np.array(values, dtype)
+    return tensors

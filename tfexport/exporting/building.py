@@ -1,0 +1,131 @@
+"""Builds a version in a folder, and checks it against the references."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tfexport.contract.manifest import Manifest, checksums
+from tfexport.errors import InputError, TfexportError, VerificationError, brief
+from tfexport.exporting.writer import write_saved_model
+from tfexport.modeling.weights import release
+from tfexport.progress import count, step
+from tfexport.references.expected import Expected
+from tfexport.tasks.base import Task, task_classes
+from tfexport.tasks.checking import CheckRun
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tasks.tokenization import other_matches
+from tfexport.verification.runner import check_signatures
+from tfexport.verification.serving_subprocess import ServingSubprocess
+from tfexport.version import VERSION
+
+_LIBRARIES = (
+    *("tensorflow", "tensorflow-text", "keras", "keras-hub"),
+    *("tokenizers", "sentencepiece", "transformers"),
+)
+# Up to this size, the checking process loads the weights while a reference holds them too.
+_SMALL_WEIGHTS = 10**9
+
+
+def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Manifest, list[str]]:
+    """The manifest of the verified version, and what the user must be told."""
+    tasks = [task for task in (cls(plan) for cls in task_classes()) if task.offered()]
+    _require_room(folder, plan.weight_bytes)
+    with writing():
+        write_saved_model(folder, plan, tasks)
+        (loaded := _manifest(plan, tasks)).write(folder)
+
+    def load() -> list[str]:
+        return served.open(folder, allow_mutable_tables=not plan.is_rebuilt)
+
+    # Not waited for on the way out: after a failure, ending the child ends what waits for it.
+    beside = ThreadPoolExecutor(1)
+    try:
+        loading = beside.submit(load) if plan.weight_bytes < _SMALL_WEIGHTS else None
+        expected, result = _record(plan, tasks)
+        cautions = plan.bundle.source.cautions + [
+            text for task in tasks for text in task.cautions()
+        ]
+        with writing():
+            expected.write(folder)
+        files = checksums(folder) if loading else None
+        step("Loading it as TF-Serving does")
+        ops = loading.result() if loading else load()
+        summing = beside.submit(lambda: files or checksums(folder))
+        step(f"Verifying {count(len(loaded.signatures), 'signature')}")
+        check_signatures(served, loaded, expected, plan.bundle.tokenizer.reference)
+        for task in tasks:
+            task.check_live(CheckRun(served, loaded, expected))
+    except VerificationError as error:
+        raise VerificationError(f"{error}\nNothing was published.") from error
+    finally:
+        beside.shutdown(wait=False)
+    return replace(loaded, ops=ops, files=summing.result(), verification=result), cautions
+
+
+def _require_room(folder: Path, size: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise InputError(
+            f"The weights take {size / 1e6:,.0f} MB in float32, and the disk that holds "
+            f"{folder.parents[1]} has {free / 1e6:,.0f} MB free. Make room, or choose "
+            "another folder."
+        )
+
+
+def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str, Any]]:
+    """The references' answers, and the manifest's `verification` if the export gives them."""
+    step("Running the references")
+    expected, model = Expected(), plan.bundle.model
+    if model:
+        for task in tasks:
+            task.prepare()
+        release(plan.model)
+    forward: Any
+    with model.reference.open() if model else nullcontext() as forward:
+        for task in tasks:
+            task.record(expected, forward)
+    return expected, {
+        "passed": True,
+        "texts": len(expected.texts),
+        "prompts": len(expected.continuations),
+        "embeddings": len(expected.encoder.get("texts", ())),
+        "model_reference": model
+        and {"library": model.reference.library, "description": model.reference.description},
+        "other_matches_differ_on": other_matches(plan),
+    }
+
+
+def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
+    facts: dict[str, Any] = {"teacher": None, "model": None, "chat": None}
+    for task in tasks:
+        facts |= task.facts()
+    return Manifest(
+        name=plan.bundle.source.name,
+        source=plan.bundle.source.origin,
+        match=plan.bundle.tokenizer.match,
+        special_tokens=plan.options.special_tokens,
+        limits=asdict(plan.limits) | {"sequence_length": plan.bundle.template.length},
+        signatures=sorted(
+            ["serving_default", *(name for task in tasks for name in task.offered())]
+        ),
+        libraries={"tfexport": VERSION} | {name: version(name) for name in _LIBRARIES},
+        verification={"passed": False},
+        **facts,
+    )
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, tf.errors.OpError) as error:
+        raise TfexportError(
+            f"Writing the export failed: {brief(error)}. Nothing was published. Check the free "
+            "disk space."
+        ) from error

@@ -1,0 +1,95 @@
+"""Writes signatures as a SavedModel, with a warm-up request for each."""
+
+import contextlib
+import io
+from collections.abc import Callable, Sequence
+from functools import reduce
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+from tensorflow_serving.apis import prediction_log_pb2
+
+from tfexport.contract import signatures as contract
+from tfexport.contract.limits import Limits
+from tfexport.contract.manifest import EXTRA, WARMUP_FILE
+from tfexport.exporting import load_time
+from tfexport.modeling.weights import leaves_of
+from tfexport.progress import step
+from tfexport.runtime.protos import predict_request
+from tfexport.tasks.base import Task
+from tfexport.tasks.errors import Outputs
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer.noinline import noinline_function
+from tfexport.wrapper.tracking import ResourceCarrier
+
+
+def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> None:
+    """The first task gives `serving_default`."""
+    owners = {name: task for task in tasks for name in task.offered()} | {
+        "serving_default": tasks[0]
+    }
+    resources = [*plan.tokenizer.resources, *(leaves_of(plan.model) if plan.bundle.model else ())]
+    resources += [resource for task in tasks for resource in task.resources()]
+    step("Compiling the graph")
+    archive = keras.export.ExportArchive()
+    archive.track(ResourceCarrier(resources))
+    # For each function, its first name and its trace.
+    seen: dict[object, tuple[str, Callable[..., Outputs]]] = {}
+    aliases = {}
+    for name, task in owners.items():
+        inputs, function = contract.INPUTS[name], task.function(name)
+        specs = [tf.TensorSpec([None] * i.rank, i.dtype, key) for key, i in inputs.items()]
+        if function in seen:
+            aliases[name] = seen[function][0]
+        else:
+            is_noinline = plan.is_rebuilt and not task.runs_model and name != "info"
+            body = noinline_function(function) if is_noinline else function
+            seen[function] = name, _traced(_with_shape_checks(body, inputs, plan.limits), specs)
+        archive.add_endpoint(name, seen[function][1], specs)
+    step("Writing the SavedModel")
+    # Keras 3.7 prints the endpoints whatever `verbose` says.
+    with contextlib.redirect_stdout(io.StringIO()):
+        archive.write_out(str(folder), verbose=False)
+    load_time.shorten(folder / "saved_model.pb", aliases)
+    (folder / EXTRA).mkdir()
+    with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as records:
+        for name in dict.fromkeys(["serving_default", *owners]):
+            record = prediction_log_pb2.PredictionLog()
+            record.predict_log.request.CopyFrom(predict_request(name, owners[name].warm_up(name)))
+            records.write(record.SerializeToString())
+
+
+def _traced(function: Callable[..., Outputs], specs: list[tf.TensorSpec]) -> Callable[..., Outputs]:
+    """Keras and then TensorFlow each trace an endpoint. This leaves them one call to trace."""
+    concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+    return lambda *tensors: concrete(*tensors)
+
+
+def _with_shape_checks(
+    function: Callable[..., Outputs], inputs: dict[str, contract.Input], limits: Limits
+) -> Callable[..., Outputs]:
+    """TF-Serving never compares shapes with the signature, and ops would broadcast."""
+    shapes = ", ".join(f"{name} [B{', T' * (spec.rank - 1)}]" for name, spec in inputs.items())
+    wrong_shape = f"invalid_shape: send {shapes}"
+    too_many = f"too_many_rows: send at most {limits.max_rows} rows in one request"
+
+    def endpoint(*tensors: tf.Tensor) -> Outputs:
+        # The raw op, because `tf.shape` and `tf.rank` trust the declared rank.
+        found = [tf.raw_ops.Shape(input=tensor) for tensor in tensors]
+        right = [
+            tf.equal(tf.raw_ops.Size(input=shape), spec.rank)
+            for shape, spec in zip(found, inputs.values(), strict=True)
+        ]
+        # A product, since a scalar's shape has no first element.
+        first, *others = (tf.reduce_prod(shape[:1]) for shape in found)
+        right += [tf.equal(first, rows) for rows in others]
+        checks = [
+            tf.raw_ops.Assert(condition=reduce(tf.logical_and, right), data=[wrong_shape]),
+            tf.raw_ops.Assert(condition=first <= limits.max_rows, data=[too_many]),
+        ]
+        with tf.control_dependencies(checks):
+            checked = [tf.identity(tensor) for tensor in tensors]
+        return function(**dict(zip(inputs, checked, strict=True)))
+
+    return endpoint

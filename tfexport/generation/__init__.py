@@ -1,0 +1,1 @@
+"""Prefill, sampling, generation and scoring over a decoder."""

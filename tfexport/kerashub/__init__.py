@@ -1,0 +1,1 @@
+"""Reads KerasHub's tokenizers and layers, private names included."""

@@ -1,0 +1,150 @@
+"""Finds KerasHub's preprocessor for a tokenizer, and learns its template by calling it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import keras_hub
+import numpy as np
+import tensorflow as tf
+
+from tfexport.errors import UnsupportedError
+from tfexport.tokenizer.template import FIRST, SECOND, InputTemplate, slots
+
+models = keras_hub.models
+
+_PROBE_WIDTH = 24
+# The forms in which preprocessors take a text, with nothing in their other inputs.
+_INPUTS: tuple[Callable[[list[str]], Any], ...] = (
+    lambda texts: texts,
+    lambda texts: {"encoder_text": texts, "decoder_text": [""] * len(texts)},
+    lambda texts: {"prompts": texts, "responses": [""] * len(texts)},
+    lambda texts: {"prompts": texts, "images": None},
+)
+
+
+def preprocessor_class(tokenizer: Any) -> Any | None:
+    kinds = ("CausalLM", "TextClassifier", "Seq2SeqLM")
+    known = [cls for kind in kinds for cls in _subclasses(getattr(models, f"{kind}Preprocessor"))]
+    known = [cls for cls in known if "audio_converter" not in _required_arguments(cls)]
+    # Some preprocessors name a base class as theirs, which says nothing about its other users.
+    owners = [cls for cls in type(tokenizer).__mro__ if getattr(cls, "backbone_cls", None)]
+    found = [cls for owner in owners for cls in known if cls.tokenizer_cls is owner]
+    if tokenizer.backbone_cls:
+        same_model = (cls for cls in known if cls.backbone_cls is tokenizer.backbone_cls)
+        found += [cls for cls in same_model if cls.tokenizer_cls.backbone_cls]
+    if hasattr(tokenizer, "cls_token_id"):
+        found.append(models.TextClassifierPreprocessor)
+    return found[0] if found else None
+
+
+def _required_arguments(cls: Any) -> list[str]:
+    parameters = inspect.signature(cls.__init__).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+
+
+def _subclasses(cls: Any) -> list[Any]:
+    return [found for sub in cls.__subclasses__() for found in (sub, *_subclasses(sub))]
+
+
+def default_length(preprocessor: Any) -> int | None:
+    return getattr(preprocessor, _width_name(preprocessor), None)
+
+
+def _width_name(preprocessor: Any) -> str:
+    name = "encoder_sequence_length"
+    return name if hasattr(preprocessor, name) else "sequence_length"
+
+
+@contextmanager
+def _at_width(preprocessor: Any, length: int) -> Iterator[None]:
+    # Not every preprocessor takes the width as an argument.
+    name = _width_name(preprocessor)
+    saved = getattr(preprocessor, name)
+    try:
+        setattr(preprocessor, name, length)
+        yield
+    finally:
+        setattr(preprocessor, name, saved)
+
+
+def features(preprocessor: Any, texts: Any, length: int) -> dict[str, np.ndarray]:
+    """The preprocessor's `x` at a given width, without what it gives for images or audio."""
+    for as_input in _INPUTS:
+        # A wrong form fails inside KerasHub with any type of exception.
+        with suppress(Exception), _at_width(preprocessor, length):
+            # By name, or a pair of texts would be taken for a text and its label.
+            result = preprocessor(x=as_input(texts))
+            result = result[0] if isinstance(result, tuple) else result
+            arrays = {name: np.asarray(value) for name, value in result.items()}
+            return {name: rows for name, rows in arrays.items() if rows.ndim == 2 and rows.size}
+    raise _unsupported(preprocessor, "does not take text alone")
+
+
+def _unsupported(preprocessor: Any, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{type(preprocessor).__name__} {reason}. Export its tokenizer, or wrap it with "
+        "tfexport.exportable()."
+    )
+
+
+def read_template(preprocessor: Any, length: int) -> InputTemplate:
+    if any(getattr(preprocessor.tokenizer, flag, False) for flag in ("add_bos", "add_eos")):
+        raise _unsupported(preprocessor, "has a tokenizer that adds start or end tokens itself")
+    probe = features(preprocessor, ["", "a", "a " * _PROBE_WIDTH], _PROBE_WIDTH)
+    side = "encoder_" if "encoder_token_ids" in probe else ""
+    ids, mask = (probe.pop(side + name, None) for name in ("token_ids", "padding_mask"))
+    has_mask = mask is not None
+    if ids is not None and not has_mask:
+        mask = ids != ids[0, -1]
+    varies = any((rows != rows[0]).any() for rows in probe.values())
+    if ids is None or mask is None or not mask[1, 0] or varies:
+        raise _unsupported(preprocessor, "does not give right-padded token_ids and padding_mask")
+    pad_id = int(ids[0, -1])
+    frame, short, cut = (
+        tuple(row[inside.astype(bool)].tolist()) for row, inside in zip(ids, mask, strict=True)
+    )
+    before = next((i for i, id_ in enumerate(frame) if id_ != short[i]), len(frame))
+    prefix, suffix = frame[:before], frame[before:]
+
+    spelled = features(preprocessor, [preprocessor.tokenizer.id_to_token(pad_id)], _PROBE_WIDTH)
+    # A preprocessor that cannot fit its frame fails here, and the caller says why.
+    fits = length >= len(frame)
+    empty = features(preprocessor, [""], length) if probe and fits else {}
+    template = InputTemplate(
+        slots([*prefix, FIRST, *suffix]),
+        length=length,
+        pad_id=pad_id,
+        keeps_suffix=cut[len(cut) - len(suffix) :] == suffix,
+        masks_pad_id=has_mask and bool(prefix) and not spelled[side + "padding_mask"][0, before],
+        feature_prefixes=(side,),
+        constants={name: rows[0] for name, rows in empty.items() if name in probe},
+        prepare=_preparation(preprocessor),
+    )
+    packer: Any = getattr(preprocessor, "packer", None)
+    if not isinstance(packer, keras_hub.layers.MultiSegmentPacker):
+        return template
+    pair = slots([*prefix, FIRST, *packer.sep_value]) + slots([SECOND, *suffix], 1)
+    return replace(template, pair=pair, truncation=packer.truncate)
+
+
+def _preparation(preprocessor: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+    if getattr(preprocessor, "canonicalize_text", False):
+        return preprocessor.canonicalize_inputs
+    return tf.strings.lower if getattr(preprocessor, "to_lower", False) else tf.identity
+
+
+def generation_prompts(preprocessor: Any) -> tuple[InputTemplate, list[int]]:
+    """How `generate` frames a prompt, and the ids that a separate decoder starts from."""
+    found = preprocessor.generate_preprocess(["a"], sequence_length=16)
+
+    def ids(side: str) -> list[int]:
+        mask = np.asarray(found[f"{side}padding_mask"], bool)
+        return np.asarray(found[f"{side}token_ids"])[mask].tolist()
+
+    if "encoder_token_ids" in found:
+        return InputTemplate(read_template(preprocessor, _PROBE_WIDTH).single), ids("decoder_")
+    prefix = ids("")[: -len(preprocessor.tokenizer("a"))]
+    return InputTemplate(slots([*prefix, FIRST])), []

@@ -1,0 +1,159 @@
+"""The model of a Hugging Face folder: its body, its heads and how it generates."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tfexport.architectures.base import Architecture, for_model_type, refuse_setting, require
+from tfexport.checkpoints.checkpoint import Checkpoint
+from tfexport.errors import UnsupportedError
+from tfexport.files import read_json
+from tfexport.kerashub.conversion import converted_backbone
+from tfexport.loaders.hf_reference import choose_reference, differences
+from tfexport.loaders.hf_repo import HFRepo
+from tfexport.loaders.preset import keras_hub_loading
+from tfexport.loaders.sentence_modules import read_sentence_head, sentence_window
+from tfexport.loaders.source import LoadedModel, keras_model
+from tfexport.modeling.weights import Model
+
+_CLASSIFIER = "ForSequenceClassification"
+_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+# What an adapter's `task_type` makes of its base model.
+_ADAPTER_HEADS = {
+    "SEQ_CLS": _CLASSIFIER,
+    "TOKEN_CLS": _OTHER_HEADS[0],
+    "QUESTION_ANS": _OTHER_HEADS[1],
+    "FEATURE_EXTRACTION": "Model",
+}
+# Settings of generation that are followed, or that change no id.
+_FOLLOWED = re.compile(
+    r"(bos|eos|pad|decoder_start)_token_id|transformers_version|(_|output_|return_).*|.*cache.*"
+)
+# Transformers 4 wrote its own defaults into some configs.
+_OLD_DEFAULTS = {"max_length": 20, "top_k": 50}
+
+
+def read_model(repo: HFRepo, follows_keras: bool, cautions: list[str]) -> LoadedModel:
+    """With `follows_keras`, the body is the one that KerasHub's converter makes."""
+    if repo.adapter:
+        repo.adapter.require_mergeable()
+    architecture = for_model_type(repo.raw_config.get("model_type"))
+    require(repo.config, quantization_config=None)
+    config = repo.config.get_text_config() if "text_config" in repo.config else repo.config
+    name, *_ = repo.config.architectures or [type(repo.config).__name__.replace("Config", "Model")]
+    if repo.adapter and (head := _ADAPTER_HEADS.get(repo.adapter.config.get("task_type", ""))):
+        name = re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", head, name)
+    config.architectures = [name]
+    if name.endswith((_CLASSIFIER, *_OTHER_HEADS)) and not architecture.classifies:
+        refuse_setting("architectures", name)
+
+    def fetch() -> Path:
+        repo.base.location.fetch_weights()
+        return repo.base.folder
+
+    checkpoint = Checkpoint(fetch, architecture.prefix, repo.adapter)
+    if follows_keras:
+        found = _by_keras_hub(repo, architecture, config, checkpoint, cautions)
+    weights = found.weights if follows_keras else architecture.from_transformers(config, checkpoint)
+    if repo.adapter and repo.adapter.config.get("task_type") == "FEATURE_EXTRACTION":
+        weights = weights._replace(lm_head=None)
+    weights = _with_heads(weights, repo, architecture, config, checkpoint, cautions)
+    checkpoint.require_adapter_used()
+    if not follows_keras:
+        reference = choose_reference(repo, architecture, config, checkpoint, weights)
+        found = LoadedModel(name, weights, reference)
+    return replace(
+        found,
+        weights=weights,
+        context_window=getattr(config, "max_position_embeddings", None),
+        usual_length=sentence_window(repo.folder),
+        unapplied_defaults=_unapplied(repo, weights) if weights.lm_head else {},
+    )
+
+
+def _by_keras_hub(
+    repo: HFRepo,
+    architecture: Architecture,
+    config: Any,
+    checkpoint: Checkpoint,
+    cautions: list[str],
+) -> LoadedModel:
+    used, advice = repo.location.used, "Use --match original, which follows Transformers."
+    if repo.adapter:
+        raise UnsupportedError(f"{used} has a LoRA adapter, which KerasHub would ignore. {advice}")
+    with keras_hub_loading(f"the model of {used}", advice):
+        found = keras_model(converted_backbone(repo.raw_config, checkpoint))
+    try:
+        ignored = differences(architecture.from_transformers(config, checkpoint), found.weights)
+    except UnsupportedError as error:
+        ignored = [str(error).partition(" has ")[2].partition(",")[0]]
+    if ignored:
+        cautions.append(
+            f"This export follows KerasHub's model, which departs from config.json in its "
+            f"{', '.join(ignored)}. {advice}"
+        )
+    return found
+
+
+def _with_heads(
+    model: Model,
+    repo: HFRepo,
+    architecture: Architecture,
+    config: Any,
+    checkpoint: Checkpoint,
+    cautions: list[str],
+) -> Model:
+    (name,) = config.architectures
+    if name.endswith(_OTHER_HEADS):
+        cautions.append(f"The head of this {name} is left out. Only its encoder is served.")
+        model = Model(model.encoder)
+    elif name.endswith(_CLASSIFIER) and config.problem_type == "regression":
+        cautions.append("classify is left out, since this is a regression with no probabilities.")
+    elif name.endswith(_CLASSIFIER):
+        model = model._replace(lm_head=None, classifier=architecture.classifier(config, checkpoint))
+    try:
+        return model._replace(sentence=read_sentence_head(repo.folder, model.body.width))
+    except UnsupportedError as reason:
+        cautions.append(f"sentence_embedding is left out, since {reason}.")
+        return model
+
+
+class GenerationIds(NamedTuple):
+    start: int | None
+    decoder_start: int | None
+    forced_first: int | None
+    ends: tuple[int, ...]
+
+
+def _generation_config(repo: HFRepo) -> dict[str, Any]:
+    """As in Transformers, config.json speaks only where there is no file for it."""
+    files = (read_json(home.folder / "generation_config.json") for home in (repo, repo.base))
+    return next(filter(None, files), repo.raw_config)
+
+
+def generation_ids(repo: HFRepo) -> GenerationIds:
+    given = _generation_config(repo)
+    start, decoder_start, ends = (
+        getattr(repo.config, key, None) if given.get(key) is None else given[key]
+        for key in ("bos_token_id", "decoder_start_token_id", "eos_token_id")
+    )
+    ends = (ends,) if isinstance(ends, int) else tuple(ends or ())
+    return GenerationIds(start, decoder_start, given.get("forced_bos_token_id"), ends)
+
+
+def _unapplied(repo: HFRepo, model: Model) -> dict[str, Any]:
+    from transformers import GenerationConfig
+
+    known = GenerationConfig().to_dict().keys() - {"forced_bos_token_id" if model.encoder else ""}
+
+    def is_off(key: str, value: Any) -> bool:
+        if value is None or value is True or key.endswith("_id"):
+            return value is None
+        return value in (0, [], _OLD_DEFAULTS.get(key)) or (value == 1 and key != "top_k")
+
+    return {
+        key: value
+        for key, value in _generation_config(repo).items()
+        if key in known and not _FOLLOWED.fullmatch(key) and not is_off(key, value)
+    }

@@ -1,0 +1,122 @@
+"""Chooses what a Hugging Face model is checked against: the most independent thing installed."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import fields, is_dataclass
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+
+from tfexport.architectures.base import Architecture
+from tfexport.checkpoints.checkpoint import Checkpoint
+from tfexport.checkpoints.safetensors import open_weights, weight_files
+from tfexport.errors import brief
+from tfexport.kerashub.conversion import converted_backbone
+from tfexport.loaders.hf_repo import HFRepo
+from tfexport.modeling.weights import LazyWeight, Model
+from tfexport.references.keras_model import KerasForward
+from tfexport.references.models import ModelReference
+from tfexport.references.own_model import own_forward
+from tfexport.subprocesses import Subprocess
+
+# KerasHub folds RoBERTa's token type and first positions into one table, to the same effect.
+_NOT_COMPARED = ("positions", "segments", "uncounted_id", "classifier", "sentence")
+
+
+def choose_reference(
+    repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint, model: Model
+) -> ModelReference:
+    from transformers import is_torch_available
+
+    if is_torch_available() and (not repo.adapter or find_spec("peft")):
+        described = f"Transformers {version('transformers')} on PyTorch {version('torch')}"
+        described += f" with PEFT {version('peft')}" if repo.adapter else ""
+        run = partial(_transformers, repo, _class_name(architecture, model), model)
+        return ModelReference("transformers", described, run)
+    try:
+        return _converted(repo, architecture, config, checkpoint, model)
+    except Exception as error:
+        # A config that KerasHub cannot convert fails there with any type of exception.
+        why = (
+            "has no converter for it"
+            if "no converter" in str(error)
+            else f"cannot stand in: {brief(error)}"
+        )
+        described = f"tfexport's own reading of the checkpoint (KerasHub {why})"
+        return ModelReference("tfexport", described, partial(own_forward, model))
+
+
+def _converted(
+    repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint, model: Model
+) -> ModelReference:
+    backbone = converted_backbone(architecture.converter_config(config), checkpoint, exact=True)
+    architecture.adapt_converted(backbone, model)
+    theirs = architecture.from_keras(backbone)
+    unused = {part: None for part in ("decoder", "lm_head") if not getattr(model, part)}
+    if ignored := differences(model, theirs._replace(**unused)):
+        raise ValueError(f"its model differs in {', '.join(ignored)}")
+    ours = ["the adapter's merge"] * bool(repo.adapter)
+    ours += ["the head"] * bool(model.classifier or model.sentence)
+    described = f"KerasHub {version('keras-hub')}'s conversion of the checkpoint"
+    described += f", with {' and '.join(ours)} as tfexport reads it" if ours else ""
+    forward = KerasForward(backbone, (model.decoder or model.body).spec)
+    avoided = model.body.spec.uncounted_id
+    return ModelReference("keras-hub", described, lambda: nullcontext(forward), avoided)
+
+
+def differences(a: Any, b: Any, name: str = "") -> list[str]:
+    """The names of the choices and the shapes in which two lazy models differ."""
+    if isinstance(a, LazyWeight) and isinstance(b, LazyWeight):
+        return [name] * (a.shape != b.shape)
+    if isinstance(a, float) and isinstance(b, int | float):
+        return [name] * (not math.isclose(a, b, rel_tol=1e-5))
+    names = [field.name for field in fields(a)] if is_dataclass(a) else getattr(a, "_fields", ())
+    if names and type(a) is type(b):
+        parts = [(getattr(a, n), getattr(b, n), n) for n in names if n not in _NOT_COMPARED]
+    elif isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+        parts = [(x, y, name) for x, y in zip(a, b, strict=True)]
+    else:
+        return [name] * (a != b)
+    found = [difference for part in parts for difference in differences(*part)]
+    if isinstance(a, Model) and _is_tied(a) != _is_tied(b):
+        found.append("tied embeddings")
+    return list(dict.fromkeys(found))
+
+
+def _is_tied(model: Model) -> bool:
+    return bool(model.lm_head and model.lm_head.kernel is model.body.tokens)
+
+
+def _class_name(architecture: Architecture, model: Model) -> str:
+    if model.classifier:
+        return "AutoModelForSequenceClassification"
+    if model.lm_head:
+        return "AutoModelForSeq2SeqLM" if model.encoder else "AutoModelForCausalLM"
+    return architecture.encoder_class
+
+
+@contextmanager
+def _transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
+    """The weights are linked into a folder of their own, away from any adapter or pickle."""
+    home, options = repo.folder if repo.own_config else repo.base.folder, {}
+    if repo.adapter and model.classifier:
+        options = {"num_labels": len(model.classifier.labels), "ignore_mismatched_sizes": True}
+    with (
+        repo.staged(home, "config.json") as folder,
+        Subprocess("tfexport.references.torch_model") as child,
+    ):
+        shards = {}
+        for number, file in enumerate(weight_files(repo.base.folder)):
+            (folder / (name := f"{number}.safetensors")).symlink_to(file.absolute())
+            shards |= dict.fromkeys(open_weights(file), name)
+        index = {"metadata": {}, "weight_map": shards}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        ask, adapter = partial(child.ask, "Transformers' model"), repo.adapter and repo.folder
+        ask("load", class_name, folder, adapter, model.body.tokens.shape[0], options)
+        yield SimpleNamespace(
+            encode=partial(ask, "encode"), next_tokens=partial(ask, "next_tokens")
+        )

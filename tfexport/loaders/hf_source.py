@@ -1,0 +1,157 @@
+"""A Hugging Face source. Transformers decides, or KerasHub for the modes that are its own."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import keras_hub
+from tokenizers import Tokenizer
+
+from tfexport.errors import InputError
+from tfexport.files import read_text
+from tfexport.generation.settings import GenerationSettings
+from tfexport.kerashub.preprocessors import preprocessor_class
+from tfexport.loaders import hf_model
+from tfexport.loaders.hf_repo import HFRepo
+from tfexport.loaders.locate import Location
+from tfexport.loaders.preprocessors import (
+    PipelinePreprocessor,
+    Preprocessor,
+    TransformersPreprocessor,
+)
+from tfexport.loaders.preset import keras_hub_loading
+from tfexport.loaders.source import LoadedModel, Source
+from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.options import Match
+from tfexport.references.parity import comparison, differing
+from tfexport.references.pipelines import Encode, pipeline_reference
+from tfexport.references.texts import hard_texts
+from tfexport.tokenizer.pipeline import Pipeline
+from tfexport.tokenizer.template import InputTemplate
+
+
+class HFSource(Source):
+    def __init__(self, requested: str, location: Location) -> None:
+        super().__init__(location.name, requested, location.used, location.revision)
+        self.repo = repo = HFRepo(location)
+        self.has_model, self.may_be_tuned = repo.has_model, False
+        # KerasHub has no converter for CLIP, so there is nothing of its own to follow.
+        is_clip = str(repo.own_config.get("model_type")).startswith("clip")
+        self.default_match = "preset" if location.named_for_keras and not is_clip else "original"
+        if not (
+            repo.has_model or repo.is_lone_file or repo.has_vocabulary or repo.tokenizer_config
+        ):
+            raise InputError(
+                f"{location.used} has neither config.json nor a tokenizer. Give the folder "
+                "that `save_to_preset` or `save_pretrained` wrote."
+            )
+
+    @cached_property
+    def keras_tokenizer(self) -> Any:
+        repo, fix = self.repo, "Use --match original, which does not need KerasHub."
+        with (
+            keras_hub_loading(f"the tokenizer of {repo.location.used}", fix),
+            repo.staged(repo.tokenizer_folder) as clean,
+        ):
+            _add_vocabulary_files(clean, repo)
+            return keras_hub.tokenizers.Tokenizer.from_preset(str(clean))
+
+    @cached_property
+    def keras_preprocessor(self) -> Any | None:
+        cls = preprocessor_class(self.keras_tokenizer)
+        with keras_hub_loading(
+            f"the preprocessor of {self.origin['used']}", "Use --match original."
+        ):
+            return cls and cls(self.keras_tokenizer)
+
+    def _read_tokenizer(self, match: Match, parse_special: bool) -> LoadedTokenizer:
+        if match != "original":
+            return super()._read_tokenizer(match, parse_special)
+        if self.repo.is_lone_file and (pipeline := self.repo.bare_pipeline):
+            return LoadedTokenizer(match, pipeline, parse_special, pipeline_reference)
+        own = self.repo.tokenizer
+        parse_special &= not own.split_special_tokens
+        whole = Pipeline.from_tokenizer(own.backend_tokenizer)
+        reference = partial(_called, own, parse_special)
+        return LoadedTokenizer(match, whole, parse_special, reference, transformers=own)
+
+    def preprocessor(self, tokenizer: LoadedTokenizer) -> Preprocessor:
+        if tokenizer.keras:
+            return super().preprocessor(tokenizer)
+        if tokenizer.transformers is not None:
+            return TransformersPreprocessor(tokenizer, str(self.repo.own_config.get("model_type")))
+        file = Tokenizer.from_str(read_text(self.repo.tokenizer_file))
+        return PipelinePreprocessor(tokenizer, file.padding or {}, file.truncation or {})
+
+    def tokenizer_cautions(self, tokenizer: LoadedTokenizer) -> list[str]:
+        """Transformers 5 rebuilds a tokenizer from its class, and can so depart from the file."""
+        if (own := tokenizer.transformers) is None:
+            return []
+        found = []
+        if fill := getattr(own, "fill_token", None):
+            found.append(f"{fill} is read as in a batch call of Transformers: with no infilling.")
+        if bare := self.repo.bare_pipeline:
+            texts = hard_texts(tokenizer.control_tokens)
+            ours, theirs = _called(own, True, bare)(texts), pipeline_reference(bare)(texts)
+            if wrong := differing(texts, ours, theirs):
+                shown = comparison(texts[wrong[0]], export=ours[wrong[0]], file=theirs[wrong[0]])
+                found.append(
+                    f"This export follows the {type(own).__name__} of Transformers "
+                    f"{version('transformers')}. The bare tokenizer.json gives other ids on "
+                    f"{len(wrong)} of {len(texts)} hard texts. To follow the file, export "
+                    f"{self.repo.tokenizer_file} itself; or to keep the model, set tokenizer_class "
+                    f"in tokenizer_config.json to TokenizersBackend.\n{shown}"
+                )
+        return found
+
+    def chat_tokenizer(self) -> LoadedTokenizer | None:
+        # KerasHub's modes can do without what Transformers cannot load.
+        with suppress(InputError):
+            found = self.tokenizer("original")
+            return found if getattr(found.transformers, "chat_template", None) else None
+        return None
+
+    def model(self, tokenizer: LoadedTokenizer) -> LoadedModel:
+        follows_keras = self.default_match == "preset" and tokenizer.match != "original"
+        return hf_model.read_model(self.repo, follows_keras, self.cautions)
+
+    def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
+        ids, chat = hf_model.generation_ids(self.repo), self.chat_tokenizer()
+        if tokenizer.keras:
+            found = super().generation(tokenizer, model)
+        else:
+            own = tokenizer.transformers
+            prompt = InputTemplate(self.preprocessor(tokenizer).template(2).single)
+            start = ids.decoder_start if model.weights.is_seq2seq else ids.start
+            start = own.bos_token_id if start is None else start
+            forced = ids.forced_first if model.weights.is_seq2seq else None
+            found = GenerationSettings(prompt, start, ids.ends or (own.eos_token_id,), forced)
+        if model.weights.is_seq2seq and found.start_id is None:
+            raise InputError("The config names no decoder_start_token_id. Add it to config.json.")
+        ends = {*found.end_ids, *((*ids.ends, chat.transformers.eos_token_id) if chat else ())}
+        return replace(found, end_ids=tuple(sorted(id_ for id_ in ends if id_ is not None)))
+
+
+def _called(tokenizer: Any, parse_special: bool, _: Pipeline) -> Encode:
+    options = {"add_special_tokens": False, "split_special_tokens": not parse_special}
+    return lambda texts: (
+        tokenizer(list(texts), verbose=False, **options)["input_ids"] if texts else []
+    )
+
+
+def _add_vocabulary_files(folder: Path, repo: HFRepo) -> None:
+    """Those that KerasHub reads, and Transformers 5 no longer saves."""
+    if any(folder.glob("*.txt")) or not (pipeline := repo.bare_pipeline):
+        return
+    if (model := pipeline.config["model"])["type"] == "BPE":
+        (folder / "vocab.json").write_text(json.dumps(pipeline.ids))
+        (folder / "merges.txt").write_bytes(
+            "".join(f"{a} {b}\n" for a, b in model["merges"]).encode()
+        )
+    elif model["type"] == "WordPiece":
+        pieces = sorted(model["vocab"], key=model["vocab"].get)
+        (folder / "vocab.txt").write_bytes("".join(f"{piece}\n" for piece in pieces).encode())

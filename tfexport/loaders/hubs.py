@@ -1,0 +1,120 @@
+"""Fetching model files from Hugging Face and Kaggle, and finding those already on disk."""
+
+from pathlib import Path
+
+from tfexport.errors import InputError, brief
+from tfexport.progress import step
+
+# The files of a KerasHub preset that name classes for Keras to build.
+PRESET_CONFIGS = (
+    *("config.json", "task.json", "preprocessor.json", "tokenizer.json"),
+    *("image_converter.json", "audio_converter.json", "video_converter.json"),
+)
+# Those from which Transformers makes a config and a tokenizer.
+TRANSFORMERS_FILES = (
+    *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "tokenizer.model*", "tekken.json"),
+    *("entity_vocab.json", "normalizer.json", "chat_template.jinja"),
+    "additional_chat_templates/*.jinja",
+)
+_SMALL_FILES = [
+    *(*PRESET_CONFIGS, "metadata.json", "assets/*tokenizer/*"),
+    *(*TRANSFORMERS_FILES, "generation_config.json", "adapter_config.json"),
+    # Those of sentence-transformers, and of a Diffusers pipeline.
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("?_Pooling/config.json", "?_Dense/config.json", "tokenizer/*", "text_encoder/config.json"),
+]
+_WEIGHT_FILES = [
+    *("*.weights.h5", "model.weights.json", "model*.safetensors*", "adapter_model.safetensors"),
+    *("?_Dense/model.safetensors", "text_encoder/model*.safetensors*"),
+]
+
+
+class UnavailableError(InputError):
+    """A hub does not give us this model; another hub may."""
+
+
+def hugging_face(repo: str, with_weights: bool, revision: str | None = None) -> Path:
+    """The folder of a repository's snapshot. With no network, the cached one."""
+    from huggingface_hub import errors, snapshot_download
+
+    what = f"the weights of {repo}" if with_weights else repo
+    step(f"Fetching {what} from Hugging Face", draws_its_own_bar=True)
+    patterns = _SMALL_FILES + (_WEIGHT_FILES if with_weights else [])
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"{repo} has no revision {revision!r}. Give one of its branches, tags or commits."
+        ) from error
+    except errors.HFValidationError as error:
+        raise InputError(f"{repo!r} is not a Hugging Face name. Use org/model.") from error
+    except errors.GatedRepoError as error:
+        raise UnavailableError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run "
+            "`hf auth login`."
+        ) from error
+    except errors.HfHubHTTPError as error:
+        raise UnavailableError(
+            f"Hugging Face refused {repo} (HTTP {error.response.status_code}). Check the name"
+            f"{' and the revision' if revision else ''}, and run `hf auth login` if it is private."
+        ) from error
+    except Exception as error:
+        # The type of a network failure depends on which HTTP library this version uses.
+        raise UnavailableError(
+            f"Could not download {repo} from Hugging Face: {brief(error)} "
+            "Check the network and the free disk space, or give a local folder."
+        ) from error
+
+
+def cached_hugging_face(repo: str, needed: list[str]) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = [try_to_load_from_cache(repo, name) for name in ("config.json", *needed)]
+    return Path(str(paths[0])).parent if all(isinstance(p, str) for p in paths) else None
+
+
+def kaggle(handle: str, with_weights: bool) -> Path:
+    """The folder of a Kaggle model. Without weights, KerasHub fetches each file it needs."""
+    import kagglehub
+
+    if len(handle.split("/")) not in (4, 5):
+        raise InputError(
+            f"kaggle://{handle} is not a Kaggle model. Use kaggle://ORG/MODEL/keras/VARIANT."
+        )
+    step(f"Fetching {handle} from Kaggle", draws_its_own_bar=True)
+    try:
+        if with_weights:
+            return Path(kagglehub.model_download(handle))
+        # Fetched now, so that they can be screened before KerasHub reads them.
+        required, *optional = PRESET_CONFIGS
+        folder = Path(kagglehub.model_download(handle, required)).parent
+        for name in optional:
+            try:
+                kagglehub.model_download(handle, name)
+            except (OSError, ValueError) as error:
+                if not _is_absent(error):
+                    raise
+        return folder
+    except Exception as error:
+        raise UnavailableError(
+            f"Could not download {handle} from Kaggle: {brief(error)} Check the network. For a "
+            "gated model, accept its terms on kaggle.com and set KAGGLE_USERNAME and KAGGLE_KEY."
+        ) from error
+
+
+def _is_absent(error: Exception) -> bool:
+    """The answers that KerasHub too takes for a file that the model does not have."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status in (403, 404) or "is not present in the model files" in str(error)
+
+
+def cached_kaggle(handle: str, needed: list[str]) -> Path | None:
+    from kagglehub.cache import Cache
+    from kagglehub.handle import parse_model_handle
+
+    cache, model = Cache(), parse_model_handle(handle)
+    if whole := cache.load_from_cache(model):
+        return Path(whole)
+    paths = [cache.load_from_cache(model, name) for name in ("config.json", *needed)]
+    return Path(str(paths[0])).parent if all(paths) else None

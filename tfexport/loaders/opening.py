@@ -1,0 +1,52 @@
+"""From what the user gave to a `Source`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfexport.errors import InputError, brief
+from tfexport.files import read_json
+from tfexport.kerashub import tokenizers
+from tfexport.kerashub.versions import upgrade_advice
+from tfexport.loaders.hf_source import HFSource
+from tfexport.loaders.locate import locate
+from tfexport.loaders.preset import PresetSource
+from tfexport.loaders.screening import screen_keras_file
+from tfexport.loaders.source import ObjectSource, Source
+from tfexport.options import Hub
+from tfexport.progress import log, step
+
+
+def open_source(
+    source: Any, hub: Hub = "auto", with_weights: bool = False, revision: str | None = None
+) -> Source:
+    tokenizers.require_tensorflow_backend()
+    if not isinstance(source, str | os.PathLike):
+        if revision:
+            raise InputError(
+                "revision is for a Hugging Face name, and this is an object. Leave it out."
+            )
+        return ObjectSource(source)
+    # A path object is always a path, even if it reads like a name.
+    requested = source if isinstance(source, str) else str(Path(source).absolute())
+    location = locate(requested, hub, with_weights, revision)
+    shown = f" (revision {location.revision[:12]})" if location.revision else ""
+    log.info("Using %s%s", location.used, shown)
+    if location.path.suffix == ".keras" and location.path.is_file():
+        return ObjectSource(_load_keras_file(location.path), location.name, requested)
+    is_preset = "registered_name" in read_json(location.path / "config.json")
+    return (PresetSource if is_preset else HFSource)(requested, location)
+
+
+def _load_keras_file(path: Path) -> Any:
+    step(f"Loading {path.name}")
+    screen_keras_file(path)
+    try:
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:
+        raise InputError(
+            f"Keras cannot load {path}: {brief(error)} If it needs custom classes, load it in "
+            f"Python and pass the model to tfexport.export().{upgrade_advice()}"
+        ) from error

@@ -1,0 +1,35 @@
+"""A source's tokenizer in one mode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tfexport.references.pipelines import Encode
+from tfexport.tokenizer.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class LoadedTokenizer:
+    match: str
+    # With its special tokens registered.
+    whole: Pipeline
+    parse_special: bool
+    # Given `pipeline`, what Python gives for it. Some references take seconds to set up.
+    make_reference: Callable[[Pipeline], Encode]
+    # The KerasHub object or the Transformers one that it was read from, if either.
+    keras: Any = None
+    transformers: Any = None
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return self.whole if self.parse_special else self.whole.without_special_tokens()
+
+    @cached_property
+    def reference(self) -> Encode:
+        return self.make_reference(self.pipeline)
+
+    @property
+    def control_tokens(self) -> dict[str, int]:
+        """Start and end tokens and their kin, also where the pipeline does not look for them."""
+        return self.whole.control_tokens

@@ -1,0 +1,1 @@
+"""One transformer in stock TensorFlow ops, built from a spec."""

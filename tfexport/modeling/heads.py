@@ -1,0 +1,36 @@
+"""From hidden states to one vector a row: pooling, and the layers after it."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfexport.modeling.layers import ACTIVATIONS, MASKED, linear, normalize
+from tfexport.modeling.weights import Dense, Pooling, SentenceHead
+from tfexport.tokenizer.flat import row_of
+
+
+def pool(kind: Pooling, hidden: tf.Tensor, splits: tf.Tensor, visible: tf.Tensor) -> tf.Tensor:
+    """`[rows, width]` from `hidden` `[tokens, width]`."""
+    if kind in ("cls", "lasttoken"):
+        return tf.gather(hidden, splits[:-1] if kind == "cls" else splits[1:] - 1)
+    row = row_of(splits)
+    if kind == "max":
+        return tf.math.segment_max(tf.where(visible[:, None], hidden, MASKED), row)
+    weight = tf.cast(visible, tf.int32)
+    if kind == "weightedmean":
+        weight *= tf.range(tf.size(row)) - tf.gather(splits, row) + 1
+    weight = tf.cast(weight, tf.float32)[:, None]
+    total = tf.math.segment_sum(weight, row)
+    total = tf.sqrt(total) if kind == "mean_sqrt_len_tokens" else total
+    return tf.math.segment_sum(hidden * weight, row) / total
+
+
+def through(layers: Sequence[Dense], x: tf.Tensor) -> tf.Tensor:
+    for layer in layers:
+        x = normalize(ACTIVATIONS[layer.activation](linear(x, layer.linear)), layer.norm)
+    return x
+
+
+def sentence_embedding(head: SentenceHead, pools: dict[Pooling, tf.Tensor]) -> tf.Tensor:
+    x = through(head.layers, tf.concat([pools[kind] for kind in head.poolings], 1))
+    return tf.math.l2_normalize(x, 1, epsilon=1e-24) if head.normalize else x

@@ -1,0 +1,220 @@
+"""A model's weights as a tree. Its leaves start as `LazyWeight`s, and `load` makes variables."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.modeling.spec import Activation, Spec
+
+Tree = TypeVar("Tree")
+# A `LazyWeight`, a variable or a tensor.
+Weight = Any
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+@dataclass(frozen=True, eq=False)
+class LazyWeight:
+    """A float32 tensor that has not been read. Its parts lie end to end, and are read in turn."""
+
+    shape: tuple[int, ...]
+    parts: tuple[Callable[[], np.ndarray], ...]
+
+    def numpy(self) -> np.ndarray:
+        arrays = [read().ravel() for read in self.parts]
+        return (arrays[0] if len(arrays) == 1 else np.concatenate(arrays)).reshape(self.shape)
+
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "LazyWeight":
+        """`change` must only view its argument, or be cheap: it is tried once for the shape."""
+        shape = change(np.broadcast_to(np.float32(0), self.shape)).shape
+        return LazyWeight(shape, (lambda: change(self.numpy()),))
+
+
+class Linear(NamedTuple):
+    # [outputs, inputs]: the layout that streams fastest, and that of a tied embedding table.
+    kernel: Weight
+    bias: Weight | None = None
+
+
+class Norm(NamedTuple):
+    kind: Literal["layer", "rms"]
+    epsilon: float
+    scale: Weight
+    bias: Weight | None = None
+
+
+class CrossAttention(NamedTuple):
+    norm: Norm
+    query: Linear
+    key_value: Linear
+    output: Linear
+
+
+class Block(NamedTuple):
+    """One layer, or all of them stacked on a first axis.
+
+    The graph loops over a stack, so its size and the server's time to optimize it do not grow
+    with depth. A slice of a first axis is not a copy.
+    """
+
+    attention_norm: Norm
+    qkv: Linear
+    output: Linear
+    mlp_norm: Norm
+    # In a gated MLP, the gate and then the value.
+    up: Linear
+    down: Linear
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    # Gemma 2 also normalizes what each half adds to the residual stream.
+    attention_output_norm: Norm | None = None
+    mlp_output_norm: Norm | None = None
+    cross: CrossAttention | None = None
+
+
+class Stack(NamedTuple):
+    """An encoder or a decoder."""
+
+    spec: Spec
+    # [vocabulary, width]
+    tokens: Weight
+    blocks: Block
+    positions: Weight | None = None
+    # One row for each text of a pair, or one for both.
+    segments: Weight | None = None
+    # [buckets, heads]
+    relative_bias: Weight | None = None
+    embedding_norm: Norm | None = None
+    final_norm: Norm | None = None
+
+    @property
+    def width(self) -> int:
+        return self.tokens.shape[1]
+
+    @property
+    def max_length(self) -> int | None:
+        """How many tokens the table of positions has room for."""
+        skipped = 0 if self.spec.uncounted_id is None else self.spec.uncounted_id + 1
+        return None if self.positions is None else self.positions.shape[0] - skipped
+
+
+class Dense(NamedTuple):
+    linear: Linear
+    activation: Activation = "linear"
+    norm: Norm | None = None
+
+
+class Classifier(NamedTuple):
+    """Layers on the pooled hidden states. The last gives the logits."""
+
+    layers: tuple[Dense, ...]
+    labels: tuple[str, ...]
+    # Whether each label has a probability of its own, by a sigmoid.
+    independent: bool
+    pooling: Pooling = "cls"
+    # BART pools its decoder's states, over the text shifted right behind this id.
+    decoder_start_id: int | None = None
+
+
+class SentenceHead(NamedTuple):
+    """The poolings side by side, then the layers."""
+
+    poolings: tuple[Pooling, ...]
+    layers: tuple[Dense, ...]
+    normalize: bool
+
+
+class Model(NamedTuple):
+    encoder: Stack | None = None
+    decoder: Stack | None = None
+    # From the decoder's last hidden state to the logits. A tied one holds `tokens` itself.
+    lm_head: Linear | None = None
+    classifier: Classifier | None = None
+    sentence: SentenceHead | None = None
+
+    @property
+    def body(self) -> Stack:
+        """The stack that reads the text."""
+        stack = self.encoder or self.decoder
+        assert stack
+        return stack
+
+    @property
+    def is_seq2seq(self) -> bool:
+        return bool(self.encoder and self.decoder)
+
+
+def fused(*layers: Linear) -> Linear:
+    """Lazy layers that read the same input, as one."""
+
+    def join(*weights: Any) -> LazyWeight | None:
+        if weights[0] is None:
+            return None
+        shape = (sum(weight.shape[0] for weight in weights), *weights[0].shape[1:])
+        return LazyWeight(shape, tuple(part for weight in weights for part in weight.parts))
+
+    return tf.nest.map_structure(join, *layers)
+
+
+def stacked(layers: Sequence[Block]) -> Block:
+    def stack(*leaves: Any) -> Any:
+        if not isinstance(first := leaves[0], LazyWeight):
+            return first
+        parts = tuple(part for leaf in leaves for part in leaf.parts)
+        return LazyWeight((len(leaves), *first.shape), parts)
+
+    return tf.nest.map_structure(stack, *layers)
+
+
+def leaves_of(tree: Any) -> list[Weight]:
+    """Each weight once, however many places hold it."""
+    found = (x for x in tf.nest.flatten(tree) if isinstance(x, LazyWeight | tf.Variable))
+    return list({id(leaf): leaf for leaf in found}.values())
+
+
+def parameter_count(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) for leaf in leaves_of(tree))
+
+
+def variable(value: Any) -> tf.Variable:
+    return tf.Variable(value, dtype=tf.float32, trainable=False)
+
+
+def load(tree: Tree, on_read: Callable[[int], object] = int) -> Tree:
+    """The tree with variables for its weights. `on_read` gets the bytes of each part."""
+    # A part is in memory twice as it is copied, so the largest go first, while there is room.
+    lazy = sorted(leaves_of(tree), key=lambda leaf: -math.prod(leaf.shape) / len(leaf.parts))
+    loaded = {id(leaf): variable(_filled(leaf, on_read)) for leaf in lazy}
+    return tf.nest.map_structure(lambda leaf: loaded.get(id(leaf), leaf), tree)
+
+
+def _filled(weight: LazyWeight, on_read: Callable[[int], object]) -> tf.Tensor:
+    """Each part is written in place, so that no weight is ever held twice."""
+    size = math.prod(weight.shape)
+    if len(weight.parts) == 1 or len(weight.shape) < 3:
+        on_read(4 * size)
+        return tf.constant(weight.numpy(), tf.float32)
+    width = weight.shape[-1]
+    rows, done = tf.raw_ops.Empty(shape=[size // width, width], dtype=tf.float32), 0
+    for read in weight.parts:
+        part = read().reshape(-1, width)
+        tf.raw_ops.InplaceUpdate(x=rows, i=tf.range(done, done + len(part)), v=part)
+        done += len(part)
+        on_read(part.nbytes)
+    return tf.reshape(rows, weight.shape)
+
+
+def release(tree: Any) -> None:
+    """Free the values now. Traced functions keep the variables themselves alive for longer."""
+    for leaf in leaves_of(tree):
+        tf.raw_ops.AssignVariableOp(resource=leaf.handle, value=tf.zeros([0]))
+
+
+def read(tree: Tree) -> Tree:
+    """The values as tensors. A gather on a variable would make every later read copy it."""
+    return tf.nest.map_structure(
+        lambda leaf: leaf.read_value() if isinstance(leaf, tf.Variable) else leaf, tree
+    )

@@ -1,1 +1,0 @@
-"""Language models in stock TensorFlow ops."""

@@ -1,0 +1,1 @@
+"""What Python gives, for an export to be compared with."""

@@ -1,0 +1,79 @@
+"""The references' answers, stored with an export so that `verify` works offline and later."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from tfexport.contract.manifest import EXTRA
+from tfexport.errors import TooOldError, VerificationError
+from tfexport.tokenizer.pipeline import Pipeline
+
+REFERENCE = f"{EXTRA}/reference"
+
+# A row's inputs and outputs, under their names in a signature.
+Answers = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Greedy ids, any end token included, and how close each step was to going another way."""
+
+    prompt: list[int]
+    ids: list[int]
+    logprobs: list[float]
+    runners_up: list[int]
+    margins: list[float]
+
+
+@dataclass
+class Expected:
+    """Each task adds its own answers."""
+
+    texts: list[str] = field(default_factory=list)
+    ids: list[list[int]] = field(default_factory=list)
+    teacher_ids: list[list[int]] | None = None
+    # Keyed by text: the preprocessor's features, and the model's continuation.
+    features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    continuations: dict[str, Continuation] = field(default_factory=dict)
+    # How to rebuild the KerasHub tokenizer that gave `ids`, if one did.
+    keras_hub: dict[str, Any] | None = None
+    # None for KerasHub's raw graph of a class that we cannot describe.
+    pipeline: Pipeline | None = None
+    teacher_pipeline: Pipeline | None = None
+    # For `texts`, `pairs` and `neighbours`.
+    encoder: dict[str, list[Answers]] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        (home := folder / REFERENCE).mkdir(exist_ok=True)
+        content = asdict(self)
+        for key, name in _PIPELINES.items():
+            if pipeline := content.pop(key):
+                (home / name).write_text(pipeline["text"], encoding="utf-8")
+        (home / "expected.json").write_text(json.dumps(content, separators=(",", ":")))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        home = folder / REFERENCE
+        try:
+            content = json.loads((home / "expected.json").read_bytes())
+            for key, name in _PIPELINES.items():
+                file = home / name
+                content[key] = Pipeline(file.read_text("utf-8")) if file.exists() else None
+            stored = content.pop("continuations").items()
+            unknown = [name for name in content if name not in cls.__annotations__]
+            unknown += [
+                k for _, case in stored for k in case if k not in Continuation.__annotations__
+            ]
+            if unknown:
+                raise TooOldError(f"answers of the kind {unknown[0]!r}")
+            return cls(continuations={text: Continuation(**c) for text, c in stored}, **content)
+        except TooOldError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise VerificationError(
+                f"The reference in {home} is missing or damaged. Restore it, or export again."
+            ) from error
+
+
+_PIPELINES = {"pipeline": "tokenizer.json", "teacher_pipeline": "teacher.json"}

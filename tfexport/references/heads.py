@@ -1,0 +1,49 @@
+"""Pooling and heads in NumPy, for a reference that gives only hidden states."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfexport.kerashub.layers import ACTIVATIONS
+from tfexport.modeling.weights import Classifier, Dense, Pooling, SentenceHead
+from tfexport.references.models import Features, log_softmax
+
+
+def _pooled(kind: Pooling, hidden: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    seen = hidden[mask > 0]
+    pools = {
+        "cls": hidden[0],
+        "max": seen.max(0),
+        "mean": seen.mean(0),
+        "mean_sqrt_len_tokens": seen.sum(0) / len(seen) ** 0.5,
+        "weightedmean": np.average(seen, 0, np.flatnonzero(mask) + 1),
+        "lasttoken": hidden[-1],
+    }
+    return pools[kind].astype(np.float32)
+
+
+def _through(layers: Sequence[Dense], x: np.ndarray) -> np.ndarray:
+    for (kernel, bias), activation, norm in layers:
+        x = np.asarray(ACTIVATIONS[activation](kernel.numpy() @ x + (bias.numpy() if bias else 0)))
+        if norm:
+            x = (x - x.mean()) / np.sqrt(x.var() + norm.epsilon) * norm.scale.numpy()
+            x += norm.bias.numpy() if norm.bias else 0
+    return x
+
+
+def sentence_embedding(head: SentenceHead, row: Features, found: Features) -> np.ndarray:
+    """`found` is what the reference gave for `row`."""
+    if "sentence_embedding" in found:
+        return found["sentence_embedding"]
+    pools = [_pooled(kind, found["hidden"], row["padding_mask"]) for kind in head.poolings]
+    x = _through(head.layers, np.concatenate(pools))
+    return x / max(float(np.linalg.norm(x)), 1e-12) if head.normalize else x
+
+
+def probabilities(head: Classifier, row: Features, found: Features) -> np.ndarray:
+    if "probabilities" in found:
+        return found["probabilities"]
+    if (logits := found.get("logits")) is None:
+        hidden = found.get("decoder_hidden", found["hidden"])
+        logits = _through(head.layers, _pooled(head.pooling, hidden, row["padding_mask"]))
+    return np.exp(-np.logaddexp(0, -logits) if head.independent else log_softmax(logits))

@@ -1,0 +1,76 @@
+"""Texts on which tokenizers are known to go wrong, and users' own."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from pathlib import Path
+
+from tfexport.errors import InputError
+from tfexport.files import read_text
+
+PROMPTS = (
+    "The quickest way to learn a language is",
+    "def add(a, b):\n    return",
+    "Paris, Berlin, Rome,",
+    "Où est la gare? 東京",
+)
+
+_PLAIN = (
+    *("", "a", "Hello, world!", " leading", "trailing ", "Hi.\n\nBye", "open('data.txt')"),
+    # Contractions and quotes.
+    *("I'm sure they'll say it's what we've done, isn't it? You'd know you're right.", "DON'T"),
+    *("it  's", "it 's", "'s's'll've", "''s", "x.'s", "'", "'l", "'r'e", "rock 'n' roll", "it’s"),
+    *("'ſ 'K", "1's", "\n's", "'sa", "IT'S WE'LL"),
+    # Digits.
+    *("1234567", "3.14159 1,000,000 2026-01-31", "a1b22c333d4444", " 12 345", "٣٤٥ ½ Ⅷ ²³ １２"),
+    # Scripts.
+    *("你好，世界。今天天气很好！", "こんにちは、世界。ｶﾀｶﾅ", "안녕하세요 세계", "Привет, мир!"),
+    *("مرحبا بالعالم", "שלום עולם", "नमस्ते दुनिया १२३", "สวัสดีชาวโลก", "Γειά σου ΟΔΟΣ ς"),
+    *("café naïve Ångström", "cafe\u0301 A\u030a \u1100\u1161\u11a8", "İstanbul ıI ǅ ß ﬁ"),
+    *("Tiếng Việt", "a\u0323\u0307 a\u0307\u0323", "\u0301", "𝒳𝒴 𠀀𠀁", "camelCaseHTTPServer"),
+    # Emoji.
+    *("😀", "🤦🏽‍♂️ 👨‍👩‍👧‍👦", "🇯🇵🇧🇷", "ok👍👍 ❤️", "你好 café 🤦"),
+    # Controls, and characters that tokenizers use as markers.
+    *("a\x00b", "\x00", "\x01\x04\x1b[0m\x7f", "a\x04b", "\x1c\x1d\x1e\x1f", "\ufeffBOM", "\ufffd"),
+    *("a\u200bb\u200dc\xadd", "\ue000 \uffff \U0010ffff \U00040000", "!\v", " \v\va", "६", "5६ ६"),
+    *("ĴA", "Ĵ ĴB", "Ġthe Ċ", "▁a ▁", "##ing </w>", "ÿ", "[MASK] <s></s> <unk> <0x41>"),
+    # Ties between Unigram paths, and WordPiece's limit on a word.
+    *("wait....... 0000000 ======= zzzzzzz ------- !!!!!!!", "x" * 100, "x" * 101, "é" * 60),
+    # Code and markup.
+    "def f(x):\n\tif x:\n\t\treturn {'a': [1, 2]}  # note\n\n\nclass A:\n    pass\n",
+    '<a href="https://example.com/?q=1&r=2">x</a>\r\n\r\n',
+    *("a -- b ... !!! ?!\n\n", "\\n \\0 $1 %s", "-" * 200, "a/b//c/\n/d"),
+    # KerasHub looks for its pattern as a literal string, so this one text is split.
+    "see (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1,3}| "
+    "?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+...",
+)
+_WHITE = (
+    *(" ", "  ", "     ", "\t", "\t\t", "\n", "\n\n", "\n\n\n", "\r\n", "\r\n\r\n", " \n", "\n "),
+    *("\n\n  ", " \t ", "\f", "\x85", "\xa0", "\xa0\xa0", " \xa0 ", "\u2003", "\u2028", "\u3000"),
+    " \xa0\u2009\u202f\u3000",
+)
+
+
+def hard_texts(special_tokens: Iterable[str], other_added_tokens: Sequence[str] = ()) -> list[str]:
+    texts = [*PROMPTS, *_PLAIN]
+    texts += [a + white + b for white in _WHITE for a, b in product(("", "a"), ("", "b"))]
+    tokens = sorted(special_tokens)
+    for token in tokens[:2] + tokens[-1:]:
+        texts += [token * 2, f"a{token}b", f"a {token} b", f"a\n\n{token}  b", f"{token}'s"]
+        texts += [token[:-1], token.upper(), token[:2] + token]
+    texts.append("".join(tokens[:300]))
+    texts += [f"{t}a {t} b" for t in (*other_added_tokens[:4], *other_added_tokens[-4:])]
+    texts += [*tokens[:20], "ab" * 150, " " * 300, "1 " * 1100, " ".join(_PLAIN[2:30]) * 150]
+    return list(dict.fromkeys(texts))
+
+
+def corpus_texts(path: Path, max_text_bytes: int) -> Iterator[str]:
+    """A text file in pieces that end at a line where one is near. Line ends stay as they are."""
+    text, size = read_text(path), min(4000, max_text_bytes // 4)
+    if not text:
+        raise InputError(f"The corpus {path} is empty. Give a file of text.")
+    start = 0
+    while start < len(text):
+        line_end = text.rfind("\n", start + size // 2, start + size)
+        end = line_end + 1 if line_end >= 0 else start + size
+        yield text[start:end]
+        start = end

@@ -1,1 +1,0 @@
-"""The only package that touches private names of Keras and KerasHub."""

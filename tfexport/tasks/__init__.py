@@ -1,0 +1,1 @@
+"""One module a task: its signatures, their warm-up requests, its reference and its checks."""

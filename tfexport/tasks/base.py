@@ -1,0 +1,66 @@
+"""What a task must say about itself. Each subclass in this package is found by itself."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tfexport.contract.signatures import INPUTS, Tensors, request
+from tfexport.discovery import subclasses_in
+from tfexport.references.expected import Expected
+from tfexport.references.models import Forward
+from tfexport.tasks.checking import CheckRun
+from tfexport.tasks.errors import Outputs
+from tfexport.tasks.plan import ExportPlan
+
+
+class Task:
+    """For each of its `signatures`, a task has a method of that name, which takes the tensors of
+    `contract.signatures.INPUTS`, and a static `check_NAME(run)`, which calls the saved one.
+    """
+
+    signatures: tuple[str, ...] = ()
+    # Of the tasks in an export, the one with the highest rank gives `serving_default`.
+    default_rank = 0
+    # A signature that runs no model is not inlined or optimized, and so loads in half the time.
+    runs_model = False
+
+    def __init__(self, plan: ExportPlan) -> None:
+        """Refuses what it cannot serve, and reads no weights yet."""
+        self.plan, self.bundle, self.limits = plan, plan.bundle, plan.limits
+
+    def offered(self) -> Sequence[str]:
+        """Those of its `signatures` that this export gets."""
+        return self.signatures if self.plan.is_rebuilt else ()
+
+    def function(self, signature: str) -> Callable[..., Outputs]:
+        return getattr(self, self.signatures[0] if signature == "serving_default" else signature)
+
+    def resources(self) -> Sequence[Any]:
+        """The tables and variables that it reads, besides the plan's."""
+        return ()
+
+    def warm_up(self, signature: str) -> Tensors:
+        takes_text = "text" in INPUTS[signature]
+        return request(
+            signature, ["Warm up tfexport, s'il vous plaît." if takes_text else [0, 1, 2]]
+        )
+
+    def facts(self) -> dict[str, Any]:
+        """Its fields of the manifest."""
+        return {}
+
+    def cautions(self) -> list[str]:
+        return []
+
+    def prepare(self) -> None:
+        """Runs while the weights are still in memory."""
+
+    def record(self, expected: Expected, forward: Forward) -> None:
+        """Adds the references' answers. `forward` is only for a task that `runs_model`."""
+
+    def check_live(self, run: CheckRun) -> None:
+        """A check that needs the source, and so runs only at export."""
+
+
+def task_classes() -> list[type[Task]]:
+    """The highest `default_rank` first."""
+    return sorted(subclasses_in(__package__, Task), key=lambda task: -task.default_rank)

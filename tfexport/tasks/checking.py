@@ -1,0 +1,106 @@
+"""What the checks of all tasks share."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tfexport.contract.manifest import Manifest
+from tfexport.contract.signatures import INPUTS, Tensors
+from tfexport.references.expected import Answers, Expected
+from tfexport.references.parity import (
+    Served,
+    ask,
+    batches,
+    require,
+)
+from tfexport.references.pipelines import Encode, entries_of
+from tfexport.tokenizer.pipeline import Pipeline
+
+# For each id, its entry in the vocabulary and the bytes that it stands for.
+Entries = dict[int, tuple[str, bytes]]
+
+# For values up to 1. Rounding grows with a vector's largest value, and so does what is allowed.
+TOLERANCE = 1e-4
+
+
+class CheckRun:
+    """One export that can be called, beside the answers that it must give."""
+
+    def __init__(
+        self,
+        served: Served,
+        manifest: Manifest,
+        expected: Expected,
+        reference: Encode | None = None,
+    ) -> None:
+        self.served, self.manifest = served, manifest
+        self.expected, self.reference = expected, reference
+        self.ids = dict(zip(expected.texts, expected.ids, strict=True))
+        # Shortest first, so that the first difference is the easiest to read.
+        self.texts = sorted(expected.texts, key=len)
+        self.decodable = [text for text in self.texts if min(self.ids[text], default=0) >= 0]
+        # KerasHub's own graph need not follow the pipeline that describes it.
+        self.pipeline = None if manifest.match == "keras-graph" else expected.pipeline
+
+    @cached_property
+    def entries(self) -> Entries:
+        return entries_of(self.pipeline) if self.pipeline else {}
+
+    @cached_property
+    def spelling(self) -> Entries:
+        return spelling_of(self.pipeline, self.entries)
+
+    def replies(self, signature: str, texts: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
+        """Each hard text with its own row of every output."""
+        for batch in batches(texts):
+            rows = batch if "text" in INPUTS[signature] else [self.ids[text] for text in batch]
+            reply = ask(self.served, signature, rows)
+            for row, text in enumerate(batch):
+                yield text, {name: values[row] for name, values in reply.items()}
+
+    def answers(self, signature: str, kind: str) -> Iterator[tuple[Answers, Tensors]]:
+        """Each stored case of the model's, of the `kind` "texts" or "pairs", with its row."""
+        if not (cases := self.expected.encoder[kind]):
+            return
+        second = {"text_pair": [c["text_pair"] for c in cases]} if kind == "pairs" else {}
+        reply = ask(self.served, signature, [case["text"] for case in cases], **second)
+        for index, case in enumerate(cases):
+            row = {name: values[index] for name, values in reply.items()}
+            require(f"{signature} (truncated)", shown(case), row["truncated"], case["truncated"])
+            yield case, row
+
+
+def spelling_of(pipeline: Pipeline | None, entries: Entries) -> Entries:
+    """The entries, if their bytes are just those that their tokens cover."""
+    if pipeline and pipeline.is_byte_level:
+        return {} if pipeline.config["model"].get("end_of_word_suffix") else entries
+    return {}
+
+
+def ends_of(text: str, ids: list[int], entries: Entries) -> list[int] | None:
+    """Where each token ends, if together they spell exactly the text."""
+    spelled = [entries[id_][1] if id_ in entries else b"" for id_ in ids]
+    if b"".join(spelled) != text.encode() or not all(spelled):
+        return None
+    return list(accumulate(map(len, spelled)))
+
+
+def shown(case: Answers) -> Any:
+    return (case["text"], case["text_pair"]) if "text_pair" in case else case["text"]
+
+
+def require_close(
+    signature: str, name: str, case: Answers, got: np.ndarray, whole: Any = None
+) -> None:
+    """`whole` is the vector that `got` is part of, or comes from."""
+    wanted = np.array(case[name])
+    largest = np.abs(np.nan_to_num(wanted if whole is None else whole, posinf=0, neginf=0)).max()
+    limit = TOLERANCE * max(1.0, largest)
+    if got.shape != wanted.shape:
+        require(f"{signature} (the shape of {name})", shown(case), got.shape, wanted.shape)
+    if not (gap := np.abs(got - wanted).max()) <= limit:
+        what = f"{signature} ({name}, by {gap:.2g})"
+        require(what, shown(case), got.tolist(), wanted.tolist())

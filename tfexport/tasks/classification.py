@@ -1,0 +1,110 @@
+"""`classify` and `classify_pair`: a label for a text, or for two."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.contract.signatures import Tensors, request
+from tfexport.loaders.hf_source import HFSource
+from tfexport.modeling.heads import through
+from tfexport.modeling.weights import Classifier
+from tfexport.references import heads
+from tfexport.references.expected import Expected
+from tfexport.references.models import Forward
+from tfexport.references.parity import (
+    require,
+)
+from tfexport.references.texts import PROMPTS
+from tfexport.tasks.base import Task
+from tfexport.tasks.checking import TOLERANCE, CheckRun, require_close, shown
+from tfexport.tasks.encoding import TextEncoder, placed, plain
+from tfexport.tasks.errors import Errors, Outputs
+
+_UNTRAINED_HEAD = (
+    "This classifier's head looks untrained: its biases are still all zero, so classify gives "
+    "random labels. Train it first. KerasHub's from_preset leaves the head of a Hugging Face "
+    "classifier random; to serve the trained one, export it by name, as org/model."
+)
+
+
+class Classification(Task):
+    signatures = ("classify", "classify_pair")
+    default_rank, runs_model = 3, True
+
+    def offered(self) -> Sequence[str]:
+        return self.signatures if self.plan.weights.classifier else ()
+
+    @property
+    def _head(self) -> Classifier:
+        """With its weights unread."""
+        assert self.plan.weights.classifier
+        return self.plan.weights.classifier
+
+    def classify(self, text: tf.Tensor) -> Outputs:
+        return self._classify(text)
+
+    def classify_pair(self, text: tf.Tensor, text_pair: tf.Tensor) -> Outputs:
+        return self._classify(text, text_pair)
+
+    def _classify(self, *texts: tf.Tensor) -> Outputs:
+        head, encoder = self.plan.model.classifier, self.plan.shared(TextEncoder)
+        assert head
+        errors = Errors(texts[0], self.limits)
+        framed = encoder.framed(errors, *texts)
+        states = encoder.states(framed.rows(errors.ok), decoder_start_id=head.decoder_start_id)
+        logits = through(head.layers, states.pools[head.pooling])
+        probabilities = tf.sigmoid(logits) if head.independent else tf.nn.softmax(logits)
+        best = placed(tf.argmax(logits, 1, tf.int32), states.order, errors.rows)
+        return errors.reply(
+            probabilities=encoder.by_row(errors, states, probabilities),
+            logits=encoder.by_row(errors, states, logits),
+            label=errors.clear(tf.gather(head.labels, best)),
+            label_id=best,
+            truncated=errors.ok & framed.truncated,
+        )
+
+    def warm_up(self, signature: str) -> Tensors:
+        return request(signature, PROMPTS[:1], text_pair="Hi")
+
+    def facts(self) -> dict[str, Any]:
+        classifier = {
+            "labels": list(self._head.labels),
+            "activation": "sigmoid" if self._head.independent else "softmax",
+            "looks_trained": not self.cautions(),
+        }
+        return {"classifier": classifier}
+
+    def cautions(self) -> list[str]:
+        """Keras and Transformers start a bias at zero, and the first step of training moves it."""
+        # But for a ranking loss, with which published rerankers are trained.
+        may_rank = isinstance(self.bundle.source, HFSource) and len(self._head.labels) == 1
+        bias: Any = self._head.layers[-1].linear.bias
+        return [] if may_rank or bias.numpy().any() else [_UNTRAINED_HEAD]
+
+    def record(self, expected: Expected, forward: Forward) -> None:
+        encoder = self.plan.shared(TextEncoder)
+        pairs = encoder.reference_answers(forward, pairs=True)
+        for answer, row, found in encoder.reference_answers(forward) + pairs:
+            answer |= plain({"probabilities": heads.probabilities(self._head, row, found)})
+        expected.encoder["pairs"] = [answer for answer, _, _ in pairs]
+
+    @staticmethod
+    def check_classify(run: CheckRun, signature: str = "classify", kind: str = "texts") -> None:
+        assert run.manifest.classifier
+        for case, row in run.answers(signature, kind):
+            require_close(signature, "probabilities", case, row["probabilities"])
+            wanted, best = case["probabilities"], int(row["label_id"])
+            if wanted[best] < max(wanted) - 2 * TOLERANCE:
+                require(f"{signature} (label_id)", shown(case), best, int(np.argmax(wanted)))
+            label = run.manifest.classifier["labels"][best]
+            require(f"{signature} (label)", shown(case), bytes(row["label"]).decode(), label)
+
+    @classmethod
+    def check_classify_pair(cls, run: CheckRun) -> None:
+        cls.check_classify(run, "classify_pair", "pairs")
+
+    @classmethod
+    def check_serving_default(cls, run: CheckRun) -> None:
+        cls.check_classify(run, "serving_default")

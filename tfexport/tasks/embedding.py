@@ -1,0 +1,140 @@
+"""`embed` and `inspect`: the hidden states of a text, pooled or for each token."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.contract.signatures import Tensors
+from tfexport.generation.hidden_states import HiddenStates
+from tfexport.modeling.heads import sentence_embedding
+from tfexport.modeling.weights import parameter_count
+from tfexport.references import heads
+from tfexport.references.expected import Answers, Expected
+from tfexport.references.models import Forward
+from tfexport.references.parity import (
+    require,
+)
+from tfexport.tasks.base import Task
+from tfexport.tasks.checking import CheckRun, require_close
+from tfexport.tasks.encoding import TextEncoder, placed, plain
+from tfexport.tasks.errors import Errors, Outputs, widest
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer.flat import spans
+from tfexport.tokenizer.templating import Templated, TokenRows
+
+# How many features of each token's hidden state are stored. The embedding covers them all.
+_FEATURES = 8
+
+
+class Embedding(Task):
+    signatures = ("embed", "inspect")
+    default_rank, runs_model = 2, True
+
+    def __init__(self, plan: ExportPlan) -> None:
+        super().__init__(plan)
+        if self.bundle.model:
+            self._encoder = plan.shared(TextEncoder)
+
+    def offered(self) -> Sequence[str]:
+        return self.signatures if self.bundle.model else ()
+
+    @cached_property
+    def _unknown(self) -> np.ndarray:
+        """Worked out now, even while a signature is being traced."""
+        with tf.init_scope():
+            ids = tf.constant(self._encoder.unknown_row()["token_ids"])
+            rows = TokenRows.from_padded(ids[None], tf.size(ids)[None])
+            return self._encoder.states(rows).pools["mean"].numpy()
+
+    def embed(self, text: tf.Tensor) -> Outputs:
+        errors = Errors(text, self.limits)
+        framed = self._encoder.framed(errors, text)
+        return self._embeddings(errors, framed, self._encoder.states(framed.rows(errors.ok)))
+
+    def inspect(self, text: tf.Tensor) -> Outputs:
+        errors, width = Errors(text, self.limits), self._encoder.width
+        framed = self._encoder.framed(errors, text)
+        errors.check_width(tf.minimum(framed.length, tf.int32.max // width) * width)
+        rows, length = framed.rows(errors.ok), errors.clear(framed.length)
+        states, columns = self._encoder.states(rows, keep_tokens=True), widest(length)
+
+        starts = states.order * columns
+        places = spans(starts, starts + tf.gather(length, states.order))
+        tokens = placed(states.tokens, places, errors.rows * columns)
+        return self._embeddings(errors, framed, states) | {
+            "token_ids": errors.dense(rows.ids, rows.splits),
+            "length": length,
+            "token_embeddings": tf.reshape(tokens, [errors.rows, columns, width]),
+        }
+
+    def _embeddings(self, errors: Errors, framed: Templated, states: HiddenStates) -> Outputs:
+        vectors = {"embedding": states.pools["mean"]}
+        distance = tf.norm(states.pools["mean"] - self._unknown, axis=1)
+        if head := self.plan.model.sentence:
+            vectors["sentence_embedding"] = sentence_embedding(head, states.pools)
+        return errors.reply(
+            **{name: self._encoder.by_row(errors, states, v) for name, v in vectors.items()},
+            distance_from_unknown=placed(distance, states.order, errors.rows),
+            truncated=errors.ok & framed.truncated,
+        )
+
+    def facts(self) -> dict[str, Any]:
+        template, sentence = self._encoder.template, self.plan.weights.sentence
+        assert self.bundle.model
+        encoder = {
+            "architecture": self.bundle.model.architecture,
+            "parameters": parameter_count(self.plan.weights),
+            "width": self._encoder.width,
+            "window": template.length,
+            "prefix": template.prefix,
+            "suffix": template.suffix,
+            "sentence_pooling": list(sentence.poolings) if sentence else None,
+        }
+        return {"encoder": encoder | asdict(self._encoder.special)}
+
+    def record(self, expected: Expected, forward: Forward) -> None:
+        *cases, (_, _, unknown) = self._encoder.reference_answers(forward)
+        for answer, row, found in cases:
+            mean = found["hidden"][row["padding_mask"] > 0].mean(0, "float64")
+            values = {
+                "token_ids": row["token_ids"],
+                "token_embeddings": found["hidden"][:, :_FEATURES],
+                "embedding": mean,
+                "distance_from_unknown": np.linalg.norm(
+                    mean - unknown["hidden"].mean(0, "float64")
+                ),
+            }
+            if head := self.plan.weights.sentence:
+                values["sentence_embedding"] = heads.sentence_embedding(head, row, found)
+            answer |= plain(values)
+        expected.encoder["texts"] = [answer for answer, _, _ in cases]
+
+    @staticmethod
+    def check_embed(run: CheckRun, signature: str = "embed") -> None:
+        for case, row in run.answers(signature, "texts"):
+            _check_embeddings(signature, case, row)
+
+    @classmethod
+    def check_serving_default(cls, run: CheckRun) -> None:
+        cls.check_embed(run, "serving_default")
+
+    @staticmethod
+    def check_inspect(run: CheckRun) -> None:
+        for case, row in run.answers("inspect", "texts"):
+            length, stored = row["length"], len(case["token_embeddings"][0])
+            require("inspect", case["text"], row["token_ids"][:length].tolist(), case["token_ids"])
+            _check_embeddings("inspect", case, row)
+            states = row["token_embeddings"][:length]
+            require_close("inspect", "token_embeddings", case, states[:, :stored], states)
+
+
+def _check_embeddings(signature: str, case: Answers, row: Tensors) -> None:
+    require_close(signature, "embedding", case, row["embedding"])
+    size = np.linalg.norm(row["embedding"])
+    require_close(signature, "distance_from_unknown", case, row["distance_from_unknown"], size)
+    if "sentence_embedding" in case:
+        require_close(signature, "sentence_embedding", case, row["sentence_embedding"])

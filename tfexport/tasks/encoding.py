@@ -1,0 +1,171 @@
+"""Texts to pooled hidden states, for the tasks that embed and classify them."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.errors import InputError
+from tfexport.generation.hidden_states import HiddenStates, hidden_states
+from tfexport.loaders.preprocessors import Case, prepared
+from tfexport.loaders.special_tokens import read_special_tokens
+from tfexport.modeling.weights import Pooling
+from tfexport.references.expected import Answers
+from tfexport.references.models import Features, Forward, features
+from tfexport.references.texts import PROMPTS
+from tfexport.tasks.errors import Errors
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer.flat import assign, row_of
+from tfexport.tokenizer.templating import Templated, TokenRows
+
+# A text that fills a longer window would take most of an export's time.
+_LONGEST_CHECKED = 512
+
+
+class TextEncoder:
+    def __init__(self, plan: ExportPlan) -> None:
+        self._plan, self.template, weights = plan, plan.bundle.model_template, plan.weights
+        self.entries, self.width = weights.body.tokens.shape
+        self.special = read_special_tokens(
+            plan.bundle.tokenizer, not weights.encoder, lambda text: self._fits(self._ids_of(text))
+        )
+        self._poolings: set[Pooling] = {
+            "mean",
+            *(weights.sentence.poolings if weights.sentence else ()),
+        }
+        self._poolings.update([weights.classifier.pooling] if weights.classifier else ())
+        dense = [
+            layer
+            for head in (weights.sentence, weights.classifier)
+            if head
+            for layer in head.layers
+        ]
+        pooled = self.width * (len(weights.sentence.poolings) if weights.sentence else 1)
+        self._widest_output = max([pooled, *(layer.linear.kernel.shape[0] for layer in dense)])
+        self._traced = cache(self._trace)
+        self._answers: dict[bool, list[tuple[Answers, Features, Features]]] = {}
+
+    def framed(self, errors: Errors, *texts: tf.Tensor) -> Templated:
+        """Also finds every error but that of a `token_embeddings` too large."""
+        template, ids = self.template, self._plan.tokenizer.ids
+        framed = Templated(template, [ids(template.prepare(errors.checked_text(t))) for t in texts])
+        errors.add(
+            tf.equal(framed.length, 0), "no_tokens", "the text has no token, so it has no embedding"
+        )
+        rows = framed.rows(errors.ok)
+        strange = tf.cast((rows.ids < 0) | (rows.ids >= self.entries), tf.int32)
+        errors.add(
+            tf.math.unsorted_segment_sum(strange, row_of(rows.splits), errors.rows) > 0,
+            "invalid_id",
+            "the model has no embedding for a token of this text; resize its embeddings to fit "
+            "the tokenizer",
+        )
+        errors.checked_width(self._widest_output)
+        return framed
+
+    def states(
+        self, rows: TokenRows, keep_tokens: bool = False, decoder_start_id: int | None = None
+    ) -> HiddenStates:
+        # Outside an export, tracing would take longer than a few calls do.
+        traced = self._traced(decoder_start_id)
+        run = traced.python_function if tf.executing_eagerly() else traced
+        return run(rows, tf.constant(keep_tokens))
+
+    def _trace(self, decoder_start_id: int | None) -> Any:
+        ints, masked = tf.TensorSpec([None], tf.int32), self.template.masks_pad_id
+        settings = self._poolings, self.template.pad_id if masked else -1, decoder_start_id
+        return tf.function(
+            lambda rows, keep: hidden_states(self._plan.model, rows, keep, *settings),
+            input_signature=[TokenRows(ints, ints, ints), tf.TensorSpec([], tf.bool)],
+            autograph=False,
+        )
+
+    def by_row(self, errors: Errors, states: HiddenStates, values: tf.Tensor) -> tf.Tensor:
+        """One vector for each row, or none at all if the rows are too many."""
+        return placed(
+            values[:, : errors.checked_width(self._widest_output)], states.order, errors.rows
+        )
+
+    def _ids_of(self, text: str) -> list[int]:
+        return self._plan.bundle.tokenizer.reference(prepared(self.template, [text]))[0]
+
+    def _fits(self, ids: Any) -> bool:
+        return len(ids) > 0 and min(ids) >= 0 and max(ids) < self.entries
+
+    def unknown_row(self) -> Features:
+        """The framed text that `distance_from_unknown` is measured from."""
+        template, ids = self.template, self._ids_of(self.special.unknown_token)
+        return features(
+            [*template.prefix, *ids[: template.room()], *template.suffix][: template.length]
+        )
+
+    def reference_answers(
+        self, forward: Forward, pairs: bool = False
+    ) -> list[tuple[Answers, Features, Features]]:
+        """For each text or pair to check: its start of an answer, its row, and what `forward` gave.
+
+        The last of the texts is the unknown token's.
+        """
+        if pairs not in self._answers:
+            rows = self._reference_rows(pairs)
+            given = [*rows.values(), *([] if pairs else [self.unknown_row()])]
+            head = self._plan.weights.classifier
+            if head and head.decoder_start_id is not None:
+                for row in given:
+                    row["decoder_ids"] = np.insert(row["token_ids"][:-1], 0, head.decoder_start_id)
+            found = forward.encode(given)
+            cases = [self._case(case) for case in rows] + [{}] * (not pairs)
+            self._answers[pairs] = list(zip(cases, given, found, strict=True))
+        return self._answers[pairs]
+
+    def _case(self, case: Case) -> Answers:
+        is_cut = sum(len(self._ids_of(text)) for text in case) > self.template.room(len(case))
+        return dict(zip(("text", "text_pair"), case, strict=False)) | {"truncated": is_cut}
+
+    def _reference_rows(self, pairs: bool) -> dict[Case, Features]:
+        """As the source's own preprocessor frames them, less the padding."""
+        template, bundle = self.template, self._plan.bundle
+        long = ["One, two. " * (template.length // 4 + 1)] * (template.length <= _LONGEST_CHECKED)
+        special = f"a {''.join(self.special.special_tokens[:3])} b"
+        cases: list[Case] = [
+            (t,) for t in (*PROMPTS, "", self.special.unknown_token, special, *long)
+        ]
+        if pairs:
+            cases = [PROMPTS[:2], (PROMPTS[2], ""), *((text, f"Three {text}") for text in long)]
+        cases = [
+            c for c in cases if max(len(t.encode()) for t in c) <= self._plan.limits.max_text_bytes
+        ]
+        rows, prefix = {}, template.feature_prefixes[0]
+        assert bundle.model
+        for case, found in bundle.preprocessor.features(cases, template).items():
+            ids, mask = found[f"{prefix}token_ids"], found[f"{prefix}padding_mask"]
+            seen = np.flatnonzero(mask)
+            own = slice(
+                seen.min(initial=0 if template.padding_side == "right" else len(ids)),
+                seen.max(initial=-1) + 1,
+            )
+            if self._fits(ids[own]) and bundle.model.reference.avoided_id not in ids[own].tolist():
+                segments = found.get("segment_ids", 0 * ids)[own]
+                rows[case] = features(ids[own], segment_ids=segments, padding_mask=mask[own])
+        if not pairs and not any(case[0] for case in rows):
+            raise InputError(
+                f"The model has {self.entries:,} embeddings, and takes none of this tokenizer's "
+                "texts. Attach the tokenizer that the model was trained with."
+            )
+        return rows
+
+
+def placed(values: tf.Tensor, places: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """`size` rows of zeros, with `values` at `places`."""
+    source = assign(tf.zeros([size], tf.int32), places, tf.range(tf.size(places)) + 1)
+    return tf.gather(tf.pad(values, [[1, 0]] + [[0, 0]] * (values.shape.rank - 1)), source)
+
+
+def plain(values: dict[str, Any]) -> Answers:
+    """As JSON holds it, with no more digits than the checks need."""
+
+    def listed(value: np.ndarray) -> Any:
+        return (value.astype(float).round(7) if value.dtype.kind == "f" else value).tolist()
+
+    return {name: v if isinstance(v, str) else listed(np.asarray(v)) for name, v in values.items()}

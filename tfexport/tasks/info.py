@@ -1,0 +1,60 @@
+"""`info`: the manifest, for a client that has only an address."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tfexport.contract.manifest import FILE_NAME, Manifest
+from tfexport.errors import VerificationError
+from tfexport.references.parity import (
+    ask,
+)
+from tfexport.tasks.base import Task
+from tfexport.tasks.checking import CheckRun
+from tfexport.tasks.errors import Errors, Outputs
+
+
+class _Lines(tf.lookup.TextFileInitializer):
+    # Or the table would be named for the file's path on this machine.
+    _shared_name = ""
+
+
+class Info(Task):
+    """The manifest is read at load, not built in, since it holds the result of verification."""
+
+    signatures = ("info",)
+
+    @cached_property
+    def _table(self) -> Any:
+        # The file must last until the SavedModel has copied it.
+        scratch = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        (file := scratch / FILE_NAME).write_text("{}\n")
+        index = tf.lookup.TextFileIndex
+        lines = _Lines(str(file), tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE)
+        return tf.lookup.StaticHashTable(lines, "")
+
+    def resources(self) -> Sequence[Any]:
+        return [self._table]
+
+    def info(self, text: tf.Tensor) -> Outputs:
+        errors, manifest = Errors(text, self.limits), self._table.lookup(tf.constant(0, tf.int64))
+        size = errors.checked_width(tf.strings.length(manifest))
+        return errors.reply(manifest=tf.fill([errors.rows], tf.strings.substr(manifest, 0, size)))
+
+    @staticmethod
+    def check_info(run: CheckRun) -> None:
+        (reply,) = ask(run.served, "info", [""])["manifest"]
+        served = Manifest.from_json(reply, "the served model")
+        if served != run.manifest:
+            raise VerificationError(
+                f"The served manifest is not this version's: it describes {served.name} with "
+                f"match {served.match}, and other files. Deploy this version, or name the "
+                "served one, as in OUT/1 or ADDRESS/versions/1."
+            )

@@ -1,0 +1,83 @@
+"""`neighbours`: the entries of the vocabulary whose input embeddings are nearest to a token's."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.modeling.neighbours import COUNT, inverse_norms, nearest
+from tfexport.modeling.weights import variable
+from tfexport.references.expected import Expected
+from tfexport.references.models import Forward
+from tfexport.references.parity import (
+    ask,
+    require,
+)
+from tfexport.tasks.base import Task
+from tfexport.tasks.checking import TOLERANCE, CheckRun, require_close
+from tfexport.tasks.encoding import placed, plain
+from tfexport.tasks.errors import Errors, Outputs
+from tfexport.tokenizer.flat import positions
+
+
+class NeighbourSearch(Task):
+    signatures = ("neighbours",)
+    runs_model = True
+
+    def offered(self) -> Sequence[str]:
+        return self.signatures if self.bundle.model else ()
+
+    @cached_property
+    def _scales(self) -> tf.Variable:
+        return variable(inverse_norms(self.plan.model.body.tokens))
+
+    def resources(self) -> Sequence[Any]:
+        return [self._scales]
+
+    def neighbours(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
+        errors, table = Errors(length, self.limits), self.plan.model.body.tokens
+        is_id, entries = self.plan.tokenizer.detokenizer.is_id, table.shape[0]
+        ids, length = errors.checked_ids(
+            token_ids, length, lambda ids: is_id(ids) & (ids < entries)
+        )
+        errors.check_width(length * COUNT)
+        inside = tf.sequence_mask(errors.clear(length))
+        places, asked = positions(tf.reshape(inside, [-1])), tf.gather_nd(ids, tf.where(inside))
+        found = nearest(
+            table.read_value(), self._scales.read_value(), is_id(tf.range(entries)), asked
+        )
+        shape = [errors.rows, tf.shape(inside)[1], COUNT]
+        others, similarity = (tf.reshape(placed(x, places, tf.size(inside)), shape) for x in found)
+        return errors.reply(neighbour_ids=others, similarity=similarity)
+
+    def record(self, expected: Expected, forward: Forward) -> None:
+        table = self.plan.weights.body.tokens.numpy()
+        norms = np.maximum(np.sqrt(np.einsum("vd,vd->v", table, table)), 1e-30)
+        entries = np.array(
+            [i for i in self.bundle.tokenizer.pipeline.ids.values() if i < len(table)]
+        )
+        tokens, found, similarity = expected.encoder["texts"][0]["token_ids"][:4], [], []
+        for token in tokens:
+            cosines, others = (
+                table @ (table[token] / norms[token]) / norms,
+                entries[entries != token],
+            )
+            # One more than is served, to show where the last place is a tie.
+            found.append(others[np.argsort(-cosines[others], kind="stable")[: COUNT + 1]])
+            similarity.append(cosines[found[-1]])
+        answer = {"token_ids": tokens, "neighbour_ids": found, "similarity": similarity}
+        expected.encoder["neighbours"] = [plain(answer)]
+
+    @staticmethod
+    def check_neighbours(run: CheckRun) -> None:
+        (case,) = run.expected.encoder["neighbours"]
+        reply = ask(run.served, "neighbours", [case["token_ids"]])
+        count = reply["similarity"].shape[2]
+        wanted = np.array(case["similarity"])
+        case = case | {"text": case["token_ids"], "similarity": wanted[:, :count]}
+        require_close("neighbours", "similarity", case, reply["similarity"][0])
+        settled = np.cumprod(-np.diff(wanted) > TOLERANCE, 1, bool)
+        ids = reply["neighbour_ids"][0], np.array(case["neighbour_ids"])[:, :count]
+        require("neighbours", case["token_ids"], *(one[settled].tolist() for one in ids))

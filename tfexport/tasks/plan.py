@@ -1,0 +1,79 @@
+"""What the tasks of one export share."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from tfexport.kerashub import tokenizers
+from tfexport.loaders.bundle import load_bundle
+from tfexport.loaders.source import Source
+from tfexport.modeling.weights import Model, load, parameter_count
+from tfexport.options import ExportOptions
+from tfexport.progress import progress_bar
+from tfexport.references.texts import hard_texts
+from tfexport.tokenizer.flat import Runs
+from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.reader import describe
+
+Shared = TypeVar("Shared")
+
+
+class ExportPlan:
+    """A source's bundle and the options. The graph's parts are made when first asked for."""
+
+    def __init__(
+        self, source: Source, options: ExportOptions, teacher: Source | None = None
+    ) -> None:
+        self.options, self.limits, self.teacher = options, options.limits, teacher
+        self.bundle = load_bundle(source, options)
+        self.is_rebuilt = options.cache == "strip"
+        # The lazy weights, or none at all.
+        self.weights = self.bundle.model.weights if self.bundle.model else Model()
+        self.weight_bytes = 4 * parameter_count(self.weights)
+        # The markers that no message of a chat may spell. `Chat` names them.
+        self.turn_markers: dict[str, int] = {}
+        self._shared: dict[Callable[..., Any], Any] = {}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A `GraphTokenizer`, or with `--cache track` KerasHub's graph behind the same `ids`."""
+        if not self.is_rebuilt:
+            return KerasGraphTokenizer(self.bundle.tokenizer.keras)
+        description = describe(self.bundle.tokenizer.pipeline)
+        return GraphTokenizer(description, turn_markers=set(self.turn_markers.values()))
+
+    @cached_property
+    def model(self) -> Model:
+        with progress_bar("Reading the weights", self.weight_bytes) as advance:
+            return load(self.weights, advance)
+
+    def shared(self, make: Callable[["ExportPlan"], Shared]) -> Shared:
+        """One of these for all tasks, so that the archive holds one copy of what it traces."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return self._shared[make]
+
+    @cached_property
+    def reference_ids(self) -> dict[str, list[int]]:
+        """The hard texts, each with the ids that Python gives."""
+        own = self.bundle.tokenizer
+        special = own.control_tokens if self.is_rebuilt else tokenizers.special_tokens(own.keras)
+        added = [t["content"] for t in own.whole.config["added_tokens"] if not t["special"]]
+        texts = hard_texts(special, added)
+        texts = [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
+        return dict(zip(texts, own.reference(texts), strict=True))
+
+
+class KerasGraphTokenizer:
+    def __init__(self, original: Any) -> None:
+        self.layer = tokenizers.plain_twin(original)
+        self.resources = tokenizers.resources_of(self.layer)
+
+    def fast_path(self) -> None:
+        return None
+
+    def ids(self, text: tf.Tensor) -> Runs:
+        tokens = self.layer.call(text)
+        return tf.cast(tokens.values, tf.int32), tf.cast(tokens.row_splits, tf.int32)

@@ -1,0 +1,154 @@
+"""`tokenize` and `detokenize`, in the rebuilt graph or in KerasHub's own."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, get_args
+
+import tensorflow as tf
+
+from tfexport.contract.limits import BATCH_ROWS
+from tfexport.contract.signatures import request, trimmed
+from tfexport.errors import InputError
+from tfexport.options import Match
+from tfexport.references.drift import keras_hub_recipe
+from tfexport.references.expected import Expected
+from tfexport.references.models import Forward
+from tfexport.references.parity import check_ids, differing, require, served_encoder
+from tfexport.references.pipelines import decoding_reference, pipeline_reference
+from tfexport.tasks.base import Task
+from tfexport.tasks.checking import CheckRun
+from tfexport.tasks.errors import Errors, Outputs
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer import utf8
+from tfexport.tokenizer.flat import lengths_of, to_dense
+from tfexport.tokenizer.pipeline import Pipeline
+
+
+class Tokenization(Task):
+    signatures = ("tokenize", "detokenize")
+    default_rank = 1
+
+    def offered(self) -> Sequence[str]:
+        return self.signatures
+
+    def tokenize(self, text: tf.Tensor) -> Outputs:
+        def whole_way() -> Outputs:
+            errors = Errors(text, self.limits)
+            return errors.ids_reply(*self.plan.tokenizer.ids(errors.checked_text(text)))
+
+        def quickly() -> Outputs:
+            ids, splits = fast_path.ids(text)
+            dense = {"token_ids": to_dense(ids, splits), "length": lengths_of(splits)}
+            return dense | {"error": tf.fill(tf.shape(text), "")}
+
+        if not (fast_path := self.plan.tokenizer.fast_path()):
+            return whole_way()
+        return tf.cond(fast_path.takes(text, self.limits.max_text_bytes), quickly, whole_way)
+
+    def detokenize(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
+        errors, tokenizer = Errors(length, self.limits), self.plan.tokenizer
+        if self.plan.is_rebuilt:
+            ids, length = errors.spellable_ids(token_ids, length, tokenizer.detokenizer)
+            data = tokenizer.detokenizer.decode(ids, length)
+        else:
+            size = tokenizer.layer.vocabulary_size()
+            ids, length = errors.checked_ids(token_ids, length, lambda x: (x >= 0) & (x < size))
+            data = tokenizer.layer.detokenize(tf.RaggedTensor.from_tensor(ids, length))
+        return errors.reply(text=utf8.repair(data), text_bytes=data)
+
+    def facts(self) -> dict[str, Any]:
+        own = self.bundle.tokenizer
+        if not self.plan.is_rebuilt:
+            return {"tokenizer": {"vocabulary_size": own.keras.vocabulary_size()}}
+        facts = {
+            "vocabulary_size": len(own.pipeline.ids),
+            "fingerprint": _fingerprint(own.pipeline),
+        }
+        read_by = None if own.transformers is None else type(own.transformers).__name__
+        return {"tokenizer": facts | {"transformers_class": read_by}}
+
+    def cautions(self) -> list[str]:
+        source, own = self.bundle.source, self.bundle.tokenizer
+        if not self.plan.is_rebuilt:
+            return [
+                "This export keeps KerasHub's own graph. Its cache grows with every new word for "
+                "as long as the server runs, and it loses or forges text at ६, Ĵ and NUL."
+            ]
+        if source.may_be_tuned and source.has_model and not own.pipeline.is_keras_graph:
+            return [
+                "If this model was fine-tuned in KerasHub, fit() saw the tf-data tokenization, "
+                f"and this export has {own.match}. Use --match tf-data to serve what it saw."
+            ]
+        return source.tokenizer_cautions(own)
+
+    def record(self, expected: Expected, forward: Forward) -> None:
+        own, ids = self.bundle.tokenizer, self.plan.reference_ids
+        expected.texts, expected.ids = list(ids), list(ids.values())
+        expected.pipeline = own.pipeline if own.pipeline.ids else None
+        if own.pipeline.is_byte_level and own.match != "original":
+            expected.keras_hub = keras_hub_recipe(own.keras, own.parse_special)
+
+    @staticmethod
+    def check_tokenize(run: CheckRun, signature: str = "tokenize") -> None:
+        encode = served_encoder(run.served, signature)
+        check_ids(encode, run.expected.texts, run.expected.ids, run.reference)
+        if run.pipeline and signature == "tokenize":
+            _check_alone_and_in_shards(run)
+        text = next(text for text in run.texts if text)
+        reply = run.served.call(signature, request(signature, [b"\xff", text]))
+        codes = [error.partition(b":")[0] for error in reply["error"]]
+        got = codes, trimmed(reply["token_ids"], reply["length"])
+        require(signature, [b"\xff", text], got, ([b"invalid_utf8", b""], [[], run.ids[text]]))
+
+    @classmethod
+    def check_serving_default(cls, run: CheckRun) -> None:
+        cls.check_tokenize(run, "serving_default")
+
+    @staticmethod
+    def check_detokenize(run: CheckRun) -> None:
+        decode = run.pipeline and decoding_reference(run.pipeline)
+        for text, row in run.replies("detokenize", run.decodable):
+            data, ids = bytes(row["text_bytes"]), run.ids[text]
+            require("detokenize", text, bytes(row["text"]).decode(), data.decode(errors="replace"))
+            if decode:
+                require("detokenize", text, data, decode(ids).encode())
+            elif run.pipeline:
+                wanted = b"".join(run.entries[id_][1] for id_ in ids)
+                require(
+                    "detokenize", text, data, wanted if run.spelling else wanted.removesuffix(b" ")
+                )
+
+
+def _check_alone_and_in_shards(run: CheckRun) -> None:
+    """A short request and a large one each take a way of their own through the graph."""
+    longest = run.texts[-1]
+    copies = min(600_000 // (len(longest) + 1) + 1, BATCH_ROWS // 2)
+    large = [text for short in run.texts[-1 - copies : -1] for text in (longest, short)]
+    for texts, requests in (
+        (run.texts, lambda all_: [[t] for t in all_]),
+        (large, lambda all_: [all_]),
+    ):
+        encode = served_encoder(run.served, requests=requests)
+        check_ids(encode, texts, [run.ids[text] for text in texts], run.reference)
+
+
+def other_matches(plan: ExportPlan) -> dict[str, int]:
+    """For each other mode that the source has, on how many of the texts it gives other ids."""
+    counts, texts, own = {}, list(plan.reference_ids), plan.bundle.tokenizer
+    for match in get_args(Match):
+        with suppress(InputError):
+            if match != own.match:
+                other = plan.bundle.source.tokenizer(match, own.parse_special)
+                ids = pipeline_reference(other.pipeline)(texts)
+                counts[match] = len(differing(texts, ids, list(plan.reference_ids.values())))
+    return counts
+
+
+def _fingerprint(pipeline: Pipeline) -> str:
+    """Equal for equal entries and merges, whatever order a file lists the entries in."""
+    model = pipeline.config["model"]
+    scores = model["vocab"] if isinstance(model["vocab"], list) else model.get("proto")
+    content = [sorted(pipeline.ids.items()), model.get("merges", scores)]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

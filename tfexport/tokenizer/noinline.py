@@ -1,0 +1,59 @@
+"""Functions that the runtime calls as they are, without inlining or optimizing them.
+
+The graph optimizer makes a tokenizer no faster, and would go over it again for every signature
+at every load. A noinline function is also the same ops on every server as in the tests.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+# Strings and tables exist only here.
+CPU = "/device:CPU:0"
+# The optimizer passes over tf.data's functions, and all that they call.
+_ATTRIBUTES = {"_noinline": True, "_tf_data_function": True}
+
+
+def noinline_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` takes tensors, and writes to no resource. Any size of them shares one trace.
+
+    All its outputs are computed, used or not.
+    """
+    inside = tf.function(function, autograph=False, experimental_attributes=_ATTRIBUTES)
+    concrete = cache(inside.get_concrete_function)
+    outside = cache(lambda *specs: tf.function(call, autograph=False).get_concrete_function(*specs))
+
+    def call(*args: tf.Tensor, **kwargs: tf.Tensor) -> Any:
+        tensors = inspect.signature(function).bind(*args, **kwargs).args
+        specs = [tf.TensorSpec([None] * tensor.shape.rank, tensor.dtype) for tensor in tensors]
+        if tf.executing_eagerly():
+            return outside(*specs)(*tensors)
+        return _call(concrete(*specs), tensors)
+
+    return call
+
+
+def _call(function: Any, tensors: tuple[tf.Tensor, ...]) -> Any:
+    """An op named for the function. Python's usual call op would start an optimizer of its own."""
+    graph = tf.compat.v1.get_default_graph()
+    function.add_to_graph(graph)
+    # This is how Keras finds the variables to save.
+    for variable in function.variables:
+        graph.watch_variable(variable)
+    inputs = [*tensors, *function.captured_inputs]
+    # Or TensorFlow would take each call for a write to the tables, and run them in turn.
+    read = [index for index, tensor in enumerate(inputs) if tensor.dtype == tf.resource]
+    attributes = {
+        "_read_only_resource_inputs": tf.compat.v1.AttrValue(list={"i": read}),
+        # `tf.saved_model.load` would look inside, and fail on the noinline calls there.
+        "_disable_call_shape_inference": tf.compat.v1.AttrValue(b=True),
+    }
+    dtypes = [output.dtype for output in function.outputs]
+    with tf.device(CPU):
+        op = graph.create_op(function.name.decode(), inputs, dtypes, None, "noinline", attributes)
+    for result, output in zip(op.outputs, function.outputs, strict=True):
+        result.set_shape(output.shape)
+    return tf.nest.pack_sequence_as(function.structured_outputs, op.outputs)

@@ -1,0 +1,1 @@
+"""`diff`, `inspect` and the web app."""

@@ -1,0 +1,38 @@
+"""A source as a side, through the graph that its export would hold."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.errors import UnsupportedError
+from tfexport.loaders.source import Source
+from tfexport.options import Match
+from tfexport.progress import log, step
+from tfexport.tokenizer.entries import read_entries
+from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.reader import describe
+from tfexport.tools.diff import uncompiled
+from tfexport.tools.diff.side import Side, TokenSpans
+
+
+def side_of(name: str, source: Source, match: Match | None) -> Side:
+    step(f"Reading the tokenizer of {name}")
+    chosen = source.tokenizer(match)
+    try:
+        graph = GraphTokenizer(describe(chosen.pipeline))
+    except UnsupportedError:
+        if not (side := uncompiled.side_of(name, chosen.match, chosen.pipeline.config)):
+            raise
+        log.info("%s cannot be exported, so its offsets are Hugging Face's own", name)
+        return side
+
+    def encode(texts: Sequence[str]) -> list[TokenSpans]:
+        tokens = graph.encode(tf.constant(texts, tf.string))
+        bounds = tokens.splits.numpy()[1:-1]
+        flat = (tokens.ids, tokens.start, tokens.end)
+        rows = zip(*(np.split(values.numpy(), bounds) for values in flat), strict=True)
+        return [TokenSpans(*row) for row in rows]
+
+    entries = {id_: entry[:2] for id_, entry in read_entries(chosen.pipeline).items()}
+    return Side(name, chosen.match, "graph", encode, entries)

@@ -1,0 +1,44 @@
+"""What a diff needs of a tokenizer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+# For each id, its entry in the vocabulary and the bytes that it stands for inside a text.
+Entries = Mapping[int, tuple[str, bytes]]
+
+
+class TokenSpans(NamedTuple):
+    """One text's tokens, with byte offsets.
+
+    Offsets never go backwards, but need not tile the text: bytes may be dropped, a token may
+    cover none, and several tokens may share one span.
+    """
+
+    ids: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+
+
+Encode = Callable[[Sequence[str]], list[TokenSpans]]
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    name: str
+    match: str
+    # What tokenizes: our compiled graph, Hugging Face's library, or an export.
+    engine: Literal["graph", "tokenizers", "export"]
+    encode: Encode
+    entries: Entries
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """KerasHub's graph gives -1 for a byte that has no entry."""
+        return [self.entries.get(id_, ("<missing>", b""))[0] for id_ in ids]
+
+    @cached_property
+    def vocabulary(self) -> frozenset[bytes]:
+        return frozenset(data for _, data in self.entries.values() if data)

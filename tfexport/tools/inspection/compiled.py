@@ -1,0 +1,39 @@
+"""Runs a source's signatures in this process, with no export written."""
+
+import tensorflow as tf
+
+from tfexport.contract.signatures import Tensors
+from tfexport.errors import InputError, UnsupportedError
+from tfexport.loaders.source import Source
+from tfexport.options import ExportOptions, Match
+from tfexport.tasks.base import Task
+from tfexport.tasks.embedding import Embedding
+from tfexport.tasks.neighbours import NeighbourSearch
+from tfexport.tasks.pieces import Pieces
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Call, Inspector
+
+
+def inspector_of(name: str, source: Source, match: Match | None) -> Inspector:
+    if not source.has_model:
+        raise InputError(f"{name} is a tokenizer alone. Give a model, with its weights.")
+    try:
+        plan = ExportPlan(source, ExportOptions(match))
+    except UnsupportedError as error:
+        # That advice is for an export.
+        raise UnsupportedError(str(error).partition(" Use --tokenizer-only")[0]) from error
+    call = in_this_process(embedding := Embedding(plan), NeighbourSearch(plan), Pieces(plan))
+    return Inspector(name, embedding.facts()["encoder"], call, LOCAL_BATCH_ROWS)
+
+
+def in_this_process(*tasks: Task) -> Call:
+    functions = {name: task.function(name) for task in tasks for name in task.offered()}
+
+    def call(signature: str, tensors: Tensors) -> Tensors:
+        inputs = {
+            key: tf.constant(value, tf.string if value.dtype == object else None)
+            for key, value in tensors.items()
+        }
+        return {key: value.numpy() for key, value in functions[signature](**inputs).items()}
+
+    return call

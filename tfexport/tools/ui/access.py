@@ -1,0 +1,131 @@
+"""What a name in a field may open.
+
+Someone at this machine may name anything that the command line takes. A visitor from elsewhere may
+name what the app was started with, and what is on a hub: no path, and no address.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from tfexport.client.address import is_loopback
+from tfexport.corpus.opening import HUB_ID, Corpus, Selection, open_dataset
+from tfexport.errors import InputError
+from tfexport.options import Match
+from tfexport.tools.diff.side import Side
+from tfexport.tools.inspection.inspector import Inspector
+from tfexport.tools.targets import is_address, open_inspector, open_side
+
+if TYPE_CHECKING:
+    from tfexport.loaders.source import Source
+
+_FORWARDED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+# Far more than a model has, in case a name is some large folder by mistake.
+_MOST_FILES = 10_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the app was started with."""
+
+    host: str
+    student: str = ""
+    teacher: str = ""
+    dataset: str = ""
+    encoder: str = ""
+
+    def access(self, headers: Mapping[str, str]) -> "Access":
+        """A request for another name came through a proxy, or from a page that rebound its own."""
+        try:
+            asked_for = urlsplit(f"//{headers.get('host', '')}").hostname or ""
+        except ValueError:
+            asked_for = ""
+        is_direct = is_loopback(asked_for) and not any(name in headers for name in _FORWARDED)
+        return Access(self, is_loopback(self.host) and is_direct)
+
+
+@dataclass(frozen=True)
+class Access:
+    settings: Settings
+    is_local: bool
+
+    def side(self, name: str, match: Match | None) -> Side:
+        if not (self.is_local or name in (self.settings.student, self.settings.teacher)):
+            return _hub_side(name, match)
+        if is_address(name):
+            # The server may have moved on to another version.
+            return open_side(name, match)
+        return _any_side(name, match, _changed(name))
+
+    def inspector(self, name: str, match: Match | None) -> Inspector:
+        # Unlike a tokenizer, a model that a visitor names could fill the disk or the memory.
+        if not (self.is_local or name == self.settings.encoder):
+            raise InputError("For visitors, this server inspects only the model in its --encoder.")
+        if is_address(name):
+            return open_inspector(name, match)
+        return _inspector(name, match, _changed(name))
+
+    def dataset(self, name: str, selection: Selection) -> AbstractContextManager[Corpus]:
+        if self.is_local or name == self.settings.dataset:
+            return open_dataset(name, selection)
+        if not HUB_ID.fullmatch(name):
+            raise InputError(
+                "This server reads no files of its own for visitors. Upload a file, or give a "
+                "Hugging Face dataset as org/name."
+            )
+        return open_dataset(name, selection, hub_only=True)
+
+
+def _changed(name: str) -> int | None:
+    """A stamp of a path and all under it: a folder's own misses a file that is overwritten."""
+    try:
+        path = Path(name).expanduser()
+        inside = filter(Path.exists, islice(path.rglob("*"), _MOST_FILES))
+        stats = map(Path.stat, [path, *inside])
+        return hash(frozenset((stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in stats))
+    except (OSError, RuntimeError, ValueError):
+        return None
+
+
+@lru_cache(maxsize=1)
+def _inspector(name: str, match: Match | None, changed: int | None) -> Inspector:
+    return open_inspector(name, match)
+
+
+@lru_cache(maxsize=4)
+def _any_side(name: str, match: Match | None, changed: int | None) -> Side:
+    return open_side(name, match)
+
+
+@lru_cache(maxsize=4)
+def _hub_side(name: str, match: Match | None) -> Side:
+    source = _hub_source(name, match)
+    from tfexport.tools.diff import compiled
+
+    return compiled.side_of(name, source, match or ("original" if "/" in name else None))
+
+
+def _hub_source(name: str, match: Match | None) -> "Source":
+    """A built-in preset, or a repository that has a `tokenizer.json` and names no other file.
+
+    KerasHub must not load a stranger's repository, since a config there may name any file here.
+    """
+    is_preset = re.fullmatch(r"\w[\w.-]*", name) and not os.path.lexists(name)
+    if is_preset or (HUB_ID.fullmatch(name) and match in (None, "original")):
+        from tfexport.loaders.hf_source import HFSource
+        from tfexport.loaders.opening import open_source
+
+        source = open_source(name if is_preset else f"hf://{name}")
+        if is_preset or (isinstance(source, HFSource) and source.repo.is_self_contained):
+            return source
+    raise InputError(
+        "This server opens no paths or addresses for visitors. Give a KerasHub preset's name, or "
+        "a Hugging Face org/model that has a tokenizer.json, with the match original."
+    )

@@ -1,0 +1,77 @@
+"""Lays out the tabs, and starts the server."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Gradio reads this as it is imported.
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+import gradio as gr
+
+from tfexport.client.address import endpoint
+from tfexport.errors import InputError
+from tfexport.tools.diff import markup
+from tfexport.tools.inspection.markup import STYLE as INSPECTION_STYLE
+from tfexport.tools.ui import diff_tab, inspect_tab, parts
+from tfexport.tools.ui.access import Settings, is_loopback
+
+_VISITORS_UPLOAD = "200mb"
+_HOUR = 3600
+_STYLE = """
+.main.app { margin: 0 auto; max-width: 1280px !important; }
+.html-container { padding: 0 !important; }
+"""
+
+
+def build(settings: Settings) -> gr.Blocks:
+    with gr.Blocks(
+        title="tfexport", analytics_enabled=False, fill_width=True, delete_cache=(_HOUR, _HOUR)
+    ) as app:
+        gr.HTML("<h1>tfexport</h1>")
+        with gr.Tabs():
+            with gr.Tab("Diff"):
+                diff_tab.build(settings)
+            with gr.Tab("Inspect"):
+                inspect_tab.build(settings)
+    return app
+
+
+@contextmanager
+def running(settings: Settings, port: int) -> Iterator[str]:
+    """Serves the app in other threads, and yields its URL."""
+    app, where = build(settings), endpoint(settings.host, port)
+    # The default theme fetches its fonts from Google.
+    theme = gr.themes.Default(
+        primary_hue="teal", font=["system-ui", "sans-serif"], font_mono=["monospace"]
+    ).set(
+        button_primary_background_fill="*primary_700",
+        button_primary_background_fill_hover="*primary_800",
+        button_primary_background_fill_dark="*primary_700",
+        button_primary_border_color="*primary_700",
+        layout_gap="12px",
+    )
+    try:
+        app.launch(
+            server_name=where.rpartition(":")[0],
+            server_port=port,
+            # Each of these would otherwise follow an environment variable.
+            share=False,
+            ssr_mode=False,
+            mcp_server=False,
+            max_file_size=None if is_loopback(settings.host) else _VISITORS_UPLOAD,
+            theme=theme,
+            css=_STYLE + parts.STYLE + diff_tab.STYLE,
+            head=f"<style>{markup.STYLE}{INSPECTION_STYLE}</style>"
+            f'<script type="module">{markup.SCRIPT}</script>',
+            footer_links=[],
+            enable_monitoring=False,
+            prevent_thread_lock=True,
+            quiet=True,
+        )
+    except OSError as error:
+        raise InputError(f"Cannot listen on {where}. Choose another --port or --host.") from error
+    try:
+        yield f"http://{where}/"
+    finally:
+        app.close(verbose=False)

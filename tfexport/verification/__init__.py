@@ -1,0 +1,1 @@
+"""Loads an export as TF-Serving does, and runs the checks of its tasks."""

@@ -1,0 +1,145 @@
+"""`tfexport.verify`, and the checks that it shares with every export."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import get_args
+
+from tfexport.client.address import parse_address
+from tfexport.client.api import Client
+from tfexport.contract.manifest import Manifest, checksums
+from tfexport.contract.versions import find_version, versions
+from tfexport.errors import InputError, TooOldError, VerificationError
+from tfexport.options import Match
+from tfexport.progress import count, log, step
+from tfexport.references.drift import find_drift, installed_reference
+from tfexport.references.expected import REFERENCE, Expected
+from tfexport.references.parity import Served, check_ids, served_encoder
+from tfexport.references.pipelines import Encode, pipeline_reference
+from tfexport.references.texts import corpus_texts
+from tfexport.verification.serving_subprocess import ServingSubprocess
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    """An export that passed. One that fails raises `VerificationError` instead."""
+
+    path: Path
+    manifest: Manifest
+    # How many texts gave the reference's ids.
+    texts: int
+    # How the installed libraries now differ from the ones that made the export, if they do.
+    drift: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def check_signatures(
+    served: Served, manifest: Manifest, expected: Expected, reference: Encode | None
+) -> None:
+    from tfexport.tasks.checking import CheckRun
+
+    run = CheckRun(served, manifest, expected, reference)
+    for check in checks_of(manifest).values():
+        check(run)
+
+
+def checks_of(manifest: Manifest) -> dict[str, Callable[..., None]]:
+    from tfexport.tasks.base import task_classes
+
+    tasks = [task for task in task_classes() if task.signatures[0] in manifest.signatures]
+    # A difference in ids explains every other, so it goes first.
+    names = sorted(manifest.signatures, key=lambda name: name != "tokenize")
+    owners = {name: task for task in tasks for name in task.signatures}
+    owners |= {"serving_default": tasks[0]} if tasks else {}
+    if unknown := [name for name in names if name not in owners]:
+        raise TooOldError(f"the signature {unknown[0]}")
+    if manifest.match not in (*get_args(Match), "keras-graph"):
+        raise TooOldError(f"the match {manifest.match}")
+    return {name: getattr(owners[name], f"check_{name}") for name in names}
+
+
+def verify(
+    out: PathLike,
+    corpus: PathLike | Iterable[PathLike] = (),
+    server: str | Client | None = None,
+) -> Report:
+    """Check the newest version under `out`, or the version `out`, against its stored reference.
+
+    Each `corpus` file is text on which to compare ids too. With `server`, an address or a
+    `Client`, the checks run against that live server. Without, they need no network.
+    """
+    if isinstance(server, str):
+        with Client(parse_address(server).text, timeout=300) as client:
+            return verify(out, corpus, client)
+    base = Path(out).expanduser()
+    folder = find_version(base)
+    if server and server.version is not None and folder != base:
+        if server.version not in (known := versions(base)):
+            raise InputError(f"{base} has no version {server.version} to compare the server with.")
+        folder = known[server.version]
+    manifest = Manifest.read(folder)
+    files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
+    limit = manifest.limits["max_text_bytes"]
+    texts = [text for file in files for text in corpus_texts(Path(file), limit)]
+
+    step(f"Checking the files of {folder}")
+    found = checksums(folder)
+    if changed := [name for name, digest in manifest.files.items() if found.get(name) != digest]:
+        raise VerificationError(
+            f"{folder} is damaged: {', '.join(changed)} changed or went missing since the export. "
+            f"Restore it, or export again.{_symptom(folder, manifest, changed)}"
+        )
+    if "saved_model.pb" not in manifest.files:
+        raise VerificationError(f"The manifest of {folder} lists no checksums. Export it again.")
+    warnings = []
+    if added := sorted(found.keys() - manifest.files.keys()):
+        warnings.append(f"{', '.join(added)} did not come with the export, and is not checked.")
+        log.warning("%s", *warnings)
+    expected = _check(folder, manifest, texts, server)
+    step("Comparing the installed libraries with the stored reference")
+    if drift := find_drift(manifest, expected):
+        log.warning("%s", drift)
+    return Report(folder, manifest, len(expected.texts) + len(texts), drift, warnings)
+
+
+def _symptom(folder: Path, manifest: Manifest, changed: list[str]) -> str:
+    """What the damage does to the answers, if the reference is still there to tell."""
+    try:
+        if not any(name.startswith(REFERENCE) for name in changed):
+            _check(folder, manifest, [], None)
+    except (VerificationError, TooOldError) as error:
+        return f"\n{error}" * isinstance(error, VerificationError)
+    return ""
+
+
+def _check(folder: Path, manifest: Manifest, corpus: list[str], server: Client | None) -> Expected:
+    expected = Expected.read(folder)
+    is_raw_graph = manifest.match == "keras-graph"
+    reference = None
+    if expected.pipeline and not is_raw_graph:
+        reference = pipeline_reference(expected.pipeline)
+    elif corpus and not (reference := installed_reference(manifest, expected)):
+        raise InputError(
+            "This export keeps the graph of a custom tokenizer class, which only that class can "
+            "check on new text. Leave out --corpus."
+        )
+    with ExitStack() as stack:
+        served: Served
+        if server:
+            served = server._transport
+        else:
+            step("Loading it as TF-Serving does")
+            served = process = stack.enter_context(ServingSubprocess())
+            # While the child starts, and before a load that an unknown op would fail.
+            checks_of(manifest)
+            process.open(folder, allow_mutable_tables=is_raw_graph)
+        step(f"Calling {count(len(manifest.signatures), 'signature')}")
+        check_signatures(served, manifest, expected, reference)
+        if corpus and reference:
+            step(f"Comparing ids on {count(len(corpus), 'text')} of the corpus")
+            check_ids(served_encoder(served), corpus, reference(corpus), reference)
+    return expected

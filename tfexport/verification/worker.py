@@ -1,0 +1,22 @@
+"""The child process of `ServingSubprocess`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tfexport.errors import TfexportError
+from tfexport.runtime.session import Model, disable_xla
+from tfexport.verification.audit import audit
+
+
+class Worker:
+    audit = staticmethod(audit)
+
+    def load(self, folder: Path) -> None:
+        disable_xla()
+        model = Model(folder)
+        model.warm_up()
+        if "keras_hub" in sys.modules:
+            raise TfexportError("KerasHub was imported, so this is no test of a stock server")
+        self.call: Callable[..., Any] = model.call
