@@ -1,0 +1,72 @@
+"""ModernBERT: pre-norm, RoPE, a gated MLP, and local layers between the global ones."""
+
+from typing import Any
+
+from tfexport.architectures.base import Architecture, activation, head_dim, labelled
+from tfexport.architectures.positions import rope
+from tfexport.checkpoints.checkpoint import Checkpoint
+from tfexport.modeling.spec import LayerSpec, Spec
+from tfexport.modeling.weights import Block, Classifier, Dense, Model, Norm, Stack, stacked
+
+
+def _norm(config: Any, checkpoint: Checkpoint, name: str) -> Norm:
+    return checkpoint.norm(name, "layer", config.norm_eps, config.hidden_size, config.norm_bias)
+
+
+class ModernBert(Architecture):
+    model_types = ("modernbert",)
+
+    def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
+        width, inner, heads = (
+            config.hidden_size,
+            config.intermediate_size,
+            config.num_attention_heads,
+        )
+        size, windows = (
+            head_dim(width, heads),
+            {"sliding_attention": config.local_attention // 2 + 1},
+        )
+        spec = Spec(
+            layers=tuple(
+                LayerSpec(rope(config, size, t), windows.get(t)) for t in config.layer_types
+            ),
+            heads=heads,
+            key_value_heads=heads,
+            head_dim=size,
+            activation=activation(config, "hidden_activation"),
+            causal=False,
+            pre_norm=True,
+            gated=True,
+            skips_first_norm=True,
+        )
+
+        def block(index: int) -> Block:
+            at, linear = f"layers.{index}", checkpoint.linear
+            return Block(
+                # The first layer has none, so another norm fills its place in the stack.
+                attention_norm=_norm(config, checkpoint, f"{at}.{'attn' if index else 'mlp'}_norm"),
+                qkv=linear(f"{at}.attn.Wqkv", 3 * width, width, config.attention_bias),
+                output=linear(f"{at}.attn.Wo", width, width, config.attention_bias),
+                mlp_norm=_norm(config, checkpoint, f"{at}.mlp_norm"),
+                up=linear(f"{at}.mlp.Wi", 2 * inner, width, config.mlp_bias),
+                down=linear(f"{at}.mlp.Wo", width, inner, config.mlp_bias),
+            )
+
+        encoder = Stack(
+            spec,
+            checkpoint.weight("embeddings.tok_embeddings.weight", None, width),
+            stacked([block(index) for index in range(config.num_hidden_layers)]),
+            embedding_norm=_norm(config, checkpoint, "embeddings.norm"),
+            final_norm=_norm(config, checkpoint, "final_norm"),
+        )
+        return Model(encoder)
+
+    def classifier(self, config: Any, checkpoint: Checkpoint) -> Classifier:
+        width = config.hidden_size
+        hidden = Dense(
+            checkpoint.linear("head.dense", width, width, config.classifier_bias),
+            activation(config, "classifier_activation"),
+            _norm(config, checkpoint, "head.norm"),
+        )
+        last = Dense(checkpoint.linear("classifier", None, width))
+        return labelled(config, [hidden, last], pooling=config.classifier_pooling)

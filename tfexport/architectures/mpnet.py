@@ -1,0 +1,32 @@
+"""MPNet: RoBERTa with T5's relative attention bias, and no segments."""
+
+from dataclasses import replace
+from typing import Any
+
+from tfexport.architectures.bert import Bert
+from tfexport.architectures.positions import relative_buckets
+from tfexport.checkpoints.checkpoint import Checkpoint
+from tfexport.modeling.spec import Spec
+from tfexport.modeling.weights import Model
+
+
+class MPNet(Bert):
+    model_types = ("mpnet",)
+    keras_classes = ()
+    prefix = r"mpnet\."
+    qkv_names = ("attention.attn.q", "attention.attn.k", "attention.attn.v")
+    output_name, attention_norm_name = "attention.attn.o", "attention.LayerNorm"
+    head = (("classifier.dense", "tanh"), ("classifier.out_proj", "linear"))
+
+    def spec(self, config: Any) -> Spec:
+        # Transformers fixes these three numbers, whatever the config says.
+        buckets = relative_buckets(32, 128, causal=False)
+        return replace(super().spec(config), uncounted_id=1, relative_buckets=buckets)
+
+    def segments(self, config: Any, checkpoint: Checkpoint) -> None:
+        return None
+
+    def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
+        encoder = super().from_transformers(config, checkpoint).body
+        bias = checkpoint.weight("encoder.relative_attention_bias.weight", None, encoder.spec.heads)
+        return Model(encoder._replace(relative_bias=bias))
