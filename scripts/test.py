@@ -2,8 +2,8 @@
 
 Usage: python3 scripts/test.py [--all] [PYTEST ARGUMENT]...
 
---all also builds the environments of the compatibility tests, and needs Chromium on PATH for the
-browser tests. Without it, tests that lack either are skipped.
+--all adds the tests marked `slow`: real weights, whole exports, older libraries and the browser. It
+builds two more environments for them, and needs Chromium on PATH.
 """
 
 import os
@@ -39,8 +39,18 @@ def run(*command: object) -> None:
         sys.exit(status)
 
 
-def install(python: Path, *requirements: str) -> None:
-    run(PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", python, *requirements)
+def install(*requirements: str) -> None:
+    run(PYTHON, "-m", "pip", "install", "--quiet", *requirements)
+
+
+def build_other_environments() -> None:
+    """Their versions are pinned, so the faster installer changes nothing."""
+    install("uv")
+    for name, requirements in OTHERS.items():
+        if name != "keras37" or sys.version_info < (3, 13):
+            venv.create(home := ROOT / f".venv-{name}", symlinks=True)
+            python = ("--python", home / "bin/python")
+            run(PYTHON, "-m", "uv", "pip", "install", "--quiet", *python, *requirements)
 
 
 def main(arguments: list[str]) -> None:
@@ -48,16 +58,16 @@ def main(arguments: list[str]) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if not PYTHON.exists():
         venv.create(ROOT / ".venv", with_pip=True)
-    run(PYTHON, "-m", "pip", "install", "--quiet", "uv")
-    install(PYTHON, "-e", ".[test]", "--constraints", "scripts/constraints.txt")
-    install(PYTHON, "--no-deps", *VOCABULARIES)
+        # The README's own install comes first, so that the tests get the versions that users get.
+        install(".")
+    install("-e", ".[test]", "--constraint", "scripts/constraints.txt")
+    install("--no-deps", *VOCABULARIES)
     if "--all" in arguments:
         arguments.remove("--all")
         os.environ["TFEXPORT_TEST_BROWSER"] = "required"
-        for name, requirements in OTHERS.items():
-            if name != "keras37" or sys.version_info < (3, 13):
-                venv.create(home := ROOT / f".venv-{name}", symlinks=True)
-                install(home / "bin/python", *requirements)
+        build_other_environments()
+    else:
+        arguments = ["-m", "not slow", *arguments]
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     run(PYTHON, "-m", "mypy")

@@ -9,6 +9,8 @@ import tfexport
 from tests.support import commands
 from tfexport.contract.manifest import FORMAT_VERSION
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_an_old_export_opens_whole(tmp_path, version):

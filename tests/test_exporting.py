@@ -46,6 +46,7 @@ def test_a_live_model_gets_the_fit_warning(tiny_report):
     assert "fit() saw the tf-data" in warning
 
 
+@pytest.mark.slow
 def test_a_second_version_with_other_options(tiny_copy, tmp_path, gpt2_folder):
     tiny.gpt2().save(file := tmp_path / "my model.keras")
     first = (tiny_copy / "1/saved_model.pb").read_bytes()
@@ -73,6 +74,7 @@ def test_a_second_version_with_other_options(tiny_copy, tmp_path, gpt2_folder):
     assert client.info()["limits"]["max_request_bytes"] == 40_000
 
 
+@pytest.mark.slow
 def test_cache_track_from_a_preset_folder(tmp_path):
     tiny.gpt2().save_to_preset(tmp_path / "preset")
     options = {"cache": "track", "model_version": 7, "max_text_bytes": 200}

@@ -13,6 +13,8 @@ from tfexport.references.expected import Expected
 from tfexport.verification.runner import check_signatures
 from tfexport.verification.serving_subprocess import ServingSubprocess
 
+pytestmark = pytest.mark.slow
+
 hub = keras_hub.models
 TEXTS = ["The  naïve LIST [MASK] 你好", "", "cafe\u0301 ------- \t"]
 

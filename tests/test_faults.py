@@ -101,6 +101,7 @@ def test_a_folder_that_another_export_clears_as_it_is_made(tmp_path, monkeypatch
         assert versions.publish(folder, tmp_path, None) == tmp_path / "1" and cleared
 
 
+@pytest.mark.slow
 def test_a_killed_export_and_then_a_full_disk(tiny_copy, pair_files):
     before, arguments = checksums(tiny_copy), [pair_files[0], str(tiny_copy)]
     with subprocess.Popen([*commands.PROGRAM, *arguments], stderr=subprocess.PIPE) as process:

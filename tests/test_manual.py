@@ -1,7 +1,7 @@
 """Runs the `sh` and `python` blocks of the README and the docs, page by page and in order.
 
 A Python line that ends in a comment with a value must give that value. An export that other tests
-share is not made again, and ports are free ones. TFEXPORT_TEST_LARGE=1 adds the slow blocks.
+share is not made again, and ports are free ones.
 """
 
 import ast
@@ -11,7 +11,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import ClassVar
 
 import pytest
 
@@ -21,7 +20,6 @@ from tests.support.commands import ROOT, SMOL
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
-IS_LARGE = bool(os.environ.get("TFEXPORT_TEST_LARGE"))
 
 # The start of each line that is run elsewhere, and where.
 ELSEWHERE = {
@@ -42,10 +40,13 @@ SHARED = {
         "distilgpt2_out",
     ),
 }
-# A block with one of these exports a real model of its own.
-SLOW = re.compile(
-    r"tfexport\.export\(|^tfexport (sentence-transformers|distilbert/distilbert)", re.M
-)
+
+
+def blocks_to_run(page):
+    """Each block of a page with its language, less the lines that are run elsewhere."""
+    for language, block in BLOCK.findall(page.read_text()):
+        if lines := [line for line in block.splitlines() if not line.startswith(tuple(ELSEWHERE))]:
+            yield language, "\n".join(lines)
 
 
 @pytest.fixture(scope="module")
@@ -57,12 +58,10 @@ def site(gpt2_export):
 class Reader:
     """Someone who has run the README's first line, and then follows a page."""
 
-    # Some lines stand on two pages.
-    _done: ClassVar = set()
-
     def __init__(self, request, home):
         self._fixture, self._home = request.getfixturevalue, home
         self._names = {"tfexport": tfexport}
+        self.ran = 0
 
     def _link(self, name, target):
         (self._home / name).unlink(missing_ok=True)
@@ -82,11 +81,11 @@ class Reader:
     def sh(self, block):
         env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         for line in block.splitlines():
-            if line in SHARED and not IS_LARGE:
+            if line in SHARED:
                 name, fixture = SHARED[line]
                 self._link(name, self._fixture(fixture))
-            elif not line.startswith(tuple(ELSEWHERE)) and line not in self._done:
-                self._done.add(line)
+            else:
+                self.ran += 1
                 words = shlex.split(self._localized(line), comments=True)
                 result = subprocess.run(words, env=env, capture_output=True, text=True)
                 assert not result.returncode and result.stdout, f"{line}\n{result.stderr}"
@@ -95,6 +94,7 @@ class Reader:
     def python(self, block):
         lines = (block := self._localized(block)).splitlines()
         for statement in ast.parse(block).body:
+            self.ran += 1
             stated = re.search(r"  # ([\[{(\d].*)", lines[statement.end_lineno - 1])
             if stated:
                 assert eval(ast.unparse(statement), self._names) == ast.literal_eval(stated[1])
@@ -102,15 +102,16 @@ class Reader:
                 exec(ast.unparse(statement), self._names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page", [page for page in PAGES if any(blocks_to_run(page))], ids=lambda page: page.name
 )
 def test_the_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     reader = Reader(request, tmp_path)
-    for language, block in BLOCK.findall(page.read_text()):
-        if IS_LARGE or not SLOW.search(block):
-            getattr(reader, language)(block)
+    for language, block in blocks_to_run(page):
+        getattr(reader, language)(block)
+    assert reader.ran
 
 
 def test_the_readme_starts_with_the_main_job():

@@ -24,6 +24,7 @@ from tfexport.verification.runner import check_signatures, checks_of
 from tfexport.verification.serving_subprocess import ServingSubprocess
 
 
+@pytest.mark.slow
 def test_a_corrupted_merge_table_publishes_nothing(tmp_path, monkeypatch):
     compile_graph = plan.GraphTokenizer
 
@@ -42,6 +43,7 @@ def test_a_corrupted_merge_table_publishes_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_later_damage_is_named_and_shown(tiny_copy):
     file = tiny_copy / "1/saved_model.pb"
     model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
@@ -57,6 +59,7 @@ def test_later_damage_is_named_and_shown(tiny_copy):
     assert "text:      '<|endoftext|>'\n  export:    [7]" in result.stderr
 
 
+@pytest.mark.slow
 def test_verify_works_moved_and_offline_with_a_corpus(tiny_copy, tmp_path):
     moved = tiny_copy.rename(tmp_path / "it's 移動")
     corpus = tmp_path / "corpus.txt"

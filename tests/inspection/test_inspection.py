@@ -34,6 +34,7 @@ def clip(folder):
     return open_inspector(str(folder))
 
 
+@pytest.mark.slow
 def test_the_command_gives_what_transformers_gives(folder):
     found = json.loads(commands.succeed("inspect", folder, *WORDS, "--json").stdout)
     for entry, case in zip([*found["words"], found["unknown"]], CLIP["texts"], strict=True):

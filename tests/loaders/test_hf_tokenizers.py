@@ -1,5 +1,6 @@
 """Tokenizer folders as people have them, beside `AutoTokenizer` called on the same folder."""
 
+import copy
 import json
 
 import pytest
@@ -169,7 +170,7 @@ def test_a_bare_file_that_differs_is_named_and_can_be_chosen(tmp_path):
 
 
 def test_a_lone_file_is_cut_and_padded_as_it_says(tmp_path):
-    python = pairs.byte_level(**pairs.STUDENT)
+    python = copy.deepcopy(pairs.byte_level(**pairs.STUDENT))
     python.enable_truncation(5, direction="left")
     python.enable_padding(direction="left", pad_id=7, length=5)
     python.save(str(file := tmp_path / "tokenizer.json"))

@@ -158,7 +158,7 @@ def test_the_weights_come_from_the_revision_that_was_read(remote):
 
 
 def test_a_keras_hub_name_says_what_keras_hub_ignores(remote):
-    checkpoints.write_folder(remote.files, "gpt2", layer_norm_epsilon=0.1)
+    checkpoints.write_folder(remote.files, "gpt2", layer_norm_epsilon=0.1, resid_pdrop=0.0)
     vocabulary, merges = tiny.trained()
     (remote.files / "vocab.json").write_text(json.dumps(vocabulary))
     (remote.files / "merges.txt").write_text("\n".join(merges), "utf-8")

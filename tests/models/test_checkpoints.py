@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 import tfexport
 from tests.support import tiny
 
+pytestmark = pytest.mark.slow
+
 SHAPES = {
     "input_layernorm": [16],
     "post_attention_layernorm": [16],

@@ -10,6 +10,8 @@ from tests.support import commands, texts
 from tests.support.commands import SMOL
 from tests.support.models import assert_greedy
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [piece[: 10 + 3 * (i % 14)] for i, piece in enumerate(texts.real()[::12][:44])]
 PROMPTS += [
     "1, 2, 3,",

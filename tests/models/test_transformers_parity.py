@@ -34,6 +34,7 @@ def check(ours, model):
             assert_close(reply[name], [row[name] for row in rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEDED)
 def test_seeded_weights(name, tmp_path):
     model = seeded.recorded()[name]

@@ -26,6 +26,7 @@ def until(condition):
     pytest.fail("it never happened")
 
 
+@pytest.mark.slow
 def test_swapping_versions_drops_no_request(toy_out, tmp_path):
     base, done = tmp_path / "toy", threading.Event()
     shutil.copytree(toy_out / "1", base / "1")

@@ -3,6 +3,9 @@ import subprocess
 import sys
 
 from tests.support import commands
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_short_form_of_the_load_test(tiny_out):

@@ -61,6 +61,7 @@ def test_the_name_is_the_presets(gpt2_export):
     assert (plan.name, plan.host) == ("gpt2_base_en", "127.0.0.1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_curl_line_works_and_a_signal_stops_it(toy_out, tmp_path, number):
     base = shutil.copytree(toy_out, tmp_path / "my toy's")

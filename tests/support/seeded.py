@@ -62,6 +62,9 @@ def write_folder(folder, model):
     else:
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(hf_hub_download(model["tokenizer"], name), folder / name)
+        # This one borrows RoBERTa's vocabulary, and so must name RoBERTa's class.
+        if model["config"]["model_type"] == "xlm-roberta":
+            write_json(folder / name, {"tokenizer_class": "RobertaTokenizer"})
     write_json(home / "config.json", model["config"])
     for name, content in model.get("files", {}).items():
         write_json(folder / name, content)

@@ -20,6 +20,8 @@ from tfexport.references.expected import Expected
 from tfexport.tasks.checking import CheckRun
 from tfexport.verification.runner import checks_of
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["A very good film.", "bad", "", "one [PAD] two ☃", "very " * 40]
 
 

@@ -64,6 +64,7 @@ NORMALIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NORMALIZERS)
 def test_normalizers(name):
     tokenizer = revealing(normalizer=NORMALIZERS[name]())
@@ -102,6 +103,7 @@ PRE_TOKENIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_pre_tokenizers(name):
     generator = random.Random(0)

@@ -18,6 +18,8 @@ from tfexport.references.texts import hard_texts
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 
+pytestmark = pytest.mark.slow
+
 CASES = {
     "RoBERTa": ["original"],
     "Whisper": ["original"],

@@ -12,6 +12,8 @@ import tfexport
 from tests.support import families, texts
 from tfexport.references.texts import hard_texts
 
+pytestmark = pytest.mark.slow
+
 MARKERS = families.MARKERS
 
 

@@ -122,6 +122,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("match", ["preset", "tf-data"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options(name, match):
@@ -144,6 +145,7 @@ def test_a_token_that_stands_for_a_byte_covers_that_byte(kind):
     assert (starts[-7:], ends[-7:]) == (list(range(1, 8)), list(range(2, 9)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Bert", "XLMRoberta", "T5", "CLIP"])
 def test_exportable(name, tmp_path):
     tokenizer = small(getattr(bases, f"{name}Tokenizer"))

@@ -59,6 +59,7 @@ def test_pre_tokenizers(steps):
         assert [0, *end] == [*start, len(row.encode())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", [False, True])
 def test_keras_patterns_equal_the_graph_and_the_naive_rules(prefix):
     specials = ["<|", tiny.END, "he'"]

@@ -12,6 +12,8 @@ from tfexport.tools.diff import markup
 from tfexport.tools.ui import app
 from tfexport.tools.ui.access import Settings
 
+pytestmark = pytest.mark.slow
+
 WORDS = [word for word in texts.prose()[:20_000].split() if word.isascii()]
 ROWS = [" ".join(WORDS[start : start + 120]) for start in range(0, 12 * 120, 120)]
 

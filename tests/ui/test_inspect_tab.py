@@ -8,6 +8,8 @@ from tfexport.errors import InputError
 from tfexport.tools.ui import app
 from tfexport.tools.ui.access import Settings
 
+pytestmark = pytest.mark.slow
+
 MODEL = seeded.recorded()["bert_pairs"]
 HOSTILE = "<img src=x onerror=alert(1)>\"'"
 

@@ -25,6 +25,7 @@ def preprocessor():
     return keras_hub.models.GPT2CausalLMPreprocessor(tiny.tokenizer(), sequence_length=24)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["strip", "track"])
 @pytest.mark.parametrize("save", [archive_cases.with_archive, archive_cases.with_model])
 def test_both_forms_of_export(preprocessor, cache, save, tmp_path):
@@ -51,6 +52,7 @@ def test_a_preprocessor_keeps_its_whole_interface(preprocessor):
     assert same(next(iter(tf.data.Dataset.from_tensors(TEXTS).map(layer))), preprocessor(TEXTS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"sequence_length": 6, "dtype": "int64"}, {"dtype": "string", "add_prefix_space": True}],
@@ -82,6 +84,7 @@ def test_the_original_is_untouched(cache):
     assert state() == before
 
 
+@pytest.mark.slow
 def test_a_subclass_that_cannot_be_rebuilt_can_be_tracked(tmp_path):
     class Lower(keras_hub.models.GPT2Tokenizer):
         def tokenize(self, inputs):

@@ -1,5 +1,6 @@
 """The `tfexport` program."""
 
+import atexit
 import difflib
 import gc
 import signal
@@ -76,4 +77,6 @@ def main() -> None:
     gc.set_threshold(50_000, 20, 100)
     # So that a stopped export still removes its unpublished folder.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    # Walking them once more on the way out would take seconds.
+    atexit.register(gc.freeze)
     app(with_default_command(sys.argv[1:]), prog_name="tfexport")

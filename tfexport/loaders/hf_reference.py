@@ -109,7 +109,7 @@ def _transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
         repo.staged(home, "config.json") as folder,
         Subprocess("tfexport.references.torch_model") as child,
     ):
-        shards = {}
+        shards: dict[str, str] = {}
         for number, file in enumerate(weight_files(repo.base.folder)):
             (folder / (name := f"{number}.safetensors")).symlink_to(file.absolute())
             shards |= dict.fromkeys(open_weights(file), name)

@@ -28,8 +28,9 @@ def keras_hub_loading(what: str, fix: str, version: object = NEWEST) -> Iterator
         raise
     except Exception as error:
         # A broken or foreign folder fails inside KerasHub with any type of exception.
+        cause = f"it needs the setting {error}." if isinstance(error, KeyError) else brief(error)
         raise UnsupportedError(
-            f"KerasHub cannot load {what}: {brief(error)} {fix}{upgrade_advice(version)}"
+            f"KerasHub cannot load {what}: {cause} {fix}{upgrade_advice(version)}"
         ) from error
 
 
