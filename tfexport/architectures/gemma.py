@@ -80,8 +80,8 @@ class Gemma(Llama):
 
 
 class Gemma2(Gemma):
-    model_types = ("gemma2",)
-    keras_classes = ()
+    model_types: tuple[str, ...] = ("gemma2",)
+    keras_classes: tuple[str, ...] = ()
     activation_setting = "hidden_activation"
 
     def spec(self, config: Any) -> Spec:
