@@ -25,7 +25,6 @@ BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
 ELSEWHERE = {
     "python3 -m venv": "scripts/check_installs.py, and its export in conftest.py",
     "python3 scripts/": "these start the tests, or are benchmarks",
-    "TFEXPORT_TEST_KAGGLE=1": "an opt-in test",
     "tfexport serve out/": "the fixture `site`",
     "tensorflow_model_server": "the serving tests, where it is on PATH",
     "pip install '.[ui]'": "tests/ui",

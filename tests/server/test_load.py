@@ -2,8 +2,9 @@ import json
 import subprocess
 import sys
 
-from tests.support import commands
 import pytest
+
+from tests.support import commands
 
 pytestmark = pytest.mark.slow
 

@@ -1,0 +1,53 @@
+"""Whole exports of real checkpoints, beside what scripts/record_real_models.py recorded."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import tfexport
+from tests.support.checkpoints import REAL_RECORDING
+
+pytestmark = pytest.mark.slow
+
+RECORDED = json.loads(REAL_RECORDING.read_bytes())
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def export(repo):
+        tfexport.export(repo, tmp_path, max_text_bytes=10_000)
+        return tfexport.Client(tmp_path, timeout=600)
+
+    yield export
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("repo", "end_id"), [("google-t5/t5-small", 1), ("facebook/bart-large-cnn", 2)]
+)
+def test_greedy_ids(exported, repo, end_id):
+    cases = RECORDED[repo]
+    assert len({case["prompt"] for case in cases}) == 50
+    assert sum(case["tied"] for case in cases) < 5
+    made = exported(repo).generate([case["prompt"] for case in cases], max_new_tokens=12)
+    for case, got in zip(cases, made, strict=True):
+        ids = got.token_ids + [end_id] * (got.finish_reason == "stop")
+        assert (ids[: len(case["ids"])] if case["tied"] else ids) == case["ids"], case["prompt"]
+
+
+def test_mpnets_sentence_embeddings(exported):
+    cases = RECORDED[repo := "sentence-transformers/all-mpnet-base-v2"]
+    got = exported(repo).embed([case["text"] for case in cases])
+    wanted = [case["embedding"] for case in cases]
+    np.testing.assert_allclose([row.sentence_embedding for row in got], wanted, rtol=0, atol=1e-4)
+
+
+def test_barts_classifier(exported):
+    cases = RECORDED[repo := "facebook/bart-large-mnli"]
+    texts, pairs = ([case[name] for case in cases] for name in ("text", "text_pair"))
+    got = exported(repo).classify_pair(texts, pairs)
+    for name in ("logits", "probabilities"):
+        found = [getattr(row, name) for row in got]
+        np.testing.assert_allclose(found, [case[name] for case in cases], rtol=0, atol=1e-4)
