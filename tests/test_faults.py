@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,11 +13,12 @@ import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import tfexport
-from tests.support import commands
+from tests.support import checkpoints, commands
 from tfexport.contract import versions
 from tfexport.contract.manifest import checksums
 
@@ -116,6 +118,15 @@ def test_a_killed_export_and_then_a_full_disk(tiny_copy, pair_files):
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert result.stderr.endswith("Nothing was published. Check the free disk space.\n")
     assert [path.name for path in tiny_copy.iterdir()] == ["1"] and checksums(tiny_copy) == before
+
+
+def test_a_disk_with_no_room_is_refused_before_the_weights_are_read(tmp_path, monkeypatch):
+    folder = checkpoints.write_folder(tmp_path / "source", "gpt2")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr("tfexport.checkpoints.safetensors._read", pytest.fail)
+    with pytest.raises(tfexport.InputError, match=r"has 0 MB free\. Make room"):
+        tfexport.export(folder, tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))
 
 
 def test_a_disk_that_fills_as_the_files_are_flushed(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ Encode = Callable[[tf.Tensor], Runs]
 
 
 def in_shards(encode: Encode, rows: tf.Tensor) -> Runs:
-    """`encode` must be sealed, or the graph would hold it once for each shard."""
+    """`encode` must be noinline, or the graph would hold it once for each shard."""
     sizes = tf.strings.length(rows)
     is_small = tf.reduce_sum(sizes) < SHARD_BYTES
     return tf.cond(is_small, lambda: encode(rows), lambda: _in_turns(encode, rows, sizes))

@@ -63,7 +63,7 @@ def _gpt2(text: ByteContext) -> tf.Tensor:
 
 
 def _keras(text: ByteContext) -> tf.Tensor:
-    """The net effect of KerasHub's two substitutions and two splits (`checks/naive.py`)."""
+    """The net effect of KerasHub's two substitutions and two splits (`references/naive.py`)."""
     white, space, newline = text.white, text.equal(" "), text.equal("\n")
     starts, ends = text.text.rows[:-1], text.text.rows[1:]
 
