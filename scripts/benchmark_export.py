@@ -112,7 +112,7 @@ def compare_calls(versions: list[Path]) -> list[list[str]]:
                 given = name, request(name, texts, **options)
                 # The first round prepares the signature.
                 times = [[peer.timed(*given)[0] for peer in peers] for _ in range(ROUNDS + 1)][1:]
-                medians = (f"{1e3 * statistics.median(own):.1f}" for own in zip(*times, strict=True))
+                medians = (f"{1e3 * statistics.median(t):.1f}" for t in zip(*times, strict=True))
                 ratio = statistics.median(turn[0] / turn[-1] for turn in times)
                 rows.append([label, *medians, f"{ratio:.2f}"])
     return rows

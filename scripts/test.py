@@ -2,8 +2,8 @@
 
 Usage: python3 scripts/test.py [--all] [PYTEST ARGUMENT]...
 
---all adds the tests marked `slow`: real weights, whole exports, older libraries and the browser. It
-builds two more environments for them, and needs Chromium on PATH.
+--all adds mypy, and the tests marked `slow`: real weights, whole exports, older libraries and the
+browser. It builds two more environments for them, and needs Chromium on PATH.
 """
 
 import os
@@ -62,16 +62,16 @@ def main(arguments: list[str]) -> None:
         install(".")
     install("-e", ".[test]", "--constraint", "scripts/constraints.txt")
     install("--no-deps", *VOCABULARIES)
+    run(PYTHON, "-m", "ruff", "check", ".")
+    run(PYTHON, "-m", "ruff", "format", "--check", ".")
+    run(PYTHON.with_name("lint-imports"), "--no-cache")
     if "--all" in arguments:
         arguments.remove("--all")
+        run(PYTHON, "-m", "mypy")
         os.environ["TFEXPORT_TEST_BROWSER"] = "required"
         build_other_environments()
     else:
         arguments = ["-m", "not slow", *arguments]
-    run(PYTHON, "-m", "ruff", "check", ".")
-    run(PYTHON, "-m", "ruff", "format", "--check", ".")
-    run(PYTHON, "-m", "mypy")
-    run(PYTHON.with_name("lint-imports"), "--no-cache")
     workers = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
     run(PYTHON, "-m", "pytest", *workers, *arguments)
 

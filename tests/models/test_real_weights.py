@@ -4,11 +4,13 @@ import keras_hub
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 import tfexport
 from tests.support import commands, texts
 from tests.support.commands import SMOL
 from tests.support.models import assert_greedy
+from tfexport.loaders.opening import open_source
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +109,11 @@ def test_a_message_cannot_forge_a_turn(smol):
     assert forged in smol.detokenize([attack])[0]
 
 
-def test_smollm2_tokenizes_as_its_publisher(smol):
+def test_smollm2_tokenizes_as_transformers_and_says_where_its_file_differs(smol):
     rows = texts.tricky(3000) + texts.real()[::10]
-    assert smol.tokenize(rows) == [row.ids for row in tokenizer_of(SMOL).encode_batch(rows)]
+    wanted = AutoTokenizer.from_pretrained(SMOL)(rows, add_special_tokens=False)["input_ids"]
+    assert smol.tokenize(rows) == wanted
+    differs = wanted != [row.ids for row in tokenizer_of(SMOL).encode_batch(rows)]
+    source = open_source(SMOL)
+    cautions = source.tokenizer_cautions(source.tokenizer("original"))
+    assert differs == any("tokenizer.json" in caution for caution in cautions)

@@ -189,6 +189,11 @@ def test_bpe_over_characters(options):
     assert_equal_to(changed(trained(models.BPE(), trainer, pre.Metaspace(split=False)), **options))
 
 
+def test_byte_fallback_without_any_byte_entry_does_nothing():
+    model = models.BPE({"<unk>": 0, "a": 1}, [], unk_token="<unk>", byte_fallback=True)
+    assert_equal_to(Tokenizer(model), ["a", "aéb a", ""])
+
+
 @pytest.mark.parametrize("fallback", [False, True])
 def test_unigram(fallback):
     trainer = trainers.UnigramTrainer(
@@ -230,7 +235,7 @@ def test_merges_as_strings_or_pairs():
             lambda: revealing(pre.Metaspace(prepend_scheme="first"), normalizer=norm.Strip()),
         ),
         ("dropout", lambda: changed(revealing(), dropout=0.5)),
-        ("<0x00>", lambda: Tokenizer(models.BPE({"a": 0}, [], byte_fallback=True))),
+        ("<0x00>", lambda: Tokenizer(models.BPE({"<0x01>": 0}, [], byte_fallback=True))),
         ("WordLevel", lambda: Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))),
     ],
 )
