@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
 
 import tfexport
@@ -58,8 +58,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def gpt2_folder():
-    files = ["config.json", "tokenizer*.json", "vocab.json", "merges.txt"]
-    return Path(snapshot_download("openai-community/gpt2", allow_patterns=files))
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
+    paths = [Path(hf_hub_download("openai-community/gpt2", name)) for name in files]
+    return paths[0].parent
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,7 @@ class Hubs:
 def hubs(monkeypatch, tmp_path):
     fake = Hubs(tmp_path / "files")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: "c0ffee/config.json")
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", fake.from_cache)
     monkeypatch.setattr(kagglehub, "model_download", fake.download)
     monkeypatch.setenv("KAGGLEHUB_CACHE", str(tmp_path / "kaggle"))

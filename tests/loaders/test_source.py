@@ -113,9 +113,14 @@ class Hub:
         self.files, self.snapshot, self.revisions = home / "files", home / "c0ffee", []
         self.files.mkdir()
         monkeypatch.setattr(huggingface_hub, "snapshot_download", self.download)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", self.resolve)
+
+    def resolve(self, _, name, revision):
+        self.revisions.append(revision)
+        return str(self.snapshot / name)
 
     def download(self, _, revision, allow_patterns):
-        self.revisions.append(revision)
+        assert revision == self.snapshot.name
         for file in filter(lambda path: path.is_file(), self.files.rglob("*")):
             name = file.relative_to(self.files).as_posix()
             if any(fnmatch(name, pattern) for pattern in allow_patterns):

@@ -1,5 +1,6 @@
 """Fetching model files from Hugging Face and Kaggle, and finding those already on disk."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from tfexport.errors import InputError, brief
@@ -36,13 +37,17 @@ class UnavailableError(InputError):
 
 def hugging_face(repo: str, with_weights: bool, revision: str | None = None) -> Path:
     """The folder of a repository's snapshot. With no network, the cached one."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     what = f"the weights of {repo}" if with_weights else repo
     step(f"Fetching {what} from Hugging Face", draws_its_own_bar=True)
     patterns = _SMALL_FILES + (_WEIGHT_FILES if with_weights else [])
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        # Transformers reads the commit that its config came from. A mirror's API can name another.
+        commit = revision
+        with suppress(errors.EntryNotFoundError):
+            commit = Path(hf_hub_download(repo, "config.json", revision=revision)).parent.name
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
     except errors.RevisionNotFoundError as error:
         raise InputError(
             f"{repo} has no revision {revision!r}. Give one of its branches, tags or commits."
