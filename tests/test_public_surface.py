@@ -16,14 +16,14 @@ COMMANDS = {
     "export": "source out --match --teacher --teacher-match --tokenizer-only --cache "
     "--special-tokens --sequence-length --max-new-tokens --max-text-bytes --max-rows "
     "--max-request-bytes --max-output-elements --new-token-limit --hub "
-    "--model-version --revision --json --verbose -v",
+    "--model-version --revision --graph --preprocessor --json --verbose -v",
     "verify": "out --corpus --server --ca-cert --json --verbose -v",
     "show": "target --ca-cert --json --verbose -v",
     "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
     "--verbose -v",
     "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
-    "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --timeout "
-    "--ca-cert --json --verbose -v",
+    "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --input "
+    "--timeout --ca-cert --json --verbose -v",
     "diff": "student teacher --text --dataset --config --split --column --limit --show "
     "--match --teacher-match --whitespace --html --ca-cert --json --verbose -v",
     "inspect": "source words --match --ca-cert --json --verbose -v",
@@ -55,7 +55,8 @@ def test_the_functions():
         "source out *match=None *teacher=None *teacher_match=None *tokenizer_only=False "
         "*cache='strip' *special_tokens='parse' *sequence_length=None *max_new_tokens=64 "
         "*max_text_bytes=2097152 *hub='auto' *model_version=None *max_rows=None "
-        "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None"
+        "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None "
+        "*graph='auto' *preprocessor=None"
     )
     assert parameters(tfexport.verify) == "out corpus=() server=None"
     assert parameters(tfexport.exportable) == (
@@ -74,6 +75,7 @@ def test_the_client():
         "tokenize_plain",
         "token_ids": "detokenize detokenize_bytes neighbours pieces score_ids",
         "texts options": "generate",
+        "texts inputs": "predict",
         "token_ids options": "generate_ids",
         "conversations options": "chat",
         "conversations template_arguments": "chat_prompts",
@@ -105,7 +107,7 @@ def test_the_signatures_inputs():
     )
     wanted = {
         text: "serving_default info tokenize tokenize_plain offsets preprocess align score embed "
-        "inspect classify",
+        "inspect classify predict",
         ids: "detokenize pieces score_ids neighbours",
         f"{text} {options}": "generate",
         f"{ids} {options}": "generate_ids",

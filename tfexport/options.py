@@ -10,6 +10,7 @@ from tfexport.errors import InputError
 Match = Literal["preset", "tf-data", "original"]
 Cache = Literal["strip", "track"]
 SpecialTokensMode = Literal["parse", "text"]
+Graph = Literal["auto", "tuned", "traced"]
 Hub = Literal["auto", "hf", "kaggle"]
 
 DEFAULT_MAX_NEW_TOKENS = 64
@@ -59,6 +60,7 @@ class ExportOptions(TokenizerOptions):
     max_output_elements: int | None = None
     new_token_limit: int | None = None
     revision: str | None = None
+    graph: Graph = "auto"
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -68,6 +70,7 @@ class ExportOptions(TokenizerOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("hub", self.hub, Hub)
+        check_choice("graph", self.graph, Graph)
         check_count("max_new_tokens", self.max_new_tokens)
         check_count("max_text_bytes", self.max_text_bytes, least=64, most=2**25)
         if self.revision is not None and not (isinstance(self.revision, str) and self.revision):

@@ -25,7 +25,7 @@ def configure(folder, **changes):
 
 def read_model(folder):
     source = open_source(folder)
-    return source.model(source.tokenizer())
+    return source.model(source.tokenizer(), "auto")
 
 
 @pytest.mark.parametrize("place", ["beside", "relative"])

@@ -62,7 +62,7 @@ def test_a_config_that_cannot_be_followed(folder, changes, message):
 def test_weights_that_do_not_fit(folder, changes, message):
     rewrite(folder, changes)
     with pytest.raises(InputError, match=message):
-        _ = read(folder).plan.model
+        _ = read(folder).plan.network.variables()
 
 
 def test_pickled_and_damaged_weights(folder):
@@ -103,7 +103,7 @@ def test_a_random_head_is_never_silent(folder, tmp_path):
     task.save_to_preset(preset := tmp_path / "preset")
     (preset / "task.weights.h5").unlink()
     headless = read(preset)
-    assert headless.plan.weights.classifier is None and "would be random" in headless.cautions[0]
+    assert headless.plan.network.classifier is None and "would be random" in headless.cautions[0]
 
     assert read(folder).cautions == []
     rewrite(folder, {"classifier.bias": np.zeros(3, "float32")})
@@ -128,7 +128,7 @@ def test_a_random_head_is_never_silent(folder, tmp_path):
 def test_other_heads_are_left_out_aloud(folder, changes, caution):
     configure(folder / "config.json", **changes)
     found = read(folder)
-    assert found.plan.weights.classifier is None and caution in found.cautions[0]
+    assert found.plan.network.classifier is None and caution in found.cautions[0]
 
 
 def test_sentence_transformers_modules(tmp_path):
@@ -137,11 +137,11 @@ def test_sentence_transformers_modules(tmp_path):
     modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
     seeded.write_json(folder / "modules.json", [{"type": t, "path": p} for t, p in modules])
     seeded.write_json(folder / "1_Pooling/config.json", {"pooling_mode": "cls"})
-    assert read(folder).plan.weights.sentence == (("cls",), (), True)
+    assert read(folder).plan.network.sentence == (("cls",), (), True)
 
     seeded.write_json(folder / "modules.json", [{"type": "a.Router", "path": ""}])
     found = read(folder)
-    assert found.plan.weights.sentence is None and "its modules are Router" in found.cautions[0]
+    assert found.plan.network.sentence is None and "its modules are Router" in found.cautions[0]
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "softmax"])

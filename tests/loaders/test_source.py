@@ -35,7 +35,7 @@ def encode(source, text):
 
 def read_model(source, match=None):
     opened = open_source(source)
-    return opened.model(opened.tokenizer(match))
+    return opened.model(opened.tokenizer(match), "tuned")
 
 
 @pytest.mark.parametrize("missing", ["tokenizer.json", "vocab.json", "config.json"])
@@ -156,7 +156,7 @@ def test_a_config_is_refused_before_its_weights_are_fetched(remote, source, name
 def test_the_weights_come_from_the_revision_that_was_read(remote):
     checkpoints.write_folder(remote.files, "gpt2")
     source = open_source("org/model", revision="v2")
-    source.model(source.tokenizer())
+    source.model(source.tokenizer(), "auto")
     assert remote.revisions == ["v2", "c0ffee"] and source.origin["revision"] == "c0ffee"
     with pytest.raises(InputError, match="--revision is for org/model"):
         open_source(remote.files, revision="v2")

@@ -12,6 +12,7 @@ from tests.support.models import assert_greedy, log_probabilities
 from tfexport.architectures.base import for_keras_class
 from tfexport.errors import InputError
 from tfexport.generation import generator, prefill
+from tfexport.generation.rows import Transcriber
 from tfexport.generation.sampling import Sampling
 from tfexport.generation.scoring import log_probabilities as score
 from tfexport.generation.settings import GenerationSettings
@@ -84,8 +85,9 @@ def generate(model, ids, length, new_tokens):
         GenerationSettings(InputTemplate(), None, ()),
         SimpleNamespace(bytes=tf.as_string),
     )
-    run = generator.Generator(model, settings, spelling)
-    return run(ids, length, new_tokens, tf.fill(rows, ""), greedy).ids
+    transcriber = Transcriber(settings, spelling, False)
+    state = transcriber.start(ids, length, new_tokens, tf.fill(rows, ""), greedy)
+    return transcriber.completions(generator.Generator(model, transcriber)(*state), length).ids
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tests.support import encoders, tiny
 from tests.support.encoders import SIZES, assert_close
 from tfexport.architectures.base import for_keras_class
 from tfexport.generation import hidden_states as states_module
-from tfexport.generation.hidden_states import hidden_states
+from tfexport.generation.hidden_states import hidden_states, row_encoder
 from tfexport.kerashub.heads import read_classifier
 from tfexport.kerashub.precision import task_in_float32
 from tfexport.modeling import encoder, neighbours
@@ -46,7 +46,7 @@ def states_and_inputs(backbone, masked_id=-1):
     rows = TokenRows(*map(tf.constant, (ids[inside], segments[inside], splits)))
     mask = (inside & (ids != masked_id)).astype("int32")
     inputs = {"token_ids": ids, "segment_ids": segments, "padding_mask": mask}
-    return hidden_states(model, rows, True, ["mean", "cls"], masked_id), inputs
+    return hidden_states(row_encoder(model), rows, True, ["mean", "cls"], masked_id), inputs
 
 
 def call(model, inputs):

@@ -10,7 +10,7 @@ from tfexport.exporting import building
 from tfexport.loaders.opening import open_source
 from tfexport.options import ExportOptions
 from tfexport.references.expected import Expected
-from tfexport.tasks.base import task_classes
+from tfexport.tasks.base import task_classes, tensor_spec
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.graph import GraphTokenizer
@@ -24,13 +24,14 @@ compiled = cache(GraphTokenizer)
 
 
 class InProcess:
-    def __init__(self, source, limits=LIMITS, **options):
+    def __init__(self, source, limits=LIMITS, preprocessor=None, **options):
         options = ExportOptions(**options)
-        self.plan = plan = ExportPlan(open_source(source, "hf", options.with_model), options)
+        opened = open_source(source, "hf", options.with_model, preprocessor=preprocessor)
+        self.plan = plan = ExportPlan(opened, options)
         plan.limits = limits
         tasks = (cls(plan) for cls in task_classes() if "align" not in cls.signatures)
         self.tasks = [task for task in tasks if task.offered()]
-        if not plan.turn_markers:
+        if plan.is_rebuilt and not plan.turn_markers:
             plan.tokenizer = compiled(describe(plan.bundle.tokenizer.pipeline))
         self.manifest = building._manifest(plan, self.tasks)
         self.call = in_this_process(*self.tasks)
@@ -46,15 +47,12 @@ class InProcess:
     def ask_optimized(self, signature, rows, **inputs):
         """As a traced graph of any size, which TensorFlow's graph optimizer has gone over."""
         (task,) = (task for task in self.tasks if signature in task.offered())
-        _ = self.plan.model, task.resources()
-        specs = {
-            name: tf.TensorSpec([None] * spec.rank, spec.dtype)
-            for name, spec in contract.INPUTS[signature].items()
-        }
+        _ = self.plan.bundle.model and self.plan.network.variables(), task.resources()
+        specs = {name: tensor_spec(spec) for name, spec in task.inputs(signature).items()}
         graph = tf.function(task.function(signature), autograph=False).get_concrete_function(
             **specs
         )
-        tensors = contract.request(signature, rows, **inputs)
+        tensors = inputs | contract.request(signature, rows, **inputs)
         reply = graph(**{name: tf.constant(v, specs[name].dtype) for name, v in tensors.items()})
         return {name: values.numpy() for name, values in reply.items()}
 
@@ -70,7 +68,7 @@ class InProcess:
         expected, reference = Expected(), self.plan.bundle.model.reference
         for task in self.tasks:
             task.prepare()
-        with reference.open() as forward:
+        with reference.open(self.plan.bundle.model_template) as forward:
             for task in self.tasks:
                 task.record(expected, forward)
         usual = ("inspect", "neighbours", "classify", "classify_pair", "generate_ids", "preprocess")

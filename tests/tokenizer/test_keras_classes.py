@@ -1,6 +1,5 @@
 """Every tokenizer class of KerasHub, and the options of its three bases, on small vocabularies."""
 
-import inspect
 import re
 
 import keras
@@ -11,13 +10,13 @@ import tensorflow as tf
 
 import tfexport
 from tests.support import families, texts, tiny
+from tests.support.keras_classes import subclasses, tokenizer_of
 from tfexport.contract.limits import Limits
 from tfexport.errors import UnsupportedError
-from tfexport.kerashub import recipes
 from tfexport.kerashub.families import NOT_REBUILT
 from tfexport.kerashub.preprocessors import features, read_template
 from tfexport.kerashub.tokenizers import family_of, pipeline_of
-from tfexport.loaders.source import ObjectSource
+from tfexport.loaders.objects import LayerSource
 from tfexport.references.pipelines import pipeline_reference
 from tfexport.tasks.errors import Errors
 from tfexport.tasks.preprocessing import padded_features
@@ -26,41 +25,7 @@ from tfexport.tokenizer.reader import describe
 
 bases = keras_hub.tokenizers
 ROWS = texts.tricky(1000, seed=3) + texts.unicode_soup(3000, seed=3)
-
-
-def subclasses(cls):
-    found = (each for sub in cls.__subclasses__() for each in (sub, *subclasses(sub)))
-    return [cls for cls in dict.fromkeys(found) if cls.__module__.startswith("keras_hub.")]
-
-
 CLASSES = subclasses(bases.Tokenizer)
-WHISPER = ("startoftranscript", "endoftext", "notimestamps", "translate", "transcribe")
-
-
-def named_tokens(classes):
-    """Whatever looks like a special token in their source."""
-    source = "".join(inspect.getsource(inspect.getmodule(cls)) for cls in classes)
-    return tuple(sorted(set(re.findall(r'"([<\[][^"\s{,]+[>\]])"', source))))
-
-
-def small(cls):
-    if issubclass(cls, bases.SentencePieceTokenizer):
-        special = named_tokens(subclasses(bases.SentencePieceTokenizer))
-        symbols = tuple(token for token in special if token not in ("<s>", "</s>", "<unk>"))
-        return cls(tiny.proto(user_defined_symbols=symbols))
-    special = named_tokens(cls.__mro__[: cls.__mro__.index(bases.Tokenizer)])
-    if issubclass(cls, bases.WordPieceTokenizer):
-        return cls(tiny.word_pieces("[PAD]", "[UNK]", *special))
-    is_clip = issubclass(cls, bases.CLIPTokenizer)
-    pieces, merges = tiny.clip_vocabulary() if is_clip else tiny.trained()
-    ids = {piece: id_ for id_, piece in enumerate(dict.fromkeys([*pieces, *special, "Ċ"]))}
-    extra = {
-        "WhisperTokenizer": {
-            "special_tokens": {t: ids.get(t) for t in map("<|{}|>".format, WHISPER)}
-        },
-        "MistralTekkenTokenizer": {"split_pattern": recipes.QWEN_PATTERN},
-    }
-    return cls(ids, merges, **extra.get(cls.__name__, {}))
 
 
 @pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
@@ -69,14 +34,14 @@ def test_each_class_is_rebuilt_or_listed_with_a_reason(cls):
         with pytest.raises(UnsupportedError, match=re.escape(NOT_REBUILT[name])):
             pipeline_of(cls(), "preset")
         return
-    tokenizer = small(cls)
+    tokenizer = tokenizer_of(cls)
     assert family_of(tokenizer)
     rows = [*ROWS[::20], *(f"a {token} b" for token in tokenizer.special_tokens)]
     pipeline = pipeline_of(tokenizer, "preset")
     assert pipeline_reference(pipeline)(rows) == families.in_python(tokenizer)(rows)
     assert describe(pipeline) and describe(pipeline_of(tokenizer, "tf-data"))
 
-    preprocessor = ObjectSource(tokenizer).keras_preprocessor
+    preprocessor = LayerSource(tokenizer).keras_preprocessor
     if name == "PaliGemma":
         with pytest.raises(UnsupportedError, match="does not take text alone"):
             read_template(preprocessor, 12)
@@ -148,7 +113,7 @@ def test_a_token_that_stands_for_a_byte_covers_that_byte(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Bert", "XLMRoberta", "T5", "CLIP"])
 def test_exportable(name, tmp_path):
-    tokenizer = small(getattr(bases, f"{name}Tokenizer"))
+    tokenizer = tokenizer_of(getattr(bases, f"{name}Tokenizer"))
     layer, rows = tfexport.exportable(tokenizer), ["The  quick brown fox, naïve.", "a"]
     ids = families.in_python(tokenizer)(rows)
     # KerasHub's CLIP loses the spaces between words.

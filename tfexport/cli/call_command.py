@@ -42,6 +42,14 @@ def run(
         list[str] | None,
         Option(metavar="NAME=JSON", help="For the chat template, as enable_thinking=false."),
     ] = None,
+    model_input: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            metavar="NAME=JSON",
+            help="Another input of predict: one value for all rows, or a list with one for each.",
+        ),
+    ] = None,
     timeout: Annotated[float, Option(help="Seconds to wait for each batch.")] = 120,
     ca_cert: CaCert = None,
     as_json: Json = False,
@@ -74,12 +82,16 @@ def run(
             )
         if bool(text_pair) != (signature == "classify_pair"):
             raise InputError("classify_pair needs --text-pair, and no other signature takes it.")
+        if model_input and signature != "predict":
+            raise InputError(f"{signature} takes no --input. That is an option of predict.")
+        options |= dict(_argument("input", given) for given in model_input or ())
         if signature == "info":
             result, as_json = client.info(), True
         elif chat:
             opening = [] if system is None else [{"role": "system", "content": system}]
             turns = [[*opening, {"role": "user", "content": row}] for row in text or _stdin()]
-            result = client.chat(turns, **options | dict(map(_argument, template_argument or ())))
+            options |= dict(_argument("template-argument", x) for x in template_argument or ())
+            result = client.chat(turns, **options)
         else:
             rows: list[Any] = text or _stdin()
             if "text" not in INPUTS[signature]:
@@ -96,14 +108,14 @@ def run(
         say_result(shown if isinstance(shown, str) else json.dumps(_plain(row), ensure_ascii=False))
 
 
-def _argument(text: str) -> tuple[str, Any]:
+def _argument(flag: str, text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
     try:
         return name, json.loads(value)
     except ValueError:
         raise InputError(
-            f"--template-argument {text} is not NAME=JSON. Write enable_thinking=false, or "
-            "for a string 'reasoning_effort=\"low\"'."
+            f"--{flag} {text} is not NAME=JSON. Write name=false or name=[1,2], or for a string "
+            "'name=\"low\"'."
         ) from None
 
 

@@ -18,6 +18,7 @@ from tfexport.options import (
     DEFAULT_MAX_NEW_TOKENS,
     Cache,
     ExportOptions,
+    Graph,
     Hub,
     Match,
     SpecialTokensMode,
@@ -93,13 +94,22 @@ def run(
             show_default="main",
         ),
     ] = None,
+    graph: Annotated[
+        Graph,
+        Option(help="tuned is tfexport's own transformer. traced is the Keras model's own code."),
+    ] = "auto",
+    preprocessor: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="What reads text for a .keras model that takes token ids."),
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write SOURCE as a verified SavedModel under OUT."""
     given = locals()
     with working(verbose):
-        report = tfexport.export(source, out, teacher=teacher, **asdict(ExportOptions.among(given)))
+        options = asdict(ExportOptions.among(given))
+        report = tfexport.export(source, out, teacher=teacher, preprocessor=preprocessor, **options)
     summary.print_report(report, as_json)
     if not as_json:
         summary.print_written(report)

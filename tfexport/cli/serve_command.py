@@ -5,12 +5,16 @@ import shlex
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
 from tfexport.cli.terminal import Json, Verbose, say, working
 from tfexport.client.address import endpoint
+from tfexport.contract.manifest import Manifest
+from tfexport.contract.versions import find_version
+from tfexport.errors import InputError
 from tfexport.server import engines
 
 
@@ -50,10 +54,23 @@ def run(
             server.check(wait=None)
 
 
+def _example(plan: engines.Plan) -> Any:
+    """One row for `serving_default`, which may take a Keras model's other inputs too."""
+    text = "Hello, my name is"
+    with suppress(InputError):
+        folder = find_version(plan.base / ("" if plan.version is None else str(plan.version)))
+        if len(inputs := (Manifest.read(folder).predictor or {}).get("inputs", {})) > 1:
+            return {
+                name: text if x["dtype"] == "string" else np.zeros(x["shape"], x["dtype"]).tolist()
+                for name, x in inputs.items()
+            }
+    return text
+
+
 def _announce(engine: str, plan: engines.Plan, host: str, as_json: bool) -> None:
     grpc, rest = endpoint(host, plan.port), endpoint(host, plan.rest_port)
     url = f"http://{rest}/v1/models/{plan.name}:predict"
-    curl = shlex.join(["curl", "-s", url, "-d", json.dumps({"instances": ["Hello, my name is"]})])
+    curl = shlex.join(["curl", "-s", url, "-d", json.dumps({"instances": [_example(plan)]})])
     facts = {
         "engine": engine,
         "grpc": f"grpc://{grpc}/{plan.name}",

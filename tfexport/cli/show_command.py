@@ -3,7 +3,7 @@
 from typing import Any
 
 import tfexport
-from tfexport.cli.summary import model_reference, tokenizer_reference
+from tfexport.cli.summary import graph_of, listed, model_reference, tokenizer_reference
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
 
 
@@ -41,21 +41,31 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
         )
     if encoder := manifest["encoder"]:
         pooling = encoder["sentence_pooling"]
+        how = (
+            "is the model's own"
+            if pooling == ["own"]
+            else f"pools by {' and '.join(pooling or ())}"
+        )
         facts.setdefault(
             "Model", f"{encoder['architecture']}, {encoder['parameters']:,} parameters"
         )
         facts["Checked against"] = model_reference(result)
         facts["Embeddings"] = (
             f"{encoder['width']:,} dimensions, from a window of {encoder['window']:,} tokens"
-            + (f"; sentence_embedding pools by {' and '.join(pooling)}" if pooling else "")
+            + (f"; sentence_embedding {how}" if pooling else "")
         )
+    if own := manifest["predictor"]:
+        facts["Model"] = f"{own['architecture']}, {own['parameters']:,} parameters"
+        facts |= {"Inputs": listed(own["inputs"]), "Outputs": listed(own["outputs"])}
+    if "Model" in facts:
+        facts["Graph"] = graph_of(manifest)
     if head := manifest["classifier"]:
         caution = "" if head["looks_trained"] else ", from a head that looks UNTRAINED"
         facts["Labels"] = f"{', '.join(head['labels'])} ({head['activation']}){caution}"
     if teacher := manifest["teacher"]:
         same = ", identical to the student" if teacher["identical"] else ""
         facts["Teacher"] = f"{teacher['source']['used']} ({teacher['match']}){same}"
-    checked = {kind: result.get(kind) for kind in ("texts", "prompts", "embeddings")}
+    checked = {kind: result.get(kind) for kind in ("texts", "prompts", "embeddings", "predictions")}
     return facts | {
         "Limits": ", ".join(f"{name} {value:,}" for name, value in manifest["limits"].items()),
         "Verified": f"on {', '.join(f'{n} {kind}' for kind, n in checked.items() if n)}",

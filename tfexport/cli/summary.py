@@ -21,12 +21,33 @@ REFERENCES = {
 def tokenizer_reference(manifest: dict[str, Any]) -> str:
     if name := manifest["tokenizer"].get("transformers_class"):
         return f"the {name} of Transformers {manifest['libraries']['transformers']}"
+    if name := manifest["tokenizer"].get("layer"):
+        return f"the model's {name}"
     return REFERENCES.get(manifest["match"], "a reference that this tfexport does not know")
 
 
 def model_reference(verification: dict[str, Any]) -> str:
     """Exports from before the manifest named it were all checked in KerasHub's layers."""
     return (verification.get("model_reference") or {}).get("description", "KerasHub's forward pass")
+
+
+def graph_of(manifest: dict[str, Any]) -> str:
+    """Exports from before the manifest named it were all tuned."""
+    graph = manifest["graph"] or {"kind": "tuned"}
+    media = ". It serves text only, and no image or sound" * graph.get("text_only", False)
+    if graph["kind"] == "tuned":
+        return f"tuned{media}"
+    padding = {
+        "longest": "only to the batch's longest, which changes no answer",
+        "full": "to their full length, as in Python, since less would change the answer",
+    }[graph["padding"]]
+    return f"traced, since {graph['reason']}{media}. Rows are padded {padding}"
+
+
+def listed(ports: dict[str, Any]) -> str:
+    """The inputs or outputs of `predict`."""
+    shapes = {name: ", ".join(map(str, ["B", *port["shape"]])) for name, port in ports.items()}
+    return ", ".join(f"{name} {ports[name]['dtype']}[{shape}]" for name, shape in shapes.items())
 
 
 def print_report(report: "Report", as_json: bool, server: str | None = None) -> None:
@@ -45,6 +66,11 @@ def print_report(report: "Report", as_json: bool, server: str | None = None) -> 
         what = "embeddings and probabilities" if manifest.classifier else "embeddings"
         checked.append(f"{what} on {count(texts, 'text')}")
         say(f"  The model equals {model_reference(result)}: {', and '.join(checked)}.")
+    if predictor := manifest.predictor:
+        say(f"  predict equals the model in Python on {count(result['predictions'], 'row')}.")
+        say(f"  It takes {listed(predictor['inputs'])}, and gives {listed(predictor['outputs'])}.")
+    if manifest.graph:
+        say(f"  The graph is {graph_of(asdict(manifest))}.")
     if (result.get("model_reference") or {}).get("library") == "tfexport":
         say(
             "  That cannot show a misread checkpoint. To check the model against Transformers "

@@ -1,5 +1,6 @@
 """`tfexport.Client`."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from tfexport.client.results import (
     Offsets,
     Score,
     TokenEmbeddings,
+    plain,
     text_of,
     trim,
 )
@@ -110,7 +112,9 @@ class Client:
         return asdict(Manifest.from_json(bytes(row["manifest"]), self._target))
 
     def serving_default(self, texts: Texts) -> list[Any]:
-        """As the first of greedy `generate`, `classify`, `embed` and `tokenize` that it has."""
+        """As the first of `predict`, greedy `generate`, `classify`, `embed` and `tokenize`."""
+        if "predict" in self.signatures():
+            return self.predict(texts)
         rows = self._rows("serving_default", texts)
         kinds: dict[str, Any] = {
             "completion": Generation,
@@ -251,6 +255,27 @@ class Client:
         rows = self._rows("classify_pair", texts, text_pair=arguments.texts(text_pairs))
         return [Classification.of(row) for row in rows]
 
+    def predict(self, texts: Texts, **inputs: Any) -> list[dict[str, Any]]:
+        """The outputs of a Keras model by name, and `truncated`.
+
+        `inputs` are the model's others, by name, each with one value a row.
+        """
+        rows, predictor = arguments.texts(texts), self.info()["predictor"]
+        if not predictor:
+            raise self._lacking("predict")
+        specs = contract.listed_inputs(predictor)
+        columns = arguments.model_inputs(specs, inputs, len(rows)) | {"text": rows}
+        widest = max(math.prod(output["shape"]) for output in predictor["outputs"].values())
+        parts = contract.batches([max(len(row), widest) for row in rows], self._batch_size)
+        requests = (
+            contract.tensors_of(specs, {k: x[p] for k, x in columns.items()}) for p in parts
+        )
+        names = predictor["outputs"] | {"truncated": {"dtype": "bool"}}
+        return [
+            {name: plain(row[name], output["dtype"]) for name, output in names.items()}
+            for row in self._replies("predict", requests)
+        ]
+
     def _generate(self, signature: str, rows: Any, options: Options) -> list[Generation]:
         given = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **options}
         return [Generation.of(row) for row in self._rows(signature, rows, **given)]
@@ -265,11 +290,15 @@ class Client:
     def _send(
         self, signature: str, rows: list[Any], sizes: list[int], columns: dict[str, Any]
     ) -> list[Tensors]:
+        requests = (
+            contract.request(signature, rows[part], **{k: v[part] for k, v in columns.items()})
+            for part in contract.batches(sizes, self._batch_size)
+        )
+        return self._replies(signature, requests)
+
+    def _replies(self, signature: str, requests: Iterable[Tensors]) -> list[Tensors]:
         results: list[Tensors] = []
-        for part in contract.batches(sizes, self._batch_size):
-            request = contract.request(
-                signature, rows[part], **{k: v[part] for k, v in columns.items()}
-            )
+        for request in requests:
             reply = request | self._call(signature, request)
             for index, error in enumerate(reply["error"]):
                 if error:
@@ -282,11 +311,13 @@ class Client:
             reply = self._transport.call(signature, request)
         except ServerError as error:
             refused = error.code in ("FAILED_PRECONDITION", "INVALID_ARGUMENT")
-            if refused and signature not in (known := self.signatures()):
-                raise InputError(
-                    f"{self._target} has no signature {signature}. It has {', '.join(known)}."
-                ) from None
+            if refused and signature not in self.signatures():
+                raise self._lacking(signature) from None
             raise
         if "error" not in reply:
             raise InputError(f"{self._target} is not a model that tfexport wrote.")
         return reply
+
+    def _lacking(self, signature: str) -> InputError:
+        known = ", ".join(self.signatures())
+        return InputError(f"{self._target} has no signature {signature}. It has {known}.")

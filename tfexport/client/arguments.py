@@ -1,23 +1,31 @@
 """Checks a caller's values before NumPy can silently round or wrap them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
-from tfexport.contract.signatures import INPUTS
+import numpy as np
+
+from tfexport.contract.signatures import INPUTS, Input
 from tfexport.errors import InputError
 from tfexport.options import INT32_MAX
 
 
-def _is_int32(value: Any) -> bool:
+def _is_whole(most: int, value: Any) -> bool:
     is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-    return is_whole and -INT32_MAX - 1 <= value <= INT32_MAX
+    return is_whole and -most - 1 <= value <= most
 
 
-_KINDS = {
+_is_int32 = partial(_is_whole, INT32_MAX)
+
+
+_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "string": (lambda value: isinstance(value, str | bytes), "a string"),
     "int32": (_is_int32, "a whole number that fits 32 bits"),
-    "float32": (lambda value: isinstance(value, Real), "a number"),
+    "int64": (partial(_is_whole, 2**63 - 1), "a whole number that fits 64 bits"),
+    "bool": (lambda value: isinstance(value, bool | np.bool_), "true or false"),
+    **dict.fromkeys(("float32", "float64"), (lambda value: isinstance(value, Real), "a number")),
 }
 
 
@@ -59,3 +67,25 @@ def per_row(signature: str, options: Mapping[str, Any], rows: int) -> dict[str, 
         if len(values) != rows or not all(map(fits, values)):
             raise InputError(f"{name} must be {kind}, or a list with one for each of {rows} rows.")
     return columns
+
+
+def model_inputs(specs: Mapping[str, Input], given: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """The inputs of `predict` besides its text."""
+    if set(given) != (names := specs.keys() - {"text"}):
+        wanted = f"takes {', '.join(sorted(names))}" if names else "takes no input"
+        raise InputError(
+            f"Besides its texts, this model {wanted}. It was given {', '.join(given) or 'none'}."
+        )
+    return {name: _column(name, specs[name], values, rows) for name, values in given.items()}
+
+
+def _column(name: str, spec: Input, given: Any, rows: int) -> np.ndarray:
+    values = np.array(list(given) if _is_list(given) else [given] * rows, object)
+    # Keras users write a single feature as a column.
+    if values.shape == (rows, 1) and not spec.shape:
+        values = values[:, 0]
+    fits, kind = _KINDS[spec.dtype]
+    if rows and (values.shape != (rows, *spec.shape) or not all(map(fits, values.flat))):
+        each = f"an array of the shape {list(spec.shape)}, each value " if spec.shape else ""
+        raise InputError(f"{name} must have, for each of {rows} rows, {each}{kind}.")
+    return values

@@ -90,7 +90,11 @@ def _to_array(values: Any) -> np.ndarray:
     while isinstance(first, list) and first:
         first = first[0]
     if not isinstance(first, str | dict):
-        return np.array(values, {bool: bool, float: np.float32}.get(type(first), np.int32))
+        array = np.array(values)
+        if array.dtype.kind == "b":
+            return array
+        narrow = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int32)
+        return narrow if narrow.dtype.kind == "f" or (narrow == array).all() else array
     array = np.array(values, object)
     decoded = [v.encode() if isinstance(v, str) else base64.b64decode(v["b64"]) for v in array.flat]
     return np.array(decoded, object).reshape(array.shape)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any, Self
 
+import numpy as np
+
 from tfexport.contract.signatures import Tensors
 
 
@@ -156,3 +158,10 @@ class GroupScores:
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         spans = [decode(data[start:end]) for start, end in pairwise(starts)]
         return cls(spans, sums[0], sums[1], max(student.scored_from, teacher.scored_from))
+
+
+def plain(values: Any, dtype: str) -> Any:
+    """One row of an output, as Python's own values."""
+    if dtype == "string":
+        return np.vectorize(text_of, [object])(np.array(values, object)).tolist()
+    return np.asarray(values, dtype).tolist()

@@ -37,6 +37,8 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
     verification: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
+    graph: dict[str, Any] | None = None
+    predictor: dict[str, Any] | None = None
 
     def to_json(self, indent: int | None = None) -> str:
         return json.dumps(asdict(self), indent=indent)

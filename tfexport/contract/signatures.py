@@ -1,6 +1,6 @@
 """The signatures' inputs. They are frozen: REST fills no defaults, so a new one breaks callers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from tfexport.contract.limits import BATCH_ROWS
 class Input(NamedTuple):
     dtype: str
     rank: int = 1
+    # The sizes after the first, where they are fixed.
+    shape: tuple[int, ...] = ()
 
 
 Tensors = dict[str, np.ndarray]
@@ -53,6 +55,8 @@ INPUTS: dict[str, dict[str, Input]] = {
     "neighbours": _IDS,
     "classify": _TEXT,
     "classify_pair": _TEXT | {"text_pair": Input("string")},
+    # And the model's other inputs, which the manifest lists.
+    "predict": _TEXT,
 }
 
 # The values that turn each option off.
@@ -97,6 +101,22 @@ def trimmed(values: np.ndarray, length: np.ndarray) -> list[list[Any]]:
     return [row[:size].tolist() for row, size in zip(values, length, strict=True)]
 
 
+def listed_inputs(predictor: Mapping[str, Any]) -> dict[str, Input]:
+    """Those of `predict`, from the manifest's `predictor`."""
+    inputs = predictor["inputs"].items()
+    return {k: Input(x["dtype"], 1 + len(x["shape"]), tuple(x["shape"])) for k, x in inputs}
+
+
+def tensors_of(inputs: Mapping[str, Input], columns: Mapping[str, Any]) -> Tensors:
+    """Each column has one value a row."""
+    return {
+        name: strings(rows)
+        if inputs[name].dtype == "string"
+        else np.array(rows, inputs[name].dtype)
+        for name, rows in columns.items()
+    }
+
+
 def request(signature: str, rows: Any, **options: Any) -> Tensors:
     """Tensors for texts, lists of ids or pairs of those. An option is one value, or one a row."""
     inputs = INPUTS[signature]
@@ -110,6 +130,5 @@ def request(signature: str, rows: Any, **options: Any) -> Tensors:
     for name in inputs.keys() - tensors.keys():
         value = options[name] if name in options else GREEDY[name]
         values = value if isinstance(value, list | tuple | np.ndarray) else [value] * len(rows)
-        dtype = inputs[name].dtype
-        tensors[name] = strings(values) if dtype == "string" else np.array(values, dtype)
+        tensors |= tensors_of(inputs, {name: values})
     return tensors

@@ -12,6 +12,7 @@ from tfexport.options import (
     DEFAULT_MAX_NEW_TOKENS,
     Cache,
     ExportOptions,
+    Graph,
     Hub,
     Match,
     SpecialTokensMode,
@@ -44,11 +45,14 @@ def export(
     max_output_elements: int | None = None,
     new_token_limit: int | None = None,
     revision: str | None = None,
+    graph: Graph = "auto",
+    preprocessor: Any = None,
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 
     `source` and `teacher` are each a name, a path, or a KerasHub task, preprocessor or tokenizer.
-    Nothing is published unless it passes verification.
+    `source` may also be any `keras.Model`, whose text comes in through `preprocessor`: one of
+    those, or a `TextVectorization`. Nothing is published unless it passes verification.
     """
     options = ExportOptions.among(locals())
     if cache == "track" and (teacher is not None or teacher_match):
@@ -62,7 +66,7 @@ def export(
         from tfexport.loaders.opening import open_source
         from tfexport.tasks.plan import ExportPlan
 
-        opened = open_source(source, hub, options.with_model, revision)
+        opened = open_source(source, hub, options.with_model, revision, preprocessor)
         plan = ExportPlan(opened, options, None if teacher is None else open_source(teacher, hub))
         manifest, warnings = build(plan, folder, served)
         if change := _change_since_last(base, manifest, plan.bundle.tokenizer.reference):

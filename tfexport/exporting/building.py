@@ -14,7 +14,6 @@ import tensorflow as tf
 from tfexport.contract.manifest import Manifest, checksums
 from tfexport.errors import InputError, TfexportError, VerificationError, brief
 from tfexport.exporting.writer import write_saved_model
-from tfexport.modeling.weights import release
 from tfexport.progress import count, step
 from tfexport.references.expected import Expected
 from tfexport.tasks.base import Task, task_classes
@@ -42,7 +41,7 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
         (loaded := _manifest(plan, tasks)).write(folder)
 
     def load() -> list[str]:
-        return served.open(folder, allow_mutable_tables=not plan.is_rebuilt)
+        return served.open(folder, allow_mutable_tables=plan.options.cache == "track")
 
     # Not waited for on the way out: after a failure, ending the child ends what waits for it.
     beside = ThreadPoolExecutor(1)
@@ -85,9 +84,9 @@ def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str
     if model:
         for task in tasks:
             task.prepare()
-        release(plan.model)
+        plan.network.release()
     forward: Any
-    with model.reference.open() if model else nullcontext() as forward:
+    with model.reference.open(plan.bundle.model_template) if model else nullcontext() as forward:
         for task in tasks:
             task.record(expected, forward)
     return expected, {
@@ -95,6 +94,7 @@ def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str
         "texts": len(expected.texts),
         "prompts": len(expected.continuations),
         "embeddings": len(expected.encoder.get("texts", ())),
+        "predictions": len(expected.encoder.get("predictions", ())),
         "model_reference": model
         and {"library": model.reference.library, "description": model.reference.description},
         "other_matches_differ_on": other_matches(plan),
@@ -103,7 +103,9 @@ def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str
 
 def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
     facts: dict[str, Any] = {"teacher": None, "model": None, "chat": None}
-    for task in tasks:
+    if plan.bundle.model:
+        facts["graph"] = plan.network.facts(plan.bundle.model_template)
+    for task in reversed(tasks):
         facts |= task.facts()
     return Manifest(
         name=plan.bundle.source.name,

@@ -14,10 +14,9 @@ from tfexport.contract import signatures as contract
 from tfexport.contract.limits import Limits
 from tfexport.contract.manifest import EXTRA, WARMUP_FILE
 from tfexport.exporting import load_time
-from tfexport.modeling.weights import leaves_of
 from tfexport.progress import step
 from tfexport.runtime.protos import predict_request
-from tfexport.tasks.base import Task
+from tfexport.tasks.base import Task, tensor_spec
 from tfexport.tasks.errors import Outputs
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.noinline import noinline_function
@@ -29,17 +28,20 @@ def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> 
     owners = {name: task for task in tasks for name in task.offered()} | {
         "serving_default": tasks[0]
     }
-    resources = [*plan.tokenizer.resources, *(leaves_of(plan.model) if plan.bundle.model else ())]
-    resources += [resource for task in tasks for resource in task.resources()]
+    resources = [
+        *plan.tokenizer.resources,
+        *(plan.network.variables() if plan.bundle.model else ()),
+    ]
     step("Compiling the graph")
+    resources += [resource for task in tasks for resource in task.resources()]
     archive = keras.export.ExportArchive()
-    archive.track(ResourceCarrier(resources))
+    archive.track(ResourceCarrier({id(x): x for x in resources}.values()))
     # For each function, its first name and its trace.
     seen: dict[object, tuple[str, Callable[..., Outputs]]] = {}
     aliases = {}
     for name, task in owners.items():
-        inputs, function = contract.INPUTS[name], task.function(name)
-        specs = [tf.TensorSpec([None] * i.rank, i.dtype, key) for key, i in inputs.items()]
+        inputs, function = task.inputs(name), task.function(name)
+        specs = [tensor_spec(spec, key) for key, spec in inputs.items()]
         if function in seen:
             aliases[name] = seen[function][0]
         else:
@@ -70,7 +72,8 @@ def _with_shape_checks(
     function: Callable[..., Outputs], inputs: dict[str, contract.Input], limits: Limits
 ) -> Callable[..., Outputs]:
     """TF-Serving never compares shapes with the signature, and ops would broadcast."""
-    shapes = ", ".join(f"{name} [B{', T' * (spec.rank - 1)}]" for name, spec in inputs.items())
+    sizes = {name: ["B", *(x.shape or "T" * (x.rank - 1))] for name, x in inputs.items()}
+    shapes = ", ".join(f"{name} [{', '.join(map(str, own))}]" for name, own in sizes.items())
     wrong_shape = f"invalid_shape: send {shapes}"
     too_many = f"too_many_rows: send at most {limits.max_rows} rows in one request"
 
@@ -80,6 +83,11 @@ def _with_shape_checks(
         right = [
             tf.equal(tf.raw_ops.Size(input=shape), spec.rank)
             for shape, spec in zip(found, inputs.values(), strict=True)
+        ]
+        right += [
+            tf.equal(tf.reduce_prod(shape[axis : axis + 1]), size)
+            for shape, spec in zip(found, inputs.values(), strict=True)
+            for axis, size in enumerate(spec.shape, 1)
         ]
         # A product, since a scalar's shape has no first element.
         first, *others = (tf.reduce_prod(shape[:1]) for shape in found)

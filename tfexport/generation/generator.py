@@ -1,19 +1,17 @@
-"""Continues a batch of prompts, each row with its own options."""
+"""Continues a batch of prompts in our decoder, each row with its own options."""
 
 from functools import partial
-from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.generation.hidden_states import hidden_states
-from tfexport.generation.prefill import in_groups, prefill
-from tfexport.generation.sampling import Sampling, choose
-from tfexport.generation.settings import GenerationSettings
+from tfexport.generation.hidden_states import hidden_states, row_encoder
+from tfexport.generation.prefill import cache_budget, in_groups, prefill
+from tfexport.generation.rows import GenerationState, Transcriber
+from tfexport.generation.sampling import choose
 from tfexport.modeling.decoder import Cache, Decoder
 from tfexport.modeling.layers import loop
 from tfexport.modeling.weights import Model
-from tfexport.tokenizer.detokenizer import Detokenizer
-from tfexport.tokenizer.flat import assign, positions
+from tfexport.tokenizer.flat import lengths_of, positions
 from tfexport.tokenizer.templating import TokenRows
 
 _PROMPT_CHUNK = 512
@@ -21,79 +19,20 @@ _PROMPT_CHUNK = 512
 _CACHE_GROWTH = 48
 
 
-class Completions(NamedTuple):
-    # [rows, new tokens]
-    ids: tf.Tensor
-    length: tf.Tensor
-    data: tf.Tensor
-    # Whether an end token or the stop string came.
-    stopped: tf.Tensor
-
-
-class GenerationState(NamedTuple):
-    """One entry a row."""
-
-    index: tf.Tensor
-    # The decoder's prompt and then the completion: `length` tokens now, `limit` at most.
-    ids: tf.Tensor
-    length: tf.Tensor
-    limit: tf.Tensor
-    # The completion's bytes.
-    data: tf.Tensor
-    stop: tf.Tensor
-    stopped: tf.Tensor
-    sampling: Sampling
-
-    @property
-    def running(self) -> tf.Tensor:
-        return ~self.stopped & (self.length < self.limit)
-
-    def take(self, which: tf.Tensor) -> "GenerationState":
-        return tf.nest.map_structure(lambda field: tf.gather(field, which), self)
-
-    def put(self, part: "GenerationState") -> "GenerationState":
-        at = part.index[:, None]
-        return tf.nest.map_structure(
-            lambda whole, new: tf.tensor_scatter_nd_update(whole, at, new), self, part
-        )
-
-
 class Generator:
     """Make one inside each traced function, as a `Decoder` is."""
 
-    def __init__(
-        self, model: Model, settings: GenerationSettings, detokenizer: Detokenizer
-    ) -> None:
-        self._model, self._settings, self._detokenizer = model, settings, detokenizer
-        self._decoder = Decoder(model)
-        self._end_ids = tf.constant(settings.end_ids, tf.int32)
+    def __init__(self, model: Model, transcriber: Transcriber) -> None:
+        self._model, self._transcriber, self._decoder = model, transcriber, Decoder(model)
 
-    def __call__(
-        self,
-        ids: tf.Tensor,
-        length: tf.Tensor,
-        new_tokens: tf.Tensor,
-        stop: tf.Tensor,
-        sampling: Sampling,
-    ) -> Completions:
-        """Run each row until it stops or has its `new_tokens`. Ids past `length` must be valid."""
-        source, source_length = None, 0
-        if self._model.is_seq2seq:
-            source, source_length = TokenRows.from_padded(ids, length), length
-            length = tf.ones_like(length)
-            ids = length[:, None] * self._settings.start_id
-        limit = length + new_tokens
-        width = tf.reduce_max(tf.concat([limit, [tf.shape(ids)[1]]], 0))
-        ids = tf.pad(ids, [[0, 0], [0, width - tf.shape(ids)[1]]])
-        index, stopped = tf.range(tf.size(length)), tf.zeros_like(length, tf.bool)
-        rows = GenerationState(
-            index, ids, length, limit, tf.zeros_like(stop), stop, stopped, sampling
-        )
+    def __call__(self, rows: GenerationState, source: TokenRows | None) -> GenerationState:
+        """Run each row until it stops or reaches its limit."""
+        limit, source_length = rows.limit, lengths_of(source.splits) if source else 0
 
         def run(rows: GenerationState) -> GenerationState:
             sizes = tf.where(rows.running, rows.length + source_length, 0)
-            group = partial(self._group, source)
-            return in_groups(self._decoder, sizes, rows.limit + source_length, group, rows)
+            budget, group = cache_budget(self._decoder), partial(self._group, source)
+            return in_groups(budget, sizes, rows.limit + source_length, group, rows)
 
         def run_to_boundary(rows: GenerationState) -> tuple[GenerationState]:
             pause = tf.where(rows.length > short, limit, tf.minimum(limit, short + 1))
@@ -101,10 +40,8 @@ class Generator:
 
         # LongRoPE turns all keys anew once a row is long, so such a row is prefilled again.
         if short := self._decoder.spec.short_length or 0:
-            (rows,) = loop(lambda rows: tf.reduce_any(rows.running), run_to_boundary, rows)
-        else:
-            rows = run(rows)
-        return self._completions(rows, length)
+            return loop(lambda rows: tf.reduce_any(rows.running), run_to_boundary, rows)[0]
+        return run(rows)
 
     def _group(
         self, source: TokenRows | None, which: tf.Tensor, everyone: GenerationState
@@ -114,7 +51,8 @@ class Generator:
         if source:
             # These are longest first already, so the states come in their order.
             own = source.take(which)
-            memory = decoder.memory(hidden_states(self._model, own, True).tokens, own.splits)
+            states = hidden_states(row_encoder(self._model), own, True)
+            memory = decoder.memory(states.tokens, own.splits)
 
         def keep_last(
             hidden: tf.Tensor, start: tf.Tensor, end: tf.Tensor, last: tf.Tensor
@@ -127,7 +65,7 @@ class Generator:
         cache, last = prefill(
             decoder, rows.ids, rows.length, _PROMPT_CHUNK, keep_last, last, memory
         )
-        rows = self._advance(rows, last, self._settings.forced_first_id)
+        rows = self._advance(rows, last, self._transcriber.forced_id)
         state = rows, cache, everyone.put(rows)
         return loop(lambda rows, *_: tf.reduce_any(rows.running), self._stretch, *state)[2]
 
@@ -161,54 +99,4 @@ class Generator:
             token = choose(self._decoder.logits(hidden), rows.sampling, rows.ids, rows.length)
         else:
             token = tf.fill(tf.shape(rows.length), forced)
-        ended = tf.reduce_any(tf.equal(token[:, None], self._end_ids), 1)
-        piece = tf.where(ended, "", self._spell(token, rows.length))
-        data, found = _cut_at_stop(tf.strings.join([rows.data, piece]), piece, rows.stop)
-        at = tf.stack([tf.range(tf.size(token)), rows.length], 1)
-        return rows._replace(
-            ids=tf.tensor_scatter_nd_update(rows.ids, at, token),
-            length=rows.length + tf.cast(~ended, tf.int32),
-            data=data,
-            stopped=ended | found,
-        )
-
-    def _spell(self, ids: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
-        """A sequence-to-sequence completion is a text of its own, with no space put before it."""
-        if not self._model.is_seq2seq:
-            return self._detokenizer.bytes(ids)
-        forced = self._settings.forced_first_id
-        opens = tf.equal(at, 1 if forced is None else 2)
-        data = tf.where(opens, self._detokenizer.opening(ids), self._detokenizer.bytes(ids))
-        return data if forced is None else tf.where(tf.equal(ids, forced), "", data)
-
-    def _completions(self, rows: GenerationState, start: tf.Tensor) -> Completions:
-        made = rows.length - start
-        columns = tf.range(tf.maximum(tf.reduce_max(made), 0))
-        inside = columns < made[:, None]
-        at = tf.where(inside, start[:, None] + columns, 0)
-        ids = tf.gather(rows.ids, at, batch_dims=1)
-        # Leave out the tokens that lie wholly within the stop string.
-        sizes = tf.where(inside, tf.strings.length(self._spell(ids, at)), 0)
-        size = tf.strings.length(rows.data)[:, None]
-        was_cut = tf.reduce_sum(sizes, 1, keepdims=True) > size
-        inside &= ~was_cut | (tf.cumsum(sizes, 1, exclusive=True) < size)
-        length = tf.reduce_sum(tf.cast(inside, tf.int32), 1)
-        return Completions(tf.where(inside, ids, 0), length, rows.data, rows.stopped)
-
-
-def _cut_at_stop(data: tf.Tensor, piece: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Look for each row's stop string where it would end in the newest piece, and cut there."""
-    size, stop_size = tf.strings.length(data), tf.strings.length(stop)
-    which = positions(stop_size > 0)
-    own_size = tf.gather(stop_size, which)[:, None]
-    back = tf.range(tf.reduce_max(tf.strings.length(piece)) + 1)
-    starts = tf.maximum(tf.gather(size, which)[:, None] - own_size - back, 0)
-    windows = tf.strings.substr(
-        tf.broadcast_to(tf.gather(data, which)[:, None], tf.shape(starts)),
-        starts,
-        tf.broadcast_to(own_size, tf.shape(starts)),
-    )
-    matches = tf.equal(windows, tf.gather(stop, which)[:, None])
-    first = tf.reduce_min(tf.where(matches, starts, tf.gather(size, which)[:, None]), 1)
-    kept = assign(size, which, first)
-    return tf.strings.substr(data, tf.zeros_like(kept), kept), kept < size
+        return self._transcriber.advance(rows, token)

@@ -1,7 +1,7 @@
 """Hidden states of any number of rows in bounded memory, from an encoder or a decoder."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
@@ -26,21 +26,36 @@ class HiddenStates(NamedTuple):
     tokens: tf.Tensor
 
 
+class RowEncoder(Protocol):
+    # Rows times the longest of them in one pass, and how many passes may run side by side.
+    group_tokens: int
+    groups_at_once: int
+    width: int
+
+    def __call__(self, rows: TokenRows, visible: tf.Tensor) -> Any:
+        """Hidden states `[tokens, width]`, alone or in a pair with the model's own output."""
+
+
+def row_encoder(model: Model, decoder_start_id: int | None = None) -> RowEncoder:
+    """A sequence-to-sequence model gives its encoder's states, or with `decoder_start_id` its
+    decoder's, over each row shifted right.
+    """
+    is_encoder = model.encoder and decoder_start_id is None
+    return Encoder(model.body) if is_encoder else _Decoding(model, decoder_start_id)
+
+
 def hidden_states(
-    model: Model,
+    forward: RowEncoder,
     rows: TokenRows,
     keep_tokens: tf.Tensor | bool,
     poolings: Collection[Pooling] = (),
     masked_id: int = -1,
-    decoder_start_id: int | None = None,
+    own_width: int = 0,
 ) -> HiddenStates:
     """Runs the rows in groups of like length. No token attends to `masked_id`.
 
-    A sequence-to-sequence model gives its encoder's states, or with `decoder_start_id` its
-    decoder's, over each row shifted right.
+    `own_width` is that of the pooling "own", which the model does itself.
     """
-    is_encoder = model.encoder and decoder_start_id is None
-    forward = Encoder(model.body) if is_encoder else _Decoding(model, decoder_start_id)
     lengths = lengths_of(rows.splits)
     order = tf.argsort(lengths, direction="DESCENDING", stable=True)
     order = order[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
@@ -49,21 +64,22 @@ def hidden_states(
         which = order[done : done + tf.maximum(forward.group_tokens // lengths[order[done]], 1)]
         group = rows.take(which)
         visible = tf.not_equal(group.ids, masked_id)
-        hidden = forward(group, visible)
-        pools = {kind: pool(kind, hidden, group.splits, visible) for kind in poolings}
+        found = forward(group, visible)
+        hidden, own = found if isinstance(found, tuple) else (found, None)
+        pools = {k: own if k == "own" else pool(k, hidden, group.splits, visible) for k in poolings}
         parts = pools, hidden[: tf.where(keep_tokens, tf.size(visible), 0)]
         lists = tf.nest.map_structure(lambda one, part: one.write(turn, part), lists, parts)
         return done + tf.size(which), turn + 1, lists
 
-    def new_list() -> tf.TensorArray:
-        width = model.body.width
+    def new_list(kind: Pooling | None = None) -> tf.TensorArray:
+        width = own_width if kind == "own" else forward.width
         made = tf.TensorArray(tf.float32, 1, True, infer_shape=False, element_shape=[None, width])
         return made.write(0, tf.zeros([0, width]))
 
     _, _, lists = tf.while_loop(
         lambda done, *_: done < tf.size(order),
         next_group,
-        (0, 1, ({kind: new_list() for kind in sorted(poolings)}, new_list())),
+        (0, 1, ({kind: new_list(kind) for kind in sorted(poolings)}, new_list())),
         parallel_iterations=forward.groups_at_once,
     )
     return HiddenStates(order, *tf.nest.map_structure(lambda one: one.concat(), lists))
@@ -76,7 +92,7 @@ class _Decoding:
 
     def __init__(self, model: Model, start_id: int | None) -> None:
         self._decoder, self._start_id = Decoder(model), start_id
-        self._encoder = model.encoder and Encoder(model.encoder)
+        self._encoder, self.width = model.encoder and Encoder(model.encoder), self._decoder.width
 
     def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tf.Tensor:
         decoder, lengths = self._decoder, lengths_of(rows.splits)

@@ -14,26 +14,35 @@ _GROUP_ROWS = 64
 _GROUP_CACHE_BYTES = 2**30
 
 
+def cache_budget(decoder: Decoder) -> int:
+    """How many tokens the cache of one group may hold."""
+    return _GROUP_CACHE_BYTES // decoder.cache_bytes_per_token
+
+
 def in_groups(
-    decoder: Decoder,
+    budget: int,
     lengths: tf.Tensor,
     peaks: tf.Tensor,
     run: Callable[[tf.Tensor, State], State],
     state: State,
+    spread: int | None = None,
 ) -> State:
     """Call `run` on groups of row indices, longest first, leaving out rows of length 0.
 
-    `peaks` is how long each row may grow; a group's cache stays within a fixed budget.
+    `peaks` is how long each row may grow, and a group's rows times its highest peak stay within
+    `budget`. Its lengths differ by at most `spread`.
     """
     order = tf.argsort(lengths, direction="DESCENDING", stable=True)
     order = order[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
-    budget = _GROUP_CACHE_BYTES // decoder.cache_bytes_per_token
 
     def next_group(waiting: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         peak = tf.gather(peaks, waiting[:_GROUP_ROWS])
         sizes = tf.range(1, tf.size(peak) + 1)
         widest = tf.reduce_max(tf.where(sizes[:, None] >= sizes, peak, 0), 1)
-        size = tf.maximum(tf.reduce_sum(tf.cast(widest <= budget // sizes, tf.int32)), 1)
+        fits = widest <= budget // sizes
+        if spread is not None:
+            fits &= tf.gather(lengths, waiting[:_GROUP_ROWS]) >= lengths[waiting[0]] - spread
+        size = tf.maximum(tf.reduce_sum(tf.cast(fits, tf.int32)), 1)
         return waiting[size:], run(waiting[:size], state)
 
     return loop(lambda waiting, _: tf.size(waiting) > 0, next_group, order, state)[1]

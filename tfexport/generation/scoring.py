@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfexport.generation.prefill import in_groups, prefill
+from tfexport.generation.prefill import cache_budget, in_groups, prefill
 from tfexport.modeling.decoder import Decoder
 
 _CHUNK = 256
@@ -27,5 +27,6 @@ def log_probabilities(decoder: Decoder, ids: tf.Tensor, length: tf.Tensor) -> tf
 
         return prefill(decoder, own, tf.gather(length, which), _CHUNK, score, scores, unfed=1)[1]
 
-    scores = in_groups(decoder, length - 1, length, group, tf.zeros_like(ids, tf.float32))
+    scores = tf.zeros_like(ids, tf.float32)
+    scores = in_groups(cache_budget(decoder), length - 1, length, group, scores)
     return tf.where(tf.sequence_mask(length, tf.shape(ids)[1]), scores, 0.0)

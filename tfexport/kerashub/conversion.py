@@ -25,6 +25,13 @@ class _Unrounded(np.ndarray):
         return self
 
 
+def has_converter(config: dict[str, Any]) -> bool:
+    try:
+        return bool(TransformersPresetLoader("", config).converter)
+    except (ValueError, KeyError):
+        return False
+
+
 def converted_backbone(config: dict[str, Any], checkpoint: Checkpoint, exact: bool = False) -> Any:
     """Raises whatever KerasHub does for a config that it cannot convert."""
     converter = TransformersPresetLoader("", config).converter
@@ -41,6 +48,14 @@ def converted_backbone(config: dict[str, Any], checkpoint: Checkpoint, exact: bo
     finally:
         # Or the end of the next such scope would fill them all.
         global_state.set_global_attribute(_WAITING, waiting)
+    return backbone
+
+
+def fill(backbone: Any) -> Any:
+    """Reads a converted backbone's weights into its variables, which a trace needs."""
+    for variable in backbone.variables:
+        if variable._value is None:
+            variable._deferred_initialize()
     return backbone
 
 

@@ -38,7 +38,11 @@ def task_in_float32(task: Any) -> Any:
         return task
     parts = {"backbone": backbone, "preprocessor": None}
     wide = type(task).from_config(task.get_config() | parts)
-    for name in ("pooled_dense", "output_dense"):
-        if hasattr(task, name):
-            getattr(wide, name).set_weights(list(map(array, getattr(task, name).weights)))
+    for old, new in zip(_head_weights(task), _head_weights(wide), strict=True):
+        new.assign(array(old))
     return wide
+
+
+def _head_weights(task: Any) -> list[Any]:
+    body = {id(weight) for weight in task.backbone.weights}
+    return [weight for weight in task.weights if id(weight) not in body]

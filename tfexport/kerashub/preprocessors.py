@@ -11,6 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
+from tfexport.kerashub.copies import plain_twin
+from tfexport.kerashub.tasks import subclasses
 from tfexport.tokenizer.template import FIRST, SECOND, InputTemplate, slots
 
 models = keras_hub.models
@@ -27,7 +29,7 @@ _INPUTS: tuple[Callable[[list[str]], Any], ...] = (
 
 def preprocessor_class(tokenizer: Any) -> Any | None:
     kinds = ("CausalLM", "TextClassifier", "Seq2SeqLM")
-    known = [cls for kind in kinds for cls in _subclasses(getattr(models, f"{kind}Preprocessor"))]
+    known = [cls for kind in kinds for cls in subclasses(getattr(models, f"{kind}Preprocessor"))]
     known = [cls for cls in known if "audio_converter" not in _required_arguments(cls)]
     # Some preprocessors name a base class as theirs, which says nothing about its other users.
     owners = [cls for cls in type(tokenizer).__mro__ if getattr(cls, "backbone_cls", None)]
@@ -43,10 +45,6 @@ def preprocessor_class(tokenizer: Any) -> Any | None:
 def _required_arguments(cls: Any) -> list[str]:
     parameters = inspect.signature(cls.__init__).parameters.values()
     return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
-
-
-def _subclasses(cls: Any) -> list[Any]:
-    return [found for sub in cls.__subclasses__() for found in (sub, *_subclasses(sub))]
 
 
 def default_length(preprocessor: Any) -> int | None:
@@ -72,14 +70,28 @@ def _at_width(preprocessor: Any, length: int) -> Iterator[None]:
 
 def features(preprocessor: Any, texts: Any, length: int) -> dict[str, np.ndarray]:
     """The preprocessor's `x` at a given width, without what it gives for images or audio."""
+    arrays = _all_features(preprocessor, texts, length)
+    return {name: rows for name, rows in arrays.items() if rows.ndim == 2 and rows.size}
+
+
+def media_dummies(preprocessor: Any) -> dict[str, np.ndarray]:
+    """One row of what it gives in the place of images and sound."""
+    arrays = _all_features(preprocessor, ["a"], _PROBE_WIDTH).items()
+    return {
+        name: rows[0]
+        for name, rows in arrays
+        if rows.shape[:1] == (1,) and rows.shape[1:] != (_PROBE_WIDTH,) and "decoder" not in name
+    }
+
+
+def _all_features(preprocessor: Any, texts: Any, length: int) -> dict[str, np.ndarray]:
     for as_input in _INPUTS:
         # A wrong form fails inside KerasHub with any type of exception.
         with suppress(Exception), _at_width(preprocessor, length):
             # By name, or a pair of texts would be taken for a text and its label.
             result = preprocessor(x=as_input(texts))
             result = result[0] if isinstance(result, tuple) else result
-            arrays = {name: np.asarray(value) for name, value in result.items()}
-            return {name: rows for name, rows in arrays.items() if rows.ndim == 2 and rows.size}
+            return {name: np.asarray(value) for name, value in result.items()}
     raise _unsupported(preprocessor, "does not take text alone")
 
 
@@ -96,8 +108,7 @@ def read_template(preprocessor: Any, length: int) -> InputTemplate:
     probe = features(preprocessor, ["", "a", "a " * _PROBE_WIDTH], _PROBE_WIDTH)
     side = "encoder_" if "encoder_token_ids" in probe else ""
     ids, mask = (probe.pop(side + name, None) for name in ("token_ids", "padding_mask"))
-    has_mask = mask is not None
-    if ids is not None and not has_mask:
+    if ids is not None and mask is None:
         mask = ids != ids[0, -1]
     varies = any((rows != rows[0]).any() for rows in probe.values())
     if ids is None or mask is None or not mask[1, 0] or varies:
@@ -109,7 +120,9 @@ def read_template(preprocessor: Any, length: int) -> InputTemplate:
     before = next((i for i, id_ in enumerate(frame) if id_ != short[i]), len(frame))
     prefix, suffix = frame[:before], frame[before:]
 
-    spelled = features(preprocessor, [preprocessor.tokenizer.id_to_token(pad_id)], _PROBE_WIDTH)
+    # Some mask the padding token even in the middle of a text.
+    spelled = f"{preprocessor.tokenizer.id_to_token(pad_id)} a"
+    seen = features(preprocessor, [spelled], _PROBE_WIDTH).get(side + "padding_mask", [[]])[0]
     # A preprocessor that cannot fit its frame fails here, and the caller says why.
     fits = length >= len(frame)
     empty = features(preprocessor, [""], length) if probe and fits else {}
@@ -118,7 +131,7 @@ def read_template(preprocessor: Any, length: int) -> InputTemplate:
         length=length,
         pad_id=pad_id,
         keeps_suffix=cut[len(cut) - len(suffix) :] == suffix,
-        masks_pad_id=has_mask and bool(prefix) and not spelled[side + "padding_mask"][0, before],
+        masks_pad_id=not all(np.trim_zeros(seen, "b")),
         feature_prefixes=(side,),
         constants={name: rows[0] for name, rows in empty.items() if name in probe},
         prepare=_preparation(preprocessor),
@@ -138,13 +151,15 @@ def _preparation(preprocessor: Any) -> Callable[[tf.Tensor], tf.Tensor]:
 
 def generation_prompts(preprocessor: Any) -> tuple[InputTemplate, list[int]]:
     """How `generate` frames a prompt, and the ids that a separate decoder starts from."""
-    found = preprocessor.generate_preprocess(["a"], sequence_length=16)
+    with _at_width(preprocessor, _PROBE_WIDTH):
+        found = preprocessor.generate_preprocess(["a"], sequence_length=_PROBE_WIDTH)
 
     def ids(side: str) -> list[int]:
         mask = np.asarray(found[f"{side}padding_mask"], bool)
         return np.asarray(found[f"{side}token_ids"])[mask].tolist()
 
-    if "encoder_token_ids" in found:
-        return InputTemplate(read_template(preprocessor, _PROBE_WIDTH).single), ids("decoder_")
-    prefix = ids("")[: -len(preprocessor.tokenizer("a"))]
-    return InputTemplate(slots([*prefix, FIRST])), []
+    own = np.asarray(plain_twin(preprocessor.tokenizer)("a")).tolist()
+    framed = ids("encoder_" if (is_seq2seq := "encoder_token_ids" in found) else "")
+    start = next(i for i in range(len(framed)) if framed[i : i + len(own)] == own)
+    template = InputTemplate(slots([*framed[:start], FIRST, *framed[start + len(own) :]]))
+    return template, ids("decoder_") if is_seq2seq else []

@@ -2,15 +2,21 @@
 
 from dataclasses import dataclass, replace
 
+import keras_hub
+
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.generation.settings import GenerationSettings
+from tfexport.kerashub import tasks
+from tfexport.loaders.keras_model import LoadedModel
 from tfexport.loaders.preprocessors import Preprocessor
-from tfexport.loaders.source import LoadedModel, Source
+from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.loaders.user_model import LoadedUserModel, read_user_model
 from tfexport.options import ExportOptions
 from tfexport.progress import step
 from tfexport.tokenizer.reader import describe
 from tfexport.tokenizer.template import DEFAULT_LENGTH, InputTemplate
+from tfexport.tracing.network import UnknownHead
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,12 @@ class ModelBundle:
     model_template: InputTemplate
     model: LoadedModel | None = None
     generation: GenerationSettings | None = None
+    user_model: LoadedUserModel | None = None
+
+    @property
+    def parameters(self) -> int:
+        whole = self.user_model or (self.model and self.model.network)
+        return whole.parameters if whole else 0
 
 
 def load_bundle(source: Source, options: ExportOptions) -> ModelBundle:
@@ -31,40 +43,71 @@ def load_bundle(source: Source, options: ExportOptions) -> ModelBundle:
         tokenizer = source.tracked_tokenizer()
     else:
         tokenizer = source.tokenizer(options.match, options.special_tokens == "parse")
-        describe(tokenizer.pipeline)
+        if not tokenizer.is_vectorizer:
+            describe(tokenizer.pipeline)
     preprocessor, asked = source.preprocessor(tokenizer), options.sequence_length
     template = preprocessor.template(asked or preprocessor.default_length or DEFAULT_LENGTH)
     if template.length < (frame := len(template.single) - 1):
         raise InputError(f"--sequence-length must be at least {frame}, for the special tokens.")
-    if not (options.with_model and source.has_model):
-        return ModelBundle(source, tokenizer, preprocessor, template, template)
+    bundle = ModelBundle(source, tokenizer, preprocessor, template, template)
+    attached = source.attached
+    # A task's own signatures need our tokenizer, and a plain model's `predict` does not.
+    is_plain = attached is not None and not isinstance(attached, keras_hub.models.Task)
+    if not source.has_model or not (
+        options.with_model or (is_plain and not options.tokenizer_only)
+    ):
+        return bundle
 
     step("Reading the model")
-    model = source.model(tokenizer)
-    weights, most = model.weights, model.weights.body.max_length or model.context_window
-    if weights.encoder and most and (asked or 0) > most:
+    is_users = attached is not None and tasks.is_user_model(type(attached))
+    if not is_users or (tasks.has_head(type(attached)) and source.frames_text):
+        try:
+            bundle = _with_model(bundle, source.model(tokenizer, options.graph), asked)
+        except UnknownHead:
+            if attached is None:
+                raise
+            is_users = True
+    return _with_user_model(bundle, options) if is_users else bundle
+
+
+def _with_model(bundle: ModelBundle, model: LoadedModel, asked: int | None) -> ModelBundle:
+    preprocessor, template, network = bundle.preprocessor, bundle.template, model.network
+    most = network.max_length or model.context_window
+    if network.has_encoder and most and (asked or 0) > most:
         raise InputError(f"--sequence-length must be at most {most}, the encoder's window.")
     usual = asked or model.usual_length or preprocessor.default_length
     window = min(filter(None, (usual, most)), default=DEFAULT_LENGTH)
     own = template if window == template.length else preprocessor.template(window)
-    _check_room(own, pairs=bool(weights.classifier))
+    if (room := own.room(1 + bool(network.classifier and own.pair))) < 1:
+        raise InputError(
+            f"--sequence-length must be at least {own.length - room + 1}, for the special tokens "
+            "and one more."
+        )
     generation = None
-    if weights.lm_head:
-        found = source.generation(tokenizer, model)
+    if network.generates:
+        found = bundle.source.generation(bundle.tokenizer, model)
         # With no limit of the model's own, this is the length that it is usually run at.
         generation = replace(found, prompt=replace(found.prompt, length=most or template.length))
-    template = own if weights.encoder else template
-    return ModelBundle(source, tokenizer, preprocessor, template, own, model, generation)
+    template = own if network.has_encoder else template
+    return replace(
+        bundle, template=template, model_template=own, model=model, generation=generation
+    )
 
 
-def _check_room(template: InputTemplate, pairs: bool) -> None:
-    if pairs and not template.pair:
+def _with_user_model(bundle: ModelBundle, options: ExportOptions) -> ModelBundle:
+    source, kind = bundle.source, type(bundle.source.attached).__name__
+    if options.graph == "tuned":
         raise UnsupportedError(
-            "This classifier's preprocessor cannot frame a pair of texts. Attach its own "
-            "TextClassifierPreprocessor."
+            f"This {kind} is your own, so only its own code can run it. Use --graph auto."
         )
-    if (room := template.room(1 + pairs)) < 1:
+    found = read_user_model(source.attached, source.attached_preprocessor)
+    first, asked = found.readings[0], options.sequence_length
+    if asked and (found.preprocessor or first.takes_strings):
         raise InputError(
-            f"--sequence-length must be at least {template.length - room + 1}, for the special "
-            "tokens and one more."
+            f"This {kind} comes with a layer that sets its length. Set it there, and leave out "
+            "--sequence-length."
         )
+    if first.width and not (asked or found.preprocessor or bundle.model):
+        template = bundle.preprocessor.template(first.width)
+        bundle = replace(bundle, template=template, model_template=template)
+    return replace(bundle, user_model=found)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,14 +10,23 @@ from tfexport.architectures.base import Architecture, for_model_type, refuse_set
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import UnsupportedError
 from tfexport.files import read_json
-from tfexport.kerashub.conversion import converted_backbone
-from tfexport.loaders.hf_reference import choose_reference, differences
+from tfexport.generation.network import TunedNetwork
+from tfexport.kerashub.conversion import converted_backbone, fill, has_converter
+from tfexport.loaders.hf_reference import choose_reference, differences, faithful_backbone
 from tfexport.loaders.hf_repo import HFRepo
+from tfexport.loaders.keras_model import (
+    ASKED,
+    LoadedModel,
+    reason_to_trace,
+    traced_model,
+    tuned_model,
+)
 from tfexport.loaders.preset import keras_hub_loading
 from tfexport.loaders.sentence_modules import read_sentence_head, sentence_window
-from tfexport.loaders.source import LoadedModel, keras_model
 from tfexport.modeling.weights import Model
+from tfexport.options import Graph
 
+_ADVICE = "Use --match original, which follows Transformers."
 _CLASSIFIER = "ForSequenceClassification"
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 # What an adapter's `task_type` makes of its base model.
@@ -34,11 +44,14 @@ _FOLLOWED = re.compile(
 _OLD_DEFAULTS = {"max_length": 20, "top_k": 50}
 
 
-def read_model(repo: HFRepo, follows_keras: bool, cautions: list[str]) -> LoadedModel:
+def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, cautions: list[str]) -> LoadedModel:
     """With `follows_keras`, the body is the one that KerasHub's converter makes."""
     if repo.adapter:
         repo.adapter.require_mergeable()
-    architecture = for_model_type(repo.raw_config.get("model_type"))
+    try:
+        architecture = for_model_type(repo.raw_config.get("model_type"))
+    except UnsupportedError as error:
+        return _uncovered(repo, follows_keras, graph, error, cautions)
     require(repo.config, quantization_config=None)
     config = repo.config.get_text_config() if "text_config" in repo.config else repo.config
     name, *_ = repo.config.architectures or [type(repo.config).__name__.replace("Config", "Model")]
@@ -48,52 +61,86 @@ def read_model(repo: HFRepo, follows_keras: bool, cautions: list[str]) -> Loaded
     if name.endswith((_CLASSIFIER, *_OTHER_HEADS)) and not architecture.classifies:
         refuse_setting("architectures", name)
 
-    def fetch() -> Path:
-        repo.base.location.fetch_weights()
-        return repo.base.folder
-
-    checkpoint = Checkpoint(fetch, architecture.prefix, repo.adapter)
+    checkpoint = Checkpoint(partial(_fetch, repo), architecture.prefix, repo.adapter)
     if follows_keras:
-        found = _by_keras_hub(repo, architecture, config, checkpoint, cautions)
-    weights = found.weights if follows_keras else architecture.from_transformers(config, checkpoint)
+        weights = architecture.from_keras(backbone := _by_keras_hub(repo, checkpoint))
+        cautions += _departures(weights, architecture, config, checkpoint)
+    else:
+        weights = architecture.from_transformers(config, checkpoint)
     if repo.adapter and repo.adapter.config.get("task_type") == "FEATURE_EXTRACTION":
         weights = weights._replace(lm_head=None)
     weights = _with_heads(weights, repo, architecture, config, checkpoint, cautions)
     checkpoint.require_adapter_used()
-    if not follows_keras:
+    if graph == "traced":
+        if not follows_keras:
+            with keras_hub_loading(f"{repo.location.used} to trace it", "Use --graph auto."):
+                backbone = faithful_backbone(architecture, config, checkpoint, weights)
+        if weights.classifier and weights.decoder:
+            raise UnsupportedError(f"KerasHub has no {name} to trace. Use --graph auto.")
+        found = traced_model(fill(backbone), ASKED, None, weights)
+    elif follows_keras:
+        found = replace(
+            tuned_model(backbone), network=TunedNetwork(weights, "vision_config" in repo.config)
+        )
+    else:
         reference = choose_reference(repo, architecture, config, checkpoint, weights)
-        found = LoadedModel(name, weights, reference)
+        found = LoadedModel(name, TunedNetwork(weights, "vision_config" in repo.config), reference)
+    return _as_configured(found, repo, getattr(config, "max_position_embeddings", None))
+
+
+def _fetch(repo: HFRepo) -> Path:
+    repo.base.location.fetch_weights()
+    return repo.base.folder
+
+
+def _as_configured(model: LoadedModel, repo: HFRepo, window: int | None) -> LoadedModel:
+    network = model.network
     return replace(
-        found,
-        weights=weights,
-        context_window=getattr(config, "max_position_embeddings", None),
+        model,
+        context_window=window,
         usual_length=sentence_window(repo.folder),
-        unapplied_defaults=_unapplied(repo, weights) if weights.lm_head else {},
+        unapplied_defaults=_unapplied(repo, network.has_encoder) if network.generates else {},
     )
 
 
-def _by_keras_hub(
-    repo: HFRepo,
-    architecture: Architecture,
-    config: Any,
-    checkpoint: Checkpoint,
-    cautions: list[str],
+def _uncovered(
+    repo: HFRepo, follows_keras: bool, graph: Graph, error: UnsupportedError, cautions: list[str]
 ) -> LoadedModel:
-    used, advice = repo.location.used, "Use --match original, which follows Transformers."
+    """Only KerasHub can build such a model, and nothing can show that it follows the config."""
+    if not has_converter(repo.raw_config):
+        raise error
+    if not follows_keras:
+        raise UnsupportedError(
+            f"{error} Or trace KerasHub's conversion of it, which is not checked against "
+            "Transformers: export hf://ORG/MODEL, or the task that `from_preset` gives in Python."
+        ) from error
+    reason = reason_to_trace(error, graph)
+    require(repo.config, quantization_config=None)
+    backbone = _by_keras_hub(repo, Checkpoint(partial(_fetch, repo), r"\w+\.", None))
+    found = traced_model(fill(backbone), reason, None)
+    for name in repo.config.architectures or ():
+        if name.endswith((_CLASSIFIER, *_OTHER_HEADS)):
+            cautions.append(f"The head of this {name} is left out, as KerasHub leaves it out.")
+    return _as_configured(found, repo, found.context_window)
+
+
+def _by_keras_hub(repo: HFRepo, checkpoint: Checkpoint) -> Any:
+    used = repo.location.used
     if repo.adapter:
-        raise UnsupportedError(f"{used} has a LoRA adapter, which KerasHub would ignore. {advice}")
-    with keras_hub_loading(f"the model of {used}", advice):
-        found = keras_model(converted_backbone(repo.raw_config, checkpoint))
+        raise UnsupportedError(f"{used} has a LoRA adapter, which KerasHub would ignore. {_ADVICE}")
+    with keras_hub_loading(f"the model of {used}", _ADVICE):
+        return converted_backbone(repo.raw_config, checkpoint)
+
+
+def _departures(
+    converted: Model, architecture: Architecture, config: Any, checkpoint: Checkpoint
+) -> list[str]:
     try:
-        ignored = differences(architecture.from_transformers(config, checkpoint), found.weights)
+        ignored = differences(architecture.from_transformers(config, checkpoint), converted)
     except UnsupportedError as error:
         ignored = [str(error).partition(" has ")[2].partition(",")[0]]
-    if ignored:
-        cautions.append(
-            f"This export follows KerasHub's model, which departs from config.json in its "
-            f"{', '.join(ignored)}. {advice}"
-        )
-    return found
+    text = "This export follows KerasHub's model, which departs from config.json in its"
+    return [f"{text} {', '.join(ignored)}. {_ADVICE}"] if ignored else []
 
 
 def _with_heads(
@@ -142,10 +189,10 @@ def generation_ids(repo: HFRepo) -> GenerationIds:
     return GenerationIds(start, decoder_start, given.get("forced_bos_token_id"), ends)
 
 
-def _unapplied(repo: HFRepo, model: Model) -> dict[str, Any]:
+def _unapplied(repo: HFRepo, has_encoder: bool) -> dict[str, Any]:
     from transformers import GenerationConfig
 
-    known = GenerationConfig().to_dict().keys() - {"forced_bos_token_id" if model.encoder else ""}
+    known = GenerationConfig().to_dict().keys() - {"forced_bos_token_id" if has_encoder else ""}
 
     def is_off(key: str, value: Any) -> bool:
         if value is None or value is True or key.endswith("_id"):

@@ -35,8 +35,8 @@ def choose_reference(
     if is_torch_available() and (not repo.adapter or find_spec("peft")):
         described = f"Transformers {version('transformers')} on PyTorch {version('torch')}"
         described += f" with PEFT {version('peft')}" if repo.adapter else ""
-        run = partial(_transformers, repo, _class_name(architecture, model), model)
-        return ModelReference("transformers", described, run)
+        name = _class_name(architecture, model)
+        return ModelReference("transformers", described, lambda _: _transformers(repo, name, model))
     try:
         return _converted(repo, architecture, config, checkpoint, model)
     except Exception as error:
@@ -47,25 +47,33 @@ def choose_reference(
             else f"cannot stand in: {brief(error)}"
         )
         described = f"tfexport's own reading of the checkpoint (KerasHub {why})"
-        return ModelReference("tfexport", described, partial(own_forward, model))
+        return ModelReference("tfexport", described, lambda _: own_forward(model))
 
 
 def _converted(
     repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint, model: Model
 ) -> ModelReference:
-    backbone = converted_backbone(architecture.converter_config(config), checkpoint, exact=True)
-    architecture.adapt_converted(backbone, model)
-    theirs = architecture.from_keras(backbone)
-    unused = {part: None for part in ("decoder", "lm_head") if not getattr(model, part)}
-    if ignored := differences(model, theirs._replace(**unused)):
-        raise ValueError(f"its model differs in {', '.join(ignored)}")
+    backbone = faithful_backbone(architecture, config, checkpoint, model)
     ours = ["the adapter's merge"] * bool(repo.adapter)
     ours += ["the head"] * bool(model.classifier or model.sentence)
     described = f"KerasHub {version('keras-hub')}'s conversion of the checkpoint"
     described += f", with {' and '.join(ours)} as tfexport reads it" if ours else ""
     forward = KerasForward(backbone, (model.decoder or model.body).spec)
     avoided = model.body.spec.uncounted_id
-    return ModelReference("keras-hub", described, lambda: nullcontext(forward), avoided)
+    return ModelReference("keras-hub", described, lambda _: nullcontext(forward), avoided)
+
+
+def faithful_backbone(
+    architecture: Architecture, config: Any, checkpoint: Checkpoint, model: Model
+) -> Any:
+    """KerasHub's conversion of the checkpoint. It raises if that would not follow the config."""
+    backbone = converted_backbone(architecture.converter_config(config), checkpoint, exact=True)
+    architecture.adapt_converted(backbone, model)
+    theirs = architecture.from_keras(backbone)
+    unused = {part: None for part in ("decoder", "lm_head") if not getattr(model, part)}
+    if ignored := differences(model, theirs._replace(**unused)):
+        raise ValueError(f"its model differs in {', '.join(ignored)}")
+    return backbone
 
 
 def differences(a: Any, b: Any, name: str = "") -> list[str]:

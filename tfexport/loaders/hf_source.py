@@ -17,6 +17,7 @@ from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub.preprocessors import preprocessor_class
 from tfexport.loaders import hf_model
 from tfexport.loaders.hf_repo import HFRepo
+from tfexport.loaders.keras_model import LoadedModel
 from tfexport.loaders.locate import Location
 from tfexport.loaders.preprocessors import (
     PipelinePreprocessor,
@@ -24,9 +25,9 @@ from tfexport.loaders.preprocessors import (
     TransformersPreprocessor,
 )
 from tfexport.loaders.preset import keras_hub_loading
-from tfexport.loaders.source import LoadedModel, Source
+from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.options import Match
+from tfexport.options import Graph, Match
 from tfexport.references.parity import comparison, differing
 from tfexport.references.pipelines import Encode, pipeline_reference
 from tfexport.references.texts import hard_texts
@@ -115,9 +116,9 @@ class HFSource(Source):
             return found if getattr(found.transformers, "chat_template", None) else None
         return None
 
-    def model(self, tokenizer: LoadedTokenizer) -> LoadedModel:
+    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
         follows_keras = self.default_match == "preset" and tokenizer.match != "original"
-        return hf_model.read_model(self.repo, follows_keras, self.cautions)
+        return hf_model.read_model(self.repo, follows_keras, graph, self.cautions)
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
         ids, chat = hf_model.generation_ids(self.repo), self.chat_tokenizer()
@@ -126,11 +127,11 @@ class HFSource(Source):
         else:
             own = tokenizer.transformers
             prompt = InputTemplate(self.preprocessor(tokenizer).template(2).single)
-            start = ids.decoder_start if model.weights.is_seq2seq else ids.start
+            start = ids.decoder_start if model.network.is_seq2seq else ids.start
             start = own.bos_token_id if start is None else start
-            forced = ids.forced_first if model.weights.is_seq2seq else None
+            forced = ids.forced_first if model.network.is_seq2seq else None
             found = GenerationSettings(prompt, start, ids.ends or (own.eos_token_id,), forced)
-        if model.weights.is_seq2seq and found.start_id is None:
+        if model.network.is_seq2seq and found.start_id is None:
             raise InputError("The config names no decoder_start_token_id. Add it to config.json.")
         ends = {*found.end_ids, *((*ids.ends, chat.transformers.eos_token_id) if chat else ())}
         return replace(found, end_ids=tuple(sorted(id_ for id_ in ends if id_ is not None)))

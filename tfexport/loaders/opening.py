@@ -12,32 +12,52 @@ from tfexport.kerashub import tokenizers
 from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders.hf_source import HFSource
 from tfexport.loaders.locate import locate
-from tfexport.loaders.preset import PresetSource
+from tfexport.loaders.objects import object_source
+from tfexport.loaders.preset import PresetSource, saved_layer
 from tfexport.loaders.screening import screen_keras_file
-from tfexport.loaders.source import ObjectSource, Source
+from tfexport.loaders.source import Source
 from tfexport.options import Hub
 from tfexport.progress import log, step
 
 
 def open_source(
-    source: Any, hub: Hub = "auto", with_weights: bool = False, revision: str | None = None
+    source: Any,
+    hub: Hub = "auto",
+    with_weights: bool = False,
+    revision: str | None = None,
+    preprocessor: Any = None,
 ) -> Source:
     tokenizers.require_tensorflow_backend()
+    if isinstance(preprocessor, str | os.PathLike):
+        preprocessor = open_source(preprocessor, hub)
     if not isinstance(source, str | os.PathLike):
         if revision:
             raise InputError(
                 "revision is for a Hugging Face name, and this is an object. Leave it out."
             )
-        return ObjectSource(source)
+        return object_source(source, preprocessor)
     # A path object is always a path, even if it reads like a name.
     requested = source if isinstance(source, str) else str(Path(source).absolute())
     location = locate(requested, hub, with_weights, revision)
     shown = f" (revision {location.revision[:12]})" if location.revision else ""
     log.info("Using %s%s", location.used, shown)
     if location.path.suffix == ".keras" and location.path.is_file():
-        return ObjectSource(_load_keras_file(location.path), location.name, requested)
-    is_preset = "registered_name" in read_json(location.path / "config.json")
-    return (PresetSource if is_preset else HFSource)(requested, location)
+        held = _load_keras_file(location.path)
+    elif preprocessor is not None:
+        raise InputError(
+            f"--preprocessor goes with a .keras file or a model in memory, and {requested} brings "
+            "its own tokenizer. Leave it out."
+        )
+    elif "registered_name" not in read_json(location.path / "config.json"):
+        if (held := saved_layer(location.path)) is None:
+            return HFSource(requested, location)
+    else:
+        preset = PresetSource(requested, location)
+        if not (with_weights and (held := preset.user_task())):
+            return preset
+    found = object_source(held, preprocessor, location.name)
+    found.origin |= {"requested": requested, "used": requested}
+    return found
 
 
 def _load_keras_file(path: Path) -> Any:

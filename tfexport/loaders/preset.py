@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,11 +12,15 @@ import keras_hub
 from tfexport.architectures.base import for_keras_class
 from tfexport.errors import TfexportError, UnsupportedError, brief
 from tfexport.files import read_json
+from tfexport.kerashub import tasks
 from tfexport.kerashub.preprocessors import preprocessor_class
 from tfexport.kerashub.versions import NEWEST, upgrade_advice
+from tfexport.loaders.keras_model import LoadedModel, read_keras_model, reason_to_trace
 from tfexport.loaders.locate import Location
 from tfexport.loaders.screening import screen_preset
-from tfexport.loaders.source import Source, has_head, require_covered_task
+from tfexport.loaders.source import Source
+from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.options import Graph
 
 models = keras_hub.models
 
@@ -32,6 +37,18 @@ def keras_hub_loading(what: str, fix: str, version: object = NEWEST) -> Iterator
         raise UnsupportedError(
             f"KerasHub cannot load {what}: {cause} {fix}{upgrade_advice(version)}"
         ) from error
+
+
+def saved_layer(folder: Path) -> Any | None:
+    """What a preprocessor's or tokenizer's own `save_to_preset` wrote, with no backbone."""
+    if not (folder / "assets/tokenizer").is_dir():
+        return None
+    screen_preset(folder)
+    config = read_json(folder / "preprocessor.json") or read_json(folder / "tokenizer.json")
+    with keras_hub_loading(f"the tokenizer of {folder}", "Check that the folder is whole."):
+        layer = keras.saving.deserialize_keras_object(config, safe_mode=True)
+        layer.load_preset_assets(str(folder))
+    return layer
 
 
 class PresetSource(Source):
@@ -70,20 +87,41 @@ class PresetSource(Source):
         config = read_json(self._path / file)
         return keras.saving.get_registered_object(config["registered_name"]) if config else None
 
-    def _keras_model(self) -> Any:
+    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
         with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
-            if task := self._saved_class("task.json"):
-                require_covered_task(task)
-            if backbone := self._saved_class("config.json"):
-                for_keras_class(backbone)
-            self._location.fetch_weights()
-            if task and has_head(task):
-                is_whole = (self._path / "task.weights.h5").is_file()
-                if is_whole or not issubclass(task, models.TextClassifier):
-                    return task.from_preset(self._preset, dtype="float32")
-                self.cautions.append(
-                    "This preset describes a classifier but has no task.weights.h5, so its head "
-                    "would be random. classify is left out. Save the trained task with "
-                    "`save_to_preset`."
-                )
-            return models.Backbone.from_preset(self._preset, dtype="float32")
+            held = self._load(graph)
+        return read_keras_model(held, graph, self.keras_preprocessor)
+
+    def user_task(self) -> Any | None:
+        """The saved task, if it is of a class that the calling program has registered."""
+        with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
+            task = self._saved_class("task.json")
+            return self._load_task(task) if task and not tasks.is_stock(task) else None
+
+    def _load_task(self, task: Any) -> Any:
+        self._location.fetch_weights()
+        return task.from_preset(self._preset, dtype="float32")
+
+    def _load(self, graph: Graph) -> Any:
+        task, backbone = self._saved_class("task.json"), self._saved_class("config.json")
+        for cls in filter(None, (task, backbone)):
+            tasks.require_text_model(cls)
+            self.note_lost_head(cls)
+        is_tuned = graph != "traced"
+        try:
+            for_keras_class(backbone or object)
+        except UnsupportedError as error:
+            is_tuned = not reason_to_trace(error, graph)
+        self._location.fetch_weights()
+        is_whole = (self._path / "task.weights.h5").is_file()
+        if task and issubclass(task, models.TextClassifier) and not is_whole:
+            self.cautions.append(
+                "This preset describes a classifier but has no task.weights.h5, so its head "
+                "would be random. classify is left out. Save the trained task with "
+                "`save_to_preset`."
+            )
+        elif task and (
+            tasks.has_head(task) or (issubclass(task, models.CausalLM) and not is_tuned)
+        ):
+            return self._load_task(task)
+        return models.Backbone.from_preset(self._preset, dtype="float32")

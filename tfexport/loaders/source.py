@@ -1,17 +1,13 @@
 """One interface over every kind of source. Unless a kind says otherwise, KerasHub decides."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import keras_hub
-
-from tfexport.architectures.base import for_keras_class
-from tfexport.errors import InputError, UnsupportedError
+from tfexport.errors import UnsupportedError
 from tfexport.generation.settings import GenerationSettings
-from tfexport.kerashub import heads, precision, preprocessors, tokenizers
+from tfexport.kerashub import preprocessors, tasks, tokenizers
 from tfexport.kerashub.versions import upgrade_advice
+from tfexport.loaders.keras_model import LoadedModel, read_keras_model
 from tfexport.loaders.preprocessors import (
     KerasPreprocessor,
     PipelinePreprocessor,
@@ -19,32 +15,12 @@ from tfexport.loaders.preprocessors import (
     pipeline_template,
 )
 from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.modeling.weights import Model
-from tfexport.options import Match
+from tfexport.options import Graph, Match
 from tfexport.progress import log
 from tfexport.references import keras_tokenizers
-from tfexport.references.keras_model import KerasForward
-from tfexport.references.models import ModelReference
 from tfexport.references.pipelines import pipeline_reference
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.template import FIRST, InputTemplate, slots
-
-models = keras_hub.models
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    architecture: str
-    # Not yet read.
-    weights: Model
-    reference: ModelReference
-    # The longest sequence that its config speaks of, and the length that it is usually run at.
-    context_window: int | None = None
-    usual_length: int | None = None
-    # The checkpoint's own defaults for generation, which a request's options replace.
-    unapplied_defaults: dict[str, Any] = field(default_factory=dict)
-    # Where generation stops, besides the tokenizer's end tokens.
-    stop_tokens: tuple[str, ...] = ()
 
 
 class Source:
@@ -55,6 +31,11 @@ class Source:
         self.default_match: Match = "preset"
         self.may_be_tuned = self.has_model = True
         self.was_given_preprocessor = False
+        # Whether it is known how a text is framed for the model, as `preprocess` must know.
+        self.frames_text = True
+        # A Keras model in the place of the source's own, and the layer that was given with it.
+        self.attached: Any = None
+        self.attached_preprocessor: Any = None
         # What the user must be told. Reading the model may add to it.
         self.cautions: list[str] = []
         self._tokenizers: dict[tuple[Match, bool], LoadedTokenizer] = {}
@@ -67,9 +48,12 @@ class Source:
     def keras_preprocessor(self) -> Any | None:
         raise NotImplementedError
 
-    def _keras_model(self) -> Any:
-        """A backbone, or a classifier or sentence embedder that holds one."""
-        raise NotImplementedError
+    def attach(self, model: Any, preprocessor: Any | None, name: str | None) -> None:
+        """The source then gives only the tokenizer."""
+        kind, self.name = type(model).__name__, name or model.name
+        self.origin = {"requested": kind, "used": kind, "revision": None}
+        self.attached, self.attached_preprocessor, self.has_model = model, preprocessor, True
+        self.may_be_tuned = self.default_match == "preset"
 
     def tokenizer(self, match: Match | None = None, parse_special: bool = True) -> LoadedTokenizer:
         if (key := (match or self.default_match, parse_special)) not in self._tokenizers:
@@ -114,11 +98,21 @@ class Source:
         """The Transformers tokenizer that holds the source's chat template, if it has one."""
         return None
 
-    def model(self, tokenizer: LoadedTokenizer) -> LoadedModel:
-        held = self._keras_model()
-        task = precision.task_in_float32(held) if has_head(type(held)) else None
-        backbone = task.backbone if task else getattr(held, "text_encoder", held)
-        return keras_model(backbone if task else precision.in_float32(backbone), task)
+    def model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
+        if self.attached is None:
+            return self._read_model(tokenizer, graph)
+        tasks.require_text_model(type(self.attached))
+        self.note_lost_head(type(self.attached))
+        return read_keras_model(self.attached, graph, tokenizer.keras and self.keras_preprocessor)
+
+    def note_lost_head(self, task: type) -> None:
+        if tasks.is_a_kind(task, "MaskedLM"):
+            self.cautions.append(
+                f"The head of this {task.__name__} is left out. Only its encoder is served."
+            )
+
+    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
+        raise NotImplementedError
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
         """Its prompt's `length` is for the caller to set."""
@@ -129,7 +123,7 @@ class Source:
         prompt, starts = preprocessors.generation_prompts(layer) if layer else (InputTemplate(), [])
         if starts:
             return GenerationSettings(prompt, starts[0], end_ids, *starts[1:2])
-        if model.weights.is_seq2seq:
+        if model.network.is_seq2seq:
             raise UnsupportedError(
                 "A sequence-to-sequence model needs its Seq2SeqLMPreprocessor, which says how its "
                 f"decoder starts. Attach one, or use --tokenizer-only.{upgrade_advice()}"
@@ -137,72 +131,3 @@ class Source:
         if tokenizer.match == "original" and tokenizer.whole.is_standard:
             prompt = InputTemplate(slots([*pipeline_template(tokenizer.whole).prefix, FIRST]))
         return GenerationSettings(prompt, getattr(own, "start_token_id", None), end_ids)
-
-
-def keras_model(backbone: Any, task: Any = None) -> LoadedModel:
-    architecture = for_keras_class(type(backbone))
-    weights = architecture.from_keras(backbone)
-    if task:
-        sentence = heads.read_sentence_head(task)
-        classifier = None if sentence else heads.read_classifier(task)
-        weights = weights._replace(sentence=sentence, classifier=classifier)
-    forward = KerasForward(backbone, (weights.decoder or weights.body).spec, task)
-    names = ("max_sequence_length", "max_position_embeddings", "rope_pretraining_sequence_length")
-    return LoadedModel(
-        type(task or backbone).__name__,
-        weights,
-        ModelReference("keras-hub", "KerasHub's model", lambda: nullcontext(forward)),
-        context_window=next(filter(None, (getattr(backbone, n, None) for n in names)), None),
-        stop_tokens=architecture.keras_stop_tokens,
-    )
-
-
-def has_head(task: type) -> bool:
-    # Older versions of KerasHub have no `TextEmbedder`.
-    return any(cls.__name__ in ("TextClassifier", "TextEmbedder") for cls in task.__mro__)
-
-
-def require_covered_task(task: type) -> None:
-    if not (issubclass(task, models.CausalLM | models.MaskedLM) or has_head(task)):
-        raise UnsupportedError(
-            "tfexport serves language models, encoders and classifiers, and this is a "
-            f"{task.__name__}. Use --tokenizer-only to export the tokenizer alone."
-        )
-
-
-class ObjectSource(Source):
-    """A KerasHub task, preprocessor or tokenizer in memory."""
-
-    def __init__(self, held: Any, name: str | None = None, path: str | None = None) -> None:
-        kind = type(held).__name__
-        super().__init__(name or getattr(held, "name", kind), path or kind, path or kind)
-        self._held, self.has_model = held, isinstance(held, models.Task)
-        layer = held.preprocessor if self.has_model else held
-        self._preprocessor = layer if isinstance(layer, models.Preprocessor) else None
-        self._tokenizer = layer.tokenizer if self._preprocessor else layer
-        if isinstance(held, models.MaskedLM) and self._preprocessor:
-            # Its own preprocessor masks tokens at random.
-            cls = preprocessors.preprocessor_class(self._tokenizer)
-            self._preprocessor = cls and cls(self._tokenizer, layer.sequence_length)
-        self.was_given_preprocessor = self._preprocessor is not None
-        if not isinstance(self._tokenizer, keras_hub.tokenizers.Tokenizer):
-            raise InputError(
-                f"This {kind} holds no KerasHub tokenizer. Give a tokenizer, a preprocessor, or "
-                "a task with its `preprocessor` attached."
-            )
-
-    @property
-    def keras_tokenizer(self) -> Any:
-        return self._tokenizer
-
-    @cached_property
-    def keras_preprocessor(self) -> Any | None:
-        if self._preprocessor:
-            return self._preprocessor
-        cls = preprocessors.preprocessor_class(self._tokenizer)
-        return cls(tokenizers.plain_twin(self._tokenizer)) if cls else None
-
-    def _keras_model(self) -> Any:
-        require_covered_task(type(self._held))
-        for_keras_class(type(self._held.backbone))
-        return self._held if has_head(type(self._held)) else self._held.backbone

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import keras
+
 from tfexport.references.pipelines import Encode
 from tfexport.tokenizer.pipeline import Pipeline
 
@@ -28,6 +30,10 @@ class LoadedTokenizer:
     @cached_property
     def reference(self) -> Encode:
         return self.make_reference(self.pipeline)
+
+    @property
+    def is_vectorizer(self) -> bool:
+        return isinstance(self.keras, keras.layers.TextVectorization)
 
     @property
     def control_tokens(self) -> dict[str, int]:

@@ -27,7 +27,7 @@ class Encoder:
     group_tokens, groups_at_once = 384, 2
 
     def __init__(self, stack: Stack) -> None:
-        self._stack = read(stack)
+        self._stack, self.width = read(stack), stack.width
 
     def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tf.Tensor:
         """The last hidden state `[tokens, width]`. Tokens attend only to `visible` ones."""

@@ -13,7 +13,8 @@ from tfexport.modeling.spec import Activation, Spec
 Tree = TypeVar("Tree")
 # A `LazyWeight`, a variable or a tensor.
 Weight = Any
-Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+# "own" is the output of a traced model, which pools and runs its head itself.
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", "own"]
 
 
 @dataclass(frozen=True, eq=False)

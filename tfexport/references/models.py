@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from tfexport.tokenizer.template import InputTemplate
+
 # One unpadded row: `token_ids`, `segment_ids` and `padding_mask`, and for a decoder that has an
 # encoder, `decoder_ids`.
 Features = dict[str, np.ndarray]
@@ -24,10 +26,11 @@ class Forward(Protocol):
 
 
 class ModelReference(NamedTuple):
-    library: Literal["transformers", "keras-hub", "tfexport"]
+    library: Literal["transformers", "keras-hub", "keras", "tfexport"]
     # For the last lines of an export, and its manifest.
     description: str
-    open: Callable[[], AbstractContextManager[Forward]]
+    # It is given the template that frames the model's texts.
+    open: Callable[[InputTemplate], AbstractContextManager[Forward]]
     # Texts with this id are left out, since the reference treats it in a way of its own.
     avoided_id: int | None = None
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tfexport.contract.signatures import INPUTS, Tensors, request
+import tensorflow as tf
+
+from tfexport.contract.signatures import INPUTS, Input, Tensors, request
 from tfexport.discovery import subclasses_in
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
@@ -30,6 +32,9 @@ class Task:
     def offered(self) -> Sequence[str]:
         """Those of its `signatures` that this export gets."""
         return self.signatures if self.plan.is_rebuilt else ()
+
+    def inputs(self, signature: str) -> dict[str, Input]:
+        return INPUTS[signature]
 
     def function(self, signature: str) -> Callable[..., Outputs]:
         return getattr(self, self.signatures[0] if signature == "serving_default" else signature)
@@ -59,6 +64,10 @@ class Task:
 
     def check_live(self, run: CheckRun) -> None:
         """A check that needs the source, and so runs only at export."""
+
+
+def tensor_spec(spec: Input, name: str | None = None) -> tf.TensorSpec:
+    return tf.TensorSpec([None, *(spec.shape or [None] * (spec.rank - 1))], spec.dtype, name)
 
 
 def task_classes() -> list[type[Task]]:

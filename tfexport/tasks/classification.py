@@ -34,13 +34,15 @@ class Classification(Task):
     default_rank, runs_model = 3, True
 
     def offered(self) -> Sequence[str]:
-        return self.signatures if self.plan.weights.classifier else ()
+        if not (self.bundle.model and self.plan.network.classifier):
+            return ()
+        return self.signatures if self.bundle.model_template.pair else self.signatures[:1]
 
     @property
     def _head(self) -> Classifier:
         """With its weights unread."""
-        assert self.plan.weights.classifier
-        return self.plan.weights.classifier
+        assert self.plan.network.classifier
+        return self.plan.network.classifier
 
     def classify(self, text: tf.Tensor) -> Outputs:
         return self._classify(text)
@@ -49,7 +51,7 @@ class Classification(Task):
         return self._classify(text, text_pair)
 
     def _classify(self, *texts: tf.Tensor) -> Outputs:
-        head, encoder = self.plan.model.classifier, self.plan.shared(TextEncoder)
+        head, encoder = self.plan.network.heads().classifier, self.plan.shared(TextEncoder)
         assert head
         errors = Errors(texts[0], self.limits)
         framed = encoder.framed(errors, *texts)
@@ -80,12 +82,12 @@ class Classification(Task):
         """Keras and Transformers start a bias at zero, and the first step of training moves it."""
         # But for a ranking loss, with which published rerankers are trained.
         may_rank = isinstance(self.bundle.source, HFSource) and len(self._head.labels) == 1
-        bias: Any = self._head.layers[-1].linear.bias
-        return [] if may_rank or bias.numpy().any() else [_UNTRAINED_HEAD]
+        bias = self.plan.network.last_bias()
+        return [] if may_rank or bias is None or bias.any() else [_UNTRAINED_HEAD]
 
     def record(self, expected: Expected, forward: Forward) -> None:
         encoder = self.plan.shared(TextEncoder)
-        pairs = encoder.reference_answers(forward, pairs=True)
+        pairs = encoder.reference_answers(forward, pairs=True) if encoder.template.pair else []
         for answer, row, found in encoder.reference_answers(forward) + pairs:
             answer |= plain({"probabilities": heads.probabilities(self._head, row, found)})
         expected.encoder["pairs"] = [answer for answer, _, _ in pairs]

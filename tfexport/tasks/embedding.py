@@ -11,7 +11,6 @@ import tensorflow as tf
 from tfexport.contract.signatures import Tensors
 from tfexport.generation.hidden_states import HiddenStates
 from tfexport.modeling.heads import sentence_embedding
-from tfexport.modeling.weights import parameter_count
 from tfexport.references import heads
 from tfexport.references.expected import Answers, Expected
 from tfexport.references.models import Forward
@@ -74,7 +73,7 @@ class Embedding(Task):
     def _embeddings(self, errors: Errors, framed: Templated, states: HiddenStates) -> Outputs:
         vectors = {"embedding": states.pools["mean"]}
         distance = tf.norm(states.pools["mean"] - self._unknown, axis=1)
-        if head := self.plan.model.sentence:
+        if head := self.plan.network.heads().sentence:
             vectors["sentence_embedding"] = sentence_embedding(head, states.pools)
         return errors.reply(
             **{name: self._encoder.by_row(errors, states, v) for name, v in vectors.items()},
@@ -83,11 +82,11 @@ class Embedding(Task):
         )
 
     def facts(self) -> dict[str, Any]:
-        template, sentence = self._encoder.template, self.plan.weights.sentence
+        template, sentence = self._encoder.template, self.plan.network.sentence
         assert self.bundle.model
         encoder = {
             "architecture": self.bundle.model.architecture,
-            "parameters": parameter_count(self.plan.weights),
+            "parameters": self.plan.network.parameters,
             "width": self._encoder.width,
             "window": template.length,
             "prefix": template.prefix,
@@ -97,18 +96,18 @@ class Embedding(Task):
         return {"encoder": encoder | asdict(self._encoder.special)}
 
     def record(self, expected: Expected, forward: Forward) -> None:
-        *cases, (_, _, unknown) = self._encoder.reference_answers(forward)
-        for answer, row, found in cases:
-            mean = found["hidden"][row["padding_mask"] > 0].mean(0, "float64")
+        *cases, _ = answers = self._encoder.reference_answers(forward)
+        *means, unknown = (
+            found["hidden"][row["padding_mask"] > 0].mean(0, "float64") for _, row, found in answers
+        )
+        for (answer, row, found), mean in zip(cases, means, strict=True):
             values = {
                 "token_ids": row["token_ids"],
                 "token_embeddings": found["hidden"][:, :_FEATURES],
                 "embedding": mean,
-                "distance_from_unknown": np.linalg.norm(
-                    mean - unknown["hidden"].mean(0, "float64")
-                ),
+                "distance_from_unknown": np.linalg.norm(mean - unknown),
             }
-            if head := self.plan.weights.sentence:
+            if head := self.plan.network.sentence:
                 values["sentence_embedding"] = heads.sentence_embedding(head, row, found)
             answer |= plain(values)
         expected.encoder["texts"] = [answer for answer, _, _ in cases]

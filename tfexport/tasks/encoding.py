@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import InputError
-from tfexport.generation.hidden_states import HiddenStates, hidden_states
+from tfexport.generation.hidden_states import HiddenStates
 from tfexport.loaders.preprocessors import Case, prepared
 from tfexport.loaders.special_tokens import read_special_tokens
 from tfexport.modeling.weights import Pooling
@@ -25,24 +25,26 @@ _LONGEST_CHECKED = 512
 
 class TextEncoder:
     def __init__(self, plan: ExportPlan) -> None:
-        self._plan, self.template, weights = plan, plan.bundle.model_template, plan.weights
-        self.entries, self.width = weights.body.tokens.shape
+        self._plan, self.template, network = plan, plan.bundle.model_template, plan.network
+        self.entries, self.width = network.entries, network.width
         self.special = read_special_tokens(
-            plan.bundle.tokenizer, not weights.encoder, lambda text: self._fits(self._ids_of(text))
+            plan.bundle.tokenizer, not network.has_encoder, lambda x: self._fits(self._ids_of(x))
         )
         self._poolings: set[Pooling] = {
             "mean",
-            *(weights.sentence.poolings if weights.sentence else ()),
+            *(network.sentence.poolings if network.sentence else ()),
         }
-        self._poolings.update([weights.classifier.pooling] if weights.classifier else ())
+        self._poolings.update([network.classifier.pooling] if network.classifier else ())
         dense = [
             layer
-            for head in (weights.sentence, weights.classifier)
+            for head in (network.sentence, network.classifier)
             if head
             for layer in head.layers
         ]
-        pooled = self.width * (len(weights.sentence.poolings) if weights.sentence else 1)
-        self._widest_output = max([pooled, *(layer.linear.kernel.shape[0] for layer in dense)])
+        pooled = self.width * (len(network.sentence.poolings) if network.sentence else 1)
+        self._widest_output = max(
+            pooled, network.own_width, *(layer.linear.kernel.shape[0] for layer in dense)
+        )
         self._traced = cache(self._trace)
         self._answers: dict[bool, list[tuple[Answers, Features, Features]]] = {}
 
@@ -73,10 +75,10 @@ class TextEncoder:
         return run(rows, tf.constant(keep_tokens))
 
     def _trace(self, decoder_start_id: int | None) -> Any:
-        ints, masked = tf.TensorSpec([None], tf.int32), self.template.masks_pad_id
-        settings = self._poolings, self.template.pad_id if masked else -1, decoder_start_id
+        ints = tf.TensorSpec([None], tf.int32)
+        settings = self._poolings, self.template, decoder_start_id
         return tf.function(
-            lambda rows, keep: hidden_states(self._plan.model, rows, keep, *settings),
+            lambda rows, keep: self._plan.network.hidden_states(rows, keep, *settings),
             input_signature=[TokenRows(ints, ints, ints), tf.TensorSpec([], tf.bool)],
             autograph=False,
         )
@@ -96,9 +98,8 @@ class TextEncoder:
     def unknown_row(self) -> Features:
         """The framed text that `distance_from_unknown` is measured from."""
         template, ids = self.template, self._ids_of(self.special.unknown_token)
-        return features(
-            [*template.prefix, *ids[: template.room()], *template.suffix][: template.length]
-        )
+        ids = [*template.prefix, *ids[: template.room()], *template.suffix][: template.length]
+        return features(ids, padding_mask=[id_ != template.masked_id for id_ in ids])
 
     def reference_answers(
         self, forward: Forward, pairs: bool = False
@@ -110,7 +111,7 @@ class TextEncoder:
         if pairs not in self._answers:
             rows = self._reference_rows(pairs)
             given = [*rows.values(), *([] if pairs else [self.unknown_row()])]
-            head = self._plan.weights.classifier
+            head = self._plan.network.classifier
             if head and head.decoder_start_id is not None:
                 for row in given:
                     row["decoder_ids"] = np.insert(row["token_ids"][:-1], 0, head.decoder_start_id)
@@ -139,7 +140,10 @@ class TextEncoder:
         rows, prefix = {}, template.feature_prefixes[0]
         assert bundle.model
         for case, found in bundle.preprocessor.features(cases, template).items():
-            ids, mask = found[f"{prefix}token_ids"], found[f"{prefix}padding_mask"]
+            ids = found[f"{prefix}token_ids"]
+            # With no mask, only the padding at the end is known to be padding.
+            unpadded = np.cumsum((ids != template.pad_id)[::-1])[::-1] > 0
+            mask = found.get(f"{prefix}padding_mask", unpadded)
             seen = np.flatnonzero(mask)
             own = slice(
                 seen.min(initial=0 if template.padding_side == "right" else len(ids)),

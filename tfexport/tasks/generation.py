@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfexport.contract.signatures import GREEDY, Tensors, request, trimmed
 from tfexport.errors import InputError
-from tfexport.generation.generator import Completions, Generator
+from tfexport.generation.rows import Completions, Transcriber
 from tfexport.generation.sampling import Sampling, draw_seeds
 from tfexport.modeling.weights import parameter_count
 from tfexport.references.expected import Continuation, Expected
@@ -20,6 +20,7 @@ from tfexport.references.parity import (
     require,
 )
 from tfexport.references.texts import PROMPTS
+from tfexport.references.traced_model import CustomForward
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs, widest
@@ -47,11 +48,17 @@ class Generation(Task):
     @cached_property
     def _run(self) -> Any:
         """Traced once and shared, so that the archive holds one copy of the loop."""
-        parts = self.plan.model, self._prompts.settings, self.plan.tokenizer.detokenizer
+        network, detokenizer = self.plan.network, self.plan.tokenizer.detokenizer
+        transcriber = Transcriber(self._prompts.settings, detokenizer, network.is_seq2seq)
+
+        def run(*request: Any) -> Completions:
+            rows, source = transcriber.start(*request)
+            return transcriber.completions(network.generate(transcriber, rows, source), rows.length)
+
         ints, floats = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
         ids, stop = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.string)
         return tf.function(
-            lambda *rows: Generator(*parts)(*rows),
+            run,
             input_signature=[ids, ints, ints, stop, Sampling(floats, ints, floats, floats, ints)],
             autograph=False,
         )
@@ -63,7 +70,7 @@ class Generation(Task):
     def generate(self, text: tf.Tensor, **options: tf.Tensor) -> Outputs:
         errors, settings = Errors(text, self.limits), self._prompts.settings
         ids, length = self._prompts.of_text(errors, text, settings.prompt)
-        if settings.start_id is not None and not self.plan.weights.is_seq2seq:
+        if settings.start_id is not None and not self.plan.network.is_seq2seq:
             ids = tf.where(length[:, None] > 0, tf.pad(ids, [[0, 0], [0, 1]]), settings.start_id)
             length = tf.maximum(length, 1)
         return self._continue(errors, ids, length, **options)
@@ -86,7 +93,7 @@ class Generation(Task):
         errors.add(tf.equal(length, 0), "empty_prompt", "the prompt needs at least one token")
         sampling = Sampling(**options)
         _check_options(errors, max_new_tokens, stop, sampling)
-        held = 1 if self.plan.weights.is_seq2seq else length
+        held = 1 if self.plan.network.is_seq2seq else length
         new_tokens = tf.minimum(max_new_tokens, self._prompts.window - held)
         most = self.limits.new_token_limit
         message = f"a row may ask for at most {most} new tokens; lower max_new_tokens"
@@ -110,17 +117,17 @@ class Generation(Task):
         return request(signature, rows, max_new_tokens=2, temperature=1.0, top_p=0.9)
 
     def facts(self) -> dict[str, Any]:
-        settings, weights = self._prompts.settings, self.plan.weights
+        settings, network = self._prompts.settings, self.plan.network
         assert self.bundle.model
         model = {
             "architecture": self.bundle.model.architecture,
-            "parameters": parameter_count(weights._replace(sentence=None)),
+            "parameters": network.parameters - parameter_count(network.sentence),
             "context_window": self._prompts.window,
             "max_new_tokens": self.plan.options.max_new_tokens,
             "prompt_prefix": settings.prompt.prefix,
             "prompt_suffix": settings.prompt.suffix,
             "end_ids": list(settings.end_ids),
-            "decoder_start_id": settings.start_id if weights.is_seq2seq else None,
+            "decoder_start_id": settings.start_id if network.is_seq2seq else None,
             "forced_first_id": settings.forced_first_id,
             "unapplied_defaults": self.bundle.model.unapplied_defaults,
         }
@@ -134,7 +141,12 @@ class Generation(Task):
                 "generate is greedy unless a request's own options say otherwise, so these "
                 f"defaults of the checkpoint do not apply: {listed}."
             )
-        if model["prompt_suffix"] and not self.plan.weights.is_seq2seq:
+        if fault := self.bundle.model and self.bundle.model.generate_fault:
+            found.append(
+                f"KerasHub's generate() {fault}, so its completions differ from this export's, "
+                "which follow the model's forward pass."
+            )
+        if model["prompt_suffix"] and not self.plan.network.is_seq2seq:
             found.append(
                 f"This tokenizer ends every text with the ids {model['prompt_suffix']}, so "
                 "generate does too, as in Transformers. To do without them, use generate_ids."
@@ -144,7 +156,7 @@ class Generation(Task):
     def prepare(self) -> None:
         """Drafts greedy continuations, which a reference can then check in one forward pass."""
         template, window = self._prompts.settings.prompt, self._prompts.window
-        steps, size = min(_GREEDY_STEPS, window // 4 + 1), self.plan.weights.body.tokens.shape[0]
+        steps, size = min(_GREEDY_STEPS, window // 4 + 1), self.plan.network.entries
         framed = {
             text: [*template.prefix, *ids, *template.suffix]
             for text, ids in self.plan.reference_ids.items()
@@ -160,7 +172,7 @@ class Generation(Task):
             )
         prompts = [framed[text] for text in texts]
         # One pass cannot check the steps on both sides of the length at which LongRoPE changes.
-        short = self.plan.weights.body.spec.short_length or 0
+        short = self.plan.network.short_length or 0
         counts = [
             min(steps, max(short - len(ids), 1)) if len(ids) <= short else steps for ids in prompts
         ]
@@ -172,14 +184,18 @@ class Generation(Task):
     def record(self, expected: Expected, forward: Forward) -> None:
         settings, rows = self._prompts.settings, []
         for prompt, draft in self._drafts.values():
-            is_seq2seq = self.plan.weights.is_seq2seq
+            is_seq2seq = self.plan.network.is_seq2seq
             own = {"decoder_ids": [settings.start_id, *draft]} if is_seq2seq else {}
             rows.append(features(prompt if is_seq2seq else prompt + draft, **own))
-        tables = forward.next_tokens(rows, [len(draft) + 1 for _, draft in self._drafts.values()])
-        for (text, (prompt, draft)), table in zip(self._drafts.items(), tables, strict=True):
+        counts = [len(draft) + 1 for _, draft in self._drafts.values()]
+        scored = tables = forward.next_tokens(rows, counts)
+        if isinstance(forward, CustomForward):
+            tables = forward.generation_steps(rows, counts)
+        cases = zip(self._drafts.items(), tables, scored, strict=True)
+        for (text, (prompt, draft)), table, scores in cases:
             if settings.forced_first_id is not None:
                 table[0] = np.where(np.arange(table.shape[1]) == settings.forced_first_id, 0, -1e9)
-            expected.continuations[text] = _greedy(prompt, draft, table)
+            expected.continuations[text] = _greedy(prompt, draft, table, scores)
 
     @staticmethod
     def check_serving_default(run: CheckRun) -> None:
@@ -199,13 +215,18 @@ class Generation(Task):
         cls.check_generate(run, "generate_ids")
 
 
-def _greedy(prompt: list[int], draft: list[int], table: np.ndarray) -> Continuation:
-    """The reference's own choices, up to and with the first that leaves the draft."""
+def _greedy(
+    prompt: list[int], draft: list[int], table: np.ndarray, scored: np.ndarray
+) -> Continuation:
+    """The choices of `table`, up to and with the first that leaves the draft.
+
+    `scored` has the log-probabilities that `score` must give.
+    """
     found = Continuation(prompt, [], [], [], [])
-    for scores, drafted in zip(table, [*draft, None], strict=True):
+    for scores, logprobs, drafted in zip(table, scored, [*draft, None], strict=True):
         best, second = np.argsort(-scores, kind="stable")[:2].tolist()
         found.ids.append(best)
-        found.logprobs.append(float(scores[best]))
+        found.logprobs.append(float(logprobs[best]))
         found.runners_up.append(second)
         found.margins.append(float(scores[best] - scores[second]))
         if best != drafted:

@@ -30,6 +30,9 @@ class Info(Task):
 
     signatures = ("info",)
 
+    def offered(self) -> Sequence[str]:
+        return self.signatures if self.plan.is_rebuilt or self.bundle.user_model else ()
+
     @cached_property
     def _table(self) -> Any:
         # The file must last until the SavedModel has copied it.

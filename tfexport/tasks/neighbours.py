@@ -31,13 +31,13 @@ class NeighbourSearch(Task):
 
     @cached_property
     def _scales(self) -> tf.Variable:
-        return variable(inverse_norms(self.plan.model.body.tokens))
+        return variable(inverse_norms(self.plan.network.embeddings()))
 
     def resources(self) -> Sequence[Any]:
         return [self._scales]
 
     def neighbours(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
-        errors, table = Errors(length, self.limits), self.plan.model.body.tokens
+        errors, table = Errors(length, self.limits), self.plan.network.embeddings()
         is_id, entries = self.plan.tokenizer.detokenizer.is_id, table.shape[0]
         ids, length = errors.checked_ids(
             token_ids, length, lambda ids: is_id(ids) & (ids < entries)
@@ -45,15 +45,13 @@ class NeighbourSearch(Task):
         errors.check_width(length * COUNT)
         inside = tf.sequence_mask(errors.clear(length))
         places, asked = positions(tf.reshape(inside, [-1])), tf.gather_nd(ids, tf.where(inside))
-        found = nearest(
-            table.read_value(), self._scales.read_value(), is_id(tf.range(entries)), asked
-        )
+        found = nearest(table, self._scales.read_value(), is_id(tf.range(entries)), asked)
         shape = [errors.rows, tf.shape(inside)[1], COUNT]
         others, similarity = (tf.reshape(placed(x, places, tf.size(inside)), shape) for x in found)
         return errors.reply(neighbour_ids=others, similarity=similarity)
 
     def record(self, expected: Expected, forward: Forward) -> None:
-        table = self.plan.weights.body.tokens.numpy()
+        table = self.plan.network.table.numpy()
         norms = np.maximum(np.sqrt(np.einsum("vd,vd->v", table, table)), 1e-30)
         entries = np.array(
             [i for i in self.bundle.tokenizer.pipeline.ids.values() if i < len(table)]

@@ -1,17 +1,17 @@
 """What the tasks of one export share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tfexport.generation.network import Network
 from tfexport.kerashub import tokenizers
 from tfexport.loaders.bundle import load_bundle
 from tfexport.loaders.source import Source
-from tfexport.modeling.weights import Model, load, parameter_count
+from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.options import ExportOptions
-from tfexport.progress import progress_bar
 from tfexport.references.texts import hard_texts
 from tfexport.tokenizer.flat import Runs
 from tfexport.tokenizer.graph import GraphTokenizer
@@ -28,26 +28,20 @@ class ExportPlan:
     ) -> None:
         self.options, self.limits, self.teacher = options, options.limits, teacher
         self.bundle = load_bundle(source, options)
-        self.is_rebuilt = options.cache == "strip"
-        # The lazy weights, or none at all.
-        self.weights = self.bundle.model.weights if self.bundle.model else Model()
-        self.weight_bytes = 4 * parameter_count(self.weights)
+        self.is_rebuilt = self.bundle.tokenizer.match != "keras-graph"
+        self.weight_bytes = 4 * self.bundle.parameters
         # The markers that no message of a chat may spell. `Chat` names them.
         self.turn_markers: dict[str, int] = {}
         self._shared: dict[Callable[..., Any], Any] = {}
 
     @cached_property
     def tokenizer(self) -> Any:
-        """A `GraphTokenizer`, or with `--cache track` KerasHub's graph behind the same `ids`."""
-        if not self.is_rebuilt:
-            return KerasGraphTokenizer(self.bundle.tokenizer.keras)
-        description = describe(self.bundle.tokenizer.pipeline)
-        return GraphTokenizer(description, turn_markers=set(self.turn_markers.values()))
+        return graph_tokenizer(self.bundle.tokenizer, set(self.turn_markers.values()))
 
-    @cached_property
-    def model(self) -> Model:
-        with progress_bar("Reading the weights", self.weight_bytes) as advance:
-            return load(self.weights, advance)
+    @property
+    def network(self) -> Network:
+        assert self.bundle.model
+        return self.bundle.model.network
 
     def shared(self, make: Callable[["ExportPlan"], Shared]) -> Shared:
         """One of these for all tasks, so that the archive holds one copy of what it traces."""
@@ -64,6 +58,13 @@ class ExportPlan:
         texts = hard_texts(special, added)
         texts = [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
         return dict(zip(texts, own.reference(texts), strict=True))
+
+
+def graph_tokenizer(tokenizer: LoadedTokenizer, turn_markers: Collection[int] = ()) -> Any:
+    """A `GraphTokenizer`, or the layer's own graph behind the same `ids`."""
+    if tokenizer.match == "keras-graph":
+        return KerasGraphTokenizer(tokenizer.keras)
+    return GraphTokenizer(describe(tokenizer.pipeline), turn_markers=turn_markers)
 
 
 class KerasGraphTokenizer:

@@ -22,7 +22,7 @@ class Preprocessing(Task):
     signatures = ("preprocess",)
 
     def offered(self) -> Sequence[str]:
-        return self.signatures
+        return self.signatures if self.bundle.source.frames_text else ()
 
     def preprocess(self, text: tf.Tensor) -> Outputs:
         errors, template = Errors(text, self.limits), self.bundle.template

@@ -30,7 +30,7 @@ class Prompts:
     def checked(
         self, errors: Errors, ids: tf.Tensor, length: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        size = self._plan.weights.body.tokens.shape[0]
+        size = self._plan.network.entries
         ids, length = errors.checked_ids(ids, length, lambda ids: (ids >= 0) & (ids < size))
         self._check_window(errors, length > self.window)
         return ids, errors.clear(length)

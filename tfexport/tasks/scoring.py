@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.generation.scoring import log_probabilities
-from tfexport.modeling.decoder import Decoder
 from tfexport.references.parity import (
     ask,
     require,
@@ -27,12 +25,14 @@ class Scoring(Task):
     runs_model = True
 
     def offered(self) -> Sequence[str]:
-        return self.signatures if self.bundle.generation and not self.plan.weights.encoder else ()
+        return (
+            self.signatures if self.bundle.generation and not self.plan.network.has_encoder else ()
+        )
 
     @cached_property
     def _run(self) -> Any:
         return tf.function(
-            lambda ids, length: log_probabilities(Decoder(self.plan.model), ids, length),
+            self.plan.network.log_probabilities,
             input_signature=[tf.TensorSpec([None] * rank, tf.int32) for rank in (2, 1)],
             autograph=False,
         )

@@ -31,7 +31,7 @@ class Tokenization(Task):
     default_rank = 1
 
     def offered(self) -> Sequence[str]:
-        return self.signatures
+        return self.signatures[:1] if self.bundle.tokenizer.is_vectorizer else self.signatures
 
     def tokenize(self, text: tf.Tensor) -> Outputs:
         def whole_way() -> Outputs:
@@ -61,7 +61,8 @@ class Tokenization(Task):
     def facts(self) -> dict[str, Any]:
         own = self.bundle.tokenizer
         if not self.plan.is_rebuilt:
-            return {"tokenizer": {"vocabulary_size": own.keras.vocabulary_size()}}
+            layer = {"layer": "TextVectorization"} if own.is_vectorizer else {}
+            return {"tokenizer": {"vocabulary_size": own.keras.vocabulary_size(), **layer}}
         facts = {
             "vocabulary_size": len(own.pipeline.ids),
             "fingerprint": _fingerprint(own.pipeline),
@@ -71,6 +72,8 @@ class Tokenization(Task):
 
     def cautions(self) -> list[str]:
         source, own = self.bundle.source, self.bundle.tokenizer
+        if own.is_vectorizer:
+            return []
         if not self.plan.is_rebuilt:
             return [
                 "This export keeps KerasHub's own graph. Its cache grows with every new word for "
@@ -137,7 +140,7 @@ def _check_alone_and_in_shards(run: CheckRun) -> None:
 def other_matches(plan: ExportPlan) -> dict[str, int]:
     """For each other mode that the source has, on how many of the texts it gives other ids."""
     counts, texts, own = {}, list(plan.reference_ids), plan.bundle.tokenizer
-    for match in get_args(Match):
+    for match in () if own.is_vectorizer else get_args(Match):
         with suppress(InputError):
             if match != own.match:
                 other = plan.bundle.source.tokenizer(match, own.parse_special)

@@ -52,6 +52,11 @@ class InputTemplate:
         return [slot.id for slot in self.single[len(self.prefix) + 1 :]]
 
     @property
+    def masked_id(self) -> int:
+        """The id that no token attends to, or -1."""
+        return self.pad_id if self.masks_pad_id else -1
+
+    @property
     def adds_tokens(self) -> bool:
         return len(self.single) > 1
 

@@ -45,7 +45,7 @@ def exportable(
             pipeline = tokenizers.pipeline_of(tokenizer, match or "preset")
             if special_tokens == "text":
                 pipeline = pipeline.without_special_tokens()
-            stand_in = layers.rebuilt(tokenizer, pipeline)
+            stand_in = layers.rebuilt(tokenizer, pipeline, match or "preset")
         if not is_preprocessor:
             return stand_in
         config = original.get_config() | {"tokenizer": stand_in, "name": None}

@@ -1,6 +1,7 @@
 """Keras layers that stand in for a KerasHub tokenizer."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.kerashub import tokenizers
+from tfexport.options import Match
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
@@ -26,11 +28,12 @@ class StandIn(keras_hub.tokenizers.Tokenizer):
         encode: Callable[[tf.Tensor], Any],
         decode: Callable[[Any], tf.Tensor],
         resources: Iterable[Any],
+        match: Match,
     ) -> None:
         super().__init__(dtype=original.dtype_policy)
         self.carrier = ResourceCarrier(resources)
         # Past Keras's attribute tracking, or the original's tables would be exported too.
-        object.__setattr__(self, "_parts", _Parts(original, encode, decode))
+        object.__setattr__(self, "_parts", _Parts(original, encode, decode, match))
         self.built = True
 
     def __getattr__(self, name: str) -> Any:
@@ -86,11 +89,12 @@ class StandIn(keras_hub.tokenizers.Tokenizer):
         )
 
 
+@dataclass(eq=False)
 class _Parts:
-    def __init__(
-        self, original: Any, encode: Callable[..., Any], decode: Callable[..., Any]
-    ) -> None:
-        self.original, self.encode, self.decode = original, encode, decode
+    original: Any
+    encode: Callable[..., Any]
+    decode: Callable[..., Any]
+    match: Match
 
 
 def tracked(tokenizer: Any) -> StandIn:
@@ -98,10 +102,10 @@ def tracked(tokenizer: Any) -> StandIn:
     twin = tokenizers.twin(tokenizer)
     # In a function, since a direct call may take KerasHub's Python path.
     encode, decode = (tf.function(f, reduce_retracing=True) for f in (twin.call, twin.detokenize))
-    return StandIn(twin, encode, decode, tokenizers.resources_of(twin))
+    return StandIn(twin, encode, decode, tokenizers.resources_of(twin), "tf-data")
 
 
-def rebuilt(tokenizer: Any, pipeline: Pipeline) -> StandIn:
+def rebuilt(tokenizer: Any, pipeline: Pipeline, match: Match) -> StandIn:
     """Our graph, shaped as KerasHub's graph or as its Python path shapes the result."""
     width, dtype = tokenizer.sequence_length, tf.as_dtype(tokenizer.compute_dtype)
     if dtype == tf.string and tokenizers.is_a(tokenizer, "SentencePiece"):
@@ -141,4 +145,4 @@ def rebuilt(tokenizer: Any, pipeline: Pipeline) -> StandIn:
             data = data if ids.shape.rank == 2 else data[0]
         return data if pipeline.has_keras_patterns else utf8.repair(data)
 
-    return StandIn(tokenizers.twin(tokenizer), encode, decode, graph.resources)
+    return StandIn(tokenizers.twin(tokenizer), encode, decode, graph.resources, match)

@@ -1,0 +1,148 @@
+"""A model as the tasks see it, and the one of ours that runs on the tuned graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.generation.generator import Generator
+from tfexport.generation.hidden_states import HiddenStates, hidden_states, row_encoder
+from tfexport.generation.rows import GenerationState, Transcriber
+from tfexport.generation.scoring import log_probabilities
+from tfexport.modeling.decoder import Decoder
+from tfexport.modeling.weights import (
+    Classifier,
+    LazyWeight,
+    Model,
+    Pooling,
+    SentenceHead,
+    leaves_of,
+    load,
+    parameter_count,
+    release,
+)
+from tfexport.progress import progress_bar
+from tfexport.tokenizer.template import InputTemplate
+from tfexport.tokenizer.templating import TokenRows
+
+
+class Network(ABC):
+    """Its attributes read no weights. Its methods build graphs, or run eagerly."""
+
+    # The input embeddings, `[entries, features]`.
+    table: LazyWeight
+    width: int
+    parameters: int
+    has_encoder: bool
+    generates: bool
+    # Whether the source could also take images or sound, which are not served.
+    text_only: bool
+    classifier: Classifier | None = None
+    sentence: SentenceHead | None = None
+    # The width of the pooling "own".
+    own_width = 0
+    # How many tokens its table of positions has room for, and where LongRoPE changes.
+    max_length: int | None = None
+    short_length: int | None = None
+
+    @property
+    def is_seq2seq(self) -> bool:
+        return self.has_encoder and self.generates
+
+    @property
+    def entries(self) -> int:
+        return self.table.shape[0]
+
+    @abstractmethod
+    def facts(self, template: InputTemplate) -> dict[str, Any]:
+        """The manifest's `graph`."""
+
+    @abstractmethod
+    def variables(self) -> Sequence[tf.Variable]: ...
+
+    @abstractmethod
+    def release(self) -> None:
+        """Frees the weights that the export has read. No graph runs after this."""
+
+    @abstractmethod
+    def heads(self) -> Model:
+        """Its `classifier` and `sentence`, with variables for weights."""
+
+    def last_bias(self) -> np.ndarray | None:
+        """That of the classifier's last layer."""
+        bias = self.classifier and self.classifier.layers[-1].linear.bias
+        return bias.numpy() if bias else None
+
+    @abstractmethod
+    def embeddings(self) -> tf.Tensor:
+        """The value of `table`."""
+
+    @abstractmethod
+    def hidden_states(
+        self,
+        rows: TokenRows,
+        keep_tokens: tf.Tensor,
+        poolings: Collection[Pooling],
+        template: InputTemplate,
+        decoder_start_id: int | None,
+    ) -> HiddenStates: ...
+
+    @abstractmethod
+    def generate(
+        self, transcriber: Transcriber, rows: GenerationState, source: TokenRows | None
+    ) -> GenerationState: ...
+
+    @abstractmethod
+    def log_probabilities(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        """`[rows, width]`, 0 for the first token and in padding."""
+
+
+class TunedNetwork(Network):
+    def __init__(self, weights: Model, text_only: bool = False) -> None:
+        self.weights, body, self.text_only = weights, weights.body, text_only
+        self.table, self.width, self.parameters = body.tokens, body.width, parameter_count(weights)
+        self.has_encoder, self.generates = bool(weights.encoder), bool(weights.lm_head)
+        self.classifier, self.sentence = weights.classifier, weights.sentence
+        self.max_length, self.short_length = body.max_length, body.spec.short_length
+
+    @cached_property
+    def _model(self) -> Model:
+        with progress_bar("Reading the weights", 4 * self.parameters) as advance:
+            return load(self.weights, advance)
+
+    def facts(self, template: InputTemplate) -> dict[str, Any]:
+        return {"kind": "tuned", "text_only": self.text_only}
+
+    def variables(self) -> Sequence[tf.Variable]:
+        return leaves_of(self._model)
+
+    def release(self) -> None:
+        release(self._model)
+
+    def heads(self) -> Model:
+        return self._model
+
+    def embeddings(self) -> tf.Tensor:
+        return self._model.body.tokens.read_value()
+
+    def hidden_states(
+        self,
+        rows: TokenRows,
+        keep_tokens: tf.Tensor,
+        poolings: Collection[Pooling],
+        template: InputTemplate,
+        decoder_start_id: int | None,
+    ) -> HiddenStates:
+        forward = row_encoder(self._model, decoder_start_id)
+        return hidden_states(forward, rows, keep_tokens, poolings, template.masked_id)
+
+    def generate(
+        self, transcriber: Transcriber, rows: GenerationState, source: TokenRows | None
+    ) -> GenerationState:
+        return Generator(self._model, transcriber)(rows, source)
+
+    def log_probabilities(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        return log_probabilities(Decoder(self._model), ids, length)

@@ -1,0 +1,132 @@
+"""The rows of a batch as they generate: their tokens, their text and when they stop."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfexport.generation.sampling import Sampling
+from tfexport.generation.settings import GenerationSettings
+from tfexport.tokenizer.detokenizer import Detokenizer
+from tfexport.tokenizer.flat import assign, positions
+from tfexport.tokenizer.templating import TokenRows
+
+
+class Completions(NamedTuple):
+    # [rows, new tokens]
+    ids: tf.Tensor
+    length: tf.Tensor
+    data: tf.Tensor
+    # Whether an end token or the stop string came.
+    stopped: tf.Tensor
+
+
+class GenerationState(NamedTuple):
+    """One entry a row."""
+
+    index: tf.Tensor
+    # The decoder's prompt and then the completion: `length` tokens now, `limit` at most.
+    ids: tf.Tensor
+    length: tf.Tensor
+    limit: tf.Tensor
+    # The completion's bytes.
+    data: tf.Tensor
+    stop: tf.Tensor
+    stopped: tf.Tensor
+    sampling: Sampling
+
+    @property
+    def running(self) -> tf.Tensor:
+        return ~self.stopped & (self.length < self.limit)
+
+    def take(self, which: tf.Tensor) -> "GenerationState":
+        return tf.nest.map_structure(lambda field: tf.gather(field, which), self)
+
+    def put(self, part: "GenerationState") -> "GenerationState":
+        at = part.index[:, None]
+        return tf.nest.map_structure(
+            lambda whole, new: tf.tensor_scatter_nd_update(whole, at, new), self, part
+        )
+
+
+class Transcriber:
+    """Keeps the `GenerationState`, whichever model gives the tokens."""
+
+    def __init__(
+        self, settings: GenerationSettings, detokenizer: Detokenizer, is_seq2seq: bool
+    ) -> None:
+        self._settings, self._detokenizer, self._is_seq2seq = settings, detokenizer, is_seq2seq
+        self.forced_id = settings.forced_first_id
+
+    def start(
+        self,
+        ids: tf.Tensor,
+        length: tf.Tensor,
+        new_tokens: tf.Tensor,
+        stop: tf.Tensor,
+        sampling: Sampling,
+    ) -> tuple[GenerationState, TokenRows | None]:
+        """Also gives the encoder's rows, if the model has one. Ids past `length` must be valid."""
+        source = None
+        if self._is_seq2seq:
+            source, length = TokenRows.from_padded(ids, length), tf.ones_like(length)
+            ids = length[:, None] * self._settings.start_id
+        limit = length + new_tokens
+        width = tf.reduce_max(tf.concat([limit, [tf.shape(ids)[1]]], 0))
+        ids = tf.pad(ids, [[0, 0], [0, width - tf.shape(ids)[1]]])
+        index, stopped = tf.range(tf.size(length)), tf.zeros_like(length, tf.bool)
+        data = tf.zeros_like(stop)
+        return GenerationState(index, ids, length, limit, data, stop, stopped, sampling), source
+
+    def advance(self, rows: GenerationState, token: tf.Tensor) -> GenerationState:
+        end_ids = tf.constant(self._settings.end_ids, tf.int32)
+        ended = tf.reduce_any(tf.equal(token[:, None], end_ids), 1)
+        piece = tf.where(ended, "", self._spell(token, rows.length))
+        data, found = _cut_at_stop(tf.strings.join([rows.data, piece]), piece, rows.stop)
+        at = tf.stack([tf.range(tf.size(token)), rows.length], 1)
+        return rows._replace(
+            ids=tf.tensor_scatter_nd_update(rows.ids, at, token),
+            length=rows.length + tf.cast(~ended, tf.int32),
+            data=data,
+            stopped=ended | found,
+        )
+
+    def _spell(self, ids: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
+        """A sequence-to-sequence completion is a text of its own, with no space put before it."""
+        if not self._is_seq2seq:
+            return self._detokenizer.bytes(ids)
+        forced = self.forced_id
+        opens = tf.equal(at, 1 if forced is None else 2)
+        data = tf.where(opens, self._detokenizer.opening(ids), self._detokenizer.bytes(ids))
+        return data if forced is None else tf.where(tf.equal(ids, forced), "", data)
+
+    def completions(self, rows: GenerationState, start: tf.Tensor) -> Completions:
+        made = rows.length - start
+        columns = tf.range(tf.maximum(tf.reduce_max(made), 0))
+        inside = columns < made[:, None]
+        at = tf.where(inside, start[:, None] + columns, 0)
+        ids = tf.gather(rows.ids, at, batch_dims=1)
+        # Leave out the tokens that lie wholly within the stop string.
+        sizes = tf.where(inside, tf.strings.length(self._spell(ids, at)), 0)
+        size = tf.strings.length(rows.data)[:, None]
+        was_cut = tf.reduce_sum(sizes, 1, keepdims=True) > size
+        inside &= ~was_cut | (tf.cumsum(sizes, 1, exclusive=True) < size)
+        length = tf.reduce_sum(tf.cast(inside, tf.int32), 1)
+        return Completions(tf.where(inside, ids, 0), length, rows.data, rows.stopped)
+
+
+def _cut_at_stop(data: tf.Tensor, piece: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Look for each row's stop string where it would end in the newest piece, and cut there."""
+    size, stop_size = tf.strings.length(data), tf.strings.length(stop)
+    which = positions(stop_size > 0)
+    own_size = tf.gather(stop_size, which)[:, None]
+    back = tf.range(tf.maximum(tf.reduce_max(tf.strings.length(piece)), 0) + 1)
+    starts = tf.maximum(tf.gather(size, which)[:, None] - own_size - back, 0)
+    windows = tf.strings.substr(
+        tf.broadcast_to(tf.gather(data, which)[:, None], tf.shape(starts)),
+        starts,
+        tf.broadcast_to(own_size, tf.shape(starts)),
+    )
+    matches = tf.equal(windows, tf.gather(stop, which)[:, None])
+    first = tf.reduce_min(tf.where(matches, starts, tf.gather(size, which)[:, None]), 1)
+    kept = assign(size, which, first)
+    return tf.strings.substr(data, tf.zeros_like(kept), kept), kept < size
