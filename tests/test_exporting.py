@@ -104,8 +104,9 @@ def test_bad_options(tiny_out, options, message):
         tfexport.export("gpt2_base_en", tiny_out, **options)
 
 
-def test_an_architecture_that_is_not_covered(tmp_path):
+def test_an_architecture_that_has_no_tuned_graph(tmp_path):
     backbone = keras_hub.models.OPTBackbone(601, 1, 1, 8, 8)
     preprocessor = keras_hub.models.GPT2CausalLMPreprocessor(tiny.tokenizer())
-    with pytest.raises(tfexport.InputError, match=r"OPTBackbone.*--tokenizer-only"):
-        tfexport.export(keras_hub.models.OPTCausalLM(backbone, preprocessor), tmp_path)
+    task = keras_hub.models.OPTCausalLM(backbone, preprocessor)
+    with pytest.raises(tfexport.InputError, match=r"OPTBackbone.*--graph auto"):
+        tfexport.export(task, tmp_path, graph="tuned")

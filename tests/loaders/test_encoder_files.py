@@ -153,9 +153,14 @@ def test_a_classifier_with_its_own_activation(activation):
     encoders.assert_close(reply["probabilities"], task(task.preprocessor(texts)))
 
 
-def test_a_classifier_without_probabilities_is_refused():
+def test_a_classifier_without_probabilities_serves_predict():
+    task, texts = encoders.classifier(activation="tanh"), ["a very good film", "bad"]
     with pytest.raises(InputError, match="ends in tanh"):
-        read(encoders.classifier(activation="tanh"))
+        InProcess(task, graph="tuned")
+    ours = read(task)
+    assert "classify" not in ours.manifest.signatures
+    (name,) = ours.manifest.predictor["outputs"]
+    encoders.assert_close(ours.ask("predict", texts)[name], task(task.preprocessor(texts)))
 
 
 def test_a_keras_hub_sentence_embedder():

@@ -169,7 +169,7 @@ def test_a_keras_hub_name_says_what_keras_hub_ignores(remote):
     (remote.files / "merges.txt").write_text("\n".join(merges), "utf-8")
     (caution,) = InProcess("hf://org/model").cautions
     assert "departs from config.json in its epsilon" in caution
-    assert read_model("hf://org/model", "original").weights.body.final_norm.epsilon == 0.1
+    assert read_model("hf://org/model", "original").network.weights.body.final_norm.epsilon == 0.1
 
 
 def clip_preset(folder):

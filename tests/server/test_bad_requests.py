@@ -9,7 +9,8 @@ import tfexport
 from tests.support import bad_requests
 from tfexport.contract import signatures as contract
 
-SIGNATURES = sorted(set(contract.INPUTS) - {"tokenize_plain", "classify", "classify_pair"})
+NOT_IN_GPT2 = {"tokenize_plain", "classify", "classify_pair", "predict"}
+SIGNATURES = sorted(set(contract.INPUTS) - NOT_IN_GPT2)
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])

@@ -13,8 +13,8 @@ from tfexport.tasks.errors import Errors
 from tfexport.tasks.preprocessing import padded_features
 from tfexport.tokenizer.template import FIRST, InputTemplate, slots
 
-# A classifier's two are in test_encoder_signatures.py.
-ALL = sorted(set(contract.INPUTS) - {"tokenize_plain", "classify", "classify_pair"})
+# A classifier's two are in test_encoder_signatures.py, and `predict` is in test_own_models.py.
+ALL = sorted(set(contract.INPUTS) - {"tokenize_plain", "classify", "classify_pair", "predict"})
 ON_TEXT = [name for name in ALL if "text" in contract.INPUTS[name] and name != "info"]
 ON_IDS = [name for name in ALL if "token_ids" in contract.INPUTS[name]]
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import tfexport
-from tests.support import commands, own_models, tiny
+from tests.support import bad_requests, commands, own_models, tiny
 from tests.support.in_process import InProcess
 from tests.support.own_models import LENGTH, TEXTS, hub, on_states, preprocessor, vectorizer
 
@@ -227,3 +227,6 @@ def test_a_whole_export_with_a_text_vectorization(tmp_path):
     got = [row["mood"] for row in client.serving_default(TEXTS)]
     np.testing.assert_allclose(got, model(tf.constant(TEXTS)), atol=1e-5)
     assert client.tokenize(TEXTS[:1]) == stack[0](TEXTS[:1]).numpy().tolist()
+    with commands.serving(tmp_path / "out", "--engine", "embedded") as server:
+        for target in (server.grpc, server.rest):
+            bad_requests.check(tfexport.Client(target, retries=0), "predict")

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
 
 from tfexport.cli.terminal import Json, Verbose, say, working
@@ -56,6 +55,8 @@ def run(
 
 def _example(plan: engines.Plan) -> Any:
     """One row for `serving_default`, which may take a Keras model's other inputs too."""
+    import numpy as np
+
     text = "Hello, my name is"
     with suppress(InputError):
         folder = find_version(plan.base / ("" if plan.version is None else str(plan.version)))

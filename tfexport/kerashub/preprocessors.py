@@ -122,7 +122,7 @@ def read_template(preprocessor: Any, length: int) -> InputTemplate:
 
     # Some mask the padding token even in the middle of a text.
     spelled = f"{preprocessor.tokenizer.id_to_token(pad_id)} a"
-    seen = features(preprocessor, [spelled], _PROBE_WIDTH).get(side + "padding_mask", [[]])[0]
+    seen = features(preprocessor, [spelled], _PROBE_WIDTH).get(side + "padding_mask")
     # A preprocessor that cannot fit its frame fails here, and the caller says why.
     fits = length >= len(frame)
     empty = features(preprocessor, [""], length) if probe and fits else {}
@@ -131,7 +131,7 @@ def read_template(preprocessor: Any, length: int) -> InputTemplate:
         length=length,
         pad_id=pad_id,
         keeps_suffix=cut[len(cut) - len(suffix) :] == suffix,
-        masks_pad_id=not all(np.trim_zeros(seen, "b")),
+        masks_pad_id=seen is not None and not all(np.trim_zeros(seen[0], "b")),
         feature_prefixes=(side,),
         constants={name: rows[0] for name, rows in empty.items() if name in probe},
         prepare=_preparation(preprocessor),
