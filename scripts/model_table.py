@@ -9,7 +9,6 @@ import re
 import sys
 import tempfile
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -52,9 +51,10 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=sorted(TASKS), help="names of task classes")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the exports here")
     flags = parser.parse_args()
-    pool = ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=6)
+    # Workers are replaced to free their graphs. ProcessPoolExecutor can hang when it does that.
+    pool = get_context("spawn").Pool(2, maxtasksperchild=6)
     with tempfile.TemporaryDirectory() as scratch, pool:
-        found = pool.map(partial(path_of, flags.keep or Path(scratch)), flags.tasks)
+        found = pool.map(partial(path_of, flags.keep or Path(scratch)), flags.tasks, chunksize=1)
         rewrite(paths := dict(zip(flags.tasks, found, strict=True)))
     if failed := [name for name, path in paths.items() if not path]:
         sys.exit(f"Failed: {' '.join(failed)}")

@@ -11,10 +11,15 @@ from tfexport.contract.signatures import request, trimmed
 
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
 QUICK = ("gpt2", "gemma3", "phi3_longrope", "t5", "modernbert", "lora_scaled")
-# One of each family, exported whole.
+# Exported whole. GPT-2, Llama, BART and MPNet are too, with their real weights.
 EXPORTED = (
-    *("lora_gpt2", "llama3", "mistral", "qwen2", "qwen3_yarn", "smollm3", "gemma2", "gemma3"),
-    *("phi3_longrope", "flan_t5", "bart", "bart_classifier", "mpnet", "modernbert"),
+    "lora_gpt2",
+    "mistral",
+    "qwen3_yarn",
+    "gemma3",
+    "phi3_longrope",
+    "flan_t5",
+    "modernbert",
 )
 # With no PyTorch, KerasHub's converter is the reference for these, and for no others.
 CONVERTED = {

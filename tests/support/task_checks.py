@@ -1,6 +1,7 @@
 """Holds a whole export of a KerasHub task to what that task gives in Python."""
 
 import numpy as np
+import tensorflow as tf
 from keras_hub import models
 
 import tfexport
@@ -38,7 +39,9 @@ def greedy_by_forward_passes(task, text, count):
     given = task.preprocessor.generate_preprocess([text])
     ids = np.array(given["token_ids"])[0, : np.sum(given["padding_mask"])].tolist()
     for _ in range(count):
-        logits = task({"token_ids": np.array([ids]), "padding_mask": np.ones((1, len(ids)))})
+        given = {"token_ids": tf.constant([ids]), "padding_mask": tf.ones((1, len(ids)), "int32")}
+        # Only the backbone of a multimodal task takes text alone.
+        logits = task.backbone.token_embedding(task.backbone(given), reverse=True)
         ids.append(int(np.argmax(logits[0, -1])))
     return ids[-count:]
 

@@ -56,7 +56,8 @@ class TracedGenerator:
         inputs = step_inputs(rows.ids[:, :width], mask, source and source.take(which))
         if source:
             # T5Gemma 2 runs its vision encoder even with no image.
-            inputs |= {name: tf.repeat([x], tf.size(which), 0) for name, x in self._dummies.items()}
+            count = tf.size(which)
+            inputs |= {name: tf.repeat(x[None], count, 0) for name, x in self._dummies.items()}
         run_step(self._task, inputs, sampler)
         return everyone.put(done[0]._replace(index=which))
 
