@@ -156,6 +156,7 @@ def test_the_audit_finds_what_a_stock_server_refuses(tmp_path):
         assert fault in problems
 
 
+@pytest.mark.slow
 def test_xla_is_really_off():
     script = (
         "import tensorflow as tf; from tfexport.runtime.session import disable_xla; disable_xla()\n"

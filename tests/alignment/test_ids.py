@@ -222,6 +222,7 @@ def test_groups_across_families(sides):
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
+@pytest.mark.slow
 def test_served(server, tiny_client, protocol):
     (wanted,) = tiny_client.align(["It's 你好\n\nBye"])
     with tfexport.Client(getattr(server, protocol)) as client:

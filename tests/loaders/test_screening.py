@@ -68,6 +68,7 @@ def test_what_keras_hub_saves_passes(saved):
         assert open_source(saved / name).tokenizer().pipeline.ids == tiny.trained()[0]
 
 
+@pytest.mark.slow
 def test_a_transformers_folders_own_code_is_not_imported(gpt2_folder, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "planted.py").write_text("raise SystemExit('it ran')")

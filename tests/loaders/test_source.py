@@ -191,6 +191,7 @@ def gemma3_preset(folder):
 
 
 @pytest.mark.parametrize("save", [clip_preset, gemma3_preset])
+@pytest.mark.slow
 def test_a_preset_as_a_conversion_script_saves_it(remote, save):
     """Each part by itself, with no preprocessor.json."""
     wanted = save(remote.files)

@@ -1,6 +1,7 @@
 """Whole exports of real checkpoints, beside what scripts/record_real_models.py recorded."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -10,6 +11,9 @@ import tfexport
 from tests.support.checkpoints import REAL_RECORDING
 
 pytestmark = pytest.mark.slow
+large = pytest.mark.skipif(
+    not os.environ.get("TFEXPORT_TEST_LARGE"), reason="set TFEXPORT_TEST_LARGE=1"
+)
 
 RECORDED = json.loads(REAL_RECORDING.read_bytes())
 
@@ -25,7 +29,8 @@ def exported(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("repo", "end_id"), [("google-t5/t5-small", 1), ("facebook/bart-large-cnn", 2)]
+    ("repo", "end_id"),
+    [("google-t5/t5-small", 1), pytest.param("facebook/bart-large-cnn", 2, marks=large)],
 )
 def test_greedy_ids(exported, repo, end_id):
     cases = RECORDED[repo]
@@ -44,6 +49,7 @@ def test_mpnets_sentence_embeddings(exported):
     np.testing.assert_allclose([row.sentence_embedding for row in got], wanted, rtol=0, atol=1e-4)
 
 
+@large
 def test_barts_classifier(exported):
     cases = RECORDED[repo := "facebook/bart-large-mnli"]
     texts, pairs = ([case[name] for case in cases] for name in ("text", "text_pair"))

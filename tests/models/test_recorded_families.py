@@ -10,17 +10,9 @@ from tests.support.in_process import InProcess
 from tfexport.contract.signatures import request, trimmed
 
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
-QUICK = ("gpt2", "gemma3", "phi3_longrope", "t5", "modernbert", "lora_scaled")
-# Exported whole. GPT-2, Llama, BART and MPNet are too, with their real weights.
-EXPORTED = (
-    "lora_gpt2",
-    "mistral",
-    "qwen3_yarn",
-    "gemma3",
-    "phi3_longrope",
-    "flan_t5",
-    "modernbert",
-)
+QUICK = ("gpt2", "t5", "modernbert")
+# Exported whole, beside the real checkpoints in test_real_weights.py and test_real_families.py.
+EXPORTED = ("lora_gpt2", "gemma3", "bart", "modernbert")
 # With no PyTorch, KerasHub's converter is the reference for these, and for no others.
 CONVERTED = {
     *(

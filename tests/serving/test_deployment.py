@@ -83,6 +83,7 @@ def test_the_probes_follow_the_model(server):
     assert urllib3.request("GET", url.replace("/model/", "/tiny/")).status == 200
 
 
+@pytest.mark.slow
 def test_the_grpc_example(server, tiny_client):
     script, rows = SERVING / "clients/grpc_client.py", ["Hello", "café 你好"]
     assert "tfexport" not in script.read_text()

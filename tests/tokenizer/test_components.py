@@ -112,6 +112,7 @@ def test_pre_tokenizers(name):
     assert_equal_to(revealing(*PRE_TOKENIZERS[name]), ROWS + dense)
 
 
+@pytest.mark.slow
 def test_random_patterns():
     generator = random.Random(0)
     atoms = [

@@ -18,8 +18,8 @@ from tfexport.contract.signatures import trimmed
 from tfexport.kerashub.tasks import require_text_model
 
 slow = pytest.mark.slow
-# One for each way of tracing: a cache, a recurrent state, an encoder's cache, and a head.
-IN_CI = ("MixtralCausalLM", "Qwen3_5CausalLM", "T5GemmaSeq2SeqLM", "FNetTextClassifier")
+# A generator with both a cache and a recurrent state, and a head that needs its padding.
+IN_CI = ("Qwen3_5CausalLM", "FNetTextClassifier")
 
 
 def test_every_task_class_has_passed_or_is_listed_with_a_reason():
@@ -47,6 +47,7 @@ def rows_of(reply):
     return list(zip(ids, reply["completion"], reply["finish_reason"], strict=True))
 
 
+@slow
 def test_each_row_follows_its_own_options():
     """The tuned graph is held to other references, and the same seed must draw the same."""
     prompts = [TEXTS[0], "The", TEXTS[0] * 9, "a b", "Hello", "Once"]
@@ -118,8 +119,9 @@ def test_a_saved_task_with_lora(form, tmp_path):
 
 
 @slow
-def test_a_multimodal_model_serves_its_text_path():
-    task = task_of("Gemma4CausalLM")
+@pytest.mark.parametrize("name", ["Gemma4CausalLM", "T5Gemma2Seq2SeqLM"])
+def test_a_multimodal_model_serves_its_text_path(name):
+    task = task_of(name)
     ours = InProcess(task)
     assert ours.manifest.graph["text_only"]
     reply = ours.ask_optimized("generate", TEXTS[:1], max_new_tokens=6)

@@ -40,6 +40,7 @@ def test_heads_and_a_numeric_feature():
         assert vars(one).keys() == was.keys()
 
 
+@slow
 def test_the_founding_subclass():
     model = own_models.Founding()
     check(model, {"output": model(tf.constant(TEXTS))}, "longest")

@@ -36,6 +36,7 @@ def test_both_forms_of_export(preprocessor, cache, save, tmp_path):
     assert any("Mutable" in op for op in audit(tmp_path).ops) == (cache == "track")
 
 
+@pytest.mark.slow
 def test_a_functional_model(preprocessor, tmp_path):
     text = keras.Input((), dtype="string")
     keras.Model(text, tfexport.exportable(preprocessor)(text)[0]).export(tmp_path, verbose=False)
