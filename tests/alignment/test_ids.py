@@ -201,6 +201,7 @@ def test_sentence_piece_may_or_may_not_have_added_its_space():
     [("bert", "teacher"), ("student", "t5"), ("clip", "llama"), ("t5", "bert")],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_groups_across_families(sides):
     assert not all(party(side).tokenizer.description.spells_text for side in sides)
     rows = ROWS + texts.unicode_soup(300)

@@ -14,6 +14,8 @@ from tests.support.in_process import InProcess
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 
 def read(source, length=None):
     return InProcess(source, sequence_length=length)

@@ -18,6 +18,8 @@ from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.reader import describe
 
+pytestmark = pytest.mark.slow
+
 ROWS = texts.tricky(6000, seed=1)
 
 
@@ -59,7 +61,6 @@ def test_pre_tokenizers(steps):
         assert [0, *end] == [*start, len(row.encode())]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("prefix", [False, True])
 def test_keras_patterns_equal_the_graph_and_the_naive_rules(prefix):
     specials = ["<|", tiny.END, "he'"]
