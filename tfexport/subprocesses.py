@@ -13,6 +13,10 @@ from typing import Any, Self
 
 from tfexport.errors import VerificationError, brief
 
+_SETTINGS = {"CUDA_VISIBLE_DEVICES": "-1", "KERAS_BACKEND": "tensorflow"}
+# With huge pages, gigabytes of weights load in half the time.
+_DEFAULTS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
 
 class Subprocess:
     """A context manager, for one thread at a time. Failures raise `VerificationError`."""
@@ -37,7 +41,7 @@ class Subprocess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "KERAS_BACKEND": "tensorflow"},
+            env=_DEFAULTS | os.environ | _SETTINGS,
         )
         return self
 

@@ -9,11 +9,14 @@ from safetensors import SafetensorError, safe_open
 
 from tfexport.errors import InputError, UnsupportedError, brief
 from tfexport.files import read_json
+from tfexport.modeling.buffers import aligned_array
 from tfexport.modeling.weights import LazyWeight
 
 _PICKLED = ("*model*.bin", "*.pt", "*.pth", "*.ckpt")
 # Diffusers names half-precision weights as a variant.
 _VARIANTS = ("", ".fp16", ".bf16")
+# Values read at once: few enough that the allocator reuses their memory.
+_PIECE = 2**20
 
 
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
@@ -45,8 +48,16 @@ def open_weights(file: Path) -> dict[str, LazyWeight]:
 def _read(file: Path, key: str) -> np.ndarray:
     # Opened for each tensor, or the pages that it maps would add up to the whole file.
     with safe_open(file, "np") as opened:
-        if (kind := opened.get_slice(key).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+        stored = opened.get_slice(key)
+        if (kind := stored.get_dtype()) not in ("F64", "F32", "F16", "BF16"):
             raise UnsupportedError(
                 f"{key} in {file} is quantized to {kind}. Give the model's float weights."
             )
-        return np.asarray(opened.get_tensor(key), np.float32)
+        whole = aligned_array(stored.get_shape())
+        if whole.size <= _PIECE:
+            whole[...] = opened.get_tensor(key)
+            return whole
+        rows = max(_PIECE // whole[0].size, 1)
+        for start in range(0, len(whole), rows):
+            whole[start : start + rows] = stored[start : min(start + rows, len(whole))]
+        return whole

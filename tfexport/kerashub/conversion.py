@@ -14,6 +14,7 @@ from keras.src.backend.common import global_state
 from keras_hub.src.utils.transformers.preset_loader import TransformersPresetLoader
 
 from tfexport.checkpoints.checkpoint import Checkpoint
+from tfexport.modeling.buffers import shared_tensor
 
 _WAITING = "uninitialized_variables"
 
@@ -94,4 +95,4 @@ class _Loader:
 def _tensor(value: np.ndarray) -> tf.Tensor:
     """A hook mostly gives a transposed view, which TensorFlow copies far faster than NumPy does."""
     order = np.argsort(value.strides)[::-1]
-    return tf.transpose(np.transpose(value, order), np.argsort(order))
+    return tf.transpose(shared_tensor(np.transpose(value, order)), np.argsort(order))

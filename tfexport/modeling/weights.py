@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfexport.modeling.buffers import aligned_array, shared_tensor
 from tfexport.modeling.spec import Activation, Spec
 
 Tree = TypeVar("Tree")
@@ -25,8 +26,17 @@ class LazyWeight:
     parts: tuple[Callable[[], np.ndarray], ...]
 
     def numpy(self) -> np.ndarray:
-        arrays = [read().ravel() for read in self.parts]
-        return (arrays[0] if len(arrays) == 1 else np.concatenate(arrays)).reshape(self.shape)
+        return self.parts[0]().reshape(self.shape) if len(self.parts) == 1 else self.copy()
+
+    def copy(self, on_read: Callable[[int], object] = int) -> np.ndarray:
+        """Each part is written in place, so that no weight is ever held twice."""
+        whole, done = aligned_array([math.prod(self.shape)]), 0
+        for read in self.parts:
+            part = read()
+            whole[done : done + part.size].reshape(part.shape)[...] = part
+            done += part.size
+            on_read(part.nbytes)
+        return whole.reshape(self.shape)
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "LazyWeight":
         """`change` must only view its argument, or be cheap: it is tried once for the shape."""
@@ -188,24 +198,8 @@ def load(tree: Tree, on_read: Callable[[int], object] = int) -> Tree:
     """The tree with variables for its weights. `on_read` gets the bytes of each part."""
     # A part is in memory twice as it is copied, so the largest go first, while there is room.
     lazy = sorted(leaves_of(tree), key=lambda leaf: -math.prod(leaf.shape) / len(leaf.parts))
-    loaded = {id(leaf): variable(_filled(leaf, on_read)) for leaf in lazy}
+    loaded = {id(leaf): variable(shared_tensor(leaf.copy(on_read))) for leaf in lazy}
     return tf.nest.map_structure(lambda leaf: loaded.get(id(leaf), leaf), tree)
-
-
-def _filled(weight: LazyWeight, on_read: Callable[[int], object]) -> tf.Tensor:
-    """Each part is written in place, so that no weight is ever held twice."""
-    size = math.prod(weight.shape)
-    if len(weight.parts) == 1 or len(weight.shape) < 3:
-        on_read(4 * size)
-        return tf.constant(weight.numpy(), tf.float32)
-    width = weight.shape[-1]
-    rows, done = tf.raw_ops.Empty(shape=[size // width, width], dtype=tf.float32), 0
-    for read in weight.parts:
-        part = read().reshape(-1, width)
-        tf.raw_ops.InplaceUpdate(x=rows, i=tf.range(done, done + len(part)), v=part)
-        done += len(part)
-        on_read(part.nbytes)
-    return tf.reshape(rows, weight.shape)
 
 
 def release(tree: Any) -> None:

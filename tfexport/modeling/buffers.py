@@ -1,0 +1,28 @@
+"""Large float32 arrays that NumPy and TensorFlow share.
+
+NumPy asks the system for huge pages and TensorFlow does not, so fresh memory is several times
+faster to fill in NumPy.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+# TensorFlow's kernels abort on a tensor that starts elsewhere.
+_ALIGNMENT = 64
+
+
+def aligned_array(shape: Sequence[int]) -> np.ndarray:
+    """Uninitialized."""
+    size = 4 * math.prod(shape)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(np.float32).reshape(shape)
+
+
+def shared_tensor(array: np.ndarray) -> tf.Tensor:
+    """A tensor on the same memory if that can be, so `array` must not change afterwards."""
+    if array.flags.carray and array.dtype == np.float32 and not array.ctypes.data % _ALIGNMENT:
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return tf.constant(array, tf.float32)
