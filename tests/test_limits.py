@@ -1,5 +1,7 @@
 """Each limit refuses what passes it, and lets a client's full batch through."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -34,6 +36,8 @@ def test_the_manifest_records_them(tiny_report):
         "max_rows": 32_768,
         "max_request_bytes": 64 * 2**20,
         "new_token_limit": 1050,
+        "max_model_tokens": 2**19,
+        "max_reply_values": 13_000_000,
         "sequence_length": 16,
     }
     assert ExportOptions().limits.max_text_bytes >= 2**20
@@ -96,3 +100,43 @@ def test_shards_keep_each_row_in_its_place(tiny_client, seed, count, shards):
     assert sum(map(len, rows)) > shards * SHARD_BYTES
     reply = tiny_client._transport.call("tokenize", contract.request("tokenize", rows))
     assert contract.trimmed(reply["token_ids"], reply["length"]) == tiny.tokenizer()(rows)
+
+
+@pytest.mark.parametrize(
+    ("signature", "rows", "refused"),
+    [
+        ("align", ["\x01" * 20_000] + [""] * 300, 1),
+        ("offsets", ["\x01" * 20_000] + [""] * 300, 1),
+        ("inspect", ["a" * 99] + ["a"] * 30_000, 1),
+        ("pieces", [[5] * 20_000] + [[]] * 300, 1),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_padding_of_the_whole_reply_counts(tiny_client, signature, rows, refused):
+    reply = tiny_client._transport.call(signature, contract.request(signature, rows))
+    assert codes(reply) == ["output_too_large"] * refused + [""] * (len(rows) - refused)
+    assert sum(values.size for values in reply.values()) < 13_000_000
+
+
+def test_the_tokens_that_go_through_the_model(tiny_client):
+    rows = [[5] * 1000] * 600 + [[5, 6]]
+    for signature in ("score_ids", "generate_ids", "neighbours"):
+        request = contract.request(signature, rows, max_new_tokens=1)
+        reply = tiny_client._transport.call(signature, request)
+        assert codes(reply) == ["request_too_large"] * 600 + [""]
+    request = contract.request("generate", ["a"] * 600, max_new_tokens=1000)
+    assert set(codes(tiny_client._transport.call("generate", request))) == {"request_too_large"}
+
+
+def test_a_row_that_comes_alone_is_always_answered():
+    tight = replace(Limits.for_text(999), max_model_tokens=5, max_reply_values=10**3)
+    ours, text = InProcess(tiny.gpt2(), tight), "Many more tokens than five"
+    for signature in ("embed", "inspect", "score"):
+        assert codes(ours.ask(signature, [text])) == [""]
+        assert codes(ours.ask(signature, [text, text]))[0].endswith("_too_large")
+    assert set(codes(ours.ask("preprocess", [""] * 40))) == {"output_too_large"}
+
+
+def test_larger_outputs_lift_the_limit_on_the_reply():
+    assert ExportOptions(max_output_elements=2**28).limits.max_reply_values > 5 * 2**28
+    assert ExportOptions(max_reply_values=2**21).limits.max_reply_values == 2**21

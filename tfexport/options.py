@@ -61,6 +61,9 @@ class ExportOptions(TokenizerOptions):
     new_token_limit: int | None = None
     revision: str | None = None
     graph: Graph = "auto"
+    max_model_tokens: int | None = None
+    max_reply_values: int | None = None
+    require_compatible: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -89,6 +92,9 @@ class ExportOptions(TokenizerOptions):
                     f"{BATCH_ROWS} texts of max_text_bytes must fit. "
                     f"Raise it{'' if name == 'max_rows' else ', or lower max_text_bytes'}."
                 )
+        for name in ("max_model_tokens", "max_reply_values"):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value, least=2**20 if name == "max_reply_values" else 2**13)
         if self.limits.new_token_limit < self.max_new_tokens:
             raise InputError(
                 f"max_new_tokens is {self.max_new_tokens:,}, past the new_token_limit of "
@@ -103,8 +109,17 @@ class ExportOptions(TokenizerOptions):
     @property
     def limits(self) -> Limits:
         defaults = Limits.for_text(self.max_text_bytes)
-        new_tokens = {"new_token_limit": max(defaults.new_token_limit, self.max_new_tokens)}
-        return replace(defaults, **new_tokens | self._chosen_limits)
+        reply = defaults.max_reply_values
+        if (self.max_output_elements or 0) > defaults.max_output_elements:
+            # Whoever asks for larger outputs is not held back by the limit on their sum.
+            reply = INT32_MAX
+        defaults = replace(
+            defaults,
+            new_token_limit=max(defaults.new_token_limit, self.max_new_tokens),
+            max_model_tokens=self.max_model_tokens or defaults.max_model_tokens,
+            max_reply_values=self.max_reply_values or reply,
+        )
+        return replace(defaults, **self._chosen_limits)
 
     @property
     def with_model(self) -> bool:

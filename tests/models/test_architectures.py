@@ -8,12 +8,14 @@ import tensorflow as tf
 from keras_hub import models
 
 from tests.support import tiny
+from tests.support.in_process import shared_batch_threads
 from tests.support.models import assert_greedy, log_probabilities
 from tfexport.architectures.base import for_keras_class
 from tfexport.errors import InputError
-from tfexport.generation import generator, prefill
+from tfexport.generation import generator, scoring
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.sampling import Sampling
+from tfexport.generation.scheduler import Scheduler
 from tfexport.generation.scoring import log_probabilities as score
 from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub.precision import in_float32
@@ -77,17 +79,25 @@ def model_of(backbone):
     return load(for_keras_class(type(backbone)).from_keras(backbone))
 
 
-def generate(model, ids, length, new_tokens):
+def generator_of(model):
     """Greedily, with no end token."""
-    rows = tf.shape(length)
-    greedy = Sampling(*(tf.fill(rows, value) for value in (0.0, 0, 1.0, 1.0, 0)))
     settings, spelling = (
         GenerationSettings(InputTemplate(), None, ()),
         SimpleNamespace(bytes=tf.as_string),
     )
     transcriber = Transcriber(settings, spelling, False)
-    state = transcriber.start(ids, length, new_tokens, tf.fill(rows, ""), greedy)
-    return transcriber.completions(generator.Generator(model, transcriber)(*state), length).ids
+    stepper = generator.Generator(model, transcriber)
+    # Small enough that the rows take turns in the cache.
+    stepper.tokens, stepper.request_tokens = 150, 220
+    scheduler = Scheduler(stepper, optimize=False)
+
+    def generate(ids, length, new_tokens):
+        rows = tf.shape(length)
+        greedy = Sampling(*(tf.fill(rows, value) for value in (0.0, 0, 1.0, 1.0, 0)))
+        state = transcriber.start(ids, length, new_tokens, tf.fill(rows, ""), greedy)
+        return transcriber.completions(scheduler.generate(*state), length).ids
+
+    return generate
 
 
 @pytest.mark.parametrize(
@@ -95,9 +105,10 @@ def generate(model, ids, length, new_tokens):
 )
 def test_greedy_ids_and_scores(name, monkeypatch):
     # Small enough that the rows run in several groups.
-    monkeypatch.setattr(prefill, "_GROUP_CACHE_BYTES", 50_000)
+    monkeypatch.setattr(scoring, "_GROUP_CACHE_BYTES", 50_000)
     backbone = tiny.randomized(BACKBONES[name]())
     model = model_of(backbone)
+    generate = generator_of(model)
     ids, length = (
         np.random.default_rng(0).integers(0, 50, (4, 20), np.int32),
         np.int32([3, 20, 4 if "longrope" in name else 1, 9]),
@@ -105,8 +116,9 @@ def test_greedy_ids_and_scores(name, monkeypatch):
     prompts = [row[:size].tolist() for row, size in zip(ids, length, strict=True)]
 
     @tf.function(autograph=False)
+    @shared_batch_threads()
     def run(ids, length):
-        return generate(model, ids, length, tf.fill([4], 55)), score(Decoder(model), ids, length)
+        return generate(ids, length, tf.fill([4], 55)), score(Decoder(model), ids, length)
 
     made, scores = (tensor.numpy() for tensor in run(ids, length))
     generations = [SimpleNamespace(token_ids=row.tolist(), finish_reason="length") for row in made]
@@ -154,7 +166,7 @@ class Watched(Decoder):
 def test_finished_rows_leave_the_batch(monkeypatch):
     decoder, length = Watched(), tf.ones(3, tf.int32)
     monkeypatch.setattr(generator, "Decoder", lambda _: decoder)
-    generate(decoder.model, length[:, None], length, tf.constant([1, 5, 3]))
+    generator_of(decoder.model)(length[:, None], length, tf.constant([1, 5, 3]))
     assert decoder.logit_rows == [3, 2, 2, 1, 1]
 
 

@@ -5,9 +5,12 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +27,14 @@ def succeed(*arguments, **kwargs):
     result = run(*arguments, **kwargs)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def until(condition):
+    for _ in range(600):
+        if condition():
+            return
+        time.sleep(0.1)
+    pytest.fail("it never happened")
 
 
 def free_ports(count=2):

@@ -1,9 +1,11 @@
 """A source's signatures, called without writing an export."""
 
 from functools import cache
+from unittest.mock import patch
 
 import tensorflow as tf
 
+from tfexport.batching.thread import BatchThread
 from tfexport.contract import signatures as contract
 from tfexport.contract.limits import Limits
 from tfexport.exporting import building
@@ -21,6 +23,12 @@ from tfexport.verification.runner import checks_of
 
 LIMITS = Limits.for_text(10_000)
 compiled = cache(GraphTokenizer)
+
+
+def shared_batch_threads():
+    """Outside a `Session` a batch thread never ends, so tests that take turns reuse theirs."""
+    name = property(lambda x: f"{x.slice_rows}_{x.batch_requests}", lambda *_: None)
+    return patch.object(BatchThread, "name", name, create=True)
 
 
 class InProcess:
@@ -44,8 +52,9 @@ class InProcess:
     def ask(self, signature, rows, **inputs):
         return self.call(signature, contract.request(signature, rows, **inputs))
 
+    @shared_batch_threads()
     def ask_optimized(self, signature, rows, **inputs):
-        """As a traced graph of any size, which TensorFlow's graph optimizer has gone over."""
+        """As a traced graph of any size, with its queues, and optimized where a server does."""
         (task,) = (task for task in self.tasks if signature in task.offered())
         _ = self.plan.bundle.model and self.plan.network.variables(), task.resources()
         specs = {name: tensor_spec(spec) for name, spec in task.inputs(signature).items()}

@@ -168,5 +168,7 @@ def test_the_tokenizer_stays_on_the_cpu_and_the_weights_are_free(model):
     ops = [op for op in model._session.graph.get_operations() if op.type == "VarHandleOp"]
     # Strings are on the CPU in any case.
     ops = [op for op in ops if op.get_attr("dtype") != tf.string]
+    # So are the options of the rows that generate, which have one axis.
+    ops = [op for op in ops if op.get_attr("dtype").is_integer or len(op.get_attr("shape").dim) > 1]
     devices = {(op.get_attr("dtype").is_floating, op.device) for op in ops}
     assert devices == {(False, "/device:CPU:0"), (True, "")}

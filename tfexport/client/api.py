@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
@@ -36,6 +36,8 @@ from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_count
 PathLike = str | os.PathLike[str]
 Texts = Iterable[str | bytes]
 IdLists = Iterable[Iterable[int]]
+
+_TOO_LARGE = b"request_too_large", b"output_too_large"
 
 
 class Options(TypedDict, total=False):
@@ -266,14 +268,15 @@ class Client:
         specs = contract.listed_inputs(predictor)
         columns = arguments.model_inputs(specs, inputs, len(rows)) | {"text": rows}
         widest = max(math.prod(output["shape"]) for output in predictor["outputs"].values())
-        parts = contract.batches([max(len(row), widest) for row in rows], self._batch_size)
-        requests = (
-            contract.tensors_of(specs, {k: x[p] for k, x in columns.items()}) for p in parts
+        replies = self._replies(
+            "predict",
+            [max(len(row), widest) for row in rows],
+            lambda part: contract.tensors_of(specs, {k: x[part] for k, x in columns.items()}),
         )
         names = predictor["outputs"] | {"truncated": {"dtype": "bool"}}
         return [
             {name: plain(row[name], output["dtype"]) for name, output in names.items()}
-            for row in self._replies("predict", requests)
+            for row in replies
         ]
 
     def _generate(self, signature: str, rows: Any, options: Options) -> list[Generation]:
@@ -290,16 +293,25 @@ class Client:
     def _send(
         self, signature: str, rows: list[Any], sizes: list[int], columns: dict[str, Any]
     ) -> list[Tensors]:
-        requests = (
-            contract.request(signature, rows[part], **{k: v[part] for k, v in columns.items()})
-            for part in contract.batches(sizes, self._batch_size)
-        )
-        return self._replies(signature, requests)
+        def request(part: slice) -> Tensors:
+            own = {name: column[part] for name, column in columns.items()}
+            return contract.request(signature, rows[part], **own)
 
-    def _replies(self, signature: str, requests: Iterable[Tensors]) -> list[Tensors]:
+        return self._replies(signature, sizes, request)
+
+    def _replies(
+        self, signature: str, sizes: list[int], request_for: Callable[[slice], Tensors]
+    ) -> list[Tensors]:
+        """A batch that is too large for the export's limits is sent again in halves."""
         results: list[Tensors] = []
-        for request in requests:
+        waiting = list(contract.batches(sizes, self._batch_size))[::-1]
+        while waiting:
+            request = request_for(part := waiting.pop())
             reply = request | self._call(signature, request)
+            middle = (part.start + part.stop) // 2
+            if middle > part.start and any(bytes(e).startswith(_TOO_LARGE) for e in reply["error"]):
+                waiting += slice(middle, part.stop), slice(part.start, middle)
+                continue
             for index, error in enumerate(reply["error"]):
                 if error:
                     raise RowError(len(results), text_of(error))

@@ -19,6 +19,8 @@ _ADVICE = {
     "NOT_FOUND": "Check the model's name and version.",
     "DEADLINE_EXCEEDED": "Raise the timeout, or send less at once.",
 }
+_FULL_QUEUE = "batch scheduling queue"
+_BUSY = "The model's queue is full. Send fewer requests at once, or add servers."
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,15 @@ class RemoteTransport(Transport):
             try:
                 return send(max(deadline - time.monotonic(), 0.001))
             except ServerError as error:
-                pause = min(0.1 * 2**tried, 2) * random.uniform(1, 1.5)
+                pause = min(0.1 * 2 ** min(tried, 5), 2) * random.uniform(1, 1.5)
                 tried += 1
                 in_time = time.monotonic() + pause < deadline
-                if tried > self._retries or not in_time or not _may_pass(error):
+                # A full queue is waited for as a slow reply would be.
+                is_busy = _FULL_QUEUE in error.message
+                has_tries = tried <= self._retries or (is_busy and self._retries)
+                if not (has_tries and in_time and _may_pass(error)):
                     detail = f"{error.message.rstrip('. ')}. {_ADVICE.get(error.code, '')}".strip()
+                    detail = _BUSY if is_busy else detail
                     message = f"{self._address.text} gave {error.code}: {detail}"
                     raise ServerError(error.code, message) from error.__cause__
             time.sleep(pause)

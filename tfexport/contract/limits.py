@@ -9,6 +9,9 @@ BATCH_ROWS = 32
 DEFAULT_MAX_TEXT_BYTES = 2 * 2**20
 DEFAULT_MAX_ROWS = 2**15
 DEFAULT_NEW_TOKEN_LIMIT = 2**13
+DEFAULT_MAX_MODEL_TOKENS = 2**19
+# Room for `inspect` on 32 rows that fill BERT's window. As JSON, that takes under 1 GB to write.
+DEFAULT_MAX_REPLY_VALUES = 13_000_000
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,9 @@ class Limits:
     # The text of all rows together, for each input.
     max_request_bytes: int = BATCH_ROWS * DEFAULT_MAX_TEXT_BYTES
     new_token_limit: int = DEFAULT_NEW_TOKEN_LIMIT
+    # These two hold for a request of several rows.
+    max_model_tokens: int = DEFAULT_MAX_MODEL_TOKENS
+    max_reply_values: int = DEFAULT_MAX_REPLY_VALUES
 
     @classmethod
     def least_for(cls, max_text_bytes: int) -> Self:

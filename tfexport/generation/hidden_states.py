@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+from tfexport.batching.columns import descending
 from tfexport.generation.prefill import prefill
 from tfexport.modeling.decoder import Decoder
 from tfexport.modeling.encoder import Encoder
@@ -57,8 +58,7 @@ def hidden_states(
     `own_width` is that of the pooling "own", which the model does itself.
     """
     lengths = lengths_of(rows.splits)
-    order = tf.argsort(lengths, direction="DESCENDING", stable=True)
-    order = order[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
+    order = descending(lengths)[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
 
     def next_group(done: tf.Tensor, turn: tf.Tensor, lists: Any) -> tuple[Any, ...]:
         which = order[done : done + tf.maximum(forward.group_tokens // lengths[order[done]], 1)]

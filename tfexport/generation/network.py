@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tfexport.generation.generator import Generator
 from tfexport.generation.hidden_states import HiddenStates, hidden_states, row_encoder
-from tfexport.generation.rows import GenerationState, Transcriber
+from tfexport.generation.rows import Transcriber
+from tfexport.generation.scheduler import Stepper
 from tfexport.generation.scoring import log_probabilities
 from tfexport.modeling.decoder import Decoder
 from tfexport.modeling.weights import (
@@ -40,6 +41,7 @@ class Network(ABC):
     generates: bool
     # Whether the source could also take images or sound, which are not served.
     text_only: bool
+    is_traced = False
     classifier: Classifier | None = None
     sentence: SentenceHead | None = None
     # The width of the pooling "own".
@@ -91,9 +93,7 @@ class Network(ABC):
     ) -> HiddenStates: ...
 
     @abstractmethod
-    def generate(
-        self, transcriber: Transcriber, rows: GenerationState, source: TokenRows | None
-    ) -> GenerationState: ...
+    def stepper(self, transcriber: Transcriber) -> Stepper: ...
 
     @abstractmethod
     def log_probabilities(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
@@ -139,10 +139,8 @@ class TunedNetwork(Network):
         forward = row_encoder(self._model, decoder_start_id)
         return hidden_states(forward, rows, keep_tokens, poolings, template.masked_id)
 
-    def generate(
-        self, transcriber: Transcriber, rows: GenerationState, source: TokenRows | None
-    ) -> GenerationState:
-        return Generator(self._model, transcriber)(rows, source)
+    def stepper(self, transcriber: Transcriber) -> Stepper:
+        return Generator(self._model, transcriber)
 
     def log_probabilities(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
         return log_probabilities(Decoder(self._model), ids, length)

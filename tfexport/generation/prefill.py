@@ -5,18 +5,24 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from tfexport.batching.columns import descending
 from tfexport.modeling.decoder import Cache, Decoder
 from tfexport.modeling.layers import loop
+from tfexport.tokenizer.flat import select
 
 State = TypeVar("State")
 
 _GROUP_ROWS = 64
-_GROUP_CACHE_BYTES = 2**30
 
 
-def cache_budget(decoder: Decoder) -> int:
-    """How many tokens the cache of one group may hold."""
-    return _GROUP_CACHE_BYTES // decoder.cache_bytes_per_token
+def rows_that_fit(tokens: tf.Tensor, budget: int) -> tf.Tensor:
+    """How many of the first rows, padded to the longest of them, stay within `budget`.
+
+    The very first is taken whatever its size.
+    """
+    counts = tf.range(1, tf.size(tokens) + 1)
+    widest = tf.reduce_max(tf.where(counts[:, None] >= counts, tokens, 0), 1)
+    return tf.reduce_sum(tf.cast((widest <= budget // counts) | (counts < 2), tf.int32))
 
 
 def in_groups(
@@ -32,17 +38,13 @@ def in_groups(
     `peaks` is how long each row may grow, and a group's rows times its highest peak stay within
     `budget`. Its lengths differ by at most `spread`.
     """
-    order = tf.argsort(lengths, direction="DESCENDING", stable=True)
-    order = order[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
+    order = descending(lengths)[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
 
     def next_group(waiting: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        peak = tf.gather(peaks, waiting[:_GROUP_ROWS])
-        sizes = tf.range(1, tf.size(peak) + 1)
-        widest = tf.reduce_max(tf.where(sizes[:, None] >= sizes, peak, 0), 1)
-        fits = widest <= budget // sizes
+        near = waiting[:_GROUP_ROWS]
         if spread is not None:
-            fits &= tf.gather(lengths, waiting[:_GROUP_ROWS]) >= lengths[waiting[0]] - spread
-        size = tf.maximum(tf.reduce_sum(tf.cast(fits, tf.int32)), 1)
+            near = select(near, tf.gather(lengths, near) >= lengths[near[0]] - spread)
+        size = rows_that_fit(tf.gather(peaks, near), budget)
         return waiting[size:], run(waiting[:size], state)
 
     return loop(lambda waiting, _: tf.size(waiting) > 0, next_group, order, state)[1]

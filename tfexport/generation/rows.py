@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfexport.batching.columns import take_rows
 from tfexport.generation.sampling import Sampling
 from tfexport.generation.settings import GenerationSettings
 from tfexport.tokenizer.detokenizer import Detokenizer
@@ -39,10 +40,11 @@ class GenerationState(NamedTuple):
         return ~self.stopped & (self.length < self.limit)
 
     def take(self, which: tf.Tensor) -> "GenerationState":
-        return tf.nest.map_structure(lambda field: tf.gather(field, which), self)
+        return take_rows(self, which)
 
-    def put(self, part: "GenerationState") -> "GenerationState":
-        at = part.index[:, None]
+    def put(self, part: "GenerationState", places: tf.Tensor | None = None) -> "GenerationState":
+        """By default, each row of `part` goes to its `index`."""
+        at = (part.index if places is None else places)[:, None]
         return tf.nest.map_structure(
             lambda whole, new: tf.tensor_scatter_nd_update(whole, at, new), self, part
         )
@@ -54,7 +56,7 @@ class Transcriber:
     def __init__(
         self, settings: GenerationSettings, detokenizer: Detokenizer, is_seq2seq: bool
     ) -> None:
-        self._settings, self._detokenizer, self._is_seq2seq = settings, detokenizer, is_seq2seq
+        self._settings, self._detokenizer, self.is_seq2seq = settings, detokenizer, is_seq2seq
         self.forced_id = settings.forced_first_id
 
     def start(
@@ -67,7 +69,7 @@ class Transcriber:
     ) -> tuple[GenerationState, TokenRows | None]:
         """Also gives the encoder's rows, if the model has one. Ids past `length` must be valid."""
         source = None
-        if self._is_seq2seq:
+        if self.is_seq2seq:
             source, length = TokenRows.from_padded(ids, length), tf.ones_like(length)
             ids = length[:, None] * self._settings.start_id
         limit = length + new_tokens
@@ -92,7 +94,7 @@ class Transcriber:
 
     def _spell(self, ids: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
         """A sequence-to-sequence completion is a text of its own, with no space put before it."""
-        if not self._is_seq2seq:
+        if not self.is_seq2seq:
             return self._detokenizer.bytes(ids)
         forced = self.forced_id
         opens = tf.equal(at, 1 if forced is None else 2)

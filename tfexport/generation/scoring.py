@@ -2,10 +2,11 @@
 
 import tensorflow as tf
 
-from tfexport.generation.prefill import cache_budget, in_groups, prefill
-from tfexport.modeling.decoder import Decoder
+from tfexport.generation.prefill import in_groups, prefill
+from tfexport.modeling.decoder import Decoder, cache_bytes_per_token
 
 _CHUNK = 256
+_GROUP_CACHE_BYTES = 2**29
 
 
 def log_probabilities(decoder: Decoder, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
@@ -28,5 +29,6 @@ def log_probabilities(decoder: Decoder, ids: tf.Tensor, length: tf.Tensor) -> tf
         return prefill(decoder, own, tf.gather(length, which), _CHUNK, score, scores, unfed=1)[1]
 
     scores = tf.zeros_like(ids, tf.float32)
-    scores = in_groups(cache_budget(decoder), length - 1, length, group, scores)
+    budget = _GROUP_CACHE_BYTES // cache_bytes_per_token(decoder.spec)
+    scores = in_groups(budget, length - 1, length, group, scores)
     return tf.where(tf.sequence_mask(length, tf.shape(ids)[1]), scores, 0.0)

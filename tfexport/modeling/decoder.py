@@ -13,6 +13,7 @@ from tfexport.modeling.layers import (
     scaled,
     softcap,
 )
+from tfexport.modeling.spec import Spec
 from tfexport.modeling.transformer import embed, run_layers
 from tfexport.modeling.weights import Block, Linear, Model, Stack, read
 from tfexport.tokenizer.flat import lengths_of
@@ -28,15 +29,21 @@ class Cache(NamedTuple):
     memory: tuple[tf.Tensor, ...]
 
 
+def cache_bytes_per_token(spec: Spec) -> int:
+    return len(spec.layers) * spec.key_value_heads * spec.head_dim * 8
+
+
+def memory_mask(lengths: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.sequence_mask(lengths), 0.0, MASKED)[None, :, None, None]
+
+
 class Decoder:
     """Make one inside each traced function: it reads the variables once, outside any loop."""
 
     def __init__(self, model: Model) -> None:
         assert model.decoder
         self._stack, self._head = read((model.decoder, model.lm_head))
-        self.spec = spec = self._stack.spec
-        self.width = model.decoder.width
-        self.cache_bytes_per_token = len(spec.layers) * spec.key_value_heads * spec.head_dim * 8
+        self.spec, self.width = self._stack.spec, model.decoder.width
 
     def empty_cache(
         self, rows: tf.Tensor, capacity: tf.Tensor, memory: tuple[tf.Tensor, ...]
@@ -61,7 +68,7 @@ class Decoder:
         at = tf.where(inside, splits[:-1, None] + tf.range(tf.shape(inside)[1]), 0)
         padded = tf.gather(tf.reshape(linear(states, every_layer), shape), at)
         keys, values = tf.unstack(tf.transpose(padded, [3, 2, 0, 4, 1, 5]))
-        return keys, values, tf.where(inside, 0.0, MASKED)[None, :, None, None]
+        return keys, values, memory_mask(lengths)
 
     def forward(
         self,

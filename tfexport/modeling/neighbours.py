@@ -18,7 +18,6 @@ def nearest(
     table: tf.Tensor, scales: tf.Tensor, is_entry: tf.Tensor, ids: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Ids and cosine similarities, each `[len(ids), COUNT]`. `scales` is `inverse_norms(table)`."""
-    distinct, back = tf.unique(ids)
     entries = tf.range(tf.size(scales))
 
     def next_chunk(
@@ -33,7 +32,5 @@ def nearest(
         return waiting[_CHUNK:], found, tf.concat([similarity, best.values], 0)
 
     nothing = tf.zeros([0, COUNT], tf.int32), tf.zeros([0, COUNT])
-    _, found, similarity = loop(
-        lambda waiting, *_: tf.size(waiting) > 0, next_chunk, distinct, *nothing
-    )
-    return tf.gather(found, back), tf.gather(similarity, back)
+    _, found, similarity = loop(lambda waiting, *_: tf.size(waiting) > 0, next_chunk, ids, *nothing)
+    return found, similarity

@@ -70,7 +70,7 @@ def first_difference(got: Answers, wanted: Answers, tolerance: float) -> str | N
 
 
 def rows_at_once(answer: Answers, most_values: int = _MOST_VALUES) -> int:
-    return most_values // max(1, *(int(np.prod(output["shape"])) for output in answer.values()))
+    return most_values // max(1, sum(int(np.prod(output["shape"])) for output in answer.values()))
 
 
 def require_batch_axis(outputs: Tensors, rows: int) -> None:

@@ -51,6 +51,11 @@ _WHITE = (
 )
 
 
+def sample_texts() -> list[str]:
+    """Short ones, which any model takes quickly."""
+    return [text for text in (*PROMPTS, *_PLAIN) if text.strip()]
+
+
 def hard_texts(special_tokens: Iterable[str], other_added_tokens: Sequence[str] = ()) -> list[str]:
     texts = [*PROMPTS, *_PLAIN]
     texts += [a + white + b for white in _WHITE for a, b in product(("", "a"), ("", "b"))]

@@ -31,7 +31,10 @@ def fill_proto(proto: tensor_pb2.TensorProto, array: np.ndarray) -> None:
     proto.tensor_shape.SetInParent()
     for size in array.shape:
         proto.tensor_shape.dim.add(size=size)
-    getattr(proto, DTYPES[proto.dtype][1]).extend(array.ravel().tolist())
+    field, flat = getattr(proto, DTYPES[proto.dtype][1]), array.ravel()
+    # In pieces, since Python's own values take eight times the memory.
+    for start in range(0, flat.size, 2**16):
+        field.extend(flat[start : start + 2**16].tolist())
 
 
 def shape_of(proto: tensor_pb2.TensorProto) -> list[int]:

@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from tfexport.errors import ServerError, TfexportError, brief
 from tfexport.runtime.protos import to_array
 
 _DISABLE_XLA = "_ZN10tensorflow21DisableXlaCompilationEv"
+_WARM_UP_THREADS = 3
 
 
 def disable_xla() -> None:
@@ -93,9 +95,13 @@ class Model:
         try:
             with deprecation.silence():
                 records = tf.compat.v1.io.tf_record_iterator(str(path))
-            for record in records:
-                request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
-                tensors = {name: to_array(proto) for name, proto in request.inputs.items()}
-                self.call(request.model_spec.signature_name or "serving_default", tensors)
+            # Preparing a signature takes one core.
+            with ThreadPoolExecutor(_WARM_UP_THREADS) as pool:
+                list(pool.map(self._replay, records))
         except Exception as error:
             raise TfexportError(f"Warming up {self._folder} failed: {brief(error)}") from error
+
+    def _replay(self, record: bytes) -> None:
+        request = prediction_log_pb2.PredictionLog.FromString(record).predict_log.request
+        tensors = {name: to_array(proto) for name, proto in request.inputs.items()}
+        self.call(request.model_spec.signature_name or "serving_default", tensors)

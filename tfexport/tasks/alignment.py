@@ -148,7 +148,7 @@ class AlignmentGraphs:
         self.student, self.teacher, self._limits = student, teacher, limits
 
     def align(self, text: tf.Tensor) -> Outputs:
-        errors = Errors(text, self._limits)
+        errors = Errors(text, self._limits, padded_outputs=5)
         text = errors.checked_text(text)
         student = teacher = self.student.tokenizer.encode(text)
         if self.teacher.tokenizer is not self.student.tokenizer:
@@ -173,7 +173,7 @@ class AlignmentGraphs:
         teacher_ids: tf.Tensor,
         teacher_length: tf.Tensor,
     ) -> Outputs:
-        errors = Errors(student_length, self._limits)
+        errors = Errors(student_length, self._limits, padded_outputs=3)
         sides = [
             (party, *errors.spellable_ids(ids, length, party.tokenizer.detokenizer))
             for party, ids, length in (

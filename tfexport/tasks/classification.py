@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfexport.batching.columns import placed
 from tfexport.contract.signatures import Tensors, request
 from tfexport.loaders.hf_source import HFSource
 from tfexport.modeling.heads import through
@@ -13,13 +14,11 @@ from tfexport.modeling.weights import Classifier
 from tfexport.references import heads
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
-from tfexport.references.parity import (
-    require,
-)
+from tfexport.references.parity import require
 from tfexport.references.texts import PROMPTS
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import TOLERANCE, CheckRun, require_close, shown
-from tfexport.tasks.encoding import TextEncoder, placed, plain
+from tfexport.tasks.encoding import TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs
 
 _UNTRAINED_HEAD = (
@@ -53,9 +52,9 @@ class Classification(Task):
     def _classify(self, *texts: tf.Tensor) -> Outputs:
         head, encoder = self.plan.network.heads().classifier, self.plan.shared(TextEncoder)
         assert head
-        errors = Errors(texts[0], self.limits)
-        framed = encoder.framed(errors, *texts)
-        states = encoder.states(framed.rows(errors.ok), decoder_start_id=head.decoder_start_id)
+        errors = Errors(texts[0], self.limits, padded_outputs=2)
+        checked = [errors.checked_text(text) for text in texts]
+        states, truncated = encoder.encode(errors, checked, decoder_start_id=head.decoder_start_id)
         logits = through(head.layers, states.pools[head.pooling])
         probabilities = tf.sigmoid(logits) if head.independent else tf.nn.softmax(logits)
         best = placed(tf.argmax(logits, 1, tf.int32), states.order, errors.rows)
@@ -64,7 +63,7 @@ class Classification(Task):
             logits=encoder.by_row(errors, states, logits),
             label=errors.clear(tf.gather(head.labels, best)),
             label_id=best,
-            truncated=errors.ok & framed.truncated,
+            truncated=truncated,
         )
 
     def warm_up(self, signature: str) -> Tensors:

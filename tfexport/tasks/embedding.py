@@ -8,22 +8,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfexport.batching.columns import placed
 from tfexport.contract.signatures import Tensors
 from tfexport.generation.hidden_states import HiddenStates
 from tfexport.modeling.heads import sentence_embedding
 from tfexport.references import heads
 from tfexport.references.expected import Answers, Expected
 from tfexport.references.models import Forward
-from tfexport.references.parity import (
-    require,
-)
+from tfexport.references.parity import require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun, require_close
-from tfexport.tasks.encoding import TextEncoder, placed, plain
+from tfexport.tasks.encoding import TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.flat import spans
-from tfexport.tokenizer.templating import Templated, TokenRows
+from tfexport.tokenizer.templating import TokenRows
 
 # How many features of each token's hidden state are stored. The embedding covers them all.
 _FEATURES = 8
@@ -47,30 +46,31 @@ class Embedding(Task):
         with tf.init_scope():
             ids = tf.constant(self._encoder.unknown_row()["token_ids"])
             rows = TokenRows.from_padded(ids[None], tf.size(ids)[None])
-            return self._encoder.states(rows).pools["mean"].numpy()
+            return self._encoder.states(rows, tf.constant(False)).pools["mean"].numpy()
 
     def embed(self, text: tf.Tensor) -> Outputs:
-        errors = Errors(text, self.limits)
-        framed = self._encoder.framed(errors, text)
-        return self._embeddings(errors, framed, self._encoder.states(framed.rows(errors.ok)))
+        errors = Errors(text, self.limits, padded_outputs=2)
+        return self._embeddings(errors, *self._encoder.encode(errors, [errors.checked_text(text)]))
 
     def inspect(self, text: tf.Tensor) -> Outputs:
         errors, width = Errors(text, self.limits), self._encoder.width
-        framed = self._encoder.framed(errors, text)
-        errors.check_width(tf.minimum(framed.length, tf.int32.max // width) * width)
+        framed = self._encoder.framed(errors, text := errors.checked_text(text))
+        length = tf.minimum(framed.length, tf.int32.max // (2 * width))
+        errors.check_width(length * width, beside=length + 2 * width)
+        states, truncated = self._encoder.encode(errors, [text], keep_tokens=True)
         rows, length = framed.rows(errors.ok), errors.clear(framed.length)
-        states, columns = self._encoder.states(rows, keep_tokens=True), widest(length)
+        columns = widest(length)
 
         starts = states.order * columns
         places = spans(starts, starts + tf.gather(length, states.order))
         tokens = placed(states.tokens, places, errors.rows * columns)
-        return self._embeddings(errors, framed, states) | {
+        return self._embeddings(errors, states, truncated) | {
             "token_ids": errors.dense(rows.ids, rows.splits),
             "length": length,
             "token_embeddings": tf.reshape(tokens, [errors.rows, columns, width]),
         }
 
-    def _embeddings(self, errors: Errors, framed: Templated, states: HiddenStates) -> Outputs:
+    def _embeddings(self, errors: Errors, states: HiddenStates, truncated: tf.Tensor) -> Outputs:
         vectors = {"embedding": states.pools["mean"]}
         distance = tf.norm(states.pools["mean"] - self._unknown, axis=1)
         if head := self.plan.network.heads().sentence:
@@ -78,7 +78,7 @@ class Embedding(Task):
         return errors.reply(
             **{name: self._encoder.by_row(errors, states, v) for name, v in vectors.items()},
             distance_from_unknown=placed(distance, states.order, errors.rows),
-            truncated=errors.ok & framed.truncated,
+            truncated=truncated,
         )
 
     def facts(self) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """Texts to pooled hidden states, for the tasks that embed and classify them."""
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfexport.batching.columns import packed, placed, take_rows, unpacked
+from tfexport.batching.queue import TOKEN_BYTES, BatchQueue
 from tfexport.errors import InputError
 from tfexport.generation.hidden_states import HiddenStates
 from tfexport.loaders.preprocessors import Case, prepared
@@ -16,7 +19,7 @@ from tfexport.references.models import Features, Forward, features
 from tfexport.references.texts import PROMPTS
 from tfexport.tasks.errors import Errors
 from tfexport.tasks.plan import ExportPlan
-from tfexport.tokenizer.flat import assign, row_of
+from tfexport.tokenizer.flat import positions, row_of, splits_of
 from tfexport.tokenizer.templating import Templated, TokenRows
 
 # A text that fills a longer window would take most of an export's time.
@@ -45,13 +48,13 @@ class TextEncoder:
         self._widest_output = max(
             pooled, network.own_width, *(layer.linear.kernel.shape[0] for layer in dense)
         )
-        self._traced = cache(self._trace)
+        self._traced, self._shared_model = cache(self._trace), cache(self._share_model)
         self._answers: dict[bool, list[tuple[Answers, Features, Features]]] = {}
 
     def framed(self, errors: Errors, *texts: tf.Tensor) -> Templated:
-        """Also finds every error but that of a `token_embeddings` too large."""
+        """The texts must be checked already."""
         template, ids = self.template, self._plan.tokenizer.ids
-        framed = Templated(template, [ids(template.prepare(errors.checked_text(t))) for t in texts])
+        framed = Templated(template, [ids(template.prepare(text)) for text in texts])
         errors.add(
             tf.equal(framed.length, 0), "no_tokens", "the text has no token, so it has no embedding"
         )
@@ -63,18 +66,77 @@ class TextEncoder:
             "the model has no embedding for a token of this text; resize its embeddings to fit "
             "the tokenizer",
         )
-        errors.checked_width(self._widest_output)
         return framed
 
-    def states(
-        self, rows: TokenRows, keep_tokens: bool = False, decoder_start_id: int | None = None
-    ) -> HiddenStates:
-        # Outside an export, tracing would take longer than a few calls do.
-        traced = self._traced(decoder_start_id)
-        run = traced.python_function if tf.executing_eagerly() else traced
-        return run(rows, tf.constant(keep_tokens))
+    def encode(
+        self,
+        errors: Errors,
+        texts: Sequence[tf.Tensor],
+        keep_tokens: bool = False,
+        decoder_start_id: int | None = None,
+    ) -> tuple[HiddenStates, tf.Tensor]:
+        """The states of checked texts, and which were cut. It adds the errors that remain.
 
-    def _trace(self, decoder_start_id: int | None) -> Any:
+        Tokenizing a sentence costs half as much as encoding it, so that too is done in the batch.
+        """
+        errors.checked_width(self._widest_output)
+        # Outside an export, tracing would take longer than a few calls do.
+        traced = self._traced(len(texts), decoder_start_id)
+        run = traced.python_function if tf.executing_eagerly() else traced
+        errors.messages, states, truncated = run(errors.messages, tf.constant(keep_tokens), *texts)
+        return states, truncated
+
+    def _trace(self, count: int, decoder_start_id: int | None) -> Any:
+        limits, window = self._plan.limits, self.template.length
+        batch = partial(self._batch, decoder_start_id)
+        queue = BatchQueue(self._plan.batch_thread, f"encode_{count}_{decoder_start_id}", batch)
+
+        def run(messages: tf.Tensor, keep: tf.Tensor, *texts: tf.Tensor) -> Any:
+            errors = Errors(messages, limits)
+            errors.messages = messages
+            # Only a request of many rows can pass the limit, and so has its tokens counted first.
+            tokens = tf.cond(
+                errors.rows > max(limits.max_model_tokens // window, 1),
+                lambda: self.framed(Errors(messages, limits), *texts).length,
+                lambda: tf.zeros([errors.rows], tf.int32),
+            )
+            errors.check_model_tokens(tokens)
+            size = tf.add_n([tf.strings.length(text) for text in texts])
+            # A text that is cut still has to be tokenized.
+            cost = tf.minimum(size // TOKEN_BYTES + 1, window + size // 256)
+            columns = texts, tf.fill([errors.rows], keep)
+            order, (found, cut, pools, hidden) = queue.in_slices(columns, errors.clear(cost))
+            messages = tf.where(errors.ok, placed(found, order, errors.rows), errors.messages)
+            good, hidden = positions(tf.equal(found, "")), unpacked(hidden, tf.float32, self.width)
+            states = HiddenStates(*take_rows((order, pools), good), hidden[0])
+            return messages, states, placed(cut, order, errors.rows)
+
+        strings = tf.TensorSpec([None], tf.string)
+        signature = [strings, tf.TensorSpec([], tf.bool), *[strings] * count]
+        return tf.function(run, input_signature=signature, autograph=False)
+
+    def _batch(self, decoder_start_id: int | None, columns: Any) -> Any:
+        texts, keep = columns
+        errors = Errors(keep, self._plan.limits)
+        framed = self.framed(errors, *texts)
+        states = self.states(framed.rows(errors.ok), tf.reduce_any(keep), decoder_start_id)
+        kept = tf.where(tf.reduce_any(keep), tf.gather(framed.length, states.order), 0)
+        pools, hidden = tf.nest.map_structure(
+            lambda values: placed(values, states.order, errors.rows),
+            (states.pools, packed(states.tokens, splits_of(kept))),
+        )
+        return errors.messages, errors.ok & framed.truncated, pools, tf.where(keep, hidden, "")
+
+    def states(
+        self, rows: TokenRows, keep_tokens: tf.Tensor, decoder_start_id: int | None = None
+    ) -> HiddenStates:
+        settings = self._poolings, self.template, decoder_start_id
+        if tf.executing_eagerly() or not (self._plan.network.classifier and self.template.pair):
+            return self._plan.network.hidden_states(rows, keep_tokens, *settings)
+        return self._shared_model(decoder_start_id)(rows, keep_tokens)
+
+    def _share_model(self, decoder_start_id: int | None) -> Any:
+        """One copy of the model for single texts and for pairs."""
         ints = tf.TensorSpec([None], tf.int32)
         settings = self._poolings, self.template, decoder_start_id
         return tf.function(
@@ -158,12 +220,6 @@ class TextEncoder:
                 "texts. Attach the tokenizer that the model was trained with."
             )
         return rows
-
-
-def placed(values: tf.Tensor, places: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """`size` rows of zeros, with `values` at `places`."""
-    source = assign(tf.zeros([size], tf.int32), places, tf.range(tf.size(places)) + 1)
-    return tf.gather(tf.pad(values, [[1, 0]] + [[0, 0]] * (values.shape.rank - 1)), source)
 
 
 def plain(values: dict[str, Any]) -> Answers:

@@ -1,6 +1,7 @@
 """Checks on a request's rows. A bad row gets an error of its own and is run as an empty one."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import tensorflow as tf
 
@@ -15,8 +16,9 @@ Outputs = dict[str, tf.Tensor]
 class Errors:
     """The first error of each row. Messages never echo a caller's bytes."""
 
-    def __init__(self, like: tf.Tensor, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, like: tf.Tensor, limits: Limits, padded_outputs: int = 1) -> None:
+        """The reply's `padded_outputs` share `max_reply_values` equally."""
+        self.limits, self._outputs = limits, padded_outputs
         self.rows = tf.shape(like)[0]
         self.messages = tf.fill([self.rows], "")
 
@@ -45,11 +47,15 @@ class Errors:
         self.add(~utf8.is_valid(text), "invalid_utf8", "the text is not valid UTF-8")
         return self.clear(text)
 
-    def _check_total(self, sizes: tf.Tensor, most: int) -> None:
+    def check_model_tokens(self, tokens: tf.Tensor) -> None:
+        most = self.limits.max_model_tokens
+        self._check_total(tf.where(self.rows > 1, tokens, 0), most, "tokens")
+
+    def _check_total(self, sizes: tf.Tensor, most: int, unit: str = "bytes") -> None:
         """If the rows that have no error pass `most` together, fail those past their share."""
         sizes = tf.cast(self.clear(sizes), tf.int64)
         share = most // tf.cast(tf.maximum(self.rows, 1), tf.int64)
-        message = f"the rows come to more than {most} bytes together; send them in smaller batches"
+        message = f"the rows come to more than {most} {unit} together; send them in smaller batches"
         self.add((tf.reduce_sum(sizes) > most) & (sizes > share), "request_too_large", message)
 
     def checked_ids(
@@ -62,7 +68,7 @@ class Errors:
             "the length is negative or more than the width of the ids",
         )
         self.check_width(length)
-        ids = ids[:, : self._most_width]
+        ids = ids[:, : self._most_width()]
         inside = tf.sequence_mask(length, tf.shape(ids)[1])
         unknown = tf.reduce_any(inside & ~is_id(ids), 1)
         self.add(unknown, "invalid_id", "an id is not in the vocabulary")
@@ -83,28 +89,32 @@ class Errors:
         self._check_total(size, min(2 * self.limits.max_request_bytes, tf.int32.max))
         return ids, self.clear(length)
 
-    def check_width(self, *lengths: tf.Tensor) -> None:
-        """Fail the rows that would make the padded outputs too large."""
-        most = self.limits.max_output_elements
-        for length in lengths:
-            self.add(
-                self._too_wide(length),
-                "output_too_large",
-                f"padding every row to this one would pass {most} values; send it in a "
-                "smaller batch",
-            )
+    def check_width(self, *lengths: tf.Tensor, beside: tf.Tensor | int = 0) -> None:
+        """Fail the rows that would make the padded outputs too large.
+
+        `beside` counts a row's values in outputs that are not among `padded_outputs`.
+        """
+        each, whole = self.limits.max_output_elements, self.limits.max_reply_values
+        self.add(
+            reduce(tf.logical_or, (self._too_wide(length, beside) for length in lengths)),
+            "output_too_large",
+            f"padding every row to this one would pass {each} values in an output, or {whole} in "
+            "the reply; send it in a smaller batch",
+        )
 
     def checked_width(self, width: tf.Tensor | int) -> tf.Tensor:
         """A width that every row has, or 0 if that is too much for so many rows."""
         self.check_width(tf.fill([self.rows], width))
         return tf.where(self._too_wide(width), 0, width)
 
-    def _too_wide(self, width: tf.Tensor | int) -> tf.Tensor:
-        return width > self._most_width
+    def _too_wide(self, width: tf.Tensor | int, beside: tf.Tensor | int = 0) -> tf.Tensor:
+        return width > self._most_width(beside)
 
-    @property
-    def _most_width(self) -> tf.Tensor:
-        return self.limits.max_output_elements // tf.maximum(self.rows, 1)
+    def _most_width(self, beside: tf.Tensor | int = 0) -> tf.Tensor:
+        each, rows = self.limits.max_output_elements, tf.maximum(self.rows, 1)
+        share = self.limits.max_reply_values // self._outputs // rows - beside
+        # A row that comes alone cannot be sent in a smaller batch.
+        return tf.where(rows > 1, tf.minimum(each // rows, share), each)
 
     def dense(self, values: tf.Tensor, splits: tf.Tensor, fill: int = 0) -> tf.Tensor:
         """Pad flat values to the longest good row."""

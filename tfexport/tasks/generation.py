@@ -11,6 +11,7 @@ from tfexport.contract.signatures import GREEDY, Tensors, request, trimmed
 from tfexport.errors import InputError
 from tfexport.generation.rows import Completions, Transcriber
 from tfexport.generation.sampling import Sampling, draw_seeds
+from tfexport.generation.scheduler import Scheduler
 from tfexport.modeling.weights import parameter_count
 from tfexport.references.expected import Continuation, Expected
 from tfexport.references.models import Forward, features
@@ -46,14 +47,26 @@ class Generation(Task):
         return Prompts(self.plan)
 
     @cached_property
+    def _transcriber(self) -> Transcriber:
+        detokenizer = self.plan.tokenizer.detokenizer
+        return Transcriber(self._prompts.settings, detokenizer, self.plan.network.is_seq2seq)
+
+    @cached_property
+    def _scheduler(self) -> Scheduler:
+        network = self.plan.network
+        return Scheduler(network.stepper(self._transcriber), network.is_traced)
+
+    def resources(self) -> Sequence[Any]:
+        return self._scheduler.variables
+
+    @cached_property
     def _run(self) -> Any:
         """Traced once and shared, so that the archive holds one copy of the loop."""
-        network, detokenizer = self.plan.network, self.plan.tokenizer.detokenizer
-        transcriber = Transcriber(self._prompts.settings, detokenizer, network.is_seq2seq)
+        transcriber, scheduler = self._transcriber, self._scheduler
 
         def run(*request: Any) -> Completions:
             rows, source = transcriber.start(*request)
-            return transcriber.completions(network.generate(transcriber, rows, source), rows.length)
+            return transcriber.completions(scheduler.generate(rows, source), rows.length)
 
         ints, floats = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
         ids, stop = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.string)
@@ -99,6 +112,7 @@ class Generation(Task):
         message = f"a row may ask for at most {most} new tokens; lower max_new_tokens"
         errors.add(new_tokens > most, "too_many_new_tokens", message)
         errors.check_width(held + new_tokens)
+        errors.check_model_tokens(length + new_tokens)
         length, new_tokens = errors.clear(length), errors.clear(new_tokens)
         sampling = sampling._replace(seed=draw_seeds(sampling.seed))
         # Outside an export, tracing would take longer than one call does.
@@ -113,6 +127,9 @@ class Generation(Task):
         )
 
     def warm_up(self, signature: str) -> Tensors:
+        if signature == "serving_default":
+            # A row that is refused prepares the signature, without a whole generation.
+            return request(signature, [b"\xff"])
         rows = [[0, 1, 2]] if signature == "generate_ids" else PROMPTS[:1]
         return request(signature, rows, max_new_tokens=2, temperature=1.0, top_p=0.9)
 

@@ -57,7 +57,6 @@ class Info(Task):
         served = Manifest.from_json(reply, "the served model")
         if served != run.manifest:
             raise VerificationError(
-                f"The served manifest is not this version's: it describes {served.name} with "
-                f"match {served.match}, and other files. Deploy this version, or name the "
-                "served one, as in OUT/1 or ADDRESS/versions/1."
+                f"info gives another manifest than this version's: that of {served.name} with "
+                f"match {served.match}. If the server has just changed versions, verify again."
             )

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfexport.batching.columns import placed, take_rows
+from tfexport.batching.queue import BatchQueue
 from tfexport.modeling.neighbours import COUNT, inverse_norms, nearest
 from tfexport.modeling.weights import variable
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
-from tfexport.references.parity import (
-    ask,
-    require,
-)
+from tfexport.references.parity import ask, require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import TOLERANCE, CheckRun, require_close
-from tfexport.tasks.encoding import placed, plain
+from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tokenizer.flat import positions
 
@@ -37,18 +36,26 @@ class NeighbourSearch(Task):
         return [self._scales]
 
     def neighbours(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
-        errors, table = Errors(length, self.limits), self.plan.network.embeddings()
-        is_id, entries = self.plan.tokenizer.detokenizer.is_id, table.shape[0]
+        errors, entries = Errors(length, self.limits, padded_outputs=2), self.plan.network.entries
+        is_id = self.plan.tokenizer.detokenizer.is_id
         ids, length = errors.checked_ids(
             token_ids, length, lambda ids: is_id(ids) & (ids < entries)
         )
         errors.check_width(length * COUNT)
+        errors.check_model_tokens(length)
         inside = tf.sequence_mask(errors.clear(length))
         places, asked = positions(tf.reshape(inside, [-1])), tf.gather_nd(ids, tf.where(inside))
-        found = nearest(table, self._scales.read_value(), is_id(tf.range(entries)), asked)
+        distinct, back = tf.unique(asked)
+        queue = BatchQueue(self.plan.batch_thread, "neighbours", self._nearest)
+        found = take_rows(queue.in_slices(distinct, tf.ones_like(distinct))[1], back)
         shape = [errors.rows, tf.shape(inside)[1], COUNT]
         others, similarity = (tf.reshape(placed(x, places, tf.size(inside)), shape) for x in found)
         return errors.reply(neighbour_ids=others, similarity=similarity)
+
+    def _nearest(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        network, is_id = self.plan.network, self.plan.tokenizer.detokenizer.is_id
+        scales = self._scales.read_value()
+        return nearest(network.embeddings(), scales, is_id(tf.range(network.entries)), ids)
 
     def record(self, expected: Expected, forward: Forward) -> None:
         table = self.plan.network.table.numpy()

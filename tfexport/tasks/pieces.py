@@ -16,7 +16,7 @@ class Pieces(Task):
     signatures = ("offsets", "pieces")
 
     def offsets(self, text: tf.Tensor) -> Outputs:
-        errors = Errors(text, self.limits)
+        errors = Errors(text, self.limits, padded_outputs=3)
         tokens = self.plan.tokenizer.encode(errors.checked_text(text))
         return errors.ids_reply(tokens.ids, tokens.splits) | {
             "start": errors.dense(tokens.start, tokens.splits),
@@ -24,7 +24,11 @@ class Pieces(Task):
         }
 
     def pieces(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
-        errors, detokenizer = Errors(length, self.limits), self.plan.tokenizer.detokenizer
+        # A string takes about four times the memory of a number.
+        errors, detokenizer = (
+            Errors(length, self.limits, padded_outputs=4),
+            self.plan.tokenizer.detokenizer,
+        )
         ids, length = errors.spellable_ids(token_ids, length, detokenizer, is_joined=False)
         inside = tf.sequence_mask(length, tf.shape(ids)[1])
         return errors.reply(pieces=detokenizer.pieces(tf.where(inside, ids, -1)))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tfexport.batching.thread import BatchThread
 from tfexport.generation.network import Network
 from tfexport.kerashub import tokenizers
 from tfexport.loaders.bundle import load_bundle
@@ -42,6 +43,11 @@ class ExportPlan:
     def network(self) -> Network:
         assert self.bundle.model
         return self.bundle.model.network
+
+    @cached_property
+    def batch_thread(self) -> BatchThread:
+        """For all that runs the model but generation, whose turns must stay short."""
+        return BatchThread(self.network.is_traced)
 
     def shared(self, make: Callable[["ExportPlan"], Shared]) -> Shared:
         """One of these for all tasks, so that the archive holds one copy of what it traces."""

@@ -6,6 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfexport.batching.columns import descending, placed, take_rows
+from tfexport.batching.queue import SLICE_TOKENS, TOKEN_BYTES, BatchQueue
+from tfexport.batching.thread import BatchThread
 from tfexport.contract.signatures import Input, Tensors, listed_inputs
 from tfexport.errors import InputError, VerificationError
 from tfexport.references import predictions
@@ -14,14 +17,14 @@ from tfexport.references.models import Forward
 from tfexport.references.parity import comparison, require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
-from tfexport.tasks.encoding import placed
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tasks.predictor import Predictor
-from tfexport.tokenizer.flat import positions
 
 # The model runs on groups of rows of like length, so that memory does not grow with a request.
 _GROUP_BYTES, _FEWEST_ROWS, _MOST_ROWS = 8192, 8, 32
+# A slice is padded to a fixed number of rows, so a wide row makes that number smaller.
+_SLICE_VALUES = 2**16
 
 
 class Prediction(Task):
@@ -42,6 +45,11 @@ class Prediction(Task):
                 f"{self.limits.max_output_elements:,}. Raise --max-output-elements, or reduce it "
                 "inside the model."
             )
+        shapes = [spec.shape for spec in self.inputs("predict").values()]
+        rows = min(max(_SLICE_VALUES // max(self._widest, *map(math.prod, shapes)), 1), 64)
+        # A row that makes the model's own ops fail would fail its whole batch.
+        shares = self._predictor.takes_any_row
+        self._thread = BatchThread(True, rows) if shares else BatchThread(True, rows, 1)
 
     def offered(self) -> Sequence[str]:
         return self.signatures if self.bundle.user_model else ()
@@ -53,19 +61,27 @@ class Prediction(Task):
         return self._predictor.resources()
 
     def predict(self, /, **tensors: tf.Tensor) -> Outputs:
-        errors, names = Errors(tensors["text"], self.limits), list(self.inputs("predict"))
+        outputs = math.ceil(sum(map(math.prod, self._shapes.values())) / max(self._widest, 1))
+        errors, names = (
+            Errors(tensors["text"], self.limits, outputs),
+            list(self.inputs("predict")),
+        )
         texts = [errors.checked_text(tensors[k]) for k in names if tensors[k].dtype == tf.string]
         columns = errors.checked_width(self._widest)
-        good = positions(errors.ok)
-        sizes = tf.gather(tf.add_n([tf.strings.length(text) for text in texts]), good)
-        by_size = tf.argsort(sizes, direction="DESCENDING", stable=True)
-        order = tf.gather(good, by_size)
-        found = self._in_groups(
-            [tf.gather(tensors[k], order) for k in names], tf.gather(sizes, by_size)
-        )
+        sizes = tf.add_n([tf.strings.length(text) for text in texts]) + 1
+        # The model's own code cuts a text, so its tokens are estimated.
+        errors.check_model_tokens(tf.minimum(sizes // TOKEN_BYTES + 1, self.bundle.template.length))
+        queue = BatchQueue(self._thread, "predict", self._batch)
+        given = [tensors[k] for k in names], sizes
+        order, found = queue.in_slices(given, errors.clear(sizes), SLICE_TOKENS * TOKEN_BYTES)
         # A reply that would be too large has only errors, and no values.
         found = {k: x[:, :columns] if x.shape.rank > 1 else x for k, x in found.items()}
         return errors.reply(**{k: placed(x, order, errors.rows) for k, x in found.items()})
+
+    def _batch(self, columns: tuple[list[tf.Tensor], tf.Tensor]) -> Outputs:
+        order = descending(columns[1])
+        found = self._in_groups(*take_rows(columns, order))
+        return take_rows(found, tf.math.invert_permutation(order))
 
     def _in_groups(self, tensors: list[tf.Tensor], sizes: tf.Tensor) -> Outputs:
         function, trims = self._predictor.traced
@@ -73,7 +89,7 @@ class Prediction(Task):
         shapes: dict[str, list[int]] = self._shapes | {"truncated": []}
 
         def next_group(done: tf.Tensor, turn: tf.Tensor, lists: Any) -> tuple[Any, ...]:
-            rows = _GROUP_BYTES // (sizes[done] + 1) if trims else 2 * _FEWEST_ROWS
+            rows = _GROUP_BYTES // sizes[done] if trims else 2 * _FEWEST_ROWS
             end = done + tf.clip_by_value(rows, _FEWEST_ROWS, _MOST_ROWS)
             found = function(*(tensor[done:end] for tensor in tensors))
             return end, turn + 1, {k: one.write(turn, found[k]) for k, one in lists.items()}
@@ -118,9 +134,9 @@ class Prediction(Task):
         predictor = run.manifest.predictor
         assert predictor
         inputs, cases = listed_inputs(predictor), run.expected.encoder["predictions"]
-        size = predictions.rows_at_once(
-            cases[0]["outputs"], run.manifest.limits["max_output_elements"]
-        )
+        each = run.manifest.limits["max_output_elements"]
+        most = min(each, run.manifest.limits.get("max_reply_values", each) // 2)
+        size = max(predictions.rows_at_once(cases[0]["outputs"], most), 1)
         for batch in (cases[:1], *(cases[i : i + size] for i in range(0, len(cases), size))):
             reply = run.served.call(
                 signature, predictions.batch_of(inputs, [c["inputs"] for c in batch])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -51,6 +52,13 @@ class Predictor:
     def _layers(self) -> list[Any]:
         """A preprocessor makes its packer when it is first called."""
         return list({id(x): x for one in self._holders for x in one._flatten_layers()}.values())
+
+    @property
+    def takes_any_row(self) -> bool:
+        """As far as the samples show. A number, such as a category's, may be out of range."""
+        answered = {case["inputs"]["text"] for case in self.cases}
+        fitting = {text for text in _EXTREMES if len(text) <= self._plan.limits.max_text_bytes}
+        return len(self.model.inputs) == 1 and answered >= fitting
 
     def _read(self, layer: Any) -> LoadedTokenizer:
         source, first = LayerSource(layer), self._plan.bundle.tokenizer
@@ -151,7 +159,9 @@ class Predictor:
         template = self._plan.bundle.template
         with swap.paused():
             ids = self._plan.tokenizer.ids(template.prepare(text))
-        found = padded_features(Errors(text, self._plan.limits), ids, template)
+        # These features are no reply.
+        limits = replace(self._plan.limits, max_reply_values=tf.int32.max)
+        found = padded_features(Errors(text, limits), ids, template)
         swap.note(found.pop("truncated"))
         del found["error"]
         found = {

@@ -25,7 +25,9 @@ class Preprocessing(Task):
         return self.signatures if self.bundle.source.frames_text else ()
 
     def preprocess(self, text: tf.Tensor) -> Outputs:
-        errors, template = Errors(text, self.limits), self.bundle.template
+        template = self.bundle.template
+        outputs = 2 * len(template.feature_prefixes) + len(template.constants)
+        errors = Errors(text, self.limits, outputs + (template.pad_segment is not None))
         ids = self.plan.tokenizer.ids(template.prepare(errors.checked_text(text)))
         return padded_features(errors, ids, template)
 

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.references.parity import (
-    ask,
-    require,
-)
+from tfexport.batching.columns import packed, placed, unpacked
+from tfexport.batching.queue import BatchQueue
+from tfexport.references.parity import ask, require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.prompts import TOLERANCE, Prompts
+from tfexport.tokenizer.flat import lengths_of, select, to_dense
 from tfexport.tokenizer.template import FIRST, InputTemplate, slots
+from tfexport.tokenizer.templating import TokenRows
 
 
 class Scoring(Task):
@@ -31,17 +32,30 @@ class Scoring(Task):
 
     @cached_property
     def _run(self) -> Any:
+        def batch(rows: tf.Tensor) -> tf.Tensor:
+            ids, splits = unpacked(rows, tf.int32)
+            length = lengths_of(splits)
+            scores = self.plan.network.log_probabilities(to_dense(ids, splits), length)
+            return packed(select(scores, tf.sequence_mask(length)), splits)
+
+        def run(ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+            rows = TokenRows.from_padded(ids, length)
+            queue = BatchQueue(self.plan.batch_thread, "score", batch)
+            order, scores = queue.in_slices(packed(rows.ids, rows.splits), length)
+            scores = unpacked(placed(scores, order, tf.size(length)), tf.float32)
+            return to_dense(*scores, tf.shape(ids)[1])
+
         return tf.function(
-            self.plan.network.log_probabilities,
+            run,
             input_signature=[tf.TensorSpec([None] * rank, tf.int32) for rank in (2, 1)],
             autograph=False,
         )
 
     def score(self, text: tf.Tensor) -> Outputs:
-        errors, prompts = Errors(text, self.limits), Prompts(self.plan)
+        errors, prompts = Errors(text, self.limits, padded_outputs=2), Prompts(self.plan)
         before = len(prefix := prompts.settings.prompt.prefix)
         template = InputTemplate(slots([*prefix, FIRST]), length=prompts.window)
-        ids, length = prompts.checked(errors, *prompts.of_text(errors, text, template))
+        ids, length = self._checked(errors, *prompts.of_text(errors, text, template))
         return errors.reply(
             token_ids=ids[:, before:],
             length=tf.maximum(length - before, 0),
@@ -52,9 +66,16 @@ class Scoring(Task):
     def score_ids(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
         errors = Errors(length, self.limits)
         return errors.reply(
-            logprobs=self._run(*Prompts(self.plan).checked(errors, token_ids, length)),
+            logprobs=self._run(*self._checked(errors, token_ids, length)),
             scored_from=errors.clear(tf.ones_like(length)),
         )
+
+    def _checked(
+        self, errors: Errors, ids: tf.Tensor, length: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        ids, length = Prompts(self.plan).checked(errors, ids, length)
+        errors.check_model_tokens(length)
+        return tf.where(errors.ok[:, None], ids, 0), errors.clear(length)
 
     @staticmethod
     def check_score_ids(run: CheckRun) -> None:

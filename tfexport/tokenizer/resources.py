@@ -33,9 +33,9 @@ def as_constants() -> Iterator[None]:
         _as_constants.reset(token)
 
 
-def _variable(values: tf.Tensor) -> tf.Variable:
+def cpu_variable(values: tf.Tensor, shape: Any = None) -> tf.Variable:
     with tf.device(CPU):
-        return tf.Variable(values, trainable=False, name=ARRAY)
+        return tf.Variable(values, trainable=False, name=ARRAY, shape=shape)
 
 
 class Stored:
@@ -43,7 +43,7 @@ class Stored:
 
     def __init__(self, values: Any, dtype: Any = None) -> None:
         values = tf.constant(values, dtype)
-        self._values = values if _as_constants.get() else _variable(values)
+        self._values = values if _as_constants.get() else cpu_variable(values)
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self._values)
@@ -54,7 +54,7 @@ class _Entries(tf.lookup.KeyValueTensorInitializer):
         super().__init__(keys[:0], values[:0])
         # Tracked here, since Keras finds only the variables that an endpoint reads.
         self._stored = [
-            self._track_trackable(_variable(part), name)
+            self._track_trackable(cpu_variable(part), name)
             for name, part in (("keys", keys), ("values", values))
         ]
 

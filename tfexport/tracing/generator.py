@@ -1,6 +1,7 @@
 """Generation in a KerasHub task's own `generate_step`, with our per-row options as its sampler."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,6 @@ from tfexport.generation.prefill import in_groups
 from tfexport.generation.rows import GenerationState, Transcriber
 from tfexport.generation.sampling import choose
 from tfexport.kerashub.copies import shallow_copy
-from tfexport.modeling.layers import loop
 from tfexport.tokenizer.flat import lengths_of, positions, to_dense
 from tfexport.tokenizer.templating import TokenRows
 from tfexport.tracing.stock_ops import quietly
@@ -24,21 +24,38 @@ _SPREAD = 32
 
 
 class TracedGenerator:
-    def __init__(self, task: Any, transcriber: Transcriber, dummies: Mapping[str, Any]) -> None:
-        self._task, self._transcriber, self._dummies = task, transcriber, dummies
+    """A `Stepper` that keeps nothing between turns, and so takes long ones."""
 
-    def __call__(self, rows: GenerationState, source: TokenRows | None) -> GenerationState:
-        limit, source_length = rows.limit, lengths_of(source.splits) if source else 0
+    tokens = request_tokens = _GROUP_TOKENS
+    runs_ahead = False
 
-        def stretch(rows: GenerationState) -> tuple[GenerationState]:
-            pause = tf.minimum(limit, rows.length + tf.maximum(rows.length, _ROOM))
-            sizes = tf.where(rows.running, rows.length + source_length, 0)
-            group, spread = partial(self._group, source), None if source else _SPREAD
-            rows = rows._replace(limit=pause)
-            rows = in_groups(_GROUP_TOKENS, sizes, pause + source_length, group, rows, spread)
-            return (rows._replace(limit=limit),)
+    def __init__(
+        self,
+        task: Any,
+        transcriber: Transcriber,
+        dummies: Mapping[str, Any],
+        tracing: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._task, self._transcriber = task, transcriber
+        self._dummies, self._tracing = dummies, tracing
 
-        return loop(lambda rows: tf.reduce_any(rows.running), stretch, rows)[0]
+    def empty_cache(self) -> tuple[tf.Tensor]:
+        # A branch of a graph must give something.
+        return (tf.zeros([0]),)
+
+    def __call__(
+        self, rows: GenerationState, source: TokenRows, tickets: tf.Tensor, cache: Any
+    ) -> tuple[GenerationState, Any]:
+        source_length, encoded = lengths_of(source.splits), self._transcriber.is_seq2seq
+        pause = tf.minimum(rows.limit, rows.length + tf.maximum(rows.length, _ROOM))
+        sizes, peaks = rows.length + source_length, pause + source_length
+        group, spread = (
+            partial(self._group, source if encoded else None),
+            None if encoded else _SPREAD,
+        )
+        with self._tracing():
+            done = in_groups(_GROUP_TOKENS, sizes, peaks, group, rows._replace(limit=pause), spread)
+        return done._replace(limit=rows.limit), cache
 
     def _group(
         self, source: TokenRows | None, which: tf.Tensor, everyone: GenerationState

@@ -16,7 +16,8 @@ from tfexport.errors import UnsupportedError
 from tfexport.generation.hidden_states import HiddenStates, hidden_states
 from tfexport.generation.network import Network
 from tfexport.generation.prefill import in_groups
-from tfexport.generation.rows import GenerationState, Transcriber
+from tfexport.generation.rows import Transcriber
+from tfexport.generation.scheduler import Stepper
 from tfexport.kerashub.layers import lazy
 from tfexport.kerashub.tasks import is_a_kind, takes_media
 from tfexport.modeling.weights import Classifier, Model, Pooling, SentenceHead, leaves_of, load
@@ -40,6 +41,8 @@ class UnknownHead(UnsupportedError):
 
 
 class TracedNetwork(Network):
+    is_traced = True
+
     def __init__(self, model: Any, reason: str, dummies: Mapping[str, Any], heads: Model) -> None:
         """`reason` says why it is not tuned. `dummies` is as for `inputs_for`. `heads` are lazy,
         and run on the hidden states of a model that has none of its own.
@@ -188,11 +191,8 @@ class TracedNetwork(Network):
             own = getattr(own, "_keras_logits", tf.math.log(odds))
         return hidden, own
 
-    def generate(
-        self, transcriber: Transcriber, rows: GenerationState, source: TokenRows | None
-    ) -> GenerationState:
-        with self._tracing():
-            return TracedGenerator(self.model, transcriber, self.dummies)(rows, source)
+    def stepper(self, transcriber: Transcriber) -> Stepper:
+        return TracedGenerator(self.model, transcriber, self.dummies, self._tracing)
 
     def log_probabilities(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
         def group(which: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,1 @@
+"""Gathers concurrent requests into batches inside the graph, with no help from the server."""

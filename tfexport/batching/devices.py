@@ -1,0 +1,44 @@
+"""No op may take resources of two devices, and a batch needs both the weights and CPU tables."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfexport.tokenizer.noinline import CPU
+from tfexport.tokenizer.resources import ARRAY
+
+# The call is replaced by the function's body before any op is placed.
+_INLINED = "_lower_as_multi_device_function", "_disable_call_shape_inference"
+
+
+def on_one_device(function: Any) -> tuple[Any, list[tf.Tensor]]:
+    """The concrete `function` and its captures, with all resources but the weights in a variant."""
+    captured = function.captured_inputs
+    weights = {id(x.handle) for x in function.variables if not x.name.startswith(ARRAY)}
+    on_cpu = [x for x in captured if x.dtype == tf.resource and id(x) not in weights]
+    if not on_cpu:
+        return function, captured
+
+    def call(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        with tf.device(CPU):
+            handles = tf.raw_ops.OptionalGetValue(
+                optional=inputs[-1],
+                output_types=[tf.resource] * len(on_cpu),
+                output_shapes=[[]] * len(on_cpu),
+            )
+        unwrapped = dict(zip(map(id, on_cpu), handles, strict=True))
+        graph = tf.compat.v1.get_default_graph()
+        function.add_to_graph(graph)
+        return graph.create_op(
+            function.name.decode(),
+            [*inputs[:-1], *(unwrapped.get(id(x), x) for x in captured)],
+            [output.dtype for output in function.outputs],
+            name="inlined",
+            attrs={name: tf.compat.v1.AttrValue(b=True) for name in _INLINED},
+        ).outputs
+
+    wrapped = tf.raw_ops.OptionalFromValue(components=on_cpu)
+    given = *function.inputs[: -len(captured)], wrapped
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in given]
+    outer = tf.function(call, autograph=False).get_concrete_function(*specs)
+    return outer, [wrapped, *outer.captured_inputs]
