@@ -1,23 +1,25 @@
-# An image that holds one export. From the folder that holds `out/` and `serving/`:
+# Written by `tfexport bundle`. In this folder:
 #
-#   docker build -f serving/Dockerfile -t tfexport-model .
-#   docker run --rm --init -p 127.0.0.1:8500:8500 -p 127.0.0.1:8501:8501 tfexport-model
+#   docker build -t gpt2-base-en:1 .
+#   docker run --rm -p 127.0.0.1:8500:8500 -p 127.0.0.1:8501:8501 gpt2-base-en:1
 #
-# The model is served under the name `model`. Leave --enable_batching off: with it, one malformed
-# request can fail other callers or abort the server.
+# Leave --enable_batching off: the graph batches requests itself, after it has checked them.
 FROM tensorflow/serving:2.20.0
 
-ARG OUT=out
-COPY ${OUT} /models/model
-COPY serving/config /config
+COPY --chown=65534:65534 models/gpt2_base_en/1 /models/gpt2_base_en/1
+COPY --chown=65534:65534 config /config
 
 USER 65534:65534
 EXPOSE 8500 8501
-ENTRYPOINT ["tensorflow_model_server"]
-CMD ["--port=8500", \
-     "--rest_api_port=8501", \
-     "--model_config_file=/config/models.config", \
-     "--monitoring_config_file=/config/monitoring.config", \
-     "--enable_grpc_healthcheck_service=true", \
-     "--rest_api_timeout_in_ms=300000", \
-     "--grpc_max_threads=128"]
+ENTRYPOINT ["sh", "/config/start.sh", "tensorflow_model_server", \
+    "--port=8500", \
+    "--rest_api_port=8501", \
+    "--model_config_file=/config/models.config", \
+    "--monitoring_config_file=/config/monitoring.config", \
+    "--enable_grpc_healthcheck_service=true", \
+    "--allow_version_labels_for_unavailable_models=true", \
+    "--max_num_load_retries=0", \
+    "--rest_api_timeout_in_ms=300000", \
+    "--rest_api_num_threads=320", \
+    "--grpc_max_threads=320", \
+    "--tensorflow_inter_op_parallelism=32"]

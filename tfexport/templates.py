@@ -1,13 +1,14 @@
-"""HTML templates, which escape all that they are given."""
+"""Jinja templates. Those for HTML escape all that they are given."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 
-def templates_of(package: str) -> Environment:
+def templates_of(package: str, is_html: bool = True) -> Environment:
     """Those in the package's `assets` folder."""
     return Environment(
         loader=PackageLoader(package, "assets"),
-        autoescape=True,
+        autoescape=is_html,
+        keep_trailing_newline=not is_html,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -1,12 +1,12 @@
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  name: tfexport-model
+  name: "gpt2-base-en"
 spec:
   scaleTargetRef:
     apiVersion: apps/v1
     kind: Deployment
-    name: tfexport-model
+    name: "gpt2-base-en"
   minReplicas: 2
   maxReplicas: 10
   metrics:

@@ -1,70 +1,68 @@
-# Runs the image from serving/Dockerfile. Push it, and put its name below.
+# Written by `tfexport bundle`. Build the image, push it, and put your registry before its name.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: tfexport-model
+  name: "gpt2-base-en"
 spec:
-  # The autoscaler takes over from here.
-  replicas: 2
+  # The autoscaler sets the number of pods. A number here would undo its choice at every apply.
   strategy:
     rollingUpdate:
       maxUnavailable: 0
       maxSurge: 1
   selector:
     matchLabels:
-      app.kubernetes.io/name: tfexport-model
+      app.kubernetes.io/name: "gpt2-base-en"
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: tfexport-model
+        app.kubernetes.io/name: "gpt2-base-en"
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8501"
         prometheus.io/path: /monitoring/prometheus/metrics
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 40
+      # config/start.sh ends the server as soon as its requests are answered.
+      terminationGracePeriodSeconds: 315
+      # The image is built for these alone.
+      nodeSelector:
+        kubernetes.io/arch: amd64
       containers:
         - name: tf-serving
-          image: tfexport-model:1
+          image: "gpt2-base-en:1"
+          # Keep this equal to the CPUs below. The default is every core of the node.
+          args: ["--tensorflow_intra_op_parallelism=2"]
           ports:
             - name: grpc
               containerPort: 8500
             - name: rest
               containerPort: 8501
-          # Sized for GPT-2: the weights, the optimizer's work at load, and key/value caches.
+          # The weights, the graphs and any KV cache. The limit adds room for large requests.
           resources:
             requests:
               cpu: "2"
-              memory: 4Gi
+              memory: 3584Mi
             limits:
-              memory: 6Gi
-          # Metadata is 404 until a version is available. The status route answers 200 even for a
-          # version that failed, and TF-Serving's gRPC health service ignores the model.
+              memory: 5632Mi
+          # The ports open once every model is loaded and warm.
           startupProbe:
             httpGet:
-              path: /v1/models/model/metadata
+              path: /v1/models/gpt2_base_en/metadata
               port: rest
             periodSeconds: 5
-            failureThreshold: 120
+            failureThreshold: 240
+          # gRPC's health service does not share a thread pool with predictions, as REST does.
           readinessProbe:
-            httpGet:
-              path: /v1/models/model/metadata
-              port: rest
+            grpc:
+              port: 8500
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet:
-              path: /v1/models/model/metadata
-              port: rest
+            grpc:
+              port: 8500
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6
-          # TF-Serving does not drain, so let traffic move away and requests finish first.
-          lifecycle:
-            preStop:
-              exec:
-                command: [sleep, "30"]
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false

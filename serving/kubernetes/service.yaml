@@ -1,10 +1,10 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: tfexport-model
+  name: "gpt2-base-en"
 spec:
   selector:
-    app.kubernetes.io/name: tfexport-model
+    app.kubernetes.io/name: "gpt2-base-en"
   ports:
     # A gRPC client keeps one connection, so only a gRPC-aware proxy spreads its requests.
     - name: grpc

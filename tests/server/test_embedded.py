@@ -14,16 +14,9 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 import tfexport
 from tests.support import commands
+from tests.support.commands import until
 from tfexport.contract import signatures as contract
 from tfexport.errors import ServerError
-
-
-def until(condition):
-    for _ in range(600):
-        if condition():
-            return
-        time.sleep(0.1)
-    pytest.fail("it never happened")
 
 
 @pytest.mark.slow

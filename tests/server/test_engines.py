@@ -1,7 +1,9 @@
 """What every engine must do. `server` is the embedded one, and TF-Serving where it is on PATH."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -9,7 +11,8 @@ import urllib3
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tfexport
-from tests.support import commands, texts
+from tests.support import texts
+from tfexport.contract.manifest import Manifest
 
 
 def test_parallel_clients_get_the_answers_they_would_get_alone(server, tiny_client):
@@ -54,10 +57,14 @@ def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
     assert report.texts == report.manifest.verification["texts"]
 
 
-def test_verify_fails_on_a_server_with_another_model(embedded, gpt2_export):
-    result = commands.run("verify", gpt2_export.out, "--server", embedded.rest)
-    assert result.returncode == 1
-    assert "refused" in result.stderr or "The shortest failing text" in result.stderr
+def test_verify_names_the_version_that_the_server_has(embedded, tiny_copy):
+    newer = shutil.copytree(tiny_copy / "1", tiny_copy / "2")
+    replace(Manifest.read(newer), name="newer").write(newer)
+    with pytest.raises(tfexport.VerificationError, match=r"with version 1 of .*, and not with 2"):
+        tfexport.verify(tiny_copy, server=embedded.rest)
+    shutil.rmtree(tiny_copy / "1")
+    with pytest.raises(tfexport.VerificationError, match="answers with another export"):
+        tfexport.verify(tiny_copy, server=embedded.grpc)
 
 
 def test_the_wrong_rank_is_refused(server):

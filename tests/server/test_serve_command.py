@@ -5,15 +5,18 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+from dataclasses import replace
 
 import psutil
 import pytest
 from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
-from tests.support import commands
+from tests.support import commands, native
+from tfexport.cli import serve_command
 from tfexport.errors import InputError
-from tfexport.server import engines, launch
+from tfexport.server import config, engines, launch
 
 
 def programs(folder, **scripts):
@@ -43,22 +46,117 @@ def test_the_order_of_engines(tmp_path, monkeypatch, scripts, wanted):
 
 def test_odd_paths_survive_the_docker_command_and_the_config(tmp_path):
     base = tmp_path / 'a, "b" \\ 模型'
-    plan = engines.Plan(base, "m", "127.0.0.1", 9000, 9001)
+    plan = engines.Plan([config.ServedModel(base, "m")], "127.0.0.1", 9000, 9001)
     command = engines.command("docker", plan, tmp_path)
     assert {"--publish=127.0.0.1:9000:8500", "--publish=127.0.0.1:9001:8501", engines.IMAGE} < {
         *command
     }
     mount = next(word for word in command if word.startswith("--mount="))
     assert next(csv.reader([mount.removeprefix("--mount=")]))[1] == f"source={base}"
-    engines.command("tf-serving", plan, tmp_path)
-    config = model_server_config_pb2.ModelServerConfig()
-    text_format.Parse((tmp_path / "models.config").read_text(), config)
-    assert config.model_config_list.config[0].base_path == str(base)
+    engines.write_configs("tf-serving", plan.models, tmp_path)
+    parsed = model_server_config_pb2.ModelServerConfig()
+    text_format.Parse((tmp_path / "models.config").read_text(), parsed)
+    assert parsed.model_config_list.config[0].base_path == str(base)
+
+
+def test_auto_passes_over_docker_on_arm(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", programs(tmp_path, docker="exit 0"))
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    assert (engines.choose("auto"), engines.choose("docker")) == ("embedded", "docker")
 
 
 def test_the_name_is_the_presets(gpt2_export):
-    plan = launch.make_plan(gpt2_export.out, None, "localhost", (1, 2), False, [])
-    assert (plan.name, plan.host) == ("gpt2_base_en", "127.0.0.1")
+    (model,) = config.served_models([gpt2_export.out], [], False, [])
+    assert (model.name, launch.resolve("localhost")) == ("gpt2_base_en", "127.0.0.1")
+
+
+def test_names_and_labels_of_several_models(tiny_out, tmp_path):
+    a, b = (shutil.copytree(tiny_out, tmp_path / name) for name in "ab")
+    models = config.served_models([a, b], [], False, ["b:stable=1"])
+    assert [(model.name, model.labels) for model in models] == [("a", {}), ("b", {"stable": 1})]
+    for outs, names, labels, message in [
+        ([a, b], ["one"], [], "once for each of the 2 models"),
+        ([a, a], [], [], "Two models would be named a"),
+        ([a, b], [], ["stable=1"], "NAME:LABEL=VERSION, with one of a, b"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            config.served_models(outs, names, False, labels)
+
+
+def test_the_example_fits_the_task(tiny_report):
+    def signature(labels=None, **fields):
+        head = labels and {"labels": labels}
+        manifest = replace(tiny_report.manifest, signatures=["classify_pair"], classifier=head)
+        return serve_command.example(replace(manifest, **fields))[0]
+
+    assert [signature(), signature(model=None)] == ["serving_default", "embed"]
+    assert signature(model=None, encoder=None) == "tokenize"
+    assert signature(["bad", "good"], model=None) == "classify"
+    assert signature(["LABEL_0"], model=None) == "classify_pair"
+
+
+# Ends as TF-Serving does while it is told to load the broken version at start.
+STAND_IN = """
+for flag; do case $flag in --model_config_file=*) file=${flag#*=};; esac; done
+/bin/grep -q specific "$file" && exec %s -m tfexport.server.embedded "$@"
+echo 'Failed to start server. Error: {{{name: first version: 3} due to error: DATA_LOSS: cut}, }'
+exit 255
+"""
+
+
+@pytest.mark.parametrize(
+    "engine", ["embedded", "tf-serving", pytest.param("stand-in", marks=pytest.mark.slow)]
+)
+def test_two_models_and_a_broken_newest_version(toy_out, tmp_path, engine):
+    first, second = (shutil.copytree(toy_out, tmp_path / name) for name in ("first", "second"))
+    (first / "3").mkdir()
+    (first / "3/saved_model.pb").write_text("cut")
+    env = {}
+    if engine == "tf-serving":
+        native.require()
+    if follows := engine != "stand-in":
+        flags = "--engine", engine
+    else:
+        env["PATH"] = programs(tmp_path, tensorflow_model_server=STAND_IN % sys.executable)
+        flags = ()
+
+    def version(model):
+        return json.loads(subprocess.check_output(model["curl"], shell=True))["predictions"][0][
+            "version"
+        ]
+
+    with commands.serving(first, second, *flags, env=env) as server:
+        assert [(one["name"], version(one)) for one in server.models] == [
+            ("first", 2),
+            ("second", 2),
+        ]
+        if follows:
+            shutil.copytree(first / "1", first / "draft").rename(first / "4")
+            commands.succeed("versions", second, "--retire", 2)
+            commands.until(lambda: [version(one) for one in server.models] == [1, 1])
+        family = psutil.Process(server.process.pid).children()
+        server.process.kill()
+        commands.until(lambda: all(map(has_ended, family)))
+        told = " ".join(server.process.stderr.read().split())
+    assert "Version 3 of first is not served" in told and "served from version 2" in told
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_an_engine_that_is_still_starting_does_not_outlive_us(toy_out, tmp_path):
+    path = programs(tmp_path, tensorflow_model_server="exec /bin/sleep 99")
+    port, rest_port = map(str, commands.free_ports())
+    command = [*commands.PROGRAM, "serve", toy_out, "--port", port, "--rest-port", rest_port]
+    with psutil.Popen(command, env=os.environ | {"PATH": path}) as process:
+        commands.until(lambda: len(process.children()) == 2)
+        family = process.children()
+        process.kill()
+    commands.until(lambda: all(map(has_ended, family)))
 
 
 @pytest.mark.slow
@@ -86,6 +184,7 @@ def test_the_native_binary_comes_with_a_warning(toy_out, tmp_path):
     assert result.returncode == 1
     assert "listens on every interface" in result.stderr
     assert "status 3" in result.stderr and "no such op" in result.stderr
+    assert result.stderr.endswith("To do without it, use --engine embedded.\n")
 
 
 def test_clear_errors(toy_out, tmp_path):

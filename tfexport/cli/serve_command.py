@@ -12,16 +12,24 @@ from typer import Argument, Option
 from tfexport.cli.terminal import Json, Verbose, say, working
 from tfexport.client.address import endpoint
 from tfexport.contract.manifest import Manifest
-from tfexport.contract.versions import find_version
-from tfexport.errors import InputError
-from tfexport.server import engines
+from tfexport.server import config, engines
+
+Names = Annotated[
+    list[str] | None,
+    Option("--name", help="A model's name: one for each OUT.", show_default="the preset's"),
+]
+AllVersions = Annotated[
+    bool, Option("--all-versions", help="Serve every version, not only the newest.")
+]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", metavar="[NAME:]LABEL=VERSION", help="Name a version, and serve them all."),
+]
 
 
 def run(
-    out: Annotated[Path, Argument(help="The folder that holds the numbered versions.")],
-    name: Annotated[
-        str | None, Option(help="The model's name.", show_default="the preset's")
-    ] = None,
+    out: Annotated[list[Path], Argument(help="Each holds numbered versions, or is one of them.")],
+    names: Names = None,
     engine: Annotated[
         engines.Engine,
         Option(help="auto takes tensorflow_model_server, else Docker, else the embedded server."),
@@ -29,58 +37,76 @@ def run(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="The gRPC port.")] = 8500,
     rest_port: Annotated[int, Option(min=1, max=65535, help="The REST port.")] = 8501,
-    all_versions: Annotated[
-        bool, Option("--all-versions", help="Serve every version, not only the newest.")
-    ] = False,
-    label: Annotated[
-        list[str] | None,
-        Option(metavar="LABEL=VERSION", help="Name a version. Implies --all-versions."),
-    ] = None,
+    all_versions: AllVersions = False,
+    labels: Labels = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Serve an export over gRPC and REST until stopped."""
+    """Serve exports over gRPC and REST until stopped."""
     from tfexport.server import launch
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     with working(verbose), suppress(KeyboardInterrupt):
-        plan = launch.make_plan(out, name, host, (port, rest_port), all_versions, label or [])
+        models = config.served_models(out, names or [], all_versions, labels or [])
+        plan = engines.Plan(models, launch.resolve(host), port, rest_port)
         chosen = engines.choose(engine)
         with launch.running(chosen, plan, verbose) as server:
             _announce(chosen, plan, launch.reachable_host(plan), as_json)
             server.check(wait=None)
 
 
-def _example(plan: engines.Plan) -> Any:
-    """One row for `serving_default`, which may take a Keras model's other inputs too."""
+def example(manifest: Manifest | None) -> tuple[str, dict[str, Any]]:
+    """The signature that does the model's task, and one row for it."""
     import numpy as np
 
-    text = "Hello, my name is"
-    with suppress(InputError):
-        folder = find_version(plan.base / ("" if plan.version is None else str(plan.version)))
-        if len(inputs := (Manifest.read(folder).predictor or {}).get("inputs", {})) > 1:
-            return {
-                name: text if x["dtype"] == "string" else np.zeros(x["shape"], x["dtype"]).tolist()
-                for name, x in inputs.items()
-            }
-    return text
+    if manifest and manifest.predictor:
+        text = "The film was a joy to watch."
+        return "predict", {
+            name: text if x["dtype"] == "string" else np.zeros(x["shape"], x["dtype"]).tolist()
+            for name, x in manifest.predictor["inputs"].items()
+        }
+    if not manifest or manifest.model:
+        is_seq2seq = manifest and (manifest.model or {}).get("decoder_start_id") is not None
+        whole = "summarize: The ferry leaves at seven, unless the fog is too thick to sail."
+        return "serving_default", {"text": whole if is_seq2seq else "Hello, my name is"}
+    if not manifest.classifier:
+        return "embed" if manifest.encoder else "tokenize", {"text": "The ferry leaves at seven."}
+    labels = [label.lower() for label in manifest.classifier["labels"]]
+    # A reranker has one score, and an inference model this label.
+    if "classify_pair" in manifest.signatures and (len(labels) == 1 or "entailment" in labels):
+        pair = {"text": "When does the ferry leave?", "text_pair": "The ferry leaves at seven."}
+        return "classify_pair", pair
+    return "classify", {"text": "The film was a joy to watch."}
+
+
+def _ways_to_call(model: config.ServedModel, grpc: str, rest: str) -> dict[str, str]:
+    signature, row = example(model.manifest())
+    body = {"signature_name": signature} if signature == "classify_pair" else {}
+    instances = {"instances": [row if len(row) > 1 else row["text"]]}
+    url, address = f"http://{rest}/v1/models/{model.name}:predict", f"grpc://{grpc}/{model.name}"
+    call = ["tfexport", "call", address, signature, row.pop("text")]
+    if signature == "classify_pair":
+        call += "--text-pair", row.pop("text_pair")
+    call += [f"--input={name}={json.dumps([value])}" for name, value in row.items()]
+    return {
+        "name": model.name,
+        "grpc": address,
+        "rest": f"http://{rest}/{model.name}",
+        "curl": shlex.join(["curl", "-s", url, "-d", json.dumps(body | instances)]),
+        "call": shlex.join(call),
+    }
 
 
 def _announce(engine: str, plan: engines.Plan, host: str, as_json: bool) -> None:
     grpc, rest = endpoint(host, plan.port), endpoint(host, plan.rest_port)
-    url = f"http://{rest}/v1/models/{plan.name}:predict"
-    curl = shlex.join(["curl", "-s", url, "-d", json.dumps({"instances": [_example(plan)]})])
-    facts = {
-        "engine": engine,
-        "grpc": f"grpc://{grpc}/{plan.name}",
-        "rest": f"http://{rest}/{plan.name}",
-        "curl": curl,
-    }
+    models = [_ways_to_call(model, grpc, rest) for model in plan.models]
     if as_json:
-        print(json.dumps(facts), flush=True)
+        print(json.dumps({"engine": engine, **models[0], "models": models}), flush=True)
         return
-    say(f"Serving {plan.name} with the {engine} engine. Ctrl-C stops it.", "bold")
-    say(f"  gRPC: {facts['grpc']}\n  REST: {facts['rest']}\nTry it:\n  {curl}")
-    say(f"  tfexport call {shlex.quote(facts['grpc'])} tokenize 'Hello, world'")
+    for model in models:
+        say(f"Serving {model['name']} with the {engine} engine.", "bold")
+        say(f"  gRPC: {model['grpc']}\n  REST: {model['rest']}")
+        say(f"Try it:\n  {model['curl']}\n  {model['call']}")
+    say("Ctrl-C stops it.", "bold")

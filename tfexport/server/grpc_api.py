@@ -46,8 +46,8 @@ class _Servicer(prediction_service.PredictionServiceServicer, model_service.Mode
 
     @_method
     def Predict(self, request: Any, context: grpc.ServicerContext) -> Any:
-        with self._service.admitted("GRPC"):
-            number, model = self._service.store.find(request.model_spec)
+        with self._service.admitted(request.model_spec, "GRPC"):
+            number, model = self._service.store(request.model_spec).find(request.model_spec)
             name = request.model_spec.signature_name or "serving_default"
             if name not in model.signatures:
                 message = f'Serving signature key "{name}" not found.'
@@ -79,7 +79,7 @@ class _Servicer(prediction_service.PredictionServiceServicer, model_service.Mode
 
     @_method
     def GetModelStatus(self, request: Any, _: grpc.ServicerContext) -> Any:
-        return self._service.store.status(request.model_spec)
+        return self._service.store(request.model_spec).status(request.model_spec)
 
 
 def _decode(alias: str, proto: Any) -> np.ndarray:

@@ -15,6 +15,7 @@ from tfexport.runtime.protos import DTYPES
 # The JSON values that each kind of NumPy type takes. `1.0` is no integer and `1` no boolean.
 _ACCEPTS = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float)}
 _MAX_RANK = 32
+_PIECE = 2**16
 _SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
 _ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f])|.)", re.IGNORECASE)
 
@@ -104,25 +105,39 @@ def _to_bytes(value: Any) -> bytes:
 
 
 def write_outputs(outputs: Tensors, as_rows: bool) -> bytes:
-    columns = {alias: _to_json(alias, array) for alias, array in outputs.items()}
-    # A lone output loses its name.
-    result = next(iter(columns.values())) if len(columns) == 1 else columns
-    if as_rows:
-        sizes = {array.shape[:1] for array in outputs.values()}
-        if len(sizes) != 1 or () in sizes:
-            raise invalid("The outputs do not share a first dimension. Use the 'inputs' format.")
-        if len(columns) > 1:
-            rows = zip(*columns.values(), strict=True)
-            result = [dict(zip(columns, row, strict=True)) for row in rows]
-    reply = {"predictions" if as_rows else "outputs": result}
-    return json.dumps(reply, ensure_ascii=False, separators=(",", ":")).encode()
+    def named(tensors: Tensors) -> bytes:
+        # A lone output loses its name.
+        if len(tensors) == 1:
+            return _dump(*next(iter(tensors.items())))
+        fields = (b"%s:%s" % (_dumps(k), _dump(k, array)) for k, array in tensors.items())
+        return b"{%s}" % b",".join(fields)
+
+    if not as_rows:
+        return b'{"outputs":%s}' % named(outputs)
+    sizes = {array.shape[:1] for array in outputs.values()}
+    if len(sizes) != 1 or () in sizes:
+        raise invalid("The outputs do not share a first dimension. Use the 'inputs' format.")
+    rows = ({k: array[row, ...] for k, array in outputs.items()} for row in range(*sizes.pop()))
+    return b'{"predictions":[%s]}' % b",".join(map(named, rows))
+
+
+def _dump(alias: str, array: np.ndarray) -> bytes:
+    """In pieces, since Python's own values take ten times the memory of their text."""
+    if array.size > _PIECE and array.ndim > 1:
+        return b"[%s]" % b",".join(_dump(alias, part) for part in array)
+    return _dumps(_to_json(alias, array))
+
+
+def _dumps(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def _to_json(alias: str, array: np.ndarray) -> Any:
     if array.dtype == object:
         values = [_from_bytes(item, alias.endswith("_bytes")) for item in array.flat]
     elif array.dtype == np.float32:
-        values = [_from_float(item) for item in array.flat]
+        # Padding is most of many a reply.
+        values = [_from_float(item) if item else float(item) for item in array.flat]
     else:
         return array.tolist()
     return np.array(values, object).reshape(array.shape).tolist()

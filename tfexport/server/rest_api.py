@@ -66,11 +66,11 @@ class _Handlers:
             del reply["metadata"]["signature_def"]["@type"]
             return web.json_response(reply)
         if not action:
-            return web.json_response(_as_dict(self._service.store.status(spec)))
+            return web.json_response(_as_dict(self._service.store(spec).status(spec)))
 
         if (size := request.content_length or 0) > MAX_REQUEST_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
-        with self._service.admitted("REST"):
+        with self._service.admitted(spec, "REST"):
             try:
                 body = await asyncio.wait_for(request.read(), self._timeout)
             except (TimeoutError, web.RequestPayloadError) as error:
@@ -81,7 +81,7 @@ class _Handlers:
             return web.json_response(body=await run(self._threads, self._predict, spec, body))
 
     def _predict(self, spec: Any, body: bytes) -> bytes:
-        _, model = self._service.store.find(spec)
+        _, model = self._service.store(spec).find(spec)
         request = parse_body(body)
         name = request.get("signature_name") or "serving_default"
         if name not in model.signatures:

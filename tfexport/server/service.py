@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,8 +16,8 @@ MAX_REQUEST_BYTES = 64 * 2**20
 
 
 class Service:
-    def __init__(self, store: Store, max_in_flight: int) -> None:
-        self.store, self.max_in_flight = store, max_in_flight
+    def __init__(self, stores: Sequence[Store], max_in_flight: int) -> None:
+        self.stores, self.max_in_flight = stores, max_in_flight
         self._slots = threading.BoundedSemaphore(max_in_flight)
         # Under TF-Serving's names and units, so that one dashboard fits both.
         self.metrics = CollectorRegistry()
@@ -36,8 +36,12 @@ class Service:
             registry=self.metrics,
         )
 
+    def store(self, spec: Any) -> Store:
+        """For a name that is not served, any store gives the right refusal."""
+        return next((store for store in self.stores if store.name == spec.name), self.stores[0])
+
     @contextmanager
-    def admitted(self, entrypoint: str) -> Iterator[None]:
+    def admitted(self, spec: Any, entrypoint: str) -> Iterator[None]:
         """Holds a slot for one predict request. There is no queue: overload is refused at once."""
         start, status = time.perf_counter(), "UNAVAILABLE"
         try:
@@ -50,16 +54,16 @@ class Service:
                 status = "OK"
             finally:
                 self._slots.release()
-            latency = self._latency.labels(self.store.name, "Predict", entrypoint)
+            latency = self._latency.labels(self.store(spec).name, "Predict", entrypoint)
             latency.observe((time.perf_counter() - start) * 1e6)
         except ServerError as error:
             status = error.code
             raise
         finally:
-            self._count.labels(self.store.name, status).inc()
+            self._count.labels(self.store(spec).name, status).inc()
 
     def metadata(self, spec: Any) -> Any:
-        number, model = self.store.find(spec)
+        number, model = self.store(spec).find(spec)
         reply = get_model_metadata_pb2.GetModelMetadataResponse()
         reply.model_spec.name, reply.model_spec.version.value = spec.name, number
         signatures = get_model_metadata_pb2.SignatureDefMap(signature_def=model.signatures)

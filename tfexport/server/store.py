@@ -10,14 +10,15 @@ from tfexport.contract.versions import versions
 from tfexport.errors import ServerError, TfexportError
 from tfexport.progress import log
 from tfexport.runtime.session import Model
+from tfexport.server.engines import FALLING_BACK
 
 Status = get_model_status_pb2.ModelVersionStatus
 
 
 class Store:
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, session_config: Any) -> None:
         """`config` is TF-Serving's `ModelConfig`."""
-        self.name = config.name
+        self.name, self._session_config = config.name, session_config
         self._base, self._policy = Path(config.base_path), config.model_version_policy
         self._labels = dict(config.version_labels)
         # Replaced whole and never changed, so readers need no lock.
@@ -31,15 +32,24 @@ class Store:
         wanted = sorted(found, reverse=True)
         if self._policy.HasField("specific"):
             wanted = [number for number in wanted if number in self._policy.specific.versions]
-        elif not self._policy.HasField("all"):
-            wanted = wanted[: self._policy.latest.num_versions or 1]
+        most = self._policy.latest.num_versions or 1
+        if self._policy.HasField("specific") or self._policy.HasField("all"):
+            most = len(wanted)
+        # A broken version gives its place to the next older one.
+        good: list[int] = []
+        before = self.loaded.keys()
         for number in wanted:
             if number not in self.loaded and self._failed.get(number) != _listing(found[number]):
                 self._load(number, found[number])
+            good += [number] * (number in self.loaded)
+            if len(good) == most:
+                break
+        if good and good[0] != wanted[0] and good[0] not in before:
+            log.warning(FALLING_BACK, self.name, good[0])
 
         # Old versions serve until one that is wanted does.
-        retiring = self.loaded.keys() - wanted
-        if retiring and (not wanted or self.loaded.keys() & wanted):
+        retiring = self.loaded.keys() - good
+        if retiring and (good or not wanted):
             self.loaded = {n: model for n, model in self.loaded.items() if n not in retiring}
             self._statuses = self._statuses | {n: _status(n, "END") for n in retiring}
             gc.collect()
@@ -48,16 +58,16 @@ class Store:
         self._statuses = self._statuses | {number: _status(number, "LOADING")}
         listing = _listing(folder)
         try:
-            model = Model(folder)
+            model = Model(folder, self._session_config)
             model.warm_up()
         except TfexportError as error:
             self._failed[number] = listing
             status = _status(number, "END", error_code="UNKNOWN", error_message=str(error))
-            log.warning("Version %d is not served. %s", number, error)
+            log.warning("Version %d of %s is not served. %s", number, self.name, error)
         else:
             self.loaded = self.loaded | {number: model}
             status = _status(number, "AVAILABLE")
-            log.info("Version %d is available", number)
+            log.info("Version %d of %s is available", number, self.name)
         self._statuses = self._statuses | {number: status}
 
     def find(self, spec: Any) -> tuple[int, Model]:
