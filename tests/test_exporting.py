@@ -47,7 +47,7 @@ def test_a_live_model_gets_the_fit_warning(tiny_report):
 
 
 @pytest.mark.slow
-def test_a_second_version_with_other_options(tiny_copy, tmp_path, gpt2_folder):
+def test_a_second_version_with_other_options(embedded, tiny_copy, tmp_path, gpt2_folder):
     tiny.gpt2().save(file := tmp_path / "my model.keras")
     first = (tiny_copy / "1/saved_model.pb").read_bytes()
     result = commands.succeed(
@@ -57,7 +57,14 @@ def test_a_second_version_with_other_options(tiny_copy, tmp_path, gpt2_folder):
     )
     assert json.loads(result.stdout)["path"] == str(tiny_copy / "2")
     assert "tokenizes differently from version 1" in result.stderr
+    assert "gives another embedding than version 1" in result.stderr
     assert (tiny_copy / "1/saved_model.pb").read_bytes() == first
+
+    (file := tmp_path / "rows.txt").write_text("Hello\nA<|endoftext|>\n")
+    result = commands.run("compare", embedded.grpc, tiny_copy, "--dataset", file, "--json")
+    measures = json.loads(result.stdout)["measures"]
+    assert result.returncode == 1 and not any(one["passed"] for one in measures.values())
+    assert [row["text"] for row in measures["ids"]["worst"]] == ["A<|endoftext|>"]
 
     client, text = tfexport.Client(tiny_copy), "Hello<|endoftext|>"
     plain = keras_hub.tokenizers.BytePairTokenizer(*tiny.trained())

@@ -15,12 +15,17 @@ from tfexport.contract import signatures as contract
 COMMANDS = {
     "export": "source out --match --teacher --teacher-match --tokenizer-only --cache "
     "--special-tokens --sequence-length --max-new-tokens --max-text-bytes --max-rows "
-    "--max-request-bytes --max-output-elements --new-token-limit --hub "
-    "--model-version --revision --graph --preprocessor --json --verbose -v",
+    "--max-request-bytes --max-output-elements --new-token-limit --max-model-tokens "
+    "--max-reply-values --hub "
+    "--model-version --revision --graph --preprocessor --require-compatible --json --verbose -v",
     "verify": "out --corpus --server --ca-cert --json --verbose -v",
     "show": "target --ca-cert --json --verbose -v",
     "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
     "--verbose -v",
+    "bundle": "out folder --name --all-versions --label --force --json --verbose -v",
+    "versions": "out --retire --restore --keep --json --verbose -v",
+    "compare": "a b --dataset --config --split --column --limit --show --max-ids --max-labels "
+    "--max-embeddings --max-logprobs --max-outputs --ca-cert --json --verbose -v",
     "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
     "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --input "
     "--timeout --ca-cert --json --verbose -v",
@@ -56,7 +61,8 @@ def test_the_functions():
         "*cache='strip' *special_tokens='parse' *sequence_length=None *max_new_tokens=64 "
         "*max_text_bytes=2097152 *hub='auto' *model_version=None *max_rows=None "
         "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None "
-        "*graph='auto' *preprocessor=None"
+        "*graph='auto' *preprocessor=None *max_model_tokens=None *max_reply_values=None "
+        "*require_compatible=False"
     )
     assert parameters(tfexport.verify) == "out corpus=() server=None"
     assert parameters(tfexport.exportable) == (

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import tfexport
+from tests.support import commands
 from tfexport.contract import versions
 
 
@@ -47,3 +48,29 @@ def test_a_newer_format_is_refused(tiny_copy):
     file.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(tfexport.InputError, match="Upgrade tfexport"):
         tfexport.verify(tiny_copy)
+
+
+def test_retiring_can_be_undone_and_pruning_frees_no_number(tmp_path):
+    for _ in range(4):
+        publish(tmp_path)
+
+    def states(*flags):
+        rows = json.loads(commands.succeed("versions", tmp_path, "--json", *flags).stdout)
+        return {row["version"]: row["state"] for row in rows}
+
+    assert states("--retire", 4) == {1: "older", 2: "older", 3: "newest", 4: "retired"}
+    assert versions.find_version(tmp_path).name == "3"
+    assert states("--keep", 1) == {3: "newest", 4: "retired"}
+    for number in (1, 4):
+        with pytest.raises(tfexport.InputError, match="once published"):
+            publish(tmp_path, number)
+    for flags, message in [
+        (["--retire", 3], "would be left with no model"),
+        (["--retire", 9], "has no version 9"),
+        (["--restore", 1], "has no retired version 1"),
+    ]:
+        result = commands.run("versions", tmp_path, *flags)
+        assert result.returncode == 2 and message in result.stderr
+    assert publish(tmp_path).name == "5"
+    assert states("--restore", 4) == {3: "older", 4: "older", 5: "newest"}
+    assert (tmp_path / "4/saved_model.pb").read_text() == "model"

@@ -12,7 +12,9 @@ from typing import Annotated
 import typer
 
 from tfexport.cli import (
+    bundle_command,
     call_command,
+    compare_command,
     diff_command,
     export_command,
     inspect_command,
@@ -20,6 +22,7 @@ from tfexport.cli import (
     show_command,
     ui_command,
     verify_command,
+    versions_command,
 )
 from tfexport.version import VERSION
 
@@ -28,6 +31,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": verify_command.run,
     "show": show_command.run,
     "serve": serve_command.run,
+    "bundle": bundle_command.run,
+    "versions": versions_command.run,
+    "compare": compare_command.run,
     "call": call_command.run,
     "diff": diff_command.run,
     "inspect": inspect_command.run,

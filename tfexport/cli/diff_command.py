@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tfexport.cli.terminal import CaCert, Json, Verbose, console, say_json, working
+from tfexport.cli import dataset_options as data
+from tfexport.cli.terminal import CaCert, Json, Verbose, say_json, working
 from tfexport.errors import InputError
 from tfexport.options import Match
-from tfexport.progress import count, log, step
+from tfexport.progress import log
 
 if TYPE_CHECKING:
     from tfexport.corpus.opening import Corpus, Selection
@@ -27,26 +28,11 @@ def run(
         list[str] | None,
         Option(help="A text to compare; repeat for more.", show_default="standard input"),
     ] = None,
-    dataset: Annotated[
-        str | None,
-        Option(
-            metavar="FILE_OR_ID",
-            help="A text, JSON Lines, JSON, CSV or Parquet file, or a Hugging Face dataset's "
-            "id or folder.",
-        ),
-    ] = None,
-    config: Annotated[str | None, Option(metavar="NAME", help="The dataset's config.")] = None,
-    split: Annotated[
-        str | None, Option(metavar="NAME", help="The dataset's split.", show_default="train")
-    ] = None,
-    column: Annotated[
-        str | None,
-        Option(metavar="NAME", help="The column to read.", show_default="text, else messages"),
-    ] = None,
-    limit: Annotated[
-        int | None,
-        Option(metavar="N", min=1, help="Read at most N texts.", show_default="all"),
-    ] = None,
+    dataset: data.Dataset = None,
+    config: data.Config = None,
+    split: data.Split = None,
+    column: data.Column = None,
+    limit: data.Limit = None,
     show: Annotated[
         int, Option(metavar="N", min=0, help="Show the first N texts. The summary covers all.")
     ] = 10,
@@ -76,7 +62,7 @@ def run(
         with _corpus(text, dataset, Selection(config, split, column, limit)) as corpus:
             sides = open_side(student, match, ca_cert), open_side(teacher, teacher_match, ca_cert)
             report = DiffReport(*sides, show)
-            _compare(report, corpus)
+            data.compare_with_progress(report.reading(corpus.texts), corpus)
         if html:
             _write_page(html, report)
     if as_json:
@@ -97,32 +83,13 @@ def _corpus(
         if texts:
             raise InputError("Give --text or --dataset, not both.")
         return opening.open_dataset(dataset, selection)
-    for name in ("config", "split", "column"):
-        if getattr(selection, name) is not None:
-            raise InputError(f"--{name} needs --dataset.")
+    data.require_no_selection(selection)
     if not texts:
         is_piped = sys.stdin is not None and not sys.stdin.isatty()
         if not is_piped or not (piped := opening.whole_text(sys.stdin.buffer, "standard input")):
             raise InputError("Give --text or --dataset, or pipe a text in.")
         texts = [piped]
     return nullcontext(opening.of_texts(texts, selection.limit))
-
-
-def _compare(report: "DiffReport", corpus: "Corpus") -> None:
-    from rich import progress
-
-    step("Comparing", draws_its_own_bar=True)
-    stderr = console(stderr=True)
-    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(
-        *columns, "{task.description}", console=stderr, disable=not stderr.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None)
-        for done in report.reading(corpus.texts):
-            share = corpus.share_done(done)
-            total = None if share is None else 1
-            bar.update(task, description=count(done, "text"), completed=share, total=total)
-        bar.update(task, completed=1, total=1)
 
 
 def _check_page(page: Path, dataset: str | None) -> None:

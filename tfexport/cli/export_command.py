@@ -10,6 +10,8 @@ import tfexport
 from tfexport.cli import summary
 from tfexport.cli.terminal import Json, Verbose, working
 from tfexport.contract.limits import (
+    DEFAULT_MAX_MODEL_TOKENS,
+    DEFAULT_MAX_REPLY_VALUES,
     DEFAULT_MAX_ROWS,
     DEFAULT_MAX_TEXT_BYTES,
     DEFAULT_NEW_TOKEN_LIMIT,
@@ -82,6 +84,13 @@ def run(
     new_token_limit: Annotated[
         int | None, _limit("The new tokens that a row may ask for.", str(DEFAULT_NEW_TOKEN_LIMIT))
     ] = None,
+    max_model_tokens: Annotated[
+        int | None,
+        _limit("The tokens that a request sends through the model.", str(DEFAULT_MAX_MODEL_TOKENS)),
+    ] = None,
+    max_reply_values: Annotated[
+        int | None, _limit("A whole reply, with its padding.", str(DEFAULT_MAX_REPLY_VALUES))
+    ] = None,
     hub: Annotated[Hub, Option(help="Where to get a preset that is named.")] = "auto",
     model_version: Annotated[
         int | None, Option(metavar="N", help="The version to write.", show_default="the next")
@@ -102,6 +111,13 @@ def run(
         str | None,
         Option(metavar="SOURCE", help="What reads text for a .keras model that takes token ids."),
     ] = None,
+    require_compatible: Annotated[
+        bool,
+        Option(
+            "--require-compatible",
+            help="Publish nothing that would break a client of the last version.",
+        ),
+    ] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:

@@ -18,12 +18,24 @@ from filelock import BaseFileLock, FileLock, Timeout
 from tfexport.errors import InputError
 
 _STAGING = ".unpublished-"
+# These go before a number: of a folder that servers must not see, or of a deleted one's marker.
+RETIRED, DELETED = "retired-", ".deleted-"
 
 
-def versions(base: Path) -> dict[int, Path]:
+def versions(base: Path, prefix: str = "") -> dict[int, Path]:
     """What TF-Serving takes for versions: every name that is a number, so `007` is 7."""
     children = sorted(base.iterdir()) if base.is_dir() else []
-    return {int(path.name): path for path in children if re.fullmatch("[0-9]{1,19}", path.name)}
+    named = (re.fullmatch(f"{re.escape(prefix)}([0-9]{{1,19}})", path.name) for path in children)
+    return {int(found[1]): base / found[0] for found in named if found}
+
+
+def retired(base: Path) -> dict[int, Path]:
+    return versions(base, RETIRED)
+
+
+def _taken(base: Path) -> set[int]:
+    """A server does not load a number again, and a client may have pinned it."""
+    return {number for prefix in ("", RETIRED, DELETED) for number in versions(base, prefix)}
 
 
 def find_version(path: Path) -> Path:
@@ -41,9 +53,10 @@ def _check_target(base: Path, number: int | None) -> None:
         raise InputError(f"{base} is a file. Give a folder to hold the numbered versions.")
     if (base / "saved_model.pb").exists():
         raise InputError(f"{base} is itself a SavedModel. Give the folder that holds the versions.")
-    if number in versions(base):
+    if number in _taken(base):
+        state = "already exists in" if number in versions(base) else "was once published in"
         raise InputError(
-            f"Version {number} already exists in {base}, and is never overwritten. "
+            f"Version {number} {state} {base}, and is never overwritten. "
             "Leave out --model-version to take the next number."
         )
 
@@ -99,7 +112,7 @@ def publish(folder: Path, base: Path, number: int | None) -> Path:
         _flush(path)
     while True:
         _check_target(base, number)
-        target = base / str(max(versions(base), default=0) + 1 if number is None else number)
+        target = base / str(max(_taken(base), default=0) + 1 if number is None else number)
         try:
             folder.rename(target)
         except OSError:

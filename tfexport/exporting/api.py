@@ -1,13 +1,11 @@
 """`tfexport.export`: build a version, verify it, and only then publish it."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tfexport.contract import versions
 from tfexport.contract.limits import DEFAULT_MAX_TEXT_BYTES
-from tfexport.contract.manifest import Manifest
-from tfexport.errors import InputError, TfexportError
+from tfexport.errors import InputError, VerificationError
 from tfexport.options import (
     DEFAULT_MAX_NEW_TOKENS,
     Cache,
@@ -18,9 +16,6 @@ from tfexport.options import (
     SpecialTokensMode,
 )
 from tfexport.progress import log, step
-from tfexport.references.expected import Expected
-from tfexport.references.parity import comparison, differing
-from tfexport.references.pipelines import Encode
 from tfexport.verification.runner import PathLike, Report
 from tfexport.verification.serving_subprocess import ServingSubprocess
 
@@ -47,6 +42,9 @@ def export(
     revision: str | None = None,
     graph: Graph = "auto",
     preprocessor: Any = None,
+    max_model_tokens: int | None = None,
+    max_reply_values: int | None = None,
+    require_compatible: bool = False,
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 
@@ -63,35 +61,21 @@ def export(
     with versions.staging(base, model_version) as folder, ServingSubprocess() as served:
         step("Starting TensorFlow")
         from tfexport.exporting.building import build, writing
+        from tfexport.exporting.compatibility import breaking_changes
         from tfexport.loaders.opening import open_source
         from tfexport.tasks.plan import ExportPlan
 
         opened = open_source(source, hub, options.with_model, revision, preprocessor)
         plan = ExportPlan(opened, options, None if teacher is None else open_source(teacher, hub))
         manifest, warnings = build(plan, folder, served)
-        if change := _change_since_last(base, manifest, plan.bundle.tokenizer.reference):
-            warnings.append(change)
+        changes = breaking_changes(base, folder, manifest, plan.bundle.tokenizer.reference)
+        if changes and require_compatible:
+            closing = "Nothing was published. Leave out --require-compatible, or use a new folder."
+            raise VerificationError("\n".join([*changes, closing]))
+        warnings += changes
         with writing():
             manifest.write(folder)
             path = versions.publish(folder, base, model_version)
     for warning in warnings:
         log.warning("%s", warning)
     return Report(path, manifest, len(plan.reference_ids), warnings=warnings)
-
-
-def _change_since_last(base: Path, manifest: Manifest, reference: Encode) -> str | None:
-    # The last version may be someone else's SavedModel, or there may be none.
-    with suppress(TfexportError):
-        last = versions.find_version(base)
-        before, stored = Manifest.read(last), Expected.read(last)
-        opening = f"This version tokenizes differently from version {last.name}"
-        closing = "Ids that clients stored or compute themselves will no longer fit."
-        now = reference(stored.texts)
-        if wrong := differing(stored.texts, now, stored.ids):
-            i = wrong[0]
-            shown = comparison(stored.texts[i], before=stored.ids[i], now=now[i])
-            return f"{opening}, on {len(wrong)} of {len(now)} hard texts. {closing}\n{shown}"
-        prints = {found.tokenizer.get("fingerprint") for found in (before, manifest)}
-        if len(prints - {None}) > 1:
-            return f"{opening}: its vocabulary or merges changed. {closing}"
-    return None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
@@ -10,7 +10,7 @@ from typing import get_args
 from tfexport.client.address import parse_address
 from tfexport.client.api import Client
 from tfexport.contract.manifest import Manifest, checksums
-from tfexport.contract.versions import find_version, versions
+from tfexport.contract.versions import find_version, retired, versions
 from tfexport.errors import InputError, TooOldError, VerificationError
 from tfexport.options import Match
 from tfexport.progress import count, log, step
@@ -99,11 +99,33 @@ def verify(
     if added := sorted(found.keys() - manifest.files.keys()):
         warnings.append(f"{', '.join(added)} did not come with the export, and is not checked.")
         log.warning("%s", *warnings)
+    if server:
+        _require_same_version(server, folder, manifest)
     expected = _check(folder, manifest, texts, server)
     step("Comparing the installed libraries with the stored reference")
     if drift := find_drift(manifest, expected):
         log.warning("%s", drift)
     return Report(folder, manifest, len(expected.texts) + len(texts), drift, warnings)
+
+
+def _require_same_version(server: Client, folder: Path, manifest: Manifest) -> None:
+    """Another version would differ on many texts, and none of them would say why."""
+    has_manifest = "info" in server.signatures()
+    served = Manifest(**server.info()) if has_manifest else None
+    if served == (manifest if "info" in manifest.signatures else None):
+        return
+    for number, other in (retired(folder.parent) | versions(folder.parent)).items():
+        with suppress(InputError):
+            if Manifest.read(other) == served:
+                raise VerificationError(
+                    f"The server answers with version {number} of {folder.parent}, and not with "
+                    f"{folder.name}. Wait until it has loaded {folder.name}, or verify {other}."
+                )
+    what = f"another export, of {served.source['used']}" if served else "another model"
+    raise VerificationError(
+        f"The server answers with {what}, and not with {folder}. Deploy this version, or check "
+        "the address. `tfexport compare` shows how the two differ."
+    )
 
 
 def _symptom(folder: Path, manifest: Manifest, changed: list[str]) -> str:

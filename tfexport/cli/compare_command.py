@@ -1,0 +1,97 @@
+"""`tfexport compare`."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+import tfexport
+from tfexport.cli import dataset_options as data
+from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
+from tfexport.progress import count
+
+if TYPE_CHECKING:
+    from tfexport.tools.compare import Comparison, Measure
+
+
+def _threshold(meaning: str) -> Any:
+    return Option(metavar="X", min=0, help=meaning, rich_help_panel="Thresholds")
+
+
+def run(
+    a: Target,
+    b: Target,
+    dataset: data.Dataset = None,
+    config: data.Config = None,
+    split: data.Split = None,
+    column: data.Column = None,
+    limit: data.Limit = None,
+    show: Annotated[
+        int, Option(metavar="N", min=0, help="Show the N worst rows of each measure.")
+    ] = 3,
+    max_ids: Annotated[float, _threshold("The share of rows with other ids.")] = 0,
+    max_labels: Annotated[float, _threshold("The share of rows with another label.")] = 0,
+    max_embeddings: Annotated[float, _threshold("The cosine distance of any row.")] = 1e-4,
+    max_logprobs: Annotated[float, _threshold("The difference for any token.")] = 1e-2,
+    max_outputs: Annotated[
+        float, _threshold("The difference in any probability, or output of predict.")
+    ] = 1e-3,
+    ca_cert: CaCert = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show how B's answers differ from A's, and exit with 1 past a threshold."""
+    with working(verbose), ExitStack() as stack:
+        from tfexport.corpus import opening
+        from tfexport.references.texts import sample_texts
+        from tfexport.tools.compare import Comparison, Thresholds
+
+        selection = opening.Selection(config, split, column, limit)
+        if dataset is None:
+            data.require_no_selection(selection)
+            corpus = opening.of_texts(sample_texts(), limit)
+        else:
+            corpus = stack.enter_context(opening.open_dataset(dataset, selection))
+        first, second = (
+            stack.enter_context(
+                tfexport.Client(x, timeout=3600, ca_cert=ca_cert if "s://" in x else None)
+            )
+            for x in (a, b)
+        )
+        thresholds = Thresholds(max_ids, max_labels, max_embeddings, max_logprobs, max_outputs)
+        comparison = Comparison(first, second, thresholds, show)
+        data.compare_with_progress(comparison.reading(corpus.texts), corpus)
+    if as_json:
+        say_json({"a": a, "b": b} | comparison.to_json())
+    else:
+        say(f"A: {a}\nB: {b}\nOn {count(comparison.rows, 'text')} of {dataset or 'our own'}:")
+        _print(comparison)
+    raise Exit(0 if comparison.passed else 1)
+
+
+def _print(comparison: "Comparison") -> None:
+    from tfexport.references.parity import excerpt
+
+    for measure in comparison.measures:
+        say(f"  {measure.name:<15}{_summary(measure)}", "" if measure.passed else "red")
+        for _, row, text, a, b in measure.worst:
+            say(f"    row {-row}: {excerpt(text)}\n      A: {a}\n      B: {b}")
+    if comparison.not_compared:
+        say("  predict was not compared, since it takes more than a text.", "yellow")
+    if comparison.only_a:
+        say(f"  B lacks {', '.join(comparison.only_a)}.", "red")
+    if comparison.only_b:
+        say(f"  B adds {', '.join(comparison.only_b)}.")
+    if comparison.passed:
+        say("B is within the thresholds of A.", "green")
+    else:
+        say("B differs from A.", "red bold")
+
+
+def _summary(measure: "Measure") -> str:
+    skipped = f"; {measure.skipped:,} could not be compared" * bool(measure.skipped)
+    rows = f"{measure.differing:,} of {count(measure.rows, 'row')}"
+    if measure.counts_rows:
+        return f"{rows} differ (threshold {measure.threshold:.4g} of them){skipped}"
+    gaps = f"mean {measure.total / max(measure.rows, 1):.2g}, largest {measure.largest:.2g}"
+    return f"{measure.unit}: {gaps}; {rows} past {measure.threshold:.2g}{skipped}"

@@ -1,0 +1,73 @@
+"""`tfexport versions`."""
+
+import shlex
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tfexport.cli.terminal import Json, Verbose, say, say_json, working
+from tfexport.contract import retirement, versions
+from tfexport.contract.manifest import Manifest
+from tfexport.errors import InputError
+from tfexport.progress import log
+
+
+def run(
+    out: Annotated[Path, Argument(help="The folder that holds the numbered versions.")],
+    retire: Annotated[
+        int | None, Option(metavar="N", help="Hide version N from servers, which then roll back.")
+    ] = None,
+    restore: Annotated[int | None, Option(metavar="N", help="Undo --retire N.")] = None,
+    keep: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Delete all that is older than the newest N versions."),
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """List an export's versions, roll back, or delete old ones."""
+    with working(verbose):
+        if not versions.retired(out) and versions.find_version(out) == out:
+            raise InputError(f"{out} is one version. Give the folder that holds it, {out.parent}.")
+        if restore is not None:
+            retirement.restore(out, restore)
+            log.info("Restored version %d", restore)
+        if retire is not None:
+            retirement.retire(out, retire)
+            undo = shlex.join(["tfexport", "versions", str(out), "--restore", str(retire)])
+            log.info("Retired version %d. To undo that: %s", retire, undo)
+        if keep is not None:
+            for number in retirement.prune(out, keep):
+                log.info("Deleted version %d", number)
+        live = versions.versions(out)
+        states = dict.fromkeys(live, "older") | {max(live, default=None): "newest"}
+        found = sorted((versions.retired(out) | live).items())
+        rows = [_row(number, folder, states.get(number, "retired")) for number, folder in found]
+    if as_json:
+        say_json(rows)
+        return
+    say(f"{'Version':>7}  {'State':<7}  {'Written':<16}  {'MB':>7}  Source", "bold")
+    for row in rows:
+        written, size = row["written"][:16].replace("T", " "), row["bytes"] / 1e6
+        source = row["source"] or "no readable manifest"
+        say(f"{row['version']:>7}  {row['state']:<7}  {written}  {size:>7,.0f}  {source}")
+
+
+def _row(number: int, folder: Path, state: str) -> dict[str, Any]:
+    written = datetime.fromtimestamp(folder.stat().st_mtime).astimezone()
+    row = {
+        "version": number,
+        "state": state,
+        "path": folder,
+        "written": written.isoformat(timespec="seconds"),
+        "bytes": sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+        "source": None,
+        "signatures": None,
+    }
+    with suppress(InputError):
+        manifest = Manifest.read(folder)
+        row |= {"source": manifest.source["used"], "signatures": manifest.signatures}
+    return row

@@ -1,0 +1,51 @@
+"""Takes versions out of service. Their numbers stay taken."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tfexport.contract.versions import DELETED, RETIRED, retired, staging, versions
+from tfexport.errors import InputError
+
+
+@contextmanager
+def _changing(base: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot change {error.filename or base}: {error.strerror}. Check its permissions."
+        ) from error
+
+
+def retire(base: Path, number: int) -> None:
+    if number not in (live := versions(base)):
+        raise InputError(f"{base} has no version {number} in service. It has {sorted(live)}.")
+    if len(live) == 1:
+        raise InputError(
+            f"Version {number} is the only one in {base}, so a server would be left with no model. "
+            "Export or restore another first."
+        )
+    with _changing(base):
+        live[number].rename(base / f"{RETIRED}{number}")
+
+
+def restore(base: Path, number: int) -> None:
+    if number not in (known := retired(base)):
+        raise InputError(f"{base} has no retired version {number}. It has {sorted(known)}.")
+    with _changing(base):
+        known[number].rename(base / str(number))
+
+
+def prune(base: Path, keep: int) -> list[int]:
+    """Deletes what is older than the newest `keep` versions in service, and gives its numbers."""
+    oldest_kept = min(sorted(live := versions(base))[-keep:], default=0)
+    old = {number: path for number, path in (retired(base) | live).items() if number < oldest_kept}
+    for number, folder in old.items():
+        # Moved first, so that no server ever sees half a version.
+        with _changing(base), staging(base) as waste:
+            (base / f"{DELETED}{number}").touch()
+            folder.rename(waste / "version")
+            shutil.rmtree(waste)
+    return sorted(old)
