@@ -32,7 +32,7 @@ def breaking_changes(base: Path, folder: Path, manifest: Manifest, reference: En
     """`folder` holds the new version, and `reference` gives its ids."""
     if not (known := versions(base)):
         return []
-    last, found = known[max(known)], []
+    last, found = known[max(known)], list[str]()
     # The last version may be someone else's SavedModel, or damaged.
     with suppress(OSError, DecodeError, IndexError):
         found += _signatures(_ports(last), _ports(folder))
@@ -88,7 +88,7 @@ def _fits(a: str, b: str) -> bool:
 
 
 def _settings(before: Manifest, now: Manifest) -> Iterator[str]:
-    pairs = {}
+    pairs: dict[str, tuple[Any, ...]] = {}
     for (part, key), meaning in _SIZES.items():
         if (old := getattr(before, part)) and (new := getattr(now, part)) and old[key] and new[key]:
             pairs[meaning] = old[key], new[key]
@@ -126,9 +126,8 @@ def _ids(stored: Expected, fresh: Expected, reference: Encode, *tokenizers: Any)
         old, new = (dict(zip(x.texts, x.teacher_ids or (), strict=False)) for x in (stored, fresh))
         if any(ids != new.get(text, ids) for text, ids in old.items()):
             yield "gives other teacher ids in align than LAST."
-        old, new = stored.features, fresh.features
-        for text in (text for text in old if text in new):
-            a, b = (features[text].get("token_ids", ()) for features in (old, new))
+        for text in (text for text in stored.features if text in fresh.features):
+            a, b = (x.features[text].get("token_ids", ()) for x in (stored, fresh))
             if len(a) == len(b) and a != b:
                 shown = comparison(text, before=a, now=b)
                 yield f"frames texts in preprocess otherwise than LAST.\n{shown}"

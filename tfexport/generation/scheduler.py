@@ -51,7 +51,7 @@ class Stepper(Protocol):
         """What it keeps between turns, as a nest of tensors."""
 
     def __call__(
-        self, rows: GenerationState, source: TokenRows, tickets: tf.Tensor, cache: Any
+        self, rows: GenerationState, source: TokenRows, tickets: tf.Tensor, cache: Any, /
     ) -> tuple[GenerationState, Any]:
         """All `rows` are running, and their `index` counts from 0. `tickets` names them."""
 
