@@ -70,7 +70,10 @@ class Reader:
         if re.search(r":850[01]\b", code):
             site = self._fixture("site")
             code = code.replace(":8500", f":{site.port}").replace(":8501", f":{site.rest_port}")
-        if re.search(r"(call|verify|bundle|versions) out\b", code) and not (self._home / "out").exists():
+        if (
+            re.search(r"(call|verify|bundle|versions) out", code)
+            and not (self._home / "out").exists()
+        ):
             self._link("out", self._fixture("gpt2_export").out)
         if "call smollm2" in code:
             self._link("smollm2", self._fixture("smol_out"))
