@@ -11,6 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.dataset_options_pb2 import Options as DatasetOptions
 
+from tfexport.tokenizer.noinline import UNOPTIMIZED
+
 
 def shielded(
     function: Callable[..., Sequence[tf.Tensor]], tensors: Sequence[tf.Tensor], optimize: bool
@@ -20,7 +22,7 @@ def shielded(
     mapper = tf.function(
         lambda index, *given: function(*given),
         autograph=False,
-        experimental_attributes=None if optimize else {"_tf_data_function": True},
+        experimental_attributes=None if optimize else {UNOPTIMIZED: True},
     ).get_concrete_function(*specs)
     element = _element(mapper.outputs)
     dataset = tf.raw_ops.MapDataset(

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorflow.core.protobuf import saved_model_pb2
 
-from tfexport.tokenizer.noinline import CPU
+from tfexport.tokenizer.noinline import CPU, UNOPTIMIZED
 from tfexport.tokenizer.resources import ARRAY
 
 
@@ -25,10 +25,23 @@ def shorten(file: Path, aliases: Mapping[str, str]) -> None:
         if node.op == "VarHandleOp" and node.name.startswith(ARRAY):
             node.device = CPU
     functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
+    _hide_callees(functions)
     for function in functions.values():
         _drop_notes(function, functions)
         _share_constants(function)
     file.write_bytes(model.SerializeToString())
+
+
+def _hide_callees(functions: Mapping[str, Any]) -> None:
+    """The optimizer passes this mark on by itself, but forgets it after any other function."""
+    waiting = [function for function in functions.values() if UNOPTIMIZED in function.attr]
+    while waiting:
+        for node in waiting.pop().node_def:
+            named = (f.name for value in node.attr.values() for f in (value.func, *value.list.func))
+            for callee in filter(None, map(functions.get, (node.op, *named))):
+                if UNOPTIMIZED not in callee.attr:
+                    callee.attr[UNOPTIMIZED].b = True
+                    waiting.append(callee)
 
 
 def _drop_notes(function: Any, functions: Container[str]) -> None:

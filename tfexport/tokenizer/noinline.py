@@ -14,7 +14,8 @@ import tensorflow as tf
 # Strings and tables exist only here.
 CPU = "/device:CPU:0"
 # The optimizer passes over tf.data's functions, and all that they call.
-_ATTRIBUTES = {"_noinline": True, "_tf_data_function": True}
+UNOPTIMIZED = "_tf_data_function"
+_ATTRIBUTES = {"_noinline": True, UNOPTIMIZED: True}
 
 
 def noinline_function(function: Callable[..., Any]) -> Callable[..., Any]:
