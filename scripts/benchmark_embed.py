@@ -1,6 +1,6 @@
-"""`embed` on short sentences of mixed length, beside KerasHub's `predict` and Transformers.
+"""`embed` on short sentences of mixed length, beside ONNX Runtime, Transformers and KerasHub.
 
-Needs `pip install torch transformers`. All three go from text to the mean of the last hidden
+Needs `pip install onnxruntime torch`. All of them go from text to the mean of the last hidden
 state, in float32. Each has a process of its own, and they take turns, so that a change in the
 machine's speed reaches them all.
 """
@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,6 +25,8 @@ Embed = Callable[[list[str]], np.ndarray]
 
 # For each batch size, the batches of one turn.
 SHAPES = {1: 16, 32: 1}
+# Where a model's float32 ONNX graph is published.
+ONNX = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
 
 
 def ours(repo: str, home: str) -> Embed:
@@ -56,7 +59,31 @@ def transformers_on_torch(repo: str, home: str) -> Embed:
     return embed
 
 
-PEERS = {"tfexport": ours, "KerasHub": keras_hub_predict, "Transformers": transformers_on_torch}
+def onnx_runtime(repo: str, home: str) -> Embed:
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))
+    tokenizer.enable_padding()
+    session = onnxruntime.InferenceSession(hf_hub_download(ONNX[repo], "onnx/model.onnx"))
+    names = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+
+    def embed(texts: list[str]) -> np.ndarray:
+        rows = tokenizer.encode_batch(texts)
+        inputs = {k: np.array([getattr(row, name) for row in rows]) for k, name in names.items()}
+        mask = inputs["attention_mask"][..., None].astype(np.float32)
+        return (session.run(None, inputs)[0] * mask).sum(1) / mask.sum(1)
+
+    return embed
+
+
+PEERS = {
+    "tfexport": ours,
+    "ONNX Runtime": onnx_runtime,
+    "Transformers": transformers_on_torch,
+    "KerasHub": keras_hub_predict,
+}
 
 
 def sentences(prose: str) -> list[str]:
@@ -73,6 +100,8 @@ def compare(
     for turn in range(rounds + 1):
         batches = [generator.sample(texts, size) for _ in range(SHAPES[size])]
         for name, peer in peers.items():
+            # The last peer's threads may still be spinning.
+            time.sleep(0.1)
             # KerasHub takes long, and as long for any text, so fewer turns and batches will do.
             is_slow = name == "KerasHub"
             if turn <= 2 or not is_slow:
@@ -95,7 +124,11 @@ def benchmark(repo: str, home: str, texts: list[str], rounds: int) -> None:
         command = [sys.executable, "-m", "tfexport", repo, home]
         subprocess.run(command, check=True, capture_output=True)
     with ExitStack() as stack:
-        peers = {n: stack.enter_context(bench.Apart(make, repo, home)) for n, make in PEERS.items()}
+        peers = {
+            name: stack.enter_context(bench.Apart(make, repo, home))
+            for name, make in PEERS.items()
+            if make is not onnx_runtime or repo in ONNX
+        }
         header = ["", "ms a batch", "tfexport ×", "over the turns", "largest difference"]
         for size in SHAPES:
             bench.print_table(f"{repo}, batch {size}", header, compare(peers, texts, size, rounds))

@@ -22,6 +22,8 @@ from tests.support import commands
 from tfexport.contract.signatures import request
 
 SENT = 10**6
+# Each byte of this is a token of its own.
+DENSE = "~^" * (SENT // 2 - 10_000)
 
 
 def worst_cases(manifest: dict[str, Any]) -> Iterator[tuple[str, str, list[Any]]]:
@@ -32,13 +34,11 @@ def worst_cases(manifest: dict[str, Any]) -> Iterator[tuple[str, str, list[Any]]
     def beside_empty(row: Any, rows: int) -> list[Any]:
         return [row, *[row[:0]] * (min(rows, limits["max_rows"]) - 1)]
 
-    # Each byte of this is a token of its own.
-    dense = "~^" * (SENT // 2 - 10_000)
     for name, outputs in ("tokenize", 1), ("offsets", 3), ("align", 5):
         yield (
             name,
             "a megabyte of tokens beside empty rows",
-            beside_empty(dense, reply // outputs // SENT),
+            beside_empty(DENSE, reply // outputs // SENT),
         )
     length = limits["sequence_length"]
     yield "preprocess", "empty rows", beside_empty("", reply // (2 if model else 3) // length)
@@ -48,12 +48,19 @@ def worst_cases(manifest: dict[str, Any]) -> Iterator[tuple[str, str, list[Any]]
     yield "info", "empty rows", beside_empty("", reply // (len(json.dumps(manifest)) + 1))
     yield "embed", "one letter a row", ["a"] * (reply // 2 // width)
     rows = reply // ((window + 2) * (width + 1))
-    yield "inspect", "a full window beside short rows", [dense[:window], *["a"] * (rows - 1)]
+    yield "inspect", "a full window beside short rows", [DENSE[:window], *["a"] * (rows - 1)]
     yield "neighbours", "distinct ids", [list(range(1000, 9000))]
+    if "tag" in manifest["signatures"]:
+        yield "tag_document", "a megabyte of tokens", [DENSE]
+    if "answer" in manifest["signatures"]:
+        yield "answer_document", "a megabyte of tokens", ["Who?"]
+    if "fill_mask" in manifest["signatures"]:
+        masks = manifest["token_head"]["mask_token"] * (window - 2)
+        yield "fill_mask", "windows of masks", [masks] * (SENT // len(masks))
     if model:
         rows = limits["max_model_tokens"] // window
-        yield "score", "full windows", [dense[: window - 8]] * rows
-        yield "generate", "long prompts", [dense[: window - 64]] * (rows - 8)
+        yield "score", "full windows", [DENSE[: window - 8]] * rows
+        yield "generate", "long prompts", [DENSE[: window - 64]] * (rows - 8)
 
 
 def added_megabytes(server: psutil.Process, call: Any) -> tuple[float, float, bool]:
@@ -81,6 +88,7 @@ def main() -> None:
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--signatures", nargs="+")
+    parser.add_argument("--cut-off", nargs="*", default=["score", "generate"], metavar="SIGNATURE")
     flags, rows = parser.parse_args(), []
     bench.print_machine()
     # Or one request would reuse the memory that another has left with the allocator.
@@ -91,10 +99,11 @@ def main() -> None:
         for name, label, given in worst_cases(tfexport.Client(flags.out).info()):
             if name not in (flags.signatures or [name]):
                 continue
-            tensors, cells = request(name, given, max_new_tokens=56), []
+            tensors = request(name, given, max_new_tokens=56, overlap=2**20, text_pair=DENSE)
+            cells = []
             for address in (started.grpc, started.rest):
                 # TF-Serving goes on with a REST request whose caller has gone.
-                is_endless = name in ("score", "generate")
+                is_endless = name in flags.cut_off
                 if is_endless and address == started.rest:
                     cells += ["", ""]
                     continue

@@ -1,4 +1,4 @@
-"""Records what Transformers gives with the real weights of T5, BART and MPNet.
+"""Records what Transformers gives with the real weights of T5 and BART.
 
 Needs `pip install torch sentence-transformers`. Run it from the project's folder:
 python -m scripts.record_real_models
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
 
 from scripts.record_encoders import rounded
 from tests.support.checkpoints import REAL_RECORDING
@@ -54,11 +53,6 @@ def continuations(repo: str) -> list[dict[str, Any]]:
     return found
 
 
-def embeddings(repo: str) -> list[dict[str, Any]]:
-    model = SentenceTransformer(repo, device="cpu")
-    return [{"text": text, "embedding": rounded(model.encode(text))} for text in SENTENCES]
-
-
 def classes(repo: str) -> list[dict[str, Any]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(repo)
@@ -75,7 +69,6 @@ def main() -> None:
     recorders = {
         "google-t5/t5-small": continuations,
         "facebook/bart-large-cnn": continuations,
-        "sentence-transformers/all-mpnet-base-v2": embeddings,
         "facebook/bart-large-mnli": classes,
     }
     recording: dict[str, Any] = {"made_with": {"transformers": version("transformers")}}

@@ -19,7 +19,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
 
 import tfexport
-from tests.support import commands, pairs, tiny
+from tests.support import commands, pairs, task_cases, tiny
 from tests.support.commands import SMOL
 
 # Vocabularies are millions of small objects, which the collector would walk again and again.
@@ -36,11 +36,13 @@ settings.load_profile("seeded")
 # Workers take files in order, so the slowest go first and both finish together.
 SLOWEST = (
     *("test_signatures", "test_recorded_families", "test_real_weights", "test_manual"),
+    "test_real_tasks",
     *("test_real_families", "test_keras_tasks", "test_own_models"),
     *("test_transformers_parity", "test_hf_tokenizers", "test_families", "test_old_keras"),
     *("test_exporting_families", "test_verification", "test_gpt2_parity", "test_exporting"),
     *("test_components", "test_rules", "test_encoder_signatures", "test_exportable"),
     *("test_load", "test_compatibility", "test_keras_classes", "test_checkpoints", "test_client"),
+    "test_task_heads",
 )
 
 
@@ -106,6 +108,25 @@ def distilgpt2_out(once):
 @pytest.fixture(scope="session")
 def smol_out(once):
     return once("smol", lambda home: tfexport.export(SMOL, home, max_new_tokens=4)).path.parent
+
+
+@pytest.fixture(scope="session")
+def task_out(once):
+    def out(repo):
+        return once(Path(repo).name, lambda home: tfexport.export(repo, home)).path.parent
+
+    return out
+
+
+@pytest.fixture(scope="module")
+def task_server(request, task_out):
+    """The real task models behind one server. The manual needs two of them."""
+    is_manual = request.module.__name__.endswith("test_manual")
+    wanted = ("embedder", "reranker") if is_manual else task_cases.SERVED.values()
+    served = {repo: name for repo, name in task_cases.SERVED.items() if name in wanted}
+    names = [word for name in served.values() for word in ("--name", name)]
+    with commands.serving(*map(task_out, served), *names) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

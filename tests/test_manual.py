@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import tfexport
-from tests.support import commands
+from tests.support import commands, task_cases
 from tests.support.commands import ROOT, SMOL
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +26,7 @@ ELSEWHERE = {
     "python3 -m venv": "scripts/check_installs.py, and its export in conftest.py",
     "python3 scripts/": "these start the tests, or are benchmarks",
     "tfexport serve out/": "the fixture `site`",
+    "tfexport serve embedder": "the fixture `task_server`",
     "tensorflow_model_server": "the serving tests, where it is on PATH",
     "pip install '.[ui]'": "tests/ui",
     "tfexport ui": "tests/ui",
@@ -68,7 +69,7 @@ class Reader:
 
     def _localized(self, code):
         if re.search(r":850[01]\b", code):
-            site = self._fixture("site")
+            site = self._fixture("task_server" if "/embedder" in code else "site")
             code = code.replace(":8500", f":{site.port}").replace(":8501", f":{site.rest_port}")
         if (
             re.search(r"(call|verify|bundle|versions) out", code)
@@ -85,6 +86,9 @@ class Reader:
             if line in SHARED:
                 name, fixture = SHARED[line]
                 self._link(name, self._fixture(fixture))
+            elif (words := line.split())[1] in task_cases.SERVED and len(words) == 3:
+                assert task_cases.SERVED[words[1]] == words[2]
+                self._link(words[2], self._fixture("task_out")(words[1]))
             else:
                 self.ran += 1
                 words = shlex.split(self._localized(line), comments=True)

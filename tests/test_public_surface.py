@@ -17,7 +17,8 @@ COMMANDS = {
     "--special-tokens --sequence-length --max-new-tokens --max-text-bytes --max-rows "
     "--max-request-bytes --max-output-elements --new-token-limit --max-model-tokens "
     "--max-reply-values --hub "
-    "--model-version --revision --graph --preprocessor --require-compatible --json --verbose -v",
+    "--model-version --revision --graph --preprocessor --require-compatible --labels "
+    "--no-answer --json --verbose -v",
     "verify": "out --corpus --server --ca-cert --json --verbose -v",
     "show": "target --ca-cert --json --verbose -v",
     "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
@@ -28,6 +29,7 @@ COMMANDS = {
     "--max-embeddings --max-logprobs --max-outputs --ca-cert --json --verbose -v",
     "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
     "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --input "
+    "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n "
     "--timeout --ca-cert --json --verbose -v",
     "diff": "student teacher --text --dataset --config --split --column --limit --show "
     "--match --teacher-match --whitespace --html --ca-cert --json --verbose -v",
@@ -62,7 +64,7 @@ def test_the_functions():
         "*max_text_bytes=2097152 *hub='auto' *model_version=None *max_rows=None "
         "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None "
         "*graph='auto' *preprocessor=None *max_model_tokens=None *max_reply_values=None "
-        "*require_compatible=False"
+        "*require_compatible=False *labels=None *no_answer='auto'"
     )
     assert parameters(tfexport.verify) == "out corpus=() server=None"
     assert parameters(tfexport.exportable) == (
@@ -73,12 +75,17 @@ def test_the_functions():
 def test_the_client():
     assert parameters(tfexport.Client) == (
         "target *timeout=120 *retries=4 *batch_size=32 *ca_cert=None *client_cert=None "
-        "*client_key=None"
+        "*client_key=None *errors='raise'"
     )
     wanted = {
         "": "close info signatures",
         "texts": "align classify embed inspect offsets preprocess score serving_default tokenize "
-        "tokenize_plain",
+        "tokenize_plain tag fill_mask",
+        "texts prompt_name=None truncate_dim=None": "encode",
+        "texts max_tokens=None overlap=0": "chunks",
+        "texts aggregation='simple' overlap=128": "entities",
+        "questions contexts overlap=128": "answer",
+        "query documents top_n=None": "rerank",
         "token_ids": "detokenize detokenize_bytes neighbours pieces score_ids",
         "texts options": "generate",
         "texts inputs": "predict",
@@ -113,11 +120,16 @@ def test_the_signatures_inputs():
     )
     wanted = {
         text: "serving_default info tokenize tokenize_plain offsets preprocess align score embed "
-        "inspect classify predict",
+        "inspect classify predict tag fill_mask",
         ids: "detokenize pieces score_ids neighbours",
         f"{text} {options}": "generate",
         f"{ids} {options}": "generate_ids",
-        f"{text} text_pair:string:1": "classify_pair",
+        f"{text} text_pair:string:1": "classify_pair answer",
+        f"{text} text_pair:string:1 overlap:int32:1": "answer_document",
+        f"{text} overlap:int32:1": "tag_document",
+        f"{text} prompt_name:string:1": "encode",
+        f"{text} {options[:-1]}2": "generate_until",
+        f"{ids} {options[:-1]}2": "generate_ids_until",
         "student_ids:int32:2 student_length:int32:1 teacher_ids:int32:2 teacher_length:int32:1": (
             "align_ids"
         ),

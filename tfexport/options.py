@@ -1,6 +1,6 @@
 """The choices of an export, and their checks. Imports nothing heavy, so `--help` can use it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self, get_args
 
@@ -12,6 +12,7 @@ Cache = Literal["strip", "track"]
 SpecialTokensMode = Literal["parse", "text"]
 Graph = Literal["auto", "tuned", "traced"]
 Hub = Literal["auto", "hf", "kaggle"]
+NoAnswer = Literal["auto", "allow", "never"]
 
 DEFAULT_MAX_NEW_TOKENS = 64
 INT32_MAX = 2**31 - 1
@@ -64,6 +65,8 @@ class ExportOptions(TokenizerOptions):
     max_model_tokens: int | None = None
     max_reply_values: int | None = None
     require_compatible: bool = False
+    labels: Sequence[str] | None = None
+    no_answer: NoAnswer = "auto"
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -74,6 +77,13 @@ class ExportOptions(TokenizerOptions):
         super().__post_init__()
         check_choice("hub", self.hub, Hub)
         check_choice("graph", self.graph, Graph)
+        check_choice("no_answer", self.no_answer, NoAnswer)
+        if (names := self.labels) is not None:
+            is_list = isinstance(names, Sequence) and not isinstance(names, str)
+            if not (is_list and all(isinstance(name, str) and name for name in names)):
+                raise InputError(f"labels is {names!r}. Give a list with a name for each class.")
+            if len(set(names)) < len(names):
+                raise InputError(f"labels is {names!r}. Give each class a name of its own.")
         check_count("max_new_tokens", self.max_new_tokens)
         check_count("max_text_bytes", self.max_text_bytes, least=64, most=2**25)
         if self.revision is not None and not (isinstance(self.revision, str) and self.revision):

@@ -17,10 +17,8 @@ def model(**answers):
 
     def method(table):
         def call(texts):
-            for row, text in enumerate(texts):
-                if isinstance(table[text], str):
-                    raise RowError(row, f"{table[text]}: why")
-            return [table[text] for text in texts]
+            found = enumerate(map(table.get, texts))
+            return [RowError(i, f"{x}: why") if isinstance(x, str) else x for i, x in found]
 
         return call
 

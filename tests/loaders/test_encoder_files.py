@@ -124,7 +124,7 @@ def test_a_random_head_is_never_silent(folder, tmp_path):
     ("changes", "caution"),
     [
         ({"problem_type": "regression"}, "regression"),
-        ({"architectures": ["BertForTokenClassification"]}, "Only its encoder"),
+        ({"architectures": ["BertForMultipleChoice"]}, "no signature"),
     ],
 )
 def test_other_heads_are_left_out_aloud(folder, changes, caution):
@@ -139,7 +139,7 @@ def test_sentence_transformers_modules(tmp_path):
     modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
     seeded.write_json(folder / "modules.json", [{"type": t, "path": p} for t, p in modules])
     seeded.write_json(folder / "1_Pooling/config.json", {"pooling_mode": "cls"})
-    assert read(folder).plan.network.sentence == (("cls",), (), True)
+    assert read(folder).plan.network.sentence[:3] == (("cls",), (), True)
 
     seeded.write_json(folder / "modules.json", [{"type": "a.Router", "path": ""}])
     found = read(folder)

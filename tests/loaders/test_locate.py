@@ -111,7 +111,7 @@ def test_a_kaggle_preset_loads(hubs, with_weights):
     assert (source.name, source.default_match, source.may_be_tuned) == ("tuned", "preset", True)
     assert source.keras_preprocessor.sequence_length == 16
     assert source.tokenizer("preset").pipeline.ids == tiny.trained()[0]
-    for got, wanted in zip(source._load("auto").weights, model.backbone.weights, strict=True):
+    for got, wanted in zip(source._load("auto")[0].weights, model.backbone.weights, strict=True):
         np.testing.assert_array_equal(got, wanted)
 
 

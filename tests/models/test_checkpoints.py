@@ -45,6 +45,7 @@ CONFIG = {
 }
 
 
+@pytest.mark.slow
 def test_a_qwen3_folder_with_a_chat_template(tmp_path):
     vocabulary, merges = tiny.trained()
     tokenizer = Tokenizer(models.BPE(vocabulary, [tuple(merge.split(" ")) for merge in merges]))

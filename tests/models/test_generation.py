@@ -174,6 +174,26 @@ def test_the_end_token_stops_a_row_and_is_left_out(tiny_client):
     assert [one.completion for one in made] == [data.decode(errors="replace") for data in wanted]
 
 
+def test_the_first_of_several_stop_strings_ends_a_row(tiny_client):
+    options = {"max_new_tokens": 40, "repetition_penalty": 3.0}
+    (whole,) = tiny_client.generate(["The"], **options)
+    letters = list(dict.fromkeys(x for x in whole.completion if x.isascii()))
+    lists = [letters[:0:-1][-16:], [letters[-1], "\0zz"], [], ["\0zz", "zz\0"]]
+    ids = tiny_client.tokenize(["The"])[0]
+    prompt = tiny_client.info()["model"]["prompt_prefix"] + ids
+    for made in (
+        tiny_client.generate(["The"] * 4, stop_strings=lists, **options),
+        tiny_client.generate_ids([prompt] * 4, stop_strings=lists, **options),
+    ):
+        for stops, row in zip(lists, made, strict=True):
+            found = [whole.completion.index(x) for x in stops if x in whole.completion]
+            assert row.completion == whole.completion[: min(found, default=None)]
+    (both,) = tiny_client.generate(["The"], stop=letters[1], stop_strings=letters[2:4], **options)
+    assert both.completion == whole.completion.partition(letters[1])[0]
+    with pytest.raises(tfexport.RowError, match="may have 16 stop strings"):
+        tiny_client.generate(["The"], stop_strings=list("abcdefghijklmnopq"))
+
+
 def test_stop_strings_at_every_position(gpt2):
     options = {"max_new_tokens": 8}
     (whole,) = gpt2.generate(["The capital of France is"], **options)

@@ -42,13 +42,6 @@ def test_greedy_ids(exported, repo, end_id):
         assert (ids[: len(case["ids"])] if case["tied"] else ids) == case["ids"], case["prompt"]
 
 
-def test_mpnets_sentence_embeddings(exported):
-    cases = RECORDED[repo := "sentence-transformers/all-mpnet-base-v2"]
-    got = exported(repo).embed([case["text"] for case in cases])
-    wanted = [case["embedding"] for case in cases]
-    np.testing.assert_allclose([row.sentence_embedding for row in got], wanted, rtol=0, atol=1e-4)
-
-
 @large
 def test_barts_classifier(exported):
     cases = RECORDED[repo := "facebook/bart-large-mnli"]

@@ -52,5 +52,5 @@ def check(client, name):
         assert not len(call(name, request(name, []))["error"])
     except ServerError as error:
         # JSON cannot give an empty list a second dimension.
-        assert "http" in client._target and "text" not in tensors
+        assert "http" in client._target and any(x.ndim > 1 for x in tensors.values())
         assert "invalid_shape" in error.message

@@ -1,11 +1,14 @@
 """A source's signatures, called without writing an export."""
 
+from dataclasses import asdict
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import tensorflow as tf
 
 from tfexport.batching.thread import BatchThread
+from tfexport.client.api import Client
 from tfexport.contract import signatures as contract
 from tfexport.contract.limits import Limits
 from tfexport.exporting import building
@@ -47,7 +50,7 @@ class InProcess:
     @property
     def cautions(self):
         own = [text for task in self.tasks for text in task.cautions() if "fit()" not in text]
-        return self.plan.bundle.source.cautions + own
+        return self.plan.cautions + own
 
     def ask(self, signature, rows, **inputs):
         return self.call(signature, contract.request(signature, rows, **inputs))
@@ -62,12 +65,25 @@ class InProcess:
             **specs
         )
         tensors = inputs | contract.request(signature, rows, **inputs)
-        reply = graph(**{name: tf.constant(v, specs[name].dtype) for name, v in tensors.items()})
+        # A server's optimizer passes over a tuned model, by marks that only an export gets.
+        is_tuned = bool(self.plan.bundle.model) and not self.plan.network.is_traced
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_tuned})
+        try:
+            reply = graph(**{k: tf.constant(v, specs[k].dtype) for k, v in tensors.items()})
+        finally:
+            tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
         return {name: values.numpy() for name, values in reply.items()}
 
     def ids(self, texts, signature="tokenize"):
         reply = self.ask(signature, texts)
         return contract.trimmed(reply["token_ids"], reply["length"])
+
+    def client(self, **options):
+        transport = SimpleNamespace(call=self.call, signatures=lambda: self.manifest.signatures)
+        with patch("tfexport.client.api.LocalTransport", lambda *_: transport):
+            client = Client("it", **options)
+        client.info = lambda: asdict(self.manifest)
+        return client
 
     def inspector(self):
         return Inspector("it", self.manifest.encoder, self.call, LOCAL_BATCH_ROWS)
@@ -81,6 +97,7 @@ class InProcess:
             for task in self.tasks:
                 task.record(expected, forward)
         usual = ("inspect", "neighbours", "classify", "classify_pair", "generate_ids", "preprocess")
+        usual += "tag", "tag_document", "answer", "answer_document", "fill_mask", "encode"
         for name, check in checks_of(self.manifest).items():
             if name in (signatures or usual):
                 check(CheckRun(self, self.manifest, expected))

@@ -11,7 +11,7 @@ NEW_TOKENS = 6
 SIGNATURES = {
     "Seq2SeqLM": {"generate", "generate_ids", "embed"},
     "CausalLM": {"generate", "generate_ids", "score", "score_ids", "embed"},
-    "MaskedLM": {"embed", "inspect"},
+    "MaskedLM": {"embed", "inspect", "fill_mask"},
     "TextClassifier": {"classify", "embed"},
     "TextEmbedder": {"embed"},
 }

@@ -13,8 +13,12 @@ from tfexport.tasks.errors import Errors
 from tfexport.tasks.preprocessing import padded_features
 from tfexport.tokenizer.template import FIRST, InputTemplate, slots
 
-# A classifier's two are in test_encoder_signatures.py, and `predict` is in test_own_models.py.
-ALL = sorted(set(contract.INPUTS) - {"tokenize_plain", "classify", "classify_pair", "predict"})
+# The others are in test_encoder_signatures.py, test_real_tasks.py and test_own_models.py.
+ALL = (
+    *("align", "align_ids", "detokenize", "embed", "generate", "generate_ids", "info", "inspect"),
+    *("generate_until", "generate_ids_until", "neighbours", "offsets", "pieces", "preprocess"),
+    *("score", "score_ids", "serving_default", "tokenize"),
+)
 ON_TEXT = [name for name in ALL if "text" in contract.INPUTS[name] and name != "info"]
 ON_IDS = [name for name in ALL if "token_ids" in contract.INPUTS[name]]
 
@@ -64,6 +68,8 @@ def test_inputs_and_outputs_are_the_documented_ones(model):
         "align_ids": (sides - groups, groups | {"group_end", "group_count"}),
         "generate": ({"text"} | options, ids | generated),
         "generate_ids": (ids | options, ids | generated),
+        "generate_until": ({"text"} | options, ids | generated),
+        "generate_ids_until": (ids | options, ids | generated),
         "score": ({"text"}, ids | {"logprobs", "scored_from"}),
         "score_ids": (ids, {"logprobs", "scored_from"}),
         "embed": ({"text"}, embedded),
@@ -100,7 +106,7 @@ def test_empty_batches_and_empty_rows(model, name):
     assert {len(values) for values in model.call(name, request(name, [])).values()} == {0}
     tensors = request(name, [""] if "text" in contract.INPUTS[name] else [[]])
     tensors |= {key: values[:, :0] for key, values in tensors.items() if values.ndim == 2}
-    assert codes(model.call(name, tensors)) == ["empty_prompt" if name == "generate_ids" else ""]
+    assert codes(model.call(name, tensors)) == ["empty_prompt" if "generate_ids" in name else ""]
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -7,7 +7,7 @@ from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.discovery import subclasses_in
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.modeling.spec import Activation
-from tfexport.modeling.weights import Classifier, Dense, Linear, Model
+from tfexport.modeling.weights import Classifier, Dense, Linear, Model, TokenHead
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -35,6 +35,8 @@ class Architecture:
     encoder_class: str = "AutoModel"
     # Where KerasHub's `generate` stops, besides the tokenizer's end tokens.
     keras_stop_tokens: tuple[str, ...] = ()
+    # The last layer of its `…ForQuestionAnswering`.
+    answer_name = "qa_outputs"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         """Refuse what cannot be followed first: the first use of `checkpoint` downloads it."""
@@ -43,6 +45,23 @@ class Architecture:
     def classifier(self, config: Any, checkpoint: Checkpoint) -> Classifier:
         """The head of a `…ForSequenceClassification`."""
         raise NotImplementedError
+
+    def masked_lm(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
+        """The head of a `…ForMaskedLM`. A family that has one gets the other token heads too."""
+        raise NotImplementedError
+
+    def token_layers(self, config: Any, checkpoint: Checkpoint) -> tuple[Dense, ...]:
+        """What a `…ForTokenClassification` or `…ForQuestionAnswering` has before its last layer."""
+        return ()
+
+    def tagger(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
+        last = Dense(checkpoint.linear("classifier", None, config.hidden_size))
+        layers = *self.token_layers(config, checkpoint), last
+        return TokenHead("tag", layers, labelled(config, layers).labels)
+
+    def answerer(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
+        last = Dense(checkpoint.linear(self.answer_name, 2, config.hidden_size))
+        return TokenHead("answer", (*self.token_layers(config, checkpoint), last))
 
     def from_keras(self, backbone: Any) -> Model:
         raise NotImplementedError
@@ -60,6 +79,10 @@ class Architecture:
     @property
     def classifies(self) -> bool:
         return type(self).classifier is not Architecture.classifier
+
+    @property
+    def has_token_heads(self) -> bool:
+        return type(self).masked_lm is not Architecture.masked_lm
 
 
 def architectures() -> list[Architecture]:
@@ -115,9 +138,20 @@ def head_dim(width: int, heads: int) -> int:
 def lm_head(config: Any, checkpoint: Checkpoint, table: str) -> Linear | None:
     """None for an untied body that was saved without its head, as embedding models are."""
     is_body = not any("For" in name or "LMHead" in name for name in config.architectures or ())
+    # sentence-transformers saves the body alone, under the config that it started from.
+    is_body |= (checkpoint.folder / "modules.json").is_file()
     if is_body and not (config.tie_word_embeddings or checkpoint.get("lm_head.weight")):
         return None
     return Linear(checkpoint.tied("lm_head.weight", table, config.tie_word_embeddings))
+
+
+def vocabulary_layer(
+    config: Any, checkpoint: Checkpoint, name: str, table: str, *biases: str
+) -> Dense:
+    """The last layer of a masked language model. Its bias is the first of `biases` in the file."""
+    kernel = checkpoint.tied(f"{name}.weight", table, config.tie_word_embeddings)
+    bias = next(filter(checkpoint.get, biases), next(iter(biases), None))
+    return Dense(Linear(kernel, bias and checkpoint.weight(bias, kernel.shape[0])))
 
 
 def shared_table(checkpoint: Checkpoint) -> str:

@@ -2,11 +2,30 @@
 
 from typing import Any
 
-from tfexport.architectures.base import Architecture, activation, head_dim, labelled, require
+from tfexport.architectures.base import (
+    Architecture,
+    activation,
+    head_dim,
+    labelled,
+    require,
+    vocabulary_layer,
+)
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.kerashub import layers
 from tfexport.modeling.spec import Activation, LayerSpec, Spec
-from tfexport.modeling.weights import Block, Classifier, Dense, Model, Norm, Stack, fused, stacked
+from tfexport.modeling.weights import (
+    Block,
+    Classifier,
+    Dense,
+    Model,
+    Norm,
+    Stack,
+    TokenHead,
+    fused,
+    stacked,
+)
+
+_TABLE = "embeddings.word_embeddings.weight"
 
 
 class Bert(Architecture):
@@ -19,13 +38,19 @@ class Bert(Architecture):
     output_name, attention_norm_name = "attention.output.dense", "attention.output.LayerNorm"
     up_name, down_name, mlp_norm_name = "intermediate.dense", "output.dense", "output.LayerNorm"
     head: tuple[tuple[str, Activation], ...] = (("pooler.dense", "tanh"), ("classifier", "linear"))
+    masked_lm_name = "cls.predictions.transform.dense"
+    masked_lm_norm_name = "cls.predictions.transform.LayerNorm"
+    # Transformers ties the last layer's own bias to this one.
+    decoder_name, decoder_bias_name = "cls.predictions.decoder", "cls.predictions.bias"
+    # None stands for the body's.
+    masked_lm_activation: Activation | None = None
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         require(config, position_embedding_type="absolute", is_decoder=False)
         spec, width = self.spec(config), config.hidden_size
         encoder = Stack(
             spec,
-            checkpoint.weight("embeddings.word_embeddings.weight", None, width),
+            checkpoint.weight(_TABLE, None, width),
             self.blocks(config, checkpoint),
             positions=checkpoint.weight("embeddings.position_embeddings.weight", None, width),
             segments=self.segments(config, checkpoint),
@@ -71,6 +96,16 @@ class Bert(Architecture):
     def classifier(self, config: Any, checkpoint: Checkpoint) -> Classifier:
         width = config.hidden_size
         return labelled(config, [Dense(checkpoint.linear(n, None, width), f) for n, f in self.head])
+
+    def masked_lm(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
+        hidden = Dense(
+            checkpoint.linear(self.masked_lm_name, config.hidden_size, config.hidden_size),
+            self.masked_lm_activation or activation(config, self.activation_setting),
+            self.norm(config, checkpoint, self.masked_lm_norm_name),
+        )
+        biases = f"{self.decoder_name}.bias", self.decoder_bias_name
+        last = vocabulary_layer(config, checkpoint, self.decoder_name, _TABLE, *biases)
+        return TokenHead("fill_mask", (hidden, last))
 
     def from_keras(self, backbone: Any) -> Model:
         embeddings = getattr(backbone, "embeddings", backbone)

@@ -17,6 +17,8 @@ class DistilBert(Bert):
     output_name, attention_norm_name = "attention.out_lin", "sa_layer_norm"
     up_name, down_name, mlp_norm_name = "ffn.lin1", "ffn.lin2", "output_layer_norm"
     head = (("pre_classifier", "relu"), ("classifier", "linear"))
+    masked_lm_name, masked_lm_norm_name = "vocab_transform", "vocab_layer_norm"
+    decoder_name, decoder_bias_name = "vocab_projector", "vocab_projector.bias"
 
     def segments(self, config: Any, checkpoint: Checkpoint) -> None:
         return None

@@ -2,11 +2,28 @@
 
 from typing import Any
 
-from tfexport.architectures.base import Architecture, activation, head_dim, labelled
+from tfexport.architectures.base import (
+    Architecture,
+    activation,
+    head_dim,
+    labelled,
+    vocabulary_layer,
+)
 from tfexport.architectures.positions import rope
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.modeling.spec import LayerSpec, Spec
-from tfexport.modeling.weights import Block, Classifier, Dense, Model, Norm, Stack, stacked
+from tfexport.modeling.weights import (
+    Block,
+    Classifier,
+    Dense,
+    Model,
+    Norm,
+    Stack,
+    TokenHead,
+    stacked,
+)
+
+_TABLE = "embeddings.tok_embeddings.weight"
 
 
 def _norm(config: Any, checkpoint: Checkpoint, name: str) -> Norm:
@@ -15,6 +32,7 @@ def _norm(config: Any, checkpoint: Checkpoint, name: str) -> Norm:
 
 class ModernBert(Architecture):
     model_types = ("modernbert",)
+    answer_name = "classifier"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         width, inner, heads = (
@@ -54,19 +72,25 @@ class ModernBert(Architecture):
 
         encoder = Stack(
             spec,
-            checkpoint.weight("embeddings.tok_embeddings.weight", None, width),
+            checkpoint.weight(_TABLE, None, width),
             stacked([block(index) for index in range(config.num_hidden_layers)]),
             embedding_norm=_norm(config, checkpoint, "embeddings.norm"),
             final_norm=_norm(config, checkpoint, "final_norm"),
         )
         return Model(encoder)
 
-    def classifier(self, config: Any, checkpoint: Checkpoint) -> Classifier:
+    def token_layers(self, config: Any, checkpoint: Checkpoint) -> tuple[Dense, ...]:
         width = config.hidden_size
-        hidden = Dense(
-            checkpoint.linear("head.dense", width, width, config.classifier_bias),
-            activation(config, "classifier_activation"),
-            _norm(config, checkpoint, "head.norm"),
-        )
-        last = Dense(checkpoint.linear("classifier", None, width))
-        return labelled(config, [hidden, last], pooling=config.classifier_pooling)
+        linear = checkpoint.linear("head.dense", width, width, config.classifier_bias)
+        function = activation(config, "classifier_activation")
+        return (Dense(linear, function, _norm(config, checkpoint, "head.norm")),)
+
+    def classifier(self, config: Any, checkpoint: Checkpoint) -> Classifier:
+        last = Dense(checkpoint.linear("classifier", None, config.hidden_size))
+        layers = *self.token_layers(config, checkpoint), last
+        return labelled(config, layers, pooling=config.classifier_pooling)
+
+    def masked_lm(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
+        biases = ["decoder.bias"] * config.decoder_bias
+        last = vocabulary_layer(config, checkpoint, "decoder", _TABLE, *biases)
+        return TokenHead("fill_mask", (*self.token_layers(config, checkpoint), last))

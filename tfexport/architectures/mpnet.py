@@ -17,6 +17,12 @@ class MPNet(Bert):
     qkv_names = ("attention.attn.q", "attention.attn.k", "attention.attn.v")
     output_name, attention_norm_name = "attention.attn.o", "attention.LayerNorm"
     head = (("classifier.dense", "tanh"), ("classifier.out_proj", "linear"))
+    masked_lm_name, masked_lm_norm_name = "lm_head.dense", "lm_head.layer_norm"
+    decoder_name, decoder_bias_name, masked_lm_activation = (
+        "lm_head.decoder",
+        "lm_head.bias",
+        "gelu",
+    )
 
     def spec(self, config: Any) -> Spec:
         # Transformers fixes these three numbers, whatever the config says.

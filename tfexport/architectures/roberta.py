@@ -12,6 +12,12 @@ class Roberta(Bert):
     keras_classes = ("RobertaBackbone",)
     prefix = r"roberta\."
     head = (("classifier.dense", "tanh"), ("classifier.out_proj", "linear"))
+    masked_lm_name, masked_lm_norm_name = "lm_head.dense", "lm_head.layer_norm"
+    decoder_name, decoder_bias_name, masked_lm_activation = (
+        "lm_head.decoder",
+        "lm_head.bias",
+        "gelu",
+    )
 
     def spec(self, config: Any) -> Spec:
         return replace(super().spec(config), uncounted_id=config.pad_token_id)

@@ -17,6 +17,10 @@ from tfexport.modeling.weights import LazyWeight, Linear, Norm
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
+class MissingWeight(InputError):
+    pass
+
+
 class Checkpoint:
     """It calls `fetch` for its folder on first use, so a config can be refused before a download.
 
@@ -59,7 +63,7 @@ class Checkpoint:
     def weight(self, name: str, *shape: int | None, is_transposed: bool = False) -> LazyWeight:
         """`shape` is what the config implies, with None for a size that it leaves open."""
         if not (found := self.get(name, is_transposed)):
-            raise InputError(
+            raise MissingWeight(
                 f"The weights in {self.folder} have no {name}, which its config.json calls for. "
                 "Save or download the model again."
             )

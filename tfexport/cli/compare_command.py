@@ -54,7 +54,9 @@ def run(
             corpus = stack.enter_context(opening.open_dataset(dataset, selection))
         first, second = (
             stack.enter_context(
-                tfexport.Client(x, timeout=3600, ca_cert=ca_cert if "s://" in x else None)
+                tfexport.Client(
+                    x, timeout=3600, errors="return", ca_cert=ca_cert if "s://" in x else None
+                )
             )
             for x in (a, b)
         )

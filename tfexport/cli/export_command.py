@@ -1,5 +1,6 @@
 """`tfexport export`."""
 
+import csv
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +24,7 @@ from tfexport.options import (
     Graph,
     Hub,
     Match,
+    NoAnswer,
     SpecialTokensMode,
 )
 
@@ -118,12 +120,23 @@ def run(
             help="Publish nothing that would break a client of the last version.",
         ),
     ] = False,
+    labels: Annotated[
+        str | None,
+        Option(metavar="A,B", help="Names for a classifier's classes, in order, as CSV."),
+    ] = None,
+    no_answer: Annotated[
+        NoAnswer,
+        Option(help="Whether answer may find none. auto allows it if the model knows SQuAD 2."),
+    ] = "auto",
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write SOURCE as a verified SavedModel under OUT."""
     given = locals()
     with working(verbose):
+        if labels is not None:
+            rows = csv.reader(labels.splitlines(), skipinitialspace=True)
+            given["labels"] = [name.strip() for row in rows for name in row]
         options = asdict(ExportOptions.among(given))
         report = tfexport.export(source, out, teacher=teacher, preprocessor=preprocessor, **options)
     summary.print_report(report, as_json)

@@ -67,6 +67,15 @@ def example(manifest: Manifest | None) -> tuple[str, dict[str, Any]]:
             name: text if x["dtype"] == "string" else np.zeros(x["shape"], x["dtype"]).tolist()
             for name, x in manifest.predictor["inputs"].items()
         }
+    if manifest and manifest.sentence:
+        return "encode", {"text": "The ferry leaves at seven.", "prompt_name": ""}
+    if manifest and (head := manifest.token_head):
+        rows = {
+            "tag": {"text": "Ada Lovelace took the ferry to Oslo."},
+            "answer": {"text": "When does it leave?", "text_pair": "The ferry leaves at seven."},
+            "fill_mask": {"text": f"The ferry leaves at {head.get('mask_token')}."},
+        }
+        return head["kind"], rows[head["kind"]]
     if not manifest or manifest.model:
         is_seq2seq = manifest and (manifest.model or {}).get("decoder_start_id") is not None
         whole = "summarize: The ferry leaves at seven, unless the fog is too thick to sail."
@@ -83,13 +92,15 @@ def example(manifest: Manifest | None) -> tuple[str, dict[str, Any]]:
 
 def _ways_to_call(model: config.ServedModel, grpc: str, rest: str) -> dict[str, str]:
     signature, row = example(model.manifest())
-    body = {"signature_name": signature} if signature == "classify_pair" else {}
-    instances = {"instances": [row if len(row) > 1 else row["text"]]}
+    is_default = signature in ("serving_default", "predict", "classify", "embed", "tokenize")
+    body = {} if is_default else {"signature_name": signature}
+    instances = {"instances": [dict(row) if len(row) > 1 else row["text"]]}
     url, address = f"http://{rest}/v1/models/{model.name}:predict", f"grpc://{grpc}/{model.name}"
     call = ["tfexport", "call", address, signature, row.pop("text")]
-    if signature == "classify_pair":
-        call += "--text-pair", row.pop("text_pair")
-    call += [f"--input={name}={json.dumps([value])}" for name, value in row.items()]
+    if signature == "predict":
+        call += [f"--input={name}={json.dumps([value])}" for name, value in row.items()]
+    elif "text_pair" in row:
+        call += "--text-pair", row["text_pair"]
     return {
         "name": model.name,
         "grpc": address,

@@ -3,7 +3,7 @@
 from typing import Any
 
 import tfexport
-from tfexport.cli.summary import graph_of, listed, model_reference, tokenizer_reference
+from tfexport.cli.summary import graph_of, listed, model_reference, tokenizer_reference, usage
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
 
 
@@ -62,6 +62,9 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
     if head := manifest["classifier"]:
         caution = "" if head["looks_trained"] else ", from a head that looks UNTRAINED"
         facts["Labels"] = f"{', '.join(head['labels'])} ({head['activation']}){caution}"
+    facts |= usage(manifest)
+    if left_out := manifest["left_out"]:
+        facts["NOT served"] = "; ".join(f"the head of {k}, since {v}" for k, v in left_out.items())
     if teacher := manifest["teacher"]:
         same = ", identical to the student" if teacher["identical"] else ""
         facts["Teacher"] = f"{teacher['source']['used']} ({teacher['match']}){same}"

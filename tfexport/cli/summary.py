@@ -50,6 +50,36 @@ def listed(ports: dict[str, Any]) -> str:
     return ", ".join(f"{name} {ports[name]['dtype']}[{shape}]" for name, shape in shapes.items())
 
 
+def usage(manifest: dict[str, Any]) -> dict[str, str]:
+    """For each of the model's tasks, the call that does it."""
+    found, head = {}, manifest["token_head"] or {}
+    if sentence := manifest["sentence"]:
+        names = [name for name, prompt in sentence["prompts"].items() if prompt]
+        prompts = f" Its prompts are {', '.join(names)}" * bool(names)
+        default = f"; the default is {sentence['default_prompt_name']}"
+        prompts += f"{default * bool(sentence['default_prompt_name'])}." * bool(names)
+        found["Retrieval"] = (
+            f"For search and similarity, call encode: it gives the model's own embedding, of "
+            f"{sentence['dimensions']:,} dimensions. embed gives a plain mean.{prompts}"
+        )
+    if head.get("kind") == "tag":
+        found["Entities"] = f"Client.entities and tag give the labels {', '.join(head['labels'])}."
+    elif head.get("kind") == "answer":
+        found["Answers"] = "answer " + (
+            "may find that the context has none."
+            if head["no_answer"]
+            else "always finds one. If the model knows unanswerable questions, export it with "
+            "--no-answer allow."
+        )
+    elif head:
+        found["Masks"] = f"fill_mask fills each {head['mask_token']} in a text."
+    classifier = manifest["classifier"] or {}
+    is_reranker = classifier.get("rerank_activation") and len(classifier["labels"]) == 1
+    if is_reranker and "classify_pair" in manifest["signatures"]:
+        found["Reranking"] = "Client.rerank orders documents by the score of classify_pair."
+    return found
+
+
 def print_report(report: "Report", as_json: bool, server: str | None = None) -> None:
     if as_json:
         say_json(asdict(report))
@@ -66,6 +96,8 @@ def print_report(report: "Report", as_json: bool, server: str | None = None) -> 
         what = "embeddings and probabilities" if manifest.classifier else "embeddings"
         checked.append(f"{what} on {count(texts, 'text')}")
         say(f"  The model equals {model_reference(result)}: {', and '.join(checked)}.")
+    if cases := result.get("task_cases"):
+        say(f"  So do {', '.join(f'{name} on {n}' for name, n in cases.items())}.")
     if predictor := manifest.predictor:
         say(f"  predict equals the model in Python on {count(result['predictions'], 'row')}.")
         say(f"  It takes {listed(predictor['inputs'])}, and gives {listed(predictor['outputs'])}.")
@@ -91,4 +123,8 @@ def print_written(report: "Report") -> None:
     size = sum(path.stat().st_size for path in report.path.rglob("*") if path.is_file())
     say(f"Wrote {report.path} ({size / 1e6:,.0f} MB) from {manifest.source['used']}", "bold")
     say(f"  Signatures: {', '.join(manifest.signatures)}")
+    for line in usage(asdict(manifest)).values():
+        say(f"  {line}")
+    for name, reason in manifest.left_out.items():
+        say(f"  NOT served: the head of this {name}, since {reason}.", "yellow")
     say(f"Serve it: tfexport serve {shlex.quote(str(report.path.parent))}", "bold")

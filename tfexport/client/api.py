@@ -2,42 +2,51 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 from tfexport.client import arguments
 from tfexport.client.address import parse_address
+from tfexport.client.chunks import Span, chunks, room_of
+from tfexport.client.entities import Aggregation, Entity, entities
 from tfexport.client.in_process import LocalTransport
 from tfexport.client.results import (
     Alignment,
+    Answer,
     Classification,
     Embedding,
+    FilledMasks,
     Generation,
     GroupScores,
     Neighbours,
     Offsets,
+    Ranked,
     Score,
+    Tags,
     TokenEmbeddings,
     plain,
+    scorer,
     text_of,
     trim,
 )
+from tfexport.client.sender import Sender, is_error
 from tfexport.client.transport import Tls, Transport
 from tfexport.contract import signatures as contract
 from tfexport.contract.chat import ChatTemplate, Message
 from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.manifest import Manifest
-from tfexport.contract.signatures import Tensors
-from tfexport.errors import InputError, RowError, ServerError
-from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_count
+from tfexport.contract.signatures import DEFAULT_OVERLAP, Tensors
+from tfexport.errors import InputError, RowError
+from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_choice, check_count
 
 PathLike = str | os.PathLike[str]
 Texts = Iterable[str | bytes]
 IdLists = Iterable[Iterable[int]]
 
-_TOO_LARGE = b"request_too_large", b"output_too_large"
+Errors = Literal["raise", "return"]
 
 
 class Options(TypedDict, total=False):
@@ -50,6 +59,8 @@ class Options(TypedDict, total=False):
     repetition_penalty: float | Sequence[float]
     seed: int | Sequence[int]
     stop: str | Sequence[str]
+    # Several for each row: one list for all rows, or a list of lists.
+    stop_strings: Sequence[str] | Sequence[Sequence[str]]
 
 
 class Client:
@@ -57,7 +68,8 @@ class Client:
     `https`, or in a folder. It may be shared between threads.
 
     Each method takes a list of rows and returns one result a row. `timeout` is in seconds, for
-    each batch with its retries. A bad row raises `RowError`, and a failed request `ServerError`.
+    each batch with its retries. A failed request raises `ServerError`. A bad row raises
+    `RowError`, or with `errors="return"` has that error in the place of its result.
     """
 
     def __init__(
@@ -70,13 +82,15 @@ class Client:
         ca_cert: PathLike | None = None,
         client_cert: PathLike | None = None,
         client_key: PathLike | None = None,
+        errors: Errors = "raise",
     ) -> None:
+        check_choice("errors", errors, Errors)
         check_count("retries", retries, least=0)
         check_count("batch_size", batch_size)
         if not 0 < timeout < 1e6:
             raise InputError(f"timeout is {timeout!r}. Give seconds, above 0 and below a million.")
         tls = Tls(*(None if p is None else Path(p) for p in (ca_cert, client_cert, client_key)))
-        self._target, self._batch_size = os.fspath(target), batch_size
+        self._target = os.fspath(target)
         address = parse_address(self._target) if "://" in self._target else None
         if tls != Tls() and not (address and address.uses_tls):
             raise InputError("Certificates need a grpcs:// or https:// address.")
@@ -93,6 +107,7 @@ class Client:
             from tfexport.client.over_rest import RestTransport
 
             self._transport = RestTransport(address, timeout, retries, tls)
+        self._sender = Sender(self._transport, self._target, batch_size, errors == "return")
 
     def __enter__(self) -> Self:
         return self
@@ -110,52 +125,43 @@ class Client:
         """The manifest of the version that answers now."""
         if isinstance(self._transport, LocalTransport):
             return asdict(self._transport.manifest)
-        (row,) = self._rows("info", [""])
-        return asdict(Manifest.from_json(bytes(row["manifest"]), self._target))
+        (text,) = self._sender.strict.each(lambda row: bytes(row["manifest"]), "info", [""])
+        return asdict(Manifest.from_json(text, self._target))
 
     def serving_default(self, texts: Texts) -> list[Any]:
         """As the first of `predict`, greedy `generate`, `classify`, `embed` and `tokenize`."""
         if "predict" in self.signatures():
             return self.predict(texts)
-        rows = self._rows("serving_default", texts)
-        kinds: dict[str, Any] = {
-            "completion": Generation,
-            "label": Classification,
-            "embedding": Embedding,
-        }
-        for output, kind in kinds.items():
-            if rows and output in rows[0]:
-                return [kind.of(row) for row in rows]
-        return [trim(row, "token_ids") for row in rows]
+        return self._sender.each(_by_its_outputs, "serving_default", texts)
 
     def tokenize(self, texts: Texts) -> list[list[int]]:
-        return [trim(row, "token_ids") for row in self._rows("tokenize", texts)]
+        return self._sender.each(_ids, "tokenize", texts)
 
     def tokenize_plain(self, texts: Texts) -> list[list[int]]:
         """With special tokens as plain text. Exports with a chat template have this."""
-        return [trim(row, "token_ids") for row in self._rows("tokenize_plain", texts)]
+        return self._sender.each(_ids, "tokenize_plain", texts)
 
     def offsets(self, texts: Texts) -> list[Offsets]:
-        return [Offsets.of(row) for row in self._rows("offsets", texts)]
+        return self._sender.each(Offsets.of, "offsets", texts)
 
     def detokenize(self, token_ids: IdLists) -> list[str]:
         """Bytes that are not UTF-8 become U+FFFD."""
-        return [text_of(row["text"]) for row in self._rows("detokenize", token_ids)]
+        return self._sender.each(lambda row: text_of(row["text"]), "detokenize", token_ids)
 
     def detokenize_bytes(self, token_ids: IdLists) -> list[bytes]:
-        return [bytes(row["text_bytes"]) for row in self._rows("detokenize", token_ids)]
+        return self._sender.each(lambda row: bytes(row["text_bytes"]), "detokenize", token_ids)
 
     def pieces(self, token_ids: IdLists) -> list[list[str]]:
-        return [list(map(text_of, trim(row, "pieces"))) for row in self._rows("pieces", token_ids)]
+        return self._sender.each(
+            lambda row: list(map(text_of, trim(row, "pieces"))), "pieces", token_ids
+        )
 
     def preprocess(self, texts: Texts) -> list[dict[str, Any]]:
         """The preprocessor's features at their full width, and `truncated`."""
-        names = ("text", "error")
-        rows = self._rows("preprocess", texts)
-        return [{k: row[k].tolist() for k in sorted(row) if k not in names} for row in rows]
+        return self._sender.each(_features, "preprocess", texts)
 
     def align(self, texts: Texts) -> list[Alignment]:
-        return [Alignment.of(row) for row in self._rows("align", texts)]
+        return self._sender.each(Alignment.of, "align", texts)
 
     def align_ids(self, student_ids: IdLists, teacher_ids: IdLists) -> list[Alignment]:
         """Group ids that spell the same text. A start or end token on one side is in no group."""
@@ -166,8 +172,13 @@ class Client:
                 "Give one of each for every text."
             )
         pairs = list(zip(student, teacher, strict=True))
-        rows = self._send("align_ids", pairs, [max(map(len, pair)) for pair in pairs], {})
-        return [Alignment.of(row) for row in rows]
+        sizes = [max(map(len, pair)) for pair in pairs]
+        return self._sender.send(
+            Alignment.of,
+            "align_ids",
+            sizes,
+            lambda part: contract.request("align_ids", pairs[part]),
+        )
 
     def generate(self, texts: Texts, **options: Unpack[Options]) -> list[Generation]:
         """By default 64 new tokens, greedily."""
@@ -188,7 +199,10 @@ class Client:
             name for name in options if name not in Options.__annotations__ and template.takes(name)
         ]
         given = {name: options.pop(name) for name in names}
-        return self.generate_ids(self._prompts(template, conversations, given), **options)
+        prompts = self._prompts(template, conversations, given)
+        # A prompt that failed goes as an empty one, so that options with one value a row still fit.
+        made = self.generate_ids([[] if is_error(ids) else ids for ids in prompts], **options)
+        return [ids if is_error(ids) else row for ids, row in zip(prompts, made, strict=True)]
 
     def chat_prompts(
         self, conversations: Iterable[str | Sequence[Message]], **template_arguments: Any
@@ -205,31 +219,32 @@ class Client:
             raise InputError(f"{self._target} has no chat template. Use generate instead.")
         return ChatTemplate(chat)
 
-    def _prompts(
-        self, template: ChatTemplate, conversations: Any, given: dict[str, Any]
-    ) -> list[list[int]]:
-        prompts: list[list[int]] = []
+    def _prompts(self, template: ChatTemplate, conversations: Any, given: Any) -> list[Any]:
+        prompts: list[Any] = []
+        names = "tokenize", "tokenize_plain"
+        encoders = [partial(self._sender.strict.each, _ids, name) for name in names]
         for conversation in arguments.listed(conversations, "conversations"):
             try:
-                prompts.append(
-                    template.prompt(conversation, self.tokenize, self.tokenize_plain, **given)
-                )
+                prompts.append(template.prompt(conversation, encoders[0], encoders[1], **given))
             except RowError as error:
-                raise RowError(len(prompts), error.args[1]) from None
+                prompts.append(self._sender.failed(len(prompts), error.args[1]))
         return prompts
 
     def score(self, texts: Texts) -> list[Score]:
-        return [Score.of(row) for row in self._rows("score", texts)]
+        return self._sender.each(Score.of, "score", texts)
 
     def score_ids(self, token_ids: IdLists) -> list[Score]:
-        return [Score.of(row) for row in self._rows("score_ids", token_ids)]
+        return self._sender.each(Score.of, "score_ids", token_ids)
 
     def score_groups(self, texts: Iterable[str], teacher: "Client") -> list[GroupScores]:
         """This model's and `teacher`'s log-probabilities, summed over each group of `align`."""
         rows = arguments.texts(texts)
-        results = []
+        results: list[Any] = []
         answers = zip(rows, self.align(rows), self.score(rows), teacher.score(rows), strict=True)
         for index, (text, groups, ours, theirs) in enumerate(answers):
+            if error := next(filter(is_error, (groups, ours, theirs)), None):
+                results.append(error)
+                continue
             if (groups.student_ids, groups.teacher_ids) != (ours.token_ids, theirs.token_ids):
                 raise InputError(
                     f"Row {index}: {teacher._target} does not tokenize as the teacher in "
@@ -240,22 +255,92 @@ class Client:
         return results
 
     def embed(self, texts: Texts) -> list[Embedding]:
-        return [Embedding.of(row) for row in self._rows("embed", texts)]
+        return self._sender.each(Embedding.of, "embed", texts)
 
     def inspect(self, texts: Texts) -> list[TokenEmbeddings]:
         """As `embed`, with the ids that the encoder saw and the hidden state of each."""
-        return [TokenEmbeddings.of(row) for row in self._rows("inspect", texts)]
+        return self._sender.each(TokenEmbeddings.of, "inspect", texts)
 
     def neighbours(self, token_ids: IdLists) -> list[Neighbours]:
-        return [Neighbours.of(row) for row in self._rows("neighbours", token_ids)]
+        return self._sender.each(Neighbours.of, "neighbours", token_ids)
 
     def classify(self, texts: Texts) -> list[Classification]:
-        return [Classification.of(row) for row in self._rows("classify", texts)]
+        return self._sender.each(Classification.of, "classify", texts)
 
     def classify_pair(self, texts: Texts, text_pairs: Texts) -> list[Classification]:
         """Each of `texts` with the one at its place in `text_pairs`."""
-        rows = self._rows("classify_pair", texts, text_pair=arguments.texts(text_pairs))
-        return [Classification.of(row) for row in rows]
+        pairs = arguments.texts(text_pairs)
+        return self._sender.each(Classification.of, "classify_pair", texts, text_pair=pairs)
+
+    def rerank(self, query: str, documents: Texts, top_n: int | None = None) -> list[Ranked]:
+        """The documents from the most relevant down, as `CrossEncoder.rank` orders and scores them.
+
+        With `errors="return"`, the errors follow the ranking.
+        """
+        if top_n is not None:
+            check_count("top_n", top_n)
+        rows, score = arguments.texts(documents), scorer(self._facts("classifier", "classify_pair"))
+        found = self.classify_pair(arguments.texts([query]) * len(rows), rows)
+        ranked = [
+            Ranked(index, score(row.logits[0]), rows[index], row.truncated)
+            for index, row in enumerate(found)
+            if not is_error(row)
+        ]
+        errors: list[Any] = list(filter(is_error, found))
+        return sorted(ranked, key=lambda row: -row.score)[:top_n] + errors
+
+    def encode(
+        self,
+        texts: Texts,
+        prompt_name: str | Sequence[str] | None = None,
+        truncate_dim: int | None = None,
+    ) -> list[list[float]]:
+        """What `SentenceTransformer.encode` gives: the vectors to store and search."""
+        if truncate_dim is not None:
+            most = self._facts("sentence", "encode")["dimensions"]
+            check_count("truncate_dim", truncate_dim, most=most)
+        name = "" if prompt_name is None else prompt_name
+        return self._sender.each(
+            lambda row: row["embedding"][:truncate_dim].tolist(), "encode", texts, prompt_name=name
+        )
+
+    def chunks(
+        self, texts: Texts, max_tokens: int | None = None, overlap: int = 0
+    ) -> list[list[Span]]:
+        """Spans that cover each text, each of at most `max_tokens` when it is tokenized alone.
+
+        By default, that is what the model's window has room for. Neighbours share at most
+        `overlap` tokens.
+        """
+        most = room_of(self.info()) if max_tokens is None else max_tokens
+        check_count("max_tokens", most)
+        check_count("overlap", overlap, least=0, most=most - 1)
+        return chunks(self._sender, arguments.texts(texts), most, overlap)
+
+    def tag(self, texts: Texts) -> list[Tags]:
+        """Each token's label, as far as the window reaches. `entities` reads all of a text."""
+        return self._sender.each(Tags.of, "tag", texts)
+
+    def entities(
+        self, texts: Texts, aggregation: Aggregation = "simple", overlap: int = DEFAULT_OVERLAP
+    ) -> list[list[Entity]]:
+        """Those of Transformers' token-classification pipeline, with `overlap` as its stride."""
+        check_choice("aggregation", aggregation, Aggregation)
+        check_count("overlap", overlap, least=0)
+        head = self._facts("token_head", "tag_document")
+        rows = self._sender.each(dict, "tag_document", texts, overlap=overlap)
+        return entities(self._sender, rows, head, aggregation)
+
+    def answer(
+        self, questions: Texts, contexts: Texts, overlap: int = DEFAULT_OVERLAP
+    ) -> list[Answer]:
+        """Each question from the context at its place, which is read in overlapping windows."""
+        check_count("overlap", overlap, least=0)
+        given = {"text_pair": arguments.texts(contexts), "overlap": overlap}
+        return self._sender.each(Answer.of, "answer_document", questions, **given)
+
+    def fill_mask(self, texts: Texts) -> list[FilledMasks]:
+        return self._sender.each(FilledMasks.of, "fill_mask", texts)
 
     def predict(self, texts: Texts, **inputs: Any) -> list[dict[str, Any]]:
         """The outputs of a Keras model by name, and `truncated`.
@@ -264,72 +349,45 @@ class Client:
         """
         rows, predictor = arguments.texts(texts), self.info()["predictor"]
         if not predictor:
-            raise self._lacking("predict")
+            raise self._sender.lacking("predict")
         specs = contract.listed_inputs(predictor)
         columns = arguments.model_inputs(specs, inputs, len(rows)) | {"text": rows}
         widest = max(math.prod(output["shape"]) for output in predictor["outputs"].values())
-        replies = self._replies(
+        names = predictor["outputs"] | {"truncated": {"dtype": "bool"}}
+        return self._sender.send(
+            lambda row: {name: plain(row[name], port["dtype"]) for name, port in names.items()},
             "predict",
             [max(len(row), widest) for row in rows],
             lambda part: contract.tensors_of(specs, {k: x[part] for k, x in columns.items()}),
         )
-        names = predictor["outputs"] | {"truncated": {"dtype": "bool"}}
-        return [
-            {name: plain(row[name], output["dtype"]) for name, output in names.items()}
-            for row in replies
-        ]
 
     def _generate(self, signature: str, rows: Any, options: Options) -> list[Generation]:
-        given = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **options}
-        return [Generation.of(row) for row in self._rows(signature, rows, **given)]
+        rows = arguments.listed(rows, "texts" if signature == "generate" else "lists of ids")
+        given: dict[str, Any] = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **options}
+        if "stop_strings" not in given:
+            return self._sender.each(Generation.of, signature, rows, **given)
+        stops = arguments.stop_lists(given.pop("stop", ""), given.pop("stop_strings"), len(rows))
+        # Older exports have only the signature for one stop string.
+        if max(map(len, stops), default=0) <= 1:
+            given["stop"] = [own[0] if own else "" for own in stops]
+            return self._sender.each(Generation.of, signature, rows, **given)
+        return self._sender.each(Generation.of, f"{signature}_until", rows, stop=stops, **given)
 
-    def _rows(self, signature: str, rows: Any, **options: Any) -> list[Tensors]:
-        """Each row's outputs, over its inputs."""
-        takes_text = "text" in contract.INPUTS[signature]
-        rows = arguments.texts(rows) if takes_text else arguments.id_lists(rows)
-        columns = arguments.per_row(signature, options, len(rows))
-        return self._send(signature, rows, [len(row) for row in rows], columns)
+    def _facts(self, name: str, signature: str) -> dict[str, Any]:
+        """A field of the manifest, of an export that has `signature`."""
+        if signature not in (manifest := self.info())["signatures"]:
+            raise self._sender.lacking(signature)
+        return manifest[name]
 
-    def _send(
-        self, signature: str, rows: list[Any], sizes: list[int], columns: dict[str, Any]
-    ) -> list[Tensors]:
-        def request(part: slice) -> Tensors:
-            own = {name: column[part] for name, column in columns.items()}
-            return contract.request(signature, rows[part], **own)
 
-        return self._replies(signature, sizes, request)
+def _ids(row: Tensors) -> list[int]:
+    return trim(row, "token_ids")
 
-    def _replies(
-        self, signature: str, sizes: list[int], request_for: Callable[[slice], Tensors]
-    ) -> list[Tensors]:
-        """A batch that is too large for the export's limits is sent again in halves."""
-        results: list[Tensors] = []
-        waiting = list(contract.batches(sizes, self._batch_size))[::-1]
-        while waiting:
-            request = request_for(part := waiting.pop())
-            reply = request | self._call(signature, request)
-            middle = (part.start + part.stop) // 2
-            if middle > part.start and any(bytes(e).startswith(_TOO_LARGE) for e in reply["error"]):
-                waiting += slice(middle, part.stop), slice(part.start, middle)
-                continue
-            for index, error in enumerate(reply["error"]):
-                if error:
-                    raise RowError(len(results), text_of(error))
-                results.append({name: values[index] for name, values in reply.items()})
-        return results
 
-    def _call(self, signature: str, request: Tensors) -> Tensors:
-        try:
-            reply = self._transport.call(signature, request)
-        except ServerError as error:
-            refused = error.code in ("FAILED_PRECONDITION", "INVALID_ARGUMENT")
-            if refused and signature not in self.signatures():
-                raise self._lacking(signature) from None
-            raise
-        if "error" not in reply:
-            raise InputError(f"{self._target} is not a model that tfexport wrote.")
-        return reply
+def _features(row: Tensors) -> dict[str, Any]:
+    return {name: row[name].tolist() for name in sorted(row.keys() - {"text", "error"})}
 
-    def _lacking(self, signature: str) -> InputError:
-        known = ", ".join(self.signatures())
-        return InputError(f"{self._target} has no signature {signature}. It has {known}.")
+
+def _by_its_outputs(row: Tensors) -> Any:
+    kinds: Any = {"completion": Generation, "label": Classification, "embedding": Embedding}
+    return next((kind.of for output, kind in kinds.items() if output in row), _ids)(row)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
@@ -60,13 +61,24 @@ def per_row(signature: str, options: Mapping[str, Any], rows: int) -> dict[str, 
     columns = {}
     for name, value in options.items():
         if name not in INPUTS[signature]:
-            known = ", ".join(list(INPUTS["generate"])[1:])
+            known = ", ".join([*list(INPUTS["generate"])[1:], "stop_strings"])
             raise InputError(f"{signature} has no option {name}. The options are {known}.")
         columns[name] = values = list(value) if _is_list(value) else [value] * rows
         fits, kind = _KINDS[INPUTS[signature][name].dtype]
-        if len(values) != rows or not all(map(fits, values)):
+        each = values if INPUTS[signature][name].rank == 1 else chain.from_iterable(values)
+        if len(values) != rows or not all(map(fits, each)):
             raise InputError(f"{name} must be {kind}, or a list with one for each of {rows} rows.")
     return columns
+
+
+def stop_lists(stop: Any, stop_strings: Any, rows: int) -> list[list[Any]]:
+    """All the stop strings of each row."""
+    given = list(stop_strings) if _is_list(stop_strings) else [stop_strings]
+    lists = given if any(map(_is_list, given)) else [given] * rows
+    if len(lists) != rows or not all(map(_is_list, lists)):
+        raise InputError(f"stop_strings must be a list, or one list for each of {rows} rows.")
+    own = per_row("generate", {"stop": stop}, rows)["stop"]
+    return [[x for x in (one, *more) if x != ""] for one, more in zip(own, lists, strict=True)]
 
 
 def model_inputs(specs: Mapping[str, Input], given: Mapping[str, Any], rows: int) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """What `Client` returns for one row."""
 
 import codecs
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any, Self
@@ -8,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from tfexport.contract.signatures import Tensors
+from tfexport.errors import InputError
 
 
 def trim(row: Tensors, name: str, length: str = "length") -> list[Any]:
@@ -158,6 +161,89 @@ class GroupScores:
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         spans = [decode(data[start:end]) for start, end in pairwise(starts)]
         return cls(spans, sums[0], sums[1], max(student.scored_from, teacher.scored_from))
+
+
+def in_characters(text: Any, offsets: Any) -> Any:
+    """Byte offsets as indices of the decoded text. One inside a character goes to its start."""
+    is_lead = np.append(np.frombuffer(bytes(text), np.int8) >= -0x40, True)
+    return (np.cumsum(is_lead) - 1)[offsets].tolist()
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Token `i` covers `text[start[i]:end[i]]`. The manifest's `token_head` names the labels."""
+
+    token_ids: list[int]
+    start: list[int]
+    end: list[int]
+    label_id: list[int]
+    probability: list[float]
+    truncated: bool
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        start, end = (in_characters(row["text"], trim(row, name)) for name in ("start", "end"))
+        found = trim(row, "label_id"), trim(row, "probability")
+        return cls(trim(row, "token_ids"), start, end, *found, bool(row["truncated"]))
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`answer` is `context[start:end]`, and empty for no answer."""
+
+    answer: str
+    start: int
+    end: int
+    score: float
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        start, end = in_characters(row["text_pair"], [row["start"], row["end"]])
+        return cls(text_of(row["answer"]), start, end, float(row["score"]))
+
+
+@dataclass(frozen=True)
+class FilledMasks:
+    """For each mask of a text, its five likeliest tokens, likeliest first."""
+
+    top_ids: list[list[int]]
+    pieces: list[list[str]]
+    probabilities: list[list[float]]
+    truncated: bool
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        ids, pieces, chances = (trim(row, field.name, "mask_count") for field in fields(cls)[:3])
+        return cls(ids, [list(map(text_of, x)) for x in pieces], chances, bool(row["truncated"]))
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """`index` is the document's place among those given."""
+
+    index: int
+    score: float
+    document: str
+    truncated: bool
+
+
+def scorer(classifier: dict[str, Any]) -> Callable[[float], float]:
+    """From a reranker's logit to its score."""
+    if len(classifier["labels"]) != 1:
+        raise InputError(
+            f"rerank needs a model with one score, and this has {len(classifier['labels'])} "
+            "labels. Use classify_pair."
+        )
+    if "rerank_activation" not in classifier:
+        raise InputError("This export does not say how its model scores. Export it again.")
+    if classifier["rerank_activation"] is None:
+        raise InputError(
+            "This CrossEncoder has a prompt, a module or an activation of its own, which rerank "
+            "does not follow. classify_pair gives the bare logits."
+        )
+    sigmoid = lambda x: math.exp(-np.logaddexp(0, -x))  # noqa: E731
+    functions: Any = {"linear": float, "sigmoid": sigmoid, "tanh": math.tanh}
+    return functions[classifier["rerank_activation"]]
 
 
 def plain(values: Any, dtype: str) -> Any:

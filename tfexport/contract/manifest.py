@@ -39,6 +39,9 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     graph: dict[str, Any] | None = None
     predictor: dict[str, Any] | None = None
+    token_head: dict[str, Any] | None = None
+    sentence: dict[str, Any] | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
 
     def to_json(self, indent: int | None = None) -> str:
         return json.dumps(asdict(self), indent=indent)

@@ -16,6 +16,9 @@ class Input(NamedTuple):
 
 
 Tensors = dict[str, np.ndarray]
+# The tokens that two windows of a document share.
+DEFAULT_OVERLAP = 128
+BATCH_BYTES = 2**20
 
 _TEXT = {"text": Input("string")}
 _IDS = {"token_ids": Input("int32", 2), "length": Input("int32")}
@@ -34,6 +37,9 @@ _OPTIONS = {
     "seed": Input("int32"),
     "stop": Input("string"),
 }
+_STOPS = {"stop": Input("string", 2)}
+_TEXTS = _TEXT | {"text_pair": Input("string")}
+_OVERLAP = {"overlap": Input("int32")}
 
 INPUTS: dict[str, dict[str, Input]] = {
     "serving_default": _TEXT,
@@ -48,13 +54,21 @@ INPUTS: dict[str, dict[str, Input]] = {
     "align_ids": _PAIR,
     "generate": _TEXT | _OPTIONS,
     "generate_ids": _IDS | _OPTIONS,
+    "generate_until": _TEXT | _OPTIONS | _STOPS,
+    "generate_ids_until": _IDS | _OPTIONS | _STOPS,
     "score": _TEXT,
     "score_ids": _IDS,
     "embed": _TEXT,
     "inspect": _TEXT,
     "neighbours": _IDS,
     "classify": _TEXT,
-    "classify_pair": _TEXT | {"text_pair": Input("string")},
+    "classify_pair": _TEXTS,
+    "encode": _TEXT | {"prompt_name": Input("string")},
+    "tag": _TEXT,
+    "tag_document": _TEXT | _OVERLAP,
+    "answer": _TEXTS,
+    "answer_document": _TEXTS | _OVERLAP,
+    "fill_mask": _TEXT,
     # And the model's other inputs, which the manifest lists.
     "predict": _TEXT,
 }
@@ -68,6 +82,7 @@ GREEDY: dict[str, Any] = {
     "seed": -1,
     "stop": "",
 }
+_DEFAULTS = GREEDY | {"prompt_name": "", "overlap": DEFAULT_OVERLAP}
 
 
 def strings(values: Any) -> np.ndarray:
@@ -76,7 +91,9 @@ def strings(values: Any) -> np.ndarray:
     return np.array(encoded, object)
 
 
-def batches(sizes: Sequence[int], rows: int = BATCH_ROWS, area: int = 2**20) -> Iterator[slice]:
+def batches(
+    sizes: Sequence[int], rows: int = BATCH_ROWS, area: int = BATCH_BYTES
+) -> Iterator[slice]:
     """Runs of at most `rows` rows, whose count times their largest size stays within `area`."""
     start, widest = 0, 0
     for index, size in enumerate(sizes):
@@ -109,12 +126,19 @@ def listed_inputs(predictor: Mapping[str, Any]) -> dict[str, Input]:
 
 def tensors_of(inputs: Mapping[str, Input], columns: Mapping[str, Any]) -> Tensors:
     """Each column has one value a row."""
-    return {
-        name: strings(rows)
-        if inputs[name].dtype == "string"
-        else np.array(rows, inputs[name].dtype)
-        for name, rows in columns.items()
-    }
+    return {name: _tensor(inputs[name], rows) for name, rows in columns.items()}
+
+
+def _tensor(spec: Input, rows: Any) -> np.ndarray:
+    if spec.dtype != "string":
+        return np.array(rows, spec.dtype)
+    if spec.rank == 1 or spec.shape:
+        return strings(rows)
+    lists = [[row] if isinstance(row, str | bytes) else row for row in rows]
+    table = np.full((len(lists), max([1, *map(len, lists)])), b"", object)
+    for target, row in zip(table, lists, strict=True):
+        target[: len(row)] = strings(row)
+    return table
 
 
 def request(signature: str, rows: Any, **options: Any) -> Tensors:
@@ -128,7 +152,7 @@ def request(signature: str, rows: Any, **options: Any) -> Tensors:
     else:
         tensors = dict(zip(_IDS, padded(rows), strict=True))
     for name in inputs.keys() - tensors.keys():
-        value = options[name] if name in options else GREEDY[name]
+        value = options[name] if name in options else _DEFAULTS[name]
         values = value if isinstance(value, list | tuple | np.ndarray) else [value] * len(rows)
         tensors |= tensors_of(inputs, {name: values})
     return tensors

@@ -1,5 +1,6 @@
 """`tfexport.export`: build a version, verify it, and only then publish it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tfexport.options import (
     Graph,
     Hub,
     Match,
+    NoAnswer,
     SpecialTokensMode,
 )
 from tfexport.progress import log, step
@@ -45,6 +47,8 @@ def export(
     max_model_tokens: int | None = None,
     max_reply_values: int | None = None,
     require_compatible: bool = False,
+    labels: Sequence[str] | None = None,
+    no_answer: NoAnswer = "auto",
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.contract.manifest import Manifest, checksums
+from tfexport.contract.signatures import INPUTS
 from tfexport.errors import InputError, TfexportError, VerificationError, brief
 from tfexport.exporting.writer import write_saved_model
 from tfexport.progress import count, step
@@ -48,9 +49,7 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
     try:
         loading = beside.submit(load) if plan.weight_bytes < _SMALL_WEIGHTS else None
         expected, result = _record(plan, tasks)
-        cautions = plan.bundle.source.cautions + [
-            text for task in tasks for text in task.cautions()
-        ]
+        cautions = [*plan.cautions, *(text for task in tasks for text in task.cautions())]
         with writing():
             expected.write(folder)
         files = checksums(folder) if loading else None
@@ -95,6 +94,11 @@ def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str
         "prompts": len(expected.continuations),
         "embeddings": len(expected.encoder.get("texts", ())),
         "predictions": len(expected.encoder.get("predictions", ())),
+        "task_cases": {
+            name: len(cases)
+            for name, cases in expected.encoder.items()
+            if name in INPUTS.keys() - {"neighbours"}
+        },
         "model_reference": model
         and {"library": model.reference.library, "description": model.reference.description},
         "other_matches_differ_on": other_matches(plan),
@@ -105,6 +109,7 @@ def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
     facts: dict[str, Any] = {"teacher": None, "model": None, "chat": None}
     if plan.bundle.model:
         facts["graph"] = plan.network.facts(plan.bundle.model_template)
+        facts["left_out"] = plan.bundle.model.left_out
     for task in reversed(tasks):
         facts |= task.facts()
     return Manifest(

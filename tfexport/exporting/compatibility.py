@@ -19,12 +19,18 @@ from tfexport.references.pipelines import Encode
 
 # Rounding on another machine stays far below this share of a vector's length.
 _SAME_VECTOR = 1e-3
-_SIZES = {
+_SETTINGS = {
     ("encoder", "width"): "the width of embed",
     ("encoder", "window"): "the window of embed",
     ("encoder", "sentence_pooling"): "the pooling of sentence_embedding",
     ("classifier", "labels"): "the labels",
     ("classifier", "activation"): "the activation of classify",
+    ("classifier", "rerank_activation"): "the activation of rerank",
+    ("token_head", "labels"): "the labels",
+    ("token_head", "mask_token"): "the mask token",
+    ("token_head", "no_answer"): "whether a question may have no answer",
+    ("sentence", "dimensions"): "the width of encode",
+    ("sentence", "prompts"): "the prompts of encode",
 }
 
 
@@ -89,9 +95,10 @@ def _fits(a: str, b: str) -> bool:
 
 def _settings(before: Manifest, now: Manifest) -> Iterator[str]:
     pairs: dict[str, tuple[Any, ...]] = {}
-    for (part, key), meaning in _SIZES.items():
-        if (old := getattr(before, part)) and (new := getattr(now, part)) and old[key] and new[key]:
-            pairs[meaning] = old[key], new[key]
+    for (part, key), meaning in _SETTINGS.items():
+        values = tuple((getattr(one, part) or {}).get(key) for one in (before, now))
+        if None not in values:
+            pairs[meaning] = values
     if all("preprocess" in one.signatures for one in (before, now)):
         pairs["the width of preprocess"] = tuple(x.limits["sequence_length"] for x in (before, now))
     if before.predictor and now.predictor:
@@ -135,11 +142,13 @@ def _ids(stored: Expected, fresh: Expected, reference: Encode, *tokenizers: Any)
 
 
 def _embeddings(stored: Expected, fresh: Expected) -> Iterator[str]:
-    old, new = (
-        {case["text"]: case for case in x.encoder.get("texts", ())} for x in (stored, fresh)
-    )
     closing = "Vectors that clients stored cannot be compared with new ones."
-    for name in ("sentence_embedding", "embedding"):
+    kinds = ("texts", "sentence_embedding"), ("texts", "embedding"), ("encode", "embedding")
+    for kind, name in kinds:
+        old, new = (
+            {(case["text"], case.get("prompt_name")): case for case in x.encoder.get(kind, ())}
+            for x in (stored, fresh)
+        )
         shared = [text for text in old if name in old[text] and name in new.get(text, ())]
         vectors = [(np.array(old[text][name]), np.array(new[text][name])) for text in shared]
         if any(a.shape != b.shape for a, b in vectors):

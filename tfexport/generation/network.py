@@ -20,6 +20,7 @@ from tfexport.modeling.weights import (
     Model,
     Pooling,
     SentenceHead,
+    TokenHead,
     leaves_of,
     load,
     parameter_count,
@@ -44,6 +45,7 @@ class Network(ABC):
     is_traced = False
     classifier: Classifier | None = None
     sentence: SentenceHead | None = None
+    token_head: TokenHead | None = None
     # The width of the pooling "own".
     own_width = 0
     # How many tokens its table of positions has room for, and where LongRoPE changes.
@@ -71,7 +73,7 @@ class Network(ABC):
 
     @abstractmethod
     def heads(self) -> Model:
-        """Its `classifier` and `sentence`, with variables for weights."""
+        """Its `classifier`, `sentence` and `token_head`, with variables for weights."""
 
     def last_bias(self) -> np.ndarray | None:
         """That of the classifier's last layer."""
@@ -106,6 +108,7 @@ class TunedNetwork(Network):
         self.table, self.width, self.parameters = body.tokens, body.width, parameter_count(weights)
         self.has_encoder, self.generates = bool(weights.encoder), bool(weights.lm_head)
         self.classifier, self.sentence = weights.classifier, weights.sentence
+        self.token_head = weights.token_head
         self.max_length, self.short_length = body.max_length, body.spec.short_length
 
     @cached_property

@@ -8,8 +8,10 @@ from tfexport.batching.columns import take_rows
 from tfexport.generation.sampling import Sampling
 from tfexport.generation.settings import GenerationSettings
 from tfexport.tokenizer.detokenizer import Detokenizer
-from tfexport.tokenizer.flat import assign, positions
 from tfexport.tokenizer.templating import TokenRows
+
+# It ends each of a row's stop strings, since no UTF-8 holds it.
+STOP_SEPARATOR = b"\xff"
 
 
 class Completions(NamedTuple):
@@ -116,19 +118,24 @@ class Transcriber:
         return Completions(tf.where(inside, ids, 0), length, rows.data, rows.stopped)
 
 
-def _cut_at_stop(data: tf.Tensor, piece: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Look for each row's stop string where it would end in the newest piece, and cut there."""
-    size, stop_size = tf.strings.length(data), tf.strings.length(stop)
-    which = positions(stop_size > 0)
-    own_size = tf.gather(stop_size, which)[:, None]
+def _cut_at_stop(
+    data: tf.Tensor, piece: tf.Tensor, stops: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Look for each row's stop strings where they would end in the newest piece, and cut there."""
+    size = tf.strings.length(data)
+    places, stop, _ = tf.raw_ops.StringSplit(input=stops, delimiter=STOP_SEPARATOR)
+    row, own_size = places[:, 0], tf.strings.length(stop)[:, None]
     back = tf.range(tf.maximum(tf.reduce_max(tf.strings.length(piece)), 0) + 1)
-    starts = tf.maximum(tf.gather(size, which)[:, None] - own_size - back, 0)
+    # Substr needs a copy of the text for each place that it looks at, so it gets only the end.
+    skipped = tf.maximum(size - tf.maximum(tf.reduce_max(own_size), 0) - back[-1], 0)
+    tails = tf.gather(tf.strings.substr(data, skipped, size - skipped), row)[:, None]
+    starts = tf.maximum(tf.strings.length(tails) - own_size - back, 0)
     windows = tf.strings.substr(
-        tf.broadcast_to(tf.gather(data, which)[:, None], tf.shape(starts)),
+        tf.broadcast_to(tails, tf.shape(starts)),
         starts,
         tf.broadcast_to(own_size, tf.shape(starts)),
     )
-    matches = tf.equal(windows, tf.gather(stop, which)[:, None])
-    first = tf.reduce_min(tf.where(matches, starts, tf.gather(size, which)[:, None]), 1)
-    kept = assign(size, which, first)
+    starts += tf.gather(skipped, row)[:, None]
+    first = tf.reduce_min(tf.where(tf.equal(windows, stop[:, None]), starts, tf.int32.max), 1)
+    kept = tf.minimum(size, tf.math.unsorted_segment_min(first, row, tf.size(size)))
     return tf.strings.substr(data, tf.zeros_like(kept), kept), kept < size

@@ -1,4 +1,4 @@
-"""The heads of KerasHub's classifiers and sentence embedders."""
+"""The heads of KerasHub's classifiers, sentence embedders and masked language models."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import keras
 import keras_hub
 
 from tfexport.errors import UnsupportedError
-from tfexport.kerashub import layers
-from tfexport.modeling.weights import Classifier, Dense, SentenceHead
+from tfexport.kerashub import layers, tasks
+from tfexport.modeling.weights import Classifier, Dense, LazyWeight, Linear, SentenceHead, TokenHead
 
 _INERT = (keras.layers.InputLayer, keras.layers.Dropout, keras_hub.models.Preprocessor)
 
@@ -36,3 +36,30 @@ def read_sentence_head(task: Any) -> SentenceHead | None:
         return None
     pooling: Any = "lasttoken" if task.pooling_mode == "last" else task.pooling_mode
     return SentenceHead((pooling,), (), bool(task.normalize))
+
+
+def read_masked_lm(task: Any) -> TokenHead:
+    head = getattr(task, "masked_lm_head", None)
+    in_body = set(tasks.overrides(task.backbone))
+    if not (head and tasks.is_stock(type(head))) or set(tasks.overrides(task)) - in_body:
+        raise UnsupportedError("it is code of your own")
+    if head.activation not in (None, keras.activations.linear):
+        raise UnsupportedError("it ends in an activation")
+    bias = layers.lazy(head._bias) if hasattr(head, "_bias") else None
+    # Keras starts it at zero, and the first step of training moves it.
+    if bias and not bias.numpy().any():
+        raise UnsupportedError("it is untrained, as from_preset leaves it")
+    dense = [Dense(Linear(layers.embedding_and_head(head.token_embedding)[1].kernel, bias))]
+    # RoFormer V2's has no layer before the last.
+    if first := getattr(head, "_intermediate_dense", None):
+        norm = layers.norm(head._intermediate_layer_norm)
+        dense.insert(0, Dense(layers.linear(first), layers.activation(first.activation), norm))
+    return TokenHead("fill_mask", tuple(dense))
+
+
+def tied(head: TokenHead, backbone: Any, tokens: LazyWeight) -> TokenHead:
+    """With the body's own `tokens`, so that the export holds them once."""
+    *first, last = head.layers
+    if backbone.token_embedding.tie_weights:
+        last = Dense(Linear(tokens, last.linear.bias))
+    return head._replace(layers=(*first, last))

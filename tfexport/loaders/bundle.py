@@ -1,6 +1,7 @@
 """All that a source gives an export. Everything that can be refused is refused here."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import keras_hub
 
@@ -13,7 +14,7 @@ from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.loaders.user_model import LoadedUserModel, read_user_model
 from tfexport.options import ExportOptions
-from tfexport.progress import step
+from tfexport.progress import count, step
 from tfexport.tokenizer.reader import describe
 from tfexport.tokenizer.template import DEFAULT_LENGTH, InputTemplate
 from tfexport.tracing.network import UnknownHead
@@ -38,6 +39,29 @@ class ModelBundle:
 
 
 def load_bundle(source: Source, options: ExportOptions) -> ModelBundle:
+    bundle = _read(source, options)
+    _apply_to_heads(bundle.model.network if bundle.model else None, options)
+    return bundle
+
+
+def _apply_to_heads(network: Any, options: ExportOptions) -> None:
+    if options.labels is not None:
+        name = "classifier" if network and network.classifier else "token_head"
+        if not ((head := getattr(network, name, None)) and head.labels):
+            raise InputError("--labels names classes, and this export has no classify or tag.")
+        if len(options.labels) != len(head.labels):
+            raise InputError(
+                f"--labels has {count(len(options.labels), 'name')}, and the model has "
+                f"{len(head.labels)}. Give one for each class, in order."
+            )
+        setattr(network, name, head._replace(labels=tuple(options.labels)))
+    if options.no_answer != "auto":
+        if not ((head := network and network.token_head) and head.kind == "answer"):
+            raise InputError("--no-answer is for a model that answers questions. Leave it out.")
+        network.token_head = head._replace(may_abstain=options.no_answer == "allow")
+
+
+def _read(source: Source, options: ExportOptions) -> ModelBundle:
     step("Reading the tokenizer")
     if options.cache == "track":
         tokenizer = source.tracked_tokenizer()
@@ -70,15 +94,31 @@ def load_bundle(source: Source, options: ExportOptions) -> ModelBundle:
     return _with_user_model(bundle, options) if is_users else bundle
 
 
+def _obstacle(network: Any, bundle: ModelBundle) -> str | None:
+    """What the tokenizer lacks for the model's token head."""
+    mask, kind = bundle.tokenizer.mask, network.token_head.kind
+    if kind == "fill_mask" and not (mask and mask[1] < network.entries):
+        return "the tokenizer has no mask token that the model knows"
+    if kind == "fill_mask" and not bundle.tokenizer.parse_special:
+        return "--special-tokens text reads a mask as plain text"
+    if kind == "answer" and not (bundle.template.pair and bundle.template.pair[0].id >= 0):
+        return "the tokenizer opens a question with no special token"
+    return None
+
+
 def _with_model(bundle: ModelBundle, model: LoadedModel, asked: int | None) -> ModelBundle:
     preprocessor, template, network = bundle.preprocessor, bundle.template, model.network
+    if network.token_head and (reason := _obstacle(network, bundle)):
+        network.token_head = None
+        model = replace(model, left_out=model.left_out | {model.architecture: reason})
     most = network.max_length or model.context_window
     if network.has_encoder and most and (asked or 0) > most:
         raise InputError(f"--sequence-length must be at most {most}, the encoder's window.")
     usual = asked or model.usual_length or preprocessor.default_length
     window = min(filter(None, (usual, most)), default=DEFAULT_LENGTH)
     own = template if window == template.length else preprocessor.template(window)
-    if (room := own.room(1 + bool(network.classifier and own.pair))) < 1:
+    answers = network.token_head and network.token_head.kind == "answer"
+    if (room := own.room(1 + bool((network.classifier or answers) and own.pair))) < 1:
         raise InputError(
             f"--sequence-length must be at least {own.length - room + 1}, for the special tokens "
             "and one more."

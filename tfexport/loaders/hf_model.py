@@ -12,6 +12,7 @@ from tfexport.errors import UnsupportedError
 from tfexport.files import read_json
 from tfexport.generation.network import TunedNetwork
 from tfexport.kerashub.conversion import converted_backbone, fill, has_converter
+from tfexport.loaders.hf_heads import ANSWERER, CLASSIFIER, HEADS, TAGGER, with_heads
 from tfexport.loaders.hf_reference import choose_reference, differences, faithful_backbone
 from tfexport.loaders.hf_repo import HFRepo
 from tfexport.loaders.keras_model import (
@@ -22,18 +23,16 @@ from tfexport.loaders.keras_model import (
     tuned_model,
 )
 from tfexport.loaders.preset import keras_hub_loading
-from tfexport.loaders.sentence_modules import read_sentence_head, sentence_window
+from tfexport.loaders.sentence_modules import sentence_window
 from tfexport.modeling.weights import Model
 from tfexport.options import Graph
 
 _ADVICE = "Use --match original, which follows Transformers."
-_CLASSIFIER = "ForSequenceClassification"
-_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 # What an adapter's `task_type` makes of its base model.
 _ADAPTER_HEADS = {
-    "SEQ_CLS": _CLASSIFIER,
-    "TOKEN_CLS": _OTHER_HEADS[0],
-    "QUESTION_ANS": _OTHER_HEADS[1],
+    "SEQ_CLS": CLASSIFIER,
+    "TOKEN_CLS": TAGGER,
+    "QUESTION_ANS": ANSWERER,
     "FEATURE_EXTRACTION": "Model",
 }
 # Settings of generation that are followed, or that change no id.
@@ -44,21 +43,29 @@ _FOLLOWED = re.compile(
 _OLD_DEFAULTS = {"max_length": 20, "top_k": 50}
 
 
-def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, cautions: list[str]) -> LoadedModel:
-    """With `follows_keras`, the body is the one that KerasHub's converter makes."""
+def read_model(
+    repo: HFRepo, follows_keras: bool, is_original: bool, graph: Graph, cautions: list[str]
+) -> LoadedModel:
+    """With `follows_keras`, the body is the one that KerasHub's converter makes.
+
+    `is_original` says that the tokenizer is Transformers'.
+    """
     if repo.adapter:
         repo.adapter.require_mergeable()
     try:
         architecture = for_model_type(repo.raw_config.get("model_type"))
     except UnsupportedError as error:
-        return _uncovered(repo, follows_keras, graph, error, cautions)
+        return _uncovered(repo, follows_keras, graph, error)
     require(repo.config, quantization_config=None)
     config = repo.config.get_text_config() if "text_config" in repo.config else repo.config
     name, *_ = repo.config.architectures or [type(repo.config).__name__.replace("Config", "Model")]
     if repo.adapter and (head := _ADAPTER_HEADS.get(repo.adapter.config.get("task_type", ""))):
         name = re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", head, name)
     config.architectures = [name]
-    if name.endswith((_CLASSIFIER, *_OTHER_HEADS)) and not architecture.classifies:
+    if not architecture.has_token_heads:
+        # Transformers lets any decoder see later tokens, as some embedding models do.
+        require(config, is_causal=True)
+    if name.endswith(HEADS) and not architecture.classifies:
         refuse_setting("architectures", name)
 
     checkpoint = Checkpoint(partial(_fetch, repo), architecture.prefix, repo.adapter)
@@ -69,7 +76,7 @@ def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, cautions: list[s
         weights = architecture.from_transformers(config, checkpoint)
     if repo.adapter and repo.adapter.config.get("task_type") == "FEATURE_EXTRACTION":
         weights = weights._replace(lm_head=None)
-    weights = _with_heads(weights, repo, architecture, config, checkpoint, cautions)
+    weights, left_out = with_heads(weights, repo, architecture, config, checkpoint, is_original)
     checkpoint.require_adapter_used()
     if graph == "traced":
         if not follows_keras:
@@ -85,6 +92,7 @@ def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, cautions: list[s
     else:
         reference = choose_reference(repo, architecture, config, checkpoint, weights)
         found = LoadedModel(name, TunedNetwork(weights, "vision_config" in repo.config), reference)
+    found = replace(found, left_out=left_out)
     return _as_configured(found, repo, getattr(config, "max_position_embeddings", None))
 
 
@@ -104,7 +112,7 @@ def _as_configured(model: LoadedModel, repo: HFRepo, window: int | None) -> Load
 
 
 def _uncovered(
-    repo: HFRepo, follows_keras: bool, graph: Graph, error: UnsupportedError, cautions: list[str]
+    repo: HFRepo, follows_keras: bool, graph: Graph, error: UnsupportedError
 ) -> LoadedModel:
     """Only KerasHub can build such a model, and nothing can show that it follows the config."""
     if not has_converter(repo.raw_config):
@@ -118,9 +126,9 @@ def _uncovered(
     require(repo.config, quantization_config=None)
     backbone = _by_keras_hub(repo, Checkpoint(partial(_fetch, repo), r"\w+\.", None))
     found = traced_model(fill(backbone), reason, None)
-    for name in repo.config.architectures or ():
-        if name.endswith((_CLASSIFIER, *_OTHER_HEADS)):
-            cautions.append(f"The head of this {name} is left out, as KerasHub leaves it out.")
+    names = [name for name in repo.config.architectures or () if "For" in name]
+    lost = [name for name in names if name.endswith(HEADS) or not found.network.generates]
+    found = replace(found, left_out=dict.fromkeys(lost, "KerasHub's conversion has none"))
     return _as_configured(found, repo, found.context_window)
 
 
@@ -141,29 +149,6 @@ def _departures(
         ignored = [str(error).partition(" has ")[2].partition(",")[0]]
     text = "This export follows KerasHub's model, which departs from config.json in its"
     return [f"{text} {', '.join(ignored)}. {_ADVICE}"] if ignored else []
-
-
-def _with_heads(
-    model: Model,
-    repo: HFRepo,
-    architecture: Architecture,
-    config: Any,
-    checkpoint: Checkpoint,
-    cautions: list[str],
-) -> Model:
-    (name,) = config.architectures
-    if name.endswith(_OTHER_HEADS):
-        cautions.append(f"The head of this {name} is left out. Only its encoder is served.")
-        model = Model(model.encoder)
-    elif name.endswith(_CLASSIFIER) and config.problem_type == "regression":
-        cautions.append("classify is left out, since this is a regression with no probabilities.")
-    elif name.endswith(_CLASSIFIER):
-        model = model._replace(lm_head=None, classifier=architecture.classifier(config, checkpoint))
-    try:
-        return model._replace(sentence=read_sentence_head(repo.folder, model.body.width))
-    except UnsupportedError as reason:
-        cautions.append(f"sentence_embedding is left out, since {reason}.")
-        return model
 
 
 class GenerationIds(NamedTuple):

@@ -24,7 +24,12 @@ from tfexport.references.own_model import own_forward
 from tfexport.subprocesses import Subprocess
 
 # KerasHub folds RoBERTa's token type and first positions into one table, to the same effect.
-_NOT_COMPARED = ("positions", "segments", "uncounted_id", "classifier", "sentence")
+_NOT_COMPARED = ("positions", "segments", "uncounted_id", "classifier", "sentence", "token_head")
+_TOKEN_CLASSES = {
+    "tag": "TokenClassification",
+    "answer": "QuestionAnswering",
+    "fill_mask": "MaskedLM",
+}
 
 
 def choose_reference(
@@ -55,7 +60,7 @@ def _converted(
 ) -> ModelReference:
     backbone = faithful_backbone(architecture, config, checkpoint, model)
     ours = ["the adapter's merge"] * bool(repo.adapter)
-    ours += ["the head"] * bool(model.classifier or model.sentence)
+    ours += ["the head"] * bool(model.classifier or model.sentence or model.token_head)
     described = f"KerasHub {version('keras-hub')}'s conversion of the checkpoint"
     described += f", with {' and '.join(ours)} as tfexport reads it" if ours else ""
     forward = KerasForward(backbone, (model.decoder or model.body).spec)
@@ -102,6 +107,8 @@ def _is_tied(model: Model) -> bool:
 def _class_name(architecture: Architecture, model: Model) -> str:
     if model.classifier:
         return "AutoModelForSequenceClassification"
+    if model.token_head:
+        return f"AutoModelFor{_TOKEN_CLASSES[model.token_head.kind]}"
     if model.lm_head:
         return "AutoModelForSeq2SeqLM" if model.encoder else "AutoModelForCausalLM"
     return architecture.encoder_class
@@ -111,8 +118,8 @@ def _class_name(architecture: Architecture, model: Model) -> str:
 def _transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
     """The weights are linked into a folder of their own, away from any adapter or pickle."""
     home, options = repo.folder if repo.own_config else repo.base.folder, {}
-    if repo.adapter and model.classifier:
-        options = {"num_labels": len(model.classifier.labels), "ignore_mismatched_sizes": True}
+    if repo.adapter and (head := model.classifier or model.token_head) and head.labels:
+        options = {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
     with (
         repo.staged(home, "config.json") as folder,
         Subprocess("tfexport.references.torch_model") as child,
@@ -125,6 +132,5 @@ def _transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         ask, adapter = partial(child.ask, "Transformers' model"), repo.adapter and repo.folder
         ask("load", class_name, folder, adapter, model.body.tokens.shape[0], options)
-        yield SimpleNamespace(
-            encode=partial(ask, "encode"), next_tokens=partial(ask, "next_tokens")
-        )
+        methods = "encode", "next_tokens", "token_logits"
+        yield SimpleNamespace(**{name: partial(ask, name) for name in methods})

@@ -118,7 +118,8 @@ class HFSource(Source):
 
     def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
         follows_keras = self.default_match == "preset" and tokenizer.match != "original"
-        return hf_model.read_model(self.repo, follows_keras, graph, self.cautions)
+        is_original = tokenizer.transformers is not None
+        return hf_model.read_model(self.repo, follows_keras, is_original, graph, self.cautions)
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
         ids, chat = hf_model.generation_ids(self.repo), self.chat_tokenizer()

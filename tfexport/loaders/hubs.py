@@ -20,9 +20,9 @@ TRANSFORMERS_FILES = (
 )
 _SMALL_FILES = [
     *(*PRESET_CONFIGS, "metadata.json", "assets/*tokenizer/*"),
-    *(*TRANSFORMERS_FILES, "generation_config.json", "adapter_config.json"),
+    *(*TRANSFORMERS_FILES, "generation_config.json", "adapter_config.json", "README.md"),
     # Those of sentence-transformers, and of a Diffusers pipeline.
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *("?_Pooling/config.json", "?_Dense/config.json", "tokenizer/*", "text_encoder/config.json"),
 ]
 _WEIGHT_FILES = [

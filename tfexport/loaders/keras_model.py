@@ -1,7 +1,8 @@
 """A KerasHub task or backbone, on the tuned graph where that is exact and else on the traced."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,12 @@ from tfexport.architectures.base import for_keras_class
 from tfexport.errors import UnsupportedError
 from tfexport.generation.network import Network, TunedNetwork
 from tfexport.kerashub import heads, precision, preprocessors, tasks
-from tfexport.modeling.weights import Model
+from tfexport.modeling.weights import Model, TokenHead
 from tfexport.options import Graph
-from tfexport.references.keras_model import KerasForward
+from tfexport.references.keras_model import KerasForward, MaskedLMForward
 from tfexport.references.models import ModelReference
 from tfexport.references.traced_model import CustomForward, TracedForward
+from tfexport.tokenizer.template import InputTemplate
 from tfexport.tracing.network import TracedNetwork
 from tfexport.tracing.stock_ops import GENERATE_FAULTS
 
@@ -37,18 +39,43 @@ class LoadedModel:
     stop_tokens: tuple[str, ...] = ()
     # How KerasHub's own `generate` departs from the model, if it does.
     generate_fault: str | None = None
+    # Each head that is not served, with the reason.
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
 def read_keras_model(held: Any, graph: Graph, preprocessor: Any | None) -> LoadedModel:
     """`held` is a task, or a backbone that stands for its default task."""
     if tasks.is_a_kind(type(held), "MaskedLM"):
-        held = held.backbone
+        return _masked_lm(precision.task_in_float32(held), graph, preprocessor)
+    return _body(held, graph, preprocessor)
+
+
+def _body(
+    held: Any, graph: Graph, preprocessor: Any | None, head: TokenHead | None = None
+) -> LoadedModel:
+    own = head and Model(token_head=head)
     if graph == "traced":
-        return traced_model(held, ASKED, preprocessor)
+        return traced_model(held, ASKED, preprocessor, own)
     try:
-        return tuned_model(held)
+        return tuned_model(held, head)
     except UnsupportedError as error:
-        return traced_model(held, reason_to_trace(error, graph), preprocessor)
+        return traced_model(held, reason_to_trace(error, graph), preprocessor, own)
+
+
+def _masked_lm(task: Any, graph: Graph, preprocessor: Any | None) -> LoadedModel:
+    try:
+        head = heads.read_masked_lm(task)
+    except UnsupportedError as reason:
+        left_out = {type(task).__name__: str(reason).partition(" Use --")[0].rstrip(".")}
+        return replace(_body(task.backbone, graph, preprocessor), left_out=left_out)
+    found = _body(task.backbone, graph, preprocessor, head)
+
+    @contextmanager
+    def with_head(template: InputTemplate) -> Iterator[Any]:
+        with found.reference.open(template) as forward:
+            yield MaskedLMForward(forward, task.masked_lm_head)
+
+    return replace(found, reference=found.reference._replace(open=with_head))
 
 
 def reason_to_trace(error: UnsupportedError, graph: Graph) -> str:
@@ -59,7 +86,7 @@ def reason_to_trace(error: UnsupportedError, graph: Graph) -> str:
     return cause if cause.startswith("tfexport") else cause[0].lower() + cause[1:]
 
 
-def tuned_model(held: Any) -> LoadedModel:
+def tuned_model(held: Any, masked_lm: TokenHead | None = None) -> LoadedModel:
     if changed := next(tasks.overrides(held), None):
         raise UnsupportedError(f"The model has its own {changed}.")
     task = held if tasks.has_head(type(held)) else None
@@ -77,6 +104,8 @@ def tuned_model(held: Any) -> LoadedModel:
         sentence = heads.read_sentence_head(task)
         classifier = None if sentence else heads.read_classifier(task)
         weights = weights._replace(sentence=sentence, classifier=classifier)
+    if masked_lm:
+        weights = weights._replace(token_head=heads.tied(masked_lm, backbone, weights.body.tokens))
     forward = KerasForward(backbone, (weights.decoder or weights.body).spec, task)
     return LoadedModel(
         type(task or backbone).__name__,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -89,8 +90,9 @@ class PresetSource(Source):
 
     def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
         with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
-            held = self._load(graph)
-        return read_keras_model(held, graph, self.keras_preprocessor)
+            held, left_out = self._load(graph)
+        found = read_keras_model(held, graph, self.keras_preprocessor)
+        return replace(found, left_out=found.left_out | left_out)
 
     def user_task(self) -> Any | None:
         """The saved task, if it is of a class that the calling program has registered."""
@@ -102,26 +104,27 @@ class PresetSource(Source):
         self._location.fetch_weights()
         return task.from_preset(self._preset, dtype="float32")
 
-    def _load(self, graph: Graph) -> Any:
+    def _load(self, graph: Graph) -> tuple[Any, dict[str, str]]:
+        """The task or the backbone, and the head that is left out."""
         task, backbone = self._saved_class("task.json"), self._saved_class("config.json")
         for cls in filter(None, (task, backbone)):
             tasks.require_text_model(cls)
-            self.note_lost_head(cls)
         is_tuned = graph != "traced"
         try:
             for_keras_class(backbone or object)
         except UnsupportedError as error:
             is_tuned = not reason_to_trace(error, graph)
         self._location.fetch_weights()
-        is_whole = (self._path / "task.weights.h5").is_file()
-        if task and issubclass(task, models.TextClassifier) and not is_whole:
-            self.cautions.append(
-                "This preset describes a classifier but has no task.weights.h5, so its head "
-                "would be random. classify is left out. Save the trained task with "
-                "`save_to_preset`."
+        left_out, has_weights = {}, task and tasks.is_a_kind(task, "TextClassifier", "MaskedLM")
+        if task and has_weights and not (self._path / "task.weights.h5").is_file():
+            left_out[task.__name__] = (
+                "the preset has no task.weights.h5, so it would be random. Save the trained task "
+                "with `save_to_preset`"
             )
         elif task and (
-            tasks.has_head(task) or (issubclass(task, models.CausalLM) and not is_tuned)
+            has_weights
+            or tasks.has_head(task)
+            or (issubclass(task, models.CausalLM) and not is_tuned)
         ):
-            return self._load_task(task)
-        return models.Backbone.from_preset(self._preset, dtype="float32")
+            return self._load_task(task), {}
+        return models.Backbone.from_preset(self._preset, dtype="float32"), left_out

@@ -102,14 +102,7 @@ class Source:
         if self.attached is None:
             return self._read_model(tokenizer, graph)
         tasks.require_text_model(type(self.attached))
-        self.note_lost_head(type(self.attached))
         return read_keras_model(self.attached, graph, tokenizer.keras and self.keras_preprocessor)
-
-    def note_lost_head(self, task: type) -> None:
-        if tasks.is_a_kind(task, "MaskedLM"):
-            self.cautions.append(
-                f"The head of this {task.__name__} is left out. Only its encoder is served."
-            )
 
     def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
         raise NotImplementedError

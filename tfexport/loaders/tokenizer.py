@@ -39,3 +39,11 @@ class LoadedTokenizer:
     def control_tokens(self) -> dict[str, int]:
         """Start and end tokens and their kin, also where the pipeline does not look for them."""
         return self.whole.control_tokens
+
+    @cached_property
+    def mask(self) -> tuple[str, int] | None:
+        """The mask token and its id."""
+        own = self.keras if self.transformers is None else self.transformers
+        if (id_ := getattr(own, "mask_token_id", None)) is None:
+            return None
+        return getattr(own, "mask_token", None) or own.id_to_token(id_), int(id_)

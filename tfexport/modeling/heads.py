@@ -9,10 +9,16 @@ from tfexport.modeling.weights import Dense, Pooling, SentenceHead
 from tfexport.tokenizer.flat import row_of
 
 
-def pool(kind: Pooling, hidden: tf.Tensor, splits: tf.Tensor, visible: tf.Tensor) -> tf.Tensor:
-    """`[rows, width]` from `hidden` `[tokens, width]`."""
+def pool(
+    kind: Pooling,
+    hidden: tf.Tensor,
+    splits: tf.Tensor,
+    visible: tf.Tensor,
+    first: tf.Tensor | int = 0,
+) -> tf.Tensor:
+    """`[rows, width]` from `hidden` `[tokens, width]`. "cls" takes each row's token `first`."""
     if kind in ("cls", "lasttoken"):
-        return tf.gather(hidden, splits[:-1] if kind == "cls" else splits[1:] - 1)
+        return tf.gather(hidden, splits[:-1] + first if kind == "cls" else splits[1:] - 1)
     row = row_of(splits)
     if kind == "max":
         return tf.math.segment_max(tf.where(visible[:, None], hidden, MASKED), row)

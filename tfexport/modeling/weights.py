@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -128,6 +128,33 @@ class Classifier(NamedTuple):
     pooling: Pooling = "cls"
     # BART pools its decoder's states, over the text shifted right behind this id.
     decoder_start_id: int | None = None
+    # What sentence-transformers' `CrossEncoder` does to the logit, if we can do the same.
+    rerank_activation: str | None = "sigmoid"
+
+
+class TokenHead(NamedTuple):
+    """Layers on each token's hidden state. `kind` is the signature that serves it."""
+
+    kind: Literal["tag", "answer", "fill_mask"]
+    layers: tuple[Dense, ...]
+    labels: tuple[str, ...] = ()
+    # Whether it was trained on questions that have no answer.
+    may_abstain: bool = False
+
+
+@dataclass(frozen=True)
+class SentenceSettings:
+    """What sentence-transformers does before the model, and after its modules."""
+
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    pools_prompt: bool = True
+    lower_case: bool = False
+    truncate_dim: int | None = None
+
+    @property
+    def default_prompt(self) -> str:
+        return self.prompts.get(self.default_prompt_name or "", "")
 
 
 class SentenceHead(NamedTuple):
@@ -136,6 +163,7 @@ class SentenceHead(NamedTuple):
     poolings: tuple[Pooling, ...]
     layers: tuple[Dense, ...]
     normalize: bool
+    settings: SentenceSettings = SentenceSettings()
 
 
 class Model(NamedTuple):
@@ -145,6 +173,7 @@ class Model(NamedTuple):
     lm_head: Linear | None = None
     classifier: Classifier | None = None
     sentence: SentenceHead | None = None
+    token_head: TokenHead | None = None
 
     @property
     def body(self) -> Stack:

@@ -41,7 +41,7 @@ class Expected:
     # None for KerasHub's raw graph of a class that we cannot describe.
     pipeline: Pipeline | None = None
     teacher_pipeline: Pipeline | None = None
-    # For `texts`, `pairs`, `neighbours` and `predictions`.
+    # For `texts`, `pairs`, `predictions`, and some signatures by name.
     encoder: dict[str, list[Answers]] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:

@@ -9,10 +9,10 @@ from tfexport.modeling.weights import Classifier, Dense, Pooling, SentenceHead
 from tfexport.references.models import Features, log_softmax
 
 
-def _pooled(kind: Pooling, hidden: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def _pooled(kind: Pooling, hidden: np.ndarray, mask: np.ndarray, first: int = 0) -> np.ndarray:
     seen = hidden[mask > 0]
     pools = {
-        "cls": hidden[0],
+        "cls": hidden[first],
         "max": seen.max(0),
         "mean": seen.mean(0),
         "mean_sqrt_len_tokens": seen.sum(0) / len(seen) ** 0.5,
@@ -22,21 +22,27 @@ def _pooled(kind: Pooling, hidden: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return pools[kind].astype(np.float32)
 
 
-def _through(layers: Sequence[Dense], x: np.ndarray) -> np.ndarray:
+def through(layers: Sequence[Dense], x: np.ndarray) -> np.ndarray:
     for (kernel, bias), activation, norm in layers:
-        x = np.asarray(ACTIVATIONS[activation](kernel.numpy() @ x + (bias.numpy() if bias else 0)))
+        x = np.asarray(
+            ACTIVATIONS[activation](x @ kernel.numpy().T + (bias.numpy() if bias else 0))
+        )
         if norm:
-            x = (x - x.mean()) / np.sqrt(x.var() + norm.epsilon) * norm.scale.numpy()
+            x = x - x.mean(-1, keepdims=True)
+            x *= norm.scale.numpy() / np.sqrt(x.var(-1, keepdims=True) + norm.epsilon)
             x += norm.bias.numpy() if norm.bias else 0
     return x
 
 
-def sentence_embedding(head: SentenceHead, row: Features, found: Features) -> np.ndarray:
-    """`found` is what the reference gave for `row`."""
+def sentence_embedding(
+    head: SentenceHead, row: Features, found: Features, skipped: int = 0
+) -> np.ndarray:
+    """`found` is what the reference gave for `row`. Its first `skipped` tokens are not pooled."""
     if "sentence_embedding" in found:
         return found["sentence_embedding"]
-    pools = [_pooled(kind, found["hidden"], row["padding_mask"]) for kind in head.poolings]
-    x = _through(head.layers, np.concatenate(pools))
+    mask = row["padding_mask"] * (np.arange(len(row["padding_mask"])) >= skipped)
+    pools = [_pooled(kind, found["hidden"], mask, skipped) for kind in head.poolings]
+    x = through(head.layers, np.concatenate(pools))
     return x / max(float(np.linalg.norm(x)), 1e-12) if head.normalize else x
 
 
@@ -45,5 +51,5 @@ def probabilities(head: Classifier, row: Features, found: Features) -> np.ndarra
         return found["probabilities"]
     if (logits := found.get("logits")) is None:
         hidden = found.get("decoder_hidden", found["hidden"])
-        logits = _through(head.layers, _pooled(head.pooling, hidden, row["padding_mask"]))
+        logits = through(head.layers, _pooled(head.pooling, hidden, row["padding_mask"]))
     return np.exp(-np.logaddexp(0, -logits) if head.independent else log_softmax(logits))

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.modeling.spec import Spec
-from tfexport.references.models import Features, log_softmax
+from tfexport.references.models import Features, Forward, log_softmax
 
 # Rows on the two sides of this length are not padded to one another.
 _SHORT_ROW = 64
@@ -58,6 +58,21 @@ class KerasForward:
             return "sentence_embedding"
         is_done = self.task.output_dense.activation.__name__ in ("softmax", "sigmoid")
         return "probabilities" if is_done else "logits"
+
+
+@dataclass(frozen=True)
+class MaskedLMForward:
+    """A backbone's reference, with the task's own head."""
+
+    body: Forward
+    head: Any
+
+    def encode(self, rows: Sequence[Features]) -> list[Features]:
+        return self.body.encode(rows)
+
+    def token_logits(self, rows: Sequence[Features]) -> list[np.ndarray]:
+        states = (found["hidden"] for found in self.encode(rows))
+        return [np.asarray(self.head(x[None], np.arange(len(x))[None]))[0] for x in states]
 
 
 _HIDDEN = ("output", "sequence_output", "encoder_sequence_output")

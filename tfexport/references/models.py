@@ -14,6 +14,8 @@ Features = dict[str, np.ndarray]
 
 
 class Forward(Protocol):
+    """One that has the model's own token head also has `token_logits(rows)`."""
+
     def encode(self, rows: Sequence[Features]) -> list[Features]:
         """Each row's `hidden` states `[T, width]`, and `decoder_hidden` for its `decoder_ids`.
 

@@ -30,20 +30,33 @@ class Worker:
             if model.get_input_embeddings().num_embeddings != rows:
                 model.resize_token_embeddings(rows, mean_resizing=False)
             model = peft.PeftModel.from_pretrained(model, adapter).get_base_model()
-        self._model, self._classifies = model.eval(), "Classification" in class_name
+        self._model, self._classifies = model.eval(), "SequenceClassification" in class_name
 
     @torch.inference_mode()
     def encode(self, rows: Sequence[Features]) -> list[Features]:
         model, found = self._model, []
         body = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
         for row in rows:
-            inputs = {"input_ids": _tensor(row["token_ids"])}
-            if getattr(model.config, "type_vocab_size", 0) > 1:
-                inputs["token_type_ids"] = _tensor(row["segment_ids"])
+            inputs = self._inputs(row)
             found.append({"hidden": body(**inputs).last_hidden_state[0].numpy()})
             if self._classifies:
                 found[-1]["logits"] = model(**inputs).logits[0].numpy()
         return found
+
+    def _inputs(self, row: Features) -> dict[str, torch.Tensor]:
+        inputs = {"input_ids": _tensor(row["token_ids"])}
+        if getattr(self._model.config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = _tensor(row["segment_ids"])
+        return inputs
+
+    @torch.inference_mode()
+    def token_logits(self, rows: Sequence[Features]) -> list[np.ndarray]:
+        found = (self._model(**self._inputs(row)) for row in rows)
+        logits = (
+            x.logits if "logits" in x else torch.stack([x.start_logits, x.end_logits], -1)
+            for x in found
+        )
+        return [one[0].numpy() for one in logits]
 
     @torch.inference_mode()
     def next_tokens(self, rows: Sequence[Features], counts: Sequence[int]) -> list[np.ndarray]:

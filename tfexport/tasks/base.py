@@ -72,4 +72,5 @@ def tensor_spec(spec: Input, name: str | None = None) -> tf.TensorSpec:
 
 def task_classes() -> list[type[Task]]:
     """The highest `default_rank` first."""
-    return sorted(subclasses_in(__package__, Task), key=lambda task: -task.default_rank)
+    found = (task for task in subclasses_in(__package__, Task) if task.signatures)
+    return sorted(found, key=lambda task: -task.default_rank)

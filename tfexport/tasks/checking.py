@@ -62,14 +62,16 @@ class CheckRun:
                 yield text, {name: values[row] for name, values in reply.items()}
 
     def answers(self, signature: str, kind: str) -> Iterator[tuple[Answers, Tensors]]:
-        """Each stored case of the model's, of the `kind` "texts" or "pairs", with its row."""
+        """Each stored case of the model's, of one `kind`, with its row."""
         if not (cases := self.expected.encoder[kind]):
             return
-        second = {"text_pair": [c["text_pair"] for c in cases]} if kind == "pairs" else {}
-        reply = ask(self.served, signature, [case["text"] for case in cases], **second)
+        names = [name for name in INPUTS[signature] if name != "text"]
+        others = {name: [case[name] for case in cases] for name in names}
+        reply = ask(self.served, signature, [case["text"] for case in cases], **others)
         for index, case in enumerate(cases):
             row = {name: values[index] for name, values in reply.items()}
-            require(f"{signature} (truncated)", shown(case), row["truncated"], case["truncated"])
+            was_cut = bool(row.get("truncated"))
+            require(f"{signature} (truncated)", shown(case), was_cut, case["truncated"])
             yield case, row
 
 

@@ -61,7 +61,7 @@ class Classification(Task):
         return errors.reply(
             probabilities=encoder.by_row(errors, states, probabilities),
             logits=encoder.by_row(errors, states, logits),
-            label=errors.clear(tf.gather(head.labels, best)),
+            label=errors.clear(tf.gather(self._head.labels, best)),
             label_id=best,
             truncated=truncated,
         )
@@ -74,6 +74,7 @@ class Classification(Task):
             "labels": list(self._head.labels),
             "activation": "sigmoid" if self._head.independent else "softmax",
             "looks_trained": not self.cautions(),
+            "rerank_activation": self._head.rerank_activation,
         }
         return {"classifier": classifier}
 

@@ -21,6 +21,7 @@ from tfexport.tasks.checking import CheckRun, require_close
 from tfexport.tasks.encoding import TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.plan import ExportPlan
+from tfexport.tasks.sentences import lower_cases
 from tfexport.tokenizer.flat import spans
 from tfexport.tokenizer.templating import TokenRows
 
@@ -39,6 +40,12 @@ class Embedding(Task):
 
     def offered(self) -> Sequence[str]:
         return self.signatures if self.bundle.model else ()
+
+    @property
+    def _has_sentence(self) -> bool:
+        """Whether the model's own embedding is one of the very ids that `embed` runs."""
+        head = self.plan.network.sentence
+        return bool(head and not (head.settings.default_prompt or lower_cases(self.plan)))
 
     @cached_property
     def _unknown(self) -> np.ndarray:
@@ -73,7 +80,7 @@ class Embedding(Task):
     def _embeddings(self, errors: Errors, states: HiddenStates, truncated: tf.Tensor) -> Outputs:
         vectors = {"embedding": states.pools["mean"]}
         distance = tf.norm(states.pools["mean"] - self._unknown, axis=1)
-        if head := self.plan.network.heads().sentence:
+        if self._has_sentence and (head := self.plan.network.heads().sentence):
             vectors["sentence_embedding"] = sentence_embedding(head, states.pools)
         return errors.reply(
             **{name: self._encoder.by_row(errors, states, v) for name, v in vectors.items()},
@@ -91,7 +98,9 @@ class Embedding(Task):
             "window": template.length,
             "prefix": template.prefix,
             "suffix": template.suffix,
-            "sentence_pooling": list(sentence.poolings) if sentence else None,
+            "sentence_pooling": list(sentence.poolings)
+            if sentence and self._has_sentence
+            else None,
         }
         return {"encoder": encoder | asdict(self._encoder.special)}
 
@@ -107,7 +116,7 @@ class Embedding(Task):
                 "embedding": mean,
                 "distance_from_unknown": np.linalg.norm(mean - unknown),
             }
-            if head := self.plan.network.sentence:
+            if self._has_sentence and (head := self.plan.network.sentence):
                 values["sentence_embedding"] = heads.sentence_embedding(head, row, found)
             answer |= plain(values)
         expected.encoder["texts"] = [answer for answer, _, _ in cases]

@@ -13,6 +13,7 @@ from tfexport.errors import InputError
 from tfexport.generation.hidden_states import HiddenStates
 from tfexport.loaders.preprocessors import Case, prepared
 from tfexport.loaders.special_tokens import read_special_tokens
+from tfexport.modeling.heads import pool
 from tfexport.modeling.weights import Pooling
 from tfexport.references.expected import Answers
 from tfexport.references.models import Features, Forward, features
@@ -27,8 +28,11 @@ _LONGEST_CHECKED = 512
 
 
 class TextEncoder:
-    def __init__(self, plan: ExportPlan) -> None:
+    def __init__(self, plan: ExportPlan, tokenizer: Any = None) -> None:
+        """`tokenizer` stands in for the plan's."""
         self._plan, self.template, network = plan, plan.bundle.model_template, plan.network
+        self._own_tokenizer = tokenizer
+        self._skips_prompts = bool(network.sentence and not network.sentence.settings.pools_prompt)
         self.entries, self.width = network.entries, network.width
         self.special = read_special_tokens(
             plan.bundle.tokenizer, not network.has_encoder, lambda x: self._fits(self._ids_of(x))
@@ -53,20 +57,23 @@ class TextEncoder:
 
     def framed(self, errors: Errors, *texts: tf.Tensor) -> Templated:
         """The texts must be checked already."""
-        template, ids = self.template, self._plan.tokenizer.ids
+        template, ids = self.template, (self._own_tokenizer or self._plan.tokenizer).ids
         framed = Templated(template, [ids(template.prepare(text)) for text in texts])
         errors.add(
             tf.equal(framed.length, 0), "no_tokens", "the text has no token, so it has no embedding"
         )
         rows = framed.rows(errors.ok)
-        strange = tf.cast((rows.ids < 0) | (rows.ids >= self.entries), tf.int32)
+        self.check_ids(errors, rows.ids, rows.splits)
+        return framed
+
+    def check_ids(self, errors: Errors, ids: tf.Tensor, splits: tf.Tensor) -> None:
+        strange = tf.cast((ids < 0) | (ids >= self.entries), tf.int32)
         errors.add(
-            tf.math.unsorted_segment_sum(strange, row_of(rows.splits), errors.rows) > 0,
+            tf.math.unsorted_segment_sum(strange, row_of(splits), errors.rows) > 0,
             "invalid_id",
             "the model has no embedding for a token of this text; resize its embeddings to fit "
             "the tokenizer",
         )
-        return framed
 
     def encode(
         self,
@@ -74,24 +81,29 @@ class TextEncoder:
         texts: Sequence[tf.Tensor],
         keep_tokens: bool = False,
         decoder_start_id: int | None = None,
+        skipped: tf.Tensor | None = None,
     ) -> tuple[HiddenStates, tf.Tensor]:
         """The states of checked texts, and which were cut. It adds the errors that remain.
 
+        The first `skipped` tokens of each row are not pooled, if the model leaves prompts out.
         Tokenizing a sentence costs half as much as encoding it, so that too is done in the batch.
         """
         errors.checked_width(self._widest_output)
         # Outside an export, tracing would take longer than a few calls do.
         traced = self._traced(len(texts), decoder_start_id)
         run = traced.python_function if tf.executing_eagerly() else traced
-        errors.messages, states, truncated = run(errors.messages, tf.constant(keep_tokens), *texts)
+        skipped = tf.zeros([errors.rows], tf.int32) if skipped is None else skipped
+        given = errors.messages, tf.constant(keep_tokens), skipped
+        errors.messages, states, truncated = run(*given, *texts)
         return states, truncated
 
     def _trace(self, count: int, decoder_start_id: int | None) -> Any:
         limits, window = self._plan.limits, self.template.length
         batch = partial(self._batch, decoder_start_id)
-        queue = BatchQueue(self._plan.batch_thread, f"encode_{count}_{decoder_start_id}", batch)
+        name = f"encode_{count}_{decoder_start_id}{'_own' * bool(self._own_tokenizer)}"
+        queue = BatchQueue(self._plan.batch_thread, name, batch)
 
-        def run(messages: tf.Tensor, keep: tf.Tensor, *texts: tf.Tensor) -> Any:
+        def run(messages: tf.Tensor, keep: tf.Tensor, skipped: tf.Tensor, *texts: tf.Tensor) -> Any:
             errors = Errors(messages, limits)
             errors.messages = messages
             # Only a request of many rows can pass the limit, and so has its tokens counted first.
@@ -104,23 +116,28 @@ class TextEncoder:
             size = tf.add_n([tf.strings.length(text) for text in texts])
             # A text that is cut still has to be tokenized.
             cost = tf.minimum(size // TOKEN_BYTES + 1, window + size // 256)
-            columns = texts, tf.fill([errors.rows], keep)
+            columns = texts, tf.fill([errors.rows], keep), skipped
             order, (found, cut, pools, hidden) = queue.in_slices(columns, errors.clear(cost))
             messages = tf.where(errors.ok, placed(found, order, errors.rows), errors.messages)
             good, hidden = positions(tf.equal(found, "")), unpacked(hidden, tf.float32, self.width)
             states = HiddenStates(*take_rows((order, pools), good), hidden[0])
             return messages, states, placed(cut, order, errors.rows)
 
-        strings = tf.TensorSpec([None], tf.string)
-        signature = [strings, tf.TensorSpec([], tf.bool), *[strings] * count]
+        strings, ints = tf.TensorSpec([None], tf.string), tf.TensorSpec([None], tf.int32)
+        signature = [strings, tf.TensorSpec([], tf.bool), ints, *[strings] * count]
         return tf.function(run, input_signature=signature, autograph=False)
 
     def _batch(self, decoder_start_id: int | None, columns: Any) -> Any:
-        texts, keep = columns
+        texts, keep, skipped = columns
         errors = Errors(keep, self._plan.limits)
         framed = self.framed(errors, *texts)
-        states = self.states(framed.rows(errors.ok), tf.reduce_any(keep), decoder_start_id)
-        kept = tf.where(tf.reduce_any(keep), tf.gather(framed.length, states.order), 0)
+        keeps = tf.reduce_any(keep) | self._skips_prompts
+        if self._skips_prompts:
+            errors.add(framed.length <= skipped, "no_tokens", "only the prompt has any token")
+        states = self.states(framed.rows(errors.ok), keeps, decoder_start_id)
+        kept = tf.where(keeps, tf.gather(framed.length, states.order), 0)
+        if self._skips_prompts:
+            states = _pooled_after(states, splits_of(kept), tf.gather(skipped, states.order))
         pools, hidden = tf.nest.map_structure(
             lambda values: placed(values, states.order, errors.rows),
             (states.pools, packed(states.tokens, splits_of(kept))),
@@ -131,12 +148,14 @@ class TextEncoder:
         self, rows: TokenRows, keep_tokens: tf.Tensor, decoder_start_id: int | None = None
     ) -> HiddenStates:
         settings = self._poolings, self.template, decoder_start_id
-        if tf.executing_eagerly() or not (self._plan.network.classifier and self.template.pair):
-            return self._plan.network.hidden_states(rows, keep_tokens, *settings)
+        network = self._plan.network
+        is_shared = network.token_head or (network.classifier and self.template.pair)
+        if tf.executing_eagerly() or not is_shared:
+            return network.hidden_states(rows, keep_tokens, *settings)
         return self._shared_model(decoder_start_id)(rows, keep_tokens)
 
     def _share_model(self, decoder_start_id: int | None) -> Any:
-        """One copy of the model for single texts and for pairs."""
+        """One copy of the model for all the queues that run it."""
         ints = tf.TensorSpec([None], tf.int32)
         settings = self._poolings, self.template, decoder_start_id
         return tf.function(
@@ -178,18 +197,23 @@ class TextEncoder:
                 for row in given:
                     row["decoder_ids"] = np.insert(row["token_ids"][:-1], 0, head.decoder_start_id)
             found = forward.encode(given)
-            cases = [self._case(case) for case in rows] + [{}] * (not pairs)
+            cases = [self.case(case) for case in rows] + [{}] * (not pairs)
             self._answers[pairs] = list(zip(cases, given, found, strict=True))
         return self._answers[pairs]
 
-    def _case(self, case: Case) -> Answers:
+    def case(self, case: Case) -> Answers:
         is_cut = sum(len(self._ids_of(text)) for text in case) > self.template.room(len(case))
         return dict(zip(("text", "text_pair"), case, strict=False)) | {"truncated": is_cut}
 
+    def overflowing(self) -> list[str]:
+        """A text that is too long for the window, unless checking one would be slow."""
+        text = "One, two. " * ((window := self.template.length) // 4 + 1)
+        return [text] * (
+            window <= _LONGEST_CHECKED and len(text) <= self._plan.limits.max_text_bytes
+        )
+
     def _reference_rows(self, pairs: bool) -> dict[Case, Features]:
-        """As the source's own preprocessor frames them, less the padding."""
-        template, bundle = self.template, self._plan.bundle
-        long = ["One, two. " * (template.length // 4 + 1)] * (template.length <= _LONGEST_CHECKED)
+        long = self.overflowing()
         special = f"a {''.join(self.special.special_tokens[:3])} b"
         cases: list[Case] = [
             (t,) for t in (*PROMPTS, "", self.special.unknown_token, special, *long)
@@ -199,6 +223,17 @@ class TextEncoder:
         cases = [
             c for c in cases if max(len(t.encode()) for t in c) <= self._plan.limits.max_text_bytes
         ]
+        rows = self.rows_of(cases)
+        if not pairs and not any(case[0] for case in rows):
+            raise InputError(
+                f"The model has {self.entries:,} embeddings, and takes none of this tokenizer's "
+                "texts. Attach the tokenizer that the model was trained with."
+            )
+        return rows
+
+    def rows_of(self, cases: Sequence[Case]) -> dict[Case, Features]:
+        """As the source's own preprocessor frames them, less the padding and those it cannot."""
+        template, bundle = self.template, self._plan.bundle
         rows, prefix = {}, template.feature_prefixes[0]
         assert bundle.model
         for case, found in bundle.preprocessor.features(cases, template).items():
@@ -214,12 +249,14 @@ class TextEncoder:
             if self._fits(ids[own]) and bundle.model.reference.avoided_id not in ids[own].tolist():
                 segments = found.get("segment_ids", 0 * ids)[own]
                 rows[case] = features(ids[own], segment_ids=segments, padding_mask=mask[own])
-        if not pairs and not any(case[0] for case in rows):
-            raise InputError(
-                f"The model has {self.entries:,} embeddings, and takes none of this tokenizer's "
-                "texts. Attach the tokenizer that the model was trained with."
-            )
         return rows
+
+
+def _pooled_after(states: HiddenStates, splits: tf.Tensor, skipped: tf.Tensor) -> HiddenStates:
+    row = row_of(splits)
+    visible = tf.range(tf.size(row)) - tf.gather(splits, row) >= tf.gather(skipped, row)
+    pools = {kind: pool(kind, states.tokens, splits, visible, skipped) for kind in states.pools}
+    return states._replace(pools=pools)
 
 
 def plain(values: dict[str, Any]) -> Answers:

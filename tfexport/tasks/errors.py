@@ -119,7 +119,8 @@ class Errors:
     def dense(self, values: tf.Tensor, splits: tf.Tensor, fill: int = 0) -> tf.Tensor:
         """Pad flat values to the longest good row."""
         width = widest(self.clear(lengths_of(splits)))
-        return tf.where(self.ok[:, None], to_dense(values, splits, width, fill), fill)
+        dense = to_dense(values, splits, width, fill)
+        return tf.where(self.ok[:, None], dense, tf.constant(fill, dense.dtype))
 
     def ids_reply(self, ids: tf.Tensor, splits: tf.Tensor) -> Outputs:
         self.check_width(length := lengths_of(splits))

@@ -1,4 +1,4 @@
-"""`generate` and `generate_ids`."""
+"""`generate` and `generate_ids`, each with one stop string a row or several."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfexport.contract.signatures import GREEDY, Tensors, request, trimmed
 from tfexport.errors import InputError
-from tfexport.generation.rows import Completions, Transcriber
+from tfexport.generation.rows import STOP_SEPARATOR, Completions, Transcriber
 from tfexport.generation.sampling import Sampling, draw_seeds
 from tfexport.generation.scheduler import Scheduler
 from tfexport.modeling.weights import parameter_count
@@ -28,12 +28,12 @@ from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.prompts import TOLERANCE, Prompts
 from tfexport.tokenizer import utf8
 
-MAX_STOP_BYTES = 1024
+MAX_STOP_BYTES, MAX_STOPS = 1024, 16
 _GREEDY_STEPS = 12
 
 
 class Generation(Task):
-    signatures = ("generate", "generate_ids")
+    signatures = ("generate", "generate_ids", "generate_until", "generate_ids_until")
     default_rank, runs_model = 4, True
 
     def offered(self) -> Sequence[str]:
@@ -93,6 +93,14 @@ class Generation(Task):
     ) -> Outputs:
         return self._continue(Errors(length, self.limits), token_ids, length, **options)
 
+    def generate_until(self, text: tf.Tensor, **options: tf.Tensor) -> Outputs:
+        return self.generate(text, **options)
+
+    def generate_ids_until(
+        self, token_ids: tf.Tensor, length: tf.Tensor, **options: tf.Tensor
+    ) -> Outputs:
+        return self.generate_ids(token_ids, length, **options)
+
     def _continue(
         self,
         errors: Errors,
@@ -105,7 +113,8 @@ class Generation(Task):
         ids, length = self._prompts.checked(errors, ids, length)
         errors.add(tf.equal(length, 0), "empty_prompt", "the prompt needs at least one token")
         sampling = Sampling(**options)
-        _check_options(errors, max_new_tokens, stop, sampling)
+        _check_options(errors, max_new_tokens, sampling)
+        stop = _joined_stops(errors, stop)
         held = 1 if self.plan.network.is_seq2seq else length
         new_tokens = tf.minimum(max_new_tokens, self._prompts.window - held)
         most = self.limits.new_token_limit
@@ -130,7 +139,7 @@ class Generation(Task):
         if signature == "serving_default":
             # A row that is refused prepares the signature, without a whole generation.
             return request(signature, [b"\xff"])
-        rows = [[0, 1, 2]] if signature == "generate_ids" else PROMPTS[:1]
+        rows = [[0, 1, 2]] if "ids" in signature else PROMPTS[:1]
         return request(signature, rows, max_new_tokens=2, temperature=1.0, top_p=0.9)
 
     def facts(self) -> dict[str, Any]:
@@ -231,6 +240,22 @@ class Generation(Task):
     def check_generate_ids(cls, run: CheckRun) -> None:
         cls.check_generate(run, "generate_ids")
 
+    @staticmethod
+    def check_generate_until(run: CheckRun, signature: str = "generate_until") -> None:
+        """The checks of `generate` cover the model, so two tokens show that the stops arrive."""
+        text, case = next(iter(run.expected.continuations.items()))
+        rows, most = [case.prompt if "ids" in signature else text], min(len(case.ids), 2)
+        reply = ask(run.served, signature, rows, max_new_tokens=most)
+        _compare(run, signature, reply, most)
+        if (whole := reply["completion"][0].decode()) and "\ufffd" not in whole:
+            stops = [["\0" + whole, whole[-1]]]
+            (cut,) = ask(run.served, signature, rows, max_new_tokens=most, stop=stops)["completion"]
+            require(f"{signature} (stop)", text, cut.decode(), whole[: whole.index(whole[-1])])
+
+    @classmethod
+    def check_generate_ids_until(cls, run: CheckRun) -> None:
+        cls.check_generate_until(run, "generate_ids_until")
+
 
 def _greedy(
     prompt: list[int], draft: list[int], table: np.ndarray, scored: np.ndarray
@@ -275,9 +300,18 @@ def _compare(run: CheckRun, signature: str, reply: Tensors, most: int | None = N
         require(signature, text, got, agreed_ids(case, got, run.manifest.model["end_ids"])[:most])
 
 
-def _check_options(
-    errors: Errors, max_new_tokens: tf.Tensor, stop: tf.Tensor, sampling: Sampling
-) -> None:
+def _joined_stops(errors: Errors, stop: tf.Tensor) -> tf.Tensor:
+    stops = stop[:, None] if stop.shape.rank == 1 else stop
+    fits = utf8.is_valid(stops) & (tf.strings.length(stops) <= MAX_STOP_BYTES)
+    message = f"stop must be valid UTF-8 of at most {MAX_STOP_BYTES} bytes"
+    errors.add(~tf.reduce_all(fits, 1), "invalid_option", message)
+    given = tf.reduce_sum(tf.cast(tf.not_equal(stops, ""), tf.int32), 1)
+    errors.add(given > MAX_STOPS, "invalid_option", f"a row may have {MAX_STOPS} stop strings")
+    ended = tf.where(tf.equal(stops, ""), stops, stops + STOP_SEPARATOR)
+    return errors.clear(tf.strings.reduce_join(ended, 1))
+
+
+def _check_options(errors: Errors, max_new_tokens: tf.Tensor, sampling: Sampling) -> None:
     temperature, top_k, top_p, penalty, _ = sampling
     # Each test is false for NaN.
     rules = {
@@ -287,9 +321,6 @@ def _check_options(
         "top_k must be 0 or more": top_k >= 0,
         "top_p must be above 0 and at most 1": (top_p > 0) & (top_p <= 1),
         "repetition_penalty must be finite and above 0": (penalty > 0) & (penalty < float("inf")),
-        f"stop must be valid UTF-8 of at most {MAX_STOP_BYTES} bytes": (
-            utf8.is_valid(stop) & (tf.strings.length(stop) <= MAX_STOP_BYTES)
-        ),
     }
     for message, holds in rules.items():
         errors.add(~holds, "invalid_option", message)

@@ -44,6 +44,13 @@ class ExportPlan:
         assert self.bundle.model
         return self.bundle.model.network
 
+    @property
+    def cautions(self) -> list[str]:
+        left_out = self.bundle.model.left_out if self.bundle.model else {}
+        return self.bundle.source.cautions + [
+            f"The head of this {name} is left out, since {why}." for name, why in left_out.items()
+        ]
+
     @cached_property
     def batch_thread(self) -> BatchThread:
         """For all that runs the model but generation, whose turns must stay short."""

@@ -52,6 +52,10 @@ class Templated:
             self._sizes = tf.minimum(self._sizes, tf.maximum(left, 0))
         self.length = tf.reduce_sum(self._sizes, 1)
 
+    def offset_of(self, text: int) -> tf.Tensor:
+        """Where `FIRST` or `SECOND` starts in each row."""
+        return tf.reduce_sum(self._sizes[:, : [slot.id for slot in self._slots].index(text)], 1)
+
     def rows(self, wanted: tf.Tensor) -> TokenRows:
         """Those not `wanted` are empty."""
         sizes = tf.where(wanted[:, None], self._sizes, 0)

@@ -1,6 +1,7 @@
 """How two exports or served models answer the same texts differently."""
 
 import heapq
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -67,17 +68,16 @@ class Measure:
             self.worst = heapq.nlargest(kept, [*self.worst, (size, -row, text, gap.a, gap.b)])
 
     def to_json(self) -> dict[str, Any]:
-        def finite(value: float) -> float | None:
-            return value if math.isfinite(value) else None
-
         counts = {name: getattr(self, name) for name in ("rows", "differing", "skipped")}
-        gaps = {"mean": finite(self.total / max(self.rows, 1)), "largest": finite(self.largest)}
+        gaps = {"mean": self.total / max(self.rows, 1), "largest": self.largest}
         worst = [
-            {"row": -row, "text": text, "gap": finite(size), "a": a, "b": b}
+            {"row": -row, "text": text, "gap": size, "a": a, "b": b}
             for size, row, text, a, b in self.worst
         ]
         verdict = {"unit": self.unit, "threshold": self.threshold, "passed": self.passed}
-        return counts | ({} if self.counts_rows else gaps) | verdict | {"worst": worst}
+        found = counts | ({} if self.counts_rows else gaps) | verdict | {"worst": worst}
+        # JSON has no NaN or infinity.
+        return json.loads(json.dumps(found), parse_constant=lambda _: None)
 
 
 def _ids(a: list[int], b: list[int]) -> Gap:
@@ -146,13 +146,15 @@ _MEASURES: dict[str, tuple[str, str, str, Callable[[Any, Any], Gap | None]]] = {
     "labels": ("classify", "labels", "share of rows", _labels),
     "probabilities": ("classify", "outputs", "absolute difference", _probabilities),
     "embeddings": ("embed", "embeddings", "cosine distance", _embeddings),
+    "encode": ("encode", "embeddings", "cosine distance", _cosine),
+    "tags": ("tag", "labels", "share of rows", lambda a, b: _ids(a.label_id, b.label_id)),
     "logprobs": ("score", "logprobs", "absolute difference", _logprobs),
     "outputs": ("predict", "outputs", "absolute difference", _outputs),
 }
 
 
 class Comparison:
-    """Holds only the worst `kept` rows of each measure, however many texts it is given."""
+    """Holds only the worst `kept` rows of each measure. The clients must return their errors."""
 
     def __init__(self, a: Client, b: Client, thresholds: Thresholds, kept: int) -> None:
         self._clients, self._kept, self.rows = (a, b), kept, 0
@@ -180,7 +182,7 @@ class Comparison:
         waiting = iter(texts)
         while batch := list(islice(waiting, BATCH_ROWS)):
             signatures = dict.fromkeys(_MEASURES[measure.name][0] for measure in self.measures)
-            answers = {s: [_answers(x, s, batch) for x in self._clients] for s in signatures}
+            answers = {s: [getattr(x, s)(batch) for x in self._clients] for s in signatures}
             for measure in self.measures:
                 signature, *_, gap_of = _MEASURES[measure.name]
                 rows = zip(batch, *answers[signature], strict=True)
@@ -194,17 +196,6 @@ class Comparison:
         names = "passed", "rows", "only_a", "only_b", "not_compared"
         measures = {measure.name: measure.to_json() for measure in self.measures}
         return {name: getattr(self, name) for name in names} | {"measures": measures}
-
-
-def _answers(client: Client, signature: str, texts: list[str]) -> list[Any]:
-    """With its error in the place of a row that is refused."""
-    if not texts:
-        return []
-    try:
-        return getattr(client, signature)(texts)
-    except RowError as error:
-        others = _answers(client, signature, texts[: error.row] + texts[error.row + 1 :])
-        return [*others[: error.row], error, *others[error.row :]]
 
 
 def _refusal(a: Any, b: Any) -> Gap | None:

@@ -48,6 +48,7 @@ class TracedNetwork(Network):
         and run on the hidden states of a model that has none of its own.
         """
         self.classifier, self.sentence = heads.classifier, heads.sentence
+        self.token_head = heads.token_head
         self.model, self._reason, self.dummies = model, reason, dummies
         self.backbone = model.backbone if isinstance(model, keras_hub.models.Task) else model
         self.generates = is_a_kind(type(model), "CausalLM")
@@ -63,7 +64,7 @@ class TracedNetwork(Network):
         if self.has_head:
             self._read_head(own)
         self._require_servable()
-        self._heads = load(Model(classifier=self.classifier, sentence=self.sentence))
+        self._heads = load(Model(None, None, None, self.classifier, self.sentence, self.token_head))
 
     def _read_head(self, own: Any) -> None:
         if not (tf.is_tensor(own) and own.shape.rank == 2 and own.dtype.is_floating):

@@ -1,0 +1,144 @@
+"""`encode`: the embedding that `SentenceTransformer.encode` gives, prompts and all."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from tfexport.loaders.preprocessors import Case
+from tfexport.modeling.heads import sentence_embedding
+from tfexport.modeling.weights import SentenceHead
+from tfexport.references import heads
+from tfexport.references.expected import Expected
+from tfexport.references.models import Forward
+from tfexport.references.texts import PROMPTS
+from tfexport.tasks.base import Task
+from tfexport.tasks.checking import CheckRun, require_close
+from tfexport.tasks.encoding import TextEncoder, plain
+from tfexport.tasks.errors import Errors, Outputs
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.pipeline import Pipeline, flattened
+from tfexport.tokenizer.reader import describe
+
+# Some models have a prompt for each of dozens of tasks.
+_CHECKED_PROMPTS = 6
+
+
+def lower_cases(plan: ExportPlan) -> bool:
+    """Whether the folder's `do_lower_case` does something that its tokenizer does not."""
+    parts = flattened(plan.bundle.tokenizer.pipeline.config["normalizer"], "normalizers")
+    is_done = any(part["type"] == "Lowercase" or part.get("lowercase") for part in parts)
+    return bool(plan.network.sentence and plan.network.sentence.settings.lower_case and not is_done)
+
+
+class SentenceEncoding(Task):
+    signatures = ("encode",)
+    runs_model = True
+
+    def offered(self) -> Sequence[str]:
+        return self.signatures if self.bundle.model and self.plan.network.sentence else ()
+
+    @property
+    def _head(self) -> SentenceHead:
+        """With its weights unread."""
+        assert self.plan.network.sentence
+        return self.plan.network.sentence
+
+    @cached_property
+    def _lower_tokenizer(self) -> GraphTokenizer | None:
+        """sentence-transformers adds this normalizer, so special tokens keep their case."""
+        if not lower_cases(self.plan):
+            return None
+        config = self.bundle.tokenizer.pipeline.config
+        steps = [{"type": "Lowercase"}, *flattened(config["normalizer"], "normalizers")]
+        lowered = config | {"normalizer": {"type": "Sequence", "normalizers": steps}}
+        return GraphTokenizer(describe(Pipeline.from_config(lowered)), self.plan.tokenizer)
+
+    @cached_property
+    def _encoder(self) -> TextEncoder:
+        own = self._lower_tokenizer
+        return TextEncoder(self.plan, own) if own else self.plan.shared(TextEncoder)
+
+    def resources(self) -> Sequence[Any]:
+        return self._lower_tokenizer.resources if self._lower_tokenizer else ()
+
+    @cached_property
+    def _prompts(self) -> dict[str, str]:
+        """The empty name stands for the default."""
+        return self._head.settings.prompts | {"": self._head.settings.default_prompt}
+
+    def _as_read(self, text: str) -> str:
+        """For the references, and only for texts with no special token."""
+        return "".join(map(str.lower, text)) if lower_cases(self.plan) else text
+
+    def _prompt_ids(self, prompt: str) -> list[int]:
+        return self.bundle.tokenizer.reference([self._as_read(prompt)])[0]
+
+    def _skipped(self, prompt: str) -> int:
+        """sentence-transformers counts the prompt's tokens alone, less a special last one."""
+        if self._head.settings.pools_prompt or not prompt:
+            return 0
+        template = self.bundle.model_template
+        ids = [*template.prefix, *self._prompt_ids(prompt)[: template.room()], *template.suffix]
+        return len(ids) - (ids[-1] in self.bundle.tokenizer.control_tokens.values())
+
+    def encode(self, text: tf.Tensor, prompt_name: tf.Tensor) -> Outputs:
+        errors, head, prompts = Errors(text, self.limits), self.plan.network.heads(), self._prompts
+        text = errors.checked_text(text)
+        is_named = tf.equal(prompt_name[:, None], list(prompts))
+        names = ", ".join(filter(None, prompts))
+        message = f"prompt_name must be empty{f', or one of {names}' * bool(names)}"
+        errors.add(~tf.reduce_any(is_named, 1), "invalid_option", message)
+        which = tf.argmax(tf.cast(is_named, tf.int32), 1)
+        text = errors.clear(tf.gather(list(prompts.values()), which) + text)
+        with tf.init_scope():
+            counts, encoder = [self._skipped(prompt) for prompt in prompts.values()], self._encoder
+        states, truncated = encoder.encode(errors, [text], skipped=tf.gather(counts, which))
+        assert head.sentence
+        vectors = sentence_embedding(head.sentence, states.pools)[:, : self._dimensions]
+        return errors.reply(embedding=encoder.by_row(errors, states, vectors), truncated=truncated)
+
+    @property
+    def _dimensions(self) -> int:
+        head, network = self._head, self.plan.network
+        width = network.own_width or network.width * len(head.poolings)
+        width = head.layers[-1].linear.kernel.shape[0] if head.layers else width
+        return min(width, head.settings.truncate_dim or width)
+
+    def facts(self) -> dict[str, Any]:
+        settings = self._head.settings
+        sentence = {
+            "dimensions": self._dimensions,
+            "pooling": list(self._head.poolings),
+            "normalize": self._head.normalize,
+            "prompts": settings.prompts,
+            "default_prompt_name": settings.default_prompt_name,
+            "include_prompt": settings.pools_prompt,
+            "do_lower_case": settings.lower_case,
+            "prompt_tokens": max(len(self._prompt_ids(text)) for text in self._prompts.values()),
+        }
+        return {"sentence": sentence}
+
+    def record(self, expected: Expected, forward: Forward) -> None:
+        named = [name for name, prompt in self._prompts.items() if prompt and name]
+        asked = [(text, "") for text in PROMPTS[:4]]
+        asked += [(PROMPTS[0], name) for name in named[:_CHECKED_PROMPTS]]
+        cases: dict[Case, tuple[str, str]]
+        cases = {(self._as_read(self._prompts[name] + text),): (text, name) for text, name in asked}
+        encoder, answers = self.plan.shared(TextEncoder), []
+        rows = encoder.rows_of(list(cases))
+        found = forward.encode(list(rows.values()))
+        for (case, row), states in zip(rows.items(), found, strict=True):
+            text, name = cases[case]
+            if (skipped := self._skipped(self._prompts[name])) < len(row["token_ids"]):
+                vector = heads.sentence_embedding(self._head, row, states, skipped)
+                own = {"text": text, "prompt_name": name, "embedding": vector[: self._dimensions]}
+                answers.append(encoder.case(case) | plain(own))
+        expected.encoder["encode"] = answers
+
+    @staticmethod
+    def check_encode(run: CheckRun) -> None:
+        for case, row in run.answers("encode", "encode"):
+            require_close("encode", "embedding", case, row["embedding"])

@@ -1,0 +1,79 @@
+"""A head that reads each token's hidden state: its queue, and its reference."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.batching.columns import packed, placed, unpacked
+from tfexport.batching.queue import BatchQueue
+from tfexport.modeling.weights import Dense, TokenHead
+from tfexport.references import heads
+from tfexport.references.models import Features, Forward
+from tfexport.tasks.base import Task
+from tfexport.tasks.encoding import TextEncoder
+from tfexport.tasks.errors import Outputs
+from tfexport.tokenizer.flat import lengths_of
+from tfexport.tokenizer.templating import TokenRows
+
+# From the hidden states, their rows and further columns, to columns with one entry a row.
+Reader = Callable[[tf.Tensor, TokenRows, Any], Any]
+
+
+class TokenTask(Task):
+    """Its first signature is the `kind` of the head that it serves."""
+
+    runs_model = True
+
+    def offered(self) -> Sequence[str]:
+        head = self.bundle.model and self.plan.network.token_head
+        return self.signatures if head and head.kind in self.signatures else ()
+
+    @property
+    def head(self) -> TokenHead:
+        """With its weights unread."""
+        assert self.plan.network.token_head
+        return self.plan.network.token_head
+
+    @property
+    def encoder(self) -> TextEncoder:
+        return self.plan.shared(TextEncoder)
+
+    def layers(self) -> Sequence[Dense]:
+        head = self.plan.network.heads().token_head
+        assert head
+        return head.layers
+
+    @staticmethod
+    def shared_by_signatures(function: Callable[..., Outputs], *dtypes: Any) -> Any:
+        """Traced once, on columns of these types, so that the archive holds one copy."""
+        specs = [tf.TensorSpec([None], dtype) for dtype in dtypes]
+        traced = tf.function(function, input_signature=specs, autograph=False)
+        return lambda *columns: (function if tf.executing_eagerly() else traced)(*columns)
+
+    def in_batches(self, rows: TokenRows, read: Reader, columns: Any = ()) -> Any:
+        """What `read` gives for each row, and zeros for a row with no token."""
+
+        def batch(given: Any) -> Any:
+            (ids, splits), (segments, _) = (unpacked(x, tf.int32) for x in given[:2])
+            own = TokenRows(ids, segments, splits)
+            states = self.encoder.states(own, tf.constant(True))
+            others = tf.nest.map_structure(lambda x: tf.gather(x, states.order), given[2])
+            found = read(states.tokens, own.take(states.order), others)
+            return _placed(found, states.order, tf.size(splits) - 1)
+
+        queue = BatchQueue(self.plan.batch_thread, self.head.kind, batch)
+        given = packed(rows.ids, rows.splits), packed(rows.segments, rows.splits), columns
+        order, found = queue.in_slices(given, lengths_of(rows.splits))
+        return _placed(found, order, tf.size(rows.splits) - 1)
+
+    def reference_logits(self, forward: Forward, rows: Sequence[Features]) -> list[np.ndarray]:
+        """`[tokens, classes]` for each row."""
+        if own := getattr(forward, "token_logits", None):
+            return own(rows)
+        return [heads.through(self.head.layers, row["hidden"]) for row in forward.encode(rows)]
+
+
+def _placed(columns: Any, order: tf.Tensor, rows: tf.Tensor) -> Any:
+    return tf.nest.map_structure(lambda column: placed(column, order, rows), columns)
