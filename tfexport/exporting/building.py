@@ -15,6 +15,7 @@ from tfexport.contract.manifest import Manifest, checksums
 from tfexport.contract.signatures import INPUTS
 from tfexport.errors import InputError, TfexportError, VerificationError, brief
 from tfexport.exporting.writer import write_saved_model
+from tfexport.modeling.buffers import return_freed_memory
 from tfexport.progress import count, step
 from tfexport.references.expected import Expected
 from tfexport.tasks.base import Task, task_classes
@@ -53,6 +54,8 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
         with writing():
             expected.write(folder)
         files = checksums(folder) if loading else None
+        if not loading:
+            return_freed_memory()
         step("Loading it as TF-Serving does")
         ops = loading.result() if loading else load()
         summing = beside.submit(lambda: files or checksums(folder))

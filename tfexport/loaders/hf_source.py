@@ -69,6 +69,10 @@ class HFSource(Source):
         ):
             return cls and cls(self.keras_tokenizer)
 
+    def forget_tokenizers(self) -> None:
+        super().forget_tokenizers()
+        vars(self).pop("keras_tokenizer", None)
+
     def _read_tokenizer(self, match: Match, parse_special: bool) -> LoadedTokenizer:
         if match != "original":
             return super()._read_tokenizer(match, parse_special)

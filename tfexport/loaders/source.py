@@ -60,6 +60,10 @@ class Source:
             self._tokenizers[key] = self._read_tokenizer(*key)
         return self._tokenizers[key]
 
+    def forget_tokenizers(self) -> None:
+        """Frees those that no one else holds. A large vocabulary takes 0.2 GB in each mode."""
+        self._tokenizers.clear()
+
     def _read_tokenizer(self, match: Match, parse_special: bool) -> LoadedTokenizer:
         live = partial(
             keras_tokenizers.live_reference, self.keras_tokenizer, parse_special=parse_special

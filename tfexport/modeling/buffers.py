@@ -1,9 +1,11 @@
-"""Large float32 arrays that NumPy and TensorFlow share.
+"""The memory of large float32 arrays, which NumPy and TensorFlow share.
 
 NumPy asks the system for huge pages and TensorFlow does not, so fresh memory is several times
 faster to fill in NumPy.
 """
 
+import ctypes
+import gc
 import math
 from collections.abc import Sequence
 
@@ -26,3 +28,10 @@ def shared_tensor(array: np.ndarray) -> tf.Tensor:
     if array.flags.carray and array.dtype == np.float32 and not array.ctypes.data % _ALIGNMENT:
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     return tf.constant(array, tf.float32)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed memory, which the export's other process may need."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -22,7 +22,7 @@ from tfexport.errors import ServerError, TfexportError, brief
 from tfexport.runtime.protos import to_array
 
 _DISABLE_XLA = "_ZN10tensorflow21DisableXlaCompilationEv"
-_WARM_UP_THREADS = 3
+_WARM_UP_THREADS = 2
 
 
 def disable_xla() -> None:

@@ -146,6 +146,7 @@ def other_matches(plan: ExportPlan) -> dict[str, int]:
                 other = plan.bundle.source.tokenizer(match, own.parse_special)
                 ids = pipeline_reference(other.pipeline)(texts)
                 counts[match] = len(differing(texts, ids, list(plan.reference_ids.values())))
+    plan.bundle.source.forget_tokenizers()
     return counts
 
 

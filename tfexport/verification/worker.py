@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tfexport.errors import TfexportError
+from tfexport.modeling.buffers import return_freed_memory
 from tfexport.runtime.session import Model, disable_xla
 from tfexport.verification.audit import audit
 
@@ -17,6 +18,7 @@ class Worker:
         disable_xla()
         model = Model(folder)
         model.warm_up()
+        return_freed_memory()
         if "keras_hub" in sys.modules:
             raise TfexportError("KerasHub was imported, so this is no test of a stock server")
         self.call: Callable[..., Any] = model.call
