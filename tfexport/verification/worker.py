@@ -17,6 +17,7 @@ class Worker:
     def load(self, folder: Path) -> None:
         disable_xla()
         model = Model(folder)
+        return_freed_memory()
         model.warm_up()
         return_freed_memory()
         if "keras_hub" in sys.modules:
