@@ -27,6 +27,10 @@ def placed(values: tf.Tensor, places: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     return tf.gather(tf.pad(values, [[1, 0]] + [[0, 0]] * (values.shape.rank - 1)), source)
 
 
+def place_rows(columns: Columns, places: tf.Tensor, size: tf.Tensor) -> Columns:
+    return tf.nest.map_structure(lambda column: placed(column, places, size), columns)
+
+
 def descending(keys: tf.Tensor) -> tf.Tensor:
     """The indices of the keys from the highest down. Equal keys keep their order."""
     return tf.math.top_k(keys, tf.size(keys)).indices

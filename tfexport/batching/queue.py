@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.batching.columns import descending, placed, slice_rows, take_rows
+from tfexport.batching.columns import descending, place_rows, slice_rows, take_rows
 from tfexport.batching.devices import on_one_device
 from tfexport.batching.shield import shielded
 from tfexport.batching.thread import BatchThread
@@ -68,7 +68,7 @@ class BatchQueue:
             ):
                 places = positions(is_row)
             found = self._function(take_rows(tf.nest.pack_sequence_as(like, flat), places))
-            return tf.nest.map_structure(lambda x: placed(x, places, tf.size(is_row)), found)
+            return place_rows(found, places, tf.size(is_row))
 
         specs = [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in tf.nest.flatten(like)]
         is_row = tf.TensorSpec([None], tf.bool)

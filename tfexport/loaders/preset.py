@@ -115,14 +115,14 @@ class PresetSource(Source):
         except UnsupportedError as error:
             is_tuned = not reason_to_trace(error, graph)
         self._location.fetch_weights()
-        left_out, has_weights = {}, task and tasks.is_a_kind(task, "TextClassifier", "MaskedLM")
-        if task and has_weights and not (self._path / "task.weights.h5").is_file():
+        left_out, needs_weights = {}, task and tasks.is_a_kind(task, "TextClassifier", "MaskedLM")
+        if task and needs_weights and not (self._path / "task.weights.h5").is_file():
             left_out[task.__name__] = (
                 "the preset has no task.weights.h5, so it would be random. Save the trained task "
                 "with `save_to_preset`"
             )
         elif task and (
-            has_weights
+            needs_weights
             or tasks.has_head(task)
             or (issubclass(task, models.CausalLM) and not is_tuned)
         ):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import packed, placed, take_rows, unpacked
+from tfexport.batching.columns import packed, place_rows, placed, take_rows, unpacked
 from tfexport.batching.queue import TOKEN_BYTES, BatchQueue
 from tfexport.errors import InputError
 from tfexport.generation.hidden_states import HiddenStates
@@ -138,10 +138,8 @@ class TextEncoder:
         kept = tf.where(keeps, tf.gather(framed.length, states.order), 0)
         if self._skips_prompts:
             states = _pooled_after(states, splits_of(kept), tf.gather(skipped, states.order))
-        pools, hidden = tf.nest.map_structure(
-            lambda values: placed(values, states.order, errors.rows),
-            (states.pools, packed(states.tokens, splits_of(kept))),
-        )
+        found = states.pools, packed(states.tokens, splits_of(kept))
+        pools, hidden = place_rows(found, states.order, errors.rows)
         return errors.messages, errors.ok & framed.truncated, pools, tf.where(keep, hidden, "")
 
     def states(

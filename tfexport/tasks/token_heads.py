@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import packed, placed, unpacked
+from tfexport.batching.columns import packed, place_rows, take_rows, unpacked
 from tfexport.batching.queue import BatchQueue
 from tfexport.modeling.weights import Dense, TokenHead
 from tfexport.references import heads
@@ -59,21 +59,16 @@ class TokenTask(Task):
             (ids, splits), (segments, _) = (unpacked(x, tf.int32) for x in given[:2])
             own = TokenRows(ids, segments, splits)
             states = self.encoder.states(own, tf.constant(True))
-            others = tf.nest.map_structure(lambda x: tf.gather(x, states.order), given[2])
-            found = read(states.tokens, own.take(states.order), others)
-            return _placed(found, states.order, tf.size(splits) - 1)
+            found = read(states.tokens, own.take(states.order), take_rows(given[2], states.order))
+            return place_rows(found, states.order, tf.size(splits) - 1)
 
         queue = BatchQueue(self.plan.batch_thread, self.head.kind, batch)
         given = packed(rows.ids, rows.splits), packed(rows.segments, rows.splits), columns
         order, found = queue.in_slices(given, lengths_of(rows.splits))
-        return _placed(found, order, tf.size(rows.splits) - 1)
+        return place_rows(found, order, tf.size(rows.splits) - 1)
 
     def reference_logits(self, forward: Forward, rows: Sequence[Features]) -> list[np.ndarray]:
         """`[tokens, classes]` for each row."""
         if own := getattr(forward, "token_logits", None):
             return own(rows)
         return [heads.through(self.head.layers, row["hidden"]) for row in forward.encode(rows)]
-
-
-def _placed(columns: Any, order: tf.Tensor, rows: tf.Tensor) -> Any:
-    return tf.nest.map_structure(lambda column: placed(column, order, rows), columns)
