@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import json
 import subprocess
@@ -13,14 +14,14 @@ from tensorflow.core.protobuf import saved_model_pb2
 import tfexport
 from tests.support import commands, texts, tiny
 from tfexport.contract.manifest import Manifest, checksums
+from tfexport.corpus.selection import Selection
 from tfexport.references.drift import find_drift
 from tfexport.references.expected import Continuation, Expected
-from tfexport.references.texts import corpus_texts
 from tfexport.tasks import plan
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.generation import agreed_ids
 from tfexport.verification.audit import audit
-from tfexport.verification.runner import check_signatures, checks_of
+from tfexport.verification.runner import check_signatures, checks_of, corpus_texts
 from tfexport.verification.serving_subprocess import ServingSubprocess
 
 
@@ -181,10 +182,23 @@ def test_every_signature_runs_on_tensorflow_2_20(gpt2_export, gpt2, other_python
 def test_a_corpus_reads_the_same_in_each_encoding(tmp_path, encoding):
     text = "café 你好\r\n" * 1000 + "x" * 9000
     (file := tmp_path / "corpus").write_bytes(text.encode(encoding))
-    assert "".join(corpus_texts(file, 2**20)) == text
+    assert "".join(corpus_texts(str(file), Selection(takes_all=True), 2**20)) == text
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"ok\ncaf\xe9", "Line 2"), (b"", "is empty")])
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [({"id": "x", "text": "é\n"}, ["é\n"]), ({"q": "a", "r": ["b", 1]}, ["a", "b"])],
+)
+def test_a_corpus_of_json_lines_gives_its_texts_and_not_its_bytes(tmp_path, row, texts):
+    (file := tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
+    assert list(corpus_texts(str(file), Selection(takes_all=True), 2**20)) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"ok\n" * 10**5 + b"caf\xe9", "not text in the file's encoding"), (b"", "holds no text")],
+    ids=["bytes", "empty"],
+)
 def test_a_bad_corpus_is_explained(tiny_out, tmp_path, content, message):
     (file := tmp_path / "corpus").write_bytes(content)
     with pytest.raises(tfexport.InputError, match=message):

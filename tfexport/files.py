@@ -1,10 +1,11 @@
-"""Reads the small text files of a model folder."""
+"""Reads the small text files of a model folder, and finds the file system of a path or URL."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
-from tfexport.errors import InputError
+from tfexport.errors import InputError, brief
 
 
 def read_bytes(path: Path) -> bytes:
@@ -37,3 +38,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object. Save or download it again.")
     return content
+
+
+def file_system(location: str) -> tuple[Any, str]:
+    """fsspec's, and the path on it."""
+    import fsspec
+
+    if "://" not in location:
+        # Unlike `os.path`, `Path` raises for an unknown user.
+        return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(location))  # noqa: PTH100, PTH111
+    try:
+        return fsspec.core.url_to_fs(location)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"Cannot open {location}: {brief(error)}.") from error

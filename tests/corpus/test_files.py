@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import re
 import tracemalloc
@@ -12,8 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfexport.corpus import decoding, json_file
-from tfexport.corpus.opening import Selection, open_dataset
+from tfexport.corpus import decoding
+from tfexport.corpus.opening import open_dataset
+from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError
 
 TEXTS = ["Hello, world", 'He said "no"; twice', "  你好 café 🤦\u2028"]
@@ -41,6 +43,7 @@ def read(tmp_path):
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         with open_dataset(str(path), Selection(**selection), name) as corpus:
+            read.notices = corpus.notices
             return list(corpus.texts)
 
     return read
@@ -85,6 +88,59 @@ def test_every_way_to_save_a_file_reads_the_same(read, name):
     assert {way: read(name, save(FILES[name])) for way, save in SAVINGS.items()} == dict.fromkeys(
         SAVINGS, TEXTS
     )
+
+
+SHAREGPT = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]
+SURVEY = 'Made on:,Monday,,\n,,,\nNo,Asked,Said,Mark\n1,Why?,"So\nit is",4\n2,How?,,1\n3,,678,2\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "selection", "texts", "notice"),
+    [
+        ('Line\n"One, two"\nText\nthree\n', {}, ["One, two", "Text", "three"], "'Line', is taken"),
+        ("Line\nOne, two\ntext\nthree\n", {}, ["One, two", "text", "three"], "'Line', is taken"),
+        ("A first row\nA second\n", {}, ["A second"], "'A first row', is taken.*--no-header"),
+        ("A first row\nA second\n", {"has_header": False}, ["A first row", "A second"], "^$"),
+        ("1;a\n2;text\n", {"has_header": False, "column": "2"}, ["a", "text"], "^$"),
+        (",Remark\n0,text\n1,fine\n", {}, ["text", "fine"], "is taken as the header"),
+        ('No,"Own\nwords",Mark\n1,fine,3\n', {"column": "own words"}, ["fine"], "^$"),
+        (SURVEY, {"column": "Said"}, ["So\nit is", "678"], "1 line above.*Left out 1 row.*Line 6"),
+        ("id,text\n1,a\nid,text\n2,b\n", {}, ["a", "b"], "Line 3 .* repeats the header"),
+        ("id,text\n1,Crème brûlée – 9 €\n".encode("cp1252"), {}, ["Crème brûlée – 9 €"], "1252"),
+        (
+            "id,text\n1,Это очень хороший фильм\n".encode("cp1251"),
+            {},
+            ["Это очень хороший фильм"],
+            "1251",
+        ),
+        ("text\nGröße\n".encode("mac_roman"), {"encoding": "mac_roman"}, ["Größe"], "^$"),
+        ("text\na +AGE- ~{<:~} \x1b$B$3\x1b(B\n", {}, ["a +AGE- ~{<:~} \x1b$B$3\x1b(B"], "^$"),
+    ],
+    ids=lambda value: "",
+)
+def test_no_row_of_a_table_is_lost_without_a_notice(read, content, selection, texts, notice):
+    assert read("a.csv", content, **selection) == texts
+    assert re.search(notice, " ".join(read.notices))
+
+
+def test_a_table_under_a_note_lists_its_own_columns(read):
+    with pytest.raises(InputError, match="'No', 'Asked', 'Said', 'Mark'"):
+        read("a.csv", SURVEY)
+
+
+def test_sharegpt(read):
+    assert read("a.jsonl", json_lines([{"id": 1, "conversations": SHAREGPT}])) == ["hiyo"]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.*l*"])
+def test_a_folder_or_a_glob_gives_its_files_in_order(tmp_path, pattern):
+    (tmp_path / "b").mkdir()
+    (tmp_path / "a.jsonl").write_text('"one"\n')
+    (tmp_path / "b/c.jsonl.xz").write_bytes(lzma.compress(b'{"text": "two"}'))
+    (tmp_path / "notes.docx").write_text("three")
+    with open_dataset(str(tmp_path / pattern), Selection()) as corpus:
+        assert list(corpus.texts) == ["one", "two"]
+    assert any("notes.docx" in notice for notice in corpus.notices) == (not pattern)
 
 
 def test_parquet(read):
@@ -138,30 +194,34 @@ def test_an_ambiguous_file_lists_its_columns_and_column_chooses(read, name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", b"fine\n" * 5000 + "café".encode("cp1252"), "Line 5001 .* valid UTF-8"),
-        ("a.txt", "a\nbc".encode("utf-16")[:-1], "Line 2 of a.txt is not valid UTF-16"),
-        ("a.txt", b"ab\nc\0d", "Line 2 of a.txt holds a NUL"),
+        ("a.txt", b"fine\n" * 50_000 + "café".encode("cp1252"), "Line 50001 .* --encoding"),
+        ("a.txt", "a\nbc".encode("utf-16")[:-1], "Line 2 of a.txt has bytes that are not text"),
+        ("a.txt", b"a line\n" + b"of words " * 9 + b"c\0d", "Line 2 of a.txt holds a NUL"),
         ("a.txt", "\n \n", "a.txt holds no text"),
         ("a.csv", "", "a.csv holds no text"),
         ("a.csv", "id,text\n1,a\n\n2,b,c\n", "Line 4 of a.csv has 3 cells, and the header 2"),
         ("a.csv", "id,text\n1,a\n2\n", "Line 3 of a.csv has 1 of the header's 2 cells"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "Line 3 of a.csv has a quote"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
-        ("a.csv", 'messages\n"[{oops"\n', "Line 2 of a.csv has messages that are not valid"),
+        ("a.csv", 'messages\n"[{oops"\n', "Line 2 of a.csv is not valid JSON under"),
         ("a.csv", b"PK\3\4....", "a.csv is a workbook"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', "Line 3 .* not valid JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "Line 2 .* string is left open"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "Line 2 .* Unterminated string"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "Line 2 .* no 'text', only 'body'"),
         ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "c"}', "Line 1 .* has only 'id'"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}\n', "Line 2 of a.jsonl has a number"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "Line 1 .* half of a character"),
-        ("a.jsonl", '{"messages": [{"value": "a"}]}\n', "Line 1 .* no text under 'content'"),
-        ("a.json", '[\n{"text": "a"},\n{text: "b"}\n]', "Line 3 of a.json is not valid JSON"),
-        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "Line 3 of a.json is not valid JSON"),
-        ("a.json", "[" * 100_000, "Line 1 .* Too deep"),
+        ("a.jsonl", '{"messages": [{"body": "a"}]}\n', "Line 1 .* no text under 'content'"),
+        (
+            "a.json",
+            '[\n{"text": "a"},\n{text: "b"}\n]',
+            "a.json is not valid JSON from row [23] on",
+        ),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "a.json is not valid JSON from row [23] on"),
+        ("a.json", "[" * 100_000, "a.json is not valid JSON"),
         ("a.parquet", "text\na\n", "Cannot read a.parquet as Parquet"),
         ("a.parquet", [{"text": 1.5}], "Row 1 of a.parquet has a number"),
-        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "damaged gzip"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "Cannot read a.txt.gz: .* copy it again"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
 )
@@ -199,13 +259,14 @@ def test_a_pipe():
 others = st.one_of(st.none(), st.booleans(), st.floats(), st.text(), st.lists(st.integers()))
 
 
-@given(st.lists(st.fixed_dictionaries({"other": others, "text": st.text()})), st.integers(1, 9))
-def test_json_reads_the_same_wherever_it_is_cut(rows, size):
-    whole = decoding.chunks
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "chunks", lambda file, name: whole(file, name, size))
-        texts = list(json_file.read(io.BytesIO(json.dumps(rows).encode()), "a.json", None))
-    assert texts == [row["text"] for row in rows]
+@given(
+    st.lists(st.fixed_dictionaries({"other": others, "text": st.text()})),
+    st.sampled_from([None, 1]),
+)
+def test_json_reads_as_python_wrote_it(tmp_path, rows, indent):
+    (path := tmp_path / "a.json").write_text(json.dumps([*rows, {"text": "end"}], indent=indent))
+    with open_dataset(str(path), Selection()) as corpus:
+        assert list(corpus.texts) == [x["text"] for x in rows if x["text"].strip()] + ["end"]
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.txt"])

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfexport.alignment import groups
+from tfexport.alignment.offsets import TokenSpans
 from tfexport.tokenizer import graph
 from tfexport.tools.diff.comparison import Comparison, Kind
-from tfexport.tools.diff.side import TokenSpans
 from tfexport.tools.diff.spans import spans, token_runs
 
 

@@ -105,7 +105,7 @@ def test_a_served_vocabulary_with_unused_ids(tiny_client, tiny_reference, monkey
 
     sparse = object.__new__(Sparse)
     vars(sparse).update(vars(tiny_client))
-    monkeypatch.setattr(exported, "_IDS_A_REQUEST", 250)
+    monkeypatch.setattr("tfexport.client.vocabulary._IDS_A_REQUEST", 250)
     entries = exported.side_of("sparse", sparse).entries
     wanted = {piece: id_ for piece, id_ in vocabulary.items() if id_ not in unused}
     assert {piece: id_ for id_, (piece, _) in entries.items()} == wanted

@@ -209,6 +209,27 @@ def test_stop_strings_at_every_position(gpt2):
         assert one.token_ids == whole.token_ids[: sum(start < text.index(stop) for start in starts)]
 
 
+def test_top_logprobs(tiny_client, tiny_model):
+    rows, ks = prompts_of(1, 2, 300, 5, 40), [3, 1, 7, 256, 2]
+    empty, *found = tiny_client.top_logprobs([[], *rows], k=[1, *ks])
+    assert empty.top_ids == []
+    for row, k, got, table in zip(
+        rows, ks, found, log_probabilities(tiny_model.backbone, rows), strict=True
+    ):
+        table, ids, values = (
+            table[: len(row) - 1],
+            np.array(got.top_ids),
+            np.array(got.top_logprobs),
+        )
+        assert ids.shape == (len(row), k) and not ids[0].any() and not values[0].any()
+        assert values[1:] == pytest.approx(-np.sort(-table)[:, :k], abs=1e-3)
+        assert np.take_along_axis(table, ids[1:], 1) == pytest.approx(values[1:], abs=1e-3)
+        assert got.logprobs[1:] == pytest.approx(table[np.arange(len(table)), row[1:]], abs=1e-3)
+    for k in 0, 257:
+        with pytest.raises(tfexport.RowError, match="invalid_option: k must be from 1 to 256"):
+            tiny_client.top_logprobs(rows, k=k)
+
+
 def test_scores(tiny_client, tiny_model):
     rows = prompts_of(1, 2, 700, 5, WINDOW, 40)
     scores = tiny_client.score_ids([[], *rows])

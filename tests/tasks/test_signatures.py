@@ -17,7 +17,7 @@ from tfexport.tokenizer.template import FIRST, InputTemplate, slots
 ALL = (
     *("align", "align_ids", "detokenize", "embed", "generate", "generate_ids", "info", "inspect"),
     *("generate_until", "generate_ids_until", "neighbours", "offsets", "pieces", "preprocess"),
-    *("score", "score_ids", "serving_default", "tokenize"),
+    *("score", "score_ids", "serving_default", "tokenize", "top_logprobs"),
 )
 ON_TEXT = [name for name in ALL if "text" in contract.INPUTS[name] and name != "info"]
 ON_IDS = [name for name in ALL if "token_ids" in contract.INPUTS[name]]
@@ -36,7 +36,7 @@ def assert_only_the_last_row_is_answered(reply, alone):
         wanted, got = alone[name][0], reply[name][-1]
         got = got[: len(wanted)] if np.ndim(wanted) else got
         assert (
-            got == pytest.approx(wanted, abs=1e-4) if name == "logprobs" else np.all(got == wanted)
+            got == pytest.approx(wanted, abs=1e-4) if "logprobs" in name else np.all(got == wanted)
         )
     if "finish_reason" in reply:
         assert set(reply["finish_reason"][:-1]) == {b"error"}
@@ -72,6 +72,7 @@ def test_inputs_and_outputs_are_the_documented_ones(model):
         "generate_ids_until": (ids | options, ids | generated),
         "score": ({"text"}, ids | {"logprobs", "scored_from"}),
         "score_ids": (ids, {"logprobs", "scored_from"}),
+        "top_logprobs": (ids | {"k"}, {"top_ids", "top_logprobs", "logprobs", "scored_from"}),
         "embed": ({"text"}, embedded),
         "inspect": ({"text"}, embedded | ids | {"token_embeddings"}),
         "neighbours": (ids, {"neighbour_ids", "similarity"}),

@@ -12,12 +12,15 @@ from typing import Annotated
 import typer
 
 from tfexport.cli import (
+    apply_command,
     bundle_command,
     call_command,
     compare_command,
     diff_command,
+    distill_command,
     export_command,
     inspect_command,
+    job_options,
     serve_command,
     show_command,
     ui_command,
@@ -35,6 +38,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "versions": versions_command.run,
     "compare": compare_command.run,
     "call": call_command.run,
+    "apply": apply_command.run,
+    "distill": distill_command.run,
     "diff": diff_command.run,
     "inspect": inspect_command.run,
     "ui": ui_command.run,
@@ -47,7 +52,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 for _name, _run in COMMANDS.items():
-    app.command(_name, no_args_is_help=_name != "ui")(_run)
+    _context = job_options.CONTEXT if _name in ("apply", "distill") else None
+    app.command(_name, no_args_is_help=_name != "ui", context_settings=_context)(_run)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,5 @@
 """`tfexport call`."""
 
-import json
 import re
 import sys
 from typing import Annotated, Any, Literal
@@ -8,22 +7,21 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 import tfexport
+from tfexport.cli import signature_options as shared
 from tfexport.cli.call_view import plain, print_rows
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say_json, working
 from tfexport.errors import InputError
 
-_GENERATING = (
-    *("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop"),
-)
 # The options of each method of `Client`.
 _OPTIONS = {
-    "generate": _GENERATING,
-    "generate_ids": _GENERATING,
+    "generate": shared.GENERATING,
+    "generate_ids": shared.GENERATING,
     "entities": ("aggregation", "overlap"),
     "answer": ("overlap",),
     "chunks": ("max_tokens", "overlap"),
     "encode": ("prompt_name", "truncate_dim"),
     "rerank": ("top_n",),
+    "top_logprobs": ("k",),
 }
 # `Client` chooses among these signatures itself.
 _ALIASES = {
@@ -48,15 +46,13 @@ def run(
             "With none, standard input is one row."
         ),
     ] = None,
-    max_new_tokens: Annotated[int | None, Option(show_default="64")] = None,
-    temperature: Annotated[float | None, Option(show_default="0, greedy")] = None,
-    top_k: Annotated[int | None, Option(show_default="0, off")] = None,
-    top_p: Annotated[float | None, Option(show_default="1, off")] = None,
-    repetition_penalty: Annotated[float | None, Option(show_default="1, off")] = None,
-    seed: Annotated[int | None, Option(show_default="random")] = None,
-    stop: Annotated[
-        list[str] | None, Option(help="End the completion before this string. It may be repeated.")
-    ] = None,
+    max_new_tokens: shared.MaxNewTokens = None,
+    temperature: shared.Temperature = None,
+    top_k: shared.TopK = None,
+    top_p: shared.TopP = None,
+    repetition_penalty: shared.RepetitionPenalty = None,
+    seed: shared.Seed = None,
+    stop: shared.Stop = None,
     text_pair: Annotated[
         list[str] | None,
         Option(
@@ -64,14 +60,9 @@ def run(
             "one for all rows, or one for each."
         ),
     ] = None,
-    chat: Annotated[
-        bool, Option("--chat", help="Send each text as a user's message, in the chat template.")
-    ] = False,
-    system: Annotated[str | None, Option(help="The system message for --chat.")] = None,
-    template_argument: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=JSON", help="For the chat template, as enable_thinking=false."),
-    ] = None,
+    chat: shared.Chat = False,
+    system: shared.System = None,
+    template_argument: shared.TemplateArgument = None,
     model_input: Annotated[
         list[str] | None,
         Option(
@@ -84,16 +75,14 @@ def run(
         Literal["simple", "first"] | None,
         Option(help="How tag groups tokens into entities.", show_default="simple"),
     ] = None,
-    overlap: Annotated[
-        int | None,
-        Option(help="The tokens that windows or chunks share.", show_default="128, or 0 in chunks"),
-    ] = None,
+    overlap: shared.Overlap = None,
     max_tokens: Annotated[
         int | None, Option(help="The size of a chunk.", show_default="what the window takes")
     ] = None,
-    prompt_name: Annotated[str | None, Option(help="One of the prompts of encode.")] = None,
+    prompt_name: shared.PromptName = None,
     truncate_dim: Annotated[int | None, Option(help="The dimensions that encode keeps.")] = None,
     top_n: Annotated[int | None, Option(help="How many documents rerank keeps.")] = None,
+    k: shared.K = None,
     timeout: Annotated[float, Option(help="Seconds to wait for each batch.")] = 120,
     ca_cert: CaCert = None,
     as_json: Json = False,
@@ -112,22 +101,19 @@ def run(
             raise InputError(f"There is no signature {signature}. {target} has {known}.")
         for name in ["chat"] * chat + list(options):
             _require_option(signature, method, name)
-        if (system is not None or template_argument) and not chat:
-            raise InputError(
-                f"--{'template-argument' if system is None else 'system'} needs --chat."
-            )
+        shared.require_chat(chat, system, template_argument)
         if method != "rerank" and bool(text_pair) != (method in ("classify_pair", "answer")):
             raise InputError(f"{signature} {'takes no' if text_pair else 'needs'} --text-pair.")
         if model_input and signature != "predict":
             raise InputError(f"{signature} takes no --input. That is an option of predict.")
-        options |= dict(_argument("input", given) for given in model_input or ())
+        options |= shared.named_values("input", model_input)
         if stop:
             options["stop_strings"] = options.pop("stop")
         inputs: list[Any] = []
         if chat:
             opening = [] if system is None else [{"role": "system", "content": system}]
             inputs = [[[*opening, {"role": "user", "content": row}] for row in text or _stdin()]]
-            options |= dict(_argument("template-argument", x) for x in template_argument or ())
+            options |= shared.named_values("template-argument", template_argument)
         elif method != "info":
             takes_ids = "text" not in INPUTS.get(method, ["text"])
             inputs = _inputs(method, takes_ids, text or _stdin(), text_pair or [])
@@ -156,17 +142,6 @@ def _inputs(method: str, takes_ids: bool, texts: list[str], pairs: list[str]) ->
             raise InputError("rerank needs a query, and then the documents.")
         return [rows[0], documents]
     return [rows, pairs * len(rows) if len(pairs) == 1 else pairs] if pairs else [rows]
-
-
-def _argument(flag: str, text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        raise InputError(
-            f"--{flag} {text} is not NAME=JSON. Write name=false or name=[1,2], or for a string "
-            "'name=\"low\"'."
-        ) from None
 
 
 def _stdin() -> list[str]:

@@ -26,6 +26,8 @@ def run(
     split: data.Split = None,
     column: data.Column = None,
     limit: data.Limit = None,
+    encoding: data.Encoding = None,
+    no_header: data.NoHeader = False,
     show: Annotated[
         int, Option(metavar="N", min=0, help="Show the N worst rows of each measure.")
     ] = 3,
@@ -41,14 +43,14 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Show how B's answers differ from A's, and exit with 1 past a threshold."""
+    given = locals()
     with working(verbose), ExitStack() as stack:
         from tfexport.corpus import opening
         from tfexport.references.texts import sample_texts
         from tfexport.tools.compare import Comparison, Thresholds
 
-        selection = opening.Selection(config, split, column, limit)
+        selection = data.selection_among(given)
         if dataset is None:
-            data.require_no_selection(selection)
             corpus = opening.of_texts(sample_texts(), limit)
         else:
             corpus = stack.enter_context(opening.open_dataset(dataset, selection))

@@ -15,7 +15,8 @@ from tfexport.options import Match
 from tfexport.progress import log
 
 if TYPE_CHECKING:
-    from tfexport.corpus.opening import Corpus, Selection
+    from tfexport.corpus.opening import Corpus
+    from tfexport.corpus.selection import Selection
     from tfexport.tools.diff.report import DiffReport
 
 
@@ -33,6 +34,8 @@ def run(
     split: data.Split = None,
     column: data.Column = None,
     limit: data.Limit = None,
+    encoding: data.Encoding = None,
+    no_header: data.NoHeader = False,
     show: Annotated[
         int, Option(metavar="N", min=0, help="Show the first N texts. The summary covers all.")
     ] = 10,
@@ -51,15 +54,15 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Show where two tokenizers split the same text differently."""
+    given = locals()
     with working(verbose):
         from tfexport.cli import diff_view
-        from tfexport.corpus.opening import Selection
         from tfexport.tools.diff.report import DiffReport
         from tfexport.tools.targets import open_side
 
         if html:
             _check_page(html, dataset)
-        with _corpus(text, dataset, Selection(config, split, column, limit)) as corpus:
+        with _corpus(text, dataset, data.selection_among(given)) as corpus:
             sides = open_side(student, match, ca_cert), open_side(teacher, teacher_match, ca_cert)
             report = DiffReport(*sides, show)
             data.compare_with_progress(report.reading(corpus.texts), corpus)
@@ -83,7 +86,6 @@ def _corpus(
         if texts:
             raise InputError("Give --text or --dataset, not both.")
         return opening.open_dataset(dataset, selection)
-    data.require_no_selection(selection)
     if not texts:
         is_piped = sys.stdin is not None and not sys.stdin.isatty()
         if not is_piped or not (piped := opening.whole_text(sys.stdin.buffer, "standard input")):

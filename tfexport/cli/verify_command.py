@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import tfexport
+from tfexport.cli import dataset_options as data
 from tfexport.cli import summary
 from tfexport.cli.terminal import CaCert, Json, Verbose, working
 from tfexport.client.address import parse_address
@@ -14,9 +15,11 @@ from tfexport.client.address import parse_address
 def run(
     out: Annotated[Path, Argument(help="A base path, for its newest version, or one version.")],
     corpus: Annotated[
-        list[Path] | None,
-        Option(metavar="FILE", help="A text file to compare ids on too. May be repeated."),
+        list[str] | None,
+        Option(metavar="FILE", help="A dataset to compare ids on too. May be repeated."),
     ] = None,
+    column: data.Column = None,
+    encoding: data.Encoding = None,
     server: Annotated[
         str | None,
         Option(metavar="ADDRESS", help="Check this live server, as grpc://HOST:PORT/NAME."),
@@ -28,10 +31,12 @@ def run(
     """Check an export against the reference that is stored with it."""
     with working(verbose):
         if server is None:
-            report = tfexport.verify(out, corpus or ())
+            report = tfexport.verify(out, corpus or (), column=column, encoding=encoding)
         else:
             with tfexport.Client(
                 parse_address(server).text, timeout=300, ca_cert=ca_cert
             ) as client:
-                report = tfexport.verify(out, corpus or (), client)
+                report = tfexport.verify(
+                    out, corpus or (), client, column=column, encoding=encoding
+                )
     summary.print_report(report, as_json, server)

@@ -8,7 +8,9 @@ from urllib.parse import unquote, urlsplit
 from tfexport.errors import InputError
 
 _DEFAULT_PORTS = {"grpc": 8500, "grpcs": 443, "http": 8501, "https": 443}
-_PATH = re.compile(r"(?:/v1/models)?/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?/?")
+_PATH = re.compile(
+    r"(?:/v1/models)?/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?(?::predict)?/?"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Address:
     @property
     def is_loopback(self) -> bool:
         return is_loopback(self.endpoint.rpartition(":")[0].strip("[]"))
+
+
+def is_address(name: str) -> bool:
+    scheme, separator, _ = name.partition("://")
+    return bool(separator) and scheme in _DEFAULT_PORTS
 
 
 def is_loopback(host: str) -> bool:

@@ -1,9 +1,10 @@
 """`tfexport.Client`."""
 
+import copy
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
@@ -27,6 +28,7 @@ from tfexport.client.results import (
     Score,
     Tags,
     TokenEmbeddings,
+    TopLogprobs,
     plain,
     scorer,
     text_of,
@@ -38,7 +40,7 @@ from tfexport.contract import signatures as contract
 from tfexport.contract.chat import ChatTemplate, Message
 from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.manifest import Manifest
-from tfexport.contract.signatures import DEFAULT_OVERLAP, Tensors
+from tfexport.contract.signatures import DEFAULT_OVERLAP, DEFAULT_TOP_K, Tensors
 from tfexport.errors import InputError, RowError
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_choice, check_count
 
@@ -117,6 +119,13 @@ class Client:
 
     def close(self) -> None:
         self._transport.close()
+
+    def _pinned(self) -> Self:
+        """This client, held to the version that answers now. It shares the connections."""
+        twin = copy.copy(self)
+        twin._transport, twin.version = self._transport.pinned()
+        twin._sender = replace(self._sender, transport=twin._transport)
+        return twin
 
     def signatures(self) -> list[str]:
         return self._transport.signatures()
@@ -235,6 +244,12 @@ class Client:
 
     def score_ids(self, token_ids: IdLists) -> list[Score]:
         return self._sender.each(Score.of, "score_ids", token_ids)
+
+    def top_logprobs(
+        self, token_ids: IdLists, k: int | Sequence[int] = DEFAULT_TOP_K
+    ) -> list[TopLogprobs]:
+        """As `score_ids`, with the `k` likeliest tokens at each place."""
+        return self._sender.each(TopLogprobs.of, "top_logprobs", token_ids, k=k)
 
     def score_groups(self, texts: Iterable[str], teacher: "Client") -> list[GroupScores]:
         """This model's and `teacher`'s log-probabilities, summed over each group of `align`."""

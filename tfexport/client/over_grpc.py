@@ -6,7 +6,7 @@ import grpc
 from tensorflow_serving.apis import get_model_metadata_pb2, prediction_service_pb2_grpc
 
 from tfexport.client.address import Address
-from tfexport.client.transport import RemoteTransport, Tls, public_names
+from tfexport.client.transport import RemoteTransport, Tls
 from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError
 from tfexport.runtime.protos import predict_request, to_array
@@ -37,11 +37,12 @@ class GrpcTransport(RemoteTransport):
         reply = self._send(self._stub.Predict, predict_request(signature, tensors))
         return {name: to_array(proto) for name, proto in reply.outputs.items()}
 
-    def signatures(self) -> list[str]:
+    def _metadata(self) -> tuple[list[str], int]:
         request = get_model_metadata_pb2.GetModelMetadataRequest(metadata_field=["signature_def"])
         found = get_model_metadata_pb2.SignatureDefMap()
-        self._send(self._stub.GetModelMetadata, request).metadata["signature_def"].Unpack(found)
-        return public_names(list(found.signature_def))
+        reply = self._send(self._stub.GetModelMetadata, request)
+        reply.metadata["signature_def"].Unpack(found)
+        return list(found.signature_def), reply.model_spec.version.value
 
     def close(self) -> None:
         self._channel.close()

@@ -9,7 +9,7 @@ import numpy as np
 import urllib3
 
 from tfexport.client.address import Address
-from tfexport.client.transport import RemoteTransport, Tls, public_names
+from tfexport.client.transport import RemoteTransport, Tls
 from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError, brief
 
@@ -30,11 +30,6 @@ _CODES = {
 class RestTransport(RemoteTransport):
     def __init__(self, address: Address, timeout: float, retries: int, tls: Tls) -> None:
         super().__init__(address, timeout, retries)
-        self._url = f"{address.scheme}://{address.endpoint}/v1/models/{quote(address.name)}"
-        if address.version is not None:
-            self._url += f"/versions/{address.version}"
-        elif address.label:
-            self._url += f"/labels/{quote(address.label)}"
         files = {"ca_certs": tls.ca_cert, "cert_file": tls.client_cert, "key_file": tls.client_key}
         given: dict[str, Any] = {key: str(path) for key, path in files.items() if path}
         self._pool = urllib3.PoolManager(maxsize=64, retries=False, **given)
@@ -43,13 +38,22 @@ class RestTransport(RemoteTransport):
         inputs = {name: array.tolist() for name, array in tensors.items()}
         body = json.dumps({"signature_name": signature, "inputs": inputs}, default=_from_bytes)
         reply = self._attempt(lambda left: self._send("POST", ":predict", body, left, "outputs"))
-        if not isinstance(reply, dict):
+        if not isinstance(outputs := reply["outputs"], dict):
             raise ServerError("UNKNOWN", f"{self._address.text} is not a model of tfexport's.")
-        return {name: _to_array(values) for name, values in reply.items()}
+        return {name: _to_array(values) for name, values in outputs.items()}
 
-    def signatures(self) -> list[str]:
+    def _metadata(self) -> tuple[list[str], int]:
         reply = self._attempt(lambda left: self._send("GET", "/metadata", None, left, "metadata"))
-        return public_names(list(reply["signature_def"]["signature_def"]))
+        names = reply["metadata"]["signature_def"]["signature_def"]
+        return list(names), int(reply["model_spec"]["version"])
+
+    @property
+    def _url(self) -> str:
+        address = self._address
+        url = f"{address.scheme}://{address.endpoint}/v1/models/{quote(address.name)}"
+        if address.version is not None:
+            return f"{url}/versions/{address.version}"
+        return f"{url}/labels/{quote(address.label)}" if address.label else url
 
     def close(self) -> None:
         self._pool.clear()
@@ -72,7 +76,7 @@ class RestTransport(RemoteTransport):
         except (ValueError, TypeError):
             reply = {}
         if response.status == 200 and key in reply:
-            return reply[key]
+            return reply
         message = reply.get("error") or f"HTTP {response.status}, not in TF-Serving's format"
         raise ServerError(_CODES.get(response.status, "UNKNOWN"), str(message))
 

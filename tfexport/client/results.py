@@ -86,6 +86,22 @@ class Score:
 
 
 @dataclass(frozen=True)
+class TopLogprobs(Score):
+    """`top_ids[i]` are the likeliest tokens at place `i`, likeliest first."""
+
+    top_ids: list[list[int]]
+    top_logprobs: list[list[float]]
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        size, k = row["length"], row["k"]
+        # JSON cannot give rows with no tokens their last axis.
+        ids: Any = row["top_ids"][:size, :k].tolist() if size else []
+        values: Any = row["top_logprobs"][:size, :k].tolist() if size else []
+        return cls(**vars(Score.of(row)), top_ids=ids, top_logprobs=values)
+
+
+@dataclass(frozen=True)
 class Embedding:
     """The mean of the last hidden state over a text's tokens, start and end tokens included."""
 

@@ -1,6 +1,6 @@
 """Sends rows in batches that fit an export's limits, and takes the replies apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -61,21 +61,28 @@ class Sender:
         sizes: list[int],
         request_for: Callable[[slice], Tensors],
     ) -> list[Result]:
-        """A batch that is too large for the export's limits is sent again in halves."""
         results: list[Result] = []
-        area = _DOCUMENT_BYTES if signature.endswith("_document") else contract.BATCH_BYTES
-        waiting = list(contract.batches(sizes, self.batch_size, area))[::-1]
-        while waiting:
-            request = request_for(part := waiting.pop())
-            reply = request | self._call(signature, request)
-            middle = (part.start + part.stop) // 2
-            if middle > part.start and any(bytes(e).startswith(_TOO_LARGE) for e in reply["error"]):
-                waiting += slice(middle, part.stop), slice(part.start, middle)
-                continue
+        for request, outputs in self.replies(signature, sizes, request_for):
+            reply = request | outputs
             for index, error in enumerate(reply["error"]):
                 row = {name: values[index] for name, values in reply.items()}
                 results.append(self.failed(len(results), text_of(error)) if error else result(row))
         return results
+
+    def replies(
+        self, signature: str, sizes: list[int], request_for: Callable[[slice], Tensors]
+    ) -> Iterator[tuple[Tensors, Tensors]]:
+        """Each request with its reply. One too large for the export is sent again in halves."""
+        area = _DOCUMENT_BYTES if signature.endswith("_document") else contract.BATCH_BYTES
+        waiting = list(contract.batches(sizes, self.batch_size, area))[::-1]
+        while waiting:
+            request = request_for(part := waiting.pop())
+            reply = self._call(signature, request)
+            middle = (part.start + part.stop) // 2
+            if middle > part.start and any(bytes(e).startswith(_TOO_LARGE) for e in reply["error"]):
+                waiting += slice(middle, part.stop), slice(part.start, middle)
+            else:
+                yield request, reply
 
     def _call(self, signature: str, request: Tensors) -> Tensors:
         try:

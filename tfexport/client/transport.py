@@ -1,10 +1,11 @@
 """What carries tensors to a model. Transports are thread-safe, and raise `ServerError`."""
 
+import copy
 import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,10 +48,27 @@ class Transport(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def pinned(self) -> tuple["Transport", int | None]:
+        """One that stays on the version that answers now, and that version if it is a server's."""
+        return self, None
+
 
 class RemoteTransport(Transport):
     def __init__(self, address: Address, timeout: float, retries: int) -> None:
         self._address, self._timeout, self._retries = address, timeout, retries
+
+    @abstractmethod
+    def _metadata(self) -> tuple[list[str], int]:
+        """The names of the signatures, and the version that has them."""
+
+    def signatures(self) -> list[str]:
+        return sorted(name for name in self._metadata()[0] if not name.startswith("__"))
+
+    def pinned(self) -> tuple[Transport, int | None]:
+        twin, version = copy.copy(self), self._address.version
+        version = self._metadata()[1] if version is None else version
+        twin._address = replace(self._address, version=version, label=None)
+        return twin, version
 
     def _attempt(self, send: Callable[[float], Result]) -> Result:
         """Call `send` with the time left. No signature has effects, so a repeat is always safe."""
@@ -76,7 +94,3 @@ class RemoteTransport(Transport):
 def _may_pass(error: ServerError) -> bool:
     too_large = "larger than" in error.message
     return error.code == "UNAVAILABLE" or (error.code == "RESOURCE_EXHAUSTED" and not too_large)
-
-
-def public_names(signatures: list[str]) -> list[str]:
-    return sorted(name for name in signatures if not name.startswith("__"))

@@ -49,7 +49,7 @@ class ChatTemplate:
         # Unknown text becomes the unknown token, which starts no turn.
         marks = set(self._ids.values()) - {self._ids.get(self._chat["variables"].get("unk_token"))}
         # As a whole, it gets every rule of the tokenizer, so that is best if nothing is forged.
-        if not any(map(self._special.search, parts[::2])):
+        if not self.is_forged(parts):
             (ids,) = tokenize(["".join(parts)])
             if [id_ for id_ in ids if id_ in marks or id_ in written] == written:
                 return ids
@@ -62,6 +62,10 @@ class ChatTemplate:
         return runs[0] + [
             i for id_, run in zip(written, runs[1:], strict=True) for i in (id_, *run)
         ]
+
+    def is_forged(self, parts: list[str]) -> bool:
+        """Whether a message spells a special token."""
+        return any(map(self._special.search, parts[::2]))
 
     def parts(self, conversation: Any, **arguments: Any) -> list[str]:
         """The prompt: plain text and the template's own special tokens, in turn."""

@@ -19,6 +19,7 @@ Tensors = dict[str, np.ndarray]
 # The tokens that two windows of a document share.
 DEFAULT_OVERLAP = 128
 BATCH_BYTES = 2**20
+DEFAULT_TOP_K, MOST_TOP_K = 5, 256
 
 _TEXT = {"text": Input("string")}
 _IDS = {"token_ids": Input("int32", 2), "length": Input("int32")}
@@ -58,6 +59,7 @@ INPUTS: dict[str, dict[str, Input]] = {
     "generate_ids_until": _IDS | _OPTIONS | _STOPS,
     "score": _TEXT,
     "score_ids": _IDS,
+    "top_logprobs": _IDS | {"k": Input("int32")},
     "embed": _TEXT,
     "inspect": _TEXT,
     "neighbours": _IDS,
@@ -82,7 +84,7 @@ GREEDY: dict[str, Any] = {
     "seed": -1,
     "stop": "",
 }
-_DEFAULTS = GREEDY | {"prompt_name": "", "overlap": DEFAULT_OVERLAP}
+DEFAULTS = GREEDY | {"prompt_name": "", "overlap": DEFAULT_OVERLAP, "k": DEFAULT_TOP_K}
 
 
 def strings(values: Any) -> np.ndarray:
@@ -152,7 +154,7 @@ def request(signature: str, rows: Any, **options: Any) -> Tensors:
     else:
         tensors = dict(zip(_IDS, padded(rows), strict=True))
     for name in inputs.keys() - tensors.keys():
-        value = options[name] if name in options else _DEFAULTS[name]
+        value = options[name] if name in options else DEFAULTS[name]
         values = value if isinstance(value, list | tuple | np.ndarray) else [value] * len(rows)
         tensors |= tensors_of(inputs, {name: values})
     return tensors

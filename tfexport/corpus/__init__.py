@@ -1,1 +1,1 @@
-"""Reads texts from files and datasets, one at a time."""
+"""Reads the rows of files and datasets, one at a time. Libraries parse; the column is ours."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tfexport import extras
-from tfexport.corpus import columns
+from tfexport.corpus.selection import Records, Selection
 from tfexport.errors import InputError, TfexportError, brief
 from tfexport.progress import step
 
@@ -13,14 +13,12 @@ from tfexport.progress import step
 PREFIX = "hf://datasets/"
 
 
-def read(
-    location: str, config: str | None, split: str, wanted: str | None, hub_only: bool
-) -> tuple[Iterator[str], int | None]:
-    """The texts, and how many rows there are if the dataset says.
+def read(location: str, selection: Selection, hub_only: bool) -> tuple[Records, int | None]:
+    """The records, and how many there are if the dataset says.
 
     With `hub_only`, it is read without this machine's token, and may name none of its files.
     """
-    name = location.removeprefix(PREFIX)
+    name, split = location.removeprefix(PREFIX), selection.split or "train"
     extras.require("datasets", "datasets", "Reading a Hugging Face dataset")
     step(f"Opening {name}")
     import datasets
@@ -28,7 +26,7 @@ def read(
     datasets.disable_progress_bars()
     token = False if hub_only else None
     with _explained(name):
-        builder = datasets.load_dataset_builder(location, config, token=token)
+        builder = datasets.load_dataset_builder(location, selection.config, token=token)
         if hub_only:
             _require_hub_files(builder, name)
         splits = builder.as_streaming_dataset()
@@ -37,16 +35,15 @@ def read(
         raise InputError(f"{name} has no split {split!r}. It has {known}. Choose one with --split.")
     rows = splits[split]
     if rows.column_names:
-        # Other columns may be images or sound, which take long to fetch and decode.
-        rows = rows.select_columns([columns.choose(rows.column_names, wanted, name)])
+        rows = rows.select_columns(selection.needed(rows.column_names, name))
 
-    def records() -> Iterator[columns.Record]:
+    def records() -> Records:
         with _explained(name):
             for number, row in enumerate(rows, 1):
                 yield f"Row {number} of {name}", row
 
     listed = (builder.info.splits or {}).get(split)
-    return columns.texts_of(records(), wanted, name), (listed and listed.num_examples) or None
+    return records(), (listed and listed.num_examples) or None
 
 
 def _require_hub_files(builder: Any, name: str) -> None:

@@ -1,43 +1,19 @@
-"""Texts, a file, a folder or a dataset's id as a stream of texts."""
+"""Texts, files or a dataset's id as a stream of texts."""
 
-import gzip
-import io
-import os
-import re
 import sys
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
-from tfexport.corpus import csv_file, decoding, hub, json_file, parquet_file
+from tfexport.corpus import cells
+from tfexport.corpus.decoding import TextFile
+from tfexport.corpus.rows import Row, rows_of
+from tfexport.corpus.selection import Selection
+from tfexport.corpus.sources import Reading, Source, sources_of
 from tfexport.errors import InputError
-from tfexport.progress import log
-
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-_READERS = {
-    ".csv": csv_file.read,
-    ".tsv": csv_file.read,
-    ".json": json_file.read,
-    ".jsonl": json_file.read_lines,
-    ".ndjson": json_file.read_lines,
-}
-_FILE_SUFFIXES = (*_READERS, ".txt", ".parquet", ".gz", ".xlsx")
-_FOREIGN = {b"PK\3\4": "a workbook or a ZIP archive", b"\xd0\xcf\x11\xe0": "an Office file"}
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which part of a dataset to read."""
-
-    config: str | None = None
-    split: str | None = None
-    column: str | None = None
-    limit: int | None = None
+from tfexport.progress import count, log
 
 
 @dataclass(frozen=True)
@@ -45,13 +21,49 @@ class Corpus:
     texts: Iterator[str]
     # From how many texts are done to the share of the whole, if that can be known.
     share_done: Callable[[int], float | None]
+    # What was left out or guessed. It is whole once the corpus is closed.
+    notices: list[str] = field(default_factory=list)
 
 
 def of_texts(texts: Sequence[str], limit: int | None = None) -> Corpus:
     for number, text in enumerate(texts := texts[:limit], 1):
-        if decoding.SURROGATE.search(text):
+        if any("\ud800" <= character <= "\udfff" for character in set(text)):
             raise InputError(f"Text {number} is not valid UTF-8. Convert it to UTF-8.")
     return Corpus(iter(texts), lambda done: done / len(texts))
+
+
+class Pass:
+    """One pass over several sources, or over `only` the one at that index."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        selection: Selection,
+        notify: Callable[[str], None],
+        only: int | None = None,
+    ) -> None:
+        self._sources, self._selection, self.notify = sources, selection, notify
+        self._index, self._only = 0, only
+        self._reading: Reading | None = None
+
+    def rows(self) -> Generator[tuple[int, Row], None, None]:
+        """Each with the index of its source."""
+        for index, source in enumerate(self._sources):
+            if self._only not in (None, index):
+                continue
+            reading = Reading(source, self._selection, self.notify)
+            self._index, self._reading = index, reading
+            with closing(
+                rows_of(reading.records(), self._selection, source.name, self.notify)
+            ) as rows:
+                yield from ((index, row) for row in rows)
+
+    def share_done(self, done: int) -> float | None:
+        sizes, share = [source.size or 1 for source in self._sources], None
+        if self._reading and (own := self._reading.share) is not None:
+            share = (sum(sizes[: self._index]) + own * sizes[self._index]) / sum(sizes)
+        limit = self._selection.limit
+        return max(share or 0, done / limit) if limit else share
 
 
 @contextmanager
@@ -60,92 +72,46 @@ def open_dataset(
 ) -> Iterator[Corpus]:
     """Reads the first text at once, so that most bad input fails before a tokenizer loads.
 
-    Blank rows are left out. `name` is what messages call a file. With `hub_only`, no path is
-    opened.
+    `name` is what messages call a file. With `hub_only`, no path is opened.
     """
-    name, limit = name or dataset, selection.limit and min(selection.limit, sys.maxsize)
-    # Unlike `os.path`, `Path` raises for an unknown user, and for a name that is too long.
-    path = os.path.expanduser(dataset)  # noqa: PTH111
-    with ExitStack() as stack:
-        if hub_only or not os.path.lexists(path):
-            whole = _streamed(_on_the_hub(dataset), selection, hub_only)
-        elif Path(path).is_dir():
-            # To `datasets`, a bare `json` or `text` means all such files in the working folder.
-            whole = _streamed(path if "/" in path else f"./{path}", selection, hub_only)
-        else:
-            whole = _from_file(Path(path), name, selection, stack)
-        texts = islice((text for text in whole.texts if text.strip()), limit)
+    notices: list[str] = []
+
+    def notify(message: str) -> None:
+        notices.append(message)
+        log.warning("%s", message)
+
+    sources = sources_of(dataset, selection, notify, hub_only)
+    reading = Pass([replace(x, name=name or x.name) for x in sources], selection, notify)
+    with closing(_texts(reading, selection)) as every:
+        texts = islice(every, selection.limit and min(selection.limit, sys.maxsize))
         if (first := next(texts, None)) is None:
-            raise InputError(f"{name} holds no text. Give a file or a column that does.")
-
-        def share_done(done: int) -> float | None:
-            share = whole.share_done(done)
-            return max(share or 0, done / limit) if limit else share
-
-        yield Corpus(chain([first], texts), share_done)
+            raise InputError(f"{name or dataset} holds no text. Give a file or a column that does.")
+        yield Corpus(chain([first], texts), reading.share_done, notices)
 
 
-def _on_the_hub(dataset: str) -> str:
-    repository = dataset.removeprefix(hub.PREFIX)
-    if not HUB_ID.fullmatch(repository) or dataset.lower().endswith(_FILE_SUFFIXES):
-        raise InputError(
-            f"There is no file or folder {dataset!r}. Give a path, or a Hugging Face dataset as "
-            "org/name."
-        )
-    return hub.PREFIX + repository
+def _texts(reading: Pass, selection: Selection) -> Generator[str, None, None]:
+    blank = 0
+    try:
+        with closing(reading.rows()) as rows:
+            for _, row in rows:
+                if selection.takes_all and len(row.main) > 1:
+                    found = [cells.whole(x, row.where) for x in _strings(row.main)]
+                else:
+                    found = [cells.text_in(row)]
+                blank += not any(map(str.strip, found))
+                yield from filter(str.strip, found)
+    finally:
+        if blank:
+            reading.notify(f"Left out {count(blank, 'row')} whose messages or cells hold no text.")
 
 
-def _streamed(location: str, selection: Selection, hub_only: bool) -> Corpus:
-    split = selection.split or "train"
-    return _counted(*hub.read(location, selection.config, split, selection.column, hub_only))
-
-
-def _counted(texts: Iterator[str], rows: int | None) -> Corpus:
-    return Corpus(texts, lambda done: done / rows if rows else None)
-
-
-def _from_file(path: Path, name: str, selection: Selection, stack: ExitStack) -> Corpus:
-    if selection.config or selection.split not in (None, "train"):
-        raise InputError(f"{name} is one file, with no configs or splits. Leave those out.")
-    with _readable(name):
-        raw = stack.enter_context(path.open("rb"))
-        magic, size = raw.peek(8)[:8], path.stat().st_size
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind := _FOREIGN.get(magic[:4]):
-        raise InputError(f"{name} is {kind}. Unpack it, or save it as CSV.")
-    if suffix == ".parquet" or magic.startswith(b"PAR1\x15"):
-        return _counted(*parquet_file.read(raw, name, selection.column))
-    file = cast(IO[bytes], gzip.GzipFile(fileobj=raw) if magic[:2] == b"\x1f\x8b" else raw)
-
-    def texts() -> Iterator[str]:
-        with _readable(name):
-            yield from _READERS.get(suffix, _lines)(file, name, selection.column)
-
-    # A pipe has no size, and a reader closes the file at its end.
-    return Corpus(texts(), lambda _: 1 if raw.closed else raw.tell() / size if size else None)
-
-
-def _lines(file: IO[bytes], name: str, column: str | None) -> Iterator[str]:
-    if column is not None:
-        raise InputError(
-            f"{name} is read as plain text, which has no columns. Leave out --column, or end "
-            "the file's name in .csv, .jsonl or .json."
-        )
-    for number, line in enumerate(decoding.lines(file, name)):
-        if number == 0 and line.startswith(('{"', '[{"')):
-            log.warning("%s is read as plain text. If it is JSON, end its name in .jsonl.", name)
-        yield line.removesuffix("\n")
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+    elif isinstance(value, str):
+        yield value
 
 
 def whole_text(file: IO[bytes], name: str) -> str:
-    return "".join(decoding.chunks(io.BytesIO(file.read()), name))
-
-
-@contextmanager
-def _readable(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{name} is a damaged gzip file. Save or copy it again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}.") from error
+    return cells.whole("".join(TextFile(file, name, None, log.warning).lines()), name.capitalize())

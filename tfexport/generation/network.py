@@ -12,7 +12,7 @@ from tfexport.generation.generator import Generator
 from tfexport.generation.hidden_states import HiddenStates, hidden_states, row_encoder
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.scheduler import Stepper
-from tfexport.generation.scoring import log_probabilities
+from tfexport.generation.scoring import ScoreTable, log_probabilities
 from tfexport.modeling.decoder import Decoder
 from tfexport.modeling.weights import (
     Classifier,
@@ -98,8 +98,8 @@ class Network(ABC):
     def stepper(self, transcriber: Transcriber) -> Stepper: ...
 
     @abstractmethod
-    def log_probabilities(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-        """`[rows, width]`, 0 for the first token and in padding."""
+    def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
+        """The table, filled."""
 
 
 class TunedNetwork(Network):
@@ -145,5 +145,5 @@ class TunedNetwork(Network):
     def stepper(self, transcriber: Transcriber) -> Stepper:
         return Generator(self._model, transcriber)
 
-    def log_probabilities(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-        return log_probabilities(Decoder(self._model), ids, length)
+    def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
+        return log_probabilities(Decoder(self._model), scores)

@@ -24,6 +24,9 @@ class Continuation:
     logprobs: list[float]
     runners_up: list[int]
     margins: list[float]
+    # At each step, the likeliest few.
+    top_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[list[float]] = field(default_factory=list)
 
 
 @dataclass

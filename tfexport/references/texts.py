@@ -1,11 +1,7 @@
-"""Texts on which tokenizers are known to go wrong, and users' own."""
+"""Texts on which tokenizers are known to go wrong."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
-from pathlib import Path
-
-from tfexport.errors import InputError
-from tfexport.files import read_text
 
 PROMPTS = (
     "The quickest way to learn a language is",
@@ -67,16 +63,3 @@ def hard_texts(special_tokens: Iterable[str], other_added_tokens: Sequence[str] 
     texts += [f"{t}a {t} b" for t in (*other_added_tokens[:4], *other_added_tokens[-4:])]
     texts += [*tokens[:20], "ab" * 150, " " * 300, "1 " * 1100, " ".join(_PLAIN[2:30]) * 150]
     return list(dict.fromkeys(texts))
-
-
-def corpus_texts(path: Path, max_text_bytes: int) -> Iterator[str]:
-    """A text file in pieces that end at a line where one is near. Line ends stay as they are."""
-    text, size = read_text(path), min(4000, max_text_bytes // 4)
-    if not text:
-        raise InputError(f"The corpus {path} is empty. Give a file of text.")
-    start = 0
-    while start < len(text):
-        line_end = text.rfind("\n", start + size // 2, start + size)
-        end = line_end + 1 if line_end >= 0 else start + size
-        yield text[start:end]
-        start = end

@@ -271,6 +271,8 @@ def _greedy(
         found.logprobs.append(float(logprobs[best]))
         found.runners_up.append(second)
         found.margins.append(float(scores[best] - scores[second]))
+        found.top_ids.append((top := np.argsort(-logprobs, kind="stable")[:4]).tolist())
+        found.top_logprobs.append(logprobs[top].tolist())
         if best != drafted:
             break
     return found

@@ -1,4 +1,4 @@
-"""`score` and `score_ids`: the log-probability of each token under a decoder."""
+"""`score`, `score_ids` and `top_logprobs`: the log-probability of each token under a decoder."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,20 +9,24 @@ import tensorflow as tf
 
 from tfexport.batching.columns import packed, placed, unpacked
 from tfexport.batching.queue import BatchQueue
+from tfexport.contract.signatures import MOST_TOP_K
+from tfexport.generation.scoring import ScoreTable
 from tfexport.references.parity import ask, require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
-from tfexport.tasks.errors import Errors, Outputs
+from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.prompts import TOLERANCE, Prompts
-from tfexport.tokenizer.flat import lengths_of, select, to_dense
+from tfexport.tokenizer.flat import row_of, select, splits_of, to_dense
 from tfexport.tokenizer.template import FIRST, InputTemplate, slots
 from tfexport.tokenizer.templating import TokenRows
+
+_CHECKED = 3
 
 
 class Scoring(Task):
     """It is checked on the continuations that `Generation` records."""
 
-    signatures = ("score", "score_ids")
+    signatures = ("score", "score_ids", "top_logprobs")
     runs_model = True
 
     def offered(self) -> Sequence[str]:
@@ -32,22 +36,27 @@ class Scoring(Task):
 
     @cached_property
     def _run(self) -> Any:
-        def batch(rows: tf.Tensor) -> tf.Tensor:
-            ids, splits = unpacked(rows, tf.int32)
-            length = lengths_of(splits)
-            scores = self.plan.network.log_probabilities(to_dense(ids, splits), length)
-            return packed(select(scores, tf.sequence_mask(length)), splits)
+        """Gives a `ScoreTable` for each row, as `[B, T, 1 + 2k]`."""
 
-        def run(ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        def batch(columns: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+            (ids, splits), k = unpacked(columns[0], tf.int32), columns[1]
+            scores = ScoreTable(TokenRows(ids, tf.zeros_like(ids), splits), widest(k))
+            table = self.plan.network.log_probabilities(scores)
+            wanted = tf.sequence_mask(tf.gather(1 + 2 * k, row_of(splits)), tf.shape(table)[1])
+            return packed(select(table, wanted), splits_of(scores.length * (1 + 2 * k)))
+
+        def run(ids: tf.Tensor, length: tf.Tensor, k: tf.Tensor) -> tf.Tensor:
             rows = TokenRows.from_padded(ids, length)
             queue = BatchQueue(self.plan.batch_thread, "score", batch)
-            order, scores = queue.in_slices(packed(rows.ids, rows.splits), length)
-            scores = unpacked(placed(scores, order, tf.size(length)), tf.float32)
-            return to_dense(*scores, tf.shape(ids)[1])
+            columns = packed(rows.ids, rows.splits), tf.fill(tf.shape(length), k)
+            order, found = queue.in_slices(columns, length)
+            flat = unpacked(placed(found, order, tf.size(length)), tf.float32)
+            shape = [tf.size(length), tf.shape(ids)[1], 1 + 2 * k]
+            return tf.reshape(to_dense(*flat, shape[1] * shape[2]), shape)
 
         return tf.function(
             run,
-            input_signature=[tf.TensorSpec([None] * rank, tf.int32) for rank in (2, 1)],
+            input_signature=[tf.TensorSpec([None] * rank, tf.int32) for rank in (2, 1, 0)],
             autograph=False,
         )
 
@@ -59,14 +68,33 @@ class Scoring(Task):
         return errors.reply(
             token_ids=ids[:, before:],
             length=tf.maximum(length - before, 0),
-            logprobs=self._run(ids, length)[:, before:],
+            logprobs=self._run(ids, length, 0)[:, before:, 0],
             scored_from=errors.clear(tf.fill([errors.rows], 0 if before else 1)),
         )
 
     def score_ids(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
         errors = Errors(length, self.limits)
         return errors.reply(
-            logprobs=self._run(*self._checked(errors, token_ids, length)),
+            logprobs=self._run(*self._checked(errors, token_ids, length), 0)[:, :, 0],
+            scored_from=errors.clear(tf.ones_like(length)),
+        )
+
+    def top_logprobs(self, token_ids: tf.Tensor, length: tf.Tensor, k: tf.Tensor) -> Outputs:
+        errors, most = (
+            Errors(length, self.limits, padded_outputs=3),
+            min(MOST_TOP_K, self.plan.network.entries),
+        )
+        errors.add((k < 1) | (k > most), "invalid_option", f"k must be from 1 to {most}")
+        ids, length = Prompts(self.plan).checked(errors, token_ids, length)
+        errors.check_width(length * widest(errors.clear(k)))
+        ids, length = self._checked(errors, ids, errors.clear(length))
+        k = errors.clear(k)
+        table = self._run(ids[:, : widest(length)], length, widest(k))
+        wanted = tf.sequence_mask(k, widest(k))[:, None]
+        return errors.reply(
+            top_ids=tf.cast(tf.where(wanted, table[:, :, 1::2], 0.0), tf.int32),
+            top_logprobs=tf.where(wanted, table[:, :, 2::2], 0.0),
+            logprobs=table[:, :, 0],
             scored_from=errors.clear(tf.ones_like(length)),
         )
 
@@ -85,6 +113,23 @@ class Scoring(Task):
             _require_close(
                 "score_ids", text, row[len(case.prompt) :][: len(case.ids)], case.logprobs
             )
+
+    @staticmethod
+    def check_top_logprobs(run: CheckRun) -> None:
+        cases = run.expected.continuations
+        rows = [case.prompt + case.ids for case in cases.values()]
+        reply = ask(run.served, "top_logprobs", rows, k=_CHECKED)
+        for row, (text, case) in enumerate(cases.items()):
+            own = slice(len(case.prompt), len(rows[row]))
+            _require_close("top_logprobs", text, reply["logprobs"][row, own], case.logprobs)
+            wanted = np.array(case.top_logprobs)
+            _require_close(
+                "top_logprobs", text, reply["top_logprobs"][row, own], wanted[:, :_CHECKED]
+            )
+            # From the first near tie on, the order is open.
+            settled = np.cumprod(-np.diff(wanted) > 2 * TOLERANCE, 1, bool)[:, :_CHECKED]
+            ids = reply["top_ids"][row, own], np.array(case.top_ids)[:, :_CHECKED]
+            require("top_logprobs (ids)", text, *(one[settled].tolist() for one in ids))
 
     @staticmethod
     def check_score(run: CheckRun) -> None:

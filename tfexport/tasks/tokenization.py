@@ -68,7 +68,9 @@ class Tokenization(Task):
             "fingerprint": _fingerprint(own.pipeline),
         }
         read_by = None if own.transformers is None else type(own.transformers).__name__
-        return {"tokenizer": facts | {"transformers_class": read_by}}
+        end_id = getattr(own.transformers, "eos_token_id", getattr(own.keras, "end_token_id", None))
+        ends = {"prefix": self.bundle.template.prefix, "end_id": end_id and int(end_id)}
+        return {"tokenizer": facts | ends | {"transformers_class": read_by}}
 
     def cautions(self) -> list[str]:
         source, own = self.bundle.source, self.bundle.tokenizer

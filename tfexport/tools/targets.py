@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tfexport.client.address import is_address
 from tfexport.client.api import Client
 from tfexport.contract.versions import versions
 from tfexport.errors import InputError
@@ -15,11 +16,6 @@ from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Inspector
 
 if TYPE_CHECKING:
     from tfexport.loaders.source import Source
-
-
-def is_address(name: str) -> bool:
-    scheme, separator, _ = name.partition("://")
-    return bool(separator) and scheme in ("grpc", "grpcs", "http", "https")
 
 
 def is_export(name: str) -> bool:

@@ -18,6 +18,7 @@ from tfexport.generation.network import Network
 from tfexport.generation.prefill import in_groups
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.scheduler import Stepper
+from tfexport.generation.scoring import ScoreTable
 from tfexport.kerashub.layers import lazy
 from tfexport.kerashub.tasks import is_a_kind, takes_media
 from tfexport.modeling.weights import Classifier, Model, Pooling, SentenceHead, leaves_of, load
@@ -195,21 +196,18 @@ class TracedNetwork(Network):
     def stepper(self, transcriber: Transcriber) -> Stepper:
         return TracedGenerator(self.model, transcriber, self.dummies, self._tracing)
 
-    def log_probabilities(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-        def group(which: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
-            inside = tf.sequence_mask(tf.gather(length, which) - 1)
-            own, width = tf.gather(ids, which), tf.shape(inside)[1]
-            given = {"token_ids": own[:, :width], "padding_mask": inside}
+    def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
+        def group(which: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+            inside = tf.sequence_mask(tf.gather(scores.length, which) - 1)
+            width = tf.shape(inside)[1]
+            given = {"token_ids": tf.gather(scores.ids, which)[:, :width], "padding_mask": inside}
             logits = tf.cast(self.logits(given), tf.float32)
-            found = tf.gather(tf.nn.log_softmax(logits), own[:, 1 : width + 1], batch_dims=2)
-            found = tf.pad(
-                tf.where(inside, found, 0.0), [[0, 0], [1, tf.shape(ids)[1] - width - 1]]
-            )
-            return tf.tensor_scatter_nd_update(scores, which[:, None], found)
+            logits = tf.reshape(logits, [-1, tf.shape(logits)[2]])
+            return scores.write(table, which, tf.range(width) + 1, logits)
 
         with self._tracing():
-            scores = tf.zeros_like(ids, tf.float32)
-            return in_groups(_SCORED_TOKENS, length - 1, length, group, scores)
+            length = scores.length
+            return in_groups(_SCORED_TOKENS, length - 1, length, group, scores.empty())
 
 
 @dataclass

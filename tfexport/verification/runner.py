@@ -1,7 +1,7 @@
 """`tfexport.verify`, and the checks that it shares with every export."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,8 @@ from tfexport.client.address import parse_address
 from tfexport.client.api import Client
 from tfexport.contract.manifest import Manifest, checksums
 from tfexport.contract.versions import find_version, retired, versions
+from tfexport.corpus.opening import open_dataset
+from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError, TooOldError, VerificationError
 from tfexport.options import Match
 from tfexport.progress import count, log, step
@@ -18,7 +20,6 @@ from tfexport.references.drift import find_drift, installed_reference
 from tfexport.references.expected import REFERENCE, Expected
 from tfexport.references.parity import Served, check_ids, served_encoder
 from tfexport.references.pipelines import Encode, pipeline_reference
-from tfexport.references.texts import corpus_texts
 from tfexport.verification.serving_subprocess import ServingSubprocess
 
 PathLike = str | os.PathLike[str]
@@ -66,15 +67,18 @@ def verify(
     out: PathLike,
     corpus: PathLike | Iterable[PathLike] = (),
     server: str | Client | None = None,
+    *,
+    column: str | None = None,
+    encoding: str | None = None,
 ) -> Report:
     """Check the newest version under `out`, or the version `out`, against its stored reference.
 
-    Each `corpus` file is text on which to compare ids too. With `server`, an address or a
-    `Client`, the checks run against that live server. Without, they need no network.
+    Each `corpus` is a dataset on which to compare ids too, read by `column` and `encoding`. With
+    `server`, an address or a `Client`, the checks run against that live server.
     """
     if isinstance(server, str):
         with Client(parse_address(server).text, timeout=300) as client:
-            return verify(out, corpus, client)
+            return verify(out, corpus, client, column=column, encoding=encoding)
     base = Path(out).expanduser()
     folder = find_version(base)
     if server and server.version is not None and folder != base:
@@ -84,7 +88,8 @@ def verify(
     manifest = Manifest.read(folder)
     files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
     limit = manifest.limits["max_text_bytes"]
-    texts = [text for file in files for text in corpus_texts(Path(file), limit)]
+    selection = Selection(column=column, encoding=encoding, takes_all=True)
+    texts = [text for file in files for text in corpus_texts(os.fspath(file), selection, limit)]
 
     step(f"Checking the files of {folder}")
     found = checksums(folder)
@@ -106,6 +111,19 @@ def verify(
     if drift := find_drift(manifest, expected):
         log.warning("%s", drift)
     return Report(folder, manifest, len(expected.texts) + len(texts), drift, warnings)
+
+
+def corpus_texts(dataset: str, selection: Selection, max_text_bytes: int) -> Iterator[str]:
+    """A long text comes in pieces, which end at a line where one is near."""
+    size = min(4000, max_text_bytes // 4)
+    with open_dataset(dataset, selection) as corpus:
+        for text in corpus.texts:
+            start = 0
+            while start < len(text):
+                line_end = text.rfind("\n", start + size // 2, start + size)
+                end = line_end + 1 if line_end >= 0 else start + size
+                yield text[start:end]
+                start = end
 
 
 def _require_same_version(server: Client, folder: Path, manifest: Manifest) -> None:

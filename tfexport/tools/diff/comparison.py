@@ -1,8 +1,4 @@
-"""One text under two tokenizers, in the groups that the `align` signature gives.
-
-The rule is that of `alignment/groups.py`, in NumPy, so that two servers can be compared without
-TensorFlow.
-"""
+"""One text under two tokenizers, in the groups that the `align` signature gives."""
 
 from dataclasses import dataclass
 from enum import IntFlag
@@ -11,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from tfexport.tools.diff.side import TokenSpans
+from tfexport.alignment.offsets import TokenSpans, group_bounds, group_ends
 
 
 class Kind(IntFlag):
@@ -48,19 +44,9 @@ class Comparison:
 
     @classmethod
     def of(cls, number: int, text: str, student: TokenSpans, teacher: TokenSpans) -> Self:
-        sides = student, teacher
-        ours, theirs = (tokens.end[tokens.end > tokens.start] for tokens in sides)
-        closes = np.zeros(len(data := text.encode()) + 1, bool)
-        closes[theirs] = True
-        shared = ours[closes[ours]]
-        closes[:] = False
-        closes[shared] = True
-        # Tokens left over form one last group.
-        if reaches := [tokens.end[-1] for tokens in sides if len(tokens.end)]:
-            closes[max(reaches)] = True
-        end = closes.nonzero()[0]
-        bounds = _bounds(student, end), _bounds(teacher, end)
-        return cls(number, data, student, teacher, *bounds, end)
+        end = group_ends(student, teacher)
+        bounds = group_bounds(student, end), group_bounds(teacher, end)
+        return cls(number, text.encode(), student, teacher, *bounds, end)
 
     @cached_property
     def kinds(self) -> np.ndarray:
@@ -72,11 +58,3 @@ class Comparison:
     @property
     def disagreeing(self) -> int:
         return int(np.count_nonzero(self.kinds))
-
-
-def _bounds(tokens: TokenSpans, end: np.ndarray) -> np.ndarray:
-    """A token that covers no byte goes with the next group, or failing that the last."""
-    bounds = np.zeros(len(end) + 1, np.int64)
-    bounds[1:] = tokens.start.searchsorted(end)
-    bounds[-1] = len(tokens.ids)
-    return bounds

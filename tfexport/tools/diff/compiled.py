@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import UnsupportedError
 from tfexport.loaders.source import Source
 from tfexport.options import Match
@@ -13,7 +14,7 @@ from tfexport.tokenizer.entries import read_entries
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 from tfexport.tools.diff import uncompiled
-from tfexport.tools.diff.side import Side, TokenSpans
+from tfexport.tools.diff.side import Side
 
 
 def side_of(name: str, source: Source, match: Match | None) -> Side:

@@ -1,73 +1,18 @@
 """An export, served or in its folder, as a side. A REST address needs no TensorFlow."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
+from tfexport.alignment.offsets import TokenSpans
 from tfexport.client.api import Client
-from tfexport.errors import RowError
-from tfexport.progress import log, step
-from tfexport.tools.diff.side import Entries, Side, TokenSpans
-
-_IDS_A_REQUEST = 8192
-# Each unused id costs about two requests to find.
-_MOST_UNUSED_IDS = 4096
+from tfexport.client.vocabulary import read_vocabulary
+from tfexport.tools.diff.side import Side
 
 
 def side_of(target: str, client: Client) -> Side:
-    manifest = client.info()
-
     def encode(texts: Sequence[str]) -> list[TokenSpans]:
         rows = [(row.token_ids, row.start, row.end) for row in client.offsets(texts)]
         return [TokenSpans(*np.array(row, np.int64)) for row in rows]
 
-    step(f"Reading the vocabulary of {target}")
-    pieces = _all_pieces(client, size := manifest["tokenizer"]["vocabulary_size"])
-    if len(pieces) < size:
-        log.warning("The ids of %s are so sparse that its overlap leaves some out.", target)
-    return Side(target, manifest["match"], "export", encode, _entries(client, pieces))
-
-
-def _all_pieces(client: Client, size: int) -> dict[int, str]:
-    pieces: dict[int, str] = {}
-    start = 0
-    while len(pieces) < size and start - len(pieces) < _MOST_UNUSED_IDS:
-        ids = range(start, start + min(size - len(pieces), _IDS_A_REQUEST))
-        pieces |= _pieces(client, ids)
-        start = ids.stop
-    return pieces
-
-
-def _pieces(client: Client, ids: range) -> dict[int, str]:
-    """One unused id fails its whole row, so a row that fails is halved."""
-    try:
-        return dict(zip(ids, client.pieces([ids])[0], strict=True))
-    except RowError as error:
-        if error.code != "invalid_id":
-            raise
-    half = len(ids) // 2
-    return _pieces(client, ids[:half]) | _pieces(client, ids[half:]) if half else {}
-
-
-def _entries(client: Client, pieces: dict[int, str]) -> Entries:
-    """Each id's bytes, in a few long rows rather than a row for each.
-
-    The ids are spelled twice, with one letter between them and with another. The two texts
-    differ just at those letters, whatever bytes the ids stand for.
-    """
-    letters = [i for i, p in pieces.items() if len(p) == 1 and p.isascii() and p.isalnum()][:2]
-    ids = list(pieces)
-    if len(letters) < 2:
-        spelled = client.detokenize_bytes([[id_] for id_ in ids])
-    else:
-        # WordPiece puts a space before each letter but the first.
-        once, twice = client.detokenize_bytes([letters[:1], letters[:1] * 2])
-        gap, spelled = len(twice) - len(once) - 1, []
-        for start in range(0, len(ids), _IDS_A_REQUEST):
-            part = ids[start : start + _IDS_A_REQUEST]
-            rows = [[letter, *(i for id_ in part for i in (id_, letter))] for letter in letters]
-            one, other = client.detokenize_bytes(rows)
-            marks = np.flatnonzero(np.frombuffer(one, np.uint8) != np.frombuffer(other, np.uint8))
-            spelled += [one[left + 1 : right - gap] for left, right in pairwise(marks.tolist())]
-    return {id_: (pieces[id_], data) for id_, data in zip(ids, spelled, strict=True)}
+    return Side(target, client.info()["match"], "export", encode, read_vocabulary(client, target))

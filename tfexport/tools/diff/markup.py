@@ -15,11 +15,12 @@ from typing import Any
 
 from markupsafe import Markup
 
+from tfexport.alignment.offsets import TokenSpans
 from tfexport.templates import templates_of
 from tfexport.tools.diff import wording
 from tfexport.tools.diff.comparison import KINDS, Comparison
 from tfexport.tools.diff.report import DiffReport
-from tfexport.tools.diff.side import Side, TokenSpans
+from tfexport.tools.diff.side import Side
 from tfexport.tools.diff.spans import SHOWN_BYTES, character_end, spans, token_runs, visible
 from tfexport.tools.diff.summary import Summary
 

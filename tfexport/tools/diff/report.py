@@ -5,9 +5,10 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
+from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import InputError, RowError
 from tfexport.tools.diff.comparison import KINDS, Comparison
-from tfexport.tools.diff.side import Side, TokenSpans
+from tfexport.tools.diff.side import Side
 from tfexport.tools.diff.summary import Totals
 
 _BATCH_TEXTS = 512

@@ -3,24 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import numpy as np
+from tfexport.alignment.offsets import TokenSpans
 
 # For each id, its entry in the vocabulary and the bytes that it stands for inside a text.
 Entries = Mapping[int, tuple[str, bytes]]
-
-
-class TokenSpans(NamedTuple):
-    """One text's tokens, with byte offsets.
-
-    Offsets never go backwards, but need not tile the text: bytes may be dropped, a token may
-    cover none, and several tokens may share one span.
-    """
-
-    ids: np.ndarray
-    start: np.ndarray
-    end: np.ndarray
 
 
 Encode = Callable[[Sequence[str]], list[TokenSpans]]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfexport.alignment.offsets import TokenSpans
 from tfexport.tools.diff.comparison import Comparison, Kind
-from tfexport.tools.diff.side import TokenSpans
 
 # How much of one text the views show. The statistics and the JSON cover all of it.
 SHOWN_BYTES = 200_000

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import InputError, brief
 from tfexport.tokenizer.alphabet import unspell
-from tfexport.tools.diff.side import Entries, Side, TokenSpans
+from tfexport.tools.diff.side import Entries, Side
 
 
 def side_of(name: str, match: str, config: dict[str, Any]) -> Side | None:

@@ -15,13 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from tfexport.client.address import is_loopback
-from tfexport.corpus.opening import HUB_ID, Corpus, Selection, open_dataset
+from tfexport.client.address import is_address, is_loopback
+from tfexport.corpus.opening import Corpus, open_dataset
+from tfexport.corpus.selection import Selection
+from tfexport.corpus.sources import HUB_ID
 from tfexport.errors import InputError
 from tfexport.options import Match
 from tfexport.tools.diff.side import Side
 from tfexport.tools.inspection.inspector import Inspector
-from tfexport.tools.targets import is_address, open_inspector, open_side
+from tfexport.tools.targets import open_inspector, open_side
 
 if TYPE_CHECKING:
     from tfexport.loaders.source import Source

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 import gradio as gr
 
-from tfexport.corpus.opening import Corpus, Selection, of_texts, open_dataset
+from tfexport.corpus.opening import Corpus, of_texts, open_dataset
+from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError, TfexportError, brief
 from tfexport.options import Match, check_count
 from tfexport.progress import count, log

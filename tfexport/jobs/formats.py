@@ -1,0 +1,60 @@
+"""Writes a table of records as Parquet, JSON Lines or TFRecord."""
+
+import base64
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+
+def _parquet(table: pa.Table, file: Path) -> None:
+    parquet.write_table(table, file, write_statistics=["row"])
+
+
+def _jsonl(table: pa.Table, file: Path) -> None:
+    def as_text(value: Any) -> str:
+        return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+    with file.open("w", encoding="utf-8", newline="\n") as lines:
+        for batch in table.to_batches(64):
+            for record in batch.to_pylist():
+                lines.write(json.dumps(record, ensure_ascii=False, default=as_text) + "\n")
+
+
+def _tfrecord(table: pa.Table, file: Path) -> None:
+    """A `tf.train.Example` has only flat lists, of three types."""
+    import tensorflow as tf
+
+    with tf.io.TFRecordWriter(str(file)) as writer:
+        for batch in table.to_batches(64):
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            for row in range(len(batch)):
+                example = tf.train.Example()
+                for name, column in columns.items():
+                    _fill(example.features.feature[name], column.slice(row, 1))
+                writer.write(example.SerializeToString(deterministic=True))
+
+
+def _fill(feature: Any, values: pa.Array) -> None:
+    while pa.types.is_list(values.type):
+        values = values.flatten()
+    kind, flat = values.type, values.drop_null().to_numpy(zero_copy_only=False)
+    if pa.types.is_floating(kind):
+        feature.float_list.value.extend(flat.tolist())
+    elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        feature.int64_list.value.extend(flat.astype(np.int64).tolist())
+    else:
+        feature.bytes_list.value.extend(
+            x if isinstance(x, bytes) else str(x).encode() for x in flat
+        )
+
+
+WRITERS: dict[str, Callable[[pa.Table, Path], None]] = {
+    "parquet": _parquet,
+    "jsonl": _jsonl,
+    "tfrecord": _tfrecord,
+}

@@ -1,0 +1,86 @@
+"""A model that a job calls, held to one version and opened once in each process."""
+
+import atexit
+import hashlib
+import json
+import shutil
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from tfexport.client.address import is_address, parse_address
+from tfexport.client.api import Client
+from tfexport.contract.versions import find_version
+from tfexport.errors import InputError
+from tfexport.files import file_system
+from tfexport.progress import step
+
+_TIMEOUT_SECONDS = 3600
+_opening = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Target:
+    # As it was given, and one version of it as any worker can open it.
+    name: str
+    location: str
+    ca_cert: Path | None
+    # Empty where a server has none to give.
+    manifest: dict[str, Any] = field(compare=False)
+    signatures: list[str] = field(compare=False)
+
+    @classmethod
+    def open(cls, name: str, ca_cert: Path | None) -> Self:
+        ca_cert = ca_cert if name.startswith(("grpcs:", "https:")) else None
+        client = _client(location := _one_version(name, ca_cert), ca_cert)
+        signatures = client.signatures()
+        has_manifest = "info" in signatures or not is_address(name)
+        return cls(name, location, ca_cert, client.info() if has_manifest else {}, signatures)
+
+    @property
+    def client(self) -> Client:
+        with _opening:
+            return _client(self.location, self.ca_cert)
+
+    @property
+    def identity(self) -> str:
+        """The same for one version wherever it is kept or served."""
+        files = json.dumps(self.manifest.get("files") or self.location, sort_keys=True)
+        return hashlib.sha256(files.encode()).hexdigest()[:16]
+
+    def require(self, signature: str, fix: str = "") -> None:
+        if signature not in self.signatures:
+            known = ", ".join(self.signatures)
+            raise InputError(
+                f"{self.name} has no signature {signature}. {fix or f'It has {known}.'}"
+            )
+
+
+def _one_version(name: str, ca_cert: Path | None) -> str:
+    if is_address(name):
+        address = parse_address(name)
+        with Client(name, ca_cert=ca_cert) as client:
+            version = client._pinned().version
+        return f"{address.scheme}://{address.endpoint}/{address.name}/versions/{version}"
+    if "://" not in name:
+        return str(find_version(Path(name).expanduser()).resolve())
+    files, path = file_system(name)
+    found = files.glob(f"{path}/saved_model.pb") or files.glob(f"{path}/[0-9]*/saved_model.pb")
+    if not found:
+        raise InputError(f"{name} holds no numbered version. Copy an export there.")
+    newest = max((file.rpartition("/")[0] for file in found), key=lambda x: (len(x), x))
+    return files.unstrip_protocol(newest)
+
+
+@cache
+def _client(location: str, ca_cert: Path | None) -> Client:
+    if "://" in location and not is_address(location):
+        step(f"Fetching {location}")
+        files, path = file_system(location)
+        location = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, location, ignore_errors=True)
+        files.get(f"{path}/", location, recursive=True)
+    return Client(location, timeout=_TIMEOUT_SECONDS, retries=20, ca_cert=ca_cert)
