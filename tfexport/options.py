@@ -11,6 +11,7 @@ Match = Literal["preset", "tf-data", "original"]
 Cache = Literal["strip", "track"]
 SpecialTokensMode = Literal["parse", "text"]
 Graph = Literal["auto", "tuned", "traced"]
+DType = Literal["float32", "bfloat16"]
 Hub = Literal["auto", "hf", "kaggle"]
 NoAnswer = Literal["auto", "allow", "never"]
 
@@ -67,6 +68,8 @@ class ExportOptions(TokenizerOptions):
     require_compatible: bool = False
     labels: Sequence[str] | None = None
     no_answer: NoAnswer = "auto"
+    dtype: DType = "float32"
+    speculation: bool = True
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -75,6 +78,7 @@ class ExportOptions(TokenizerOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_choice("dtype", self.dtype, DType)
         check_choice("hub", self.hub, Hub)
         check_choice("graph", self.graph, Graph)
         check_choice("no_answer", self.no_answer, NoAnswer)

@@ -19,6 +19,9 @@ class Counter:
     def empty_cache(self):
         return (tf.zeros([0]),)
 
+    def is_worth_keeping(self, cache):
+        return False
+
     def __call__(self, rows, source, tickets, cache):
         if self.fails:
             raise MemoryError

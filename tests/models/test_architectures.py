@@ -12,16 +12,18 @@ from tests.support.in_process import shared_batch_threads
 from tests.support.models import assert_greedy, log_probabilities
 from tfexport.architectures.base import for_keras_class
 from tfexport.errors import InputError
-from tfexport.generation import generator, scoring
+from tfexport.contract import signatures as contract
+from tfexport.generation import generator, scoring, speculation
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.sampling import Sampling
 from tfexport.generation.scheduler import Scheduler
-from tfexport.generation.scoring import log_probabilities as score
 from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub.precision import in_float32
 from tfexport.modeling.decoder import Decoder
 from tfexport.modeling.weights import load
+from tfexport.tokenizer.flat import to_dense
 from tfexport.tokenizer.template import InputTemplate
+from tfexport.tokenizer.templating import TokenRows
 
 SIZES = {"vocabulary_size": 50, "num_layers": 2, "hidden_dim": 32, "intermediate_dim": 48}
 HEADS = SIZES | {"num_query_heads": 4, "num_key_value_heads": 2}
@@ -79,16 +81,23 @@ def model_of(backbone):
     return load(for_keras_class(type(backbone)).from_keras(backbone))
 
 
-def generator_of(model):
+def score(decoder, ids, length):
+    rows = TokenRows.from_padded(ids, length)
+    return to_dense(
+        scoring.log_probabilities(decoder, scoring.ScoreTable(rows, 0))[:, 0], rows.splits
+    )
+
+
+def generator_of(model, speculates=True, tokens=150):
     """Greedily, with no end token."""
     settings, spelling = (
         GenerationSettings(InputTemplate(), None, ()),
         SimpleNamespace(bytes=tf.as_string),
     )
     transcriber = Transcriber(settings, spelling, False)
-    stepper = generator.Generator(model, transcriber)
+    stepper = generator.Generator(model, transcriber, speculates)
     # Small enough that the rows take turns in the cache.
-    stepper.tokens, stepper.request_tokens = 150, 220
+    stepper.tokens, stepper.request_tokens = tokens, 2 * tokens
     scheduler = Scheduler(stepper, optimize=False)
 
     def generate(ids, length, new_tokens):
@@ -156,7 +165,11 @@ class Watched(Decoder):
     def __init__(self):
         self.model = model_of(tiny.randomized(BACKBONES["qwen2"]()))
         super().__init__(self.model)
-        self.logit_rows = []
+        self.logit_rows, self.passes = [], []
+
+    def forward(self, ids, *others):
+        self.passes.append(tuple(ids.shape))
+        return super().forward(ids, *others)
 
     def logits(self, hidden):
         self.logit_rows.append(len(hidden))
@@ -166,8 +179,56 @@ class Watched(Decoder):
 def test_finished_rows_leave_the_batch(monkeypatch):
     decoder, length = Watched(), tf.ones(3, tf.int32)
     monkeypatch.setattr(generator, "Decoder", lambda _: decoder)
-    generator_of(decoder.model)(length[:, None], length, tf.constant([1, 5, 3]))
+    generator_of(decoder.model, speculates=False)(length[:, None], length, tf.constant([1, 5, 3]))
     assert decoder.logit_rows == [3, 2, 2, 1, 1]
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    decoder = Watched()
+    monkeypatch.setattr(generator, "Decoder", lambda _: decoder)
+    return decoder
+
+
+def generated(generate, prompts, count):
+    ids, length = contract.padded(prompts)
+    return generate(tf.constant(ids), tf.constant(length), tf.fill([len(prompts)], count)).numpy().tolist()
+
+
+def test_guesses_save_passes_and_change_no_id(watched):
+    plain = generated(generator_of(watched.model, speculates=False), [[3, 4]], 48)
+    assert len(watched.passes) == 48
+    watched.passes.clear()
+    assert generated(generator_of(watched.model), [[3, 4]], 48) == plain
+    assert len(watched.passes) < 36 and max(columns for _, columns in watched.passes) == 16
+
+
+def test_guesses_follow_the_longest_and_then_the_latest_match():
+    ids = tf.constant([[1, 2, 3, 4, 9, 3, 5, 2, 3, 0], [7, 8, 7, 6, 7, 0, 0, 0, 0, 0], [5] + [0] * 9])
+    guesses, match = speculation.guess(ids, tf.constant([9, 5, 1]))
+    assert guesses.numpy()[:2, :4].tolist() == [[4, 9, 3, 5], [6, 7, 6, 7]]
+    assert match.numpy().tolist() == [2, 1, 0]
+
+
+def test_guessing_backs_off_where_it_fails():
+    bar = speculation.next_bar(*map(tf.constant, ([3, 3, 3, 8], [3, 5, 2, 8], [0, 9, 0, 0])))
+    assert bar.numpy().tolist() == [5, 2, 3, 8]
+
+
+def test_a_shared_prefix_is_run_once_for_a_batch_and_for_the_next_request(watched):
+    system = np.random.default_rng(0).integers(0, 50, 40).tolist()
+    prompts = [[*system, row, 7] for row in range(4)]
+    alone = [generated(generator_of(watched.model, False), [row], 6)[0] for row in prompts]
+    watched.passes.clear()
+    generate = generator_of(watched.model, False, tokens=1000)
+    assert generated(generate, prompts, 3) == [row[:3] for row in alone]
+    assert watched.passes[:2] == [(1, 42), (3, 2)]
+    watched.passes.clear()
+    # Two streams take turns, and each sends all its ids again.
+    for done in 3, 4, 5:
+        for row in 0, 1:
+            assert generated(generate, [prompts[row] + alone[row][:done]], 1) == [[alone[row][done]]]
+    assert watched.passes == [(1, 1)] * 6
 
 
 def test_scoring_holds_logits_for_few_positions():

@@ -20,6 +20,7 @@ from tfexport.contract.limits import (
 from tfexport.options import (
     DEFAULT_MAX_NEW_TOKENS,
     Cache,
+    DType,
     ExportOptions,
     Graph,
     Hub,
@@ -128,6 +129,12 @@ def run(
         NoAnswer,
         Option(help="Whether answer may find none. auto allows it if the model knows SQuAD 2."),
     ] = "auto",
+    dtype: Annotated[
+        DType, Option(help="bfloat16 halves disk and memory, and is slow on a CPU that lacks it.")
+    ] = "float32",
+    speculation: Annotated[
+        bool, Option(help="Guess tokens from the text so far, and check them. It changes no id.")
+    ] = True,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:

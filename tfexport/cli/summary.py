@@ -36,7 +36,7 @@ def graph_of(manifest: dict[str, Any]) -> str:
     graph = manifest["graph"] or {"kind": "tuned"}
     media = ". It serves text only, and no image or sound" * graph.get("text_only", False)
     if graph["kind"] == "tuned":
-        return f"tuned{media}"
+        return f"tuned{', in bfloat16' * (graph.get('dtype') == 'bfloat16')}{media}"
     padding = {
         "longest": "only to the batch's longest, which changes no answer",
         "full": "to their full length, as in Python, since less would change the answer",
@@ -95,7 +95,16 @@ def print_report(report: "Report", as_json: bool, server: str | None = None) -> 
     if texts := result.get("embeddings"):
         what = "embeddings and probabilities" if manifest.classifier else "embeddings"
         checked.append(f"{what} on {count(texts, 'text')}")
-        say(f"  The model equals {model_reference(result)}: {', and '.join(checked)}.")
+        verb = "is, within bfloat16's rounding," if report.distance else "equals"
+        say(f"  The model {verb} {model_reference(result)}: {', and '.join(checked)}.")
+    if distance := report.distance:
+        figures = f"the cosine of its embeddings is at least {distance['cosine']:.5f}"
+        if "kl" in distance:
+            figures += (
+                f"; over {distance['tokens']:.0f} tokens the mean KL is {distance['kl']:.2g} nats, "
+                f"and the likeliest token agrees on {distance['top_1']:.1%}"
+            )
+        say(f"  Against float32, {figures}. A CPU that lacks bfloat16 runs it slower.")
     if cases := result.get("task_cases"):
         say(f"  So do {', '.join(f'{name} on {n}' for name, n in cases.items())}.")
     if predictor := manifest.predictor:

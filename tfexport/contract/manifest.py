@@ -43,6 +43,10 @@ class Manifest:
     sentence: dict[str, Any] | None = None
     left_out: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def dtype(self) -> str:
+        return (self.graph or {}).get("dtype", "float32")
+
     def to_json(self, indent: int | None = None) -> str:
         return json.dumps(asdict(self), indent=indent)
 

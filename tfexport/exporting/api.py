@@ -10,6 +10,7 @@ from tfexport.errors import InputError, VerificationError
 from tfexport.options import (
     DEFAULT_MAX_NEW_TOKENS,
     Cache,
+    DType,
     ExportOptions,
     Graph,
     Hub,
@@ -49,6 +50,8 @@ def export(
     require_compatible: bool = False,
     labels: Sequence[str] | None = None,
     no_answer: NoAnswer = "auto",
+    dtype: DType = "float32",
+    speculation: bool = True,
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 
@@ -82,4 +85,5 @@ def export(
             path = versions.publish(folder, base, model_version)
     for warning in warnings:
         log.warning("%s", warning)
-    return Report(path, manifest, len(plan.reference_ids), warnings=warnings)
+    distance = (manifest.verification or {}).get("distance")
+    return Report(path, manifest, len(plan.reference_ids), None, warnings, distance)

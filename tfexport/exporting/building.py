@@ -31,7 +31,7 @@ _LIBRARIES = (
     *("tokenizers", "sentencepiece", "transformers"),
 )
 # Up to this size, the checking process loads the weights while a reference holds them too.
-_SMALL_WEIGHTS = 10**9
+_FEW_PARAMETERS = 250_000_000
 
 
 def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Manifest, list[str]]:
@@ -48,7 +48,7 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
     # Not waited for on the way out: after a failure, ending the child ends what waits for it.
     beside = ThreadPoolExecutor(1)
     try:
-        loading = beside.submit(load) if plan.weight_bytes < _SMALL_WEIGHTS else None
+        loading = beside.submit(load) if plan.bundle.parameters < _FEW_PARAMETERS else None
         expected, result = _record(plan, tasks)
         cautions = [*plan.cautions, *(text for task in tasks for text in task.cautions())]
         with writing():
@@ -60,7 +60,8 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
         ops = loading.result() if loading else load()
         summing = beside.submit(lambda: files or checksums(folder))
         step(f"Verifying {count(len(loaded.signatures), 'signature')}")
-        check_signatures(served, loaded, expected, plan.bundle.tokenizer.reference)
+        reference = plan.bundle.tokenizer.reference
+        result["distance"] = check_signatures(served, loaded, expected, reference)
         for task in tasks:
             task.check_live(CheckRun(served, loaded, expected))
     except VerificationError as error:
@@ -73,7 +74,7 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
 def _require_room(folder: Path, size: int) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise InputError(
-            f"The weights take {size / 1e6:,.0f} MB in float32, and the disk that holds "
+            f"The weights take {size / 1e6:,.0f} MB, and the disk that holds "
             f"{folder.parents[1]} has {free / 1e6:,.0f} MB free. Make room, or choose "
             "another folder."
         )

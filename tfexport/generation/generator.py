@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfexport.batching.columns import descending, index_in
+from tfexport.batching.columns import descending, take_rows
+from tfexport.generation import held_cache, speculation
+from tfexport.generation.held_cache import HeldCache
 from tfexport.generation.hidden_states import hidden_states, row_encoder
 from tfexport.generation.rows import GenerationState, Transcriber
 from tfexport.generation.sampling import choose
@@ -12,23 +14,25 @@ from tfexport.generation.scheduler import CACHE_GROWTH
 from tfexport.modeling.decoder import Cache, Decoder, cache_bytes_per_token, memory_mask
 from tfexport.modeling.layers import loop
 from tfexport.modeling.weights import Model, parameter_count
-from tfexport.tokenizer.flat import lengths_of, positions, scatter
+from tfexport.tokenizer.flat import lengths_of, positions, scatter, select
 from tfexport.tokenizer.templating import TokenRows
 
 # The cache is in memory twice as it is rearranged, so one request adds less than 1 GB.
 _REQUEST_CACHE_BYTES = 384 * 2**20
 _LEAST_CACHE_BYTES = 2**30
 _PROMPT_CHUNK = 512
-# A turn has this many steps, and a chunk of prompts counts as several.
-_TURN_STEPS, _CHUNK_STEPS = 9, 4
+# A turn has this many steps. A chunk of prompts counts as several, and so does a pass on guesses.
+_TURN_STEPS, _CHUNK_STEPS, _GUESS_STEPS = 9, 4, 2
+# Rows that start alike for this long wait for the first of them to run that part.
+_SHARED_TOKENS = 16
 
 
-class HeldCache(NamedTuple):
-    # For each row of the cache: whose it is, and how many of its tokens are in it.
-    tickets: tf.Tensor
+class _Turn(NamedTuple):
+    spent: tf.Tensor
+    rows: GenerationState
     filled: tf.Tensor
-    # The keys and values of the decoder's own tokens, and then of the encoder's states.
-    tensors: tuple[tf.Tensor, ...]
+    bar: tf.Tensor
+    cache: Cache
 
 
 class Generator:
@@ -36,47 +40,64 @@ class Generator:
 
     runs_ahead = True
 
-    def __init__(self, model: Model, transcriber: Transcriber) -> None:
+    def __init__(self, model: Model, transcriber: Transcriber, speculates: bool = True) -> None:
         assert model.decoder
         self._model, self._transcriber, self._spec = model, transcriber, model.decoder.spec
+        self._shares, self._speculates = shares_prefixes(model), speculates and can_speculate(model)
         size = cache_bytes_per_token(self._spec)
-        # For a large model, a quarter of what its weights take.
+        # For a large model, a quarter of what its weights take in float32.
         self.tokens = max(_LEAST_CACHE_BYTES, parameter_count(model)) // size
         self.request_tokens = _REQUEST_CACHE_BYTES // size
 
     def empty_cache(self) -> HeldCache:
-        """One column of one row that is no one's, for new rows to be gathered from."""
         spec = self._spec
         heads = [spec.key_value_heads] * 2 + [spec.heads] * 2 * self._model.is_seq2seq
         tensors = tuple(tf.zeros([len(spec.layers), 1, n, 1, spec.head_dim]) for n in heads)
-        return HeldCache(tf.constant([-1], tf.int64), tf.constant([0]), tensors)
+        return HeldCache(held_cache.no_places(), tensors)
+
+    def is_worth_keeping(self, held: HeldCache) -> tf.Tensor:
+        _, rows, _, capacity, _ = tf.unstack(tf.shape(held.tensors[0]))
+        return self._shares & ((rows < 2) | (rows * capacity <= self.request_tokens))
 
     def __call__(
         self, everyone: GenerationState, source: TokenRows, tickets: tf.Tensor, held: HeldCache
     ) -> tuple[GenerationState, HeldCache]:
-        decoder, slot = Decoder(self._model), index_in(tickets, held.tickets)
-        filled = tf.where(slot < 0, 0, tf.gather(held.filled, tf.maximum(slot, 0)))
+        decoder, (_, count, _, capacity, _) = (
+            Decoder(self._model),
+            tf.unstack(tf.shape(held.tensors[0])),
+        )
+        slot, own, idle = held_cache.find_places(everyone, tickets, held.places, self._shares)
         # A chunk of prompts runs on the first rows of the cache. The others keep their order.
-        order = descending((everyone.length - filled) * (tf.size(held.tickets) + 1) - slot)
-        rows, slot, filled = everyone.take(order), tf.gather(slot, order), tf.gather(filled, order)
-        own_lengths = tf.gather(lengths_of(source.splits), order)
+        order = descending((everyone.length - own.filled) * (count + 1) - slot)
+        rows, slot, own, own_lengths = take_rows(
+            (everyone, slot, own, lengths_of(source.splits)), order
+        )
+        longest = tf.reduce_max(rows.length)
+        widest = tf.maximum(longest, tf.reduce_max(tf.gather(held.places.filled, idle)))
+        idle = idle[: tf.maximum(self.tokens // (widest + CACHE_GROWTH) - tf.size(slot), 0)]
+        lingering, slots = take_rows(held.places, idle), tf.concat([slot, idle], 0)
+        room = tf.maximum(longest + CACHE_GROWTH, tf.reduce_max(lingering.filled))
 
         def rearranged() -> tuple[tf.Tensor, ...]:
-            room = tf.reduce_max(tf.minimum(rows.length + CACHE_GROWTH, rows.limit))
-            own = tuple(_gathered(x, tf.maximum(slot, 0), room) for x in held.tensors[:2])
+            found = tuple(
+                held_cache.gathered(x, tf.maximum(slots, 0), room) for x in held.tensors[:2]
+            )
             if not self._model.is_seq2seq:
-                return own
-            return own + self._memory(decoder, held.tensors[2:], slot, source.take(order))
+                return found
+            return found + self._memory(decoder, held.tensors[2:], slot, source.take(order))
 
-        needed = tf.reduce_max(tf.minimum(rows.length + _TURN_STEPS, rows.limit))
-        is_in_place = tf.reduce_all(tf.equal(slot, tf.range(tf.size(slot))))
-        is_in_place &= tf.equal(tf.size(slot), tf.size(held.tickets))
-        is_in_place &= needed <= tf.shape(held.tensors[0])[3]
+        is_in_place = tf.reduce_all(tf.equal(slots, tf.range(tf.size(slots))))
+        is_in_place &= tf.equal(tf.size(slots), count)
+        # A step reads the whole capacity, so a short row does not inherit a long one's.
+        is_in_place &= (longest + speculation.MOST_COLUMNS < capacity) & (capacity <= room)
         keys, values, *memory = tf.cond(is_in_place, lambda: held.tensors, rearranged)
         cross = (*memory, memory_mask(own_lengths)) if memory else ()
-        rows, filled, cache = self._steps(decoder, rows, filled, Cache(keys, values, cross))
-        held = HeldCache(tf.gather(tickets, order), filled, (cache.keys, cache.values, *memory))
-        return everyone.put(rows), held
+        start = _Turn(tf.constant(0), rows, own.filled, own.bar, Cache(keys, values, cross))
+        _, rows, filled, bar, cache = self._steps(decoder, start)
+        turns_left = tf.where(rows.stopped, 0, own.turns_left)
+        own = own._replace(ids=rows.ids, filled=filled, turns_left=turns_left, bar=bar)
+        tensors = cache.keys, cache.values, *memory
+        return everyone.put(rows), HeldCache(held_cache.joined(own, lingering), tensors)
 
     def _memory(
         self, decoder: Decoder, old: tuple[tf.Tensor, ...], slot: tf.Tensor, source: TokenRows
@@ -96,78 +117,115 @@ class Generator:
 
         return tuple(map(joined, old, decoder.memory(states, own.splits)))
 
-    def _steps(
-        self, decoder: Decoder, rows: GenerationState, filled: tf.Tensor, cache: Cache
-    ) -> tuple[GenerationState, tf.Tensor, Cache]:
+    def _steps(self, decoder: Decoder, start: _Turn) -> _Turn:
         """Until a row ends, or the turn does."""
+        capacity, is_leading = tf.shape(start.cache.keys)[3], tf.constant(False)
+        if self._shares:
+            ids, length = start.rows.ids, start.rows.length
+            common = held_cache.common_lengths(ids, ids[:1])[:, 0]
+            shared = tf.minimum(common, tf.minimum(length, length[0]) - 1) - start.filled
+            is_leading = tf.reduce_any(shared[1:] >= _SHARED_TOKENS)
 
-        def prompts(spent: tf.Tensor, rows: GenerationState, filled: tf.Tensor) -> tf.Tensor:
+        def prompts(turn: _Turn) -> tf.Tensor:
             """How many rows get a chunk next."""
-            has_time = spent + _CHUNK_STEPS <= _TURN_STEPS
-            return tf.reduce_sum(tf.cast(has_time & (rows.length - filled > 1), tf.int32))
-
-        def goes_on(spent: tf.Tensor, rows: GenerationState, filled: tf.Tensor, _: Cache) -> Any:
-            unfed = rows.length - filled
-            is_sorted = tf.reduce_all(unfed[:-1] >= unfed[1:])
-            has_work = (prompts(spent, rows, filled) > 0) | tf.equal(unfed[-1], 1)
-            return (spent < _TURN_STEPS) & tf.reduce_all(rows.running) & is_sorted & has_work
-
-        def step(spent: tf.Tensor, rows: GenerationState, filled: tf.Tensor, cache: Cache) -> Any:
-            count = prompts(spent, rows, filled)
-            hidden, fed, cache = tf.cond(
-                count > 0,
-                lambda: _chunk(decoder, rows, filled, count, cache),
-                lambda: _token(decoder, rows, filled, cache),
+            has_time = turn.spent + _CHUNK_STEPS <= _TURN_STEPS
+            count = tf.reduce_sum(
+                tf.cast(has_time & (turn.rows.length - turn.filled > 1), tf.int32)
             )
-            filled += fed
-            due = positions(tf.equal(filled, rows.length) & (fed > 0))
-            rows = self._advance(decoder, rows, due, tf.gather(hidden, due))
-            if short := self._spec.short_length:
-                # LongRoPE turns all keys anew once a row is long, so it is prefilled again.
-                crossed = scatter(due, True, tf.size(fed)) & tf.equal(rows.length, short + 1)
-                filled = tf.where(crossed, 0, filled)
-            return spent + tf.where(count > 0, _CHUNK_STEPS, 1), rows, filled, cache
+            return tf.where(is_leading, 1, count)
 
-        return loop(goes_on, step, 0, rows, filled, cache)[1:]
+        def goes_on(turn: _Turn) -> tf.Tensor:
+            unfed = turn.rows.length - turn.filled
+            is_sorted = tf.reduce_all(unfed[:-1] >= unfed[1:])
+            has_work = (prompts(turn) > 0) | tf.equal(unfed[-1], 1)
+            has_time = turn.spent < tf.where(is_leading, 1, _TURN_STEPS)
+            has_room = tf.reduce_max(turn.rows.length) + speculation.MOST_COLUMNS < capacity
+            return has_time & has_room & tf.reduce_all(turn.rows.running) & is_sorted & has_work
+
+        return loop(goes_on, lambda turn: (self._step(decoder, turn, prompts(turn)),), start)[0]
+
+    def _step(self, decoder: Decoder, turn: _Turn, prompts: tf.Tensor) -> _Turn:
+        """Feeds a chunk to the first `prompts` rows, or else a token and any guesses to all."""
+        _, rows, filled, bar, cache = turn
+        size, unfed = tf.size(filled), rows.length - filled
+        guesses, match = self._guesses(rows, (prompts < 1) & tf.equal(unfed[0], 1), bar)
+        guessed, count = tf.shape(guesses)[1], tf.where(prompts > 0, prompts, size)
+        chunk = tf.minimum(tf.maximum(_PROMPT_CHUNK // count, 1), unfed[0])
+        columns = tf.where(prompts > 0, chunk, 1 + guessed)
+        # Past its end, a row writes to a column that no token of its own has yet.
+        last = tf.minimum(rows.length + guessed, rows.limit) - tf.cast(prompts < 1, tf.int32)
+        position = tf.minimum(filled[:count, None] + tf.range(columns), last[:count, None])
+        ids = tf.gather(rows.ids[:count], position[:, : columns - guessed], batch_dims=1)
+        ids, length = tf.concat([ids, guesses[:count]], 1), rows.length[:count]
+        hidden, cache = tf.cond(
+            columns > 1,
+            lambda: decoder.forward(ids, position, length, cache, tf.reduce_max(position) + 1),
+            lambda: decoder.forward(ids, position, length, cache),
+        )
+        fed = tf.pad(tf.minimum(unfed[:count], columns), [[0, size - count]])
+        due = positions(tf.equal(fed, unfed))
+        at = (due * columns + tf.gather(fed, due) - 1)[:, None] + tf.range(1 + guessed)
+        logits = decoder.logits(tf.gather(hidden, tf.reshape(at, [-1])))
+        rows, accepted = self._advance(rows, due, logits, guesses)
+        filled += fed + accepted
+        if short := self._spec.short_length:
+            # LongRoPE turns all keys anew once a row is long, so it is prefilled again.
+            filled = tf.where(
+                scatter(due, True, size) & tf.equal(rows.length, short + 1), 0, filled
+            )
+        cost = tf.where(prompts > 0, _CHUNK_STEPS, tf.where(guessed > 0, _GUESS_STEPS, 1))
+        return _Turn(
+            turn.spent + cost, rows, filled, speculation.next_bar(bar, match, accepted), cache
+        )
+
+    def _guesses(self, rows: GenerationState, may_guess: tf.Tensor, bar: tf.Tensor) -> Any:
+        """As `speculation.guess`, with none where they are not worth a pass."""
+        none = tf.zeros([tf.size(bar), 0], tf.int32), tf.zeros_like(bar)
+
+        def guessing() -> tuple[tf.Tensor, tf.Tensor]:
+            guesses, match = speculation.guess(
+                rows.ids[:, : tf.reduce_max(rows.length)], rows.length
+            )
+            is_promising = tf.cast(speculation.is_promising(match, bar), tf.int32)
+            most = tf.reduce_max(rows.limit - rows.length) - 1
+            return guesses[:, : most * is_promising], match * tf.minimum(most, is_promising)
+
+        if not self._speculates:
+            return none
+        return tf.cond(may_guess & (tf.size(bar) <= speculation.MOST_ROWS), guessing, lambda: none)
 
     def _advance(
-        self, decoder: Decoder, rows: GenerationState, due: tf.Tensor, hidden: tf.Tensor
-    ) -> GenerationState:
-        own = rows.take(due)
-        token = choose(decoder.logits(hidden), own.sampling, own.ids, own.length)
-        if (forced := self._transcriber.forced_id) is not None:
-            token = tf.where(tf.equal(own.length, 1), forced, token)
-        return rows.put(self._transcriber.advance(own, token), due)
+        self, rows: GenerationState, due: tf.Tensor, logits: tf.Tensor, guesses: tf.Tensor
+    ) -> tuple[GenerationState, tf.Tensor]:
+        """Each row in `due` takes a token, and then another for each guess that was that token.
+
+        `logits` has, for each of them, one row more than its guesses. Also gives how many held.
+        """
+        columns, size = tf.shape(guesses)[1] + 1, tf.size(rows.length)
+        guesses = tf.pad(guesses, [[0, 0], [0, 1]], constant_values=-1)
+
+        def next_token(
+            at: tf.Tensor, going: tf.Tensor, rows: GenerationState, held: tf.Tensor
+        ) -> Any:
+            own = rows.take(which := tf.gather(due, going))
+            token = choose(
+                tf.gather(logits, going * columns + at), own.sampling, own.ids, own.length
+            )
+            if (forced := self._transcriber.forced_id) is not None:
+                token = tf.where(tf.equal(own.length, 1), forced, token)
+            own = self._transcriber.advance(own, token)
+            holds = own.running & tf.equal(token, tf.gather(guesses[:, at], which))
+            held += scatter(which, tf.cast(holds, tf.int32), size)
+            return at + 1, select(going, holds), rows.put(own, which), held
+
+        start = 0, tf.range(tf.size(due)), rows, tf.zeros_like(rows.length)
+        return loop(lambda _, going, *__: tf.size(going) > 0, next_token, *start)[2:]
 
 
-def _token(
-    decoder: Decoder, rows: GenerationState, filled: tf.Tensor, cache: Cache
-) -> tuple[tf.Tensor, tf.Tensor, Cache]:
-    """Feeds each row its next token. Gives the hidden states, and how many tokens each row got."""
-    position = filled[:, None]
-    ids = tf.gather(rows.ids, position, batch_dims=1)
-    hidden, cache = decoder.forward(ids, position, rows.length, cache)
-    return hidden, tf.ones_like(filled), cache
+def can_speculate(model: Model) -> bool:
+    """Under LongRoPE, a token's keys depend on how long its row has become."""
+    return bool(model.decoder and not model.decoder.spec.short_length)
 
 
-def _chunk(
-    decoder: Decoder, rows: GenerationState, filled: tf.Tensor, count: tf.Tensor, cache: Cache
-) -> tuple[tf.Tensor, tf.Tensor, Cache]:
-    """As `_token`, with several tokens for each of the first `count` rows."""
-    start, length = filled[:count], rows.length[:count]
-    columns = tf.minimum(tf.maximum(_PROMPT_CHUNK // count, 1), length[0] - start[0])
-    # Past its end, a row writes to the column that its next token will take.
-    position = tf.minimum(start[:, None] + tf.range(columns), length[:, None])
-    ids = tf.gather(rows.ids[:count], position, batch_dims=1)
-    hidden, cache = decoder.forward(ids, position, length, cache, tf.reduce_max(position) + 1)
-    fed = tf.minimum(length - start, columns)
-    last = tf.gather(hidden, tf.range(count) * columns + fed - 1)
-    return last, tf.pad(fed, [[0, tf.size(filled) - count]]), cache
-
-
-def _gathered(cache: tf.Tensor, slots: tf.Tensor, room: tf.Tensor) -> tf.Tensor:
-    """The rows `slots` with `room` columns, in one copy. What lies past a row's end is masked."""
-    layers, rows, heads, capacity, size = tf.unstack(tf.shape(cache))
-    lanes = (tf.range(layers)[:, None, None] * rows + slots[:, None]) * heads + tf.range(heads)
-    at = lanes[..., None] * capacity + tf.minimum(tf.range(room), capacity - 1)
-    return tf.gather(tf.reshape(cache, [-1, size]), at)
+def shares_prefixes(model: Model) -> bool:
+    return can_speculate(model) and not model.is_seq2seq

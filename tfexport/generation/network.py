@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.generation.generator import Generator
+from tfexport.generation.generator import Generator, can_speculate, shares_prefixes
 from tfexport.generation.hidden_states import HiddenStates, hidden_states, row_encoder
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.scheduler import Stepper
@@ -21,11 +21,13 @@ from tfexport.modeling.weights import (
     Pooling,
     SentenceHead,
     TokenHead,
+    kernels_of,
     leaves_of,
     load,
     parameter_count,
     release,
 )
+from tfexport.options import DType
 from tfexport.progress import progress_bar
 from tfexport.tokenizer.template import InputTemplate
 from tfexport.tokenizer.templating import TokenRows
@@ -48,6 +50,9 @@ class Network(ABC):
     token_head: TokenHead | None = None
     # The width of the pooling "own".
     own_width = 0
+    # These two are for the tuned graph.
+    dtype: DType = "float32"
+    speculates = True
     # How many tokens its table of positions has room for, and where LongRoPE changes.
     max_length: int | None = None
     short_length: int | None = None
@@ -114,10 +119,18 @@ class TunedNetwork(Network):
     @cached_property
     def _model(self) -> Model:
         with progress_bar("Reading the weights", 4 * self.parameters) as advance:
-            return load(self.weights, advance)
+            return load(
+                self.weights, advance, kernels_of(self.weights) if self.dtype == "bfloat16" else ()
+            )
 
     def facts(self, template: InputTemplate) -> dict[str, Any]:
-        return {"kind": "tuned", "text_only": self.text_only}
+        return {
+            "kind": "tuned",
+            "text_only": self.text_only,
+            "dtype": self.dtype,
+            "speculation": self.generates and self.speculates and can_speculate(self.weights),
+            "prefix_cache": self.generates and shares_prefixes(self.weights),
+        }
 
     def variables(self) -> Sequence[tf.Variable]:
         return leaves_of(self._model)
@@ -129,7 +142,7 @@ class TunedNetwork(Network):
         return self._model
 
     def embeddings(self) -> tf.Tensor:
-        return self._model.body.tokens.read_value()
+        return tf.cast(self._model.body.tokens.read_value(), tf.float32)
 
     def hidden_states(
         self,
@@ -143,7 +156,7 @@ class TunedNetwork(Network):
         return hidden_states(forward, rows, keep_tokens, poolings, template.masked_id)
 
     def stepper(self, transcriber: Transcriber) -> Stepper:
-        return Generator(self._model, transcriber)
+        return Generator(self._model, transcriber, self.speculates)
 
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
         return log_probabilities(Decoder(self._model), scores)

@@ -50,6 +50,9 @@ class Stepper(Protocol):
     def empty_cache(self) -> Any:
         """What it keeps between turns, as a nest of tensors."""
 
+    def is_worth_keeping(self, cache: Any, /) -> tf.Tensor:
+        """Whether the cache stays when no row runs, for later rows that start alike."""
+
     def __call__(
         self, rows: GenerationState, source: TokenRows, tickets: tf.Tensor, cache: Any, /
     ) -> tuple[GenerationState, Any]:
@@ -69,8 +72,7 @@ class _Rows(NamedTuple):
 
     @property
     def tokens(self) -> tf.Tensor:
-        own = tf.minimum(self.state.length + CACHE_GROWTH, self.state.limit)
-        return own + tf.strings.length(self.source) // tf.int32.size
+        return self.state.length + CACHE_GROWTH + tf.strings.length(self.source) // tf.int32.size
 
 
 def _no_rows() -> _Rows:
@@ -93,7 +95,7 @@ def _padded(rows: GenerationState) -> GenerationState:
 
 def _variable(value: tf.Tensor) -> tf.Variable:
     shape = [None] * value.shape.rank
-    if value.shape.rank > 1:
+    if value.shape.rank > 2:
         return tf.Variable(value, trainable=False, shape=shape, name="kv_cache")
     return cpu_variable(value, shape)
 
@@ -153,7 +155,8 @@ class Scheduler:
         at = index_in(asked.ticket, table.ticket)
         running = table.state.running
         left = take_rows(table, positions(running | (index_in(table.ticket, asked.ticket) < 0)))
-        cache = tf.cond(tf.reduce_any(running), lambda: cache, self._stepper.empty_cache)
+        stays = tf.reduce_any(running) | self._stepper.is_worth_keeping(cache)
+        cache = tf.cond(stays, lambda: cache, self._stepper.empty_cache)
         self._hold((left, cache))
         self._count_requests(left)
         return table.state.take(at)

@@ -41,6 +41,14 @@ class ModelBundle:
 def load_bundle(source: Source, options: ExportOptions) -> ModelBundle:
     bundle = _read(source, options)
     _apply_to_heads(bundle.model.network if bundle.model else None, options)
+    if bundle.model and not (bundle.user_model or bundle.model.network.is_traced):
+        network = bundle.model.network
+        network.dtype, network.speculates = options.dtype, options.speculation
+    elif options.dtype != "float32":
+        why = "is traced from its own code" if bundle.parameters else "has no model"
+        raise UnsupportedError(
+            f"--dtype {options.dtype} needs the tuned graph, and this export {why}. Leave it out."
+        )
     return bundle
 
 

@@ -54,10 +54,20 @@ class QueryKeyTransform:
             query, key = self._rotate(query, cos, sin), self._rotate(key, cos, sin)
         return scaled(query, self._spec.query_scale), key
 
+    def fused(self, both: tf.Tensor, block: Block, layer: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """The same in fewer ops, for queries and keys in one `[tokens, heads, head_dim]`."""
+        sizes = self._spec.heads, self._spec.key_value_heads
+        if block.query_norm or block.key_norm or not self._turned:
+            query, key = tf.split(both, sizes, 1)
+            return self(query, key, block, layer)
+        query, key = tf.split(self._rotate(both, *self._angles(layer)), sizes, 1)
+        return scaled(query, self._spec.query_scale), key
+
     def _rotate(self, x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor) -> tf.Tensor:
-        is_whole = self._turned == self._spec.head_dim
+        is_whole, axis = self._turned == self._spec.head_dim, x.shape.rank - 1
         part = x if is_whole else x[..., : self._turned]
-        part = part * cos + tf.roll(part, self._turned // 2, x.shape.rank - 1) * sin
+        # `tf.roll` would wake other threads for the smallest tensor.
+        part = part * cos + tf.concat(tf.split(part, 2, axis)[::-1], axis) * sin
         return part if is_whole else tf.concat([part, x[..., self._turned :]], -1)
 
 
@@ -91,3 +101,19 @@ def attention_bias(
 
 def mix(spec: Spec, scores: tf.Tensor, bias: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return tf.matmul(tf.nn.softmax(softcap(scores, spec.attention_softcap) + bias), values)
+
+
+def mix_one_token(
+    spec: Spec, query: tf.Tensor, keys: tf.Tensor, bias: tf.Tensor, values: tf.Tensor
+) -> tf.Tensor:
+    """Attention for `query` `[rows, key_value_heads, group, head_dim]`, as products with vectors.
+
+    oneDNN takes over `BatchMatMulV2` and `Softmax`, and needs longer to start than these to finish.
+    """
+
+    def by_vectors(vectors: tf.Tensor, matrices: tf.Tensor, transpose: bool) -> tf.Tensor:
+        x, y = tf.expand_dims(vectors, 3), tf.expand_dims(matrices, 2)
+        return tf.squeeze(tf.raw_ops.BatchMatMulV3(x=x, y=y, adj_y=transpose, Tout=tf.float32), 3)
+
+    scores = softcap(by_vectors(query, keys, True), spec.attention_softcap) + bias
+    return by_vectors(tf.exp(tf.nn.log_softmax(scores)), values, False)

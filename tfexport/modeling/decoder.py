@@ -4,19 +4,25 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.modeling.attention import QueryKeyTransform, attention_bias, mix
+from tfexport.modeling.attention import QueryKeyTransform, attention_bias, mix, mix_one_token
 from tfexport.modeling.layers import (
     MASKED,
     linear,
     normalize,
     pad_rows_to_multiple,
+    row_padding,
     scaled,
+    slicer,
     softcap,
 )
 from tfexport.modeling.spec import Spec
 from tfexport.modeling.transformer import embed, run_layers
 from tfexport.modeling.weights import Block, Linear, Model, Stack, read
 from tfexport.tokenizer.flat import lengths_of
+
+_REFINED_LOGITS = 64
+# Reading this many masked columns costs less than copying all the others.
+_SPARE_COLUMNS = 64
 
 
 class Cache(NamedTuple):
@@ -80,14 +86,15 @@ class Decoder:
     ) -> tuple[tf.Tensor, Cache]:
         """Hidden states `[rows * tokens, width]` for `ids` and `positions` of `[rows, tokens]`.
 
-        `lengths` `[rows]` are those of the whole sequences, by which LongRoPE chooses. With
-        `visible`, the rows are the cache's first ones and only that many of its columns are read.
-        That copies them, which pays for a prompt but not for a single token.
+        The rows are the cache's first ones. `lengths` `[rows]` are those of the whole sequences, by
+        which LongRoPE chooses. Several tokens a row need `visible`: how many columns they can see.
         """
         attention = _CachedAttention(self._stack, positions, lengths, cache, visible)
         x = embed(self._stack, tf.reshape(ids, [-1]), tf.reshape(positions, [-1]))
-        x, written = run_layers(self._stack, x, attention, cache[:2], attention.to_encoder)
-        return x, Cache(written[0], written[1], cache.memory)
+        flat = tuple(tf.reshape(part, [-1, self.spec.head_dim]) for part in cache[:2])
+        x, flat = run_layers(self._stack, x, attention, flat, attention.to_encoder)
+        keys, values = (tf.reshape(part, attention.shape) for part in flat)
+        return x, Cache(keys, values, cache.memory)
 
     def final(self, hidden: tf.Tensor) -> tf.Tensor:
         """The last hidden state, as the model hands it to a head."""
@@ -97,11 +104,23 @@ class Decoder:
         assert self._head
         rows = tf.shape(hidden)[0]
         hidden = pad_rows_to_multiple(scaled(self.final(hidden), self.spec.logit_scale), rows)
-        return softcap(linear(hidden, self._head)[:rows], self.spec.logit_softcap)
+        logits = linear(hidden, self._head)[:rows]
+        if self._head.kernel.dtype == tf.bfloat16:
+            logits = _refined(logits, hidden[:rows], self._head)
+        return softcap(logits, self.spec.logit_softcap)
+
+
+def _refined(logits: tf.Tensor, hidden: tf.Tensor, head: Linear) -> tf.Tensor:
+    """Works the highest logits out again in float32. In bfloat16, those near 100 step by 0.5."""
+    best = tf.math.top_k(logits, min(_REFINED_LOGITS, head.kernel.shape[0]), sorted=False).indices
+    found = tf.linalg.matvec(tf.cast(tf.gather(head.kernel, best), tf.float32), hidden)
+    found += 0 if head.bias is None else tf.gather(head.bias, best)
+    row = tf.broadcast_to(tf.range(tf.shape(best)[0])[:, None], tf.shape(best))
+    return tf.tensor_scatter_nd_update(logits, tf.stack([row, best], 2), found)
 
 
 class _CachedAttention:
-    """Holds what all layers share in one pass: the mask, the rotation and where to write."""
+    """Holds all that the layers share in one pass, since each op in a layer costs every step."""
 
     def __init__(
         self,
@@ -112,11 +131,15 @@ class _CachedAttention:
         visible: tf.Tensor | None,
     ) -> None:
         self._spec = spec = stack.spec
-        self._visible, self._memory, self._shape = visible, cache.memory, tf.shape(cache.keys)
-        self._rows, self._tokens = tf.shape(positions)[0], tf.size(positions)
-        shared, capacity = spec.key_value_heads, self._shape[3]
-
-        ahead = tf.range(capacity if visible is None else visible) - positions[:, :, None]
+        self._memory, self.shape = cache.memory, tf.shape(cache.keys)
+        rows, tokens = tf.shape(positions)[0], tf.size(positions)
+        self._rows, self._padding = rows, row_padding(tokens)
+        self._own_tokens = slicer(0, tokens)
+        shared, size, capacity = spec.key_value_heads, spec.head_dim, self.shape[3]
+        self._visible = visible
+        if visible is not None:
+            self._visible = tf.where(visible + _SPARE_COLUMNS < capacity, visible, capacity)
+        ahead = tf.range(capacity if visible is None else self._visible) - positions[:, :, None]
         self._bias = attention_bias(stack, ahead, group=spec.heads // shared)
         self._transform = QueryKeyTransform(
             spec,
@@ -124,50 +147,53 @@ class _CachedAttention:
             lambda: tf.reshape(lengths[:, None] + tf.zeros_like(positions), [-1, 1, 1]),
         )
         # Where each row, token and head goes among the first layer's vectors.
-        lanes = tf.range(self._rows)[:, None, None] * shared + tf.range(shared)
+        lanes = tf.range(rows)[:, None, None] * shared + tf.range(shared)
         self._slots = tf.reshape(lanes * capacity + positions[:, :, None], [-1])
-        self._layer_slots = self._shape[1] * shared * capacity
+        self._layer_slots, self._own_slots = (
+            self.shape[1] * shared * capacity,
+            rows * shared * capacity,
+        )
+        self._by_heads = {n: tf.stack([rows, n, -1, size]) for n in (shared, spec.heads)}
+        self._by_tokens = tf.stack([rows, -1, spec.heads, size])
 
     def __call__(
         self, qkv: tf.Tensor, block: Block, layer: tf.Tensor, cache: tuple[tf.Tensor, ...]
     ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
-        heads, shared = self._spec.heads, self._spec.key_value_heads
-        qkv = tf.reshape(qkv[: self._tokens], [-1, heads + 2 * shared, self._spec.head_dim])
-        query, key, value = tf.split(qkv, [heads, shared, shared], axis=1)
-        query, key = self._transform(query, key, block, layer)
+        """`cache` has the keys and the values as `[vectors, head_dim]`."""
+        heads, shared, size = self._spec.heads, self._spec.key_value_heads, self._spec.head_dim
+        qkv = tf.reshape(self._own_tokens(qkv), [-1, heads + 2 * shared, size])
+        both, value = tf.split(qkv, [heads + shared, shared], axis=1)
+        query, key = self._transform.fused(both, block, layer)
 
-        slots = self._slots + layer * self._layer_slots
-        cache = self._write(cache[0], slots, key), self._write(cache[1], slots, value)
-        keys, values = cache[0][layer], cache[1][layer]
+        first = layer * self._layer_slots
+        slots, own = self._slots + first, slicer(first, first + self._own_slots)
+        # In place: a scatter op would copy the whole cache whenever a loop still holds it.
+        cache = tuple(
+            tf.raw_ops.InplaceUpdate(x=old, i=slots, v=tf.reshape(new, [-1, size]))
+            for old, new in zip(cache, (key, value), strict=True)
+        )
+        keys, values = (tf.reshape(own(part), self._by_heads[shared]) for part in cache)
         if self._visible is not None:
-            keys, values = (x[: self._rows, :, : self._visible] for x in (keys, values))
+            keys, values = (x[:, :, : self._visible] for x in (keys, values))
         return self._attend(query, keys, values, self._bias(layer), shared), cache
 
     def to_encoder(self, query: tf.Tensor, layer: tf.Tensor) -> tf.Tensor:
         keys, values, mask = self._memory[0][layer], self._memory[1][layer], self._memory[2][0]
-        query = scaled(query[: self._tokens], self._spec.query_scale)
-        keys, values, mask = (x[: self._rows] for x in (keys, values, mask))
+        query = scaled(self._own_tokens(query), self._spec.query_scale)
+        keys, values, mask = map(slicer(0, self._rows), (keys, values, mask))
         return self._attend(query, keys, values, mask, self._spec.heads)
-
-    def _write(self, cache: tf.Tensor, slots: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        """In place: a scatter op would copy the whole cache whenever a loop still holds it."""
-        cache, new = (tf.reshape(x, [-1, self._spec.head_dim]) for x in (cache, new))
-        return tf.reshape(tf.raw_ops.InplaceUpdate(x=cache, i=slots, v=new), self._shape)
 
     def _attend(
         self, query: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, bias: tf.Tensor, shared: int
     ) -> tf.Tensor:
         """In GQA, the heads that share a key are rows of one product."""
-        heads, size, is_step = self._spec.heads, self._spec.head_dim, self._visible is None
+        heads, is_step = self._spec.heads, self._visible is None
         if not is_step:
-            query = tf.transpose(tf.reshape(query, [self._rows, -1, heads, size]), [0, 2, 1, 3])
-        query = tf.reshape(query, [self._rows, shared, -1, size])
-        if is_step and shared < heads:
-            # For a few queries, the kernel is twice as fast with the keys on the left.
-            scores = tf.linalg.matrix_transpose(tf.matmul(keys, query, transpose_b=True))
+            query = tf.transpose(tf.reshape(query, self._by_tokens), [0, 2, 1, 3])
+        query = tf.reshape(query, self._by_heads[shared])
+        if is_step:
+            mixed = mix_one_token(self._spec, query, keys, bias, values)
         else:
-            scores = tf.matmul(query, keys, transpose_b=True)
-        mixed = mix(self._spec, scores, bias, values)
-        if not is_step:
-            mixed = tf.transpose(tf.reshape(mixed, [self._rows, heads, -1, size]), [0, 2, 1, 3])
-        return pad_rows_to_multiple(tf.reshape(mixed, [-1, heads * size]), self._tokens)
+            mixed = mix(self._spec, tf.matmul(query, keys, transpose_b=True), bias, values)
+            mixed = tf.transpose(tf.reshape(mixed, self._by_heads[heads]), [0, 2, 1, 3])
+        return tf.pad(tf.reshape(mixed, [-1, heads * self._spec.head_dim]), self._padding)

@@ -19,23 +19,39 @@ def loop(condition: Callable[..., tf.Tensor], body: Callable[..., Any], *state: 
     return tf.while_loop(condition, body, state, shapes, parallel_iterations=1)
 
 
-def pad_rows_to_multiple(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+def row_padding(rows: tf.Tensor) -> tf.Tensor:
     """Matmul works on 8 rows at a time, and takes longer over 2 to 7 rows than over 8."""
-    return tf.pad(x, [[0, tf.where(rows > 1, -rows % 8, 0)], [0, 0]])
+    return tf.convert_to_tensor([[0, tf.where(rows > 1, -rows % 8, 0)], [0, 0]])
+
+
+def pad_rows_to_multiple(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    return tf.pad(x, row_padding(rows))
+
+
+def product(kernel: tf.Tensor, x: tf.Tensor, transpose: bool = True) -> tf.Tensor:
+    """`[outputs, rows]`, worked out in the kernel's type. All else stays in float32."""
+    # With the weights on the right, TensorFlow's kernel is up to ten times slower.
+    return tf.cast(tf.matmul(kernel, tf.cast(x, kernel.dtype), transpose_b=transpose), tf.float32)
 
 
 def linear(x: tf.Tensor, layer: Linear) -> tf.Tensor:
-    # With the weights on the right, TensorFlow's kernel is up to ten times slower.
-    y = tf.transpose(tf.matmul(layer.kernel, x, transpose_b=True))
+    y = tf.transpose(product(layer.kernel, x), [1, 0])
     return y if layer.bias is None else y + layer.bias
+
+
+def slicer(start: tf.Tensor, end: tf.Tensor | None = None) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Takes `x[start]` or `x[start:end]` of many tensors in one op each, and not four."""
+    bounds = {"begin": [start], "end": [start + 1 if end is None else end], "strides": [1]}
+    shared = {name: tf.convert_to_tensor(bound) for name, bound in bounds.items()}
+    return lambda x: tf.raw_ops.StridedSlice(input=x, shrink_axis_mask=int(end is None), **shared)
 
 
 def normalize(x: tf.Tensor, norm: Norm | None) -> tf.Tensor:
     if norm is None:
         return x
     if norm.kind == "layer":
-        x -= tf.reduce_mean(x, -1, keepdims=True)
-    x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + norm.epsilon)
+        x -= tf.reduce_mean(x, x.shape.rank - 1, keepdims=True)
+    x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), x.shape.rank - 1, keepdims=True) + norm.epsilon)
     return x * norm.scale if norm.bias is None else x * norm.scale + norm.bias
 
 

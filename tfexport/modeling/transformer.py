@@ -14,7 +14,9 @@ from tfexport.modeling.layers import (
     loop,
     normalize,
     pad_rows_to_multiple,
+    product,
     scaled,
+    slicer,
 )
 from tfexport.modeling.spec import Spec
 from tfexport.modeling.weights import Block, Norm, Stack
@@ -25,7 +27,7 @@ State = TypeVar("State")
 def embed(
     stack: Stack, ids: tf.Tensor, positions: tf.Tensor, segments: tf.Tensor | None = None
 ) -> tf.Tensor:
-    x = scaled(tf.gather(stack.tokens, ids), stack.spec.embedding_scale)
+    x = scaled(tf.cast(tf.gather(stack.tokens, ids), tf.float32), stack.spec.embedding_scale)
     if stack.segments is not None:
         x += tf.gather(stack.segments, tf.minimum(segments, stack.segments.shape[0] - 1))
     if stack.positions is not None:
@@ -54,7 +56,8 @@ def run_layers(
         return x if spec.pre_norm else normalize(x, norm)
 
     def layer(index: tf.Tensor, x: tf.Tensor, state: State) -> tuple[Any, ...]:
-        block = tf.nest.map_structure(lambda w: w[index] if tf.is_tensor(w) else w, stack.blocks)
+        own = slicer(index)
+        block = tf.nest.map_structure(lambda w: own(w) if tf.is_tensor(w) else w, stack.blocks)
         y = before(x, block.attention_norm)
         y = tf.where(index > 0, y, x) if spec.skips_first_norm else y
         y, state = attend(linear(y, block.qkv), block, index, state)
@@ -73,7 +76,7 @@ def run_layers(
 
 def _mlp(x: tf.Tensor, block: Block, spec: Spec) -> tf.Tensor:
     # The wide middle stays transposed, as the first matmul gives it.
-    wide = tf.matmul(block.up.kernel, x, transpose_b=True)
+    wide = product(block.up.kernel, x)
     if block.up.bias is not None:
         wide += tf.expand_dims(block.up.bias, 1)
     if spec.gated:
@@ -81,5 +84,5 @@ def _mlp(x: tf.Tensor, block: Block, spec: Spec) -> tf.Tensor:
         wide = ACTIVATIONS[spec.activation](gate) * value
     else:
         wide = ACTIVATIONS[spec.activation](wide)
-    y = tf.transpose(tf.matmul(block.down.kernel, wide))
+    y = tf.transpose(product(block.down.kernel, wide, transpose=False), [1, 0])
     return y if block.down.bias is None else y + block.down.bias

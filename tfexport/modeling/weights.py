@@ -1,7 +1,7 @@
 """A model's weights as a tree. Its leaves start as `LazyWeight`s, and `load` makes variables."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -28,9 +28,9 @@ class LazyWeight:
     def numpy(self) -> np.ndarray:
         return self.parts[0]().reshape(self.shape) if len(self.parts) == 1 else self.copy()
 
-    def copy(self, on_read: Callable[[int], object] = int) -> np.ndarray:
+    def copy(self, on_read: Callable[[int], object] = int, dtype: Any = np.float32) -> np.ndarray:
         """Each part is written in place, so that no weight is ever held twice."""
-        whole, done = aligned_array([math.prod(self.shape)]), 0
+        whole, done = aligned_array([math.prod(self.shape)], dtype), 0
         for read in self.parts:
             part = read()
             whole[done : done + part.size].reshape(part.shape)[...] = part
@@ -219,22 +219,39 @@ def parameter_count(tree: Any) -> int:
     return sum(math.prod(leaf.shape) for leaf in leaves_of(tree))
 
 
-def variable(value: Any) -> tf.Variable:
-    return tf.Variable(value, dtype=tf.float32, trainable=False)
+def variable(value: Any, dtype: Any = tf.float32) -> tf.Variable:
+    return tf.Variable(value, dtype=dtype, trainable=False)
 
 
-def load(tree: Tree, on_read: Callable[[int], object] = int) -> Tree:
-    """The tree with variables for its weights. `on_read` gets the bytes of each part."""
+def kernels_of(model: Model) -> list[Weight]:
+    """The embedding tables and the matrices of the layers, which are nearly all of the weights."""
+    found = [model.lm_head.kernel] if model.lm_head else []
+    for stack in filter(None, (model.encoder, model.decoder)):
+        layers = (*stack.blocks, *(stack.blocks.cross or ()))
+        found += stack.tokens, *(layer.kernel for layer in layers if isinstance(layer, Linear))
+    return found
+
+
+def load(
+    tree: Tree, on_read: Callable[[int], object] = int, narrow: Collection[Weight] = ()
+) -> Tree:
+    """The tree with variables for its weights, in bfloat16 for the `narrow` ones.
+
+    `on_read` gets the bytes of each part.
+    """
     # A part is in memory twice as it is copied, so the largest go first, while there is room.
     lazy = sorted(leaves_of(tree), key=lambda leaf: -math.prod(leaf.shape) / len(leaf.parts))
-    loaded = {id(leaf): variable(shared_tensor(leaf.copy(on_read))) for leaf in lazy}
+    loaded = {}
+    for leaf in lazy:
+        dtype = tf.bfloat16 if leaf in narrow else tf.float32
+        loaded[id(leaf)] = variable(shared_tensor(leaf.copy(on_read, dtype.as_numpy_dtype)), dtype)
     return tf.nest.map_structure(lambda leaf: loaded.get(id(leaf), leaf), tree)
 
 
 def release(tree: Any) -> None:
     """Free the values now. Traced functions keep the variables themselves alive for longer."""
     for leaf in leaves_of(tree):
-        tf.raw_ops.AssignVariableOp(resource=leaf.handle, value=tf.zeros([0]))
+        tf.raw_ops.AssignVariableOp(resource=leaf.handle, value=tf.zeros([0], leaf.dtype))
 
 
 def read(tree: Tree) -> Tree:

@@ -10,6 +10,18 @@ PROMPTS = (
     "Où est la gare? 東京",
 )
 
+# Ordinary text, on which a model's distributions are like those that it gives in use.
+PASSAGE = (
+    "The ferry leaves the north pier at seven, unless the fog is too thick to sail. On most days "
+    "it carries about forty people, a few bicycles and the island's mail. The crossing takes 55 "
+    "minutes. In winter, when storms close the strait for days, the shop on the island runs out "
+    "of bread first, and then of milk and coffee.\n\nQ: How long does the crossing take?\n"
+    "A: A little under an hour.\n\ndef minutes_late(planned, actual):\n    return max(0, actual - "
+    "planned) // 60\n\nThe council has talked of a bridge since 1974, but each study found that it "
+    "would cost more than a century of ferries. Many of the islanders are glad of that. Le "
+    "bateau part à sept heures, et il revient le soir."
+)
+
 _PLAIN = (
     *("", "a", "Hello, world!", " leading", "trailing ", "Hi.\n\nBye", "open('data.txt')"),
     # Contractions and quotes.

@@ -125,7 +125,8 @@ def _memory_of(manifest: Manifest) -> int:
     parameters = max((part["parameters"] for part in parts if part), default=0)
     # The KV cache at its fullest, and its copy while rows join or leave.
     cache = 2 * max(_GIB, parameters) if manifest.model else 0
-    return _GRAPH_BYTES + 4 * parameters + cache
+    size = 2 if manifest.dtype == "bfloat16" else 4
+    return _GRAPH_BYTES + size * parameters + cache
 
 
 def _mebibytes(size: int) -> int:

@@ -14,9 +14,9 @@ from tfexport.modeling.layers import MASKED
 from tfexport.references.expected import Answers, Expected
 from tfexport.references.models import Forward, log_softmax
 from tfexport.references.parity import require
-from tfexport.tasks.checking import CheckRun, require_close, shown
+from tfexport.tasks.checking import CheckRun, shown
 from tfexport.tasks.errors import Errors, Outputs
-from tfexport.tasks.prompts import TOLERANCE
+from tfexport.tasks.rounding import BFLOAT16, FLOAT32
 from tfexport.tasks.token_heads import TokenTask
 from tfexport.tasks.windows import (
     CUT,
@@ -29,6 +29,7 @@ from tfexport.tokenizer.flat import row_of
 from tfexport.tokenizer.templating import TokenRows
 
 # SQuAD's own bound. With none, a span could run from one good answer to the end of another.
+_STORED_SPANS = 32
 MAX_ANSWER_TOKENS = 30
 
 
@@ -128,10 +129,12 @@ class Answering(TokenTask):
     def check_answer(run: CheckRun, signature: str = "answer") -> None:
         for case, row in run.answers(signature, signature):
             got = [int(row["start"]), int(row["end"])]
-            tied = [span for span in case["spans"] if span["edges"] == got] or case["spans"]
+            most = FLOAT32.values if run.rounding == FLOAT32 else run.rounding.logits
+            near = [span for span in case["spans"] if span.get("gap", 0) <= most]
+            tied = [span for span in near if span["edges"] == got] or near
             wanted = min(tied, key=lambda span: abs(span["score"] - row["score"]))
             require(signature, shown(case), got, wanted["edges"])
-            require_close(signature, "score", case | wanted, row["score"])
+            run.require_close(signature, "score", case | wanted, row["score"])
             text = case["text_pair"].encode()[got[0] : got[1]]
             require(f"{signature} (answer)", shown(case), bytes(row["answer"]), text)
 
@@ -160,8 +163,14 @@ def _likeliest(
             for j in range(i, min(i + MAX_ANSWER_TOKENS, len(ends))):
                 edges = [window.spans[i - 1][0], window.spans[j - 1][1]]
                 found.append((starts[i] + ends[j], edges, chances[0][i] * chances[1][j]))
-    if may_abstain:
-        found += [null for null in nulls if null[0] < min(nulls)[0] + TOLERANCE]
-    found.sort(key=lambda span: -span[0])
-    close = (span for span in found if span[0] > found[0][0] - TOLERANCE)
-    return [{"edges": edges, "score": round(chance, 7)} for _, edges, chance in close]
+    # No answer competes with its lowest logit over the windows.
+    lowest = min(nulls)[0]
+    best = max([span[0] for span in found] + [lowest] * may_abstain)
+    close = [(best - span[0], span) for span in found]
+    close += [(max(best, null[0]) - lowest, null) for null in nulls if may_abstain]
+    close = sorted(close)[:_STORED_SPANS]
+    return [
+        {"edges": edges, "score": round(chance, 7), "gap": round(gap, 6)}
+        for gap, (_, edges, chance) in close
+        if gap < BFLOAT16.logits
+    ]

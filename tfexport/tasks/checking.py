@@ -17,13 +17,11 @@ from tfexport.references.parity import (
     require,
 )
 from tfexport.references.pipelines import Encode, entries_of
+from tfexport.tasks.rounding import BFLOAT16, FLOAT32, Rounding
 from tfexport.tokenizer.pipeline import Pipeline
 
 # For each id, its entry in the vocabulary and the bytes that it stands for.
 Entries = dict[int, tuple[str, bytes]]
-
-# For values up to 1. Rounding grows with a vector's largest value, and so does what is allowed.
-TOLERANCE = 1e-4
 
 
 class CheckRun:
@@ -35,7 +33,9 @@ class CheckRun:
         manifest: Manifest,
         expected: Expected,
         reference: Encode | None = None,
+        rounding: Rounding = FLOAT32,
     ) -> None:
+        self.rounding = BFLOAT16 if manifest.dtype == "bfloat16" else rounding
         self.served, self.manifest = served, manifest
         self.expected, self.reference = expected, reference
         self.ids = dict(zip(expected.texts, expected.ids, strict=True))
@@ -74,6 +74,21 @@ class CheckRun:
             require(f"{signature} (truncated)", shown(case), was_cut, case["truncated"])
             yield case, row
 
+    def require_close(
+        self, signature: str, name: str, case: Answers, got: np.ndarray, whole: Any = None
+    ) -> None:
+        """`whole` is the vector that `got` is part of, or comes from."""
+        wanted = np.array(case[name])
+        largest = np.abs(
+            np.nan_to_num(wanted if whole is None else whole, posinf=0, neginf=0)
+        ).max()
+        limit = self.rounding.values * max(1.0, largest)
+        if got.shape != wanted.shape:
+            require(f"{signature} (the shape of {name})", shown(case), got.shape, wanted.shape)
+        if not (gap := np.abs(got - wanted).max()) <= limit:
+            what = f"{signature} ({name}, by {gap:.2g})"
+            require(what, shown(case), got.tolist(), wanted.tolist())
+
 
 def spelling_of(pipeline: Pipeline | None, entries: Entries) -> Entries:
     """The entries, if their bytes are just those that their tokens cover."""
@@ -92,17 +107,3 @@ def ends_of(text: str, ids: list[int], entries: Entries) -> list[int] | None:
 
 def shown(case: Answers) -> Any:
     return (case["text"], case["text_pair"]) if "text_pair" in case else case["text"]
-
-
-def require_close(
-    signature: str, name: str, case: Answers, got: np.ndarray, whole: Any = None
-) -> None:
-    """`whole` is the vector that `got` is part of, or comes from."""
-    wanted = np.array(case[name])
-    largest = np.abs(np.nan_to_num(wanted if whole is None else whole, posinf=0, neginf=0)).max()
-    limit = TOLERANCE * max(1.0, largest)
-    if got.shape != wanted.shape:
-        require(f"{signature} (the shape of {name})", shown(case), got.shape, wanted.shape)
-    if not (gap := np.abs(got - wanted).max()) <= limit:
-        what = f"{signature} ({name}, by {gap:.2g})"
-        require(what, shown(case), got.tolist(), wanted.tolist())

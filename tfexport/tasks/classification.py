@@ -17,7 +17,7 @@ from tfexport.references.models import Forward
 from tfexport.references.parity import require
 from tfexport.references.texts import PROMPTS
 from tfexport.tasks.base import Task
-from tfexport.tasks.checking import TOLERANCE, CheckRun, require_close, shown
+from tfexport.tasks.checking import CheckRun, shown
 from tfexport.tasks.encoding import TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs
 
@@ -96,9 +96,9 @@ class Classification(Task):
     def check_classify(run: CheckRun, signature: str = "classify", kind: str = "texts") -> None:
         assert run.manifest.classifier
         for case, row in run.answers(signature, kind):
-            require_close(signature, "probabilities", case, row["probabilities"])
+            run.require_close(signature, "probabilities", case, row["probabilities"])
             wanted, best = case["probabilities"], int(row["label_id"])
-            if wanted[best] < max(wanted) - 2 * TOLERANCE:
+            if wanted[best] < max(wanted) - 2 * run.rounding.values:
                 require(f"{signature} (label_id)", shown(case), best, int(np.argmax(wanted)))
             label = run.manifest.classifier["labels"][best]
             require(f"{signature} (label)", shown(case), bytes(row["label"]).decode(), label)

@@ -17,7 +17,7 @@ from tfexport.references.expected import Answers, Expected
 from tfexport.references.models import Forward
 from tfexport.references.parity import require
 from tfexport.tasks.base import Task
-from tfexport.tasks.checking import CheckRun, require_close
+from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.plan import ExportPlan
@@ -124,7 +124,7 @@ class Embedding(Task):
     @staticmethod
     def check_embed(run: CheckRun, signature: str = "embed") -> None:
         for case, row in run.answers(signature, "texts"):
-            _check_embeddings(signature, case, row)
+            _check_embeddings(run, signature, case, row)
 
     @classmethod
     def check_serving_default(cls, run: CheckRun) -> None:
@@ -135,14 +135,14 @@ class Embedding(Task):
         for case, row in run.answers("inspect", "texts"):
             length, stored = row["length"], len(case["token_embeddings"][0])
             require("inspect", case["text"], row["token_ids"][:length].tolist(), case["token_ids"])
-            _check_embeddings("inspect", case, row)
+            _check_embeddings(run, "inspect", case, row)
             states = row["token_embeddings"][:length]
-            require_close("inspect", "token_embeddings", case, states[:, :stored], states)
+            run.require_close("inspect", "token_embeddings", case, states[:, :stored], states)
 
 
-def _check_embeddings(signature: str, case: Answers, row: Tensors) -> None:
-    require_close(signature, "embedding", case, row["embedding"])
+def _check_embeddings(run: CheckRun, signature: str, case: Answers, row: Tensors) -> None:
+    run.require_close(signature, "embedding", case, row["embedding"])
     size = np.linalg.norm(row["embedding"])
-    require_close(signature, "distance_from_unknown", case, row["distance_from_unknown"], size)
+    run.require_close(signature, "distance_from_unknown", case, row["distance_from_unknown"], size)
     if "sentence_embedding" in case:
-        require_close(signature, "sentence_embedding", case, row["sentence_embedding"])
+        run.require_close(signature, "sentence_embedding", case, row["sentence_embedding"])

@@ -25,7 +25,8 @@ from tfexport.references.traced_model import CustomForward
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs, widest
-from tfexport.tasks.prompts import TOLERANCE, Prompts
+from tfexport.tasks.prompts import Prompts
+from tfexport.tasks.rounding import FLOAT32, Rounding
 from tfexport.tokenizer import utf8
 
 MAX_STOP_BYTES, MAX_STOPS = 1024, 16
@@ -278,14 +279,19 @@ def _greedy(
     return found
 
 
-def agreed_ids(wanted: Continuation, got: list[int], end_ids: Sequence[int]) -> list[int]:
-    """The reference's ids, following `got` from a step where the top two tie within rounding."""
+def agreed_ids(
+    wanted: Continuation, got: list[int], end_ids: Sequence[int], rounding: Rounding = FLOAT32
+) -> list[int]:
+    """The reference's ids, following `got` from a step where the likeliest tie within rounding."""
     for step, id_ in enumerate(wanted.ids):
         ours = got[step] if step < len(got) else None
         if ours != (None if id_ in end_ids else id_):
-            second = wanted.runners_up[step]
-            tied = wanted.margins[step] < TOLERANCE
-            if tied and ours == (None if second in end_ids else second):
+            gaps = {wanted.runners_up[step]: wanted.margins[step]}
+            if wanted.top_ids and rounding != FLOAT32:
+                values = np.array(wanted.top_logprobs[step])
+                gaps |= dict(zip(wanted.top_ids[step], values[0] - values, strict=True))
+            tied = (rival for rival, gap in gaps.items() if gap < rounding.logits)
+            if ours in (None if rival in end_ids else rival for rival in tied):
                 return got
             break
     return [id_ for id_ in wanted.ids if id_ not in end_ids]
@@ -299,7 +305,8 @@ def _compare(run: CheckRun, signature: str, reply: Tensors, most: int | None = N
     ):
         require(f"{signature} (prompt_length)", text, prompt_length, len(case.prompt))
         got = got[: len(case.ids)]
-        require(signature, text, got, agreed_ids(case, got, run.manifest.model["end_ids"])[:most])
+        wanted = agreed_ids(case, got, run.manifest.model["end_ids"], run.rounding)
+        require(signature, text, got, wanted[:most])
 
 
 def _joined_stops(errors: Errors, stop: tf.Tensor) -> tf.Tensor:

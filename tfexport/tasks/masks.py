@@ -15,7 +15,7 @@ from tfexport.modeling.layers import loop
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward, features, log_softmax
 from tfexport.references.parity import require
-from tfexport.tasks.checking import TOLERANCE, CheckRun, require_close
+from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.token_heads import TokenTask
@@ -143,9 +143,11 @@ class MaskFilling(TokenTask):
             )
             wanted = np.array(case["probabilities"])
             served = case | {"probabilities": wanted[:, :CANDIDATES]}
-            require_close("fill_mask", "probabilities", served, chances)
+            run.require_close("fill_mask", "probabilities", served, chances)
             gaps = -np.diff(np.log(np.maximum(wanted, 1e-7)))
-            settled = np.cumprod((gaps > 10 * TOLERANCE) & (wanted[:, 1:] > 1e-3), 1, bool)
+            settled = np.cumprod(
+                (gaps > 10 * run.rounding.values) & (wanted[:, 1:] > 1e-3), 1, bool
+            )
             both = ids, np.array(case["top_ids"])[:, :CANDIDATES]
             require("fill_mask", case["text"], *(one[settled].tolist() for one in both))
             spelled = [run.entries.get(id_, ("",))[0].encode() for id_ in ids.flat]

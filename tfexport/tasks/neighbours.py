@@ -15,7 +15,7 @@ from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
 from tfexport.references.parity import ask, require
 from tfexport.tasks.base import Task
-from tfexport.tasks.checking import TOLERANCE, CheckRun, require_close
+from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tokenizer.flat import positions
@@ -82,7 +82,7 @@ class NeighbourSearch(Task):
         count = reply["similarity"].shape[2]
         wanted = np.array(case["similarity"])
         case = case | {"text": case["token_ids"], "similarity": wanted[:, :count]}
-        require_close("neighbours", "similarity", case, reply["similarity"][0])
-        settled = np.cumprod(-np.diff(wanted) > TOLERANCE, 1, bool)
+        run.require_close("neighbours", "similarity", case, reply["similarity"][0])
+        settled = np.cumprod(-np.diff(wanted) > run.rounding.values, 1, bool)
         ids = reply["neighbour_ids"][0], np.array(case["neighbour_ids"])[:, :count]
         require("neighbours", case["token_ids"], *(one[settled].tolist() for one in ids))

@@ -30,7 +30,7 @@ class ExportPlan:
         self.options, self.limits, self.teacher = options, options.limits, teacher
         self.bundle = load_bundle(source, options)
         self.is_rebuilt = self.bundle.tokenizer.match != "keras-graph"
-        self.weight_bytes = 4 * self.bundle.parameters
+        self.weight_bytes = tf.as_dtype(options.dtype).size * self.bundle.parameters
         # The markers that no message of a chat may spell. `Chat` names them.
         self.turn_markers: dict[str, int] = {}
         self._shared: dict[Callable[..., Any], Any] = {}

@@ -134,6 +134,7 @@ class Prediction(Task):
         predictor = run.manifest.predictor
         assert predictor
         inputs, cases = listed_inputs(predictor), run.expected.encoder["predictions"]
+        tolerance = max(predictor["tolerance"], run.rounding.values)
         each = run.manifest.limits["max_output_elements"]
         most = min(each, run.manifest.limits.get("max_reply_values", each) // 2)
         size = max(predictions.rows_at_once(cases[0]["outputs"], most), 1)
@@ -144,7 +145,7 @@ class Prediction(Task):
             for row, case in enumerate(batch):
                 require(f"{signature} (error)", case["inputs"], bytes(reply["error"][row]), b"")
                 got, wanted = predictions.answer_of(reply, row), case["outputs"]
-                if name := predictions.first_difference(got, wanted, predictor["tolerance"]):
+                if name := predictions.first_difference(got, wanted, tolerance):
                     shown = comparison(case["inputs"], export=got[name], reference=wanted[name])
                     raise VerificationError(
                         f"The output {name!r} of {signature} differs from Python's:\n{shown}"

@@ -20,10 +20,10 @@ from tfexport.references.keras_tokenizers import python_reference
 from tfexport.references.pipelines import pipeline_reference
 from tfexport.references.texts import PROMPTS
 from tfexport.tasks.base import tensor_spec
-from tfexport.tasks.checking import TOLERANCE
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan, graph_tokenizer
 from tfexport.tasks.preprocessing import padded_features
+from tfexport.tasks.rounding import FLOAT32
 from tfexport.tokenizer.flat import lengths_of
 from tfexport.tracing.audit import require_servable
 from tfexport.tracing.stock_ops import refusing, stock_ops
@@ -45,7 +45,7 @@ class Predictor:
         found = {id(x): x for holder in self._holders for x in text_layers(holder)}.values()
         self._tokenizers = [(layer, self._read(layer)) for layer in found]
         is_coarse = any("16" in layer.compute_dtype for layer in self._layers if layer.weights)
-        self.tolerance = _COARSE_TOLERANCE if is_coarse else TOLERANCE
+        self.tolerance = _COARSE_TOLERANCE if is_coarse else FLOAT32.values
         self.model, self.cases = self._run_in_python()
 
     @property

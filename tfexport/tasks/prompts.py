@@ -7,9 +7,6 @@ from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.template import InputTemplate
 from tfexport.tokenizer.templating import Templated
 
-# How far float32 rounding can move a logit or a log-probability.
-TOLERANCE = 1e-3
-
 
 class Prompts:
     def __init__(self, plan: ExportPlan) -> None:

@@ -11,16 +11,21 @@ from tfexport.batching.columns import packed, placed, unpacked
 from tfexport.batching.queue import BatchQueue
 from tfexport.contract.signatures import MOST_TOP_K
 from tfexport.generation.scoring import ScoreTable
+from tfexport.references.expected import Expected
+from tfexport.references.models import Forward, features
 from tfexport.references.parity import ask, require
+from tfexport.references.texts import PASSAGE
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
+from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs, widest
-from tfexport.tasks.prompts import TOLERANCE, Prompts
+from tfexport.tasks.prompts import Prompts
 from tfexport.tokenizer.flat import row_of, select, splits_of, to_dense
 from tfexport.tokenizer.template import FIRST, InputTemplate, slots
 from tfexport.tokenizer.templating import TokenRows
 
-_CHECKED = 3
+# Of the likeliest tokens at a place.
+_CHECKED, _STORED = 3, 32
 
 
 class Scoring(Task):
@@ -105,13 +110,26 @@ class Scoring(Task):
         errors.check_model_tokens(length)
         return tf.where(errors.ok[:, None], ids, 0), errors.clear(length)
 
+    def record(self, expected: Expected, forward: Forward) -> None:
+        """The reference's likeliest tokens all through a passage, for `measure_distance`."""
+        if self.plan.network.dtype == "float32":
+            return
+        prompts, entries = Prompts(self.plan), self.plan.network.entries
+        (own,) = self.bundle.tokenizer.reference([PASSAGE])
+        ids = [*prompts.settings.prompt.prefix, *(x for x in own if 0 <= x < entries)]
+        ids = ids[: prompts.window]
+        (table,) = forward.next_tokens([features(ids[:-1])], [len(ids) - 1])
+        best = np.argsort(-table, kind="stable")[:, :_STORED]
+        found = {"top_ids": best, "top_logprobs": np.take_along_axis(table, best, 1)}
+        expected.encoder["distance"] = [plain(found | {"token_ids": ids})]
+
     @staticmethod
     def check_score_ids(run: CheckRun) -> None:
         cases = run.expected.continuations
         reply = ask(run.served, "score_ids", [case.prompt + case.ids for case in cases.values()])
         for (text, case), row in zip(cases.items(), reply["logprobs"], strict=True):
             _require_close(
-                "score_ids", text, row[len(case.prompt) :][: len(case.ids)], case.logprobs
+                run, "score_ids", text, row[len(case.prompt) :][: len(case.ids)], case.logprobs
             )
 
     @staticmethod
@@ -121,13 +139,13 @@ class Scoring(Task):
         reply = ask(run.served, "top_logprobs", rows, k=_CHECKED)
         for row, (text, case) in enumerate(cases.items()):
             own = slice(len(case.prompt), len(rows[row]))
-            _require_close("top_logprobs", text, reply["logprobs"][row, own], case.logprobs)
+            _require_close(run, "top_logprobs", text, reply["logprobs"][row, own], case.logprobs)
             wanted = np.array(case.top_logprobs)
             _require_close(
-                "top_logprobs", text, reply["top_logprobs"][row, own], wanted[:, :_CHECKED]
+                run, "top_logprobs", text, reply["top_logprobs"][row, own], wanted[:, :_CHECKED]
             )
             # From the first near tie on, the order is open.
-            settled = np.cumprod(-np.diff(wanted) > 2 * TOLERANCE, 1, bool)[:, :_CHECKED]
+            settled = np.cumprod(-np.diff(wanted) > 2 * run.rounding.logits, 1, bool)[:, :_CHECKED]
             ids = reply["top_ids"][row, own], np.array(case.top_ids)[:, :_CHECKED]
             require("top_logprobs (ids)", text, *(one[settled].tolist() for one in ids))
 
@@ -143,12 +161,12 @@ class Scoring(Task):
             size = reply["length"][row]
             require("score", text, reply["token_ids"][row, :size].tolist(), run.ids[text])
             _require_close(
-                "score", text, reply["logprobs"][row, :size], by_ids[row, len(prefix) :][:size]
+                run, "score", text, reply["logprobs"][row, :size], by_ids[row, len(prefix) :][:size]
             )
 
 
 def _require_close(
-    signature: str, text: str, got: np.ndarray, wanted: Sequence[float] | np.ndarray
+    run: CheckRun, signature: str, text: str, got: np.ndarray, wanted: Sequence[float] | np.ndarray
 ) -> None:
-    if not np.allclose(got, wanted, rtol=0, atol=TOLERANCE):
+    if not np.allclose(got, wanted, rtol=0, atol=run.rounding.logits):
         require(signature, text, got.tolist(), list(wanted))

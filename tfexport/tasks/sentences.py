@@ -14,7 +14,7 @@ from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
 from tfexport.references.texts import PROMPTS
 from tfexport.tasks.base import Task
-from tfexport.tasks.checking import CheckRun, require_close
+from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan
@@ -141,4 +141,4 @@ class SentenceEncoding(Task):
     @staticmethod
     def check_encode(run: CheckRun) -> None:
         for case, row in run.answers("encode", "encode"):
-            require_close("encode", "embedding", case, row["embedding"])
+            run.require_close("encode", "embedding", case, row["embedding"])

@@ -11,9 +11,10 @@ from tfexport.modeling.heads import through
 from tfexport.references.expected import Answers, Expected
 from tfexport.references.models import Forward, log_softmax
 from tfexport.references.parity import require
-from tfexport.tasks.checking import TOLERANCE, CheckRun, require_close
+from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs
+from tfexport.tasks.rounding import FLOAT32
 from tfexport.tasks.token_heads import TokenTask
 from tfexport.tasks.windows import (
     CUT,
@@ -91,7 +92,7 @@ class Tagging(TokenTask):
                 "spans": [span for window in windows for span in window.spans],
                 "label_id": chances.argmax(1),
                 "probability": ranked[:, -1],
-                "is_settled": ranked[:, -1] - ranked[:, -2] > 2 * TOLERANCE,
+                "is_settled": ranked[:, -1] - ranked[:, -2] > 2 * FLOAT32.values,
             }
             expected.encoder[signature].append(case | plain(answer))
 
@@ -102,14 +103,16 @@ class Tagging(TokenTask):
             require(signature, case["text"], own["token_ids"].tolist(), case["token_ids"])
             edges = np.stack([own["start"], own["end"]], 1).tolist()
             require(f"{signature} (offsets)", case["text"], edges, case["spans"])
-            require_close(signature, "probability", case, own["probability"])
-            _check_labels(signature, case, own["label_id"])
+            run.require_close(signature, "probability", case, own["probability"])
+            _check_labels(run, signature, case, own["label_id"])
 
     @classmethod
     def check_tag_document(cls, run: CheckRun) -> None:
         cls.check_tag(run, "tag_document")
 
 
-def _check_labels(signature: str, case: Answers, labels: np.ndarray) -> None:
-    got, wanted = (np.array(x)[case["is_settled"]].tolist() for x in (labels, case["label_id"]))
+def _check_labels(run: CheckRun, signature: str, case: Answers, labels: np.ndarray) -> None:
+    is_clear = np.array(case["probability"]) > 0.5 + run.rounding.values
+    settled = np.array(case["is_settled"], bool) & (is_clear | (run.rounding == FLOAT32))
+    got, wanted = (np.array(x)[settled].tolist() for x in (labels, case["label_id"]))
     require(f"{signature} (label_id)", case["text"], got, wanted)

@@ -43,6 +43,9 @@ class TracedGenerator:
         # A branch of a graph must give something.
         return (tf.zeros([0]),)
 
+    def is_worth_keeping(self, cache: Any) -> tf.Tensor:
+        return tf.constant(False)
+
     def __call__(
         self, rows: GenerationState, source: TokenRows, tickets: tf.Tensor, cache: Any
     ) -> tuple[GenerationState, Any]:

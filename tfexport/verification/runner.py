@@ -36,24 +36,49 @@ class Report:
     # How the installed libraries now differ from the ones that made the export, if they do.
     drift: str | None = None
     warnings: list[str] = field(default_factory=list)
+    # In bfloat16: `cosine` to the float32 reference, and a decoder's `kl` and `top_1` on `tokens`.
+    distance: dict[str, float] | None = None
 
 
 def check_signatures(
-    served: Served, manifest: Manifest, expected: Expected, reference: Encode | None
-) -> None:
+    served: Served,
+    manifest: Manifest,
+    expected: Expected,
+    reference: Encode | None,
+    notify_of_gpu: Callable[[str], None] | None = None,
+) -> dict[str, float] | None:
+    """Gives a bfloat16 export's distance. With `notify_of_gpu`, a GPU's rounding passes."""
     from tfexport.tasks.checking import CheckRun
+    from tfexport.tasks.rounding import GPU
+    from tfexport.verification.distance import measure_distance
 
-    run = CheckRun(served, manifest, expected, reference)
-    for check in checks_of(manifest).values():
-        check(run)
+    run, rounded = CheckRun(served, manifest, expected, reference), []
+    checks = checks_of(manifest)
+    # A difference in ids explains every other, so it goes first.
+    checks.pop("tokenize")(run)
+    distance = measure_distance(run) if manifest.dtype == "bfloat16" else None
+    for name, check in checks.items():
+        try:
+            check(run)
+        except VerificationError:
+            if not notify_of_gpu:
+                raise
+            check(CheckRun(served, manifest, expected, reference, GPU))
+            rounded.append(name)
+    if rounded and notify_of_gpu:
+        notify_of_gpu(
+            f"The numbers of {', '.join(rounded)} differ from the reference's by more than float32 "
+            "rounds, and by less than a GPU's TensorFloat-32 does. If the server has no GPU, that "
+            "is a fault. NVIDIA_TF32_OVERRIDE=0 in its environment turns that rounding off."
+        )
+    return distance
 
 
 def checks_of(manifest: Manifest) -> dict[str, Callable[..., None]]:
     from tfexport.tasks.base import task_classes
 
     tasks = [task for task in task_classes() if task.signatures[0] in manifest.signatures]
-    # A difference in ids explains every other, so it goes first.
-    names = sorted(manifest.signatures, key=lambda name: name != "tokenize")
+    names = manifest.signatures
     owners = {name: task for task in tasks for name in task.signatures}
     owners |= {"serving_default": tasks[0]} if tasks else {}
     if unknown := [name for name in names if name not in owners]:
@@ -103,14 +128,15 @@ def verify(
     warnings = []
     if added := sorted(found.keys() - manifest.files.keys()):
         warnings.append(f"{', '.join(added)} did not come with the export, and is not checked.")
-        log.warning("%s", *warnings)
     if server:
         _require_same_version(server, folder, manifest)
-    expected = _check(folder, manifest, texts, server)
+    expected, distance = _check(folder, manifest, texts, server, warnings)
+    for warning in warnings:
+        log.warning("%s", warning)
     step("Comparing the installed libraries with the stored reference")
     if drift := find_drift(manifest, expected):
         log.warning("%s", drift)
-    return Report(folder, manifest, len(expected.texts) + len(texts), drift, warnings)
+    return Report(folder, manifest, len(expected.texts) + len(texts), drift, warnings, distance)
 
 
 def corpus_texts(dataset: str, selection: Selection, max_text_bytes: int) -> Iterator[str]:
@@ -150,13 +176,15 @@ def _symptom(folder: Path, manifest: Manifest, changed: list[str]) -> str:
     """What the damage does to the answers, if the reference is still there to tell."""
     try:
         if not any(name.startswith(REFERENCE) for name in changed):
-            _check(folder, manifest, [], None)
+            _check(folder, manifest, [], None, [])
     except (VerificationError, TooOldError) as error:
         return f"\n{error}" * isinstance(error, VerificationError)
     return ""
 
 
-def _check(folder: Path, manifest: Manifest, corpus: list[str], server: Client | None) -> Expected:
+def _check(
+    folder: Path, manifest: Manifest, corpus: list[str], server: Client | None, warnings: list[str]
+) -> tuple[Expected, dict[str, float] | None]:
     expected = Expected.read(folder)
     is_raw_graph = manifest.match == "keras-graph"
     reference = None
@@ -178,8 +206,9 @@ def _check(folder: Path, manifest: Manifest, corpus: list[str], server: Client |
             checks_of(manifest)
             process.open(folder, allow_mutable_tables=is_raw_graph)
         step(f"Calling {count(len(manifest.signatures), 'signature')}")
-        check_signatures(served, manifest, expected, reference)
+        notify = warnings.append if server else None
+        distance = check_signatures(served, manifest, expected, reference, notify)
         if corpus and reference:
             step(f"Comparing ids on {count(len(corpus), 'text')} of the corpus")
             check_ids(served_encoder(served), corpus, reference(corpus), reference)
-    return expected
+    return expected, distance
