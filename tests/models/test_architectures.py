@@ -11,8 +11,8 @@ from tests.support import tiny
 from tests.support.in_process import shared_batch_threads
 from tests.support.models import assert_greedy, log_probabilities
 from tfexport.architectures.base import for_keras_class
-from tfexport.errors import InputError
 from tfexport.contract import signatures as contract
+from tfexport.errors import InputError
 from tfexport.generation import generator, scoring, speculation
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.sampling import Sampling
@@ -192,7 +192,11 @@ def watched(monkeypatch):
 
 def generated(generate, prompts, count):
     ids, length = contract.padded(prompts)
-    return generate(tf.constant(ids), tf.constant(length), tf.fill([len(prompts)], count)).numpy().tolist()
+    return (
+        generate(tf.constant(ids), tf.constant(length), tf.fill([len(prompts)], count))
+        .numpy()
+        .tolist()
+    )
 
 
 def test_guesses_save_passes_and_change_no_id(watched):
@@ -204,7 +208,9 @@ def test_guesses_save_passes_and_change_no_id(watched):
 
 
 def test_guesses_follow_the_longest_and_then_the_latest_match():
-    ids = tf.constant([[1, 2, 3, 4, 9, 3, 5, 2, 3, 0], [7, 8, 7, 6, 7, 0, 0, 0, 0, 0], [5] + [0] * 9])
+    ids = tf.constant(
+        [[1, 2, 3, 4, 9, 3, 5, 2, 3, 0], [7, 8, 7, 6, 7, 0, 0, 0, 0, 0], [5] + [0] * 9]
+    )
     guesses, match = speculation.guess(ids, tf.constant([9, 5, 1]))
     assert guesses.numpy()[:2, :4].tolist() == [[4, 9, 3, 5], [6, 7, 6, 7]]
     assert match.numpy().tolist() == [2, 1, 0]
@@ -227,7 +233,9 @@ def test_a_shared_prefix_is_run_once_for_a_batch_and_for_the_next_request(watche
     # Two streams take turns, and each sends all its ids again.
     for done in 3, 4, 5:
         for row in 0, 1:
-            assert generated(generate, [prompts[row] + alone[row][:done]], 1) == [[alone[row][done]]]
+            assert generated(generate, [prompts[row] + alone[row][:done]], 1) == [
+                [alone[row][done]]
+            ]
     assert watched.passes == [(1, 1)] * 6
 
 

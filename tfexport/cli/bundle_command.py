@@ -20,15 +20,18 @@ def run(
     force: Annotated[
         bool, Option("--force", help="Overwrite the files of an earlier bundle in DIR.")
     ] = False,
+    gateway: Annotated[
+        bool, Option("--gateway", help="Put OpenAI's API in front, as a second image.")
+    ] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write a Dockerfile, a Compose file and Kubernetes manifests for exports."""
-    from tfexport.server.bundle import image_name, write_bundle
+    from tfexport.server.bundle import gateway_image, image_name, write_bundle
 
     with working(verbose):
         models = config.served_models(out, names or [], all_versions, labels or [])
-        models = write_bundle(models, folder, force)
+        models = write_bundle(models, folder, force, gateway)
     held, image = {model.name: list(model.pinned) for model in models}, image_name(models)
     if as_json:
         say_json({"path": folder, "image": image, "models": held})
@@ -36,9 +39,11 @@ def run(
     say(f"Wrote {folder}", "bold")
     for name, numbers in held.items():
         say(f"  {name}: version{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}")
+    second = ["docker", "build", "-t", gateway_image(models), folder / "gateway"]
     for purpose, command in {
         "Run it": ["docker", "compose", "-f", folder / "compose.yaml", "up", "--build"],
         "Build the image": ["docker", "build", "-t", image, folder],
+        **({"Build the gateway's": second} if gateway else {}),
         "Push that, name it in deployment.yaml, and deploy": [
             *("kubectl", "apply", "-f", folder / "kubernetes")
         ],

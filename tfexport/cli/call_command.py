@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import tfexport
 from tfexport.cli import signature_options as shared
-from tfexport.cli.call_view import plain, print_rows
+from tfexport.cli.call_view import plain, print_rows, print_stream
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say_json, working
 from tfexport.errors import InputError
 
@@ -83,6 +83,10 @@ def run(
     truncate_dim: Annotated[int | None, Option(help="The dimensions that encode keeps.")] = None,
     top_n: Annotated[int | None, Option(help="How many documents rerank keeps.")] = None,
     k: shared.K = None,
+    stream: Annotated[
+        bool,
+        Option("--stream", help="Print a completion as it is made. With --json, a line a piece."),
+    ] = False,
     timeout: Annotated[float, Option(help="Seconds to wait for each batch.")] = 120,
     ca_cert: CaCert = None,
     as_json: Json = False,
@@ -99,7 +103,7 @@ def run(
         if signature not in INPUTS and signature not in _OPTIONS:
             known = ", ".join(client.signatures())
             raise InputError(f"There is no signature {signature}. {target} has {known}.")
-        for name in ["chat"] * chat + list(options):
+        for name in ["chat"] * chat + ["stream"] * stream + list(options):
             _require_option(signature, method, name)
         shared.require_chat(chat, system, template_argument)
         if method != "rerank" and bool(text_pair) != (method in ("classify_pair", "answer")):
@@ -117,6 +121,10 @@ def run(
         elif method != "info":
             takes_ids = "text" not in INPUTS.get(method, ["text"])
             inputs = _inputs(method, takes_ids, text or _stdin(), text_pair or [])
+        if stream:
+            for row in inputs[0]:
+                print_stream(client.stream(row, **options), as_json)
+            return
         result = getattr(client, "chat" if chat else method)(*inputs, **options)
     if as_json or method == "info":
         say_json(plain(result))
@@ -126,7 +134,9 @@ def run(
 
 def _require_option(signature: str, method: str, name: str) -> None:
     owners = [
-        key for key, own in _OPTIONS.items() if name in own or (name == "chat" and "seed" in own)
+        key
+        for key, own in _OPTIONS.items()
+        if name in own or (name in ("chat", "stream") and "seed" in own)
     ]
     if method not in owners:
         flag = name.replace("_", "-")

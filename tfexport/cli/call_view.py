@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from tfexport.cli.terminal import console, printable, say, say_result
+from tfexport.cli.terminal import console, end_step, printable, say, say_result
 
 # The characters of a long context that are shown on each side of an answer.
 _AROUND = 200
@@ -39,6 +39,15 @@ def print_rows(method: str, inputs: list[Any], results: list[Any]) -> None:
             shown = getattr(row, "completion", row)
             text = shown if isinstance(shown, str) else json.dumps(plain(row), ensure_ascii=False)
             say_result(text)
+
+
+def print_stream(pieces: Iterable[Any], as_json: bool) -> None:
+    for piece in pieces:
+        end_step()
+        if as_json:
+            print(json.dumps({"completion": piece} | vars(piece)), flush=True)
+        else:
+            say_result(piece, "\n" if piece.finish_reason else "")
 
 
 def _cut(row: Any) -> str:

@@ -49,9 +49,9 @@ def say(text: str = "", style: str = "") -> None:
     console().print(Text(printable(text), style))
 
 
-def say_result(text: str) -> None:
+def say_result(text: str, end: str = "\n") -> None:
     """A model's text: exact in a pipe or a file, and harmless on a terminal."""
-    print(printable(text) if sys.stdout.isatty() else text)
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def say_json(value: Any) -> None:
@@ -82,6 +82,13 @@ class _Progress(logging.Handler):
             self._status = None
             status.stop()
             self.console.print(status.status, style="dim")
+
+
+def end_step() -> None:
+    """Stops the spinner, for a command that prints while it works."""
+    for handler in log.handlers:
+        if isinstance(handler, _Progress):
+            handler.finish_step()
 
 
 @contextmanager

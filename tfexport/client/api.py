@@ -3,9 +3,10 @@
 import copy
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -35,6 +36,7 @@ from tfexport.client.results import (
     trim,
 )
 from tfexport.client.sender import Sender, is_error
+from tfexport.client.streaming import Piece, Streamer
 from tfexport.client.transport import Tls, Transport
 from tfexport.contract import signatures as contract
 from tfexport.contract.chat import ChatTemplate, Message
@@ -120,11 +122,13 @@ class Client:
     def close(self) -> None:
         self._transport.close()
 
-    def _pinned(self) -> Self:
-        """This client, held to the version that answers now. It shares the connections."""
+    def _pinned(self, version: int | None = None) -> Self:
+        """This client, held to one version: by default, that which answers now."""
         twin = copy.copy(self)
-        twin._transport, twin.version = self._transport.pinned()
+        twin._transport, twin.version = self._transport.pinned(version)
         twin._sender = replace(self._sender, transport=twin._transport)
+        # A version never changes.
+        twin.info = cache(partial(Client.info, twin))  # type: ignore[method-assign]
         return twin
 
     def signatures(self) -> list[str]:
@@ -204,14 +208,35 @@ class Client:
         It takes the options of `generate`, and the arguments of `chat_prompts`.
         """
         template = self._chat_template()
-        names = [
-            name for name in options if name not in Options.__annotations__ and template.takes(name)
-        ]
-        given = {name: options.pop(name) for name in names}
-        prompts = self._prompts(template, conversations, given)
+        prompts = self._prompts(template, conversations, _template_arguments(template, options))
         # A prompt that failed goes as an empty one, so that options with one value a row still fit.
         made = self.generate_ids([[] if is_error(ids) else ids for ids in prompts], **options)
         return [ids if is_error(ids) else row for ids, row in zip(prompts, made, strict=True)]
+
+    def stream(
+        self, prompt: str | Sequence[int] | Sequence[Message], **options: Any
+    ) -> Iterator[Piece]:
+        """One completion as it is made, of a text, of ids or of a list of messages.
+
+        It takes the options of `generate` or `chat`, and stays on one version. A piece is a `str`
+        with `token_ids`, `prompt_length` and, in the last, a `finish_reason`.
+        """
+        client = self._pinned()
+        streamer = Streamer(client._sender, client.info())
+        given = (
+            [] if isinstance(prompt, str | bytes) else arguments.listed(prompt, "messages or ids")
+        )
+        if isinstance(prompt, str | bytes):
+            ids = streamer.prompt_ids(prompt)
+        elif all(isinstance(item, Integral) for item in given):
+            (ids,) = arguments.id_lists([given])
+        else:
+            template = client._chat_template()
+            (ids,) = client._prompts(template, [given], _template_arguments(template, options))
+            if is_error(ids):
+                raise ids
+        pieces = streamer.pieces(ids, options, "live")
+        return (piece for piece in pieces if piece or piece.token_ids or piece.finish_reason)
 
     def chat_prompts(
         self, conversations: Iterable[str | Sequence[Message]], **template_arguments: Any
@@ -393,6 +418,12 @@ class Client:
         if signature not in (manifest := self.info())["signatures"]:
             raise self._sender.lacking(signature)
         return manifest[name]
+
+
+def _template_arguments(template: ChatTemplate, options: dict[str, Any]) -> dict[str, Any]:
+    """Takes them out of `options`."""
+    names = [x for x in options if x not in Options.__annotations__ and template.takes(x)]
+    return {name: options.pop(name) for name in names}
 
 
 def _ids(row: Tensors) -> list[int]:

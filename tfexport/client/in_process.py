@@ -25,14 +25,16 @@ class LocalTransport(Transport):
     def call(self, signature: str, tensors: Tensors) -> Tensors:
         if signature not in self.manifest.signatures:
             raise ServerError("FAILED_PRECONDITION", f"The signature {signature} is not found.")
+        return self.model().call(signature, tensors, timeout=self._timeout)
+
+    def model(self) -> "Model":
         with self._lock:
             if self._model is None:
                 step(f"Loading {self._folder}")
                 from tfexport.runtime.session import Model
 
                 self._model = Model(self._folder)
-            model = self._model
-        return model.call(signature, tensors, timeout=self._timeout)
+            return self._model
 
     def signatures(self) -> list[str]:
         return self.manifest.signatures

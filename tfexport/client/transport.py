@@ -48,8 +48,8 @@ class Transport(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def pinned(self) -> tuple["Transport", int | None]:
-        """One that stays on the version that answers now, and that version if it is a server's."""
+    def pinned(self, version: int | None) -> tuple["Transport", int | None]:
+        """One that stays on `version`, or on the one that answers now, and a server's number."""
         return self, None
 
 
@@ -64,8 +64,8 @@ class RemoteTransport(Transport):
     def signatures(self) -> list[str]:
         return sorted(name for name in self._metadata()[0] if not name.startswith("__"))
 
-    def pinned(self) -> tuple[Transport, int | None]:
-        twin, version = copy.copy(self), self._address.version
+    def pinned(self, version: int | None) -> tuple[Transport, int | None]:
+        twin = copy.copy(self)
         version = self._metadata()[1] if version is None else version
         twin._address = replace(self._address, version=version, label=None)
         return twin, version

@@ -41,7 +41,7 @@ class ChatTemplate:
         return name in _ARGUMENTS or any(name in re.findall(r"\w+", text) for text in sources)
 
     def prompt(
-        self, conversation: Any, tokenize: Encode, tokenize_plain: Encode, **arguments: Any
+        self, conversation: Any, tokenize: Encode, tokenize_plain: Encode, /, **arguments: Any
     ) -> list[int]:
         """The ids of one conversation, by an export's two signatures of those names."""
         parts = self.parts(conversation, **arguments)
@@ -67,7 +67,7 @@ class ChatTemplate:
         """Whether a message spells a special token."""
         return any(map(self._special.search, parts[::2]))
 
-    def parts(self, conversation: Any, **arguments: Any) -> list[str]:
+    def parts(self, conversation: Any, /, **arguments: Any) -> list[str]:
         """The prompt: plain text and the template's own special tokens, in turn."""
         if arguments.get("continue_final_message"):
             raise InputError("continue_final_message is not supported. Use generate_ids.")

@@ -57,7 +57,8 @@ class Generator:
 
     def is_worth_keeping(self, held: HeldCache) -> tf.Tensor:
         _, rows, _, capacity, _ = tf.unstack(tf.shape(held.tensors[0]))
-        return self._shares & ((rows < 2) | (rows * capacity <= self.request_tokens))
+        is_awaited = tf.reduce_any(held.places.turns_left > 0)
+        return self._shares & (is_awaited | (rows * capacity <= self.request_tokens))
 
     def __call__(
         self, everyone: GenerationState, source: TokenRows, tickets: tf.Tensor, held: HeldCache

@@ -13,8 +13,8 @@ from tfexport.generation.rows import GenerationState
 from tfexport.generation.speculation import FIRST_BAR
 from tfexport.tokenizer.flat import assign, positions, scatter
 
-# A row that asks for no more tokens than this may be a stretch of a stream. Once it has ended, its
-# place outlasts a few turns of other rows.
+# A row that asks for no more tokens than this may be a stream's first stretch. Once it has
+# ended, its place outlasts a few turns of other rows, and so does that of a row that continues one.
 _STRETCH_TOKENS, _LINGERING_TURNS, _MOST_LINGERING = 16, 3, 16
 
 
@@ -72,6 +72,7 @@ def find_places(
         slot, filled = assign(slot, unfed, donor), assign(filled, unfed, taken)
         is_whole = tf.equal(taken, tf.gather(held.filled, donor))
         lingers &= ~scatter(tf.gather(donor, positions(is_whole)), True, tf.size(lingers))
+        turns = assign(turns, tf.gather(unfed, positions(is_whole)), _LINGERING_TURNS)
         bar = assign(bar, unfed, tf.where(is_whole, tf.gather(held.bar, donor), FIRST_BAR))
     return slot, Places(tickets, rows.ids, filled, turns, bar), positions(lingers)[:_MOST_LINGERING]
 

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 from tfexport.contract.manifest import Manifest, checksums
@@ -15,17 +16,24 @@ from tfexport.progress import step
 from tfexport.server import config
 from tfexport.server.config import ServedModel
 from tfexport.templates import templates_of
+from tfexport.version import VERSION
 
 _TEMPLATES = (
     *("Dockerfile", "Dockerfile.dockerignore", "compose.yaml", "config/start.sh"),
     *(f"kubernetes/{name}.yaml" for name in ("deployment", "service", "autoscaler")),
+)
+GATEWAY_LIBRARIES = (
+    *("aiohttp", "filelock", "jinja2", "numpy", "prometheus-client", "pydantic", "regex", "rich"),
+    *("typer", "urllib3"),
 )
 _GIB = 2**30
 # The server itself, each version's graph and tables, and two of the largest requests at once.
 _SERVER_BYTES, _GRAPH_BYTES, _REQUESTS_BYTES = _GIB // 2, _GIB // 2, 2 * _GIB
 
 
-def write_bundle(models: Sequence[ServedModel], folder: Path, force: bool) -> list[ServedModel]:
+def write_bundle(
+    models: Sequence[ServedModel], folder: Path, force: bool, gateway: bool = False
+) -> list[ServedModel]:
     """The models, each pinned to the versions that the bundle holds. Nothing is ever deleted."""
     if versions(folder) or (folder / "saved_model.pb").exists():
         raise InputError(f"{folder} is an export. End the command with a folder for the bundle.")
@@ -39,12 +47,13 @@ def write_bundle(models: Sequence[ServedModel], folder: Path, force: bool) -> li
         _require_whole(source, manifest := Manifest.read(source))
         if target.exists() and Manifest.read(target) != manifest:
             raise InputError(f"{target} is another model than {source}. Move it away.")
-    files = rendered(models)
+    files = rendered(models, gateway)
     try:
         changed = [name for name, text in files.items() if _differs(folder / name, text)]
         if changed and not force:
             raise InputError(
-                f"This would overwrite {', '.join(changed)} in {folder}. Use --force, or choose "
+                f"This would overwrite {', '.join(changed[:12])} in {folder}. "
+                "Use --force, or choose "
                 "another folder."
             )
         for target, source in copies.items():
@@ -54,8 +63,8 @@ def write_bundle(models: Sequence[ServedModel], folder: Path, force: bool) -> li
                 shutil.rmtree(partial, ignore_errors=True)
                 shutil.copytree(source, partial, copy_function=_link_or_copy).rename(target)
         for name, text in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(text, newline="\n")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, "utf-8", newline="\n")
     except OSError as error:
         raise InputError(
             f"Cannot write in {folder}: {error.strerror or error}. Choose another folder."
@@ -97,13 +106,20 @@ def image_name(models: Sequence[ServedModel]) -> str:
     return f"{app_name(models)}:{'-'.join(str(max(model.pinned)) for model in models)[:128]}"
 
 
-def rendered(models: Sequence[ServedModel]) -> dict[str, str]:
+def gateway_image(models: Sequence[ServedModel]) -> str:
+    return f"{app_name(models)}-gateway:{VERSION}"
+
+
+def rendered(models: Sequence[ServedModel], gateway: bool = False) -> dict[str, str]:
     manifests = [Manifest.read(versions(m.base)[number]) for m in models for number in m.pinned]
     memory = _SERVER_BYTES + sum(map(_memory_of, manifests))
     values = {
         "models": models,
         "app": app_name(models),
         "image": image_name(models),
+        "gateway": gateway,
+        "gateway_image": gateway_image(models),
+        "gateway_requirements": [f"{name}=={version(name)}" for name in GATEWAY_LIBRARIES],
         "base_image": config.IMAGE,
         "binary": config.BINARY,
         "flags": config.flags("/config"),
@@ -114,7 +130,16 @@ def rendered(models: Sequence[ServedModel]) -> dict[str, str]:
         "memory_limit": _mebibytes(memory + _REQUESTS_BYTES),
     }
     templates = templates_of(__package__, is_html=False)
-    return {name: templates.get_template(f"{name}.jinja").render(values) for name in _TEMPLATES} | {
+    names = _TEMPLATES + ("gateway/Dockerfile",) * gateway
+    files = {name: templates.get_template(f"{name}.jinja").render(values) for name in names}
+    if gateway:
+        # The gateway's image gets the very code that wrote this bundle.
+        package = Path(__file__).parents[1]
+        for file in sorted(package.rglob("*.py")):
+            files[f"gateway/tfexport/{file.relative_to(package).as_posix()}"] = file.read_text(
+                "utf-8"
+            )
+    return files | {
         "config/models.config": config.model_config(models, "/models"),
         "config/monitoring.config": config.MONITORING,
     }

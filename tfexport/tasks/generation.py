@@ -155,6 +155,7 @@ class Generation(Task):
             "prompt_suffix": settings.prompt.suffix,
             "end_ids": list(settings.end_ids),
             "decoder_start_id": settings.start_id if network.is_seq2seq else None,
+            "empty_prompt_id": None if network.is_seq2seq else settings.start_id,
             "forced_first_id": settings.forced_first_id,
             "unapplied_defaults": self.bundle.model.unapplied_defaults,
         }

@@ -1,0 +1,176 @@
+"""A completion in stretches, each a request of its own that sends all the ids so far.
+
+TF-Serving cannot stream or be told to stop. A row's tokens depend only on its ids, its options and
+its seed, so the stretches add up to the whole reply, and any replica can take the next one.
+"""
+
+import codecs
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from tfexport.client import arguments
+from tfexport.client.results import Generation, trim
+from tfexport.client.sender import Sender, is_error
+from tfexport.options import DEFAULT_MAX_NEW_TOKENS, INT32_MAX
+
+# "live" is for a reader, "coarse" for a caller who only may hang up, and "doubling" for work that
+# starts over at each stretch.
+Pace = Literal["live", "coarse", "doubling"]
+_STRETCH_SECONDS = {"live": 0.3, "coarse": 1.2}
+_FEWEST_TOKENS, _MOST_TOKENS = 4, 256
+# What a CPU gets through in about a second, as parameters times new tokens, and tokens of a prompt.
+_FIRST_WORK, _PROMPT_STRETCH = 2**31, 512
+
+
+class Piece(str):
+    """New text. `finish_reason` is None until the last piece, which may be empty."""
+
+    token_ids: list[int]
+    prompt_length: int
+    finish_reason: str | None
+
+    @classmethod
+    def of(cls, text: str, ids: list[int], prompt_length: int, reason: str | None = None) -> Self:
+        piece = cls(text)
+        piece.token_ids, piece.prompt_length, piece.finish_reason = ids, prompt_length, reason
+        return piece
+
+
+class Streamer:
+    """For one version of a model. Threads may share it."""
+
+    def __init__(self, sender: Sender, manifest: Mapping[str, Any]) -> None:
+        if not manifest["model"]:
+            raise sender.lacking("generate")
+        self._sender, self._manifest, self._model = sender.strict, manifest, manifest["model"]
+        self._resumes = (manifest["graph"] or {}).get("prefix_cache", False)
+        self._spelled: dict[int, bytes] = {}
+        self._anchor: list[int] = []
+
+    def prompt_ids(self, text: str | bytes) -> list[int]:
+        """Those that `generate` starts from."""
+        (ids,) = self._sender.each(lambda row: trim(row, "token_ids"), "tokenize", [text])
+        ids = self._model["prompt_prefix"] + ids + self._model.get("prompt_suffix", [])
+        start = self._model.get("empty_prompt_id")
+        return ids or ([] if start is None else [start])
+
+    def spell(self, ids: Sequence[int]) -> list[bytes]:
+        """What each id adds in the middle of a text, which is why another goes before it."""
+        if new := list(set(ids) - self._spelled.keys()):
+            self._anchor = (
+                self._anchor
+                or self._sender.each(lambda x: trim(x, "token_ids")[-1:], "tokenize", ["a"])[0]
+            )
+            rows = [self._anchor, *([*self._anchor, id_] for id_ in new)]
+            sender = replace(
+                self._sender,
+                returns_errors=True,
+                batch_size=self._manifest["limits"].get("max_rows", 32),
+            )
+            alone, *found = sender.each(lambda row: bytes(row["text_bytes"]), "detokenize", rows)
+            # A model may have more embeddings than its vocabulary has entries.
+            self._spelled |= {
+                i: b"" if is_error(x) else x[len(alone) :] for i, x in zip(new, found, strict=True)
+            }
+        return [self._spelled[id_] for id_ in ids]
+
+    def pieces(self, prompt: list[int], given: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
+        """One for each request, so some are empty."""
+        options = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, "seed": -1, **given}
+        (stops,) = arguments.stop_lists(options.pop("stop", ""), options.pop("stop_strings", []), 1)
+        options = {k: x for k, (x,) in arguments.per_row("generate_ids", options, 1).items()}
+        left, size = options.pop("max_new_tokens"), len(prompt)
+        if options["seed"] < 0:
+            options["seed"] = random.randint(0, INT32_MAX)
+        room, most = (
+            self._model["context_window"] - size,
+            self._manifest["limits"].get("new_token_limit", left),
+        )
+        # A decoder that has an encoder cannot be given its own tokens back. A request that the
+        # export refuses goes whole too, for its message.
+        if self._model.get("decoder_start_id") is not None or room < 0 or min(left, room) > most:
+            made = self._generate(prompt, left, stops, options)
+            yield Piece.of(made.completion, made.token_ids, size, made.finish_reason)
+            return
+        pace = pace if self._resumes else "doubling"
+        for end in (
+            range(_PROMPT_STRETCH, size - _PROMPT_STRETCH // 2, _PROMPT_STRETCH)
+            if self._resumes
+            else ()
+        ):
+            self._generate(prompt[:end], 1, [], options)
+            yield Piece.of("", [], size)
+
+        ids, held = list(prompt), _HeldBack(stops)
+        count = min(max(_FIRST_WORK // self._model["parameters"], 1), 16) if pace == "coarse" else 1
+        has_stops = len(stops) < 2 or "generate_ids_until" in self._manifest["signatures"]
+        while True:
+            # The graph can find a stop string only if none has begun in an earlier stretch.
+            is_clear, count, start = has_stops and held.is_empty, min(count, left), time.monotonic()
+            made = self._generate(ids, count, stops if is_clear else [], options)
+            ids, left = ids + made.token_ids, left - count
+            is_last = made.finish_reason == "stop" or len(made.token_ids) < count or not left
+            if is_last and is_clear:
+                yield Piece.of(made.completion, made.token_ids, size, made.finish_reason)
+                return
+            count = _next_count(count, time.monotonic() - start, pace)
+            has_stopped = held.add(made.token_ids, self.spell(made.token_ids))
+            reason = "stop" if has_stopped else made.finish_reason if is_last else None
+            yield Piece.of(*held.release(everything=bool(reason)), size, reason)
+            if reason:
+                return
+
+    def _generate(self, ids: list[int], count: int, stops: list[Any], options: Any) -> Generation:
+        until = len(stops) > 1
+        given = options | {"max_new_tokens": count, "stop": [stops] if until else stops or [""]}
+        return self._sender.each(Generation.of, "generate_ids" + "_until" * until, [ids], **given)[
+            0
+        ]
+
+
+def _next_count(count: int, seconds: float, pace: Pace) -> int:
+    if pace == "doubling":
+        return min(max(2 * count, 2 * _FEWEST_TOKENS), _MOST_TOKENS)
+    # Guessing makes some stretches far quicker than the next will be.
+    fitting = min(int(count * _STRETCH_SECONDS[pace] / max(seconds, 1e-6)), 2 * count + 8)
+    return min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS)
+
+
+class _HeldBack:
+    """The bytes that may yet turn out to begin a stop string, or that are part of a character."""
+
+    def __init__(self, stops: list[Any]) -> None:
+        self._stops = [x.encode(errors="surrogatepass") if isinstance(x, str) else x for x in stops]
+        self._data = b""
+        # Each token that has not gone out, and the byte at which it starts.
+        self._tokens: list[tuple[int, int]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._data or self._tokens)
+
+    def add(self, ids: list[int], spelled: list[bytes]) -> bool:
+        """Whether a stop string came, in which case all from its start on is dropped."""
+        for id_, data in zip(ids, spelled, strict=True):
+            self._tokens.append((id_, len(self._data)))
+            self._data += data
+            if found := [at for stop in self._stops if (at := self._data.find(stop)) >= 0]:
+                self._data = self._data[: min(found)]
+                self._tokens = [token for token in self._tokens if token[1] < min(found)]
+                return True
+        return False
+
+    def release(self, everything: bool) -> tuple[str, list[int]]:
+        data, reach = self._data, max(map(len, self._stops), default=0)
+        starts = () if everything else range(max(len(data) - reach, 0), len(data))
+        safe = next(
+            (at for at in starts if any(x.startswith(data[at:]) for x in self._stops)), None
+        )
+        text, used = codecs.utf_8_decode(data[:safe], "replace", everything)
+        gone = [id_ for id_, start in self._tokens if start < used or used == len(data)]
+        self._data = data[used:]
+        self._tokens = [(id_, start - used) for id_, start in self._tokens[len(gone) :]]
+        return text, gone

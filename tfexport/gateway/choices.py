@@ -1,0 +1,177 @@
+"""One choice of a chat or a completion, from its pieces to OpenAI's shapes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from tfexport.client.streaming import Pace, Piece
+from tfexport.gateway import bodies
+from tfexport.gateway.backend import Version
+from tfexport.gateway.errors import ApiError, unsupported
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    # As it was given, if that was text.
+    text: str | None = None
+
+
+class _Scored(NamedTuple):
+    data: bytes
+    # None for a first token.
+    logprob: float | None
+    rivals: list[tuple[bytes, float]]
+
+
+@dataclass
+class Choice:
+    version: Version
+    body: bodies.Chat | bodies.Completion
+    index: int
+    prompt: Prompt
+    most_tokens: int
+    # Those of the completion so far.
+    tokens: int = 0
+
+    @property
+    def _top(self) -> int | None:
+        """How many rivals each token's log-probability comes with, if that is asked for."""
+        body = self.body
+        if isinstance(body, bodies.Completion):
+            return body.logprobs
+        return body.top_logprobs if body.logprobs else None
+
+    def steps(self) -> Iterator[dict[str, Any] | None]:
+        """Each takes one stretch. It gives a stream's next entry of `choices`, or the only one."""
+        body, streamer = self.body, self.version.streamer
+        pace: Pace = "coarse" if not body.stream else "live" if self._top is None else "doubling"
+        options = body.options(self.index % body.n) | {"max_new_tokens": self.most_tokens}
+        ids, sent, text, offset = list(self.prompt.ids), len(self.prompt.ids), "", 0
+        if isinstance(body, bodies.Completion):
+            text, sent = (self._prompt_text(), 0) if body.echo else ("", sent)
+            offset = 0 if body.echo or self._top is None else len(self._prompt_text())
+        is_first = True
+        for piece in streamer.pieces(self.prompt.ids, options, pace):
+            ids, text = ids + piece.token_ids, text + piece
+            self.tokens += len(piece.token_ids)
+            if not (piece.finish_reason or (body.stream and text)):
+                yield None
+                continue
+            scored = None if self._top is None else self._scored(ids, sent)
+            yield self._entry(text, piece, scored, offset, is_first)
+            sent, text, offset, is_first = len(ids), "", offset + len(text), False
+
+    def _prompt_text(self) -> str:
+        ids, text = self.prompt
+        return self.version.client.detokenize([ids])[0] if text is None else text
+
+    def _scored(self, ids: list[int], start: int) -> list[_Scored]:
+        if start == len(ids):
+            return []
+        (row,) = self.version.client.top_logprobs([ids], k=self._top or 1)
+        found, spell = [], self.version.streamer.spell
+        spell([*ids[start:], *(id_ for own in row.top_ids[start:] for id_ in own)])
+        for at in range(start, len(ids)):
+            rivals = list(zip(spell(row.top_ids[at]), row.top_logprobs[at], strict=True))
+            logprob = row.logprobs[at] if at else None
+            found.append(_Scored(spell([ids[at]])[0], logprob, rivals[: self._top]))
+        return found
+
+    def _entry(
+        self, text: str, piece: Piece, scored: list[_Scored] | None, offset: int, is_first: bool
+    ) -> dict[str, Any]:
+        entry: dict[str, Any] = {"index": self.index, "finish_reason": piece.finish_reason}
+        if isinstance(self.body, bodies.Completion):
+            logprobs = None if scored is None else self._legacy_logprobs(scored, offset)
+            return entry | {"text": text, "logprobs": logprobs}
+        entry["logprobs"] = (
+            None if scored is None else {"content": list(map(_token, scored)), "refusal": None}
+        )
+        if not self.body.stream:
+            return entry | {"message": {"role": "assistant", "content": text, "refusal": None}}
+        return entry | {"delta": ({"role": "assistant"} if is_first else {}) | {"content": text}}
+
+    def _legacy_logprobs(self, scored: list[_Scored], offset: int) -> dict[str, Any]:
+        # The start token of an echoed prompt is not in its text.
+        hidden = (
+            len(self.version.manifest["model"]["prompt_prefix"])
+            if self.prompt.text is not None and scored and scored[0].logprob is None
+            else 0
+        )
+        scored = scored[hidden:]
+        sizes = (sum(byte & 0xC0 != 0x80 for byte in token.data) for token in scored)
+        return {
+            "tokens": [_name(token.data) for token in scored],
+            "token_logprobs": [token.logprob for token in scored],
+            "top_logprobs": [
+                None if x.logprob is None else {_name(a): b for a, b in [*x.rivals, x[:2]]}
+                for x in scored
+            ],
+            "text_offset": list(accumulate(sizes, initial=offset))[:-1],
+        }
+
+
+def _name(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _token(token: _Scored) -> dict[str, Any]:
+    def shown(data: bytes, logprob: float | None) -> dict[str, Any]:
+        return {"token": _name(data), "logprob": logprob, "bytes": list(data)}
+
+    return shown(*token[:2]) | {"top_logprobs": [shown(*rival) for rival in token.rivals]}
+
+
+def prompts_in(body: bodies.Chat | bodies.Completion) -> list[Any]:
+    if isinstance(body, bodies.Chat):
+        return [body.messages]
+    given = body.prompt
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
+
+
+def choices_of(version: Version, body: bodies.Chat | bodies.Completion) -> list[Choice]:
+    asked = body.max_tokens
+    if isinstance(body, bodies.Chat):
+        asked = asked if body.max_completion_tokens is None else body.max_completion_tokens
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        prompts = [Prompt(_chat_prompt(version, body))]
+    else:
+        if body.best_of not in (None, 1, body.n):
+            raise unsupported("best_of")
+        frame = version.streamer.prompt_ids
+        prompts = [
+            Prompt(frame(x), x) if isinstance(x, str) else Prompt(x) for x in prompts_in(body)
+        ]
+    if body.logprobs is not None and body.logprobs is not False:
+        version.require("top_logprobs", "give log-probabilities", "logprobs")
+    model, found = version.manifest["model"], list[Choice]()
+    for prompt in prompts:
+        window, size = model["context_window"], len(prompt.ids)
+        room = window - (size if model.get("decoder_start_id") is None else 1)
+        if size > window or (1 if asked is None else asked) > room:
+            raise ApiError(
+                f"This model's maximum context length is {window} tokens. The prompt has {size}, "
+                f"and the completion may have {1 if asked is None else asked}. Shorten either.",
+                "messages" if isinstance(body, bodies.Chat) else "prompt",
+                "context_length_exceeded",
+            )
+        most = (
+            min(room, version.manifest["limits"].get("new_token_limit", room))
+            if asked is None
+            else asked
+        )
+        found += [Choice(version, body, len(found) + i, prompt, most) for i in range(body.n)]
+    return found
+
+
+def _chat_prompt(version: Version, body: bodies.Chat) -> list[int]:
+    template, given = version.template, body.chat_template_kwargs
+    if unknown := [name for name in given if not template.takes(name)]:
+        raise unsupported("chat_template_kwargs", f"This model's template takes no {unknown[0]}.")
+    messages = [message.for_template() for message in body.messages]
+    return version.client._prompts(template, [messages], given)[0]
