@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-import benchmarking  # noqa: F401
+import benchmarks.common  # noqa: F401
 
 from tests.support import fuzzing
 

@@ -13,7 +13,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-import benchmarking  # noqa: F401
+import benchmarks.common  # noqa: F401
 
 from tests.support.keras_classes import NOT_EXPORTED, TASKS, task_of
 from tests.support.task_checks import check_export

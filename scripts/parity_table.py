@@ -13,7 +13,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-import benchmarking  # noqa: F401
+import benchmarks.common  # noqa: F401
 from hypothesis import HealthCheck, given, settings
 
 import tfexport

@@ -1,4 +1,4 @@
-"""Records what Transformers gives with the real weights of T5 and BART.
+"""Records what Transformers gives with the real weights of T5, BART and SmolLM2.
 
 Needs `pip install torch sentence-transformers`. Run it from the project's folder:
 python -m scripts.record_real_models
@@ -30,6 +30,15 @@ SENTENCES = [
 TASKS = ["", "summarize: ", "translate English to German: ", "translate English to French: "]
 PROMPTS = [task + sentence for task in (*TASKS, "cola sentence: ") for sentence in SENTENCES]
 PAIRS = [(sentence, "This is about travel.") for sentence in SENTENCES]
+CHATS = [
+    [{"role": "user", "content": "What is the capital of France?"}],
+    [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": f"Copy this: {SENTENCES[5]}"},
+        {"role": "assistant", "content": SENTENCES[5]},
+        {"role": "user", "content": f"Copy this: {SENTENCES[4]} {SENTENCES[5]} {SENTENCES[7]}"},
+    ],
+]
 
 
 def continuations(repo: str) -> list[dict[str, Any]]:
@@ -53,6 +62,25 @@ def continuations(repo: str) -> list[dict[str, Any]]:
     return found
 
 
+def replies(repo: str) -> list[dict[str, Any]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
+    model = transformers.AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32)
+    found = []
+    for messages in CHATS:
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+        made = model.generate(
+            **prompt, max_new_tokens=32, do_sample=False, output_logits=True,
+            return_dict_in_generate=True,
+        )  # fmt: skip
+        size = prompt["input_ids"].shape[1]
+        text = tokenizer.decode(made.sequences[0, size:], skip_special_tokens=True)
+        best = rounded(torch.cat(made.logits).log_softmax(-1).max(-1).values)
+        found.append({"messages": messages, "prompt_tokens": size, "text": text, "logprobs": best})
+    return found
+
+
 def classes(repo: str) -> list[dict[str, Any]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(repo)
@@ -70,6 +98,7 @@ def main() -> None:
         "google-t5/t5-small": continuations,
         "facebook/bart-large-cnn": continuations,
         "facebook/bart-large-mnli": classes,
+        "HuggingFaceTB/SmolLM2-135M-Instruct": replies,
     }
     recording: dict[str, Any] = {"made_with": {"transformers": version("transformers")}}
     recording |= {repo: record(repo) for repo, record in recorders.items()}

@@ -3,12 +3,15 @@
 import json
 import shlex
 import subprocess
+from functools import partial
 
+import openai
 import pytest
 
 import tfexport
 from tests.support import bad_requests, commands, task_parity
 from tests.support import task_cases as cases
+from tests.support.encoders import assert_close
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +50,26 @@ def test_bad_requests(address, task_server):
 
 def test_show_leads_to_encode(task_server):
     assert "call encode" in commands.succeed("show", f"{task_server.rest[:-3]}embedder").stdout
+
+
+def test_embeddings_and_reranking_through_the_gateway(task_server):
+    targets = (f"grpc://127.0.0.1:{task_server.port}/{name}" for name in ("embedder", "reranker"))
+    made, ranking = (
+        cases.recorded()[cases.EMBEDDERS[0]],
+        cases.recorded()[cases.RERANKER]["ranking"],
+    )
+    with commands.gateway(*targets) as gateway:
+        create = partial(gateway.client.embeddings.create, model="embedder", input=made["texts"])
+        # Without a format, the client asks for base64.
+        for asked in ({}, {"encoding_format": "float"}):
+            reply = create(**asked, extra_body={"truncate": True})
+            assert_close([row.embedding for row in reply.data], made["embeddings"][0][1])
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            create(input=cases.DOCUMENT)
+        documents = [*cases.SENTENCES[:-1], cases.DOCUMENT]
+        body = {"model": "reranker", "query": cases.QUERY, "documents": documents, "top_n": 3}
+        results = gateway.client.post("/rerank", body=body, cast_to=object)["results"]
+    assert [(x["index"], x["document"]["text"]) for x in results] == [
+        (index, documents[index]) for index, _ in ranking[:3]
+    ]
+    assert_close([x["relevance_score"] for x in results], [score for _, score in ranking[:3]])

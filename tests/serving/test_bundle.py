@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 
 import grpc
 import kubernetes_validate
@@ -16,6 +17,8 @@ import urllib3
 import yaml
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from tensorflow_serving.config import model_server_config_pb2
 
 import tfexport
@@ -145,3 +148,32 @@ def test_the_command_line_and_the_probes_on_tf_serving(bundle, tmp_path, tiny_cl
             made = tfexport.Client(f"grpc://127.0.0.1:{port}/{name}", retries=0).generate(["Hi"])
             assert made == tiny_client.generate(["Hi"])
         assert process.wait(60) == 0
+
+
+def test_the_gateways_image_needs_only_what_it_installs(tiny_out, embedded, tmp_path):
+    commands.succeed("bundle", tiny_out, tmp_path, "--gateway", "--name", "tiny")
+    for name in ("deployment", "service"):
+        manifest = yaml.safe_load((tmp_path / f"kubernetes/{name}.yaml").read_text())
+        kubernetes_validate.validate(manifest, "1.32", strict=True)
+    services = yaml.safe_load((tmp_path / "compose.yaml").read_text())["services"]
+    assert all(port.startswith("127.0.0.1:") for port in services["gateway"]["ports"])
+    wanted = re.findall(r'"([\w-]+)==', (tmp_path / "gateway/Dockerfile").read_text())
+    for name in wanted:
+        needs = map(Requirement, metadata.requires(name) or [])
+        wanted += [x.name for x in needs if not x.marker or x.marker.evaluate({"extra": ""})]
+    installed = set(map(canonicalize_name, [*wanted, "tfexport"]))
+    absent = [
+        module
+        for module, names in metadata.packages_distributions().items()
+        if installed.isdisjoint(map(canonicalize_name, names))
+    ]
+    assert "tensorflow" in absent
+    start = (
+        f"import runpy, sys\nfor name in {absent}: sys.modules.setdefault(name, None)\n"
+        "runpy.run_module('tfexport', run_name='__main__')"
+    )
+    target, program = f"http://127.0.0.1:{embedded.rest_port}/tiny", [sys.executable, "-c", start]
+    with commands.gateway(target, program=program, cwd=tmp_path / "gateway") as gateway:
+        reply = gateway.client.completions.create(model="tiny", prompt="Hi", temperature=0)
+    (made,) = tfexport.Client(target).generate(["Hi"], max_new_tokens=16)
+    assert reply.choices[0].text == made.completion

@@ -70,3 +70,19 @@ def serving(out, *flags, env=None):
         line = process.stdout.readline()
         assert line, process.stderr.read()
         yield SimpleNamespace(process=process, port=port, rest_port=rest_port, **json.loads(line))
+
+
+@contextmanager
+def gateway(*arguments, env=None, program=PROGRAM, cwd=None):
+    """`tfexport gateway`, with OpenAI's client for it."""
+    import openai
+
+    command = [*program, "gateway", *map(str, arguments), "--port", str(free_ports()[0]), "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen(command, env=os.environ | (env or {}), cwd=cwd, **pipes)
+    with stopped_afterwards(process):
+        line = process.stdout.readline()
+        assert line, process.stderr.read()
+        url, key = json.loads(line)["url"], (env or {}).get("TFEXPORT_API_KEY", "none")
+        with openai.OpenAI(base_url=url, api_key=key, max_retries=0) as client:
+            yield SimpleNamespace(process=process, url=url, client=client)

@@ -53,8 +53,7 @@ def write_bundle(
         if changed and not force:
             raise InputError(
                 f"This would overwrite {', '.join(changed[:12])} in {folder}. "
-                "Use --force, or choose "
-                "another folder."
+                "Use --force, or choose another folder."
             )
         for target, source in copies.items():
             if not target.exists():

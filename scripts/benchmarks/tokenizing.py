@@ -5,7 +5,9 @@ Run it in the environment of scripts/test.py, which has the vocabularies. OpenVI
 """
 
 import operator
+import random
 import statistics
+import string
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -13,13 +15,21 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import benchmarking as bench
+import common as bench
 import tokenizer_peers as peers
 
 MODES: dict[str, tuple[Any, ...]] = {
     "GPT-2": ("preset", "tf-data", "original"),
     "Llama 3": ("preset", "original"),
     "Qwen": ("preset", "original"),
+    "BERT uncased": ("preset", "original"),
+    "T5": ("preset", "original"),
+    "XLM-R": ("preset", "original"),
+}
+REPOS = {
+    "BERT uncased": "google-bert/bert-base-uncased",
+    "T5": "google-t5/t5-small",
+    "XLM-R": "FacebookAI/xlm-roberta-base",
 }
 ROUNDS = 5
 
@@ -28,7 +38,7 @@ Ours = dict[str, bench.Apart]
 
 
 def prepare(name: str, home: Path) -> tuple[str, dict[bytes, int], str]:
-    """Exports each mode. Returns the tokenizer.json, and tiktoken's ranks and pattern."""
+    """Exports each mode. Returns the tokenizer.json, and tiktoken's ranks and pattern for BPE."""
     from tiktoken_ext.openai_public import r50k_pat_str
 
     import tfexport
@@ -36,6 +46,10 @@ def prepare(name: str, home: Path) -> tuple[str, dict[bytes, int], str]:
     from tfexport.tokenizer.alphabet import unspell
 
     tokenizer, file = families.keras_tokenizer(name), families.FAMILIES[name][1]()
+    if repo := REPOS.get(name):
+        tfexport.export(tokenizer, home / "preset", match="preset")
+        tfexport.export(repo, home / "original", tokenizer_only=True)
+        return file, {}, ""
     for match in MODES[name]:
         tfexport.export(tokenizer, home / match, match=match)
     if name == "GPT-2":
@@ -49,8 +63,8 @@ def throughput(name: str, stateless: Ours, file: str, corpora: dict[str, str]) -
     """The peers take turns corpus by corpus, so that a drift in the machine's speed hits all."""
     rates: dict[str, dict[str, list[float]]] = {}
 
-    def measure(label: str, peer: bench.Apart, corpus: str, count: int | None = None) -> None:
-        batches = bench.batches(corpora[corpus])[:count]
+    def measure(label: str, peer: bench.Apart, corpus: str) -> None:
+        batches = bench.batches(corpora[corpus])[:2]
         sizes = (len("".join(batch).encode()) / 1e6 for batch in batches)
         own = rates.setdefault(label, {}).setdefault(corpus, [])
         own += map(operator.truediv, sizes, peer.times(batches))
@@ -63,18 +77,19 @@ def throughput(name: str, stateless: Ours, file: str, corpora: dict[str, str]) -
             for corpus in corpora:
                 for label, peer in (stateless | cached).items():
                     measure(label, peer, corpus)
-    if name == "GPT-2":
-        for corpus in corpora:
-            with bench.Apart(peers.keras_graph) as peer:
-                measure("KerasHub's graph", peer, corpus, 1)
-
-    def cell(peer: str, corpus: str) -> str:
-        own, *bases = (rates[p][corpus] for p in (peer, "tiktoken", "tokenizers"))
-        ratios = (statistics.median(map(operator.truediv, own, base)) for base in bases)
-        return "{:.2f} ({:.2f}×, {:.1f}×)".format(statistics.median(own), *ratios)
-
-    rows = [[peer, *(cell(peer, corpus) for corpus in corpora)] for peer in rates]
-    bench.print_table(f"{name}: MB/s (× tiktoken, × tokenizers)", ["", *corpora], rows)
+    base = "tiktoken" if "tiktoken" in rates else "tokenizers"
+    medians = [[statistics.median(rates[peer][corpus]) for peer in rates] for corpus in corpora]
+    ratios = [
+        [statistics.median(map(operator.truediv, own[x], rates[base][x])) for own in rates.values()]
+        for x in corpora
+    ]
+    rows = [
+        [corpus, *map("{:.2f} ({:.2f}×)".format, *cells)]
+        for corpus, *cells in zip(corpora, medians, ratios, strict=True)
+    ]
+    for label, pick in (("median", statistics.median), ("worst", min)):
+        rows.append([label, *(f"{pick(column):.2f}×" for column in zip(*ratios, strict=True))])
+    bench.print_table(f"{name}: MB/s (× {base})", ["", *rates], rows)
 
 
 def latency(ours: Ours, prose: str) -> None:
@@ -95,20 +110,24 @@ def latency(ours: Ours, prose: str) -> None:
 
 def scaling(ours: Ours, prose: str) -> None:
     letters = "".join(filter(str.isalpha, prose.encode("ascii", "ignore").decode())).lower()
-    shapes = {
-        "one letter": "a",
-        "one word": letters,
-        "spaces": " ",
-        "no space": "".join(prose.split()),
-    }
-    rows = []
+    digits = "".join(random.Random(0).choices(string.digits, k=10**6))
+    shapes = {"one letter": "a", "one word": letters, "digits": digits, "dashes": "-"}
+    shapes |= {"combining marks": "\u0301", "spaces": " ", "no space": "".join(prose.split())}
+    shapes |= {"prose in one row": prose}
+
+    def megabyte(unit: str) -> str:
+        return (unit.encode() * (10**6 // len(unit) + 1))[: 10**6].decode(errors="ignore")
+
+    def seconds(rows: list[str]) -> list[float]:
+        return [min(peer.times([rows] * 2)) for peer in ours.values()]
+
+    text = megabyte(prose)
+    plain = seconds([text[at : at + bench.PIECE] for at in range(0, len(text), bench.PIECE)])
+    rows = [["prose in rows", *(f"{own * 1e3:.0f}" for own in plain)]]
     for shape, unit in shapes.items():
-        text, cells = unit * (10**6 // len(unit) + 1), []
-        for peer in ours.values():
-            small, large = (min(peer.times([[text[:n]]] * 3)) for n in (10**5, 10**6))
-            cells.append(f"{large * 1e3:.0f} ({large / small:.0f}×)")
-        rows.append([shape, *cells])
-    bench.print_table("ms for 1 MB (× the time for 100 KB)", ["", *ours], rows)
+        pairs = zip(seconds([megabyte(unit)]), plain, strict=True)
+        rows.append([shape, *(f"{own * 1e3:.0f} ({own / base:.1f}×)" for own, base in pairs)])
+    bench.print_table("ms for 1 MB (× prose in rows)", ["", *ours], rows)
 
 
 def benchmark(name: str, home: Path, corpora: dict[str, str]) -> None:
@@ -119,11 +138,13 @@ def benchmark(name: str, home: Path, corpora: dict[str, str]) -> None:
             f"tfexport {match}": stack.enter_context(bench.Apart(peers.export, home / match / "1"))
             for match in MODES[name]
         }
-        tiktoken = stack.enter_context(bench.Apart(peers.tiktoken, ranks, pattern))
-        throughput(name, ours | {"tiktoken": tiktoken}, file, corpora)
+        stateless = dict(ours)
+        if ranks:
+            stateless["tiktoken"] = stack.enter_context(bench.Apart(peers.tiktoken, ranks, pattern))
+        throughput(name, stateless, file, corpora)
+        scaling(ours, corpora["prose"])
         if name == "GPT-2":
             latency(ours, corpora["prose"])
-            scaling(ours, corpora["prose"])
 
 
 def main() -> None:

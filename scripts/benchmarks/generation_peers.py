@@ -1,4 +1,4 @@
-"""Each runtime of benchmark_generate.py, as a function from prompts and a count to new ids."""
+"""Each runtime of generate.py, as a function from prompts and a count to new ids."""
 
 from collections.abc import Callable
 from pathlib import Path

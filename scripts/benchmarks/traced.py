@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import benchmarking as bench
+import common as bench
 import generation_peers
 import numpy as np
 

@@ -1,7 +1,7 @@
 """What the benchmarks share: their texts, timing and tables."""
 
 import argparse
-import gzip
+import gettext
 import os
 import platform
 import random
@@ -19,10 +19,15 @@ from typing import Any
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["KERAS_BACKEND"] = "tensorflow"
 # The real vocabularies are read by the tests' own helpers.
-sys.path.append(str(Path(__file__).resolve().parent.parent))
+sys.path.append(str(Path(__file__).resolve().parents[2]))
 
 GPT2 = "openai-community/gpt2"
 PIECE, BATCH = 2000, 64
+LANGUAGES = {
+    **{"German": "de", "Vietnamese": "vi", "Russian": "ru", "Greek": "el", "Arabic": "ar"},
+    **{"Hindi": "hi", "Thai": "th", "Chinese": "zh_CN", "Japanese": "ja", "Korean": "ko"},
+}
+_PACKAGES = "python3.11-doc libgtk-3-common libglib2.0-data"
 _made: list[Callable[..., Any]] = []
 
 
@@ -32,30 +37,48 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
         "--share",
         type=Path,
         default=Path("/usr/share"),
-        help="where Debian's python3.11-doc and debian-reference-ja are installed",
+        help=f"where these Debian packages are installed: {_PACKAGES}",
     )
     return parser
 
 
 def corpora(share: Path) -> dict[str, str]:
+    """English prose, code, GTK's and GLib's messages in ten languages, a table, and emoji."""
     manual = share / "doc/python3.11/html/_sources"
-    japanese = share / "debian-reference/debian-reference.ja.txt.gz"
-    if not (manual.is_dir() and japanese.is_file()):
-        sys.exit("Install the texts first: apt-get install python3.11-doc debian-reference-ja")
+    if not (manual.is_dir() and (share / "locale/th/LC_MESSAGES/gtk30.mo").is_file()):
+        sys.exit(f"Install the texts first: apt-get install {_PACKAGES}")
 
     def read(files: Iterable[Path]) -> str:
         return "".join(file.read_text("utf-8") for file in sorted(files))
 
+    def messages(language: str) -> str:
+        domains = "gtk30", "gtk30-properties", "glib20"
+        found = (gettext.translation(name, share / "locale", [language]) for name in domains)
+        return "\n".join(dict.fromkeys(text for x in found for text in x._catalog.values()))
+
+    prose = read([*manual.glob("howto/*"), *manual.glob("tutorial/*")])
+    generator, words = random.Random(0), re.findall("[A-Za-z]+", prose)
+    draw, emoji = generator.randrange, [chr(point) for point in range(0x1F300, 0x1F650)]
+    table = (
+        f"{draw(10**7)},20{draw(30):02}-{draw(1, 13):02}-{draw(1, 29):02},{word},"
+        f"{generator.gauss(0, 500):.3f},{draw(16**8):08x}\n"
+        for word in words[:6000]
+    )
+    chat = (word + "".join(generator.choices(emoji, k=draw(3))) for word in words[:40_000])
     return {
-        "prose": read([*manual.glob("howto/*"), *manual.glob("tutorial/*")]),
+        "prose": prose,
         "code": read(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:1_300_000],
-        "Japanese": gzip.decompress(japanese.read_bytes()).decode(),
+        **{name: messages(code) for name, code in LANGUAGES.items()},
+        "table": "".join(table),
+        "emoji": " ".join(chat),
     }
 
 
 def batches(text: str) -> list[list[str]]:
+    """Whole batches, or one that is short."""
     pieces = [text[start : start + PIECE] for start in range(0, len(text) - PIECE, PIECE)]
-    return [pieces[start : start + BATCH] for start in range(0, len(pieces) - BATCH + 1, BATCH)]
+    starts = range(0, max(len(pieces) - BATCH, 0) + 1, BATCH)
+    return [pieces[start : start + BATCH] for start in starts]
 
 
 def new_word(generator: random.Random) -> str:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-import benchmarking as bench
+import common as bench
 import numpy as np
 from generation_peers import PEERS
 from huggingface_hub import hf_hub_download

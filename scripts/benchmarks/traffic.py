@@ -18,7 +18,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import benchmarking as bench
+import common as bench
 import grpc
 import psutil
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
-import benchmarking as bench
+import common as bench
 import grpc
 import psutil
 from tensorflow_serving.apis import predict_pb2

@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import benchmarking as bench
+import common as bench
 import ml_dtypes
 import numpy as np
 import psutil
@@ -28,7 +28,7 @@ from tfexport.contract.manifest import Manifest
 from tfexport.contract.signatures import request
 from tfexport.loaders import hubs
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 LLAMA = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16",
     "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,

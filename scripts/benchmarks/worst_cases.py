@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import benchmarking as bench
+import common as bench
 import psutil
 
 import tfexport

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import benchmarking as bench
+import common as bench
 import psutil
 
 from tfexport.contract.signatures import Tensors, request

@@ -5,7 +5,7 @@ import tempfile
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-import benchmarking as bench
+import common as bench
 import tensorflow as tf
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer

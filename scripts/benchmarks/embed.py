@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-import benchmarking as bench
+import common as bench
 import numpy as np
 
 from tfexport import Client

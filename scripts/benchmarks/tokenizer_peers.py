@@ -1,4 +1,4 @@
-"""The tokenizers that `benchmark_tokenize.py` runs, each on one thread.
+"""The tokenizers that `tokenizing.py` runs, each on one thread.
 
 Each imports its own library, so that its process holds no other.
 """
@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import benchmarking as bench
+import common as bench
 from tokenizers import Tokenizer
 
 Encode = Callable[[list[str]], Any]

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-import benchmarking as bench
+import common as bench
 import tiktoken
 
 from tests.support import vocabularies
