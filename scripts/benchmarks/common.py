@@ -21,7 +21,7 @@ os.environ["KERAS_BACKEND"] = "tensorflow"
 # The real vocabularies are read by the tests' own helpers.
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-GPT2 = "openai-community/gpt2"
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIECE, BATCH = 2000, 64
 LANGUAGES = {
     **{"German": "de", "Vietnamese": "vi", "Russian": "ru", "Greek": "el", "Arabic": "ar"},

@@ -1,28 +1,36 @@
-"""Greedy generation beside KerasHub with XLA, Transformers and CTranslate2, all in float32.
+"""Generation beside an earlier release, KerasHub with XLA and CTranslate2, all in float32.
 
-Needs `pip install torch transformers ctranslate2`. Each runtime has a process of its own, and
-they take turns, so that a change in the machine's speed reaches them all.
+Needs `pip install torch ctranslate2`. Each runtime has a process of its own, and they take turns,
+so that a change in the machine's speed reaches them all. Every round has new prompts, since an
+export would resume one that it has seen.
 """
 
+import ast
+import inspect
+import operator
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import common as bench
+import generation_peers as peers
 import numpy as np
-from generation_peers import PEERS
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from tfexport import Client
 
-NEW_TOKENS, ROUNDS = 32, 3
+NEW_TOKENS, COPIED_TOKENS, ROUNDS = 32, 64, 4
 SHAPES = [(1, 16), (8, 16), (1, 512)]
+OURS, PLAIN, EARLIER = "tfexport", "no speculation", "earlier release"
+Peers = dict[str, bench.Apart]
 
 
 def bandwidth() -> float:
@@ -33,74 +41,129 @@ def bandwidth() -> float:
     return sum(part.nbytes for part in parts) / best
 
 
-def compare(
-    peers: dict[str, bench.Apart], prompts: list[list[int]], floor: float
-) -> list[list[str]]:
-    times: dict[tuple[str, int], list[float]] = {}
-    made = {}
-    for _ in range(ROUNDS + 1):
-        for name, peer in peers.items():
-            for count in (1, NEW_TOKENS):
-                seconds, made[name] = peer.timed(prompts, count)
-                times.setdefault((name, count), []).append(seconds)
-    # The first round compiles.
-    median = {key: statistics.median(values[1:]) for key, values in times.items()}
-    rates = {name: sum(map(len, made[name])) / median[name, NEW_TOKENS] for name in peers}
-    rows = []
-    for name in peers:
-        step = (median[name, NEW_TOKENS] - median[name, 1]) / (NEW_TOKENS - 1)
-        same = sum(a == b for a, b in zip(made[name], made["tfexport"], strict=True))
-        cells = f"{median[name, 1] * 1e3:.0f}", f"{step * 1e3:.0f}", f"{rates[name]:.1f}"
+def race(running: Peers, rounds: Sequence[Any], count: int, *options: Any) -> tuple[Any, Any]:
+    """Each runtime's tokens a second in each round but the first, which compiles, and its ids."""
+    rates, made = ({name: list[Any]() for name in running} for _ in range(2))
+    for prompts in rounds:
+        for name, peer in running.items():
+            seconds, ids = peer.timed(prompts, count, *options)
+            rates[name].append(sum(map(len, ids)) / seconds)
+            made[name] += ids
+    return {name: own[1:] for name, own in rates.items()}, made
+
+
+def cells(running: Peers, ours: str, rates: Any, made: Any) -> list[str]:
+    def cell(name: str) -> str:
+        ratio = statistics.median(map(operator.truediv, rates[ours], rates[name]))
+        # The peers go on past the end token.
+        differing = sum(a != b[: len(a)] for a, b in zip(made[ours], made[name], strict=True))
+        note = f", {differing} differ" * bool(differing)
+        return f"{statistics.median(rates[name]):.1f} ({ratio:.2f}{note})"
+
+    return [cell(name) if name in rates else "" for name in running]
+
+
+def acceptance(prompt: list[int], made: list[int]) -> tuple[int, int, int]:
+    """Passes, guesses and accepted guesses, by replaying the graph's rules on a finished row."""
+    from tfexport.generation import speculation
+
+    ids, at, bar = np.array([prompt + made], np.int32), len(prompt) + 1, [speculation.FIRST_BAR]
+    passes, guessed, accepted = 1, 0, 0
+    while at < ids.size:
+        guesses, match = speculation.guess(ids[:, :at], np.array([at], np.int32))
+        held = 0
+        if speculation.is_promising(match, bar):
+            guesses = guesses.numpy()[0, : ids.size - at - 1]
+            held = int(np.cumprod(guesses == ids[0, at : at + guesses.size]).sum())
+            guessed, bar = guessed + guesses.size, speculation.next_bar(bar, match, [held])
+        at, passes, accepted = at + 1 + held, passes + 1, accepted + held
+    return passes, guessed, accepted
+
+
+def loops(made: list[int]) -> bool:
+    """Whether a third of a completion's runs of four tokens repeat an earlier one of its own."""
+    runs = [tuple(made[at : at + 4]) for at in range(len(made) - 3)]
+    return 3 * len(set(runs)) < 2 * len(runs)
+
+
+def copy_tasks(prose: str) -> dict[str, list[str]]:
+    sources = map(inspect.getsource, (ast.iter_child_nodes, ast.fix_missing_locations))
+    code = [*sources, *map(inspect.getsource, (inspect.cleandoc, inspect.unwrap, inspect.getfile))]
+    code += map(inspect.getsource, (os.makedirs, os.removedirs, os.renames, statistics.median))
+    plain = (" ".join(x.split()) for x in prose.split("\n\n") if not set(x) & set("`*=>:|"))
+    passages = [text for text in plain if 400 < len(text) < 700][: len(code)]
+    return {
+        "Editing code": [
+            f"# Before:\n{text}\n# After, with the function renamed:\ndef renamed(" for text in code
+        ],
+        "Answering from a passage": [
+            f"Passage: {text}\nQuestion: What does the passage say?\nAnswer: "
+            + " ".join(text.split()[:3])
+            for text in passages
+        ],
+    }
+
+
+def speculating(running: Peers, tokenizer: Tokenizer, prose: str) -> None:
+    rows, ours = [], {k: x for k, x in running.items() if k in (OURS, PLAIN, EARLIER)}
+    starts = [prose[at : at + 80] for at in range(100_000, 145_000, 5000)]
+    for task, texts in (copy_tasks(prose) | {"Sampled text": starts}).items():
+        prompts = [tokenizer.encode(text).ids for text in texts]
+        is_sampled = texts is starts
+        chosen = ours if is_sampled else {k: x for k, x in running.items() if "Keras" not in k}
+        options = [{"temperature": 1.0, "seed": 1}] * is_sampled
+        rates, made = race(chosen, [[ids] for ids in prompts], COPIED_TOKENS, *options)
+        fair = [at for at, ids in enumerate(made[OURS]) if at and ids and not loops(ids)]
+        rates = {name: [own[at - 1] for at in fair] for name, own in rates.items()}
+        passes, guessed, accepted = np.sum([acceptance(prompts[i], made[OURS][i]) for i in fair], 0)
+        counts = f"{len(fair)} of {len(prompts) - 1}", f"{accepted} of {guessed}"
+        per_pass = f"{(passes + accepted) / passes:.1f}"
+        rows.append([task, *counts, per_pass, *cells(running, OURS, rates, made)])
+    header = ["", "rows that do not loop", "guesses accepted", "tokens a pass", *running]
+    bench.print_table("With speculation: tokens/s, prompt included (our multiple)", header, rows)
+
+
+def stepping(running: Peers, ids: list[int]) -> None:
+    rows, others = [], {name: peer for name, peer in running.items() if name != OURS}
+    starts = iter(range(0, len(ids), 600))
+    for batch, length in SHAPES:
+        rounds = [[ids[next(starts) :][:length] for _ in range(batch)] for _ in range(ROUNDS + 1)]
         rows.append(
-            [
-                name,
-                *cells,
-                f"{rates['tfexport'] / rates[name]:.2f}",
-                f"{floor / step:.0%}",
-                f"{same}/{len(prompts)}",
-            ]
+            [f"{batch}, {length}", *cells(others, PLAIN, *race(others, rounds, NEW_TOKENS))]
         )
-    return rows
+    bench.print_table("Without: tokens/s (our multiple)", ["Batch, prompt", *others], rows)
 
 
-def benchmark(repo: str, home: Path, prose: str) -> None:
-    subprocess.run([sys.executable, "-m", "tfexport", repo, home], check=True, capture_output=True)
-    ids = (
-        Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json")).encode(prose[2000:60_000]).ids
-    )
-    speed = bandwidth()
-    floor = Client(home).info()["model"]["parameters"] * 4 / speed
+def benchmark(repo: str, home: Path, prose: str, earlier: Path | None) -> None:
+    wanted = {OURS: ([], None), PLAIN: (["--no-speculation"], None)}
+    makers: dict[str, Any] = {}
+    for name, (flags, source) in (wanted | ({EARLIER: ([], earlier)} if earlier else {})).items():
+        if not (out := home / name.replace(" ", "-")).exists():
+            command = [sys.executable, "-m", "tfexport", repo, str(out), *flags]
+            subprocess.run(command, check=True, capture_output=True, cwd=source)
+        makers[name] = peers.tfexport, repo, out
+    makers |= {"KerasHub, XLA": (peers.keras_hub, repo, home)}
+    makers |= {"CTranslate2": (peers.ctranslate2, repo, home)}
+    tokenizer, speed = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json")), bandwidth()
+    floor = Client(home / OURS).info()["model"]["parameters"] * 4 / speed
     print(f"\n{repo}: at {speed / 1e9:.1f} GB/s, reading the weights takes {floor * 1e3:.1f} ms")
     with ExitStack() as stack:
-        peers = {n: stack.enter_context(bench.Apart(make, repo, home)) for n, make in PEERS.items()}
-        first = [peers["tfexport"].timed([ids[:16]], 8)[0] for _ in range(10)]
-        print(f"After warm-up, the first request takes {first[0] / first[-1]:.2f} × the tenth")
-        for batch, length in SHAPES:
-            prompts = [ids[row * 600 :][:length] for row in range(batch)]
-            header = [
-                "",
-                "first token ms",
-                "step ms",
-                "tokens/s",
-                "tfexport ×",
-                "of bandwidth",
-                "same ids",
-            ]
-            bench.print_table(
-                f"Batch {batch}, prompt of {length}", header, compare(peers, prompts, floor)
-            )
+        running = {name: stack.enter_context(bench.Apart(*x)) for name, x in makers.items()}
+        stepping(running, tokenizer.encode(prose[2000:200_000]).ids)
+        speculating(running, tokenizer, prose)
 
 
 def main() -> None:
     parser = bench.arguments(__doc__)
-    parser.add_argument(
-        "models", nargs="*", default=[bench.GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"]
-    )
+    parser.add_argument("models", nargs="*", default=[bench.GPT2, bench.SMOL])
+    parser.add_argument("--earlier", type=Path, help="a checkout of the release to compare with")
+    parser.add_argument("--exports", type=Path, help="a folder that keeps them for the next run")
     flags = parser.parse_args()
     bench.print_machine()
     for repo in flags.models:
-        with tempfile.TemporaryDirectory() as home:
-            benchmark(repo, Path(home), bench.corpora(flags.share)["prose"])
+        with tempfile.TemporaryDirectory() as scratch:
+            home = (flags.exports or Path(scratch)).resolve() / Path(repo).name
+            benchmark(repo, home, bench.corpora(flags.share)["prose"], flags.earlier)
 
 
 if __name__ == "__main__":

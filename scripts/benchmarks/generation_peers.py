@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,9 @@ def tfexport(repo: str, home: Path) -> Generate:
     model = Model(home / "1")
     model.warm_up()
 
-    def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
-        reply = model.call("generate_ids", request("generate_ids", prompts, max_new_tokens=count))
+    def generate(prompts: list[list[int]], count: int, options: Any = None) -> list[list[int]]:
+        given = request("generate_ids", prompts, max_new_tokens=count, **(options or {}))
+        reply = model.call("generate_ids", given)
         return [
             row[:size].tolist()
             for row, size in zip(reply["token_ids"], reply["length"], strict=True)
@@ -41,24 +43,6 @@ def keras_hub(repo: str, home: Path) -> Generate:
     return generate
 
 
-def transformers(repo: str, home: Path) -> Generate:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32).eval()
-
-    def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
-        ids = torch.tensor(prompts)
-        options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
-        with torch.inference_mode():
-            made = model.generate(
-                ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options
-            )
-        return made[:, -count:].tolist()
-
-    return generate
-
-
 def ctranslate2(repo: str, home: Path) -> Generate:
     import os
 
@@ -78,11 +62,3 @@ def ctranslate2(repo: str, home: Path) -> Generate:
         return [result.sequences_ids[0] for result in results]
 
     return generate
-
-
-PEERS = {
-    "tfexport": tfexport,
-    "KerasHub, XLA": keras_hub,
-    "Transformers": transformers,
-    "CTranslate2": ctranslate2,
-}

@@ -156,7 +156,7 @@ def test_the_gateways_image_needs_only_what_it_installs(tiny_out, embedded, tmp_
         manifest = yaml.safe_load((tmp_path / f"kubernetes/{name}.yaml").read_text())
         kubernetes_validate.validate(manifest, "1.32", strict=True)
     services = yaml.safe_load((tmp_path / "compose.yaml").read_text())["services"]
-    assert all(port.startswith("127.0.0.1:") for port in services["gateway"]["ports"])
+    assert all(port.startswith("127.0.0.1:") for port in services["tiny-gateway"]["ports"])
     wanted = re.findall(r'"([\w-]+)==', (tmp_path / "gateway/Dockerfile").read_text())
     for name in wanted:
         needs = map(Requirement, metadata.requires(name) or [])
