@@ -27,14 +27,17 @@ ELSEWHERE = {
     "python3 scripts/": "these start the tests, or are benchmarks",
     "tfexport serve out/": "the fixture `site`",
     "tfexport serve embedder": "the fixture `task_server`",
+    "tfexport gateway": "the fixture `gateway`",
     "tensorflow_model_server": "the serving tests, where it is on PATH",
     "pip install '.[ui]'": "tests/ui",
     "tfexport ui": "tests/ui",
 }
 SHARED = {
-    f"tfexport distilbert/distilgpt2 student --teacher {SMOL}": ("student", "distilgpt2_out"),
+    f"tfexport distilbert/distilgpt2 trained --teacher {SMOL}": ("trained", "distilgpt2_out"),
     f"tfexport {SMOL} teacher": ("teacher", "smol_out"),
+    f"tfexport {SMOL} smollm2": ("smollm2", "smol_out"),
     # DistilGPT-2 has GPT-2's tokenizer.
+    "tfexport openai-community/gpt2 student --tokenizer-only": ("student", "distilgpt2_out"),
     f"tfexport openai-community/gpt2 out/ --tokenizer-only --teacher {SMOL}": (
         "out",
         "distilgpt2_out",
@@ -55,6 +58,12 @@ def site(gpt2_export):
         yield server
 
 
+@pytest.fixture
+def gateway(smol_out):
+    with commands.gateway(smol_out, "--name", "smollm2") as started:
+        yield started
+
+
 class Reader:
     """Someone who has run the README's first line, and then follows a page."""
 
@@ -72,10 +81,12 @@ class Reader:
             site = self._fixture("task_server" if "/embedder" in code else "site")
             code = code.replace(":8500", f":{site.port}").replace(":8501", f":{site.rest_port}")
         if (
-            re.search(r"(call|verify|bundle|versions) out", code)
+            re.search(r"(call|verify|bundle|versions|apply) out", code)
             and not (self._home / "out").exists()
         ):
             self._link("out", self._fixture("gpt2_export").out)
+        if ":8000" in code:
+            code = code.replace("http://127.0.0.1:8000/v1", self._fixture("gateway").url)
         if "call smollm2" in code:
             self._link("smollm2", self._fixture("smol_out"))
         return code

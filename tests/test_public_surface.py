@@ -18,21 +18,31 @@ COMMANDS = {
     "--max-request-bytes --max-output-elements --new-token-limit --max-model-tokens "
     "--max-reply-values --hub "
     "--model-version --revision --graph --preprocessor --require-compatible --labels "
-    "--no-answer --json --verbose -v",
-    "verify": "out --corpus --server --ca-cert --json --verbose -v",
+    "--no-answer --dtype --speculation --json --verbose -v",
+    "verify": "out --corpus --column --encoding --server --ca-cert --json --verbose -v",
     "show": "target --ca-cert --json --verbose -v",
     "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
     "--verbose -v",
-    "bundle": "out folder --name --all-versions --label --force --json --verbose -v",
+    "bundle": "out folder --name --all-versions --label --force --gateway --json --verbose -v",
+    "gateway": "target --name --host --port --max-body-bytes --max-in-flight --ca-cert --json "
+    "--verbose -v",
+    "apply": "target signature --dataset --out --format --keep --config --split --column --limit "
+    "--encoding --no-header --input-column --input --max-new-tokens --temperature --top-k --top-p "
+    "--repetition-penalty --seed --stop --chat --system --template-argument --overlap "
+    "--prompt-name --k --shard-rows --runner --ca-cert --json --verbose -v",
+    "distill": "student teacher --dataset --out --top-k --format --keep --config --split --column "
+    "--completion-column --limit --encoding --no-header --template-argument --shard-rows --runner "
+    "--ca-cert --json --verbose -v",
     "versions": "out --retire --restore --keep --json --verbose -v",
-    "compare": "a b --dataset --config --split --column --limit --show --max-ids --max-labels "
+    "compare": "a b --dataset --config --split --column --limit --encoding --no-header --show "
+    "--max-ids --max-labels "
     "--max-embeddings --max-logprobs --max-outputs --ca-cert --json --verbose -v",
     "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
     "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --input "
-    "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n "
+    "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n --k --stream "
     "--timeout --ca-cert --json --verbose -v",
-    "diff": "student teacher --text --dataset --config --split --column --limit --show "
-    "--match --teacher-match --whitespace --html --ca-cert --json --verbose -v",
+    "diff": "student teacher --text --dataset --config --split --column --limit --encoding "
+    "--no-header --show --match --teacher-match --whitespace --html --ca-cert --json --verbose -v",
     "inspect": "source words --match --ca-cert --json --verbose -v",
     "ui": "--host --port --student --teacher --dataset --encoder --json --verbose -v",
 }
@@ -54,7 +64,7 @@ def test_the_names():
     ]
     assert all(getattr(tfexport, name) for name in tfexport.__all__)
     names = [field.name for field in fields(tfexport.Report)]
-    assert names == ["path", "manifest", "texts", "drift", "warnings"]
+    assert names == ["path", "manifest", "texts", "drift", "warnings", "distance"]
 
 
 def test_the_functions():
@@ -64,9 +74,10 @@ def test_the_functions():
         "*max_text_bytes=2097152 *hub='auto' *model_version=None *max_rows=None "
         "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None "
         "*graph='auto' *preprocessor=None *max_model_tokens=None *max_reply_values=None "
-        "*require_compatible=False *labels=None *no_answer='auto'"
+        "*require_compatible=False *labels=None *no_answer='auto' *dtype='float32' "
+        "*speculation=True"
     )
-    assert parameters(tfexport.verify) == "out corpus=() server=None"
+    assert parameters(tfexport.verify) == "out corpus=() server=None *column=None *encoding=None"
     assert parameters(tfexport.exportable) == (
         "tokenizer_or_preprocessor cache='strip' match=None special_tokens='parse'"
     )
@@ -88,6 +99,8 @@ def test_the_client():
         "query documents top_n=None": "rerank",
         "token_ids": "detokenize detokenize_bytes neighbours pieces score_ids",
         "texts options": "generate",
+        "prompt options": "stream",
+        "token_ids k=5": "top_logprobs",
         "texts inputs": "predict",
         "token_ids options": "generate_ids",
         "conversations options": "chat",
@@ -122,6 +135,7 @@ def test_the_signatures_inputs():
         text: "serving_default info tokenize tokenize_plain offsets preprocess align score embed "
         "inspect classify predict tag fill_mask",
         ids: "detokenize pieces score_ids neighbours",
+        f"{ids} k:int32:1": "top_logprobs",
         f"{text} {options}": "generate",
         f"{ids} {options}": "generate_ids",
         f"{text} text_pair:string:1": "classify_pair answer",

@@ -57,6 +57,22 @@ def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
     assert report.texts == report.manifest.verification["texts"]
 
 
+def test_verify_allows_a_server_a_gpus_rounding_and_says_so(embedded, tiny_out, monkeypatch):
+    def verify(error):
+        def rounded(*arguments):
+            reply = call(*arguments)
+            return reply | ({"logprobs": reply["logprobs"] - error} if "logprobs" in reply else {})
+
+        monkeypatch.setattr(client._transport, "call", rounded)
+        return tfexport.verify(tiny_out, server=client)
+
+    with tfexport.Client(embedded.grpc) as client:
+        call = client._transport.call
+        assert "TensorFloat-32" in verify(0.02).warnings[-1]
+        with pytest.raises(tfexport.VerificationError, match="score|logprobs"):
+            verify(0.5)
+
+
 def test_verify_names_the_version_that_the_server_has(embedded, tiny_copy):
     newer = shutil.copytree(tiny_copy / "1", tiny_copy / "2")
     replace(Manifest.read(newer), name="newer").write(newer)
