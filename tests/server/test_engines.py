@@ -58,6 +58,8 @@ def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
 
 
 def test_verify_allows_a_server_a_gpus_rounding_and_says_so(embedded, tiny_out, monkeypatch):
+    monkeypatch.setattr("tfexport.verification.runner.find_drift", lambda *_: None)
+
     def verify(error):
         def rounded(*arguments):
             reply = call(*arguments)
@@ -69,7 +71,7 @@ def test_verify_allows_a_server_a_gpus_rounding_and_says_so(embedded, tiny_out, 
     with tfexport.Client(embedded.grpc) as client:
         call = client._transport.call
         assert "TensorFloat-32" in verify(0.02).warnings[-1]
-        with pytest.raises(tfexport.VerificationError, match="score|logprobs"):
+        with pytest.raises(tfexport.VerificationError, match=r"score|logprobs"):
             verify(0.5)
 
 
