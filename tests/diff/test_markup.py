@@ -62,13 +62,25 @@ def test_markup_and_escapes_in_texts_pieces_and_names_stay_text(sides, tmp_path)
     tokenizer.add_special_tokens([pairs.HOSTILE])
     teacher = open_side(pairs.saved(tokenizer, tmp_path / "<img src=x>.json"))
     rows = [pairs.HOSTILE, pairs.HOSTILE + " hello\u202e\r \n"]
-    html = markup.page(pairs.report(sides[0], teacher, rows))
+    html = markup.page(pairs.report(sides[0], teacher, rows), pairs.HOSTILE, [pairs.HOSTILE])
     page, shown = Parsed(html), pairs.HOSTILE.replace("\x1b", "\\x1b")
     assert page.texts == [shown] * 3 + [shown + " hello\\u202e\\r \n"] * 3
     assert page.tips[0][0][1][1] == [shown]
     assert [tag for tag, _ in page.tags if tag in ("script", "img", "link")] == ["script"]
     names = {name for _, attributes in page.tags for name in attributes}
-    assert not names & {"src", "href", "onerror"} and not set("\x1b\r\u202e") & set(html)
+    assert not names & {"src", "onerror"} and not set("\x1b\r\u202e") & set(html)
+    assert {a["href"] for _, a in page.tags if "href" in a} == {"#text-1", "#text-2"}
+
+
+def test_the_page_adds_each_text_that_disagrees_most_once(sides):
+    rows = ["The return value", "a", "b", "of a function", "c", "when it is called"]
+    made = pairs.report(*sides, rows, show=2)
+    worst = [text.number for text in made.totals.summary().worst_texts]
+    assert sorted(worst) == [1, 4, 6]
+    page = Parsed(markup.page(made))
+    numbers = [1, 2, *(number for number in worst if number > 2)]
+    assert [a["id"] for tag, a in page.tags if tag == "article"] == [f"text-{n}" for n in numbers]
+    assert page.texts[::3] == [rows[number - 1] for number in numbers]
 
 
 def test_a_huge_text_is_cut_at_a_character_and_says_so(sides):

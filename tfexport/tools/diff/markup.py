@@ -7,7 +7,7 @@ import base64
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from html import escape
 from importlib.resources import files
@@ -33,9 +33,18 @@ _BLOCK = 300
 _TOKENS_A_TIP = 40
 _WHITE_SPACE = re.compile(r"[^\S\n]|\n|[\u200b\ufeff]")
 _WHITE_SPACE_CLASSES = {" ": "", "\t": ' class="tab"', "\n": ' class="line"'}
+# The blocks of Unicode that hold Hebrew, Arabic and the other right-to-left scripts.
+_RIGHT_TO_LEFT = re.compile(
+    r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]"
+)
 
 # The start and end in bytes, the class, and the tooltip's rows.
 _Element = tuple[int, int, str, tuple[Any, ...]]
+
+
+def heading(facts: Sequence[tuple[str, str, str]], notices: Sequence[str] = ()) -> str:
+    """What a result is of. Each fact is a label, a name and a remark."""
+    return str(_templates("fragments").heading(facts, notices))
 
 
 def legend() -> str:
@@ -60,18 +69,25 @@ def token_view(report: DiffReport, row: Comparison) -> str:
         (role, side.name, len(tokens.ids), _body(row.data, _runs(row.data, tokens), {role: side}))
         for role, side, tokens in sides
     ]
-    return str(_templates("fragments").token_view(columns))
+    is_bidirectional = bool(_RIGHT_TO_LEFT.search(row.data[:SHOWN_BYTES].decode(errors="ignore")))
+    return str(_templates("fragments").token_view(columns, is_bidirectional))
 
 
 def summary_view(summary: Summary) -> str:
     return str(_templates("fragments").summary_view(summary))
 
 
-def page(report: DiffReport) -> str:
+def page(report: DiffReport, source: str = "", notices: Sequence[str] = ()) -> str:
+    """The first texts, and then those that the summary links to. `source` names the corpus."""
     digest = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
     summary = report.totals.summary()
-    texts = [(r, Markup(text_view(report, r)), Markup(token_view(report, r))) for r in report.shown]
-    return str(_templates("page").page(summary, texts, Markup(STYLE), Markup(SCRIPT), digest))
+    head = Markup(heading(wording.subjects(summary, source), notices))
+    later = [row for row in report.totals.worst if row.number > len(report.shown)]
+    texts = [
+        (row, Markup(text_view(report, row)), Markup(token_view(report, row)), row in later)
+        for row in report.shown + later
+    ]
+    return str(_templates("page").page(summary, head, texts, Markup(STYLE), Markup(SCRIPT), digest))
 
 
 def _runs(data: bytes, tokens: TokenSpans) -> Iterator[_Element]:

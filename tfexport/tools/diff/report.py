@@ -1,6 +1,6 @@
 """Runs two sides over a corpus. Keeps the totals, and the first few texts for the views."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
@@ -21,8 +21,10 @@ class DiffReport:
         self.shown: list[Comparison] = []
         self.totals = Totals(student, teacher)
 
-    def reading(self, texts: Iterable[str]) -> Iterator[int]:
-        """Compares a batch at each step, and yields how many texts are done."""
+    def reading(
+        self, texts: Iterable[str], keep: Callable[[Comparison], None] | None = None
+    ) -> Iterator[int]:
+        """Compares a batch at each step, and yields how many texts are done. `keep` gets each."""
         for batch in _batches(texts):
             sides = self._encode(self.student, batch), self._encode(self.teacher, batch)
             for text, student, teacher in zip(batch, *sides, strict=True):
@@ -30,6 +32,8 @@ class DiffReport:
                 self.totals.add(comparison)
                 if len(self.shown) < self._show:
                     self.shown.append(comparison)
+                if keep:
+                    keep(comparison)
             yield self.totals.texts
 
     def _encode(self, side: Side, batch: list[str]) -> list[TokenSpans]:

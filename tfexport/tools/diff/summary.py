@@ -1,5 +1,6 @@
 """Statistics over a corpus, in memory that does not grow with it."""
 
+import copy
 import heapq
 from dataclasses import dataclass
 
@@ -80,7 +81,7 @@ class Totals:
         self.texts = self._bytes = self._student_tokens = self._teacher_tokens = 0
         self._kinds = np.zeros(len(KINDS), np.int64)
         self._spans: Frequent[bytes, tuple[Kind, list[int], list[int]]] = Frequent(_SPANS_HELD)
-        self._worst: list[tuple[float, int, int, WorstText]] = []
+        self._worst: list[tuple[float, int, int, Comparison]] = []
 
     def add(self, row: Comparison) -> None:
         self.texts += 1
@@ -100,18 +101,19 @@ class Totals:
                 self._spans.insert(key, (span.kind, ours.tolist(), theirs.tolist()))
 
     def _rank(self, row: Comparison) -> None:
-        groups, disagreeing = len(row.end), row.disagreeing
-        rank = disagreeing / groups, disagreeing, -row.number
+        disagreeing = row.disagreeing
+        rank = disagreeing / len(row.end), disagreeing, -row.number
         if len(self._worst) == _LISTED:
             if rank < self._worst[0][:3]:
                 return
             heapq.heappop(self._worst)
-        preview = row.data.decode()
-        if len(preview) > _PREVIEW_CHARACTERS:
-            preview = preview[: _PREVIEW_CHARACTERS - 1] + "…"
-        tokens = len(row.student.ids), len(row.teacher.ids)
-        worst = WorstText(row.number, preview, groups, disagreeing, rank[0], *tokens)
-        heapq.heappush(self._worst, (*rank, worst))
+        # The row's arrays are views, which would keep its whole batch in memory.
+        heapq.heappush(self._worst, (*rank, copy.deepcopy(row)))
+
+    @property
+    def worst(self) -> list[Comparison]:
+        """The texts that disagree most, the worst first."""
+        return [entry[-1] for entry in sorted(self._worst, reverse=True)]
 
     def summary(self) -> Summary:
         student, teacher = self._student, self._teacher
@@ -126,7 +128,7 @@ class Totals:
             kinds={name: Share(count, _ratio(count, groups)) for name, count in counts.items()},
             shared_vocabulary=shared,
             frequent_spans=self._frequent_spans(),
-            worst_texts=[entry[-1] for entry in sorted(self._worst, reverse=True)],
+            worst_texts=[_worst_text(row) for row in self.worst],
         )
 
     def _side(self, side: Side, tokens: int, shared: int) -> SideTotals:
@@ -142,6 +144,15 @@ class Totals:
             tokens = ours, self._student.pieces(ours), theirs, self._teacher.pieces(theirs)
             listed.append(FrequentSpan(data.decode(), KINDS[kind], *counts, *tokens))
         return listed
+
+
+def _worst_text(row: Comparison) -> WorstText:
+    preview = row.data.decode()
+    if len(preview) > _PREVIEW_CHARACTERS:
+        preview = preview[: _PREVIEW_CHARACTERS - 1] + "…"
+    groups, disagreeing = len(row.end), row.disagreeing
+    tokens = len(row.student.ids), len(row.teacher.ids)
+    return WorstText(row.number, preview, groups, disagreeing, disagreeing / groups, *tokens)
 
 
 def _ratio(part: int, whole: int) -> float:

@@ -28,6 +28,13 @@ def cut_short(row: Comparison) -> str:
     return f"The first {SHOWN_BYTES:,} of {len(row.data):,} bytes are shown. The counts cover all."
 
 
+def subjects(summary: Summary, source: str, remark: str = "") -> list[tuple[str, str, str]]:
+    """A label, a name and a remark for each side, and for the source of the texts."""
+    sides = ("Student", summary.student), ("Teacher", summary.teacher)
+    facts = [(role, side.name, f"match {side.match}") for role, side in sides]
+    return [*facts, ("Texts", source, remark)] if source else facts
+
+
 def size(summary: Summary) -> str:
     sizes = (summary.texts, "text"), (summary.bytes, "byte"), (summary.groups, "group")
     return " · ".join(count(*pair) for pair in sizes)

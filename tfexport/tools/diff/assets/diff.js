@@ -2,6 +2,8 @@
 // replaces the fragments. Text goes into the tooltip as text nodes only.
 const parsed = new WeakMap();
 let tooltip;
+// The span that the tooltip is for.
+let anchor;
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -21,22 +23,34 @@ function side(role, [count, pieces, ids]) {
   const tokens = pieces.map((piece, i) =>
     element("span", "tfx-piece", piece, element("small", "", String(ids[i]))));
   if (count > pieces.length) tokens.push(`and ${count - pieces.length} more`);
-  return [element("b", "", role), element("div", "", ...(count ? tokens : ["no token"]))];
+  const row = element("div", "", ...(count ? tokens : ["no token"]));
+  row.dir = "auto";
+  return [element("b", "", role), row];
 }
 
 function show(event) {
   const span = event.target.closest?.(".tfx-text [data-tip]");
   if (!span) return hide();
-  const { roles, tips } = tipsOf(span.closest(".tfx-text"));
   if (!tooltip) {
     tooltip = document.body.appendChild(element("div", "tfx tfx-tooltip"));
     tooltip.setAttribute("role", "tooltip");
   }
-  tooltip.replaceChildren(...tips[span.dataset.tip].flatMap((tip, i) => side(roles[i], tip)));
-  tooltip.hidden = false;
+  if (span !== anchor) {
+    const { roles, tips } = tipsOf(span.closest(".tfx-text"));
+    tooltip.replaceChildren(...tips[span.dataset.tip].flatMap((tip, i) => side(roles[i], tip)));
+    anchor = span;
+  }
+  place(event.clientY);
+}
+
+function place(pointerY) {
   // A span that wraps has a box on each line.
-  const boxes = [...span.getClientRects()];
-  const box = boxes.find((one) => one.bottom >= event.clientY) ?? boxes[0];
+  const boxes = [...anchor.getClientRects()];
+  const box = boxes.find((one) => one.bottom >= pointerY) ?? boxes[0];
+  const frame = anchor.closest(".tfx-text").getBoundingClientRect();
+  tooltip.hidden =
+    !box || box.bottom < Math.max(frame.top, 0) || box.top > Math.min(frame.bottom, innerHeight);
+  if (tooltip.hidden) return;
   const { width, height } = tooltip.getBoundingClientRect();
   const left = Math.min(box.left, document.documentElement.clientWidth - width - 8);
   const top = box.bottom + height + 14 < innerHeight ? box.bottom + 6 : box.top - height - 6;
@@ -45,11 +59,15 @@ function show(event) {
 
 function hide() {
   if (tooltip) tooltip.hidden = true;
+  anchor = undefined;
 }
 
-document.addEventListener("pointerover", show);
+// Unlike `pointerover`, these do not fire when Tab scrolls the text under a resting pointer.
+document.addEventListener("pointermove", show);
+document.addEventListener("pointerdown", show);
 document.addEventListener("focusin", show);
-document.addEventListener("scroll", hide, true);
+document.addEventListener("focusout", ({ target }) => target === anchor && hide());
+document.addEventListener("scroll", () => (anchor?.matches(":focus") ? place() : hide()), true);
 document.addEventListener("keydown", (event) => event.key === "Escape" && hide());
 document.addEventListener("change", ({ target }) => {
   if (target.matches(".tfx-reveal")) document.body.classList.toggle("tfx-revealed", target.checked);
