@@ -60,6 +60,25 @@ def test_a_visitors_repository_cannot_name_a_file(home, setting):
         visitor().side("org/public", "original")
 
 
+def predict_url(server):
+    return f"http://127.0.0.1:{server.rest_port}/v1/models/tiny:predict"
+
+
+def test_the_predict_url_opens_for_its_owner_and_where_it_is_on_offer(embedded):
+    url, local = predict_url(embedded), Settings("127.0.0.1").access({"host": "localhost"})
+    sides = local.side(url, None), visitor(student=url).side(url, None)
+    wanted = local.side(embedded.rest, None).encode(["a text"])[0].ids.tolist()
+    assert [side.encode(["a text"])[0].ids.tolist() for side in sides] == [wanted] * 2
+
+
+def test_a_visitor_inspects_only_the_model_on_offer(monkeypatch, embedded):
+    monkeypatch.setattr("tfexport.tools.ui.access.open_inspector", lambda name, _: f"a {name}")
+    assert visitor(encoder="offered").inspector("offered", None) == "a offered"
+    for name in ("offered/.", "org/model", "bert_base_en", predict_url(embedded)):
+        with pytest.raises(InputError, match="inspects only offered"):
+            visitor(encoder="offered").inspector(name, None)
+
+
 def test_a_visitor_opens_no_path_and_no_address(home, embedded):
     paths = [
         str(home / "models"),
@@ -68,7 +87,8 @@ def test_a_visitor_opens_no_path_and_no_address(home, embedded):
         "org/../models",
         "org/model/tokenizer.json",
     ]
-    for name in [*paths, "~", "hf://org/keras", "org/keras", embedded.rest]:
+    addresses = embedded.rest, predict_url(embedded)
+    for name in [*paths, "~", "hf://org/keras", "org/keras", *addresses]:
         with pytest.raises(InputError, match="no paths or addresses"):
             visitor().side(name, None)
     with pytest.raises(InputError, match="Hugging Face refused org/model"):

@@ -1,21 +1,29 @@
+"""Both tabs and the page of `--html`, in one app and one browser."""
+
 import json
+import shutil
+import socket
 import subprocess
+import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import urllib3
 from playwright.sync_api import expect
 
-from tests.support import browser, commands, pairs, texts
+from tests.support import browser, commands, pairs, seeded, texts
+from tests.support.browser import contrast, field, press, style, watched
 from tfexport.errors import InputError
 from tfexport.tools.diff import markup
-from tfexport.tools.ui import app
+from tfexport.tools.ui import access, app
 from tfexport.tools.ui.access import Settings
 
 pytestmark = pytest.mark.slow
 
-WORDS = [word for word in texts.prose()[:20_000].split() if word.isascii()]
-ROWS = [" ".join(WORDS[start : start + 120]) for start in range(0, 12 * 120, 120)]
+WORDS = [word for word in texts.prose()[:30_000].split() if word.isascii()]
+ROWS = [" ".join(WORDS[start : start + 120]) for start in range(0, 25 * 120, 120)]
+ENCODER = seeded.recorded()["bert_pairs"]
 
 expect.set_options(timeout=30_000)
 
@@ -34,38 +42,56 @@ def chromium(served):
         yield started
 
 
-def watched(chromium, url):
-    """A page, and the list of what it must not do: fail, open a dialog or reach another host."""
-    page, faults = chromium.new_page(viewport={"width": 1200, "height": 1400}), []
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("request", lambda r: r.url.startswith((url, "data:", "blob:")) or faults.append(r.url))
-    page.goto(url)
-    return page, faults
-
-
 @pytest.fixture(scope="module")
-def opened(chromium, served, pair_files):
-    page, faults = watched(chromium, served.url)
-    for label, file in zip(("Student", "Teacher"), pair_files, strict=True):
-        page.get_by_label(label, exact=True).fill(file)
-    return page, faults
+def opened(chromium, served):
+    return watched(chromium, served.url)
 
 
 @pytest.fixture
-def page(opened):
-    yield opened[0]
-    assert opened[1] == []
+def page(opened, pair_files):
+    page, faults = opened
+    page.get_by_role("tab", name="Diff").click()
+    for label, value in zip(("Student", "Teacher"), pair_files, strict=True):
+        field(page, label).fill(value)
+    yield page
+    assert faults == []
 
 
-def press(page, name):
-    page.get_by_role("button", name=name).click()
+@pytest.fixture(scope="module")
+def other_page(chromium, served):
+    """A second visitor's."""
+    return watched(chromium, served.url)[0]
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return str(seeded.write_folder(tmp_path_factory.mktemp("encoder"), ENCODER))
+
+
+@pytest.fixture
+def stuck():
+    """The address of a server that takes connections, and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield f"http://127.0.0.1:{server.getsockname()[1]}/v1/models/stuck:predict"
+
+
+def submit(page, label, value):
+    field(page, label).fill(value)
+    field(page, label).press("Enter")
+
+
+def status(page):
+    return page.locator(".tfx-status:visible")
+
+
+def heading(page):
+    return page.locator(".tfx-heading:visible")
 
 
 def paste(page, text):
     """Playwright's `fill` types a line at a time, which takes half a minute for 100 KB."""
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.get_by_label("Your own text").focus()
+    field(page, "Your own text").clear()
     page.evaluate("text => navigator.clipboard.writeText(text)", text)
     page.keyboard.press("ControlOrMeta+V")
 
@@ -87,10 +113,6 @@ def check_hovering(page, text):
         expect(page.get_by_role("tooltip")).to_be_in_viewport(ratio=1)
 
 
-def style(locator, name, pseudo=None):
-    return locator.first.evaluate("(e, [n, p]) => getComputedStyle(e, p)[n]", [name, pseudo])
-
-
 def test_load_a_dataset_page_and_hover(page, tmp_path):
     (tmp_path / "README.md").write_text(
         "---\nconfigs:\n- {config_name: a, data_files: a.txt}\n"
@@ -101,14 +123,22 @@ def test_load_a_dataset_page_and_hover(page, tmp_path):
     page.get_by_label("Dataset", exact=True).fill(str(tmp_path))
     press(page, "Load dataset")
     expect(page.get_by_role("alert")).to_contain_text("'a', 'b'. Choose one with the Config field")
-    page.get_by_label("Config", exact=True).fill("b")
-    press(page, "Load dataset")
-    expect(page.get_by_text("Text 1 of 10")).to_be_visible()
+    submit(page, "Config", "b")
+    expect(page.get_by_text("Text 1 of 25")).to_be_visible()
+    expect(heading(page).locator("dd").last).to_have_text(f"{tmp_path} config b")
+    field(page, "Config").clear()
     expect(page.get_by_role("button", name="Previous")).to_be_disabled()
-    expect(page.locator(".tfx-summary h2")).to_contain_text("12 texts")
-    for button, number in ("Next", 2), ("Next", 3), ("Next", 4), ("Previous", 3):
+    submit(page, "Go to text", "99")
+    expect(page.get_by_text("Text 25 of 25")).to_be_visible()
+    expect(page.get_by_role("button", name="Next")).to_be_disabled()
+    link = page.locator(".tfx-worst .number a").first
+    link.click()
+    expect(page.locator(".tfx-groups .tfx-text")).to_have_text(ROWS[int(link.inner_text()) - 1])
+    submit(page, "Go to text", "2")
+    expect(page.get_by_text("Text 2 of 25")).to_be_visible()
+    for button, number in ("Next", 3), ("Next", 4), ("Previous", 3):
         press(page, button)
-        expect(page.get_by_text(f"Text {number} of 10")).to_be_visible()
+        expect(page.get_by_text(f"Text {number} of 25")).to_be_visible()
     expect(page.locator(".tfx-groups .tfx-text")).to_have_text(ROWS[2])
     check_hovering(page, ROWS[2])
 
@@ -129,15 +159,104 @@ def test_load_a_dataset_page_and_hover(page, tmp_path):
     page.get_by_label("Show white space").check()
     assert style(space, "content", "::before") == '"·"'
 
+    page.set_viewport_size({"width": 320, "height": 700})
+    assert browser.overflowing(page, "html, .tfx-cards section, .tfx-heading, #pager") == []
+    page.set_viewport_size({"width": 1200, "height": 1400})
+
+
+def test_notices_name_fields_that_mend_the_reading(page, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("déjà vu\nun café\nà côté\n", "cp1252")
+    submit(page, "Dataset", str(file))
+    expect(heading(page).get_by_role("note")).to_contain_text(
+        ["with the Encoding field.", "tick No header."]
+    )
+    expect(page.get_by_label("Show white space")).to_be_checked()
+    page.get_by_label("No header").check()
+    submit(page, "Encoding", "cp1252")
+    expect(page.locator(".tfx-groups .tfx-text")).to_have_text("déjà vu")
+    submit(page, "Texts to read", "2")
+    expect(heading(page).get_by_role("note")).to_contain_text(["Reading stopped after 2 texts."])
+    page.get_by_label("No header").uncheck()
+    field(page, "Encoding").clear()
+
+
+def test_a_stuck_address_can_be_stopped_or_replaced_and_blocks_nothing(
+    page, stuck, pair_files, tmp_path
+):
+    field(page, "Your own text").fill("The return value")
+    field(page, "Your own text").press("Control+Enter")
+    expect(heading(page)).to_contain_text("Your own text")
+    # These are more runs than may compute at once.
+    for version in range(5):
+        submit(page, "Teacher", name := stuck.replace(":predict", f"/versions/{version}:predict"))
+        expect(status(page)).to_have_text(f"Loading the teacher, {name}…")
+    expect(page.locator(".tfx-heading, .tfx-groups, .tfx-summary")).to_have_count(0)
+    press(page, "Stop")
+    expect(status(page)).to_have_text("Stopped.")
+    submit(page, "Teacher", stuck)
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    submit(page, "Teacher", unloaded := str(shutil.copy(pair_files[1], tmp_path)))
+    named = [f"{name} match original" for name in (pair_files[0], unloaded)]
+    expect(heading(page).locator("dd")).to_have_text([*named, "Your own text"])
+    expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+
+
+def test_a_visitor_waits_in_sight_and_a_replaced_run_is_never_shown(
+    page, other_page, pair_files, tmp_path, monkeypatch
+):
+    slow, later = (str(shutil.copy(pair_files[0], tmp_path / name)) for name in ("slow", "later"))
+    gate, open_side = threading.Event(), access.open_side
+
+    def held_back(name, match):
+        assert name != slow or gate.wait(60)
+        return open_side(name, match)
+
+    for one in page, other_page:
+        field(one, "Your own text").fill("The return value")
+    press(page, "Compare my text")
+    expect(heading(page)).to_contain_text(pair_files[1])
+    monkeypatch.setattr(access, "open_side", held_back)
+    submit(page, "Student", slow)
+    expect(status(page)).to_contain_text(f"Loading the student, {slow}")
+    field(other_page, "Teacher").fill(pair_files[1])
+    submit(other_page, "Student", later)
+    expect(status(other_page)).to_contain_text("Waiting for an earlier run")
+    submit(page, "Student", pair_files[0])
+    expect(heading(page)).to_contain_text(pair_files[0])
+    gate.set()
+    expect(heading(other_page)).to_contain_text(later)
+    expect(heading(page)).to_contain_text(pair_files[0])
+    expect(status(page)).to_have_text("Compared 1 text.")
+
+
+def test_a_link_fills_the_fields_with_text_and_runs_nothing(page, other_page, pair_files):
+    text = f"{pairs.HOSTILE}\n& #a=b + 100% שלום"
+    field(page, "Your own text").fill(text)
+    field(page, "Teacher's match").click()
+    page.get_by_role("option", name="original").click()
+    field(page, "Your own text").press("Shift+Enter")
+    expect(page.locator(".tfx-groups")).to_contain_text("שלום")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_role("link", name="Copy a link").click()
+    expect(page.locator(".tfx-share")).to_contain_text("Copied.")
+    other_page.goto(page.evaluate("navigator.clipboard.readText()"))
+    expect(field(other_page, "Your own text")).to_have_value(text)
+    expect(field(other_page, "Student")).to_have_value(pair_files[0])
+    expect(field(other_page, "Teacher's match")).to_have_value("original")
+    assert other_page.locator(".tfx-status, .tfx-heading, img[src=x]").count() == 0
+
 
 def test_an_upload_takes_the_datasets_place_and_its_markup_stays_text(page, tmp_path):
-    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"text": pairs.HOSTILE}), "utf-16")
+    rows = [json.dumps({"text": text}) for text in (pairs.HOSTILE, "")]
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(rows), "utf-16")
     page.get_by_label("Dataset", exact=True).fill("./earlier")
     page.locator("#upload input[type=file]").set_input_files(file)
     expect(page.get_by_label("Dataset", exact=True)).to_have_value("")
     press(page, "Load dataset")
     shown = pairs.HOSTILE.replace("\x1b", "\\x1b")
     expect(page.locator(".tfx-groups .tfx-text")).to_have_text(shown)
+    expect(heading(page)).to_contain_text("rows.jsonl uploaded")
+    expect(heading(page)).to_contain_text("Left out 1 row with no text. The first is at Line 2 of")
     expect(page.get_by_role("button", name="Next")).to_be_disabled()
     for span in page.locator(".tfx-groups [data-tip]").all()[:4]:
         span.hover()
@@ -146,7 +265,53 @@ def test_an_upload_takes_the_datasets_place_and_its_markup_stays_text(page, tmp_
     expect(page.locator("#upload")).not_to_contain_text("rows")
 
 
+def test_the_inspect_tab(page, encoder):
+    cases = [ENCODER["texts"][i] for i in (0, 1, 3)]
+    vectors = np.array([case["embedding"] for case in cases])
+    wanted = np.linalg.norm(vectors[1:] - vectors[0], axis=1)
+    hostile = "<img src=x onerror=alert(1)>\"'"
+    page.get_by_role("tab", name="Inspect").click()
+    press(page, "Inspect words")
+    expect(page.get_by_role("alert")).to_contain_text("Name a model")
+
+    field(page, "Model").fill(encoder)
+    words = page.get_by_label("Words, one a line")
+    words.fill("\n".join([*(case["text"] for case in cases), "", hostile, "🤦", "🤦"]))
+    words.press("Shift+Enter")
+    rows = page.get_by_role("table", name="Distance between words").get_by_role("row")
+    expect(rows).to_have_count(6)
+    expect(heading(page)).to_contain_text(f"{encoder} match default")
+    expect(heading(page)).to_contain_text("Left out 1 line with a repeated word")
+    cells = rows.nth(1).locator("td").all()[1:3]
+    assert [cell.inner_text() for cell in cells] == [f"{value:.2f}" for value in wanted]
+    heats = [cell.evaluate("c => parseFloat(c.style.getPropertyValue('--heat'))") for cell in cells]
+    assert np.argmax(heats) == wanted.argmin() != np.argmin(heats)
+    assert len({style(cell, "backgroundColor") for cell in cells}) == 2
+    found = page.locator(".tfx-inspection")
+    expect(found).to_contain_text(hostile)
+    expect(found).to_contain_text("maps to the unknown token")
+
+    words.fill("\n".join(map(str, range(101))))
+    press(page, "Inspect words")
+    expect(page.get_by_role("alert")).to_contain_text("takes 100 words")
+    expect(found).to_have_count(0)
+
+
+def test_a_stuck_inspection_can_be_stopped_or_replaced(page, encoder, stuck):
+    page.get_by_role("tab", name="Inspect").click()
+    page.get_by_label("Words, one a line").fill("cat")
+    submit(page, "Model", stuck)
+    expect(status(page)).to_have_text(f"Loading {stuck}…")
+    submit(page, "Model", encoder)
+    expect(heading(page)).to_contain_text(encoder)
+    submit(page, "Model", stuck)
+    press(page, "Stop")
+    expect(status(page)).to_have_text("Stopped.")
+    expect(page.locator(".tfx-inspection")).to_have_count(0)
+
+
 def test_a_text_of_100_kb_is_whole_and_laid_out_only_where_it_is_seen(page):
+    """The last test on the shared page, which so long a text would slow down."""
     text = texts.prose()[:100_000]
     paste(page, text)
     press(page, "Compare my text")
@@ -159,28 +324,37 @@ def test_a_text_of_100_kb_is_whole_and_laid_out_only_where_it_is_seen(page):
 
 
 def test_the_page_of_html_stands_alone_in_both_themes(chromium, sides, tmp_path):
-    report = pairs.report(*sides, [ROWS[0], pairs.HOSTILE])
+    rows = [ROWS[0], pairs.HOSTILE, "אבג דה", "see مرحب", "The return value\n" * 60]
+    report = pairs.report(*sides, rows, show=4)
     (file := tmp_path / "diff.html").write_text(markup.page(report), "utf-8")
     page, faults = watched(chromium, file.as_uri())
-    check_hovering(page, ROWS[0])
     spans = [page.locator(f".tfx-groups .{k}_split") for k in ("student", "teacher", "both")]
     assert len({style(span, "borderBottomStyle") for span in spans}) == 3
     for theme in "light", "dark":
         page.emulate_media(color_scheme=theme)
         assert all(contrast(style(s, "color"), style(s, "backgroundColor")) > 7 for s in spans)
+    expect(page.locator(".tfx-legend .one_sided")).to_be_visible()
+
+    for number, letters in (3, "אבגדה"), (4, "مرحب"):
+        page.locator(f"#text-{number} summary").click()
+        for text in page.locator(f"#text-{number} .tfx-text").all():
+            places = browser.lefts(text, letters)
+            assert places == sorted(set(places), reverse=True)
+
+    page.set_viewport_size({"width": 320, "height": 700})
+    assert browser.overflowing(page, "html, .tfx-cards section") == []
+    page.get_by_role("link", name="Show text 5").click()
+    expect(page.locator("#text-5 h2")).to_be_in_viewport()
+    # Tab scrolls to a group that is out of sight, under a pointer that rests on the text.
+    text = page.locator("#text-5 .tfx-groups .tfx-text")
+    text.hover()
+    text.locator("[tabindex]").nth(-2).evaluate("e => e.focus({preventScroll: true})")
+    page.keyboard.press("Tab")
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert text.evaluate("e => e.scrollTop") > 0
+    tip, group = page.get_by_role("tooltip").bounding_box(), page.locator(":focus").bounding_box()
+    assert abs(tip["y"] - group["y"]) < tip["height"] + group["height"]
     assert faults == []
-
-
-def contrast(*colours):
-    """WCAG's ratio between two `rgb(…)` colours."""
-
-    def luminance(colour):
-        shares = [int(part) / 255 for part in colour[4:-1].split(",")]
-        linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in shares]
-        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
-
-    dark, light = sorted(map(luminance, colours))
-    return (light + 0.05) / (dark + 0.05)
 
 
 def test_the_command_serves_visitors_no_file_and_stops_cleanly(tmp_path):
@@ -200,7 +374,9 @@ def test_the_command_serves_visitors_no_file_and_stops_cleanly(tmp_path):
             fields = {c["id"]: c["props"] for c in config["components"]}
             event = next(d for d in config["dependencies"] if len(d["inputs"]) > 8)
             given |= {"Student": "./a", "Teacher": "./b"}
-            data = [given.get(fields[i]["label"], fields[i].get("value")) for i in event["inputs"]]
+            data = [
+                given.get(fields[i].get("label"), fields[i].get("value")) for i in event["inputs"]
+            ]
             body = {"data": data, "fn_index": event["id"], "session_hash": "s"}
             headers, queue = {"Host": host}, url + "gradio_api/queue/"
             joined = urllib3.request("POST", queue + "join", json=body, headers=headers)
@@ -211,7 +387,7 @@ def test_the_command_serves_visitors_no_file_and_stops_cleanly(tmp_path):
         assert "reads no files of its own" in load("proxy.example", Dataset=str(secret))
         forged = {"path": str(secret), "meta": {"_type": "gradio.FileData"}}
         reply = load("proxy.example", **{"Or a file": forged})
-        assert '"success":false' in reply and "Reading the texts" not in reply
+        assert '"success":false' in reply and "Starting" not in reply
     assert process.returncode == 0
 
 

@@ -6,13 +6,13 @@ name what the app was started with, and what is on a hub: no path, and no addres
 
 import os
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 from urllib.parse import urlsplit
 
 from tfexport.client.address import is_address, is_loopback
@@ -31,6 +31,14 @@ if TYPE_CHECKING:
 _FORWARDED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 # Far more than a model has, in case a name is some large folder by mistake.
 _MOST_FILES = 10_000
+
+Model = TypeVar("Model")
+# Holds one of a semaphore's places for a block, and waits for one if none is free.
+Turn = Callable[[threading.Semaphore], AbstractContextManager[object]]
+
+
+def _silently(places: threading.Semaphore) -> AbstractContextManager[object]:
+    return places
 
 
 @dataclass(frozen=True)
@@ -58,21 +66,26 @@ class Access:
     settings: Settings
     is_local: bool
 
-    def side(self, name: str, match: Match | None) -> Side:
+    def side(self, name: str, match: Match | None, turn: Turn = _silently) -> Side:
         if not (self.is_local or name in (self.settings.student, self.settings.teacher)):
-            return _hub_side(name, match)
+            return _SIDES.get((name, match, "hub"), lambda: _hub_side(name, match), turn)
         if is_address(name):
-            # The server may have moved on to another version.
+            # The server may have moved on to another version. It may also never answer, so
+            # nobody must wait behind it.
             return open_side(name, match)
-        return _any_side(name, match, _changed(name))
+        return _SIDES.get((name, match, _changed(name)), lambda: open_side(name, match), turn)
 
-    def inspector(self, name: str, match: Match | None) -> Inspector:
+    def inspector(self, name: str, match: Match | None, turn: Turn = _silently) -> Inspector:
         # Unlike a tokenizer, a model that a visitor names could fill the disk or the memory.
         if not (self.is_local or name == self.settings.encoder):
-            raise InputError("For visitors, this server inspects only the model in its --encoder.")
+            offer = f"only {self.settings.encoder}" if self.settings.encoder else "no model"
+            raise InputError(
+                f"For visitors, this server inspects {offer}. For another, run tfexport yourself."
+            )
         if is_address(name):
             return open_inspector(name, match)
-        return _inspector(name, match, _changed(name))
+        key = name, match, _changed(name)
+        return _INSPECTORS.get(key, lambda: open_inspector(name, match), turn)
 
     def dataset(self, name: str, selection: Selection) -> AbstractContextManager[Corpus]:
         if self.is_local or name == self.settings.dataset:
@@ -96,17 +109,30 @@ def _changed(name: str) -> int | None:
         return None
 
 
-@lru_cache(maxsize=1)
-def _inspector(name: str, match: Match | None, changed: int | None) -> Inspector:
-    return open_inspector(name, match)
+class _Loaded(Generic[Model]):
+    """The models that were used last. One loads at a time, so a second click loads none twice."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._loading, self._lock = most, threading.Semaphore(), threading.Lock()
+        self._models: dict[Hashable, Model] = {}
+
+    def get(self, key: Hashable, load: Callable[[], Model], turn: Turn) -> Model:
+        if model := self._models.get(key):
+            return self._used(key, model)
+        with turn(self._loading):
+            return self._used(key, self._models.get(key) or load())
+
+    def _used(self, key: Hashable, model: Model) -> Model:
+        with self._lock:
+            others = [entry for entry in self._models.items() if entry[0] != key]
+            self._models = dict([*others, (key, model)][-self._most :])
+        return model
 
 
-@lru_cache(maxsize=4)
-def _any_side(name: str, match: Match | None, changed: int | None) -> Side:
-    return open_side(name, match)
+_SIDES: _Loaded[Side] = _Loaded(6)
+_INSPECTORS: _Loaded[Inspector] = _Loaded(1)
 
 
-@lru_cache(maxsize=4)
 def _hub_side(name: str, match: Match | None) -> Side:
     source = _hub_source(name, match)
     from tfexport.tools.diff import compiled

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources import files
 
 # Gradio reads this as it is imported.
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
@@ -13,15 +14,15 @@ from tfexport.client.address import endpoint
 from tfexport.errors import InputError
 from tfexport.tools.diff import markup
 from tfexport.tools.inspection.markup import STYLE as INSPECTION_STYLE
-from tfexport.tools.ui import diff_tab, inspect_tab, parts
+from tfexport.tools.ui import diff_tab, inspect_tab
 from tfexport.tools.ui.access import Settings, is_loopback
 
 _VISITORS_UPLOAD = "200mb"
 _HOUR = 3600
-_STYLE = """
-.main.app { margin: 0 auto; max-width: 1280px !important; }
-.html-container { padding: 0 !important; }
-"""
+# Each run that a page watches takes one of Gradio's places, even while it only waits.
+_EVENTS_AT_ONCE = 256
+_STYLE = (files(__package__) / "assets/app.css").read_text("utf-8")
+_SCRIPT = (files(__package__) / "assets/app.js").read_text("utf-8")
 
 
 def build(settings: Settings) -> gr.Blocks:
@@ -31,7 +32,7 @@ def build(settings: Settings) -> gr.Blocks:
         gr.HTML("<h1>tfexport</h1>")
         with gr.Tabs():
             with gr.Tab("Diff"):
-                diff_tab.build(settings)
+                diff_tab.build(app, settings)
             with gr.Tab("Inspect"):
                 inspect_tab.build(settings)
     return app
@@ -61,9 +62,11 @@ def running(settings: Settings, port: int) -> Iterator[str]:
             mcp_server=False,
             max_file_size=None if is_loopback(settings.host) else _VISITORS_UPLOAD,
             theme=theme,
-            css=_STYLE + parts.STYLE + diff_tab.STYLE,
+            max_threads=_EVENTS_AT_ONCE,
+            css=_STYLE,
             head=f"<style>{markup.STYLE}{INSPECTION_STYLE}</style>"
-            f'<script type="module">{markup.SCRIPT}</script>',
+            f'<script type="module">{markup.SCRIPT}</script>'
+            f'<script type="module">{_SCRIPT}</script>',
             footer_links=[],
             enable_monitoring=False,
             prevent_thread_lock=True,

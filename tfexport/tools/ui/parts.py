@@ -1,33 +1,44 @@
-"""What the tabs share."""
+"""The components that the tabs share."""
 
 import secrets
-from html import escape
+from typing import Any, get_args
 
 import gradio as gr
 
-from tfexport.tools.diff.spans import visible
+from tfexport.options import Match
 
-STYLE = """
-p.tfx-status { align-items: center; display: flex; gap: 12px; margin: 0; white-space: pre-wrap; }
-p.tfx-status[role=alert] { color: light-dark(#b42318, #ff9c92); }
-.tfx-status progress { accent-color: var(--primary-600); }
-"""
+# The values of some components, or new values for them.
+Values = dict[Any, Any]
+
+# By default, Gradio drops a click that comes while the last one is being answered.
+EVENT: dict[str, Any] = {
+    "trigger_mode": "multiple",
+    "show_progress": "hidden",
+    "api_visibility": "private",
+}
+MATCHES = ["default", *get_args(Match)]
 
 
-def html(value: str = "", elem_id: str | None = None) -> gr.HTML:
-    return gr.HTML(value, elem_id=elem_id, apply_default_css=False)
+def html(value: str = "", **options: Any) -> gr.HTML:
+    return gr.HTML(value, apply_default_css=False, **options)
+
+
+def line(label: str, hint: str, value: str = "", scale: int = 1) -> gr.Textbox:
+    width = 100 if scale == 1 else 180
+    return gr.Textbox(
+        value, label=label, placeholder=hint, max_lines=1, scale=scale, min_width=width
+    )
+
+
+def match_field(label: str) -> gr.Dropdown:
+    return gr.Dropdown(MATCHES, label=label, scale=1, min_width=140)
+
+
+def match_of(choice: Any) -> Match | None:
+    return None if choice == "default" else choice
 
 
 def fresh(content: str) -> str:
     """Under a new tag name, Gradio replaces the old content rather than patch it node by node."""
     tag = f"tfx-{secrets.token_hex(4)}"
     return f'<{tag} style="display: block">{content}</{tag}>'
-
-
-def status(message: str, role: str = "status", bar: str = "") -> str:
-    return f'<p class="tfx tfx-status" role="{role}">{bar}{escape(visible(message))}</p>'
-
-
-def busy(message: str, share: float | None = None) -> str:
-    bar = "<progress></progress>" if share is None else f'<progress value="{share}"></progress>'
-    return status(f"{message}…", bar=bar)

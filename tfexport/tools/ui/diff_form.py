@@ -1,0 +1,126 @@
+"""The Diff tab's fields, and what their values ask for."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gradio as gr
+
+from tfexport.corpus.opening import Corpus, of_texts, open_dataset
+from tfexport.corpus.selection import Selection
+from tfexport.errors import InputError
+from tfexport.options import Match, check_count
+from tfexport.tools.ui import links, parts
+from tfexport.tools.ui.access import Access, Settings
+from tfexport.tools.ui.parts import Values
+
+
+class Texts(NamedTuple):
+    name: str
+    # The options that it is read with, in words.
+    remark: str
+    limit: int | None
+    corpus: AbstractContextManager[Corpus]
+    # The HTML of a link that fills the fields for the same comparison.
+    link: str
+
+
+class DiffForm:
+    def __init__(self, settings: Settings) -> None:
+        # Each field is under its key in a link.
+        self.sides: dict[str, Any] = {}
+        with gr.Row():
+            for role, name in ("student", settings.student), ("teacher", settings.teacher):
+                hint = "gpt2_base_en, org/model, a folder or an address"
+                self.sides[role] = parts.line(role.title(), hint, name, scale=3)
+                self.sides[f"{role}_match"] = parts.match_field(f"{role.title()}'s match")
+        with gr.Row(equal_height=True):
+            with gr.Column(scale=3, min_width=280):
+                self._lay_out_dataset(settings.dataset)
+                self.load = gr.Button("Load dataset", variant="primary", elem_classes="tfx-run")
+            with gr.Column(scale=2, min_width=280):
+                hint = "Type or paste a text. Shift+Enter compares it."
+                self.text = gr.Textbox(
+                    label="Your own text", placeholder=hint, lines=6, max_lines=6
+                )
+                self.compare = gr.Button(
+                    "Compare my text", variant="primary", elem_classes="tfx-run"
+                )
+        # Whichever of the two was given last counts.
+        name_field = self.dataset["dataset"]
+        name_field.change(_upload_beside, name_field, self.upload, **parts.EVENT)
+        self.upload.upload(None, None, name_field, js="() => ''", **parts.EVENT)
+
+    def _lay_out_dataset(self, name: str) -> None:
+        with gr.Row():
+            self.dataset: dict[str, Any] = {
+                "dataset": parts.line("Dataset", "org/name, a file or a folder", name, scale=3),
+                "config": parts.line("Config", "default"),
+                "split": parts.line("Split", "train"),
+                "column": parts.line("Column", "text"),
+            }
+        with gr.Row(equal_height=True):
+            self.upload = gr.File(label="Or a file", height=92, scale=2, elem_id="upload")
+            self.dataset |= {
+                "limit": gr.Number(1000, label="Texts to read", min_width=110),
+                "encoding": parts.line("Encoding", "detected"),
+                "no_header": gr.Checkbox(
+                    label="No header", info="A CSV file starts with data", min_width=120
+                ),
+            }
+
+    def models(self, values: Values) -> dict[str, tuple[str, Match | None]]:
+        """The name and the match of each role."""
+        names = {role: _typed(values[self.sides[role]]) for role in ("student", "teacher")}
+        if missing := [role for role, name in names.items() if not name]:
+            raise InputError(f"Name a {' and a '.join(missing)}, such as gpt2_base_en.")
+        return {
+            role: (name, parts.match_of(values[self.sides[f"{role}_match"]]))
+            for role, name in names.items()
+        }
+
+    def has_dataset(self, values: Values) -> bool:
+        return bool(_typed(values[self.dataset["dataset"]]) or values[self.upload])
+
+    def own_text(self, values: Values) -> Texts:
+        if not (text := values[self.text]):
+            raise InputError("Type or paste a text first.")
+        corpus = nullcontext(of_texts([text]))
+        link = links.view(self.sides | {"text": self.text}, values)
+        return Texts("Your own text", "", None, corpus, link)
+
+    def dataset_texts(self, values: Values, access: Access) -> Texts:
+        if not self.has_dataset(values):
+            raise InputError("Name a dataset, or upload a file.")
+        given = {key: values[field] for key, field in self.dataset.items()}
+        name, limit = _typed(given["dataset"]), _limit(given["limit"])
+        keys = ("config", "split", "column", "encoding") if name else ("column", "encoding")
+        options = {key: typed for key in keys if (typed := _typed(given[key]))}
+        selection = Selection(limit=limit, has_header=not given["no_header"], **options)
+        remarks = [f"{key} {value}" for key, value in options.items()]
+        remarks += ["no header"] * bool(given["no_header"])
+        if name:
+            corpus, lacking = access.dataset(name, selection), ""
+        else:
+            # Gradio has checked that this path is one of its uploads.
+            name, lacking = Path(values[self.upload]).name, "The file is not part of the link."
+            corpus = open_dataset(values[self.upload], selection, name)
+            remarks.insert(0, "uploaded")
+        link = links.view(self.sides | self.dataset, values, lacking)
+        return Texts(name, ", ".join(remarks), limit, corpus, link)
+
+
+def _typed(value: str | None) -> Any:
+    return (value or "").strip()
+
+
+def _limit(value: Any) -> int | None:
+    if not value:
+        return None
+    number = int(value) if isinstance(value, float) and value.is_integer() else value
+    check_count("Texts to read", number, most=10**12)
+    return number
+
+
+def _upload_beside(dataset: str) -> Any:
+    return None if dataset else gr.skip()
