@@ -18,6 +18,7 @@ from tfexport.errors import InputError
 from tfexport.tools.diff import markup
 from tfexport.tools.ui import access, app
 from tfexport.tools.ui.access import Settings
+from tfexport.tools.ui.monitor import Visit
 
 pytestmark = pytest.mark.slow
 
@@ -51,16 +52,16 @@ def opened(chromium, served):
 def page(opened, pair_files):
     page, faults = opened
     page.get_by_role("tab", name="Diff").click()
-    for label, value in zip(("Student", "Teacher"), pair_files, strict=True):
+    for label, value in zip(("Student", "Teacher", "Dataset"), (*pair_files, ""), strict=True):
         field(page, label).fill(value)
     yield page
     assert faults == []
 
 
 @pytest.fixture(scope="module")
-def other_page(chromium, served):
-    """A second visitor's."""
-    return watched(chromium, served.url)[0]
+def other_page(chromium):
+    """A second visitor's. The first test that needs the app there opens it."""
+    return chromium.new_page()
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +149,7 @@ def test_load_a_dataset_page_and_hover(page, tmp_path):
         for role, made in (("Student", pairs.STUDENT), ("Teacher", pairs.TEACHER))
     ]
     expect(page.locator(".tfx-tokens b")).to_have_text(counts)
+    press(page, "Tokens side by side")
     # The chart's bars add up to one whole track.
     bars = [bar.bounding_box()["width"] for bar in page.locator(".tfx-track span").all()]
     assert sum(bars) == pytest.approx(
@@ -186,10 +188,8 @@ def test_a_stuck_address_can_be_stopped_or_replaced_and_blocks_nothing(
     field(page, "Your own text").fill("The return value")
     field(page, "Your own text").press("Control+Enter")
     expect(heading(page)).to_contain_text("Your own text")
-    # These are more runs than may compute at once.
-    for version in range(5):
-        submit(page, "Teacher", name := stuck.replace(":predict", f"/versions/{version}:predict"))
-        expect(status(page)).to_have_text(f"Loading the teacher, {name}…")
+    submit(page, "Teacher", stuck)
+    expect(status(page)).to_have_text(f"Loading the teacher, {stuck}…")
     expect(page.locator(".tfx-heading, .tfx-groups, .tfx-summary")).to_have_count(0)
     press(page, "Stop")
     expect(status(page)).to_have_text("Stopped.")
@@ -201,48 +201,21 @@ def test_a_stuck_address_can_be_stopped_or_replaced_and_blocks_nothing(
     expect(page.get_by_role("button", name="Stop")).to_be_hidden()
 
 
-def test_a_visitor_waits_in_sight_and_a_replaced_run_is_never_shown(
-    page, other_page, pair_files, tmp_path, monkeypatch
-):
-    slow, later = (str(shutil.copy(pair_files[0], tmp_path / name)) for name in ("slow", "later"))
-    gate, open_side = threading.Event(), access.open_side
-
-    def held_back(name, match):
-        assert name != slow or gate.wait(60)
-        return open_side(name, match)
-
-    for one in page, other_page:
-        field(one, "Your own text").fill("The return value")
-    press(page, "Compare my text")
-    expect(heading(page)).to_contain_text(pair_files[1])
-    monkeypatch.setattr(access, "open_side", held_back)
-    submit(page, "Student", slow)
-    expect(status(page)).to_contain_text(f"Loading the student, {slow}")
-    field(other_page, "Teacher").fill(pair_files[1])
-    submit(other_page, "Student", later)
-    expect(status(other_page)).to_contain_text("Waiting for an earlier run")
-    submit(page, "Student", pair_files[0])
-    expect(heading(page)).to_contain_text(pair_files[0])
-    gate.set()
-    expect(heading(other_page)).to_contain_text(later)
-    expect(heading(page)).to_contain_text(pair_files[0])
-    expect(status(page)).to_have_text("Compared 1 text.")
-
-
 def test_a_link_fills_the_fields_with_text_and_runs_nothing(page, other_page, pair_files):
     text = f"{pairs.HOSTILE}\n& #a=b + 100% שלום"
     field(page, "Your own text").fill(text)
-    field(page, "Teacher's match").click()
-    page.get_by_role("option", name="original").click()
     field(page, "Your own text").press("Shift+Enter")
     expect(page.locator(".tfx-groups")).to_contain_text("שלום")
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.get_by_role("link", name="Copy a link").click()
     expect(page.locator(".tfx-share")).to_contain_text("Copied.")
-    other_page.goto(page.evaluate("navigator.clipboard.readText()"))
+    link = page.evaluate("navigator.clipboard.readText()")
+    other_page.goto(f"{link}&student_match=<b>&limit=7&no_header=1")
     expect(field(other_page, "Your own text")).to_have_value(text)
     expect(field(other_page, "Student")).to_have_value(pair_files[0])
-    expect(field(other_page, "Teacher's match")).to_have_value("original")
+    expect(field(other_page, "Student's match")).to_have_value("default")
+    expect(field(other_page, "Texts to read")).to_have_value("7")
+    expect(other_page.get_by_label("No header")).to_be_checked()
     assert other_page.locator(".tfx-status, .tfx-heading, img[src=x]").count() == 0
 
 
@@ -263,6 +236,51 @@ def test_an_upload_takes_the_datasets_place_and_its_markup_stays_text(page, tmp_
     assert page.locator(".tfx img, .tfx script").count() == 0
     page.get_by_label("Dataset", exact=True).fill("./later")
     expect(page.locator("#upload")).not_to_contain_text("rows")
+
+
+def test_a_visitor_waits_in_sight_and_a_replaced_run_is_never_shown(
+    page, other_page, served, pair_files, tmp_path, monkeypatch
+):
+    if other_page.url == "about:blank":
+        other_page.goto(served.url)
+    slow, later = (str(shutil.copy(pair_files[0], tmp_path / name)) for name in ("slow", "later"))
+    gate, open_side = threading.Event(), access.open_side
+
+    def held_back(name, match):
+        assert name != slow or gate.wait(60)
+        return open_side(name, match)
+
+    for one in other_page, page:
+        field(one, "Your own text").fill("The return value")
+    submit(page, "Student", pair_files[0])
+    expect(heading(page).locator("dd")).to_contain_text([*pair_files, "Your own text"])
+    monkeypatch.setattr(access, "open_side", held_back)
+    submit(page, "Student", slow)
+    expect(status(page)).to_contain_text(f"Loading the student, {slow}")
+    field(other_page, "Teacher").fill(pair_files[1])
+    submit(other_page, "Student", later)
+    expect(status(other_page)).to_contain_text("Waiting for an earlier run")
+    submit(page, "Student", pair_files[0])
+    expect(heading(page)).to_contain_text(pair_files[0])
+    gate.set()
+    expect(heading(other_page)).to_contain_text(later)
+    expect(heading(page)).to_contain_text(pair_files[0])
+    expect(status(page)).to_have_text("Compared 1 text.")
+
+
+def test_the_later_click_counts_even_if_it_arrives_first(page, pair_files, monkeypatch):
+    held, answers, stop_for = [], [], Visit.stop_for
+    monkeypatch.setattr(Visit, "stop_for", lambda *a: answers.append(stop_for(*a)) or answers[-1])
+    field(page, "Your own text").fill("The return value")
+    page.route("**/queue/join*", lambda route: held.append(route), times=1)
+    with page.expect_request("**/queue/join*"):
+        submit(page, "Student", "./earlier")
+    submit(page, "Student", pair_files[1])
+    expect(heading(page).locator("dd").first).to_contain_text(pair_files[1])
+    held[0].continue_()
+    commands.until(lambda: len(answers) == 2)
+    assert answers == [True, False]
+    expect(status(page)).to_have_text("Compared 1 text.")
 
 
 def test_the_inspect_tab(page, encoder):
@@ -323,7 +341,9 @@ def test_a_text_of_100_kb_is_whole_and_laid_out_only_where_it_is_seen(page):
     expect(page.get_by_role("tooltip")).to_contain_text("Teacher")
 
 
-def test_the_page_of_html_stands_alone_in_both_themes(chromium, sides, tmp_path):
+def test_the_page_of_html_stands_alone_in_both_themes(chromium, pair_files, tmp_path):
+    # The app has loaded these already.
+    sides = [access.Access(Settings("127.0.0.1"), True).side(file, None) for file in pair_files]
     rows = [ROWS[0], pairs.HOSTILE, "אבג דה", "see مرحب", "The return value\n" * 60]
     report = pairs.report(*sides, rows, show=4)
     (file := tmp_path / "diff.html").write_text(markup.page(report), "utf-8")

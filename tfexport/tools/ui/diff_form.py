@@ -59,14 +59,12 @@ class DiffForm:
                 "split": parts.line("Split", "train"),
                 "column": parts.line("Column", "text"),
             }
-        with gr.Row(equal_height=True):
+        with gr.Row(equal_height=True, elem_id="reading"):
             self.upload = gr.File(label="Or a file", height=92, scale=2, elem_id="upload")
             self.dataset |= {
-                "limit": gr.Number(1000, label="Texts to read", min_width=110),
+                "limit": gr.Number(1000, label="Texts to read"),
                 "encoding": parts.line("Encoding", "detected"),
-                "no_header": gr.Checkbox(
-                    label="No header", info="A CSV file starts with data", min_width=120
-                ),
+                "no_header": gr.Checkbox(label="No header", info="A CSV file starts with data"),
             }
 
     def models(self, values: Values) -> dict[str, tuple[str, Match | None]]:

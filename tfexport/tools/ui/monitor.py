@@ -19,8 +19,8 @@ from tfexport.tools.ui.runs import Progress, Result, Run
 _POLL_SECONDS = 0.03
 # Gradio notices that a page was closed only when it has something to send.
 _SILENT_SECONDS = 1
-# Runs limit themselves, and say when they wait. One queue keeps clicks and Stop in their order.
-_UNLIMITED: dict[str, Any] = parts.EVENT | {"concurrency_limit": None, "concurrency_id": "runs"}
+# Runs limit themselves, and say when they wait.
+_UNLIMITED: dict[str, Any] = parts.EVENT | {"concurrency_limit": None}
 
 Work = Callable[[Values, Access, Run], Result]
 
@@ -32,25 +32,43 @@ class Visit:
     run: Run | None = None
     # The `kept` of the result that the tab shows.
     shown: Any = None
+    # The time of the latest click, by the page's clock.
+    clicked: float = 0
+
+    def stop_for(self, clicked: float) -> bool:
+        """False for a click that a later one overtook, as happens when the server is busy."""
+        if clicked < self.clicked:
+            return False
+        self.clicked = clicked
+        if self.run:
+            self.run.stop()
+        return True
 
 
 class Monitor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.visit = gr.State(Visit())
+        self._clock = gr.Number(0, visible=False)
         with gr.Row(equal_height=True):
             self._status = parts.html()
             self._stop = gr.Button("Stop", size="sm", scale=0, min_width=80, visible=False)
-        self._stop.click(_stop, self.visit, **_UNLIMITED)
+        self._stop.click(_stop, **self._timed([self.visit]))
 
     def on(
         self, triggers: Sequence[Any], work: Work, inputs: set[Any], blank: Callable[[], Values]
     ) -> None:
         """Each trigger starts `work`. `blank` gives every output's value while it has no result."""
 
-        async def watch(values: Values, request: gr.Request) -> AsyncIterator[Any]:
-            visit = values[self.visit]
-            await _stop(visit)
+        fields = list(inputs)
+
+        async def watch(
+            request: gr.Request, clicked: float, visit: Visit, *given: Any
+        ) -> AsyncIterator[Any]:
+            if not visit.stop_for(clicked):
+                yield gr.skip()
+                return
+            values = dict(zip(fields, given, strict=True))
             run = Run(partial(work, values, self._settings.access(request.headers)))
             visit.run, visit.shown = run, None
             try:
@@ -61,7 +79,12 @@ class Monitor:
                 run.stop()
 
         outputs = {self._status, self._stop, *blank()}
-        gr.on(triggers, watch, inputs | {self.visit}, outputs, **_UNLIMITED)
+        gr.on(triggers, watch, outputs=outputs, **self._timed([self.visit, *fields]))
+
+    def _timed(self, inputs: list[Any]) -> dict[str, Any]:
+        """The options of an event whose function takes the time of the click, and then `inputs`."""
+        script = f"(_, ...rest) => [performance.now(), ...rest.slice(0, {len(inputs)})]"
+        return _UNLIMITED | {"inputs": [self._clock, *inputs], "js": script}
 
     def _ending(self, run: Run, visit: Visit) -> Values:
         if run.is_stopped or run.outcome is None:
@@ -80,9 +103,9 @@ class Monitor:
         return {self._status: line, self._stop: gr.update(visible=bool(bar))}
 
 
-async def _stop(visit: Visit) -> None:
-    if visit.run:
-        visit.run.stop()
+async def _stop(clicked: float, visit: Visit) -> None:
+    """As a coroutine, it cannot run in the middle of another click's start."""
+    visit.stop_for(clicked)
 
 
 async def _changes(run: Run) -> AsyncIterator[Progress]:
