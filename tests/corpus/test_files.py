@@ -106,6 +106,8 @@ SURVEY = 'Made on:,Monday,,\n,,,\nNo,Asked,Said,Mark\n1,Why?,"So\nit is",4\n2,Ho
         ('No,"Own\nwords",Mark\n1,fine,3\n', {"column": "own words"}, ["fine"], "^$"),
         (SURVEY, {"column": "Said"}, ["So\nit is", "678"], "1 line above.*Left out 1 row.*Line 6"),
         ("id,text\n1,a\nid,text\n2,b\n", {}, ["a", "b"], "Line 3 .* repeats the header"),
+        ("id,text\n1,a\n,\n\n2,b\n", {}, ["a", "b"], "Left out 1 row.*Line 3"),
+        ('text\na\n""\n\nb\n', {}, ["a", "b"], "Left out 2 rows.*Line 3"),
         ("id,text\n1,Crème brûlée – 9 €\n".encode("cp1252"), {}, ["Crème brûlée – 9 €"], "1252"),
         (
             "id,text\n1,Это очень хороший фильм\n".encode("cp1251"),

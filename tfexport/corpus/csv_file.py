@@ -71,6 +71,10 @@ def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
     for where, row in rows:
         if isinstance(row, Unreadable):
             yield where, row
+        elif not "".join(row).strip():
+            # An empty line is a row only where a row is one cell.
+            if row or first.width == 1:
+                yield where, dict.fromkeys(header, "")
         elif len(row) < first.width:
             yield (
                 where,
@@ -91,7 +95,7 @@ def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
 
 
 def _rows(reader: Any, skipped: int, name: str) -> Records:
-    """The rows that are not blank, each with the line where it starts."""
+    """Each row, with the line where it starts."""
     while True:
         where = f"Line {(start := skipped + reader.line_num + 1)} of {name}"
         try:
@@ -103,8 +107,7 @@ def _rows(reader: Any, skipped: int, name: str) -> Records:
             reach = f", and runs to line {end}" * (end > start)
             yield where, Unreadable(f"has a quote that is stray or open{reach}. {_QUOTING}")
             continue
-        if (joined := "".join(row)).strip():
-            yield where, NUL if "\0" in joined else row
+        yield where, NUL if "\0" in "".join(row) else row
 
 
 def _header(head: list[str], delimiter: str, selection: Selection) -> _Line:
