@@ -1,6 +1,7 @@
 """Fetching model files from Hugging Face and Kaggle, and finding those already on disk."""
 
 from contextlib import suppress
+from errno import EACCES, EDQUOT, ENOSPC, EROFS
 from pathlib import Path
 
 from tfexport.errors import InputError, brief
@@ -59,17 +60,31 @@ def hugging_face(repo: str, with_weights: bool, revision: str | None = None) -> 
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run "
             "`hf auth login`."
         ) from error
-    except errors.HfHubHTTPError as error:
-        raise UnavailableError(
-            f"Hugging Face refused {repo} (HTTP {error.response.status_code}). Check the name"
-            f"{' and the revision' if revision else ''}, and run `hf auth login` if it is private."
-        ) from error
     except Exception as error:
         # The type of a network failure depends on which HTTP library this version uses.
-        raise UnavailableError(
-            f"Could not download {repo} from Hugging Face: {brief(error)} "
-            "Check the network and the free disk space, or give a local folder."
-        ) from error
+        raise UnavailableError(_explained(error, repo, revision)) from error
+
+
+def _explained(error: Exception, repo: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    # A refusal with none of the Hub's own headers, as a mirror's, comes as a miss in the cache.
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if isinstance(cause, errors.HfHubHTTPError):
+        status = cause.response.status_code
+        if status == 429 or status >= 500:
+            return f"Hugging Face could not serve {repo} (HTTP {status}). Try again later."
+        return (
+            f"Hugging Face refused {repo} (HTTP {status}). Check the name"
+            f"{' and the revision' if revision else ''}. If the model is private, run "
+            "`hf auth login`. If you use a mirror, check that it has the model."
+        )
+    is_disk = getattr(cause, "errno", None) in (ENOSPC, EDQUOT, EACCES, EROFS)
+    fix = "Check that its cache can be written and has room" if is_disk else "Check the network"
+    return (
+        f"Could not download {repo} from Hugging Face: {brief(error).rstrip('.')}. "
+        f"{fix}, or give a local folder."
+    )
 
 
 def cached_hugging_face(repo: str, needed: list[str]) -> Path | None:
