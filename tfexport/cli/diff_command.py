@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from tfexport.cli import dataset_options as data
+from tfexport.cli import pages
 from tfexport.cli.terminal import CaCert, Json, Verbose, say_json, working
 from tfexport.errors import InputError
 from tfexport.options import Match
-from tfexport.progress import log
 
 if TYPE_CHECKING:
     from tfexport.corpus.opening import Corpus
     from tfexport.corpus.selection import Selection
-    from tfexport.tools.diff.report import DiffReport
 
 
 def run(
@@ -61,13 +60,20 @@ def run(
         from tfexport.tools.targets import open_side
 
         if html:
-            _check_page(html, dataset)
+            pages.check(html, [dataset] if dataset else [], "the dataset")
         with _corpus(text, dataset, data.selection_among(given)) as corpus:
-            sides = open_side(student, match, ca_cert), open_side(teacher, teacher_match, ca_cert)
-            report = DiffReport(*sides, show)
-            data.compare_with_progress(report.reading(corpus.texts), corpus)
+            # Texts that are known beforehand may need no graph. A dataset is streamed.
+            known = list(corpus.texts) if dataset is None else None
+            report = DiffReport(
+                open_side(student, match, ca_cert, known),
+                open_side(teacher, teacher_match, ca_cert, known),
+                show,
+            )
+            data.compare_with_progress(report.reading(known or corpus.texts), corpus)
         if html:
-            _write_page(html, report)
+            from tfexport.tools.diff import markup
+
+            pages.write(html, markup.page(report))
     if as_json:
         say_json(report.to_json())
     else:
@@ -92,21 +98,3 @@ def _corpus(
             raise InputError("Give --text or --dataset, or pipe a text in.")
         texts = [piped]
     return nullcontext(opening.of_texts(texts, selection.limit))
-
-
-def _check_page(page: Path, dataset: str | None) -> None:
-    """Before the work, which may take long."""
-    if page.is_dir() or not page.absolute().parent.is_dir():
-        raise InputError(f"Cannot write {page}. Give --html a file in a folder that exists.")
-    if dataset and page.resolve() == Path(dataset).resolve():
-        raise InputError(f"{page} is the dataset. Give --html another file.")
-
-
-def _write_page(page: Path, report: "DiffReport") -> None:
-    from tfexport.tools.diff import markup
-
-    try:
-        page.write_text(markup.page(report), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {page}: {error.strerror}. Choose another file.") from error
-    log.info("Wrote %s", page)

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tfexport.checkpoints.lora import ADAPTER_CONFIG, Adapter
 from tfexport.errors import InputError, UnsupportedError, brief
 from tfexport.files import read_json, read_text
 from tfexport.kerashub.recipes import bpe_model
 from tfexport.loaders.hubs import TRANSFORMERS_FILES
 from tfexport.loaders.locate import Location, locate_base_model
+from tfexport.options import Match
 from tfexport.tokenizer.pipeline import Pipeline
 
 _VOCABULARIES = ("tokenizer*.json", "vocab.*", "*.model", "tokenizer.model*", "tekken.json")
@@ -35,12 +35,34 @@ class HFRepo:
         self.own_config = read_json(self.folder / "config.json")
         self.tokenizer_config = read_json(self.tokenizer_folder / "tokenizer_config.json")
         self.adapter = None
-        if (self.folder / ADAPTER_CONFIG).is_file():
+        if (self.folder / "adapter_config.json").is_file():
+            # Weights need TensorFlow, which reading a tokenizer does without.
+            from tfexport.checkpoints.lora import Adapter
+
             self.adapter = Adapter(self.folder, location.fetch_weights)
         self.has_model = bool(self.own_config or self.adapter)
         has_settings = any((self.tokenizer_folder / name).is_file() for name in _SETTINGS)
         # Whether `tokenizers` reads it, and not Transformers.
         self.is_lone_file = self.tokenizer_file.is_file() and not (self.has_model or has_settings)
+
+    @property
+    def default_match(self) -> Match:
+        # KerasHub has no converter for CLIP, so there is nothing of its own to follow.
+        is_clip = str(self.own_config.get("model_type")).startswith("clip")
+        return "preset" if self.location.named_for_keras and not is_clip else "original"
+
+    @property
+    def is_empty(self) -> bool:
+        return not (
+            self.has_model or self.is_lone_file or self.has_vocabulary or self.tokenizer_config
+        )
+
+    def original_pipeline(self) -> tuple[Pipeline, bool]:
+        """The pipeline of the match `original`, and whether it looks for special tokens."""
+        if self.is_lone_file and self.bare_pipeline:
+            return self.bare_pipeline, True
+        own = self.tokenizer
+        return Pipeline.from_tokenizer(own.backend_tokenizer), not own.split_special_tokens
 
     @cached_property
     def base(self) -> "HFRepo":
@@ -58,7 +80,7 @@ class HFRepo:
         if base.adapter or not base.own_config:
             raise InputError(
                 f"The adapter in {self.location.used} names {name} as its base, which is not a "
-                f"whole model. Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+                "whole model. Correct base_model_name_or_path in its adapter_config.json."
             )
         return base
 

@@ -40,12 +40,8 @@ class HFSource(Source):
         super().__init__(location.name, requested, location.used, location.revision)
         self.repo = repo = HFRepo(location)
         self.has_model, self.may_be_tuned = repo.has_model, False
-        # KerasHub has no converter for CLIP, so there is nothing of its own to follow.
-        is_clip = str(repo.own_config.get("model_type")).startswith("clip")
-        self.default_match = "preset" if location.named_for_keras and not is_clip else "original"
-        if not (
-            repo.has_model or repo.is_lone_file or repo.has_vocabulary or repo.tokenizer_config
-        ):
+        self.default_match = repo.default_match
+        if repo.is_empty:
             raise InputError(
                 f"{location.used} has neither config.json nor a tokenizer. Give the folder "
                 "that `save_to_preset` or `save_pretrained` wrote."
@@ -76,11 +72,11 @@ class HFSource(Source):
     def _read_tokenizer(self, match: Match, parse_special: bool) -> LoadedTokenizer:
         if match != "original":
             return super()._read_tokenizer(match, parse_special)
-        if self.repo.is_lone_file and (pipeline := self.repo.bare_pipeline):
-            return LoadedTokenizer(match, pipeline, parse_special, pipeline_reference)
+        whole, finds_special = self.repo.original_pipeline()
+        parse_special &= finds_special
+        if self.repo.is_lone_file:
+            return LoadedTokenizer(match, whole, parse_special, pipeline_reference)
         own = self.repo.tokenizer
-        parse_special &= not own.split_special_tokens
-        whole = Pipeline.from_tokenizer(own.backend_tokenizer)
         reference = partial(_called, own, parse_special)
         return LoadedTokenizer(match, whole, parse_special, reference, transformers=own)
 

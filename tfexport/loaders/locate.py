@@ -8,9 +8,11 @@ from functools import cache, partial
 from pathlib import Path
 
 from tfexport.errors import InputError
+from tfexport.files import read_json
 from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders import hubs
 from tfexport.options import Hub
+from tfexport.progress import log
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
 # Presets that Keras converted from these checkpoints without further training.
@@ -36,6 +38,24 @@ class Location:
     handle: str | None = None
     # Weights come only once the config has been accepted.
     fetch_weights: Callable[[], object] = lambda: None
+
+    @property
+    def is_keras_file(self) -> bool:
+        return self.path.suffix == ".keras" and self.path.is_file()
+
+    @property
+    def is_preset(self) -> bool:
+        return "registered_name" in read_json(self.path / "config.json")
+
+    @property
+    def is_hugging_face(self) -> bool:
+        """Whether its files are in Hugging Face's formats, and not in those of Keras."""
+        is_saved_layer = (self.path / "assets/tokenizer").is_dir()
+        return not (self.is_keras_file or self.is_preset or is_saved_layer)
+
+    def announce(self) -> None:
+        shown = f" (revision {self.revision[:12]})" if self.revision else ""
+        log.info("Using %s%s", self.used, shown)
 
 
 def locate(source: str, hub: Hub, with_weights: bool, revision: str | None = None) -> Location:

@@ -7,17 +7,16 @@ from typing import Any
 import keras
 
 from tfexport.errors import InputError, brief
-from tfexport.files import read_json
 from tfexport.kerashub import tokenizers
 from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders.hf_source import HFSource
-from tfexport.loaders.locate import locate
+from tfexport.loaders.locate import Location, locate
 from tfexport.loaders.objects import object_source
 from tfexport.loaders.preset import PresetSource, saved_layer
 from tfexport.loaders.screening import screen_keras_file
 from tfexport.loaders.source import Source
 from tfexport.options import Hub
-from tfexport.progress import log, step
+from tfexport.progress import step
 
 
 def open_source(
@@ -39,18 +38,25 @@ def open_source(
     # A path object is always a path, even if it reads like a name.
     requested = source if isinstance(source, str) else str(Path(source).absolute())
     location = locate(requested, hub, with_weights, revision)
-    shown = f" (revision {location.revision[:12]})" if location.revision else ""
-    log.info("Using %s%s", location.used, shown)
-    if location.path.suffix == ".keras" and location.path.is_file():
+    location.announce()
+    return open_location(requested, location, with_weights, preprocessor)
+
+
+def open_location(
+    requested: str, location: Location, with_weights: bool = False, preprocessor: Any = None
+) -> Source:
+    tokenizers.require_tensorflow_backend()
+    if location.is_keras_file:
         held = _load_keras_file(location.path)
     elif preprocessor is not None:
         raise InputError(
             f"--preprocessor goes with a .keras file or a model in memory, and {requested} brings "
             "its own tokenizer. Leave it out."
         )
-    elif "registered_name" not in read_json(location.path / "config.json"):
-        if (held := saved_layer(location.path)) is None:
-            return HFSource(requested, location)
+    elif location.is_hugging_face:
+        return HFSource(requested, location)
+    elif not location.is_preset:
+        held = saved_layer(location.path)
     else:
         preset = PresetSource(requested, location)
         if not (with_weights and (held := preset.user_task())):

@@ -40,10 +40,8 @@ def keras_hub_loading(what: str, fix: str, version: object = NEWEST) -> Iterator
         ) from error
 
 
-def saved_layer(folder: Path) -> Any | None:
+def saved_layer(folder: Path) -> Any:
     """What a preprocessor's or tokenizer's own `save_to_preset` wrote, with no backbone."""
-    if not (folder / "assets/tokenizer").is_dir():
-        return None
     screen_preset(folder)
     config = read_json(folder / "preprocessor.json") or read_json(folder / "tokenizer.json")
     with keras_hub_loading(f"the tokenizer of {folder}", "Check that the folder is whole."):

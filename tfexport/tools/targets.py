@@ -1,6 +1,7 @@
 """What a name opens: an export, served or in its folder, or else a source."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from tfexport.tools.diff.side import Side
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Inspector
 
 if TYPE_CHECKING:
-    from tfexport.loaders.source import Source
+    from tfexport.loaders.locate import Location
 
 
 def is_export(name: str) -> bool:
@@ -27,15 +28,20 @@ def is_export(name: str) -> bool:
         return False
 
 
-def _open(
-    name: str, match: Match | None, ca_cert: Path | None, signature: str
-) -> "Client | Source":
-    """An export must have `signature`, and can give only its own match."""
-    if not (is_address(name) or is_export(name)):
-        step(f"Loading {name}")
-        from tfexport.loaders.opening import open_source
+def _is_source(name: str) -> bool:
+    return not (is_address(name) or is_export(name))
 
-        return open_source(name, with_weights=signature == "inspect")
+
+def _locate(name: str, with_weights: bool) -> "Location":
+    step(f"Loading {name}")
+    from tfexport.loaders.locate import locate
+
+    (location := locate(name, "auto", with_weights)).announce()
+    return location
+
+
+def _client(name: str, match: Match | None, ca_cert: Path | None, signature: str) -> Client:
+    """An export must have `signature`, and can give only its own match."""
     client = Client(name, ca_cert=ca_cert)
     if signature not in client.signatures():
         flags = "--tokenizer-only or " * (signature == "inspect") + "--cache track"
@@ -51,24 +57,38 @@ def _open(
     return client
 
 
-def open_side(name: str, match: Match | None = None, ca_cert: Path | None = None) -> Side:
-    # One certificate serves both sides, and only one of them may need it.
-    target = _open(
-        name, match, ca_cert if name.startswith(("grpcs:", "https:")) else None, "offsets"
-    )
-    if isinstance(target, Client):
-        return exported.side_of(name, target)
+def open_side(
+    name: str,
+    match: Match | None = None,
+    ca_cert: Path | None = None,
+    texts: Sequence[str] | None = None,
+) -> Side:
+    """Given `texts`, the side is good only for those, and may then open without TensorFlow."""
+    if not _is_source(name):
+        # One certificate serves both sides, and only one of them may need it.
+        ca_cert = ca_cert if name.startswith(("grpcs:", "https:")) else None
+        return exported.side_of(name, _client(name, match, ca_cert, "offsets"))
+    location = _locate(name, with_weights=False)
+    step(f"Reading the tokenizer of {name}")
+    from tfexport.tools.diff import quick
+
+    if texts and (side := quick.side_of(name, location, match, texts)):
+        return side
+    from tfexport.loaders.opening import open_location
     from tfexport.tools.diff import compiled
 
-    return compiled.side_of(name, target, match)
+    return compiled.side_of(name, open_location(name, location), match)
 
 
 def open_inspector(name: str, match: Match | None = None, ca_cert: Path | None = None) -> Inspector:
     if ca_cert and not is_address(name):
         raise InputError("--ca-cert needs a grpcs:// or https:// address.")
-    if isinstance(target := _open(name, match, ca_cert, "inspect"), Client):
+    if not _is_source(name):
+        client = _client(name, match, ca_cert, "inspect")
         rows = {} if is_address(name) else {"batch_rows": LOCAL_BATCH_ROWS}
-        return Inspector(name, target.info()["encoder"], target._transport.call, **rows)
+        return Inspector(name, client.info()["encoder"], client._transport.call, **rows)
+    location = _locate(name, with_weights=True)
+    from tfexport.loaders.opening import open_location
     from tfexport.tools.inspection.compiled import inspector_of
 
-    return inspector_of(name, target, match)
+    return inspector_of(name, open_location(name, location, with_weights=True), match)

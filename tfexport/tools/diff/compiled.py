@@ -9,7 +9,7 @@ from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import UnsupportedError
 from tfexport.loaders.source import Source
 from tfexport.options import Match
-from tfexport.progress import log, step
+from tfexport.progress import log
 from tfexport.tokenizer.entries import read_entries
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
@@ -18,12 +18,11 @@ from tfexport.tools.diff.side import Side
 
 
 def side_of(name: str, source: Source, match: Match | None) -> Side:
-    step(f"Reading the tokenizer of {name}")
     chosen = source.tokenizer(match)
     try:
         graph = GraphTokenizer(describe(chosen.pipeline))
     except UnsupportedError:
-        if not (side := uncompiled.side_of(name, chosen.match, chosen.pipeline.config)):
+        if not (side := uncompiled.side_of(name, chosen.match, chosen.pipeline)):
             raise
         log.info("%s cannot be exported, so its offsets are Hugging Face's own", name)
         return side

@@ -1,10 +1,9 @@
-"""A tokenizer that we cannot compile as a side, through Hugging Face `tokenizers`.
+"""A tokenizer as a side, through Hugging Face `tokenizers` and with no graph.
 
 That library gives offsets in characters, so the tokens of a split character overlap. Where their
 bytes spell the text, they get exact offsets. Where they do not, they share one span.
 """
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -16,17 +15,22 @@ from tokenizers import Encoding, Tokenizer
 from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import InputError, brief
 from tfexport.tokenizer.alphabet import unspell
+from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tools.diff.side import Entries, Side
 
 
-def side_of(name: str, match: str, config: dict[str, Any]) -> Side | None:
+def side_of(name: str, match: str, pipeline: Pipeline) -> Side | None:
     """None if the library cannot load it either."""
     try:
-        # A post-processor would trim spaces off the offsets.
-        tokenizer = Tokenizer.from_str(json.dumps(config | {"post_processor": None}))
+        tokenizer = pipeline.tokenizer()
     except Exception:
         return None
-    entries = _entries(tokenizer, config)
+    return library_side(name, match, tokenizer, _entries(tokenizer, pipeline.config))
+
+
+def library_side(name: str, match: str, tokenizer: Tokenizer, entries: Entries) -> Side:
+    # A post-processor would trim spaces off the offsets.
+    tokenizer.post_processor = None
 
     def encode(texts: Sequence[str]) -> list[TokenSpans]:
         try:
