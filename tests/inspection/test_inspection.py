@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 from tests.support import commands, encoders, seeded
@@ -59,7 +59,7 @@ def test_the_text(clip, capsys):
     assert re.search(rf"^'my' +0\.0000 +{apart:.4f}", shown, re.MULTILINE)
     assert "\x1b" not in shown and r"'\x1b[31m[bold]\n'" in shown
     assert "window of 77 tokens, and got cut" in shown
-    assert "stands in" not in shown
+    assert "stands in" not in shown and "causal" not in shown
 
 
 def test_neighbours(clip, folder):
@@ -70,6 +70,42 @@ def test_neighbours(clip, folder):
     (token,) = clip.inspect(["my"]).words[0].tokens
     assert [near.id for near in token.neighbours] == np.argsort(-cosines)[1:6].tolist()
     assert_close([near.cosine for near in token.neighbours], np.sort(cosines)[-2:-7:-1])
+
+
+def test_an_embedding_made_of_real_tokens_is_inspected_as_they_are(folder, tmp_path):
+    weights = load_file(folder / "text_encoder/model.fp16.safetensors")
+    table = weights["text_model.embeddings.token_embedding.weight"]
+    my = CLIP["texts"][0]
+    phrase = max(CLIP["texts"][:-2], key=lambda case: len(case["token_ids"]))
+    ids = phrase["token_ids"][1:-1]
+    files = tmp_path / "learned_embeds.safetensors", tmp_path / "style.safetensors"
+    save_file({"<cat-toy>": table[607]}, files[0])
+    save_file({"clip_l": table[ids], "clip_g": np.ones((len(ids), 3), np.float16)}, files[1])
+    prompts = ["a <cat-toy>, stylesheet", "a my, stylesheet", "style " * 80]
+    report = open_inspector(str(folder), embeddings=files).inspect(prompts)
+
+    toy, style, learned, plain, long = report.words
+    assert (toy.text, style.text, toy.flags, style.flags) == ("<cat-toy>", "style", [], [])
+    for entry, case in (toy, my), (style, phrase):
+        assert_close(entry.embedding, case["embedding"])
+        assert_close(entry.distance_from_unknown, case["distance_from_unknown"])
+    apart = np.linalg.norm(np.subtract(my["embedding"], phrase["embedding"]))
+    assert_close(report.distances[0][1], apart)
+    assert_close(learned.embedding, plain.embedding)
+    assert (len(long.token_ids), long.flags) == (77, ["truncated"])
+
+    assert [token.piece for token in style.tokens][:2] == ["style", "style_1"]
+    unit = table / np.linalg.norm(table.astype(float), axis=1, keepdims=True)
+    for token, id_ in zip([*toy.tokens, *style.tokens], [607, *ids], strict=True):
+        cosines = unit @ unit[id_]
+        assert [near.id for near in token.neighbours] == np.argsort(-cosines)[:5].tolist()
+        assert_close([near.cosine for near in token.neighbours], np.sort(cosines)[:-6:-1])
+
+
+def test_only_a_word_of_letters_is_spelled_out(clip):
+    words = clip.inspect(["3.5", "R&D", "2024", "U.S.", "qxzq"]).words
+    assert all(len(word.tokens) == len(word.text) for word in words)
+    assert [word.flags for word in words] == [[], [], [], [], ["bytes"]]
 
 
 def test_a_hundred_words_are_one_batch(clip):
@@ -99,13 +135,14 @@ def test_an_export_with_no_unknown_token(gpt2_export, gpt2, capsys):
     print_inspection(report)
     shown = capsys.readouterr().out
     assert "no unknown token, so its end-of-text token '<|endoftext|>' stands in" in shown
+    assert "distances mostly reflect how many tokens" in shown
     assert re.search(r"pieces +' my'", shown) and r"\xa4" in shown
 
 
 def test_a_tokenizer_that_reads_special_tokens_as_text():
-    report = (
-        InProcess(encoders.classifier(parse_special=False)).inspector().inspect(["☃", "a ☃", " "])
-    )
+    inspector = InProcess(encoders.classifier(parse_special=False)).inspector()
+    report = inspector.inspect(["☃", "a ☃", " "])
+    assert [token.flagged for token in report.words[1].tokens] == [False, True]
     assert [word.flags for word in report.words] == [["unknown"], ["partly_unknown"], ["dropped"]]
     assert [entry.text for entry in report.special_tokens] == ["[PAD]", "[CLS]", "[SEP]", "[MASK]"]
     assert report.unknown.flags == ["plain_text"] and "as plain text" in report.notes[0]
@@ -119,6 +156,7 @@ def test_sources_that_cannot_be_inspected(tiny_out, gpt2_folder, tmp_path):
         ([tmp_path], "pickled weights"),
         ([gpt2_folder / "tokenizer.json"], "a tokenizer alone"),
         ([tiny_out, "--match", "original"], "Leave the match out"),
+        ([tiny_out, "--embedding", weights], "takes no new vectors"),
     ]:
         result = CliRunner().invoke(app, ["inspect", *map(str, arguments)])
         assert result.exit_code == 2 and message in result.output

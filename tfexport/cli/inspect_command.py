@@ -1,10 +1,12 @@
 """`tfexport inspect`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from tfexport.cli import pages
 from tfexport.cli.terminal import CaCert, Json, Verbose, say_json, working
 from tfexport.options import Match
 
@@ -21,6 +23,13 @@ def run(
         Match | None,
         Option(help="Whose ids to give, as for export.", show_default="by source"),
     ] = None,
+    embedding: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A textual inversion in safetensors; repeat for more."),
+    ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write one self-contained page, with heat maps.")
+    ] = None,
     ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -29,10 +38,16 @@ def run(
     with working(verbose):
         from tfexport.tools.targets import open_inspector
 
-        report = open_inspector(source, match, ca_cert).inspect(words or [])
+        if html:
+            pages.check(html, embedding or [], "an embedding")
+        report = open_inspector(source, match, ca_cert, embedding or []).inspect(words or [])
+        if html:
+            from tfexport.tools.inspection import markup
+
+            pages.write(html, markup.page(report))
     if as_json:
         say_json(asdict(report))
-    else:
+    elif not html:
         from tfexport.cli.inspect_view import print_inspection
 
         print_inspection(report)

@@ -4,10 +4,9 @@ from rich.cells import cell_len
 
 from tfexport.cli.terminal import console, say
 from tfexport.tools.inspection import wording
-from tfexport.tools.inspection.report import FLAGS, InspectedText, Inspection
+from tfexport.tools.inspection.labels import labels as labels_of
+from tfexport.tools.inspection.report import FLAGS, InspectedText, Inspection, Token
 from tfexport.tools.inspection.wording import quoted
-
-_LABEL = 18
 
 
 def print_inspection(report: Inspection) -> None:
@@ -19,7 +18,7 @@ def print_inspection(report: Inspection) -> None:
         for entry in entries:
             _print_entry(entry)
     if len(report.words) > 1:
-        labels = [quoted(word.text, _LABEL) for word in report.words]
+        labels = labels_of([word.text for word in report.words])
         _print_matrix("Distance between words", labels, report.distances)
         _print_matrix("Cosine similarity between words", labels, report.cosines)
 
@@ -38,8 +37,13 @@ def _print_entry(entry: InspectedText) -> None:
     for label, value in facts.items():
         say(f"  {label:<14}{value}")
     for index, token in enumerate(wording.shown_tokens(entry)):
-        near = ", ".join(f"{quoted(one.piece)} {one.cosine:.2f}" for one in token.neighbours)
-        say(f"  {'' if index else 'neighbours':<14}{quoted(token.piece)}: {near}")
+        line = wording.gap(token) if isinstance(token, int) else _with_neighbours(token)
+        say(f"  {'' if index else 'neighbours':<14}{line}")
+
+
+def _with_neighbours(token: Token) -> str:
+    near = ", ".join(f"{quoted(one.piece)} {one.cosine:.2f}" for one in token.neighbours)
+    return f"{quoted(token.piece)}: {near}"
 
 
 def _print_matrix(title: str, labels: list[str], values: list[list[float]]) -> None:

@@ -96,6 +96,7 @@ class Embedding(Task):
             "parameters": self.plan.network.parameters,
             "width": self._encoder.width,
             "window": template.length,
+            "is_decoder": not self.plan.network.has_encoder,
             "prefix": template.prefix,
             "suffix": template.suffix,
             "sentence_pooling": list(sentence.poolings)

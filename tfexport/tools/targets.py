@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfexport.client.address import is_address
 from tfexport.client.api import Client
@@ -80,15 +80,37 @@ def open_side(
     return compiled.side_of(name, open_location(name, location), match)
 
 
-def open_inspector(name: str, match: Match | None = None, ca_cert: Path | None = None) -> Inspector:
+def open_inspector(
+    name: str,
+    match: Match | None = None,
+    ca_cert: Path | None = None,
+    embeddings: Sequence[Path] = (),
+) -> Inspector:
+    """`embeddings` are textual-inversion files."""
     if ca_cert and not is_address(name):
         raise InputError("--ca-cert needs a grpcs:// or https:// address.")
     if not _is_source(name):
+        if embeddings:
+            raise InputError(
+                f"{name} is an export, which takes no new vectors. With --embedding, give the "
+                "model that it was made from."
+            )
         client = _client(name, match, ca_cert, "inspect")
         rows = {} if is_address(name) else {"batch_rows": LOCAL_BATCH_ROWS}
-        return Inspector(name, client.info()["encoder"], client._transport.call, **rows)
+        return Inspector(name, _encoder_facts(client.info()), client._transport.call, **rows)
+    from tfexport.tools.inspection.textual_inversion import read_textual_inversion
+
+    # A bad file is refused before the model is fetched.
+    inversions = [read_textual_inversion(file) for file in dict.fromkeys(embeddings)]
     location = _locate(name, with_weights=True)
     from tfexport.loaders.opening import open_location
     from tfexport.tools.inspection.compiled import inspector_of
 
-    return inspector_of(name, open_location(name, location, with_weights=True), match)
+    return inspector_of(name, open_location(name, location, with_weights=True), match, inversions)
+
+
+def _encoder_facts(manifest: dict[str, Any]) -> dict[str, Any]:
+    # An older export does not say whether it is a decoder, but its settings for generation do.
+    model = manifest["model"]
+    is_decoder = bool(model) and model.get("decoder_start_id") is None
+    return {"is_decoder": is_decoder} | manifest["encoder"]

@@ -1,5 +1,7 @@
 """Runs a source's signatures in this process, with no export written."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from tfexport.contract.signatures import Tensors
@@ -12,9 +14,13 @@ from tfexport.tasks.neighbours import NeighbourSearch
 from tfexport.tasks.pieces import Pieces
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Call, Inspector
+from tfexport.tools.inspection.learned import LearnedTokens
+from tfexport.tools.inspection.textual_inversion import TextualInversion
 
 
-def inspector_of(name: str, source: Source, match: Match | None) -> Inspector:
+def inspector_of(
+    name: str, source: Source, match: Match | None, embeddings: Sequence[TextualInversion] = ()
+) -> Inspector:
     if not source.has_model:
         raise InputError(f"{name} is a tokenizer alone. Give a model, with its weights.")
     try:
@@ -22,8 +28,9 @@ def inspector_of(name: str, source: Source, match: Match | None) -> Inspector:
     except UnsupportedError as error:
         # That advice is for an export.
         raise UnsupportedError(str(error).partition(" Use --tokenizer-only")[0]) from error
+    learned = LearnedTokens(name, plan, embeddings) if embeddings else None
     call = in_this_process(embedding := Embedding(plan), NeighbourSearch(plan), Pieces(plan))
-    return Inspector(name, embedding.facts()["encoder"], call, LOCAL_BATCH_ROWS)
+    return Inspector(name, embedding.facts()["encoder"], call, LOCAL_BATCH_ROWS, learned)
 
 
 def in_this_process(*tasks: Task) -> Call:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from tfexport.tokenizer.alphabet import unspell
 from tfexport.tools.inspection.report import InspectedText, Inspection, Neighbour, Token
 from tfexport.tools.inspection.wording import quoted
 
+if TYPE_CHECKING:
+    from tfexport.tools.inspection.learned import LearnedTokens
+
+_TWO_LETTERS = re.compile(r"[^\W\d_]{2}")
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 _IDS_A_ROW = 256
 # Where no server sets a limit.
@@ -33,10 +37,12 @@ class Inspector:
     facts: dict[str, Any]
     call: Call
     batch_rows: int = BATCH_ROWS
+    # Textual inversions. Each is inspected before the words, and a word may hold its token.
+    learned: "LearnedTokens | None" = None
 
     def inspect(self, words: Iterable[str]) -> Inspection:
-        words, unknown = list(dict.fromkeys(words)), self.facts["unknown_token"]
-        special = self.facts["special_tokens"]
+        words = list(dict.fromkeys([*(self.learned.tokens if self.learned else ()), *words]))
+        unknown, special = self.facts["unknown_token"], self.facts["special_tokens"]
         step(f"Encoding {count(len(words), 'word')}")
         rows = self._encode(list(dict.fromkeys([unknown, *special, *words])))
         for text in (unknown, *words):
@@ -86,6 +92,11 @@ class Inspector:
             for i, text in enumerate(texts[part]):
                 rows[text] = {name: reply[name][i] for name in ("embedding", "truncated", "error")}
                 rows[text]["token_ids"] = reply["token_ids"][i, : reply["length"][i]]
+        for text in texts:
+            # The tokenizer may know a learned token that the model does not. Other errors stand.
+            code = bytes(rows[text]["error"]).partition(b":")[0]
+            if self.learned and self.learned.are_in(text) and code in (b"", b"invalid_id"):
+                rows[text] = self.learned.encode(text)
         return rows
 
     def _own_ids(self, row: Tensors) -> list[int]:
@@ -94,16 +105,22 @@ class Inspector:
 
     def _look_up(self, rows: Iterable[Tensors]) -> tuple[dict[int, Token], dict[int, str]]:
         """Each id of the rows as a token, and its entry in the vocabulary."""
-        ids = sorted({id_ for row in rows for id_ in row["token_ids"].tolist()})
+        new = self._new_pieces
+        ids = sorted({id_ for row in rows for id_ in row["token_ids"].tolist()} - new.keys())
         nearest, cosines = self._for_each("neighbours", ids, "neighbour_ids", "similarity")
-        every = sorted({*ids, *(other for found in nearest for other in found)})
+        if self.learned:
+            more, similarity = self.learned.neighbours(list(new))
+            ids, nearest, cosines = [*ids, *new], nearest + more, cosines + similarity
+        every = sorted({*ids, *(other for found in nearest for other in found)} - new.keys())
         (pieces,) = self._for_each("pieces", every, "pieces")
-        stored = {id_: piece.decode() for id_, piece in zip(every, pieces, strict=True)}
+        stored = {id_: piece.decode() for id_, piece in zip(every, pieces, strict=True)} | new
         shown = {i: self._bytes(i, p).decode(errors="backslashreplace") for i, p in stored.items()}
         tokens = {}
         for id_, others, values in zip(ids, nearest, cosines, strict=True):
             near = [Neighbour(i, shown[i], value) for i, value in zip(others, values, strict=True)]
-            tokens[id_] = Token(id_, shown[id_], near)
+            is_unknown = self.facts["has_unknown"] and id_ == self.facts["unknown_id"]
+            flagged = is_unknown or self._is_byte(id_, stored[id_])
+            tokens[id_] = Token(id_, shown[id_], near, flagged)
         return tokens, stored
 
     def _for_each(self, signature: str, ids: list[int], *outputs: str) -> list[list[Any]]:
@@ -118,9 +135,18 @@ class Inspector:
                 values += chain.from_iterable(contract.trimmed(reply[name], request["length"]))
         return found
 
+    @property
+    def _new_pieces(self) -> dict[int, str]:
+        return self.learned.pieces if self.learned else {}
+
     def _bytes(self, id_: int, piece: str) -> bytes:
-        is_spelled = self.facts["byte_level"] and id_ not in self.facts["added_ids"]
-        return (is_spelled and unspell(piece)) or piece.encode()
+        is_added = id_ in self.facts["added_ids"] or id_ in self._new_pieces
+        return (self.facts["byte_level"] and not is_added and unspell(piece)) or piece.encode()
+
+    def _is_byte(self, id_: int, piece: str) -> bool:
+        """Whether it splits a character, or is SentencePiece's fallback."""
+        data = self._bytes(id_, piece)
+        return data.decode(errors="ignore").encode() != data or bool(_BYTE_PIECE.fullmatch(piece))
 
     def _flags(self, text: str, ids: list[int], pieces: list[str]) -> list[str]:
         if not ids:
@@ -131,10 +157,10 @@ class Inspector:
             return ["partly_unknown" if known - {"▁"} else "unknown"]
         parts = [self._bytes(*token) for token in zip(ids, pieces, strict=True)]
         sizes = [len(part.removesuffix(b"</w>").removeprefix(b" ")) for part in parts]
-        is_spelled_out = self.facts["byte_level"] and max(sizes) == 1 < len(text.strip())
-        splits_a_character = any(part.decode(errors="ignore").encode() != part for part in parts)
-        falls_back = any(map(_BYTE_PIECE.fullmatch, pieces))
-        apart = splits_a_character or falls_back or (is_spelled_out and len(text.split()) == 1)
+        # Most tokenizers cut around digits and marks, so short pieces say nothing of `3.5`.
+        is_word = len(text.split()) == 1 and _TWO_LETTERS.search(text)
+        is_spelled_out = self.facts["byte_level"] and is_word and max(sizes) == 1
+        apart = is_spelled_out or any(map(self._is_byte, ids, pieces))
         return ["bytes"] if apart else []
 
     def _notes(self, unknown: InspectedText, lacking: list[str], cut: int) -> list[str]:
@@ -146,6 +172,12 @@ class Inspector:
             notes.append(
                 f"This tokenizer reads {token} as plain text, so distances from the unknown token "
                 "are from that text. A Hugging Face source reads it as one token."
+            )
+        if self.facts["is_decoder"]:
+            notes.append(
+                "This is a causal language model, whose first token has an outsized hidden state. "
+                "So distances mostly reflect how many tokens a text has. Compare texts of equal "
+                "token count, or go by the neighbours."
             )
         if lacking:
             notes.append(f"The model has no embedding for {', '.join(map(quoted, lacking))}.")

@@ -1,27 +1,54 @@
 """The HTML of an inspection. Users' text gets in only through the template's escaping."""
 
+import heapq
 from importlib.resources import files
+from itertools import combinations
 from typing import Any
 
+from markupsafe import Markup
+
 from tfexport.templates import templates_of
+from tfexport.tools.diff.markup import STYLE as DIFF_STYLE
 from tfexport.tools.inspection import wording
+from tfexport.tools.inspection.labels import labels
 from tfexport.tools.inspection.report import FLAGS, Inspection
 
 STYLE = (files(__package__) / "assets/inspection.css").read_text("utf-8")
 
 # With more words than this, a heat map's cells are too small for their numbers.
 _MOST_NUMBERED = 16
+_MOST_PAIRS = 8
 _TEMPLATES = templates_of(__package__)
 
 
 def view(report: Inspection) -> str:
+    texts = [word.text for word in report.words]
+    pairs = combinations(range(len(texts)), 2)
+    flagged = {
+        flag: [i for i, word in enumerate(report.words) if flag in word.flags] for flag in FLAGS
+    }
     return _TEMPLATES.get_template("inspection.html").render(
         report=report,
         wording=wording,
         flags=FLAGS,
-        numbered=len(report.words) <= _MOST_NUMBERED,
+        whole=[f"'{wording.escaped(text)}'" for text in texts],
+        short=labels(texts),
+        long=labels(texts, 40),
+        flagged={flag: words for flag, words in flagged.items() if words},
+        flagged_first=sorted(report.words, key=lambda word: not word.flags),
+        pairs=heapq.nsmallest(_MOST_PAIRS, pairs, lambda pair: report.distances[pair[0]][pair[1]]),
+        numbered=len(texts) <= _MOST_NUMBERED,
         distances=_heat_map(report.distances, near_is_high=False),
         cosines=_heat_map(report.cosines, near_is_high=True),
+    )
+
+
+def page(report: Inspection) -> str:
+    """The view as one file, which needs no network and has no script."""
+    return _TEMPLATES.get_template("page.html").render(
+        source=wording.escaped(report.source),
+        style=Markup(DIFF_STYLE + STYLE),
+        view=Markup(view(report)),
     )
 
 

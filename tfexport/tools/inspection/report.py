@@ -17,6 +17,8 @@ class Token:
     # The vocabulary's entry, with a byte-level one's bytes as text.
     piece: str
     neighbours: list[Neighbour]
+    # Whether it is the unknown token, or only a part of a character.
+    flagged: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,21 @@
 
 import math
 
+from tfexport.progress import count
 from tfexport.tools.inspection.report import InspectedText, Inspection, Token
 
 _LONGEST = 60
 _MOST_TOKENS = 24
+_MOST_LATER_FLAGGED = 8
+
+
+def escaped(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def quoted(text: str, most: int = _LONGEST) -> str:
     """In quotes, so that a space at either end shows."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: most + 1])
+    shown = escaped(text[: most + 1])
     return f"'{shown}'" if len(shown) <= most else f"'{shown[: most - 1]}…'"
 
 
@@ -25,17 +31,26 @@ def embedding(entry: InspectedText) -> str:
 
 
 def ids(entry: InspectedText) -> str:
-    return _cut([str(id_) for id_ in entry.token_ids])
+    more = len(entry.token_ids) - _MOST_TOKENS
+    return " ".join(map(str, entry.token_ids[:_MOST_TOKENS])) + f" and {more:,} more" * (more > 0)
 
 
 def pieces(entry: InspectedText) -> str:
-    return _cut([quoted(token.piece) for token in entry.tokens]) or "none"
+    shown = [gap(one) if isinstance(one, int) else quoted(one.piece) for one in shown_tokens(entry)]
+    return " ".join(shown) or "none"
 
 
-def shown_tokens(entry: InspectedText) -> list[Token]:
-    return entry.tokens[:_MOST_TOKENS]
+def shown_tokens(entry: InspectedText) -> list[Token | int]:
+    """The first tokens, and later ones that are flagged. A number counts those left out there."""
+    tokens = entry.tokens
+    later = [i for i in range(_MOST_TOKENS, len(tokens)) if tokens[i].flagged]
+    shown: list[Token | int] = [*tokens[:_MOST_TOKENS]]
+    done = len(shown)
+    for index in (*later[:_MOST_LATER_FLAGGED], len(tokens)):
+        shown += [index - done] * (index > done) + tokens[index : index + 1]
+        done = index + 1
+    return shown
 
 
-def _cut(words: list[str]) -> str:
-    more = len(words) - _MOST_TOKENS
-    return " ".join(words[:_MOST_TOKENS]) + (f" and {more:,} more" if more > 0 else "")
+def gap(tokens: int) -> str:
+    return f"… {count(tokens, 'more piece')} …"
