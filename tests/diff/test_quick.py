@@ -53,7 +53,7 @@ def test_a_text_gets_the_graphs_offsets_or_is_left_to_the_graph(tmp_path, normal
     rows = ["\x04.", "\u2003\u3099", "ﬁ", *texts.tricky(200), *texts.unicode_soup(200)]
     answered = 0
     for row, wanted in zip(rows, graph.encode(rows), strict=True):
-        if side := quick.side_for("it", pipeline, [row]):
+        if side := quick.side_for("it", pipeline, tokenizer, [row]):
             (found,) = side.encode([row])
             assert [x.tolist() for x in found] == [x.tolist() for x in wanted], repr(row)
             answered += 1

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfexport.client.address import is_address
 from tfexport.client.api import Client
+from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.versions import versions
 from tfexport.errors import InputError
 from tfexport.options import Match
@@ -96,8 +97,8 @@ def open_inspector(
                 "model that it was made from."
             )
         client = _client(name, match, ca_cert, "inspect")
-        rows = {} if is_address(name) else {"batch_rows": LOCAL_BATCH_ROWS}
-        return Inspector(name, _encoder_facts(client.info()), client._transport.call, **rows)
+        rows = BATCH_ROWS if is_address(name) else LOCAL_BATCH_ROWS
+        return Inspector(name, _encoder_facts(client.info()), client._transport.call, rows)
     from tfexport.tools.inspection.textual_inversion import read_textual_inversion
 
     # A bad file is refused before the model is fetched.

@@ -35,11 +35,20 @@ def side_of(
     if repo.is_empty or (match or repo.default_match) != "original":
         return None
     whole, finds_special = repo.original_pipeline()
-    return side_for(name, whole if finds_special else whole.without_special_tokens(), texts)
+    pipeline = whole if finds_special else whole.without_special_tokens()
+    # Transformers' own object saves parsing the vocabulary once more.
+    is_loaded = finds_special and not repo.is_lone_file
+    tokenizer = repo.tokenizer.backend_tokenizer if is_loaded else pipeline.tokenizer()
+    return side_for(name, pipeline, tokenizer, texts)
 
 
-def side_for(name: str, pipeline: Pipeline, texts: Sequence[str]) -> Side | None:
-    tokenizer = pipeline.tokenizer()
+def side_for(
+    name: str, pipeline: Pipeline, tokenizer: Tokenizer, texts: Sequence[str]
+) -> Side | None:
+    """`tokenizer` runs `pipeline`."""
+    # With no decoder, what an entry stands for depends on whether the graph takes the pipeline.
+    if not (pipeline.is_byte_level or pipeline.config["decoder"]):
+        return None
     if not all(
         _keeps_characters(tokenizer, text) and _has_every_symbol(tokenizer, text) for text in texts
     ):

@@ -31,6 +31,8 @@ def side_of(name: str, match: str, pipeline: Pipeline) -> Side | None:
 def library_side(name: str, match: str, tokenizer: Tokenizer, entries: Entries) -> Side:
     # A post-processor would trim spaces off the offsets.
     tokenizer.post_processor = None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
 
     def encode(texts: Sequence[str]) -> list[TokenSpans]:
         try:

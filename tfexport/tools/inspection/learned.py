@@ -82,7 +82,8 @@ class LearnedTokens:
 
     def _ids_of(self, text: str) -> list[int]:
         """As around any added token, the text on each side is tokenized on its own."""
-        bundle, ids = self._plan.bundle, []
+        bundle = self._plan.bundle
+        ids: list[int] = []
         for part in filter(None, self._pattern.split(text)):
             ids += (
                 self._ids.get(part)
