@@ -43,7 +43,7 @@ COMMANDS = {
     "--timeout --ca-cert --json --verbose -v",
     "diff": "student teacher --text --dataset --config --split --column --limit --encoding "
     "--no-header --show --match --teacher-match --whitespace --html --ca-cert --json --verbose -v",
-    "inspect": "source words --match --ca-cert --json --verbose -v",
+    "inspect": "source words --match --embedding --html --ca-cert --json --verbose -v",
     "ui": "--host --port --student --teacher --dataset --encoder --json --verbose -v",
 }
 

@@ -27,7 +27,7 @@ from tokenizers import Tokenizer
 
 from tfexport import Client
 
-NEW_TOKENS, COPIED_TOKENS, ROUNDS = 32, 64, 4
+NEW_TOKENS, COPIED_TOKENS, ROUNDS = 32, 48, 3
 SHAPES = [(1, 16), (8, 16), (1, 512)]
 OURS, PLAIN, EARLIER = "tfexport", "no speculation", "earlier release"
 Peers = dict[str, bench.Apart]
@@ -89,7 +89,7 @@ def loops(made: list[int]) -> bool:
 def copy_tasks(prose: str) -> dict[str, list[str]]:
     sources = map(inspect.getsource, (ast.iter_child_nodes, ast.fix_missing_locations))
     code = [*sources, *map(inspect.getsource, (inspect.cleandoc, inspect.unwrap, inspect.getfile))]
-    code += map(inspect.getsource, (os.makedirs, os.removedirs, os.renames, statistics.median))
+    code += map(inspect.getsource, (os.removedirs, statistics.median))
     plain = (" ".join(x.split()) for x in prose.split("\n\n") if not set(x) & set("`*=>:|"))
     passages = [text for text in plain if 400 < len(text) < 700][: len(code)]
     return {
@@ -106,7 +106,7 @@ def copy_tasks(prose: str) -> dict[str, list[str]]:
 
 def speculating(running: Peers, tokenizer: Tokenizer, prose: str) -> None:
     rows, ours = [], {k: x for k, x in running.items() if k in (OURS, PLAIN, EARLIER)}
-    starts = [prose[at : at + 80] for at in range(100_000, 145_000, 5000)]
+    starts = [prose[at : at + 80] for at in range(100_000, 135_000, 5000)]
     for task, texts in (copy_tasks(prose) | {"Sampled text": starts}).items():
         prompts = [tokenizer.encode(text).ids for text in texts]
         is_sampled = texts is starts

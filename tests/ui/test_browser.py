@@ -298,7 +298,7 @@ def test_the_inspect_tab(page, encoder):
     words.press("Shift+Enter")
     rows = page.get_by_role("table", name="Distance between words").get_by_role("row")
     expect(rows).to_have_count(6)
-    expect(heading(page)).to_contain_text(f"{encoder} match default")
+    expect(heading(page)).to_contain_text(f"{encoder} match original")
     expect(heading(page)).to_contain_text("Left out 1 line with a repeated word")
     cells = rows.nth(1).locator("td").all()[1:3]
     assert [cell.inner_text() for cell in cells] == [f"{value:.2f}" for value in wanted]

@@ -73,7 +73,7 @@ def run(
         if html:
             from tfexport.tools.diff import markup
 
-            pages.write(html, markup.page(report))
+            pages.write(html, markup.page(report, dataset or "", corpus.notices))
     if as_json:
         say_json(report.to_json())
     else:

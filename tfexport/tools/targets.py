@@ -98,7 +98,8 @@ def open_inspector(
             )
         client = _client(name, match, ca_cert, "inspect")
         rows = BATCH_ROWS if is_address(name) else LOCAL_BATCH_ROWS
-        return Inspector(name, _encoder_facts(client.info()), client._transport.call, rows)
+        facts = _encoder_facts(manifest := client.info())
+        return Inspector(name, facts, client._transport.call, rows, match=manifest["match"])
     from tfexport.tools.inspection.textual_inversion import read_textual_inversion
 
     # A bad file is refused before the model is fetched.

@@ -30,7 +30,8 @@ def inspector_of(
         raise UnsupportedError(str(error).partition(" Use --tokenizer-only")[0]) from error
     learned = LearnedTokens(name, plan, embeddings) if embeddings else None
     call = in_this_process(embedding := Embedding(plan), NeighbourSearch(plan), Pieces(plan))
-    return Inspector(name, embedding.facts()["encoder"], call, LOCAL_BATCH_ROWS, learned)
+    facts = embedding.facts()["encoder"]
+    return Inspector(name, facts, call, LOCAL_BATCH_ROWS, learned, plan.bundle.tokenizer.match)
 
 
 def in_this_process(*tasks: Task) -> Call:

@@ -39,6 +39,7 @@ class Inspector:
     batch_rows: int = BATCH_ROWS
     # Textual inversions. Each is inspected before the words, and a word may hold its token.
     learned: "LearnedTokens | None" = None
+    match: str = "default"
 
     def inspect(self, words: Iterable[str]) -> Inspection:
         words = list(dict.fromkeys([*(self.learned.tokens if self.learned else ()), *words]))

@@ -41,7 +41,7 @@ def build(settings: Settings) -> None:
         run.step(f"Encoding {(size := count(len(words), 'word'))}")
         with run.computing(name):
             report = inspector.inspect(words)
-        facts = [("Model", name, f"match {values[match]}"), ("Texts", "Your own words", size)]
+        facts = [("Model", name, f"match {inspector.match}"), ("Texts", "Your own words", size)]
         shown = parts.fresh(heading(facts, notices) + markup.view(report))
         return Result(f"Inspected {size}.", {view: shown})
 
