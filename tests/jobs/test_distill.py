@@ -11,7 +11,7 @@ from tests.support.commands import ROOT
 from tests.support.jobs import invoke, records, run, write_rows
 from tests.support.models import log_probabilities
 from tfexport.client.results import Offsets
-from tfexport.jobs.masking import Pair, Side
+from tfexport.jobs.masking import MaskedTokens, Pair
 from tfexport.jobs.rendering import Example, Renderer
 
 CASES = json.loads((ROOT / "tests/data/distillation.json").read_text())
@@ -150,7 +150,7 @@ def by_letter(template, example):
     entry = template and {"template": template, "special_tokens": {"$": 36}, "variables": {}}
     rendered = Renderer({"chat": entry, "tokenizer": {}, "model": None}, "", {})(example)
     places = list(range(len(rendered.text) + 1))
-    return Side(rendered, Offsets(list(rendered.text.encode()), places[:-1], places[1:]))
+    return MaskedTokens(rendered, Offsets(list(rendered.text.encode()), places[:-1], places[1:]))
 
 
 def test_a_template_that_trims_or_drops_reasoning_shares_what_is_left():

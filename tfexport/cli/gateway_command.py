@@ -38,7 +38,7 @@ def run(
         import asyncio
 
         from tfexport.gateway.backend import Backend
-        from tfexport.gateway.door import KEY_VARIABLE, Limits
+        from tfexport.gateway.door import KEY_VARIABLE, DoorLimits
         from tfexport.gateway.running import serve
 
         if names and len(names) != len(target):
@@ -46,7 +46,7 @@ def run(
         given: Any = names or [None] * len(target)
         backends = [Backend(*pair, ca_cert) for pair in zip(target, given, strict=True)]
         end_step()
-        limits = Limits(max_body_bytes, max_in_flight, os.environ.get(KEY_VARIABLE, "").strip())
+        limits = DoorLimits(max_body_bytes, max_in_flight, os.environ.get(KEY_VARIABLE, "").strip())
         url = f"http://{endpoint(host, port)}/v1"
 
         def announce() -> None:

@@ -11,7 +11,7 @@ from tfexport.errors import InputError
 from tfexport.progress import count
 
 if TYPE_CHECKING:
-    from tfexport.jobs.job import Summary, Work
+    from tfexport.jobs.job import JobSummary, Work
 
 # Beam's options are not ours to list.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -58,7 +58,7 @@ def beam_arguments(runner: str | None, extra: list[str]) -> list[str]:
     return [] if runner is None else [f"--runner={runner}", *extra]
 
 
-def run_job(work: "Work", given: Mapping[str, Any], beam: list[str]) -> "Summary":
+def run_job(work: "Work", given: Mapping[str, Any], beam: list[str]) -> "JobSummary":
     """`given` is the command's `locals()`."""
     from tfexport.jobs import running
 
@@ -67,7 +67,7 @@ def run_job(work: "Work", given: Mapping[str, Any], beam: list[str]) -> "Summary
         return running.run(work, given["dataset"], data.selection_among(given), *options, update)
 
 
-def print_summary(summary: "Summary", out: str, as_json: bool) -> None:
+def print_summary(summary: "JobSummary", out: str, as_json: bool) -> None:
     if as_json:
         say_json({"out": out} | vars(summary))
         return

@@ -11,7 +11,7 @@ from tfexport.corpus import cells
 from tfexport.corpus.decoding import TextFile
 from tfexport.corpus.rows import Row, rows_of
 from tfexport.corpus.selection import Selection
-from tfexport.corpus.sources import Reading, Source, sources_of
+from tfexport.corpus.sources import DataSource, Reading, sources_of
 from tfexport.errors import InputError
 from tfexport.progress import count, log
 
@@ -37,7 +37,7 @@ class Pass:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[DataSource],
         selection: Selection,
         notify: Callable[[str], None],
         only: int | None = None,

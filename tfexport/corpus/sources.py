@@ -35,7 +35,7 @@ _LAYOUT = re.compile(
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     # What records and messages call it.
     name: str
     location: str
@@ -47,7 +47,7 @@ class Source:
 class Reading:
     """One pass over a source."""
 
-    def __init__(self, source: Source, selection: Selection, notify: Notify) -> None:
+    def __init__(self, source: DataSource, selection: Selection, notify: Notify) -> None:
         self._source, self._selection, self._notify = source, selection, notify
         # How much of it is done, if that can be known.
         self.share: float | None = None
@@ -106,14 +106,14 @@ def _is_data(location: str) -> bool:
 
 def sources_of(
     dataset: str, selection: Selection, notify: Notify, hub_only: bool = False
-) -> list[Source]:
+) -> list[DataSource]:
     """With `hub_only`, no path is opened."""
     repository = dataset.removeprefix(hub.PREFIX)
     is_file_name = _is_data(dataset) or dataset.lower().endswith((".gz", ".xlsx"))
     is_id = HUB_ID.fullmatch(repository) and not is_file_name
     # Unlike `os.path`, `Path` raises for an unknown user, and for a name that is too long.
     if is_id and (hub_only or not os.path.lexists(dataset)):
-        return [Source(repository, hub.PREFIX + repository, None, hub_only)]
+        return [DataSource(repository, hub.PREFIX + repository, None, hub_only)]
     if dataset and not hub_only and (found := _files(dataset, selection, notify)):
         return found
     raise InputError(
@@ -122,14 +122,16 @@ def sources_of(
     )
 
 
-def _files(dataset: str, selection: Selection, notify: Notify) -> list[Source]:
+def _files(dataset: str, selection: Selection, notify: Notify) -> list[DataSource]:
     files, path = file_system(dataset)
     is_remote = "://" in dataset
 
-    def source(found: str, size: int, name: str | None = None) -> Source:
+    def source(found: str, size: int, name: str | None = None) -> DataSource:
         location = files.unstrip_protocol(found) if is_remote else found
         is_relative = not (is_remote or dataset.startswith(("/", "~")))
-        return Source(name or (os.path.relpath(found) if is_relative else location), location, size)
+        return DataSource(
+            name or (os.path.relpath(found) if is_relative else location), location, size
+        )
 
     if files.exists(path) and not files.isdir(path):
         return [source(path, files.size(path) or 0, dataset)]
@@ -144,7 +146,7 @@ def _files(dataset: str, selection: Selection, notify: Notify) -> list[Source]:
     if not is_remote and (has_layout or not data):
         if not selection.split:
             notify(f"{dataset} is read as a Hugging Face dataset, and so only its split train.")
-        return [Source(dataset, path, None)]
+        return [DataSource(dataset, path, None)]
     if skipped := [name for name in inside if not _is_data(name)]:
         notify(f"Left out {count(len(skipped), 'file')} of unknown kind, such as {skipped[0]}.")
     return [source(found, files.size(found)) for found in data]

@@ -110,7 +110,7 @@ class Message(Part):
         return self.model_dump(exclude_none=True) | {"role": role, "content": content}
 
 
-class Chat(Generating):
+class ChatCompletion(Generating):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False

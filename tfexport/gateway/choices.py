@@ -27,7 +27,7 @@ class _Scored(NamedTuple):
 @dataclass
 class Choice:
     version: Version
-    body: bodies.Chat | bodies.Completion
+    body: bodies.ChatCompletion | bodies.Completion
     index: int
     prompt: Prompt
     most_tokens: int
@@ -126,16 +126,16 @@ def _token(token: _Scored) -> dict[str, Any]:
     return shown(*token[:2]) | {"top_logprobs": [shown(*rival) for rival in token.rivals]}
 
 
-def prompts_in(body: bodies.Chat | bodies.Completion) -> list[Any]:
-    if isinstance(body, bodies.Chat):
+def prompts_in(body: bodies.ChatCompletion | bodies.Completion) -> list[Any]:
+    if isinstance(body, bodies.ChatCompletion):
         return [body.messages]
     given = body.prompt
     return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
 
-def choices_of(version: Version, body: bodies.Chat | bodies.Completion) -> list[Choice]:
+def choices_of(version: Version, body: bodies.ChatCompletion | bodies.Completion) -> list[Choice]:
     asked = body.max_tokens
-    if isinstance(body, bodies.Chat):
+    if isinstance(body, bodies.ChatCompletion):
         asked = asked if body.max_completion_tokens is None else body.max_completion_tokens
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -157,7 +157,7 @@ def choices_of(version: Version, body: bodies.Chat | bodies.Completion) -> list[
             raise ApiError(
                 f"This model's maximum context length is {window} tokens. The prompt has {size}, "
                 f"and the completion may have {1 if asked is None else asked}. Shorten either.",
-                "messages" if isinstance(body, bodies.Chat) else "prompt",
+                "messages" if isinstance(body, bodies.ChatCompletion) else "prompt",
                 "context_length_exceeded",
             )
         most = (
@@ -169,7 +169,7 @@ def choices_of(version: Version, body: bodies.Chat | bodies.Completion) -> list[
     return found
 
 
-def _chat_prompt(version: Version, body: bodies.Chat) -> list[int]:
+def _chat_prompt(version: Version, body: bodies.ChatCompletion) -> list[int]:
     template, given = version.template, body.chat_template_kwargs
     if unknown := [name for name in given if not template.takes(name)]:
         raise unsupported("chat_template_kwargs", f"This model's template takes no {unknown[0]}.")

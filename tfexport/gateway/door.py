@@ -20,7 +20,7 @@ PEER_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Limits:
+class DoorLimits:
     max_body_bytes: int = 4 * 2**20
     # Each choice of a request counts as one.
     max_in_flight: int = 64
@@ -28,7 +28,7 @@ class Limits:
 
 
 class Door:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: DoorLimits) -> None:
         self.limits, self.registry, self._in_flight = limits, CollectorRegistry(), 0
         own: dict[str, Any] = {"namespace": "tfexport_gateway", "registry": self.registry}
         self._requests = Counter("requests", "Those that ended.", ["route", "status"], **own)

@@ -17,7 +17,7 @@ from tfexport.errors import ServerError
 from tfexport.gateway import bodies, retrieval
 from tfexport.gateway.backend import Backend, Version
 from tfexport.gateway.choices import Choice, choices_of, prompts_in
-from tfexport.gateway.door import PEER_SECONDS, Door, Limits
+from tfexport.gateway.door import PEER_SECONDS, Door, DoorLimits
 from tfexport.gateway.errors import ApiError, as_api_error
 
 _END = object()
@@ -25,7 +25,7 @@ _REFRESH_SECONDS = 2
 
 
 class Gateway:
-    def __init__(self, backends: Sequence[Backend], limits: Limits) -> None:
+    def __init__(self, backends: Sequence[Backend], limits: DoorLimits) -> None:
         self._backends, self._door = {x.name: x for x in backends}, Door(limits)
         # A step that outlives its request holds a thread until it ends.
         self._threads = ThreadPoolExecutor(2 * limits.max_in_flight)
@@ -38,7 +38,7 @@ class Gateway:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._models)
         for path, kind, answer in (
-            ("/v1/chat/completions", bodies.Chat, self._generate),
+            ("/v1/chat/completions", bodies.ChatCompletion, self._generate),
             ("/v1/completions", bodies.Completion, self._generate),
             ("/v1/embeddings", bodies.Embeddings, partial(self._retrieve, retrieval.embeddings)),
             *(
@@ -134,7 +134,7 @@ class Gateway:
         most = min(self._door.limits.max_in_flight, bodies.MOST_CHOICES)
         if (count := len(prompts_in(body)) * body.n) > most:
             raise ApiError(f"A request may have {most} choices, for all its prompts together.", "n")
-        is_chat = isinstance(body, bodies.Chat)
+        is_chat = isinstance(body, bodies.ChatCompletion)
         head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion",

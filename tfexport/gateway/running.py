@@ -10,7 +10,7 @@ from aiohttp import web
 from tfexport.client.address import endpoint, is_loopback
 from tfexport.errors import InputError
 from tfexport.gateway.backend import Backend
-from tfexport.gateway.door import KEY_VARIABLE, Limits
+from tfexport.gateway.door import KEY_VARIABLE, DoorLimits
 from tfexport.gateway.routes import Gateway
 from tfexport.progress import log
 
@@ -18,7 +18,11 @@ _DRAIN_SECONDS = 300
 
 
 async def serve(
-    backends: Sequence[Backend], host: str, port: int, limits: Limits, announce: Callable[[], None]
+    backends: Sequence[Backend],
+    host: str,
+    port: int,
+    limits: DoorLimits,
+    announce: Callable[[], None],
 ) -> None:
     if twice := [name for name, count in Counter(x.name for x in backends).items() if count > 1]:
         raise InputError(f"Two targets are named {twice[0]}. Give each a --name.")

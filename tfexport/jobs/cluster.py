@@ -14,14 +14,14 @@ from typing import Any
 from tfexport import extras
 from tfexport.corpus.selection import Notify
 from tfexport.errors import InputError, TfexportError, brief
-from tfexport.jobs.job import Job, Progress, Summary
+from tfexport.jobs.job import Job, JobSummary, Progress
 
 _STAGED = "_staged"
 _POLL_SECONDS = 2
 
 
 def run(
-    job: Job, summary: Summary, notify: Notify, progress: Progress, arguments: Sequence[str]
+    job: Job, summary: JobSummary, notify: Notify, progress: Progress, arguments: Sequence[str]
 ) -> None:
     """`arguments` are Beam's own, with `--runner=NAME` first."""
     options = _options(arguments)

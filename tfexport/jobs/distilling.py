@@ -17,7 +17,7 @@ from tfexport.corpus.rows import Row
 from tfexport.corpus.selection import CHAT_COLUMNS, Selection
 from tfexport.errors import InputError
 from tfexport.jobs.job import row_error
-from tfexport.jobs.masking import Pair, Side
+from tfexport.jobs.masking import MaskedTokens, Pair
 from tfexport.jobs.rendering import Renderer, end_id_of, example_of
 from tfexport.jobs.target import Target
 from tfexport.options import check_count
@@ -106,7 +106,7 @@ class Distilling:
         for (index, both), *own in zip(rendered.items(), *tokens, strict=True):
             if failed := next(filter(is_error, own), None):
                 errors[index] = failed.args[1]
-            elif (size := len((pair := Pair(*map(Side, both, own))).sides[1].ids)) > window:
+            elif (size := len((pair := Pair(*map(MaskedTokens, both, own))).sides[1].ids)) > window:
                 errors[index] = (
                     f"prompt_too_long: the row has {size} of the teacher's tokens, and its window "
                     f"is {window}; split the row"

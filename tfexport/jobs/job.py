@@ -13,7 +13,7 @@ import pyarrow as pa
 from tfexport.corpus.opening import Pass
 from tfexport.corpus.rows import Row
 from tfexport.corpus.selection import Notify, Selection
-from tfexport.corpus.sources import Source
+from tfexport.corpus.sources import DataSource
 from tfexport.errors import InputError
 from tfexport.jobs import kept
 from tfexport.jobs.folder import OutputFolder
@@ -45,7 +45,7 @@ class Work(Protocol):
 
 
 @dataclass
-class Summary:
+class JobSummary:
     rows: int = 0
     shards: int = 0
     # Of the rows, those that an earlier run wrote.
@@ -65,7 +65,7 @@ class Summary:
 @dataclass(frozen=True)
 class Job:
     work: Work
-    sources: Sequence[Source]
+    sources: Sequence[DataSource]
     selection: Selection
     folder: OutputFolder
     format: str

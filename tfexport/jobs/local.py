@@ -3,10 +3,10 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tfexport.corpus.selection import Notify
-from tfexport.jobs.job import Job, Progress, Summary
+from tfexport.jobs.job import Job, JobSummary, Progress
 
 
-def run(job: Job, summary: Summary, notify: Notify, progress: Progress) -> None:
+def run(job: Job, summary: JobSummary, notify: Notify, progress: Progress) -> None:
     reading = job.reading(notify)
     job, shards = job.begun(job.shards(reading))
     finished, done = job.finished(), 0

@@ -9,7 +9,7 @@ from tfexport.client.results import Offsets
 from tfexport.jobs.rendering import Rendered, Reply, common_length
 
 
-class Side:
+class MaskedTokens:
     """One model's tokens of an example, with the mask and the group of each."""
 
     def __init__(self, rendered: Rendered, tokens: Offsets) -> None:
@@ -37,7 +37,7 @@ class Side:
 
 
 class Pair:
-    def __init__(self, student: Side, teacher: Side) -> None:
+    def __init__(self, student: MaskedTokens, teacher: MaskedTokens) -> None:
         self.sides, self.group_count = (student, teacher), 0
 
     def aligned(self) -> Self:

@@ -8,7 +8,7 @@ from tfexport.corpus.sources import sources_of
 from tfexport.errors import InputError
 from tfexport.jobs import cluster, local
 from tfexport.jobs.folder import OutputFolder
-from tfexport.jobs.job import Job, Progress, Summary, Work
+from tfexport.jobs.job import Job, JobSummary, Progress, Work
 from tfexport.progress import log
 
 # A corpus of many files may have a notice for each.
@@ -25,9 +25,9 @@ def run(
     shard_rows: int | None = None,
     beam_arguments: Sequence[str] = (),
     progress: Progress = lambda done, share: None,
-) -> Summary:
+) -> JobSummary:
     """With `beam_arguments`, on Beam."""
-    summary, folder, keep = Summary(), OutputFolder(out), tuple(dict.fromkeys(keep))
+    summary, folder, keep = JobSummary(), OutputFolder(out), tuple(dict.fromkeys(keep))
 
     def notify(message: str) -> None:
         log.warning("%s", message)
