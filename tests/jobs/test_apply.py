@@ -80,20 +80,17 @@ def test_one_jobs_records_are_the_next_ones_dataset(apply, embedded, tiny_model,
     assert [x["text"] for x in records(tmp_path / "text")] == TEXTS[:5]
 
 
+def test_a_row_that_lacks_a_further_input_is_an_error(apply, tmp_path):
+    dataset = write_rows(tmp_path / "a.jsonl", [{"text": "a", "end": "."}, {"text": "b"}])
+    run(*apply("generate", "--max-new-tokens", 1, "--input-column", "stop=end", dataset=dataset))
+    good, bad = records(tmp_path / "out")
+    assert good["error"] == "" and "has no 'end'" in bad["error"]
+
+
 def test_options_come_from_flags_and_from_columns(apply, embedded, tiny_client, tmp_path):
     (dataset := tmp_path / "a.csv").write_text("text;n\nThe fox;3\nA;9\nSome dog;x\n")
-    flags = (
-        "--temperature",
-        1,
-        "--seed",
-        4,
-        "--input-column",
-        "max_new_tokens=n",
-        "--stop",
-        "\0a",
-        "--stop",
-        "\0b",
-    )
+    flags = "--temperature", 1, "--seed", 4, "--input-column", "max_new_tokens=n"
+    flags += "--stop", "\0a", "--stop", "\0b"
     run(*apply("generate", *flags, dataset=dataset))
     wanted = tiny_client.generate(["The fox", "A"], temperature=1, seed=4, max_new_tokens=[3, 9])
     *good, bad = records(tmp_path / "out")

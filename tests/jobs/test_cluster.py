@@ -16,14 +16,8 @@ pytestmark = pytest.mark.slow
 
 def test_the_records_equal_the_local_runs_though_a_worker_is_killed(tiny_out, embedded, tmp_path):
     rows = [{"text": line} for line in texts.prose()[:30_000].splitlines() if line.strip()][:200]
-    flags = (
-        "--dataset",
-        write_rows(tmp_path / "rows.jsonl", [*rows, "{"]),
-        "--top-k",
-        2,
-        "--shard-rows",
-        4,
-    )
+    dataset = write_rows(tmp_path / "rows.jsonl", [*rows, "{"])
+    flags = "--dataset", dataset, "--top-k", 2, "--shard-rows", 4
     local = run("distill", embedded.grpc, embedded.grpc, *flags, "--out", tmp_path / "local")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
     with (

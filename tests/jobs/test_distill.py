@@ -11,8 +11,10 @@ from tests.support.commands import ROOT
 from tests.support.jobs import invoke, records, run, write_rows
 from tests.support.models import log_probabilities
 from tfexport.client.results import Offsets
+from tfexport.corpus.rows import Row
+from tfexport.jobs.folder import OutputFolder
 from tfexport.jobs.masking import MaskedTokens, Pair
-from tfexport.jobs.rendering import Example, Renderer
+from tfexport.jobs.rendering import Example, Renderer, example_of
 
 CASES = json.loads((ROOT / "tests/data/distillation.json").read_text())
 END = "<|endoftext|>"
@@ -43,17 +45,8 @@ def real(distilgpt2_out, smol_out, tmp_path_factory):
         chat("Hi"),
     ]
     dataset = write_rows(home / "chats.jsonl", [{"messages": x} for x in chats])
-    summary = run(
-        "distill",
-        distilgpt2_out,
-        smol_out,
-        "--dataset",
-        dataset,
-        "--out",
-        home / "out",
-        "--top-k",
-        4,
-    )
+    flags = "--dataset", dataset, "--out", home / "out", "--top-k", 4
+    summary = run("distill", distilgpt2_out, smol_out, *flags)
     sides = [
         Tokenizer.from_file(str(x / "1/assets.extra/reference/tokenizer.json"))
         for x in (distilgpt2_out, smol_out)
@@ -165,6 +158,46 @@ def test_a_template_that_trims_or_drops_reasoning_shares_what_is_left():
     ]
     assert [bytes(x.ids[x.group >= 0].tolist()) for x in sides] == [b"userno"] * 2
     assert [x.group[x.group >= 0].tolist() for x in sides] == [list(range(6))] * 2
+
+
+def test_tool_calls_and_reasoning_are_the_assistants():
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}<{{ call.name }}>{% endfor %}${% endfor %}"
+    )
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    messages = [*chat("a"), call, *chat("b"), call | {"content": "So", "reasoning_content": "Hm"}]
+    example = example_of(Row("Line 1", {"messages": messages}, {}))
+    side, _ = Pair(*(by_letter(template, example) for _ in range(2))).aligned().sides
+    assert bytes(side.ids[side.mask > 0].tolist()) == b"<f>$HmSo<f>$"
+
+
+def test_columns_by_other_names(embedded, tmp_path):
+    rows = [
+        {"q": "", "a": "the dog", "completion": "a fox"},
+        {"q": "Hi", "a": END, "completion": "b"},
+    ]
+    job = (
+        "distill",
+        embedded.grpc,
+        embedded.grpc,
+        "--dataset",
+        write_rows(tmp_path / "a.jsonl", rows),
+    )
+    for name, flags in [("a", ["--completion-column", "a"]), ("completion", [])]:
+        run(*job, "--column", "q", *flags, "--out", tmp_path / name)
+        replies = [masked(record, "student") for record in records(tmp_path / name)]
+        assert tiny.tokenizer().detokenize(replies) == [row[name] + END for row in rows]
+    assert "'typo'" in invoke(*job, "--column", "typo", "--out", tmp_path / "c").output
+    forged = write_rows(tmp_path / "b.jsonl", [{"messages": chat(f"a{END}", "b")}])
+    assert run(*job[:-1], forged, "--out", tmp_path / "d")["errors"] == {"invalid_row": 1}
+
+
+def test_a_job_that_wrote_no_shard_leaves_nothing_to_the_next(tmp_path):
+    (folder := OutputFolder(str(tmp_path))).claim({"student": "a"})
+    folder.write_json("_vocabulary_map.json", {})
+    folder.claim({"student": "b"})
+    assert "_vocabulary_map.json" not in folder.names()
 
 
 def test_a_first_token_that_nothing_predicts_is_in_no_mask():

@@ -16,8 +16,8 @@ from tfexport.client.results import Generation, trim
 from tfexport.client.sender import Sender, is_error
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS, INT32_MAX
 
-# "live" is for a reader, "coarse" for a caller who only may hang up, and "doubling" for work that
-# starts over at each stretch.
+# "live" is for a reader, "coarse" for a caller who only may hang up, and "doubling" for an export
+# that starts over at each stretch.
 Pace = Literal["live", "coarse", "doubling"]
 _STRETCH_SECONDS = {"live": 0.3, "coarse": 1.2}
 _FEWEST_TOKENS, _MOST_TOKENS = 4, 256

@@ -63,7 +63,8 @@ class Backend:
     def refresh(self) -> None:
         try:
             number = self._watcher._pinned().version
-            if self._version is None or self._version.client.version != number:
+            # A server that was away may be back with another export under the same number.
+            if not (self.is_ready and self._version and self._version.client.version == number):
                 client = self._client._pinned(number)
                 self._version = Version(self.name, client, client.info())
             self.is_ready, self._has_warned = True, False

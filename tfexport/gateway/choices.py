@@ -45,7 +45,8 @@ class Choice:
     def steps(self) -> Iterator[dict[str, Any] | None]:
         """Each takes one stretch. It gives a stream's next entry of `choices`, or the only one."""
         body, streamer = self.body, self.version.streamer
-        pace: Pace = "coarse" if not body.stream else "live" if self._top is None else "doubling"
+        # Log-probabilities take a pass over all the ids, so their stretches are long too.
+        pace: Pace = "live" if body.stream and self._top is None else "coarse"
         options = body.options(self.index % body.n) | {"max_new_tokens": self.most_tokens}
         ids, sent, text, offset = list(self.prompt.ids), len(self.prompt.ids), "", 0
         if isinstance(body, bodies.Completion):
@@ -171,7 +172,7 @@ def choices_of(version: Version, body: bodies.ChatCompletion | bodies.Completion
 
 def _chat_prompt(version: Version, body: bodies.ChatCompletion) -> list[int]:
     template, given = version.template, body.chat_template_kwargs
-    if unknown := [name for name in given if not template.takes(name)]:
-        raise unsupported("chat_template_kwargs", f"This model's template takes no {unknown[0]}.")
+    if unknown := [x for x in given if x in ("messages", "tools") or not template.takes(x)]:
+        raise unsupported("chat_template_kwargs", f"Leave out {unknown[0]}.")
     messages = [message.for_template() for message in body.messages]
     return version.client._prompts(template, [messages], given)[0]

@@ -14,7 +14,7 @@ from tfexport.contract.chat import ChatTemplate
 from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.signatures import Input, Tensors
 from tfexport.corpus import cells
-from tfexport.corpus.rows import Row
+from tfexport.corpus.rows import Row, is_missing
 from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError, RowError
 from tfexport.jobs.job import row_error
@@ -150,6 +150,9 @@ class Applying:
             first = cells.text_in(row)
         else:
             first = self._value(self._first, next(iter(row.main.values())), row.where)
+        for column in self._columns.values():
+            if is_missing(row.others[column]):
+                raise InputError(f"{row.where} has no {column!r}. Give every row that column.")
         others = {x: self._value(x, row.others[own], row.where) for x, own in self._columns.items()}
         return {self._first: first} | others
 

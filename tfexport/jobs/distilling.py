@@ -14,7 +14,7 @@ from tfexport.client.vocabulary import read_vocabulary
 from tfexport.contract.chat import ChatTemplate
 from tfexport.contract.signatures import MOST_TOP_K, Tensors
 from tfexport.corpus.rows import Row
-from tfexport.corpus.selection import CHAT_COLUMNS, Selection
+from tfexport.corpus.selection import CHAT_COLUMNS, Selection, folded
 from tfexport.errors import InputError
 from tfexport.jobs.job import row_error
 from tfexport.jobs.masking import MaskedTokens, Pair
@@ -62,6 +62,11 @@ class Distilling:
         )
         self._targets, self._top_k = (student, teacher), top_k
         self._completion_column, self._arguments = completion_column, dict(template_arguments or {})
+        self._column: str | None = None
+        if not (student.manifest["model"] or "end_id" in student.manifest["tokenizer"]):
+            raise InputError(
+                f"{student.name} does not name its start and end tokens. Export it again."
+            )
         chats = [x.manifest["chat"] for x in self._targets if x.manifest["chat"]]
         for name in self._arguments:
             if not any(ChatTemplate(chat).takes(name) for chat in chats):
@@ -71,16 +76,19 @@ class Distilling:
         ]
 
     def selection(self, given: Selection) -> Selection:
-        if self._completion_column:
-            return replace(
-                given, usual=(("prompt",),), others=(self._completion_column,), optional=("tools",)
-            )
-        return replace(given, usual=_USUAL, optional=("tools",))
+        self._column, completion = given.column, self._completion_column
+        given = replace(given, usual=_USUAL, optional=("tools",))
+        if not completion and folded(given.column or "text") in ("text", *CHAT_COLUMNS):
+            return given
+        pair = prompt, _ = given.column or "prompt", completion or "completion"
+        needed = pair if completion else (prompt,)
+        return replace(given, column=None, usual=(pair, needed), others=needed)
 
     def settings(self) -> dict[str, Any]:
         versions = {f"{r} version": x.identity for r, x in zip(_ROLES, self._targets, strict=True)}
         options = {"top k": self._top_k, "template arguments": self._arguments}
-        return versions | options | {"completion column": self._completion_column}
+        columns = {"prompt column": self._column, "completion column": self._completion_column}
+        return versions | options | columns
 
     def files(self) -> dict[str, Callable[[], Any]]:
         return {"_vocabulary_map.json": lambda: vocabulary_map(*self._targets)}
@@ -89,7 +97,7 @@ class Distilling:
         errors, rendered = {}, {}
         for index, row in enumerate(rows):
             try:
-                example = example_of(row, self._completion_column)
+                example = example_of(row)
             except InputError as error:
                 errors[index] = row_error(error)
                 continue

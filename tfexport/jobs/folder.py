@@ -42,7 +42,9 @@ class OutputFolder:
                     f"{self.name} holds a job with {changed}. Run that job again to finish it, or "
                     "give --out another folder."
                 )
-            self.remove(_SCRATCH)
+            for name in present - {_JOB}:
+                if name.startswith("_"):
+                    self.remove(name)
         self.write_json(_JOB, job)
 
     def names(self, inside: str = "") -> set[str]:

@@ -1,5 +1,6 @@
 """What any runner does with one shard, and what a finished job reports."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -75,7 +76,8 @@ class Job:
 
     def shards(self, reading: Pass) -> Iterator[Shard]:
         with closing(reading.rows()) as rows:
-            yield from shards_of(islice(rows, self.selection.limit), self.shard_rows)
+            limit = min(self.selection.limit or sys.maxsize, sys.maxsize)
+            yield from shards_of(islice(rows, limit), self.shard_rows)
 
     def begun(self, shards: Iterator[Shard]) -> tuple["Job", Iterator[Shard]]:
         """Reads the first shard and claims the folder, so that most faults come before any work."""

@@ -41,12 +41,10 @@ class Rendered(NamedTuple):
     suffix: list[int]
 
 
-def example_of(row: Row, completion_column: str | None) -> Example:
+def example_of(row: Row) -> Example:
     if row.error:
         raise InputError(row.error)
     given = list(row.main.items())
-    if completion_column:
-        given.append((completion_column, row.others[completion_column]))
     chats = [cells.conversation_of(value, column, row.where) for column, value in given]
     if is_chat := any(chats):
         roles = ("user", "assistant")
@@ -60,7 +58,8 @@ def example_of(row: Row, completion_column: str | None) -> Example:
         parts = [[{"role": r, "content": t}] for r, t in zip(roles, texts, strict=True)]
     messages = [message for part in parts for message in part]
     last = range(len(messages) - len(parts[-1]), len(messages))
-    replies = [i for i in last if messages[i]["role"] == "assistant" and messages[i]["content"]]
+    turns = (i for i in last if messages[i]["role"] == "assistant")
+    replies = [i for i in turns if messages[i]["content"] or messages[i].get("tool_calls")]
     if not replies:
         raise InputError(f"{row.where} has no completion, and no turn of the assistant.")
     tools = row.others.get("tools") or None
@@ -84,6 +83,9 @@ class Renderer:
             return self._by_template(example)
         if example.tools or any(message.get("tool_calls") for message in example.messages):
             raise InputError("Only a chat template can render tools, and one side has none.")
+        contents = (message["content"] for message in example.messages if example.is_chat)
+        if self._end_piece and any(self._end_piece in content for content in contents):
+            raise InputError("A message spells the token that ends a turn. Remove it.")
         text, replies, last = b"", list[Reply | None](), len(example.messages) - 1
         for index, message in enumerate(example.messages):
             start, text = len(text), text + message["content"].encode()
@@ -105,8 +107,9 @@ class Renderer:
             raise InputError("A message spells a special token of the chat template. Remove it.")
         text, replies = "".join(parts), list[Reply | None]()
         for index in example.replies:
+            # Without its tool calls and reasoning, so that those count as the reply too.
             marked = [
-                x | {"content": _PLACEHOLDER} if i == index else x
+                {"role": x["role"], "content": _PLACEHOLDER} if i == index else x
                 for i, x in enumerate(example.messages)
             ]
             before, found, after = "".join(render(marked)).partition(_PLACEHOLDER)
