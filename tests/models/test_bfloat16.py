@@ -24,7 +24,7 @@ def assert_near(embeddings, made):
 
 
 def test_a_whole_export_is_half_the_size_and_states_its_distance(tmp_path, monkeypatch):
-    folder, made = checkpoints.write_folder(tmp_path / "source", "llama"), RECORDED["llama"]
+    folder, made = checkpoints.write_folder(tmp_path / "source", "gemma3"), RECORDED["gemma3"]
     report = tfexport.export(folder, tmp_path / "out", dtype="bfloat16", max_text_bytes=2000)
     assert 0 < report.distance["kl"] < 0.01 and report.manifest.graph["dtype"] == "bfloat16"
     reader = tf.train.load_checkpoint(f"{report.path}/variables/variables")
@@ -40,7 +40,7 @@ def test_a_whole_export_is_half_the_size_and_states_its_distance(tmp_path, monke
             tfexport.verify(report.path, server=client)
 
 
-@pytest.mark.parametrize("name", ["modernbert", "bart", "gpt2"])
+@pytest.mark.parametrize("name", ["modernbert", "bart", "llama"])
 def test_other_kinds_of_model(name, tmp_path):
     ours = InProcess(checkpoints.write_folder(tmp_path, name), dtype="bfloat16")
     assert_near(ours.ask("embed", TEXTS)["embedding"], RECORDED[name])

@@ -11,8 +11,8 @@ from tfexport.contract.signatures import request, trimmed
 
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
 QUICK = ("gpt2",)
-# Exported whole, beside the real checkpoints in test_real_weights.py and test_real_families.py.
-EXPORTED = ("gemma3", "bart", "modernbert")
+# Exported whole, beside the real checkpoints, and the decoder in test_bfloat16.py.
+EXPORTED = ("bart", "modernbert")
 # With no PyTorch, KerasHub's converter is the reference for these, and for no others.
 CONVERTED = {
     *(
