@@ -14,6 +14,7 @@ import urllib3
 
 import tfexport
 from tests.support import commands
+from tests.support.tiny import END
 
 KEY = "open sesame"
 PROMPT = "The quick brown fox"
@@ -68,6 +69,7 @@ def test_a_stream_adds_up_to_the_whole_reply(create, client, options):
     assert (last.choices, last.usage) == ([], reply.usage)
 
 
+@pytest.mark.slow
 def test_stop_strings_and_characters_that_span_stretches(client):
     for seed in range(4):
         options = SEEDED | {"seed": seed, "max_new_tokens": 30, "repetition_penalty": 1.3}
@@ -92,7 +94,8 @@ def test_choices_seeds_and_stops(create, client):
     )
     assert reply.usage.prompt_tokens == 2 + sum(map(len, client.tokenize([PROMPT, "Hi"])))
     stop = re.findall("[a-z]{2}", text := wanted[0].completion)[-1]
-    (choice,) = create(prompt=client.tokenize([PROMPT])[0], stop=["never", stop], **SEEDED).choices
+    (ids,) = client.tokenize([END + PROMPT])
+    (choice,) = create(prompt=ids, stop=["never", stop], **SEEDED).choices
     assert (choice.text, choice.finish_reason) == (text[: text.index(stop)], "stop")
     # OpenAI's default temperature is 1.
     assert create().choices[0].text != create().choices[0].text
@@ -106,7 +109,7 @@ def test_log_probabilities_are_those_of_score(create, client):
         PROMPT[at:].startswith(x) for at, x in zip(found.text_offset, found.tokens, strict=True)
     ] == [True] * len(found.tokens)
     assert len(found.top_logprobs[1]) in (2, 3)
-    np.testing.assert_allclose(found.token_logprobs, scored.logprobs[1:], atol=1e-5)
+    np.testing.assert_allclose(found.token_logprobs, scored.logprobs, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +158,7 @@ def test_the_key_and_the_limit_on_bodies(gateway):
     assert fetch(gateway, "/v1/other").status == 404
 
 
+@pytest.mark.slow
 def test_curl_and_the_call_command(gateway, server, client):
     (whole,) = client.generate([PROMPT], max_new_tokens=16)
     body = json.dumps({"model": "tiny", "prompt": PROMPT, "temperature": 0, "stream": True})
@@ -196,6 +200,7 @@ def test_a_stream_stays_on_its_version(tiny_copy):
         assert first + "".join(pieces) == whole.completion
 
 
+@pytest.mark.slow
 def test_an_open_door_is_warned_of_and_a_missing_server_is_not_ready():
     target = f"grpc://127.0.0.1:{commands.free_ports()[0]}/later"
     with commands.gateway(target) as gateway:

@@ -160,7 +160,7 @@ def test_a_folder_takes_no_other_model_options_or_rows(
     ]:
         result = invoke(*arguments)
         assert result.exit_code == 2 and message in result.output
-    corpus.write_text(corpus.read_text().replace(TEXTS[1], TEXTS[1].swapcase()))
+    corpus.write_text(corpus.read_text().replace(TEXTS[2], TEXTS[2].swapcase()))
     assert "has changed since" in invoke(*apply("generate", *flags)).output
     assert records(tmp_path / "out") == before
 

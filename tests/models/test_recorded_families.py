@@ -58,7 +58,14 @@ def check(ask, made):
 )
 def test_the_optimized_graph(name, tmp_path):
     ours = InProcess(checkpoints.write_folder(tmp_path, name))
-    check(ours.ask_optimized, RECORDED[name])
+    # A decoder's layers run as a graph in `generate_ids`, which spares building the tokenizer's.
+    is_covered = "continuations" in RECORDED[name] and name not in QUICK
+
+    def ask(signature, rows, **inputs):
+        way = ours.ask if is_covered and signature == "embed" else ours.ask_optimized
+        return way(signature, rows, **inputs)
+
+    check(ask, RECORDED[name])
     assert ours.verify() in ("transformers", "keras-hub" if name in CONVERTED else "tfexport")
 
 

@@ -57,6 +57,7 @@ def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
     assert report.texts == report.manifest.verification["texts"]
 
 
+@pytest.mark.slow
 def test_verify_allows_a_server_a_gpus_rounding_and_says_so(embedded, tiny_out, monkeypatch):
     monkeypatch.setattr("tfexport.verification.runner.find_drift", lambda *_: None)
 
