@@ -58,12 +58,15 @@ def test_embeddings_and_reranking_through_the_gateway(task_server):
         cases.recorded()[cases.EMBEDDERS[0]],
         cases.recorded()[cases.RERANKER]["ranking"],
     )
+    # As at OpenAI, an empty text is refused.
+    pairs = zip(made["texts"], made["embeddings"][0][1], strict=True)
+    texts, wanted = zip(*(pair for pair in pairs if pair[0]), strict=True)
     with commands.gateway(*targets) as gateway:
-        create = partial(gateway.client.embeddings.create, model="embedder", input=made["texts"])
+        create = partial(gateway.client.embeddings.create, model="embedder", input=list(texts))
         # Without a format, the client asks for base64.
         for asked in ({}, {"encoding_format": "float"}):
             reply = create(**asked, extra_body={"truncate": True})
-            assert_close([row.embedding for row in reply.data], made["embeddings"][0][1])
+            assert_close([row.embedding for row in reply.data], list(wanted))
         with pytest.raises(openai.BadRequestError, match="maximum context length"):
             create(input=cases.DOCUMENT)
         documents = [*cases.SENTENCES[:-1], cases.DOCUMENT]

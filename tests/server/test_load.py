@@ -10,13 +10,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_short_form_of_the_load_test(tiny_out):
-    script = [
-        sys.executable,
-        commands.ROOT / "scripts/benchmarks/load_test.py",
-        tiny_out,
-        "--seconds",
-        "5",
-    ]
+    file = commands.ROOT / "scripts/benchmarks/load_test.py"
+    script = [sys.executable, file, tiny_out, "--seconds", "5"]
     result = subprocess.run(script, capture_output=True, text=True)
     assert not result.returncode, result.stdout + result.stderr
     found = json.loads(result.stdout)
