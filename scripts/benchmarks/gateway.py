@@ -17,7 +17,7 @@ import urllib3
 from tests.support import commands
 from tfexport import Client
 
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 200, 128, 5
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 200, 128, 3
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "seed": 1}
 
 
@@ -47,7 +47,7 @@ def added_ms(client: Client, url: str) -> float:
     differences = (
         bench.seconds(lambda: pool.request("POST", f"{url}/completions", json=body | SAMPLING))
         - bench.seconds(lambda: client.generate_ids([[1000]], max_new_tokens=1, **SAMPLING))
-        for _ in range(200)
+        for _ in range(100)
     )
     return statistics.median(differences) * 1e3
 

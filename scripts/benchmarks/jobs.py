@@ -16,7 +16,7 @@ from pathlib import Path
 
 import common as bench
 
-MEGABYTES, ROUNDS = 20, 3
+MEGABYTES = 10
 BARE = """
 import json, os, sys, time
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +64,7 @@ def measure(*arguments: object) -> tuple[float, float]:
 def main() -> None:
     parser = bench.arguments(__doc__)
     parser.add_argument("export", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     texts = bench.corpora(flags.share)
     rates: dict[str, list[float]] = {"apply": [], "the bare signature": [], "datasets.map": []}
@@ -81,7 +82,7 @@ def main() -> None:
                 job = "apply", flags.export, "tokenize", "--dataset", file, "--out", out
                 return measure("-m", "tfexport", *job)
 
-        for _ in range(ROUNDS):
+        for _ in range(flags.rounds):
             for name, own in rates.items():
                 (short, small), (long, large) = (once(name, file) for file in files)
                 own.append(9 * MEGABYTES / (long - short))
