@@ -36,13 +36,19 @@ settings.load_profile("seeded")
 # Workers take files in order, so the slowest go first and both finish together.
 SLOWEST = (
     *("test_signatures", "test_recorded_families", "test_real_weights", "test_manual"),
-    *("test_real_tasks", "test_bfloat16", "test_distill", "test_cluster"),
+    *("test_real_tasks", "test_load", "test_bfloat16", "test_distill", "test_cluster"),
     *("test_real_families", "test_keras_tasks", "test_own_models"),
     *("test_transformers_parity", "test_hf_tokenizers", "test_families", "test_old_keras"),
     *("test_exporting_families", "test_verification", "test_gpt2_parity", "test_exporting"),
     *("test_components", "test_rules", "test_encoder_signatures", "test_exportable"),
-    *("test_load", "test_compatibility", "test_keras_classes", "test_checkpoints", "test_client"),
-    *("test_task_heads", "test_browser", "test_apply", "test_gateway"),
+    *(
+        "test_architectures",
+        "test_compatibility",
+        "test_keras_classes",
+        "test_checkpoints",
+        "test_client",
+    ),
+    *("test_task_heads", "test_seq2seq", "test_ids", "test_browser", "test_apply", "test_gateway"),
 )
 
 
