@@ -89,7 +89,7 @@ def loops(made: list[int]) -> bool:
 def copy_tasks(prose: str) -> dict[str, list[str]]:
     sources = map(inspect.getsource, (ast.iter_child_nodes, ast.fix_missing_locations))
     code = [*sources, *map(inspect.getsource, (inspect.cleandoc, inspect.unwrap, inspect.getfile))]
-    code += map(inspect.getsource, (os.removedirs, statistics.median))
+    code += map(inspect.getsource, (statistics.median_low, statistics.median))
     plain = (" ".join(x.split()) for x in prose.split("\n\n") if not set(x) & set("`*=>:|"))
     passages = [text for text in plain if 400 < len(text) < 700][: len(code)]
     return {
