@@ -223,20 +223,22 @@ class Client:
         """
         client = self._pinned()
         streamer = Streamer(client._sender, client.info())
-        given = (
-            [] if isinstance(prompt, str | bytes) else arguments.listed(prompt, "messages or ids")
-        )
         if isinstance(prompt, str | bytes):
             ids = streamer.prompt_ids(prompt)
-        elif all(isinstance(item, Integral) for item in given):
-            (ids,) = arguments.id_lists([given])
         else:
-            template = client._chat_template()
-            (ids,) = client._prompts(template, [given], _template_arguments(template, options))
-            if is_error(ids):
-                raise ids
+            ids = client._ids_of(arguments.listed(prompt, "messages or ids"), options)
         pieces = streamer.pieces(ids, options, "live")
         return (piece for piece in pieces if piece or piece.token_ids or piece.finish_reason)
+
+    def _ids_of(self, prompt: list[Any], options: dict[str, Any]) -> list[int]:
+        """Of ids or of messages. The template's own arguments are taken out of `options`."""
+        if all(isinstance(item, Integral) for item in prompt):
+            return arguments.id_lists([prompt])[0]
+        template = self._chat_template()
+        (ids,) = self._prompts(template, [prompt], _template_arguments(template, options))
+        if is_error(ids):
+            raise ids
+        return ids
 
     def chat_prompts(
         self, conversations: Iterable[str | Sequence[Message]], **template_arguments: Any
