@@ -99,6 +99,9 @@ PRE_TOKENIZERS = {
     "Qwen": [pre.Split(Regex(vocabularies.pattern_of("qwen")), "isolated")],
     "Bloom": [pre.Split(Regex(" ?[^(\\s|[.,!?…。，、।۔،])]+"), "isolated")],
     "Whitespace": [pre.Whitespace(), pre.CharDelimiterSplit("e"), pre.ByteLevel(True)],
+    "BERT's": [pre.BertPreTokenizer()],
+    "BERT's over bytes": [BYTES, pre.BertPreTokenizer()],
+    "T5's": [pre.WhitespaceSplit(), pre.Metaspace()],
     "first space": [pre.Metaspace(prepend_scheme="first")],
 }
 

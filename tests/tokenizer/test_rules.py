@@ -106,8 +106,11 @@ def test_random_merge_tables(seed):
     words = ["".join(generator.choices("abc", k=generator.randint(1, 30))) for _ in range(2000)]
     parts = [piece * size for piece in pieces for size in (1, 2, 5, 20)]
     runs = ["".join(generator.choices(parts, k=3)) for _ in words]
+    # The rounds leave only stretches of these unfinished.
+    long = ["".join(words), "".join(runs), *(piece * 1001 for piece in pieces[:9])]
     # No merge crosses a d, and `ignore_merges` must not apply to the parts around it.
-    assert_equal_to(tokenizer, pieces + words + runs + [f"{piece}d{piece}" for piece in pieces])
+    parted = [f"{piece}d{piece}" for piece in pieces]
+    assert_equal_to(tokenizer, pieces + words + runs + long + parted)
 
 
 def test_special_tokens_as_text():

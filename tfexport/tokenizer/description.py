@@ -78,6 +78,14 @@ class RuleSplit:
 
 
 @dataclass(frozen=True)
+class ClassSplit:
+    """Removes the characters of one class, and makes each of another a word. Removal wins."""
+
+    removed: Ranges
+    isolated: Ranges = ()
+
+
+@dataclass(frozen=True)
 class Replace:
     pattern: Pattern
     content: str
@@ -132,6 +140,7 @@ Step = (
     FindAdded
     | Split
     | RuleSplit
+    | ClassSplit
     | Replace
     | Prefix
     | MapCharacters

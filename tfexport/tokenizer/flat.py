@@ -56,9 +56,15 @@ def distinct(ascending: tf.Tensor) -> tf.Tensor:
     return select(ascending, tf.not_equal(ascending, previous(ascending, -1)))
 
 
-def previous(values: tf.Tensor, fill: bool | int, distance: int = 1) -> tf.Tensor:
+def with_cuts(bounds: tf.Tensor, is_cut: tf.Tensor) -> tf.Tensor:
+    """`bounds`, and the places where `is_cut` holds. Both end where the text does."""
+    is_cut = tf.concat([is_cut, [True]], 0)
+    return positions(is_cut | scatter(bounds, True, tf.size(is_cut)))
+
+
+def previous(values: tf.Tensor, fill: bool | int) -> tf.Tensor:
     """Each element's left neighbour. `tf.roll` would wake other threads for the smallest vector."""
-    return tf.concat([tf.constant([fill] * distance, values.dtype), values], 0)[:-distance]
+    return tf.concat([tf.constant([fill], values.dtype), values], 0)[:-1]
 
 
 def following(values: tf.Tensor, fill: bool | int) -> tf.Tensor:

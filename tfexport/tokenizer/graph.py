@@ -23,7 +23,7 @@ from tfexport.tokenizer.resources import resources_in
 from tfexport.tokenizer.shards import in_shards
 from tfexport.tokenizer.steps import matching, normalizing
 from tfexport.tokenizer.steps.added import AddedFinder
-from tfexport.tokenizer.steps.rules import RuleSplitter
+from tfexport.tokenizer.steps.rules import ClassSplitter, RuleSplitter
 from tfexport.tokenizer.steps.sentencepiece import SentencePieceNormalizer
 from tfexport.tokenizer.text import Edit, Found, Text, Tokens
 
@@ -35,6 +35,7 @@ _COMPILERS: dict[type, Callable[[Any], Any]] = {
     parts.Replace: matching.Replacer,
     parts.Prefix: matching.Prefixer,
     parts.RuleSplit: RuleSplitter,
+    parts.ClassSplit: ClassSplitter,
     parts.MapCharacters: normalizing.CharacterMapper,
     parts.Normalize: normalizing.Normalizer,
     parts.Charsmap: normalizing.CharsmapMapper,
@@ -117,7 +118,7 @@ class GraphTokenizer:
     def _has_no_words(self) -> bool:
         """Whether the steps split only at fixed texts, so that a segment is mostly a whole row."""
         return not any(
-            isinstance(step, parts.RuleSplit)
+            isinstance(step, parts.RuleSplit | parts.ClassSplit)
             or (isinstance(step, parts.Split) and not step.pattern.is_literal)
             for step in self.description.steps
         )

@@ -63,7 +63,9 @@ def _steps(pipeline: Pipeline) -> Iterator[Step]:
 
 
 def _removes(step: Step) -> bool:
-    return isinstance(step, parts.Split) and step.behavior in ("removed", "kept")
+    return isinstance(step, parts.ClassSplit) or (
+        isinstance(step, parts.Split) and step.behavior in ("removed", "kept")
+    )
 
 
 def _spells_text(pipeline: Pipeline, steps: tuple[Step, ...], model: Model) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import tensorflow as tf
 
 from tfexport.tokenizer.characters import Content
-from tfexport.tokenizer.flat import between, cut, distinct, splits_of
+from tfexport.tokenizer.flat import between, cut, distinct, positions, splits_of, take, with_cuts
 
 
 class Tokens(NamedTuple):
@@ -72,12 +72,36 @@ class Text:
         """`bounds` must hold the present ones."""
         return replace(self, bounds=bounds)
 
+    def cut_before(self, is_cut: tf.Tensor) -> Self:
+        """With more bounds: `is_cut` has an entry for each byte."""
+        return self.split_at(with_cuts(self.bounds, is_cut))
+
+    def without(self, is_removed: tf.Tensor) -> Self:
+        """Leaves out whole segments, in less time than `edit` would take."""
+        starts, ends = self.bounds[:-1], self.bounds[1:]
+        moved = splits_of((ends - starts) * tf.cast(~is_removed, tf.int32))
+        kept, gone = positions(~is_removed), positions(is_removed)
+        segments = between(self.content.joined, take(starts, kept), take(ends, kept))
+        rows, added_at = (
+            take(moved, tf.searchsorted(self.bounds, at)) for at in (self.rows, self.added_at)
+        )
+        edit = Edit(*(take(at, gone) for at in (starts, ends, moved, moved)))
+        return replace(
+            self,
+            content=Content(tf.strings.reduce_join(segments)),
+            bounds=distinct(moved),
+            rows=rows,
+            added_at=added_at,
+            edits=(*self.edits, edit),
+        )
+
     def edit(self, starts: tf.Tensor, ends: tf.Tensor, new: tf.Tensor | bytes | str) -> Self:
         """Replace spans, which are in order and cross no bound. An insertion joins what follows."""
         new = tf.broadcast_to(new, tf.shape(starts))
         old = self.content
         kept = between(old.joined, tf.concat([[0], ends], 0), tf.concat([starts, [old.size]], 0))
-        joined = tf.strings.reduce_join(tf.stack([kept, tf.concat([new, [""]], 0)], 1))
+        in_turn = tf.stack([kept, tf.concat([new, [""]], 0)], 1)
+        joined = tf.strings.reduce_join(tf.reshape(in_turn, [-1]))
         growth = splits_of(tf.strings.length(new) - (ends - starts))
 
         def moved(offsets: tf.Tensor) -> tf.Tensor:

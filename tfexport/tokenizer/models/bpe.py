@@ -1,8 +1,8 @@
 """BPE with no cache, in steps that each leave less for the next.
 
 Each word is looked up whole. The distinct misses are cut where no merge can cross, and the parts
-looked up in turn. The rest are merged side by side in a few rounds, and the few that need more
-go to SentencePiece's BPE kernel. Where the misses are few, they go straight to the kernel.
+looked up in turn. The rest are merged side by side in a few rounds, and what needs more
+goes to SentencePiece's BPE kernel. Where the misses are few, they go straight to the kernel.
 
 A token travels as one int64, with its size in bytes above its id.
 """
@@ -17,15 +17,14 @@ from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import WORD_END, Bpe
 from tfexport.tokenizer.flat import (
     Runs,
-    assign_runs,
     choose,
     cut,
     from_either,
-    positions,
     scatter,
     splits_of,
     take,
     to_bytes,
+    with_cuts,
 )
 from tfexport.tokenizer.models.merges import last_merges, sentencepiece_model
 from tfexport.tokenizer.models.rounds import Rounds
@@ -74,7 +73,7 @@ class BpeModel(WordModel):
 
     def without_words(self, text: Text) -> Found:
         """The same as a call, for a model that `only_merges` and text that no step has split."""
-        text = text.split_at(_with_cuts(text.bounds, self._safe_cuts(text.content.data)))
+        text = text.cut_before(self._safe_cuts(text.content.data))
         return found_in(text, _unpacked(*self._of_parts(text.segments)))
 
     @property
@@ -84,7 +83,7 @@ class BpeModel(WordModel):
 
     def safe_cuts(self, joined: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
         """`bounds`, and the commonest other places where a word may be cut."""
-        return _with_cuts(bounds, self._safe_cuts.by_pairs(to_bytes(joined)))
+        return with_cuts(bounds, self._safe_cuts.by_pairs(to_bytes(joined)))
 
     def ids_of_few(self, words: tf.Tensor) -> Runs:
         """In the fewest ops, for a model that `only_merges` and words that are no added token."""
@@ -114,7 +113,7 @@ class BpeModel(WordModel):
         return misses.filled(whole, tokens, splits)
 
     def _in_parts(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
-        cuts = _with_cuts(bounds, self._safe_cuts(to_bytes(joined)))
+        cuts = with_cuts(bounds, self._safe_cuts(to_bytes(joined)))
         tokens, splits = self._of_parts(cut(joined, cuts))
         return tokens, tf.gather(splits, tf.searchsorted(cuts, bounds))
 
@@ -124,9 +123,7 @@ class BpeModel(WordModel):
         return misses.filled(whole, *self._tokens_of(*self._merge(misses.words)))
 
     def _merge(self, words: tf.Tensor) -> Runs:
-        runs, unfinished = self._rounds(words)
-        merged = self._by_kernel(*_joined(tf.gather(words, unfinished)))
-        return assign_runs(runs, unfinished, merged)
+        return self._rounds(words, lambda rest: self._by_kernel(*_joined(rest)))
 
     def _by_kernel(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
         spelled = tf.gather(self._alphabet, tf.cast(to_bytes(joined), tf.int32))
@@ -135,11 +132,6 @@ class BpeModel(WordModel):
     def _tokens_of(self, numbers: tf.Tensor, splits: tf.Tensor) -> Runs:
         """The rounds and the kernel number a token by its byte, or by the rank of its merge."""
         return take(self._tokens, numbers), splits
-
-
-def _with_cuts(bounds: tf.Tensor, is_cut: tf.Tensor) -> tf.Tensor:
-    is_cut = tf.concat([is_cut, [True]], 0)
-    return positions(is_cut | scatter(bounds, True, tf.size(is_cut)))
 
 
 def _joined(words: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

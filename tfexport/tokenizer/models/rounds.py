@@ -2,11 +2,11 @@
 
 BPE makes one merge at a time, the lowest rank first. While a pair waits, only merges of a lower
 rank happen. So a pair can merge now if no such merge could take either of its tokens: neither
-with a neighbour, nor with anything that the neighbour can grow into by then. Words that are not
-done after the last round are left to the caller.
+with a neighbour, nor with anything that the neighbour can grow into by then. The stretches that
+are not done after the last round are merged one pair at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import tensorflow as tf
 from tfexport.tokenizer.flat import (
     Runs,
     assign_runs,
+    between,
     choose,
     following,
     gather_runs,
@@ -22,6 +23,7 @@ from tfexport.tokenizer.flat import (
     previous,
     scatter,
     select,
+    splits_of,
     take,
     to_bytes,
 )
@@ -58,35 +60,45 @@ class Rounds:
             if key >> _BITS < 256 and key & _NONE < 256:
                 of_bytes[key >> _BITS, key & _NONE] = packed
         self._of_bytes = Stored(of_bytes.ravel())
+        self._sizes = Stored([1] * 256 + [len(left + right) for left, right in merges] + [0])
+        self._no_size = 256 + len(merges)
 
-    def __call__(self, words: tf.Tensor) -> tuple[Runs, tf.Tensor]:
-        """Each word's tokens by number, and the words for which they are not final."""
+    def __call__(self, words: tf.Tensor, one_by_one: Callable[[tf.Tensor], Runs]) -> Runs:
+        """Each word's tokens by number. `one_by_one` gives the same, more slowly."""
         data = to_bytes(tf.strings.reduce_join(tf.concat([words, [""]], 0), separator="\0"))
         is_end = scatter(tf.cumsum(tf.strings.length(words) + 1) - 1, True, tf.size(data))
         codes = tf.where(is_end, 256, tf.cast(data, tf.int32))
         facts = take(self._of_bytes, codes * 257 + following(codes, 256))
         state = _State(tf.where(is_end, _NONE, codes), facts, _field(facts, 0), tf.constant(0))
-        (numbers, facts, _, done), splits, left = self._repeat(state, _SPARSE)
+        numbers, facts, rank, done = self._repeat(state, _SPARSE)
+        left = _with_pairs(splits := _word_splits(numbers), rank)
         later, facts = (gather_runs(values, splits, left)[0] for values in (numbers, facts))
-        state = _State(later, facts, _field(facts, 0), done)
-        (later, *_), later_splits, unfinished = self._repeat(state, tf.int32.max)
-        numbers, splits = assign_runs((numbers, splits), left, (later, later_splits))
-        runs = select(numbers, numbers < _NONE), splits - tf.range(tf.size(splits))
-        return runs, tf.gather(left, unfinished)
+        state = self._repeat(_State(later, facts, _field(facts, 0), done), tf.int32.max)
+        later = self._finished(state, tf.strings.reduce_join(tf.gather(words, left)), one_by_one)
+        numbers, splits = assign_runs((numbers, splits), left, (later, _word_splits(later)))
+        return select(numbers, numbers < _NONE), splits - tf.range(tf.size(splits))
 
-    def _repeat(self, state: _State, sparse: int) -> tuple[_State, tf.Tensor, tf.Tensor]:
-        """The state after some rounds, the words' splits, and the words that are not done."""
+    def _finished(
+        self, state: _State, joined: tf.Tensor, one_by_one: Callable[[tf.Tensor], Runs]
+    ) -> tf.Tensor:
+        """A token that no neighbour can take, however that grows, parts the text on its sides."""
+        numbers, facts, rank, _ = state
+        from_left, from_right = (tf.minimum(rank, _field(facts, i)) < _NONE for i in (1, 2))
+        is_final = ~(previous(from_left, False) | from_right)
+        parts = positions(tf.concat([is_final | previous(is_final, True), [True]], 0))
+        offsets = splits_of(take(self._sizes, tf.minimum(numbers, self._no_size)))
+        unfinished = _with_pairs(parts, rank)
+        start, end = (take(offsets, take(parts, unfinished + i)) for i in (0, 1))
+        return assign_runs((numbers, parts), unfinished, one_by_one(between(joined, start, end)))[0]
 
+    def _repeat(self, state: _State, sparse: int) -> _State:
         def goes_on(state: _State) -> tf.Tensor:
             pairs = tf.reduce_sum(tf.cast(state.rank < _NONE, tf.int32))
             few = tf.maximum(tf.size(state.rank) // sparse, _FEW_PAIRS)
             return (pairs > few) & (state.rounds < _ROUNDS)
 
         shapes = _State._make(map(tf.TensorShape, ([None], [None], [None], [])))
-        (state,) = tf.while_loop(goes_on, lambda state: [self._round(state)], [state], [shapes])
-        ends = positions(tf.equal(state.numbers, _NONE))
-        unfinished, _ = tf.unique(tf.searchsorted(ends, positions(state.rank < _NONE)))
-        return state, tf.concat([[0], ends + 1], 0), unfinished
+        return tf.while_loop(goes_on, lambda state: [self._round(state)], [state], [shapes])[0]
 
     def _round(self, state: _State) -> _State:
         numbers, facts, rank, rounds = state
@@ -96,16 +108,35 @@ class Rounds:
             for grown, beside in ((_field(facts, 1), previous), (_field(facts, 2), following))
         )
         is_free = (rank < previous(takes_right, _NONE)) & (facts >= 0)
-        # In a run of one token, every other pair follows the first.
-        repeats = tf.equal(rank, previous(rank, _NONE))
-        for distance in (1, 2, 4):
-            repeats &= previous(repeats, False, distance)
-            is_free |= repeats & previous(is_free, False, 2 * distance)
+        is_free = _through_runs(is_free, tf.equal(rank, previous(rank, _NONE)) & (rank < _NONE))
         merges = is_free & (rank <= following(takes_left, _NONE))
         numbers = select(choose(merges, rank, numbers), ~previous(merges, False))
         wide = tf.cast(numbers, tf.int64)
         facts = self._of_pair.lookup(wide * (1 << _BITS) + following(wide, _NONE))
         return _State(numbers, facts, _field(facts, 0), rounds + 1)
+
+
+def _word_splits(numbers: tf.Tensor) -> tf.Tensor:
+    return tf.concat([[0], positions(tf.equal(numbers, _NONE)) + 1], 0)
+
+
+def _with_pairs(splits: tf.Tensor, rank: tf.Tensor) -> tf.Tensor:
+    """The runs that still hold a pair to merge."""
+    return tf.unique(tf.searchsorted(splits[1:], positions(rank < _NONE), side="right")).y
+
+
+def _through_runs(is_free: tf.Tensor, repeats: tf.Tensor) -> tf.Tensor:
+    """In a run of one token, every other pair follows the first. Each turn doubles the reach."""
+
+    def shifted(mask: tf.Tensor, distance: tf.Tensor) -> tf.Tensor:
+        return tf.concat([tf.zeros([distance], tf.bool), mask], 0)[:-distance]
+
+    def reach(distance: tf.Tensor, is_free: tf.Tensor, repeats: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        repeats &= shifted(repeats, distance)
+        return 2 * distance, is_free | repeats & shifted(is_free, 2 * distance), repeats
+
+    shapes = tuple(map(tf.TensorShape, ([], [None], [None])))
+    return tf.while_loop(lambda *x: tf.reduce_any(x[2]), reach, (1, is_free, repeats), shapes)[1]
 
 
 def _field(facts: tf.Tensor, index: int) -> tf.Tensor:

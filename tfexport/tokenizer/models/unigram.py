@@ -17,9 +17,10 @@ from tfexport.tokenizer.flat import (
     scatter,
     select,
     splits_of,
+    take,
 )
 from tfexport.tokenizer.models.viterbi import NO_PIECE, Search
-from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, settle_unknown, whole_or_else
+from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, each_once, settle_unknown
 from tfexport.tokenizer.resources import Stored, Table
 
 _VECTOR = tf.TensorShape([None])
@@ -52,21 +53,22 @@ class UnigramModel(WordModel):
         self._longest, self._prefixes = Stored(longest), Stored(prefixes)
 
     def pieces(self, words: tf.Tensor) -> Pieces:
-        return whole_or_else(words, tf.where(tf.equal(words, ADDED), 0, MISS), self._search)
+        return each_once(words, lambda own: tf.where(tf.equal(own, ADDED), 0, MISS), self._search)
 
     def _search(self, words: tf.Tensor) -> Pieces:
         points, splits = utf8.decode(words)
         word = row_of(splits)
-        longest = self._longest_at(points, tf.gather(splits[1:], word))
-        search = Search(self._model, self._prefixes, self._scores, longest, splits, word)
-        last_length = search.last_lengths()
-        cuts = _path(last_length, splits)
+        longest = self._longest_at(points, take(splits[1:], word))
+        # A row of a small table is copied far faster than its scores are looked up one by one.
+        present, row = tf.unique(tf.concat([[NO_PIECE], longest], 0))
+        scores = take(self._scores, tf.gather(self._prefixes, present))
+        cuts = _path(Search(self._model, scores, row[1:], splits, word).last_lengths(), splits)
         piece = tf.gather_nd(
-            self._prefixes, tf.stack([tf.gather(longest, cuts[:-1]), lengths_of(cuts) - 1], 1)
+            self._prefixes, tf.stack([take(longest, cuts[:-1]), lengths_of(cuts) - 1], 1)
         )
         sizes = 1 + sum(tf.cast(points >= low, tf.int32) for low in (0x80, 0x800, 0x10000))
-        sizes = lengths_of(tf.gather(splits_of(sizes), cuts))
-        pieces = Pieces(tf.gather(self._ids, piece), sizes, tf.searchsorted(cuts, splits))
+        sizes = lengths_of(take(splits_of(sizes), cuts))
+        pieces = Pieces(take(self._ids, piece), sizes, tf.searchsorted(cuts, splits))
         return settle_unknown(words, pieces, self._model.unknown)
 
     def _longest_at(self, points: tf.Tensor, word_end: tf.Tensor) -> tf.Tensor:
@@ -74,9 +76,9 @@ class UnigramModel(WordModel):
         count, points = tf.size(points), tf.cast(points, tf.int64)
 
         def descend(depth: tf.Tensor, alive: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            alive = select(alive, alive + depth < tf.gather(word_end, alive))
-            parents = tf.cast(tf.gather(nodes, alive), tf.int64)
-            found = self._edges.lookup(parents * CODE_POINTS + tf.gather(points, alive + depth))
+            alive = select(alive, alive + depth < take(word_end, alive))
+            parents = tf.cast(take(nodes, alive), tf.int64)
+            found = self._edges.lookup(parents * CODE_POINTS + take(points, alive + depth))
             # Deeper nodes have higher numbers.
             nodes = tf.maximum(nodes, scatter(alive, found, count))
             return depth + 1, select(alive, found >= 0), nodes
@@ -87,7 +89,7 @@ class UnigramModel(WordModel):
             (0, tf.range(count), tf.zeros([count], tf.int32)),
             shape_invariants=(tf.TensorShape([]), _VECTOR, _VECTOR),
         )
-        return tf.gather(self._longest, nodes)
+        return take(self._longest, nodes)
 
 
 def _path(last_length: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
@@ -98,7 +100,7 @@ def _path(last_length: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
 
     def hop(span: tf.Tensor, on_path: tf.Tensor, back: tf.Tensor) -> tuple[tf.Tensor, ...]:
         on_path |= scatter(select(back, on_path), True, places)
-        return span * 2, on_path, tf.gather(back, back)
+        return span * 2, on_path, take(back, back)
 
     _, on_path, _ = tf.while_loop(
         lambda span, *_: span < longest,

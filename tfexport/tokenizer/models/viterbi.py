@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.tokenizer.description import Unigram
-from tfexport.tokenizer.flat import declared, lengths_of, scatter, select, splits_of
+from tfexport.tokenizer.flat import choose, declared, lengths_of, scatter, select, splits_of, take
 
 NO_PIECE = 0
 # While few words are going, the time goes to starting ops. A leap needs three for each step.
@@ -26,19 +26,20 @@ class _State(NamedTuple):
 
 
 class Search:
-    """`longest` is the longest piece at each character, and `prefixes` its starts by length."""
+    """A row of `scores` has those of a piece's starts by length, and row `NO_PIECE` has none.
+
+    `longest` is the row of the longest piece at each character, and `word` that character's word.
+    """
 
     def __init__(
         self,
         model: Unigram,
-        prefixes: Any,
-        scores: Any,
+        scores: tf.Tensor,
         longest: tf.Tensor,
         splits: tf.Tensor,
         word: tf.Tensor,
     ) -> None:
-        self._model = model
-        self._prefixes, self._scores = map(tf.convert_to_tensor, (prefixes, scores))
+        self._model, self._scores = model, scores
         self._width = max(len(text) for text, _, _ in model.pieces)
         self._nothing = tf.constant(-np.inf, model.dtype)
         # With the longest word first, those still going are always the first few.
@@ -47,10 +48,11 @@ class Search:
         self._words, self._steps = tf.size(order), tf.maximum(tf.reduce_max(lengths), 0)
         self._going = tf.searchsorted(-tf.gather(lengths, order), -tf.range(self._steps))
         self._turns = splits_of(self._going)
-        step_of = tf.range(tf.size(word)) - tf.gather(splits, word)
-        rank = tf.gather(tf.math.invert_permutation(order), word)
-        self._slot = tf.gather(self._turns, step_of) + rank
+        step_of = tf.range(tf.size(word)) - take(splits, word)
+        rank = take(tf.math.invert_permutation(order), word)
+        self._slot = take(self._turns, step_of) + rank
         self._longest = tf.reshape(scatter(self._slot, longest, tf.size(word)), [-1])
+        self._reach = tf.tile([tf.range(1, self._width + 1)], [self._words, 1])
         self._first_leap = tf.reduce_sum(tf.cast(self._going > _LEAP_WORDS, tf.int32))
 
     def last_lengths(self) -> tf.Tensor:
@@ -78,7 +80,7 @@ class Search:
         found, _ = tf.raw_ops.TensorListConcatV2(
             input_handle=state.chosen, leading_dims=tf.zeros([0], tf.int64), **typed
         )
-        return tf.gather(declared(found), self._slot)
+        return take(declared(found), self._slot)
 
     def _loop(self, condition: Any, body: Any, state: _State) -> _State:
         matrix, scalar = tf.TensorShape([None, self._width]), tf.TensorShape([])
@@ -92,9 +94,6 @@ class Search:
             )
         )
 
-    def _scores_of(self, longest: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self._scores, tf.gather(self._prefixes, longest))
-
     def _advance(self, state: _State) -> _State:
         step, best, came, chosen = state
         count = self._going[step]
@@ -102,10 +101,13 @@ class Search:
         if reset_at := self._model.reset_at:
             shift = tf.where(tf.abs(here) > reset_at, here, 0.0)
             here, ahead = here - shift, ahead - shift
-        scores = here + self._scores_of(tf.slice(self._longest, [self._turns[step]], [count]))
-        ahead = tf.pad(ahead, [[0, 0], [0, 1]], constant_values=self._nothing)
-        reach = tf.range(1, self._width + 1)
-        came = tf.where(scores > ahead, reach, tf.pad(came[:count, 1:], [[0, 0], [0, 1]]))
+        scores = here + tf.gather(
+            self._scores, tf.slice(self._longest, [self._turns[step]], [count])
+        )
+        # These ops copy rows whole. `tf.pad`, and `tf.where` on unequal shapes, go value by value.
+        ahead = tf.concat([ahead, tf.fill([count, 1], self._nothing)], 1)
+        came = tf.concat([came[:count, 1:], tf.zeros([count, 1], tf.int32)], 1)
+        came = choose(scores > ahead, self._reach[:count], came)
         return _State(step + 1, tf.maximum(scores, ahead), came, _push(chosen, came[:, 0]))
 
     def _may_leap(self, state: _State) -> tf.Tensor:
@@ -125,7 +127,7 @@ class Search:
         count = going[0, 0]
         is_going = (words := tf.range(count)) < going
         own = tf.gather(self._longest, turns + tf.minimum(words, going - 1))
-        scores = tf.transpose(self._scores_of(tf.where(is_going, own, NO_PIECE)), [0, 2, 1])
+        scores = tf.transpose(tf.gather(self._scores, tf.where(is_going, own, NO_PIECE)), [0, 2, 1])
 
         def framed(values: tf.Tensor, fill: Any) -> tf.Tensor:
             """Each step's values by length, moved to the places where those pieces end."""

@@ -5,7 +5,7 @@ import tensorflow_text as tf_text
 
 from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import WordPiece
-from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, whole_or_else
+from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, each_once
 from tfexport.tokenizer.resources import Stored
 
 
@@ -24,7 +24,7 @@ class WordPieceModel(WordModel):
         )
 
     def pieces(self, words: tf.Tensor) -> Pieces:
-        return whole_or_else(words, self._unknown_at_sight(words), self._match)
+        return each_once(words, self._unknown_at_sight, self._match)
 
     def _unknown_at_sight(self, words: tf.Tensor) -> tf.Tensor:
         too_long = tf.strings.length(words, unit=self._model.unit) > self._model.limit

@@ -12,6 +12,7 @@ from tfexport.tokenizer.flat import (
     assign,
     choose,
     cut,
+    from_either,
     gather_runs,
     lengths_of,
     positions,
@@ -20,6 +21,7 @@ from tfexport.tokenizer.flat import (
     scatter,
     spans,
     splits_of,
+    take,
     to_bytes,
 )
 from tfexport.tokenizer.text import Found, Text
@@ -79,16 +81,21 @@ class Misses:
         return choose(is_missed[:-1], missed, found), splits
 
 
-def whole_or_else(
-    words: tf.Tensor, whole: tf.Tensor, tokenize: Callable[[tf.Tensor], Pieces]
+def each_once(
+    words: tf.Tensor,
+    at_sight: Callable[[tf.Tensor], tf.Tensor],
+    tokenize: Callable[[tf.Tensor], Pieces],
 ) -> Pieces:
-    """Tokenize only the words for which `whole` has no id."""
-    misses = Misses(words, whole)
-    parts = tokenize(misses.words)
-    ids, splits = misses.filled(whole, parts.ids, parts.splits)
-    return Pieces(
-        ids, misses.filled(tf.strings.length(words), parts.sizes, parts.splits)[0], splits
+    """Of the distinct words, tokenizes those to which `at_sight` gives `MISS` and not an id."""
+    distinct, which = tf.unique(words)
+    missed = positions(tf.equal(whole := at_sight(distinct), MISS))
+    parts, each = tokenize(tf.gather(distinct, missed)), tf.range(tf.size(whole))
+    which = take(assign(each, missed, tf.size(whole) + tf.range(tf.size(missed))), which)
+    (ids, splits), (sizes, _) = (
+        from_either((own, each), (others, parts.splits), which)
+        for own, others in ((whole, parts.ids), (tf.strings.length(distinct), parts.sizes))
     )
+    return Pieces(ids, sizes, splits)
 
 
 def settle_unknown(words: tf.Tensor, pieces: Pieces, rule: Unknown) -> Pieces:

@@ -5,19 +5,18 @@ from functools import cache
 from typing import Any
 
 from tfexport.tokenizer.description import (
+    ClassSplit,
     MapCharacters,
     Pattern,
     Prefix,
     Ranges,
     Replace,
     RuleSplit,
-    Split,
     Step,
 )
 from tfexport.tokenizer.reading.added_tokens import find, find_in_turn
 from tfexport.tokenizer.reading.classes import Transform
 from tfexport.tokenizer.reading.normal_forms import Engine, mapping, normal_form, transform
-from tfexport.tokenizer.reading.patterns import Atom, build
 from tfexport.tokenizer.reading.refusal import refuse
 
 # RE2's \s, and the four spaces that KerasHub adds to it.
@@ -48,8 +47,7 @@ def keras_word_piece(config: dict[str, Any], added: list[dict[str, Any]]) -> Ite
         yield normal_form(engine, "NFD")
         yield _removal(config["accents"])
     yield from find(added)
-    yield Split(build([Atom(_ranges(config["isolated"]))]))
-    yield Split(build([Atom(_ranges(config["dropped"])), "+"]), "removed")
+    yield ClassSplit(_ranges(config["dropped"]), _ranges(config["isolated"]))
     if config["lowercase"] and engine == "icu":
         yield from (_case_folding(engine), normal_form(engine, "NFC"))
     elif config["lowercase"]:

@@ -7,7 +7,9 @@ from tfexport.tokenizer.description import (
     LLAMA3_PATTERN,
     QWEN_PATTERN,
     Behavior,
+    ClassSplit,
     Prefix,
+    Ranges,
     Replace,
     RuleSplit,
     Split,
@@ -46,7 +48,13 @@ def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
     def split(behavior: Behavior, *parts: str | Atom) -> Split:
         return Split(build(parts, on_bytes), behavior)
 
-    white = Atom(classes.WHITE_SPACE)
+    def at_white_space(isolated: Ranges = ()) -> Iterator[Step]:
+        if not on_bytes:
+            yield ClassSplit(classes.WHITE_SPACE, isolated)
+            return
+        yield from [split("isolated", Atom(isolated))] if isolated else ()
+        yield split("removed", Atom(classes.WHITE_SPACE), "+")
+
     match config["type"]:
         case "ByteLevel":
             if config["add_prefix_space"]:
@@ -66,13 +74,12 @@ def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
         case "Punctuation":
             yield split(_BEHAVIORS[config["behavior"]][0], Atom(classes.rust_punctuation()))
         case "WhitespaceSplit":
-            yield split("removed", white, "+")
+            yield from at_white_space()
         case "BertPreTokenizer":
-            yield split("isolated", Atom(classes.rust_punctuation()))
-            yield split("removed", white, "+")
+            yield from at_white_space(classes.rust_punctuation())
         case "Whitespace":
             yield split("isolated", Atom(classes.rust_word()), "+")
-            yield split("removed", white, "+")
+            yield from at_white_space()
         case "CharDelimiterSplit":
             yield Split(literal(config["delimiter"], on_bytes), "removed")
         case "Metaspace":
@@ -88,7 +95,8 @@ def _rule(name: Any) -> RuleSplit:
 def _metaspace(config: dict[str, Any]) -> Iterator[Step]:
     space, scheme = config["replacement"], config["prepend_scheme"]
     yield Replace(literal(" "), space)
-    if scheme != "never":
-        yield Prefix(space, "opening" if scheme == "first" else "segment", unless_present=True)
+    # `tokenizers` splits last. The words are the same this way, and often there is no match.
     if config["split"]:
         yield Split(literal(space), "with-next")
+    if scheme != "never":
+        yield Prefix(space, "opening" if scheme == "first" else "segment", unless_present=True)

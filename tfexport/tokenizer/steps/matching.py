@@ -123,8 +123,12 @@ class Splitter:
 class Replacer:
     def __init__(self, step: Replace) -> None:
         self._matcher, self._content = Matcher(step.pattern), step.content
+        self._literal = step.pattern.expression if step.pattern.is_literal else None
 
     def __call__(self, text: Text) -> Text:
+        return if_found(self._literal, text, self._edit) if self._literal else self._edit(text)
+
+    def _edit(self, text: Text) -> Text:
         return text.edit(*self._matcher(text).spans(), self._content)
 
 

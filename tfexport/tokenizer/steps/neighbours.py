@@ -17,7 +17,7 @@ from tfexport.tokenizer.text import Text
 
 
 class Classes:
-    """Which characters are letters, numbers and white space."""
+    """Which characters are in each class, such as letters. Past ASCII, the later class wins."""
 
     def __init__(self, *classes: Ranges) -> None:
         kinds = np.zeros(CODE_POINTS, np.uint8)

@@ -8,8 +8,9 @@ from functools import partial
 
 import tensorflow as tf
 
-from tfexport.tokenizer.description import RuleSplit
-from tfexport.tokenizer.flat import between, positions, previous, scatter, select
+from tfexport.tokenizer import utf8
+from tfexport.tokenizer.description import ClassSplit, RuleSplit
+from tfexport.tokenizer.flat import between, positions, previous, scatter, select, take
 from tfexport.tokenizer.steps.neighbours import ByteContext, Classes
 from tfexport.tokenizer.text import Text
 
@@ -23,6 +24,19 @@ class RuleSplitter:
         neighbours = ByteContext(text, self._classes)
         cuts = neighbours.first | self._rule(neighbours)
         return text.split_at(tf.concat([positions(cuts), [neighbours.size]], 0))
+
+
+class ClassSplitter:
+    def __init__(self, split: ClassSplit) -> None:
+        self._classes = Classes(split.isolated, split.removed)
+
+    def __call__(self, text: Text) -> Text:
+        isolated, removed = self._classes.masks(text)
+        cuts = (
+            isolated | previous(isolated, False) | tf.not_equal(removed, previous(removed, False))
+        )
+        text = text.cut_before(cuts & utf8.is_lead(text.content.data))
+        return text.without(take(removed, text.bounds[:-1]))
 
 
 def _runs(text: ByteContext, white: tf.Tensor, space: tf.Tensor) -> tf.Tensor:
