@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 import tfexport
 from tfexport.contract.signatures import request
-from tfexport.runtime.session import Model
+from tfexport.runtime.session import ModelSession
 
 PAIR = (bench.GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct")
 ROUNDS = 5
@@ -39,7 +39,7 @@ def main() -> None:
     bench.print_machine()
     with tempfile.TemporaryDirectory() as home:
         report = tfexport.export(PAIR[0], home, teacher=PAIR[1], tokenizer_only=True)
-        model = Model(report.path, config)
+        model = ModelSession(report.path, config)
         model.warm_up()
     files = [hf_hub_download(repo, "tokenizer.json") for repo in PAIR]
     rows = []

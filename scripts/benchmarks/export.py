@@ -96,10 +96,10 @@ def export(code: Path, source: str, out: Path) -> tuple[float, int]:
 
 
 def served(version: Path) -> Callable[..., Any]:
-    from tfexport.runtime.session import Model, disable_xla
+    from tfexport.runtime.session import ModelSession, disable_xla
 
     disable_xla()
-    return Model(version).call
+    return ModelSession(version).call
 
 
 def compare_calls(versions: list[Path]) -> list[list[str]]:

@@ -11,10 +11,10 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]
 
 def tfexport(repo: str, home: Path) -> Generate:
     from tfexport.contract.signatures import request
-    from tfexport.runtime.session import Model, disable_xla
+    from tfexport.runtime.session import ModelSession, disable_xla
 
     disable_xla()
-    model = Model(home / "1")
+    model = ModelSession(home / "1")
     model.warm_up()
 
     def generate(prompts: list[list[int]], count: int, options: Any = None) -> list[list[int]]:

@@ -24,13 +24,13 @@ def served(folder: Path, threads: int, texts: list[str]) -> list[float]:
     import tensorflow as tf
     import tensorflow_text  # noqa: F401
 
-    from tfexport.runtime.session import Model
+    from tfexport.runtime.session import ModelSession
 
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=threads, inter_op_parallelism_threads=threads
     )
-    models: list[Model] = []
-    load = bench.seconds(lambda: models.append(Model(folder, config)))
+    models: list[ModelSession] = []
+    load = bench.seconds(lambda: models.append(ModelSession(folder, config)))
     warm_up, batch = bench.seconds(models[0].warm_up), request("tokenize", texts)
     best = min(bench.seconds(models[0].call, "tokenize", batch) for _ in range(ROUNDS))
     return [load, warm_up, best]

@@ -15,12 +15,12 @@ import psutil
 from tfexport.contract.signatures import Tensors, request
 from tfexport.contract.versions import find_version
 from tfexport.errors import ServerError
-from tfexport.runtime.session import Model
+from tfexport.runtime.session import ModelSession
 
 MIB = 2**20
 
 
-def measured(model: Model, signature: str, tensors: Tensors) -> tuple[float, float, str]:
+def measured(model: ModelSession, signature: str, tensors: Tensors) -> tuple[float, float, str]:
     """Milliseconds, the most MB that the call added to the process, and its errors."""
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     process, done, errors = psutil.Process(), threading.Event(), Counter[str]()
@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, metavar="OUT")
     flags = parser.parse_args()
     text = "".join(bench.corpora(flags.share).values()).encode("ascii", "ignore") * 2
-    (model := Model(find_version(flags.out))).warm_up()
+    (model := ModelSession(find_version(flags.out))).warm_up()
 
     def rows(count: int, size: int) -> list[bytes]:
         return [text[i * size % MIB :][:size] for i in range(count)]

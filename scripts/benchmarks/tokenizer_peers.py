@@ -25,10 +25,10 @@ def export(folder: Path) -> Encode:
     import tensorflow as tf
 
     from tfexport.contract.signatures import request
-    from tfexport.runtime.session import Model
+    from tfexport.runtime.session import ModelSession
 
     # -1 runs the ops in the calling thread.
-    model = Model(folder, tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1))
+    model = ModelSession(folder, tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1))
     model.warm_up()
     return lambda texts: model.call("tokenize", request("tokenize", texts))
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support import commands
 from tfexport.client.results import Classification, Embedding, Score
 from tfexport.errors import RowError
-from tfexport.tools.compare import Comparison, Thresholds
+from tfexport.tools.compare import ModelComparison, Thresholds
 
 
 def model(**answers):
@@ -28,7 +28,7 @@ def model(**answers):
 
 
 def compared(a, b, **thresholds):
-    comparison = Comparison(a, b, Thresholds(**thresholds), 2)
+    comparison = ModelComparison(a, b, Thresholds(**thresholds), 2)
     assert list(comparison.reading("xyz")) == [3]
     return json.loads(json.dumps(comparison.to_json(), allow_nan=False))
 

@@ -60,7 +60,7 @@ def run(
     given = locals()
     with working(verbose):
         from tfexport.jobs.applying import Applying
-        from tfexport.jobs.target import Target as Model
+        from tfexport.jobs.target import PinnedModel
 
         beam = job.beam_arguments(runner, context.args)
         options.require_chat(chat, system, template_argument)
@@ -74,7 +74,7 @@ def run(
         columns = dict(text.split("=", 1) for text in input_column or ())
         turn = options.named_values("template-argument", template_argument) | {"system": system}
         work = Applying(
-            Model.open(target, ca_cert), signature, values, columns, turn if chat else None
+            PinnedModel.open(target, ca_cert), signature, values, columns, turn if chat else None
         )
         summary = job.run_job(work, given, beam)
     job.print_summary(summary, out, as_json)

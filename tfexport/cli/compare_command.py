@@ -11,7 +11,7 @@ from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, 
 from tfexport.progress import count
 
 if TYPE_CHECKING:
-    from tfexport.tools.compare import Comparison, Measure
+    from tfexport.tools.compare import Measure, ModelComparison
 
 
 def _threshold(meaning: str) -> Any:
@@ -45,9 +45,10 @@ def run(
     """Show how B's answers differ from A's, and exit with 1 past a threshold."""
     given = locals()
     with working(verbose), ExitStack() as stack:
+        from tfexport.client.address import certificate_for
         from tfexport.corpus import opening
         from tfexport.references.texts import sample_texts
-        from tfexport.tools.compare import Comparison, Thresholds
+        from tfexport.tools.compare import ModelComparison, Thresholds
 
         selection = data.selection_among(given)
         if dataset is None:
@@ -57,13 +58,13 @@ def run(
         first, second = (
             stack.enter_context(
                 tfexport.Client(
-                    x, timeout=3600, errors="return", ca_cert=ca_cert if "s://" in x else None
+                    x, timeout=3600, errors="return", ca_cert=certificate_for(x, ca_cert)
                 )
             )
             for x in (a, b)
         )
         thresholds = Thresholds(max_ids, max_labels, max_embeddings, max_logprobs, max_outputs)
-        comparison = Comparison(first, second, thresholds, show)
+        comparison = ModelComparison(first, second, thresholds, show)
         data.compare_with_progress(comparison.reading(corpus.texts), corpus)
     if as_json:
         say_json({"a": a, "b": b} | comparison.to_json())
@@ -73,7 +74,7 @@ def run(
     raise Exit(0 if comparison.passed else 1)
 
 
-def _print(comparison: "Comparison") -> None:
+def _print(comparison: "ModelComparison") -> None:
     from tfexport.references.parity import excerpt
 
     for measure in comparison.measures:

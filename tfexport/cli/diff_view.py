@@ -12,7 +12,7 @@ from tfexport.progress import count
 from tfexport.tools.diff import wording
 from tfexport.tools.diff.comparison import KINDS, Comparison
 from tfexport.tools.diff.report import DiffReport
-from tfexport.tools.diff.spans import SHOWN_BYTES, Span, character_end, spans, visible
+from tfexport.tools.diff.spans import SHOWN_BYTES, GroupSpan, character_end, spans, visible
 from tfexport.tools.diff.summary import Summary
 
 # Two shades each, so that neighbours of one kind stay apart. The hues survive in 16 colours.
@@ -64,7 +64,7 @@ def _print_text(out: Console, row: Comparison, whitespace: bool) -> None:
 
 
 def _print_spans(out: Console, report: DiffReport, row: Comparison) -> None:
-    distinct: dict[bytes, Span] = {}
+    distinct: dict[bytes, GroupSpan] = {}
     for span in spans(row, only_disagreeing=True):
         distinct.setdefault(row.data[span.start : span.end], span)
     rows = [

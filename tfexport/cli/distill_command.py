@@ -46,10 +46,10 @@ def run(
     given = locals()
     with working(verbose):
         from tfexport.jobs.distilling import Distilling
-        from tfexport.jobs.target import Target
+        from tfexport.jobs.target import PinnedModel
 
         beam = job.beam_arguments(runner, context.args)
         arguments = options.named_values("template-argument", template_argument)
-        sides = Target.open(student, ca_cert), Target.open(teacher, ca_cert)
+        sides = PinnedModel.open(student, ca_cert), PinnedModel.open(teacher, ca_cert)
         summary = job.run_job(Distilling(*sides, top_k, completion_column, arguments), given, beam)
     job.print_summary(summary, out, as_json)

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from tfexport.errors import InputError
@@ -35,6 +36,11 @@ class Address:
 def is_address(name: str) -> bool:
     scheme, separator, _ = name.partition("://")
     return bool(separator) and scheme in _DEFAULT_PORTS
+
+
+def certificate_for(target: str, ca_cert: Path | None) -> Path | None:
+    """One `--ca-cert` serves all of a command's targets, though only some may use TLS."""
+    return ca_cert if is_address(target) and parse_address(target).uses_tls else None
 
 
 def is_loopback(host: str) -> bool:

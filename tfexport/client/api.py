@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 
 from tfexport.client import arguments
 from tfexport.client.address import parse_address
+from tfexport.client.chat import ChatPrompter
 from tfexport.client.chunks import Span, chunks, room_of
 from tfexport.client.entities import Aggregation, Entity, entities
 from tfexport.client.in_process import LocalTransport
@@ -33,17 +34,18 @@ from tfexport.client.results import (
     plain,
     scorer,
     text_of,
+    token_ids_of,
     trim,
 )
 from tfexport.client.sender import Sender, is_error
 from tfexport.client.streaming import Piece, Streamer
 from tfexport.client.transport import Tls, Transport
 from tfexport.contract import signatures as contract
-from tfexport.contract.chat import ChatTemplate, Message
+from tfexport.contract.chat import Message
 from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.manifest import Manifest
 from tfexport.contract.signatures import DEFAULT_OVERLAP, DEFAULT_TOP_K, Tensors
-from tfexport.errors import InputError, RowError
+from tfexport.errors import InputError
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_choice, check_count
 
 PathLike = str | os.PathLike[str]
@@ -65,6 +67,9 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str]
     # Several for each row: one list for all rows, or a list of lists.
     stop_strings: Sequence[str] | Sequence[Sequence[str]]
+
+
+_GENERATING = Options.__annotations__.keys()
 
 
 class Client:
@@ -148,11 +153,11 @@ class Client:
         return self._sender.each(_by_its_outputs, "serving_default", texts)
 
     def tokenize(self, texts: Texts) -> list[list[int]]:
-        return self._sender.each(_ids, "tokenize", texts)
+        return self._sender.each(token_ids_of, "tokenize", texts)
 
     def tokenize_plain(self, texts: Texts) -> list[list[int]]:
         """With special tokens as plain text. Exports with a chat template have this."""
-        return self._sender.each(_ids, "tokenize_plain", texts)
+        return self._sender.each(token_ids_of, "tokenize_plain", texts)
 
     def offsets(self, texts: Texts) -> list[Offsets]:
         return self._sender.each(Offsets.of, "offsets", texts)
@@ -207,8 +212,8 @@ class Client:
 
         It takes the options of `generate`, and the arguments of `chat_prompts`.
         """
-        template = self._chat_template()
-        prompts = self._prompts(template, conversations, _template_arguments(template, options))
+        prompter = self._prompter()
+        prompts = prompter.prompts(conversations, prompter.take_arguments(options, _GENERATING))
         # A prompt that failed goes as an empty one, so that options with one value a row still fit.
         made = self.generate_ids([[] if is_error(ids) else ids for ids in prompts], **options)
         return [ids if is_error(ids) else row for ids, row in zip(prompts, made, strict=True)]
@@ -231,14 +236,10 @@ class Client:
         return (piece for piece in pieces if piece or piece.token_ids or piece.finish_reason)
 
     def _ids_of(self, prompt: list[Any], options: dict[str, Any]) -> list[int]:
-        """Of ids or of messages. The template's own arguments are taken out of `options`."""
         if all(isinstance(item, Integral) for item in prompt):
             return arguments.id_lists([prompt])[0]
-        template = self._chat_template()
-        (ids,) = self._prompts(template, [prompt], _template_arguments(template, options))
-        if is_error(ids):
-            raise ids
-        return ids
+        prompter = self._prompter()
+        return prompter.prompt(prompt, prompter.take_arguments(options, _GENERATING))
 
     def chat_prompts(
         self, conversations: Iterable[str | Sequence[Message]], **template_arguments: Any
@@ -248,23 +249,12 @@ class Client:
         As `apply_chat_template`, it takes `tools`, `add_generation_prompt` (here True by default)
         and the template's own arguments, such as `enable_thinking`.
         """
-        return self._prompts(self._chat_template(), conversations, template_arguments)
+        return self._prompter().prompts(conversations, template_arguments)
 
-    def _chat_template(self) -> ChatTemplate:
+    def _prompter(self) -> ChatPrompter:
         if not (chat := self.info()["chat"]):
             raise InputError(f"{self._target} has no chat template. Use generate instead.")
-        return ChatTemplate(chat)
-
-    def _prompts(self, template: ChatTemplate, conversations: Any, given: Any) -> list[Any]:
-        prompts: list[Any] = []
-        names = "tokenize", "tokenize_plain"
-        encoders = [partial(self._sender.strict.each, _ids, name) for name in names]
-        for conversation in arguments.listed(conversations, "conversations"):
-            try:
-                prompts.append(template.prompt(conversation, encoders[0], encoders[1], **given))
-            except RowError as error:
-                prompts.append(self._sender.failed(len(prompts), error.args[1]))
-        return prompts
+        return ChatPrompter(self._sender, chat)
 
     def score(self, texts: Texts) -> list[Score]:
         return self._sender.each(Score.of, "score", texts)
@@ -422,20 +412,10 @@ class Client:
         return manifest[name]
 
 
-def _template_arguments(template: ChatTemplate, options: dict[str, Any]) -> dict[str, Any]:
-    """Takes them out of `options`."""
-    names = [x for x in options if x not in Options.__annotations__ and template.takes(x)]
-    return {name: options.pop(name) for name in names}
-
-
-def _ids(row: Tensors) -> list[int]:
-    return trim(row, "token_ids")
-
-
 def _features(row: Tensors) -> dict[str, Any]:
     return {name: row[name].tolist() for name in sorted(row.keys() - {"text", "error"})}
 
 
 def _by_its_outputs(row: Tensors) -> Any:
     kinds: Any = {"completion": Generation, "label": Classification, "embedding": Embedding}
-    return next((kind.of for output, kind in kinds.items() if output in row), _ids)(row)
+    return next((kind.of for output, kind in kinds.items() if output in row), token_ids_of)(row)

@@ -12,14 +12,14 @@ from tfexport.errors import ServerError
 from tfexport.progress import step
 
 if TYPE_CHECKING:
-    from tfexport.runtime.session import Model
+    from tfexport.runtime.session import ModelSession
 
 
 class LocalTransport(Transport):
     def __init__(self, path: Path, timeout: float) -> None:
         self._folder, self._timeout = find_version(path), timeout
         self.manifest = Manifest.read(self._folder)
-        self._model: Model | None = None
+        self._model: ModelSession | None = None
         self._lock = threading.Lock()
 
     def call(self, signature: str, tensors: Tensors) -> Tensors:
@@ -27,13 +27,13 @@ class LocalTransport(Transport):
             raise ServerError("FAILED_PRECONDITION", f"The signature {signature} is not found.")
         return self.model().call(signature, tensors, timeout=self._timeout)
 
-    def model(self) -> "Model":
+    def model(self) -> "ModelSession":
         with self._lock:
             if self._model is None:
                 step(f"Loading {self._folder}")
-                from tfexport.runtime.session import Model
+                from tfexport.runtime.session import ModelSession
 
-                self._model = Model(self._folder)
+                self._model = ModelSession(self._folder)
             return self._model
 
     def signatures(self) -> list[str]:

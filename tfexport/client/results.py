@@ -17,6 +17,10 @@ def trim(row: Tensors, name: str, length: str = "length") -> list[Any]:
     return row[name][: row[length]].tolist()
 
 
+def token_ids_of(row: Tensors) -> list[int]:
+    return trim(row, "token_ids")
+
+
 def text_of(value: Any) -> str:
     return bytes(value).decode()
 

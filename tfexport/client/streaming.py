@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self
 
 from tfexport.client import arguments
-from tfexport.client.results import Generation, trim
+from tfexport.client.results import Generation, token_ids_of, trim
 from tfexport.client.sender import Sender, is_error
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS, INT32_MAX
 
@@ -52,7 +52,7 @@ class Streamer:
 
     def prompt_ids(self, text: str | bytes) -> list[int]:
         """Those that `generate` starts from."""
-        (ids,) = self._sender.each(lambda row: trim(row, "token_ids"), "tokenize", [text])
+        (ids,) = self._sender.each(token_ids_of, "tokenize", [text])
         ids = self._model["prompt_prefix"] + ids + self._model.get("prompt_suffix", [])
         start = self._model.get("empty_prompt_id")
         return ids or ([] if start is None else [start])
@@ -96,11 +96,8 @@ class Streamer:
             yield Piece.of(made.completion, made.token_ids, size, made.finish_reason)
             return
         pace = pace if self._resumes else "doubling"
-        for end in (
-            range(_PROMPT_STRETCH, size - _PROMPT_STRETCH // 2, _PROMPT_STRETCH)
-            if self._resumes
-            else ()
-        ):
+        stretches = range(_PROMPT_STRETCH, size - _PROMPT_STRETCH // 2, _PROMPT_STRETCH)
+        for end in stretches if self._resumes else ():
             self._generate(prompt[:end], 1, [], options)
             yield Piece.of("", [], size)
 
@@ -126,9 +123,8 @@ class Streamer:
     def _generate(self, ids: list[int], count: int, stops: list[Any], options: Any) -> Generation:
         until = len(stops) > 1
         given = options | {"max_new_tokens": count, "stop": [stops] if until else stops or [""]}
-        return self._sender.each(Generation.of, "generate_ids" + "_until" * until, [ids], **given)[
-            0
-        ]
+        signature = "generate_ids_until" if until else "generate_ids"
+        return self._sender.each(Generation.of, signature, [ids], **given)[0]
 
 
 def _next_count(count: int, seconds: float, pace: Pace) -> int:

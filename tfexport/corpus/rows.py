@@ -54,7 +54,7 @@ def _rows(records: Records, selection: Selection, source: str) -> Iterator[Row]:
             if record and (named := selection.column or next(iter(selection.others), None)):
                 problem = f"{where} has no columns, and so no {named!r}."
                 if not main:
-                    raise InputError(f"{problem} Leave out --column and its kin.")
+                    raise InputError(f"{problem} Leave out --column and other column options.")
                 yield Row(where, {}, {}, f"{problem} Give every row the same columns.")
             else:
                 yield Row(where, {"": None if record == {} else record}, {})

@@ -15,7 +15,7 @@ def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
     if selection.column is not None or selection.others:
         raise InputError(
             f"{file.name} is read as plain text, which has no columns. Leave out --column and "
-            "its kin, or end the file's name in .csv, .jsonl or .json."
+            "other column options, or end the file's name in .csv, .jsonl or .json."
         )
     if file.head.startswith(('{"', '[{"')):
         notify(f"{file.name} is read as plain text. If it is JSON, end its name in .jsonl.")

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tfexport.client.address import is_address, parse_address
+from tfexport.client.address import certificate_for, is_address, parse_address
 from tfexport.client.api import Client
+from tfexport.client.chat import ChatPrompter
 from tfexport.client.in_process import LocalTransport
 from tfexport.client.streaming import Streamer
-from tfexport.contract.chat import ChatTemplate
 from tfexport.errors import ServerError, TfexportError
 from tfexport.gateway.errors import ApiError
 from tfexport.progress import log
@@ -30,11 +30,11 @@ class Version:
         return Streamer(self.client._sender, self.manifest)
 
     @cached_property
-    def template(self) -> ChatTemplate:
+    def prompter(self) -> ChatPrompter:
         if not (self.manifest["chat"] and self.manifest["model"]):
             fix = " Use /v1/completions." * bool(self.manifest["model"])
             raise ApiError(f"{self.name} has no chat template, or no model.{fix}", "model")
-        return ChatTemplate(self.manifest["chat"])
+        return ChatPrompter(self.client._sender, self.manifest["chat"])
 
     def require(self, signature: str, purpose: str, param: str = "model") -> None:
         if signature not in self.manifest["signatures"]:
@@ -46,7 +46,7 @@ class Backend:
     """A server may start after the gateway, and may move on to new versions."""
 
     def __init__(self, target: str, name: str | None, ca_cert: Path | None) -> None:
-        ca_cert = ca_cert if target.startswith(("grpcs:", "https:")) else None
+        ca_cert = certificate_for(target, ca_cert)
         # Callers retry by themselves, and must not be kept waiting for a server that is full.
         self._client = Client(target, timeout=_TIMEOUT_SECONDS, retries=0, ca_cert=ca_cert)
         self._watcher = self._client

@@ -171,8 +171,8 @@ def choices_of(version: Version, body: bodies.ChatCompletion | bodies.Completion
 
 
 def _chat_prompt(version: Version, body: bodies.ChatCompletion) -> list[int]:
-    template, given = version.template, body.chat_template_kwargs
+    template, given = version.prompter.template, body.chat_template_kwargs
     if unknown := [x for x in given if x in ("messages", "tools") or not template.takes(x)]:
         raise unsupported("chat_template_kwargs", f"Leave out {unknown[0]}.")
     messages = [message.for_template() for message in body.messages]
-    return version.client._prompts(template, [messages], given)[0]
+    return version.prompter.prompt(messages, given)

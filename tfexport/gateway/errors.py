@@ -50,7 +50,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(f"{param or 'The body'}: {first['msg']}.", param, "invalid_value")
     if isinstance(error, RowError):
         code = "context_length_exceeded" if error.code == "prompt_too_long" else error.code
-        return ApiError(error.args[1].partition(": ")[2].capitalize() + ".", code=code)
+        # A message may start with an option's name, whose case must stay.
+        return ApiError(f"The model refused this: {error.args[1].partition(': ')[2]}.", code=code)
     if isinstance(error, InputError):
         return ApiError(str(error))
     log.warning(

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from tfexport.client import arguments
+from tfexport.client.chat import ChatPrompter
 from tfexport.client.sender import is_error
 from tfexport.contract import signatures as contract
-from tfexport.contract.chat import ChatTemplate
 from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.signatures import Input, Tensors
 from tfexport.corpus import cells
@@ -18,7 +18,7 @@ from tfexport.corpus.rows import Row, is_missing
 from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError, RowError
 from tfexport.jobs.job import row_error
-from tfexport.jobs.target import Target
+from tfexport.jobs.target import PinnedModel
 from tfexport.jobs.unpadding import columns_of
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS
 
@@ -41,7 +41,7 @@ class Applying:
 
     def __init__(
         self,
-        target: Target,
+        target: PinnedModel,
         signature: str,
         values: Mapping[str, Any],
         columns: Mapping[str, str],
@@ -162,12 +162,11 @@ class Applying:
         messages = messages or [{"role": "user", "content": cells.text_in(row)}]
         if (system := given.pop("system", None)) is not None:
             messages = [{"role": "system", "content": system}, *messages]
-        template = ChatTemplate(self._target.manifest["chat"])
+        prompter = ChatPrompter(self._target.client._sender, self._target.manifest["chat"])
         try:
-            (prompt,) = self._target.client._prompts(template, [messages], given)
+            return prompter.prompt(messages, given)
         except InputError as error:
             raise error if is_error(error) else InputError(f"{row.where}: {error}") from None
-        return prompt
 
     def _value(self, name: str, value: Any, where: str) -> Any:
         spec = self._inputs[name]

@@ -19,7 +19,7 @@ from tfexport.errors import InputError
 from tfexport.jobs.job import row_error
 from tfexport.jobs.masking import MaskedTokens, Pair
 from tfexport.jobs.rendering import Renderer, end_id_of, example_of
-from tfexport.jobs.target import Target
+from tfexport.jobs.target import PinnedModel
 from tfexport.options import check_count
 
 _ROLES = ("student", "teacher")
@@ -34,12 +34,7 @@ _SCHEMA = pa.schema(
         "error": pa.string(),
     }
 )
-_USUAL = (
-    *((name,) for name in CHAT_COLUMNS[:1]),
-    ("prompt", "completion"),
-    ("text",),
-    *((name,) for name in CHAT_COLUMNS[1:]),
-)
+_USUAL = (CHAT_COLUMNS[:1], ("prompt", "completion"), ("text",), *zip(CHAT_COLUMNS[1:]))
 
 
 class Distilling:
@@ -47,8 +42,8 @@ class Distilling:
 
     def __init__(
         self,
-        student: Target,
-        teacher: Target,
+        student: PinnedModel,
+        teacher: PinnedModel,
         top_k: int,
         completion_column: str | None = None,
         template_arguments: Mapping[str, Any] | None = None,
@@ -149,14 +144,14 @@ def _record(pair: Pair, scores: Tensors) -> dict[str, Any]:
     return record
 
 
-def _end_piece(target: Target) -> str:
+def _end_piece(target: PinnedModel) -> str:
     if (end_id := end_id_of(target.manifest)) is None:
         return ""
     ((piece,),) = target.client.pieces([[end_id]])
     return piece if target.client.tokenize([piece]) == [[end_id]] else ""
 
 
-def vocabulary_map(student: Target, teacher: Target) -> dict[str, list[int]]:
+def vocabulary_map(student: PinnedModel, teacher: PinnedModel) -> dict[str, list[int]]:
     """For each id, the other side's that stands for the same bytes, or -1."""
     sides = [read_vocabulary(x.client, x.name) for x in (student, teacher)]
 

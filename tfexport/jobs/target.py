@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from tfexport.client.address import is_address, parse_address
+from tfexport.client.address import certificate_for, is_address, parse_address
 from tfexport.client.api import Client
 from tfexport.contract.versions import find_version
 from tfexport.errors import InputError
@@ -23,7 +23,7 @@ _opening = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Target:
+class PinnedModel:
     # As it was given, and one version of it as any worker can open it.
     name: str
     location: str
@@ -34,7 +34,7 @@ class Target:
 
     @classmethod
     def open(cls, name: str, ca_cert: Path | None) -> Self:
-        ca_cert = ca_cert if name.startswith(("grpcs:", "https:")) else None
+        ca_cert = certificate_for(name, ca_cert)
         client = _client(location := _one_version(name, ca_cert), ca_cert)
         signatures = client.signatures()
         has_manifest = "info" in signatures or not is_address(name)

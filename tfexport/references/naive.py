@@ -1,6 +1,6 @@
 """The splitting rules of KerasHub's graph in plain Python, with a marker that cannot collide.
 
-This follows KerasHub step by step, and shares no logic with `tokenizer/splitting.py`.
+This follows KerasHub step by step, and shares no logic with `tokenizer/steps/rules.py`.
 """
 
 import re

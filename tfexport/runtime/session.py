@@ -37,7 +37,7 @@ def disable_xla() -> None:
     )
 
 
-class Model:
+class ModelSession:
     def __init__(self, folder: Path, config: tf.compat.v1.ConfigProto | None = None) -> None:
         # Registers the text ops, which TF-Serving links.
         importlib.import_module("tensorflow_text")

@@ -9,7 +9,7 @@ from tensorflow_serving.apis import get_model_status_pb2
 from tfexport.contract.versions import versions
 from tfexport.errors import ServerError, TfexportError
 from tfexport.progress import log
-from tfexport.runtime.session import Model
+from tfexport.runtime.session import ModelSession
 from tfexport.server.engines import FALLING_BACK
 
 Status = get_model_status_pb2.ModelVersionStatus
@@ -22,7 +22,7 @@ class Store:
         self._base, self._policy = Path(config.base_path), config.model_version_policy
         self._labels = dict(config.version_labels)
         # Replaced whole and never changed, so readers need no lock.
-        self.loaded: dict[int, Model] = {}
+        self.loaded: dict[int, ModelSession] = {}
         self._statuses: dict[int, Any] = {}
         # What each failed folder looked like, to try again once a copy into it has finished.
         self._failed: dict[int, object] = {}
@@ -58,7 +58,7 @@ class Store:
         self._statuses = self._statuses | {number: _status(number, "LOADING")}
         listing = _listing(folder)
         try:
-            model = Model(folder, self._session_config)
+            model = ModelSession(folder, self._session_config)
             model.warm_up()
         except TfexportError as error:
             self._failed[number] = listing
@@ -70,7 +70,7 @@ class Store:
             log.info("Version %d of %s is available", number, self.name)
         self._statuses = self._statuses | {number: status}
 
-    def find(self, spec: Any) -> tuple[int, Model]:
+    def find(self, spec: Any) -> tuple[int, ModelSession]:
         """The version that a `ModelSpec` names. It stays usable for as long as it is held."""
         if not spec.name:
             raise ServerError("INVALID_ARGUMENT", "ModelSpec has no name specified.")

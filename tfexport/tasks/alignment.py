@@ -28,7 +28,7 @@ from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 
 
-class Alignment(Task):
+class AlignmentTask(Task):
     signatures = ("align", "align_ids")
 
     def __init__(self, plan: ExportPlan) -> None:

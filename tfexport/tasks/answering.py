@@ -28,8 +28,8 @@ from tfexport.tasks.windows import (
 from tfexport.tokenizer.flat import row_of
 from tfexport.tokenizer.templating import TokenRows
 
-# SQuAD's own bound. With none, a span could run from one good answer to the end of another.
 _STORED_SPANS = 32
+# SQuAD's own bound. With none, a span could run from one good answer to the end of another.
 MAX_ANSWER_TOKENS = 30
 
 

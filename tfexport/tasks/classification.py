@@ -28,7 +28,7 @@ _UNTRAINED_HEAD = (
 )
 
 
-class Classification(Task):
+class ClassificationTask(Task):
     signatures = ("classify", "classify_pair")
     default_rank, runs_model = 3, True
 

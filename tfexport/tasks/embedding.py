@@ -29,7 +29,7 @@ from tfexport.tokenizer.templating import TokenRows
 _FEATURES = 8
 
 
-class Embedding(Task):
+class EmbeddingTask(Task):
     signatures = ("embed", "inspect")
     default_rank, runs_model = 2, True
 

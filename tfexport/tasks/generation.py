@@ -33,7 +33,7 @@ MAX_STOP_BYTES, MAX_STOPS = 1024, 16
 _GREEDY_STEPS = 12
 
 
-class Generation(Task):
+class GenerationTask(Task):
     signatures = ("generate", "generate_ids", "generate_until", "generate_ids_until")
     default_rank, runs_model = 4, True
 

@@ -12,7 +12,7 @@ from tfexport.tasks.checking import CheckRun, ends_of
 from tfexport.tasks.errors import Errors, Outputs
 
 
-class Pieces(Task):
+class PiecesTask(Task):
     signatures = ("offsets", "pieces")
 
     def offsets(self, text: tf.Tensor) -> Outputs:

@@ -153,7 +153,7 @@ _MEASURES: dict[str, tuple[str, str, str, Callable[[Any, Any], Gap | None]]] = {
 }
 
 
-class Comparison:
+class ModelComparison:
     """Holds only the worst `kept` rows of each measure. The clients must return their errors."""
 
     def __init__(self, a: Client, b: Client, thresholds: Thresholds, kept: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfexport.client.address import is_address
+from tfexport.client.address import certificate_for, is_address
 from tfexport.client.api import Client
 from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.versions import versions
@@ -66,8 +66,7 @@ def open_side(
 ) -> Side:
     """Given `texts`, the side is good only for those, and may then open without TensorFlow."""
     if not _is_source(name):
-        # One certificate serves both sides, and only one of them may need it.
-        ca_cert = ca_cert if name.startswith(("grpcs:", "https:")) else None
+        ca_cert = certificate_for(name, ca_cert)
         return exported.side_of(name, _client(name, match, ca_cert, "offsets"))
     location = _locate(name, with_weights=False)
     step(f"Reading the tokenizer of {name}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfexport.errors import TfexportError
 from tfexport.modeling.buffers import return_freed_memory
-from tfexport.runtime.session import Model, disable_xla
+from tfexport.runtime.session import ModelSession, disable_xla
 from tfexport.verification.audit import audit
 
 
@@ -16,7 +16,7 @@ class Worker:
 
     def load(self, folder: Path) -> None:
         disable_xla()
-        model = Model(folder)
+        model = ModelSession(folder)
         return_freed_memory()
         model.warm_up()
         return_freed_memory()

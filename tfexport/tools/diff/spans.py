@@ -16,7 +16,7 @@ SHOWN_BYTES = 200_000
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class Span(NamedTuple):
+class GroupSpan(NamedTuple):
     """One group, or the several that split a character. `student` and `teacher` slice the ids."""
 
     start: int
@@ -30,7 +30,7 @@ def visible(text: str) -> str:
     return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def spans(comparison: Comparison, only_disagreeing: bool = False) -> Iterator[Span]:
+def spans(comparison: Comparison, only_disagreeing: bool = False) -> Iterator[GroupSpan]:
     if not len(comparison.end):
         return
     data = comparison.data
@@ -45,7 +45,7 @@ def spans(comparison: Comparison, only_disagreeing: bool = False) -> Iterator[Sp
     chosen = kinds.nonzero()[0] if only_disagreeing else np.arange(len(kinds))
     for i, kind in zip(chosen.tolist(), kinds[chosen].tolist(), strict=True):
         student, teacher = slice(ours[i], ours[i + 1]), slice(theirs[i], theirs[i + 1])
-        yield Span(ends[i], ends[i + 1], _SHOWN_AS[kind], student, teacher)
+        yield GroupSpan(ends[i], ends[i + 1], _SHOWN_AS[kind], student, teacher)
 
 
 # A span is one-sided only if nothing in it is split.

@@ -9,9 +9,9 @@ from tfexport.errors import InputError, UnsupportedError
 from tfexport.loaders.source import Source
 from tfexport.options import ExportOptions, Match
 from tfexport.tasks.base import Task
-from tfexport.tasks.embedding import Embedding
+from tfexport.tasks.embedding import EmbeddingTask
 from tfexport.tasks.neighbours import NeighbourSearch
-from tfexport.tasks.pieces import Pieces
+from tfexport.tasks.pieces import PiecesTask
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Call, Inspector
 from tfexport.tools.inspection.learned import LearnedTokens
@@ -29,7 +29,9 @@ def inspector_of(
         # That advice is for an export.
         raise UnsupportedError(str(error).partition(" Use --tokenizer-only")[0]) from error
     learned = LearnedTokens(name, plan, embeddings) if embeddings else None
-    call = in_this_process(embedding := Embedding(plan), NeighbourSearch(plan), Pieces(plan))
+    call = in_this_process(
+        embedding := EmbeddingTask(plan), NeighbourSearch(plan), PiecesTask(plan)
+    )
     facts = embedding.facts()["encoder"]
     return Inspector(name, facts, call, LOCAL_BATCH_ROWS, learned, plan.bundle.tokenizer.match)
 

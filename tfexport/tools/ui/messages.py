@@ -9,7 +9,7 @@ _CLAUSE = r"(?:(?!\. |, or )[^'\"])*?"
 _FLAG_TO_THE_END = r" --[a-z].*?(?=\.(?: |$)|$)"
 
 _REWRITES = {
-    r"Leave out --column(?: and its kin)?": "Clear the Column field",
+    r"Leave out --column(?: and other column options)?": "Clear the Column field",
     **{
         f"with --{name}": f"with the {name.title()} field"
         for name in ("column", "config", "split", "encoding")

@@ -1,0 +1,37 @@
+"""Conversations as ids, by an export's chat template and its own tokenizer."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+from tfexport.client import arguments
+from tfexport.client.results import token_ids_of
+from tfexport.client.sender import Sender
+from tfexport.contract.chat import ChatTemplate
+from tfexport.errors import RowError
+
+
+class ChatPrompter:
+    """`chat` is the manifest's entry."""
+
+    def __init__(self, sender: Sender, chat: Mapping[str, Any]) -> None:
+        self._sender, self.template = sender, ChatTemplate(chat)
+
+    def take_arguments(self, options: dict[str, Any], others: Collection[str]) -> dict[str, Any]:
+        """Moves the template's own arguments out of `options`. No name in `others` is one."""
+        names = [name for name in options if name not in others and self.template.takes(name)]
+        return {name: options.pop(name) for name in names}
+
+    def prompt(self, conversation: Any, given: Mapping[str, Any]) -> list[int]:
+        encode = partial(self._sender.strict.each, token_ids_of)
+        whole, plain = partial(encode, "tokenize"), partial(encode, "tokenize_plain")
+        return self.template.prompt(conversation, whole, plain, **given)
+
+    def prompts(self, conversations: Any, given: Mapping[str, Any]) -> list[Any]:
+        found: list[Any] = []
+        for conversation in arguments.listed(conversations, "conversations"):
+            try:
+                found.append(self.prompt(conversation, given))
+            except RowError as error:
+                found.append(self._sender.failed(len(found), error.args[1]))
+        return found
