@@ -61,14 +61,14 @@ class InProcess:
         (task,) = (task for task in self.tasks if signature in task.offered())
         _ = self.plan.bundle.model and self.plan.network.variables(), task.resources()
         specs = {name: tensor_spec(spec) for name, spec in task.inputs(signature).items()}
-        graph = tf.function(task.function(signature), autograph=False).get_concrete_function(
-            **specs
-        )
         tensors = inputs | contract.request(signature, rows, **inputs)
         # A server's optimizer passes over a tuned model, by marks that only an export gets.
+        # Inner calls keep the setting under which they were traced.
         is_tuned = bool(self.plan.bundle.model) and not self.plan.network.is_traced
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_tuned})
         try:
+            traced = tf.function(task.function(signature), autograph=False)
+            graph = traced.get_concrete_function(**specs)
             reply = graph(**{k: tf.constant(v, specs[k].dtype) for k, v in tensors.items()})
         finally:
             tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
