@@ -41,16 +41,19 @@ def run(*command: object) -> None:
 
 
 def install(*requirements: str) -> None:
-    run(PYTHON, "-m", "pip", "install", "--quiet", *requirements)
+    run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *requirements)
+
+
+def install_pinned(*requirements: str, python: Path = PYTHON) -> None:
+    """Where versions are pinned, the faster installer changes nothing."""
+    run(PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", python, *requirements)
 
 
 def build_other_environments() -> None:
-    """Their versions are pinned, so the faster installer changes nothing."""
     for name, requirements in OTHERS.items():
         if name != "keras37" or sys.version_info < (3, 13):
             venv.create(home := ROOT / f".venv-{name}", symlinks=True)
-            python = ("--python", home / "bin/python")
-            run(PYTHON, "-m", "uv", "pip", "install", "--quiet", *python, *requirements)
+            install_pinned(*requirements, python=home / "bin/python")
 
 
 def main(arguments: list[str]) -> None:
@@ -60,8 +63,9 @@ def main(arguments: list[str]) -> None:
         venv.create(ROOT / ".venv", with_pip=True)
         # The README's own install comes first, so that the tests get the versions that users get.
         install(".")
-    install("-e", ".[test]", "--constraint", "scripts/constraints.txt")
-    install("--no-deps", "uv", *VOCABULARIES)
+    install("uv")
+    install_pinned("-e", ".[test]", "--constraint", "scripts/constraints.txt")
+    install_pinned("--no-deps", *VOCABULARIES)
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     run(PYTHON.with_name("lint-imports"), "--no-cache")

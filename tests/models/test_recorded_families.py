@@ -11,8 +11,9 @@ from tfexport.contract.signatures import request, trimmed
 
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
 QUICK = ("gpt2",)
-# Exported whole, beside the real checkpoints, and the decoder in test_bfloat16.py.
-EXPORTED = ("bart", "modernbert")
+# Between them, these put every kind of layer, cache and head in a traced graph.
+TRACED = ("gpt2", "llama_biases", "gemma3", "phi3_longrope", "t5", "bart", "bart_classifier")
+TRACED += "mpnet", "modernbert"
 # With no PyTorch, KerasHub's converter is the reference for these, and for no others.
 CONVERTED = {
     *(
@@ -56,13 +57,13 @@ def check(ask, made):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in RECORDED]
 )
-def test_the_optimized_graph(name, tmp_path):
+def test_the_answers_are_those_of_transformers(name, tmp_path):
     ours = InProcess(checkpoints.write_folder(tmp_path, name))
-    # A decoder's layers run as a graph in `generate_ids`, which spares building the tokenizer's.
-    is_covered = "continuations" in RECORDED[name] and name not in QUICK
 
     def ask(signature, rows, **inputs):
-        way = ours.ask if is_covered and signature == "embed" else ours.ask_optimized
+        # A decoder's layers run as a graph in `generate_ids`, which spares tracing the tokenizer.
+        is_covered = signature == "embed" and "continuations" in RECORDED[name]
+        way = ours.ask_optimized if name in TRACED and not is_covered else ours.ask
         return way(signature, rows, **inputs)
 
     check(ask, RECORDED[name])
@@ -70,9 +71,8 @@ def test_the_optimized_graph(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EXPORTED)
-def test_a_whole_export(name, tmp_path):
-    folder = checkpoints.write_folder(tmp_path / "source", name)
+def test_a_whole_export_of_an_encoder_and_a_decoder(tmp_path):
+    folder = checkpoints.write_folder(tmp_path / "source", "bart")
     report = tfexport.export(folder, tmp_path / "out", max_new_tokens=4, max_text_bytes=2000)
     call = tfexport.Client(report.path)._transport.call
-    check(lambda name, rows, **given: call(name, request(name, rows, **given)), RECORDED[name])
+    check(lambda name, rows, **given: call(name, request(name, rows, **given)), RECORDED["bart"])
