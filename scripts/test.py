@@ -44,8 +44,8 @@ def install(*requirements: str) -> None:
     run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *requirements)
 
 
-def install_pinned(*requirements: str, python: Path = PYTHON) -> None:
-    """Where versions are pinned, the faster installer changes nothing."""
+def add(*requirements: str, python: Path = PYTHON) -> None:
+    """With uv, which is faster and keeps the versions that pip chose."""
     run(PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", python, *requirements)
 
 
@@ -53,7 +53,7 @@ def build_other_environments() -> None:
     for name, requirements in OTHERS.items():
         if name != "keras37" or sys.version_info < (3, 13):
             venv.create(home := ROOT / f".venv-{name}", symlinks=True)
-            install_pinned(*requirements, python=home / "bin/python")
+            add(*requirements, python=home / "bin/python")
 
 
 def main(arguments: list[str]) -> None:
@@ -64,8 +64,8 @@ def main(arguments: list[str]) -> None:
         # The README's own install comes first, so that the tests get the versions that users get.
         install(".")
     install("uv")
-    install_pinned("-e", ".[test]", "--constraint", "scripts/constraints.txt")
-    install_pinned("--no-deps", *VOCABULARIES)
+    add("-e", ".[test]", "--constraint", "scripts/constraints.txt")
+    add("--no-deps", *VOCABULARIES)
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     run(PYTHON.with_name("lint-imports"), "--no-cache")

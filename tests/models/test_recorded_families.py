@@ -11,9 +11,6 @@ from tfexport.contract.signatures import request, trimmed
 
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
 QUICK = ("gpt2",)
-# Between them, these put every kind of layer, cache and head in a traced graph.
-TRACED = ("gpt2", "llama_biases", "gemma3", "phi3_longrope", "t5", "bart", "bart_classifier")
-TRACED += "mpnet", "modernbert"
 # With no PyTorch, KerasHub's converter is the reference for these, and for no others.
 CONVERTED = {
     *(
@@ -57,13 +54,13 @@ def check(ask, made):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in RECORDED]
 )
-def test_the_answers_are_those_of_transformers(name, tmp_path):
+def test_the_optimized_graph(name, tmp_path):
     ours = InProcess(checkpoints.write_folder(tmp_path, name))
+    # A decoder's layers run as a graph in `generate_ids`, which spares building the tokenizer's.
+    is_covered = "continuations" in RECORDED[name] and name not in QUICK
 
     def ask(signature, rows, **inputs):
-        # A decoder's layers run as a graph in `generate_ids`, which spares tracing the tokenizer.
-        is_covered = signature == "embed" and "continuations" in RECORDED[name]
-        way = ours.ask_optimized if name in TRACED and not is_covered else ours.ask
+        way = ours.ask if is_covered and signature == "embed" else ours.ask_optimized
         return way(signature, rows, **inputs)
 
     check(ask, RECORDED[name])
