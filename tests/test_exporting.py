@@ -5,6 +5,8 @@ import json
 import keras_hub
 import pytest
 import tensorflow as tf
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
 from tensorflow_serving.apis import prediction_log_pb2
 from tokenizers import Tokenizer
 
@@ -39,6 +41,22 @@ def test_each_signature_has_a_warm_up_request(tiny_report):
     )
     names = [log.predict_log.request.model_spec.signature_name for log in logs]
     assert sorted(names) == tiny_report.manifest.signatures
+
+
+def test_the_graph_optimizer_is_off_by_tf_servings_own_setting(tiny_report):
+    # In saved_model_config.proto, `session_overrides` is 1 and its `disable_meta_optimizer` is 3.
+    def fields(data):
+        return {x.field_number: x.data for x in UnknownFieldSet(Empty.FromString(data))}
+
+    config = fields((tiny_report.path / "assets.extra/saved_model_config.pb").read_bytes())
+    assert list(config) == [1] and fields(config[1]) == {3: 1}
+
+
+@pytest.mark.slow
+def test_a_runtime_that_ignores_that_setting_gives_the_same(tiny_copy, tiny_client):
+    (tiny_copy / "1/assets.extra/saved_model_config.pb").unlink()
+    other = tfexport.Client(tiny_copy)
+    assert other.generate(["The quick", ""]) == tiny_client.generate(["The quick", ""])
 
 
 def test_a_live_model_gets_the_fit_warning(tiny_report):

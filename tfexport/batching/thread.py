@@ -51,17 +51,19 @@ class BatchThread:
         """
         waiting = self.waiting.read_value()
         is_full = (waiting > 0) & (tf.maximum(waiting, under_way) >= MOST_WAITING)
-        return tf.cond(is_first & is_full, _unavailable, lambda: tf.zeros([2]))
+        # With constant rows, a server would run the op as it loads, and log its error.
+        rows = tf.stack([waiting, waiting])
+        return tf.cond(is_first & is_full, lambda: _unavailable(rows), lambda: rows)
 
 
-def _unavailable() -> tf.Tensor:
+def _unavailable(rows: tf.Tensor) -> tf.Tensor:
     """No op raises a chosen error. This one offers two rows to a queue that has room for one."""
     same = tf.function(lambda rows: rows, autograph=False)
     return tf.raw_ops.BatchFunction(
-        in_tensors=[tf.zeros([2])],
+        in_tensors=[rows],
         captured_tensors=[],
-        f=same.get_concrete_function(tf.TensorSpec([None])),
-        Tout=[tf.float32],
+        f=same.get_concrete_function(tf.TensorSpec([None], rows.dtype)),
+        Tout=[rows.dtype],
         num_batch_threads=1,
         max_batch_size=2,
         batch_timeout_micros=0,

@@ -12,6 +12,10 @@ FORMAT_VERSION = 1
 EXTRA = "assets.extra"
 FILE_NAME = "tfexport.json"
 WARMUP_FILE = f"{EXTRA}/tf_serving_warmup_requests"
+CONFIG_FILE = f"{EXTRA}/saved_model_config.pb"
+# TF-Serving's `SavedModelConfig` with `session_overrides { disable_meta_optimizer: true }`. Its
+# Python package lacks that message.
+NO_OPTIMIZER = b"\x0a\x02\x18\x01"
 # TF-Serving does not serve `assets.extra`, so the `info` signature reads the copy in `assets`.
 _COPIES = (f"{EXTRA}/{FILE_NAME}", f"assets/{FILE_NAME}")
 

@@ -3,18 +3,20 @@
 For every signature, a server copies the whole graph several times and optimizes its share.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
+from tfexport.contract.manifest import CONFIG_FILE, NO_OPTIMIZER
 from tfexport.tokenizer.noinline import CPU, UNOPTIMIZED
 from tfexport.tokenizer.resources import ARRAY
 
 
-def shorten(file: Path, aliases: Mapping[str, str]) -> None:
+def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:
     """`aliases` names, for a signature, another that does the same."""
+    file = folder / "saved_model.pb"
     model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
     (meta_graph,) = model.meta_graphs
     # With the same inputs and outputs, two signatures are prepared once.
@@ -29,7 +31,22 @@ def shorten(file: Path, aliases: Mapping[str, str]) -> None:
     for function in functions.values():
         _drop_notes(function, functions)
         _share_constants(function)
+    if not optimize:
+        # The optimizer reads even the functions that it passes over, which is most of a load.
+        (folder / CONFIG_FILE).write_bytes(NO_OPTIMIZER)
+        for nodes in (meta_graph.graph_def.node, *(f.node_def for f in functions.values())):
+            _inline_calls(nodes)
     file.write_bytes(model.SerializeToString())
+
+
+def _inline_calls(nodes: Iterable[Any]) -> None:
+    """Inlining is the optimizer's job by default, and a call that remains starts one of its own."""
+    for node in nodes:
+        if node.op.endswith("PartitionedCall"):
+            node.attr["_lower_as_multi_device_function"].b = True
+            config = config_pb2.ConfigProto.FromString(node.attr["config_proto"].s)
+            config.graph_options.rewrite_options.disable_meta_optimizer = True
+            node.attr["config_proto"].s = config.SerializeToString()
 
 
 def _hide_callees(functions: Mapping[str, Any]) -> None:

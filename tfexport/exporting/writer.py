@@ -53,8 +53,8 @@ def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> 
     # Keras 3.7 prints the endpoints whatever `verbose` says.
     with contextlib.redirect_stdout(io.StringIO()):
         archive.write_out(str(folder), verbose=False)
-    load_time.shorten(folder / "saved_model.pb", aliases)
     (folder / EXTRA).mkdir()
+    load_time.shorten(folder, aliases, optimize=plan.has_keras_graph)
     with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as records:
         for name in dict.fromkeys(["serving_default", *owners]):
             record = prediction_log_pb2.PredictionLog()

@@ -16,7 +16,7 @@ from tensorflow.python.framework import c_api_util
 from tensorflow.python.util import deprecation
 from tensorflow_serving.apis import prediction_log_pb2
 
-from tfexport.contract.manifest import WARMUP_FILE
+from tfexport.contract.manifest import CONFIG_FILE, NO_OPTIMIZER, WARMUP_FILE
 from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError, TfexportError, brief
 from tfexport.runtime.protos import to_array
@@ -37,13 +37,21 @@ def disable_xla() -> None:
     )
 
 
+def _overridden(config: tf.compat.v1.ConfigProto | None, folder: Path) -> tf.compat.v1.ConfigProto:
+    """As in TF-Serving, a model may turn the graph optimizer off."""
+    config = copy.deepcopy(config) or tf.compat.v1.ConfigProto()
+    if (file := folder / CONFIG_FILE).is_file() and file.read_bytes() == NO_OPTIMIZER:
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config
+
+
 class ModelSession:
     def __init__(self, folder: Path, config: tf.compat.v1.ConfigProto | None = None) -> None:
         # Registers the text ops, which TF-Serving links.
         importlib.import_module("tensorflow_text")
         self._folder = folder
         self._ports: dict[str, Any] = {}
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_overridden(config, folder))
         # Closed when the last caller lets go, so a version can retire with requests in flight.
         weakref.finalize(self, self._session.close)
         try:

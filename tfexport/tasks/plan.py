@@ -45,6 +45,12 @@ class ExportPlan:
         return self.bundle.model.network
 
     @property
+    def has_keras_graph(self) -> bool:
+        """Whether any part is traced from Keras's code."""
+        is_traced = self.bundle.user_model or (self.bundle.model and self.network.is_traced)
+        return bool(is_traced) or not self.is_rebuilt
+
+    @property
     def cautions(self) -> list[str]:
         left_out = self.bundle.model.left_out if self.bundle.model else {}
         return self.bundle.source.cautions + [
