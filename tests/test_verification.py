@@ -51,8 +51,10 @@ def test_later_damage_is_named_and_shown(tiny_copy):
     end_id = tiny.tokenizer().end_token_id
     for function in model.meta_graphs[0].graph_def.library.function:
         for node in function.node_def:
-            if node.op == "Const" and node.attr["value"].tensor.int_val == [end_id]:
-                node.attr["value"].tensor.int_val[0] = 7
+            # The list of added tokens' ids. A scalar of that value may be a table's size.
+            value = node.attr["value"].tensor if node.op == "Const" else None
+            if value and value.int_val == [end_id] and value.tensor_shape.dim:
+                value.int_val[0] = 7
     file.write_bytes(model.SerializeToString())
     result = commands.run("verify", tiny_copy)
     assert result.returncode == 1

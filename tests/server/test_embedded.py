@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
+import numpy as np
 import pytest
+import tensorflow as tf
 import urllib3
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
@@ -17,6 +19,7 @@ from tests.support import commands
 from tests.support.commands import until
 from tfexport.contract import signatures as contract
 from tfexport.errors import ServerError
+from tfexport.runtime.session import ModelSession
 
 
 @pytest.mark.slow
@@ -136,3 +139,11 @@ def test_malformed_bodies(embedded, body):
         "POST", f"http://127.0.0.1:{embedded.rest_port}/v1/models/tiny:predict", body=body
     )
     assert (reply.status, list(reply.json())) == (400, ["error"])
+
+
+def test_an_error_that_quotes_bytes_is_a_server_error(tmp_path):
+    cut = tf.function(lambda text: {"rest": tf.strings.substr(text, 9, 1)})
+    graph = cut.get_concrete_function(tf.TensorSpec([None], tf.string))
+    tf.saved_model.save(tf.Module(), tmp_path, graph)
+    with pytest.raises(ServerError, match=r"out of range.*xc4"):
+        ModelSession(tmp_path).call("serving_default", {"text": np.array([b"\xc4"], object)})

@@ -83,6 +83,9 @@ class ModelSession:
                 results = self._session._call_tf_sessionrun(buffer, feeds, fetches, [], None)
         except tf.errors.OpError as error:
             raise ServerError(error_codes_pb2.Code.Name(error.error_code), error.message) from error
+        except UnicodeDecodeError as error:
+            # An op's message may quote any bytes, and TensorFlow then loses its code.
+            raise ServerError("UNKNOWN", error.object.decode(errors="backslashreplace")) from error
         return {
             name: np.asarray(value, object if isinstance(value, bytes) else None)
             for name, value in zip(names, results, strict=True)
