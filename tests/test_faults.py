@@ -77,6 +77,7 @@ def whole_versions(base):
     return sorted(int(folder.name) for folder in base.iterdir())
 
 
+@pytest.mark.slow
 def test_killed_at_each_line_of_publishing(tmp_path):
     assert not run_python(WRITER + KILLED_AT_EACH_LINE, tmp_path).stderr
     found = [whole_versions(base) for base in tmp_path.iterdir()]

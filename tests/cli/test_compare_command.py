@@ -71,6 +71,7 @@ def test_labels_embeddings_and_log_probabilities():
         assert not compared(side(0.9, [1, 0], -1, [1]), other, embeddings=2)["passed"]
 
 
+@pytest.mark.slow
 def test_one_model_over_two_protocols(embedded, tmp_path):
     (file := tmp_path / "rows.csv").write_text(f"id,text\n1,Hello there\n2,{'a ' * 3000}\n")
     result = commands.succeed("compare", embedded.grpc, embedded.rest, "--dataset", file)

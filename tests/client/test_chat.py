@@ -121,6 +121,7 @@ def client(request, folder):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [

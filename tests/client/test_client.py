@@ -21,6 +21,7 @@ def address(request, server):
     return getattr(server, request.param)
 
 
+@pytest.mark.slow
 def test_every_method_is_the_same_over_each_transport(address, tiny_client):
     client = tfexport.Client(address)
     rows = ["", "a\x00", "Hello <|endoftext|>", *texts.tricky(70)]

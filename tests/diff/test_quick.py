@@ -15,6 +15,7 @@ from tfexport.tools.targets import open_side
 ROWS = ["Hello, Wörld!\n 12345 你好 🤦", f" a{tiny.END}[MASK] B ", ""]
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_tensorflow_and_gives_the_graphs_groups(tmp_path):
     kinds = "special tokens as text", "a class that lower-cases by default"
     folders = [str(write(tmp_path / str(i), kind)) for i, kind in enumerate(kinds)]

@@ -68,6 +68,7 @@ def tiny_reference(tiny_out):
     return str(tiny_out / "1/assets.extra/reference/tokenizer.json")
 
 
+@pytest.mark.slow
 def test_an_export_is_the_same_side_in_its_folder_served_or_as_a_source(
     tiny_out, tiny_reference, embedded, refused
 ):

@@ -72,6 +72,7 @@ def test_neighbours(clip, folder):
     assert_close([near.cosine for near in token.neighbours], np.sort(cosines)[-2:-7:-1])
 
 
+@pytest.mark.slow
 def test_an_embedding_made_of_real_tokens_is_inspected_as_they_are(folder, tmp_path):
     weights = load_file(folder / "text_encoder/model.fp16.safetensors")
     table = weights["text_model.embeddings.token_embedding.weight"]

@@ -106,6 +106,7 @@ def next_logits(backbone, ids):
     return backbone.token_embedding(hidden, reverse=True)[0, -1].numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -15,6 +15,7 @@ from tests.support import texts
 from tfexport.contract.manifest import Manifest
 
 
+@pytest.mark.slow
 def test_parallel_clients_get_the_answers_they_would_get_alone(server, tiny_client):
     def answers(client, number):
         rows = [texts.real()[number][: 3 + number * 20 * row] for row in range(1 + number % 3)]
@@ -50,6 +51,7 @@ def test_parallel_clients_get_the_answers_they_would_get_alone(server, tiny_clie
         assert results[number] == [(exact, pytest.approx(floats, abs=1e-4))] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
 def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
     monkeypatch.setattr("tfexport.verification.runner.find_drift", lambda *_: None)

@@ -49,6 +49,7 @@ def test_a_reply_is_what_it_would_be_alone(server):
                 np.testing.assert_array_equal(got[name], values)
 
 
+@pytest.mark.slow
 def test_short_calls_and_hasty_callers_beside_a_long_generation(server):
     client, done = tfexport.Client(server.grpc, retries=0), threading.Event()
     (wanted,) = client.generate(["Hi"], max_new_tokens=3)
@@ -82,6 +83,7 @@ def test_a_flood_is_refused_and_those_let_in_are_answered(server):
     assert len({tuple(reply["token_ids"].int_val) for reply in replies}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
 def test_the_client_splits_what_the_limits_refuse(server, protocol, monkeypatch):
     client = tfexport.Client(getattr(server, protocol), batch_size=5000)

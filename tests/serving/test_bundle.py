@@ -125,6 +125,7 @@ def test_a_stop_waits_for_the_work_in_hand(bundle, tmp_path):
         assert (process.wait(60), process.stdout.read()) == (0, "done\n")
 
 
+@pytest.mark.slow
 def test_the_command_line_and_the_probes_on_tf_serving(bundle, tmp_path, tiny_client):
     native.require()
     config = shutil.copytree(bundle / "config", tmp_path / "config")

@@ -176,6 +176,7 @@ def changed(tokenizer, **options):
     return Tokenizer.from_str(json.dumps(config))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
