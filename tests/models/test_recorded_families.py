@@ -11,6 +11,8 @@ from tfexport.contract.signatures import request, trimmed
 
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
 QUICK = ("gpt2",)
+# Exported whole, beside the real checkpoints, and the decoder in test_bfloat16.py.
+EXPORTED = ("bart", "modernbert")
 # With no PyTorch, KerasHub's converter is the reference for these, and for no others.
 CONVERTED = {
     *(
@@ -68,8 +70,9 @@ def test_the_optimized_graph(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_whole_export_of_an_encoder_and_a_decoder(tmp_path):
-    folder = checkpoints.write_folder(tmp_path / "source", "bart")
+@pytest.mark.parametrize("name", EXPORTED)
+def test_a_whole_export(name, tmp_path):
+    folder = checkpoints.write_folder(tmp_path / "source", name)
     report = tfexport.export(folder, tmp_path / "out", max_new_tokens=4, max_text_bytes=2000)
     call = tfexport.Client(report.path)._transport.call
-    check(lambda name, rows, **given: call(name, request(name, rows, **given)), RECORDED["bart"])
+    check(lambda name, rows, **given: call(name, request(name, rows, **given)), RECORDED[name])

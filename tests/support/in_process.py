@@ -62,7 +62,7 @@ class InProcess:
         _ = self.plan.bundle.model and self.plan.network.variables(), task.resources()
         specs = {name: tensor_spec(spec) for name, spec in task.inputs(signature).items()}
         tensors = inputs | contract.request(signature, rows, **inputs)
-        # A server's optimizer passes over a tuned model, by marks that only an export gets.
+        # An export of a tuned model turns the server's optimizer off.
         # Inner calls keep the setting under which they were traced.
         is_tuned = bool(self.plan.bundle.model) and not self.plan.network.is_traced
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_tuned})
