@@ -14,6 +14,7 @@ from tfexport.modeling.layers import (
     scaled,
     slicer,
     softcap,
+    transposed,
 )
 from tfexport.modeling.spec import Spec
 from tfexport.modeling.transformer import embed, run_layers
@@ -23,6 +24,8 @@ from tfexport.tokenizer.flat import lengths_of
 _REFINED_LOGITS = 64
 # Reading this many masked columns costs less than copying all the others.
 _SPARE_COLUMNS = 64
+# A turn of the loop over layers adds more ops than a layer has, which shows in a step of one token.
+_STEP_UNROLL = 6
 
 
 class Cache(NamedTuple):
@@ -92,7 +95,8 @@ class Decoder:
         attention = _CachedAttention(self._stack, positions, lengths, cache, visible)
         x = embed(self._stack, tf.reshape(ids, [-1]), tf.reshape(positions, [-1]))
         flat = tuple(tf.reshape(part, [-1, self.spec.head_dim]) for part in cache[:2])
-        x, flat = run_layers(self._stack, x, attention, flat, attention.to_encoder)
+        unroll = _STEP_UNROLL if visible is None else 1
+        x, flat = run_layers(self._stack, x, attention, flat, attention.to_encoder, unroll)
         keys, values = (tf.reshape(part, attention.shape) for part in flat)
         return x, Cache(keys, values, cache.memory)
 
@@ -189,11 +193,11 @@ class _CachedAttention:
         """In GQA, the heads that share a key are rows of one product."""
         heads, is_step = self._spec.heads, self._visible is None
         if not is_step:
-            query = tf.transpose(tf.reshape(query, self._by_tokens), [0, 2, 1, 3])
+            query = transposed(tf.reshape(query, self._by_tokens), [0, 2, 1, 3])
         query = tf.reshape(query, self._by_heads[shared])
         if is_step:
             mixed = mix_one_token(self._spec, query, keys, bias, values)
         else:
             mixed = mix(self._spec, tf.matmul(query, keys, transpose_b=True), bias, values)
-            mixed = tf.transpose(tf.reshape(mixed, self._by_heads[heads]), [0, 2, 1, 3])
+            mixed = transposed(tf.reshape(mixed, self._by_heads[heads]), [0, 2, 1, 3])
         return tf.pad(tf.reshape(mixed, [-1, heads * self._spec.head_dim]), self._padding)

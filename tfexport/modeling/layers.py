@@ -1,7 +1,7 @@
 """The small pieces that every model is made of, in stock ops."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -34,8 +34,13 @@ def product(kernel: tf.Tensor, x: tf.Tensor, transpose: bool = True) -> tf.Tenso
     return tf.cast(tf.matmul(kernel, tf.cast(x, kernel.dtype), transpose_b=transpose), tf.float32)
 
 
+def transposed(x: tf.Tensor, order: Sequence[int] = (1, 0)) -> tf.Tensor:
+    """As integers, since oneDNN takes over floats and wakes other threads for the fewest."""
+    return tf.bitcast(tf.transpose(tf.bitcast(x, tf.uint32), order), tf.float32)
+
+
 def linear(x: tf.Tensor, layer: Linear) -> tf.Tensor:
-    y = tf.transpose(product(layer.kernel, x), [1, 0])
+    y = transposed(product(layer.kernel, x))
     return y if layer.bias is None else y + layer.bias
 
 

@@ -17,6 +17,7 @@ from tfexport.modeling.layers import (
     product,
     scaled,
     slicer,
+    transposed,
 )
 from tfexport.modeling.spec import Spec
 from tfexport.modeling.weights import Block, Norm, Stack
@@ -41,11 +42,12 @@ def run_layers(
     attend: Callable[[tf.Tensor, Block, tf.Tensor, State], tuple[tf.Tensor, State]],
     state: State,
     attend_to_encoder: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None = None,
+    unroll: int = 1,
 ) -> tuple[tf.Tensor, State]:
     """The hidden states before `final_norm`. `state`, such as a KV cache, passes through `attend`.
 
     `attend(qkv, block, layer, state)` and `attend_to_encoder(query, layer)` give the mixed values.
-    Both get and give the rows of `pad_rows_to_multiple`.
+    Both get and give the rows of `pad_rows_to_multiple`. A turn runs up to `unroll` layers.
     """
     spec, tokens = stack.spec, tf.shape(x)[0]
 
@@ -69,8 +71,13 @@ def run_layers(
         y = normalize(_mlp(before(x, block.mlp_norm), block, spec), block.mlp_output_norm)
         return index + 1, after(x + y, block.mlp_norm), state
 
+    def turn(*carried: Any) -> tuple[Any, ...]:
+        for _ in range(max(n for n in range(1, unroll + 1) if len(spec.layers) % n == 0)):
+            carried = layer(*carried)
+        return carried
+
     x = pad_rows_to_multiple(x, tokens)
-    _, x, state = loop(lambda index, *_: index < len(spec.layers), layer, 0, x, state)
+    _, x, state = loop(lambda index, *_: index < len(spec.layers), turn, 0, x, state)
     return x[:tokens], state
 
 
@@ -84,5 +91,5 @@ def _mlp(x: tf.Tensor, block: Block, spec: Spec) -> tf.Tensor:
         wide = ACTIVATIONS[spec.activation](gate) * value
     else:
         wide = ACTIVATIONS[spec.activation](wide)
-    y = tf.transpose(product(block.down.kernel, wide, transpose=False), [1, 0])
+    y = transposed(product(block.down.kernel, wide, transpose=False))
     return y if block.down.bias is None else y + block.down.bias
