@@ -1,4 +1,4 @@
-"""SentencePiece's normalizer alone, run in its own kernel under a model that gives bytes."""
+"""SentencePiece's normalizer alone, run in its own kernel under a model of characters and bytes."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from tfexport.tokenizer.characters import Content
 from tfexport.tokenizer.description import SentencePieceNormalize
 from tfexport.tokenizer.flat import distinct, splits_of
 from tfexport.tokenizer.models.sentencepiece import byte_spans, tokenize_rows
-from tfexport.tokenizer.resources import Kernel
+from tfexport.tokenizer.resources import Kernel, Stored
 from tfexport.tokenizer.text import Edit, Text
 
 
@@ -18,17 +18,23 @@ class SentencePieceNormalizer:
         model = proto.ModelProto.FromString(step.proto)
         # The normalizer leaves these as they are, so it must still know them.
         symbols = [piece.piece for piece in model.pieces if piece.type == proto.USER_PIECE]
+        # The kernel's time goes by the token, and any other character is a token for each byte.
+        normal = (piece.piece for piece in model.pieces if piece.type == proto.NORMAL_PIECE)
+        characters = [piece for piece in normal if len(piece) == 1]
         self._has_byte_tokens = model.trainer_spec.byte_fallback
         model.ClearField("pieces")
         model.ClearField("self_test_data")
         model.trainer_spec.model_type, model.trainer_spec.byte_fallback = proto.CHAR_MODEL, True
         for byte in range(256):
             model.pieces.add(piece=f"<0x{byte:02X}>", type=proto.BYTE_PIECE)
-        for symbol in symbols:
-            model.pieces.add(piece=symbol, type=proto.USER_PIECE)
+        for kind, pieces in ((proto.USER_PIECE, symbols), (proto.NORMAL_PIECE, characters)):
+            for piece in pieces:
+                model.pieces.add(piece=piece, type=kind)
         model.pieces.add(piece="<unknown to the normalizer>", type=proto.UNKNOWN_PIECE)
         self._kernel = Kernel(model.SerializeToString())
-        self._bytes = tf.constant([*(bytes([b]) for b in range(256)), *map(str.encode, symbols)])
+        self._bytes = Stored(
+            [bytes([b]) for b in range(256)] + [x.encode() for x in symbols + characters]
+        )
 
     def __call__(self, text: Text) -> Text:
         ids, splits, start, end = tokenize_rows(self._kernel, text)
