@@ -91,10 +91,10 @@ def _keras(text: ByteContext) -> tf.Tensor:
     cuts |= text.equal("\v") & ~text.after(text.other)
 
     # Where a row ends in spaces, two or more white characters before them end a run too.
-    solid = tf.concat([[0], tf.cumsum(tf.cast(~space, tf.int32))], 0)
-    last_solid = tf.searchsorted(solid, tf.gather(solid, ends)) - 1
-    trails = positions((last_solid >= starts) & (last_solid < ends - 1))
-    closes = scatter(tf.gather(last_solid, trails), True, text.size) & white
+    before_spaces = tf.concat([[-1], positions(space & ~previous(space, False)) - 1], 0)
+    last_solid = tf.gather(before_spaces, tf.searchsorted(before_spaces[1:], ends - 1))
+    trails = (last_solid >= starts) & tf.gather(tf.concat([[False], space], 0), ends)
+    closes = scatter(select(last_solid, trails), True, text.size) & white
     closes = text.to_lead(closes) & text.before(white)
     cuts |= (closes & ~newline) | (previous(text.whole(closes), False) & space)
     return _runs(text, white, space) | cuts
