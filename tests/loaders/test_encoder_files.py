@@ -54,6 +54,21 @@ def test_a_config_that_cannot_be_followed(folder, changes, message):
 
 
 @pytest.mark.parametrize(
+    ("family", "value"),
+    [
+        *((family, True) for family in ("bert", "roberta", "distilbert", "modernbert")),
+        *((family, value) for family in ("t5", "bart") for value in (True, False)),
+        ("clip_text_model", False),
+    ],
+)
+def test_an_is_causal_that_changes_transformers_answer_is_refused(folder, family, value):
+    seeded.write_json(folder / "config.json", {"model_type": family, "is_causal": value})
+    configure(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
+    with pytest.raises(InputError, match=f"is_causal={value}"):
+        read(folder)
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"classifier.weight": None}, "have no classifier.weight"),

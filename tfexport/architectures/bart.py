@@ -26,6 +26,7 @@ _SKIPPED_POSITIONS = 2
 class Bart(Architecture):
     model_types = ("bart",)
     keras_classes = ("BartBackbone",)
+    is_causal = None
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         encoder, decoder = (self._stack(config, checkpoint, s) for s in ("encoder", "decoder"))

@@ -37,6 +37,8 @@ class Architecture:
     keras_stop_tokens: tuple[str, ...] = ()
     # The last layer of its `…ForQuestionAnswering`.
     answer_name = "qa_outputs"
+    # Transformers lets a config's `is_causal` override all attention. This value changes nothing.
+    is_causal: bool | None = True
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         """Refuse what cannot be followed first: the first use of `checkpoint` downloads it."""

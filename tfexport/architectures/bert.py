@@ -32,6 +32,7 @@ class Bert(Architecture):
     model_types: tuple[str, ...] = ("bert",)
     keras_classes: tuple[str, ...] = ("BertBackbone",)
     prefix = r"bert\."
+    is_causal = False
     activation_setting, inner_setting = "hidden_act", "intermediate_size"
     layer_name = "encoder.layer"
     qkv_names = ("attention.self.query", "attention.self.key", "attention.self.value")

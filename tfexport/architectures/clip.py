@@ -20,7 +20,8 @@ class Clip(Bert):
     qkv_names = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     output_name, attention_norm_name = "self_attn.out_proj", "layer_norm1"
     up_name, down_name, mlp_norm_name = "mlp.fc1", "mlp.fc2", "layer_norm2"
-    classifier = Architecture.classifier
+    is_causal = True
+    classifier, masked_lm = Architecture.classifier, Architecture.masked_lm
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         width = config.hidden_size

@@ -33,6 +33,7 @@ def _norm(config: Any, checkpoint: Checkpoint, name: str) -> Norm:
 class ModernBert(Architecture):
     model_types = ("modernbert",)
     answer_name = "classifier"
+    is_causal = False
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         width, inner, heads = (

@@ -31,6 +31,7 @@ class T5(Architecture):
     keras_classes = ("T5Backbone",)
     prefix = r"transformer\."
     encoder_class = "T5EncoderModel"
+    is_causal = None
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         encoder = self._stack(config, checkpoint, "encoder", config.num_layers)

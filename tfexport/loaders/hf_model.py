@@ -62,9 +62,7 @@ def read_model(
     if repo.adapter and (head := _ADAPTER_HEADS.get(repo.adapter.config.get("task_type", ""))):
         name = re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", head, name)
     config.architectures = [name]
-    if not architecture.has_token_heads:
-        # Transformers lets any decoder see later tokens, as some embedding models do.
-        require(config, is_causal=True)
+    require(config, is_causal=architecture.is_causal)
     if name.endswith(HEADS) and not architecture.classifies:
         refuse_setting("architectures", name)
 
