@@ -70,6 +70,15 @@ def test_the_optimized_graph(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_bart_whose_tokenizer_names_no_start_or_end_token(tmp_path):
+    folder = checkpoints.write_folder(tmp_path, "bart")
+    checkpoints.write_tokenizer(folder, "<s> $A </s>", bos_token=None, eos_token=None)
+    ours = InProcess(folder)
+    check(ours.ask, RECORDED["bart"])
+    assert ours.verify() in ("transformers", "keras-hub")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPORTED)
 def test_a_whole_export(name, tmp_path):
     folder = checkpoints.write_folder(tmp_path / "source", name)

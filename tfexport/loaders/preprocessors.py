@@ -88,9 +88,10 @@ class TransformersPreprocessor:
         # Callers of these two also read the names that KerasHub's preprocessors give.
         if self.model_type == "albert" and not has_segments:
             return replace(template, pad_segment=0)
-        if self.model_type != "bart":
-            return template
         start = [own.eos_token_id, own.bos_token_id, own.eos_token_id]
+        # Some BARTs have BERT's tokenizer, which has neither token, and no KerasHub counterpart.
+        if self.model_type != "bart" or None in start:
+            return template
         empty = np.array((start + [template.pad_id] * length)[:length], np.int32)
         constants = {"decoder_token_ids": empty, "decoder_padding_mask": np.arange(length) < 3}
         return replace(template, feature_prefixes=("", "encoder_"), constants=constants)
