@@ -1,4 +1,4 @@
-"""Generation beside an earlier release, KerasHub with XLA and CTranslate2, all in float32.
+"""Generation beside an earlier release, KerasHub with XLA and CTranslate2 in float32, and bfloat16.
 
 Needs `pip install torch ctranslate2`. Each runtime has a process of its own, and they take turns,
 so that a change in the machine's speed reaches them all. Every round has new prompts, since an
@@ -29,7 +29,7 @@ from tfexport import Client
 
 NEW_TOKENS, COPIED_TOKENS, ROUNDS = 32, 48, 3
 SHAPES = [(1, 16), (8, 16), (1, 512)]
-OURS, PLAIN, EARLIER = "tfexport", "no speculation", "earlier release"
+OURS, PLAIN, EARLIER, NARROW = "tfexport", "no speculation", "earlier release", "bfloat16"
 Peers = dict[str, bench.Apart]
 
 
@@ -106,11 +106,12 @@ def copy_tasks(prose: str) -> dict[str, list[str]]:
 
 def speculating(running: Peers, tokenizer: Tokenizer, prose: str) -> None:
     rows, ours = [], {k: x for k, x in running.items() if k in (OURS, PLAIN, EARLIER)}
+    with_peer = ours | {"CTranslate2": running["CTranslate2"]}
     starts = [prose[at : at + 80] for at in range(100_000, 135_000, 5000)]
     for task, texts in (copy_tasks(prose) | {"Sampled text": starts}).items():
         prompts = [tokenizer.encode(text).ids for text in texts]
         is_sampled = texts is starts
-        chosen = ours if is_sampled else {k: x for k, x in running.items() if "Keras" not in k}
+        chosen = ours if is_sampled else with_peer
         options = [{"temperature": 1.0, "seed": 1}] * is_sampled
         rates, made = race(chosen, [[ids] for ids in prompts], COPIED_TOKENS, *options)
         fair = [at for at, ids in enumerate(made[OURS]) if at and ids and not loops(ids)]
@@ -136,6 +137,7 @@ def stepping(running: Peers, ids: list[int]) -> None:
 
 def benchmark(repo: str, home: Path, prose: str, earlier: Path | None) -> None:
     wanted = {OURS: ([], None), PLAIN: (["--no-speculation"], None)}
+    wanted[NARROW] = ["--no-speculation", "--dtype", "bfloat16"], None
     makers: dict[str, Any] = {}
     for name, (flags, source) in (wanted | ({EARLIER: ([], earlier)} if earlier else {})).items():
         if not (out := home / name.replace(" ", "-")).exists():
