@@ -7,11 +7,7 @@ import tensorflow as tf
 
 from tfexport.contract.chat import ChatTemplate, turn_markers
 from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.references.parity import (
-    check_ids,
-    require,
-    served_encoder,
-)
+from tfexport.references.parity import check_ids, require, served_encoder
 from tfexport.references.pipelines import pipeline_reference
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun

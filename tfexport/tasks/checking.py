@@ -10,12 +10,7 @@ import numpy as np
 from tfexport.contract.manifest import Manifest
 from tfexport.contract.signatures import INPUTS, Tensors
 from tfexport.references.expected import Answers, Expected
-from tfexport.references.parity import (
-    Served,
-    ask,
-    batches,
-    require,
-)
+from tfexport.references.parity import Served, ask, batches, require
 from tfexport.references.pipelines import Encode, entries_of
 from tfexport.tasks.rounding import BFLOAT16, FLOAT32, Rounding
 from tfexport.tokenizer.pipeline import Pipeline

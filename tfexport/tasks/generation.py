@@ -15,11 +15,7 @@ from tfexport.generation.scheduler import Scheduler
 from tfexport.modeling.weights import parameter_count
 from tfexport.references.expected import Continuation, Expected
 from tfexport.references.models import Forward, features
-from tfexport.references.parity import (
-    ask,
-    excerpt,
-    require,
-)
+from tfexport.references.parity import ask, excerpt, require
 from tfexport.references.texts import PROMPTS
 from tfexport.references.traced_model import CustomForward
 from tfexport.tasks.base import Task

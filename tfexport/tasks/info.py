@@ -12,9 +12,7 @@ import tensorflow as tf
 
 from tfexport.contract.manifest import FILE_NAME, Manifest
 from tfexport.errors import VerificationError
-from tfexport.references.parity import (
-    ask,
-)
+from tfexport.references.parity import ask
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs

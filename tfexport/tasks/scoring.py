@@ -29,7 +29,7 @@ _CHECKED, _STORED = 3, 32
 
 
 class Scoring(Task):
-    """It is checked on the continuations that `Generation` records."""
+    """It is checked on the continuations that `GenerationTask` records."""
 
     signatures = ("score", "score_ids", "top_logprobs")
     runs_model = True

@@ -16,12 +16,7 @@ from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.rounding import FLOAT32
 from tfexport.tasks.token_heads import TokenTask
-from tfexport.tasks.windows import (
-    CUT,
-    checked_overlap,
-    reference_cases,
-    windows_of,
-)
+from tfexport.tasks.windows import CUT, checked_overlap, reference_cases, windows_of
 from tfexport.tokenizer.flat import lengths_of, row_of, spans, splits_of
 from tfexport.tokenizer.templating import TokenRows
 

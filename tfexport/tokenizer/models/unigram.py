@@ -10,15 +10,7 @@ import tensorflow as tf
 from tfexport.tokenizer import utf8
 from tfexport.tokenizer.characters import ADDED, CODE_POINTS
 from tfexport.tokenizer.description import UNKNOWN, Unigram
-from tfexport.tokenizer.flat import (
-    lengths_of,
-    positions,
-    row_of,
-    scatter,
-    select,
-    splits_of,
-    take,
-)
+from tfexport.tokenizer.flat import lengths_of, positions, row_of, scatter, select, splits_of, take
 from tfexport.tokenizer.models.viterbi import NO_PIECE, Search
 from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, each_once, settle_unknown
 from tfexport.tokenizer.resources import Stored, Table

@@ -5,15 +5,7 @@ from typing import Any
 
 from tfexport.errors import InputError
 from tfexport.tokenizer.alphabet import unspell
-from tfexport.tokenizer.description import (
-    UNKNOWN,
-    WORD_END,
-    Bpe,
-    DropBytes,
-    Replace,
-    Step,
-    Unknown,
-)
+from tfexport.tokenizer.description import UNKNOWN, WORD_END, Bpe, DropBytes, Replace, Step, Unknown
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.reading.classes import others
 from tfexport.tokenizer.reading.patterns import Atom, build
