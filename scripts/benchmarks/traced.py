@@ -1,4 +1,4 @@
-"""The traced graph beside the tuned one and KerasHub in Python, on the real GPT-2 and bert-base.
+"""The traced graph beside KerasHub in Python on GPT-2, and beside the tuned one too on bert-base.
 
 Each runtime has a process of its own, and they take turns, so that a change in the machine's speed
 reaches them all.
@@ -65,11 +65,11 @@ def compare(title: str, makers: dict[str, Make], cases: dict[str, tuple[Any, ...
 
 
 def generating(home: Path) -> None:
-    for graph in GRAPHS:
-        command = "-m", "tfexport", f"hf://{bench.GPT2}", home / graph, "--graph", graph
-        subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL)
-    (ids,) = tfexport.Client(home / "tuned").tokenize([" ".join([SENTENCE] * 60)])
-    makers: dict[str, Make] = {g: (generation_peers.tfexport, bench.GPT2, home / g) for g in GRAPHS}
+    """The tuned graph is left to generate.py, since it would resume these repeated prompts."""
+    command = "-m", "tfexport", f"hf://{bench.GPT2}", home, "--graph", "traced"
+    subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL)
+    (ids,) = tfexport.Client(home).tokenize([" ".join([SENTENCE] * 60)])
+    makers: dict[str, Make] = {"traced": (generation_peers.tfexport, bench.GPT2, home)}
     makers["KerasHub, XLA"] = generation_peers.keras_hub, bench.GPT2, home
     cases = {
         f"{batch} × {length} tokens": ([ids[row:][:length] for row in range(batch)], NEW_TOKENS)
