@@ -164,3 +164,13 @@ def test_addresses():
     for text in ("ftp://host:1/m", "grpc://host:1", "grpc://host:x/m", "http://host/m/versions/x"):
         with pytest.raises(tfexport.InputError, match="is not an address"):
             tfexport.Client(text)
+    for text in ("localhost:8500", "127.0.0.1:8501/v1/models/m", "[::1]:8500/m"):
+        with pytest.raises(tfexport.InputError, match="Write grpc://HOST:PORT/NAME"):
+            tfexport.Client(text)
+
+
+def test_a_folder_may_be_named_like_an_address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run:2").mkdir()
+    with pytest.raises(tfexport.InputError, match="holds no numbered version"):
+        tfexport.Client("run:2")

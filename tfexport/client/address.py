@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 from tfexport.errors import InputError
 
 _DEFAULT_PORTS = {"grpc": 8500, "grpcs": 443, "http": 8501, "https": 443}
+_ENDPOINT = re.compile(r"[^/]+:[0-9]+(/|$)")
 _PATH = re.compile(
     r"(?:/v1/models)?/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?(?::predict)?/?"
 )
@@ -36,6 +37,11 @@ class Address:
 def is_address(name: str) -> bool:
     scheme, separator, _ = name.partition("://")
     return bool(separator) and scheme in _DEFAULT_PORTS
+
+
+def is_folder(target: str) -> bool:
+    """A bare HOST:PORT is a slip of an address, unless a folder has that name."""
+    return "://" not in target and (not _ENDPOINT.match(target) or Path(target).exists())
 
 
 def certificate_for(target: str, ca_cert: Path | None) -> Path | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 from tfexport.client import arguments
-from tfexport.client.address import parse_address
+from tfexport.client.address import is_folder, parse_address
 from tfexport.client.chat import ChatPrompter
 from tfexport.client.chunks import Span, chunks, room_of
 from tfexport.client.entities import Aggregation, Entity, entities
@@ -100,7 +100,7 @@ class Client:
             raise InputError(f"timeout is {timeout!r}. Give seconds, above 0 and below a million.")
         tls = Tls(*(None if p is None else Path(p) for p in (ca_cert, client_cert, client_key)))
         self._target = os.fspath(target)
-        address = parse_address(self._target) if "://" in self._target else None
+        address = None if is_folder(self._target) else parse_address(self._target)
         if tls != Tls() and not (address and address.uses_tls):
             raise InputError("Certificates need a grpcs:// or https:// address.")
         # The version that the address pins, if it does.
