@@ -88,7 +88,7 @@ def score(decoder, ids, length):
     )
 
 
-def generator_of(model, speculates=True, tokens=150):
+def generator_of(model, speculates=True, tokens=150, request_tokens=None):
     """Greedily, with no end token."""
     settings, spelling = (
         GenerationSettings(InputTemplate(), None, ()),
@@ -97,7 +97,7 @@ def generator_of(model, speculates=True, tokens=150):
     transcriber = Transcriber(settings, spelling, False)
     stepper = generator.Generator(model, transcriber, speculates)
     # Small enough that the rows take turns in the cache.
-    stepper.tokens, stepper.request_tokens = tokens, 2 * tokens
+    stepper.tokens, stepper.request_tokens = tokens, request_tokens or 2 * tokens
     scheduler = Scheduler(stepper, optimize=False)
 
     def generate(ids, length, new_tokens):
@@ -165,11 +165,12 @@ class Watched(Decoder):
     def __init__(self):
         self.model = model_of(tiny.randomized(BACKBONES["qwen2"]()))
         super().__init__(self.model)
-        self.logit_rows, self.passes = [], []
+        self.logit_rows, self.passes, self.cache_rows = [], [], []
 
-    def forward(self, ids, *others):
+    def forward(self, ids, positions, lengths, cache, *others):
         self.passes.append(tuple(ids.shape))
-        return super().forward(ids, *others)
+        self.cache_rows.append(cache.keys.shape[1])
+        return super().forward(ids, positions, lengths, cache, *others)
 
     def logits(self, hidden):
         self.logit_rows.append(len(hidden))
@@ -237,6 +238,14 @@ def test_a_shared_prefix_is_run_once_for_a_batch_and_for_the_next_request(watche
                 [alone[row][done]]
             ]
     assert watched.passes == [(1, 1)] * 6
+
+
+def test_the_rows_that_have_ended_count_towards_their_request_s_share(watched):
+    prompts = np.random.default_rng(0).integers(0, 50, (8, 20)).tolist()
+    # The share has room for two of these rows, and the cache for all.
+    generate = generator_of(watched.model, False, tokens=1000, request_tokens=150)
+    generated(generate, prompts, 2)
+    assert max(watched.cache_rows) == 2
 
 
 def test_scoring_holds_logits_for_few_positions():

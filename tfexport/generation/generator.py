@@ -6,11 +6,11 @@ import tensorflow as tf
 
 from tfexport.batching.columns import descending, take_rows
 from tfexport.generation import held_cache, speculation
-from tfexport.generation.held_cache import HeldCache
+from tfexport.generation.held_cache import HeldCache, Places
 from tfexport.generation.hidden_states import hidden_states, row_encoder
 from tfexport.generation.rows import GenerationState, Transcriber
 from tfexport.generation.sampling import choose
-from tfexport.generation.scheduler import CACHE_GROWTH
+from tfexport.generation.scheduler import CACHE_GROWTH, Tickets
 from tfexport.modeling.decoder import Cache, Decoder, cache_bytes_per_token, memory_mask
 from tfexport.modeling.layers import loop
 from tfexport.modeling.weights import Model, parameter_count
@@ -61,7 +61,7 @@ class Generator:
         return self._shares & (is_awaited | (rows * capacity <= self.request_tokens))
 
     def __call__(
-        self, everyone: GenerationState, source: TokenRows, tickets: tf.Tensor, held: HeldCache
+        self, everyone: GenerationState, source: TokenRows, tickets: Tickets, held: HeldCache
     ) -> tuple[GenerationState, HeldCache]:
         decoder, (_, count, _, capacity, _) = (
             Decoder(self._model),
@@ -74,8 +74,7 @@ class Generator:
             (everyone, slot, own, lengths_of(source.splits)), order
         )
         longest = tf.reduce_max(rows.length)
-        widest = tf.maximum(longest, tf.reduce_max(tf.gather(held.places.filled, idle)))
-        idle = idle[: tf.maximum(self.tokens // (widest + CACHE_GROWTH) - tf.size(slot), 0)]
+        idle = idle[: self._spare_rows(tickets, longest, take_rows(held.places, idle))]
         lingering, slots = take_rows(held.places, idle), tf.concat([slot, idle], 0)
         room = tf.maximum(longest + CACHE_GROWTH, tf.reduce_max(lingering.filled))
 
@@ -99,6 +98,13 @@ class Generator:
         own = own._replace(ids=rows.ids, filled=filled, turns_left=turns_left, bar=bar)
         tensors = cache.keys, cache.values, *memory
         return everyone.put(rows), HeldCache(held_cache.joined(own, lingering), tensors)
+
+    def _spare_rows(self, running: Tickets, longest: tf.Tensor, ended: Places) -> tf.Tensor:
+        """How many of `ended` may linger. They count towards their requests' shares."""
+        width = tf.maximum(longest, tf.reduce_max(ended.filled)) + CACHE_GROWTH
+        requests = tf.size(tf.unique(tf.concat([running.request, ended.tickets.request], 0)).y)
+        shares = requests * tf.maximum(self.request_tokens // width, 1)
+        return tf.maximum(tf.minimum(self.tokens // width, shares) - tf.size(running.row), 0)
 
     def _memory(
         self, decoder: Decoder, old: tuple[tf.Tensor, ...], slot: tf.Tensor, source: TokenRows

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfexport.batching.columns import index_in
 from tfexport.generation.rows import GenerationState
+from tfexport.generation.scheduler import Tickets
 from tfexport.generation.speculation import FIRST_BAR
 from tfexport.tokenizer.flat import assign, positions, scatter
 
@@ -21,7 +22,7 @@ _STRETCH_TOKENS, _LINGERING_TURNS, _MOST_LINGERING = 16, 3, 16
 class Places(NamedTuple):
     """One entry for each row of the cache. Those that run come first."""
 
-    ticket: tf.Tensor
+    tickets: Tickets
     # [rows, width], of which the first `filled` are in the cache.
     ids: tf.Tensor
     filled: tf.Tensor
@@ -38,8 +39,8 @@ class HeldCache(NamedTuple):
 
 def no_places() -> Places:
     """One row that is no one's, for new rows to be gathered from."""
-    zero = tf.constant([0])
-    return Places(tf.constant([-1], tf.int64), zero[:, None], zero, zero, zero)
+    zero, no_one = tf.constant([0]), tf.constant([-1], tf.int64)
+    return Places(Tickets(no_one, no_one), zero[:, None], zero, zero, zero)
 
 
 def common_lengths(ids: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
@@ -50,16 +51,16 @@ def common_lengths(ids: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
 
 
 def find_places(
-    rows: GenerationState, tickets: tf.Tensor, held: Places, shares: bool
+    rows: GenerationState, tickets: Tickets, held: Places, shares: bool
 ) -> tuple[tf.Tensor, Places, tf.Tensor]:
     """Each row's slot in the held cache or -1, its place, and the other slots that may linger."""
-    slot = index_in(tickets, held.ticket)
+    slot = index_in(tickets.row, held.tickets.row)
     turns = tf.where(shares & (rows.limit - rows.length <= _STRETCH_TOKENS), _LINGERING_TURNS, 0)
     filled, turns, bar = (
         tf.where(slot < 0, new, tf.gather(old, tf.maximum(slot, 0)))
         for new, old in ((0, held.filled), (turns, held.turns_left), (FIRST_BAR, held.bar))
     )
-    lingers = (held.turns_left > 0) & (index_in(held.ticket, tickets) < 0)
+    lingers = (held.turns_left > 0) & (index_in(held.tickets.row, tickets.row) < 0)
     if shares:
         unfed = positions(rows.length - filled > 1)
         ids, length = tf.gather(rows.ids, unfed), tf.gather(rows.length, unfed)

@@ -38,6 +38,13 @@ _SHORTEST_STAY, _LONGEST_STAY = 64, 256
 CACHE_GROWTH = 48
 
 
+class Tickets(NamedTuple):
+    """Random names, for each row and for its request."""
+
+    row: tf.Tensor
+    request: tf.Tensor
+
+
 class Stepper(Protocol):
     """A model that takes rows some way further."""
 
@@ -54,21 +61,23 @@ class Stepper(Protocol):
         """Whether the cache stays when no row runs, for later rows that start alike."""
 
     def __call__(
-        self, rows: GenerationState, source: TokenRows, tickets: tf.Tensor, cache: Any, /
+        self, rows: GenerationState, source: TokenRows, tickets: Tickets, cache: Any, /
     ) -> tuple[GenerationState, Any]:
-        """All `rows` are running, and their `index` counts from 0. `tickets` names them."""
+        """All `rows` are running, and their `index` counts from 0."""
 
 
 class _Rows(NamedTuple):
-    # Random, for each row and for its request.
-    ticket: tf.Tensor
-    request: tf.Tensor
+    tickets: Tickets
     # The encoder's ids and `state.ids` are packed.
     source: tf.Tensor
     state: GenerationState
     unasked_turns: tf.Tensor
     # The length up to which it keeps its place in the cache, or 0 if it has none.
     stay: tf.Tensor
+
+    @property
+    def ticket(self) -> tf.Tensor:
+        return self.tickets.row
 
     @property
     def tokens(self) -> tf.Tensor:
@@ -80,7 +89,7 @@ def _no_rows() -> _Rows:
     ints, tickets, floats, strings, flags = (tf.zeros([0], dtype) for dtype in dtypes)
     sampling = Sampling(floats, ints, floats, floats, ints)
     state = GenerationState(ints, strings, ints, ints, strings, strings, flags, sampling)
-    return _Rows(tickets, tickets, strings, state, ints, ints)
+    return _Rows(Tickets(tickets, tickets), strings, state, ints, ints)
 
 
 def _packed(rows: GenerationState) -> GenerationState:
@@ -123,8 +132,8 @@ class Scheduler:
         )
         zeros = tf.zeros_like(rows.length)
         sources = packed(source.ids, source.splits) if source else tf.zeros_like(rows.stop)
-        request = tf.fill(tf.shape(zeros), tickets[0])
-        own = _Rows(tickets[1:], request, sources, _packed(rows), zeros, zeros)
+        tickets = Tickets(tickets[1:], tf.fill(tf.shape(zeros), tickets[0]))
+        own = _Rows(tickets, sources, _packed(rows), zeros, zeros)
         order = descending(own.tokens)
 
         def next_turn(is_first: tf.Tensor, state: GenerationState) -> tuple[Any, GenerationState]:
@@ -162,7 +171,7 @@ class Scheduler:
         return table.state.take(at)
 
     def _count_requests(self, table: _Rows) -> None:
-        self._requests.assign(tf.size(tf.unique(table.request).y), read_value=False)
+        self._requests.assign(tf.size(tf.unique(table.tickets.request).y), read_value=False)
 
     def _hold(self, values: tuple[_Rows, Any]) -> None:
         flat = tf.nest.flatten(values)
@@ -186,7 +195,7 @@ class Scheduler:
             ids, splits = unpacked(chosen.source, tf.int32)
             rows = _padded(chosen.state)._replace(index=tf.range(count))
             source = TokenRows(ids, tf.zeros_like(ids), splits)
-            rows, after = stepper(rows, source, chosen.ticket, cache)
+            rows, after = stepper(rows, source, chosen.tickets, cache)
             return _packed(rows)._replace(index=chosen.state.index), after
 
         state, cache = tf.cond(count > 0, step, lambda: (chosen.state, cache))

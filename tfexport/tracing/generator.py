@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfexport.generation.prefill import in_groups
 from tfexport.generation.rows import GenerationState, Transcriber
 from tfexport.generation.sampling import choose
+from tfexport.generation.scheduler import Tickets
 from tfexport.kerashub.copies import shallow_copy
 from tfexport.tokenizer.flat import lengths_of, positions, to_dense
 from tfexport.tokenizer.templating import TokenRows
@@ -47,7 +48,7 @@ class TracedGenerator:
         return tf.constant(False)
 
     def __call__(
-        self, rows: GenerationState, source: TokenRows, tickets: tf.Tensor, cache: Any
+        self, rows: GenerationState, source: TokenRows, tickets: Tickets, cache: Any
     ) -> tuple[GenerationState, Any]:
         source_length, encoded = lengths_of(source.splits), self._transcriber.is_seq2seq
         pause = tf.minimum(rows.limit, rows.length + tf.maximum(rows.length, _ROOM))
