@@ -240,10 +240,12 @@ def test_a_shared_prefix_is_run_once_for_a_batch_and_for_the_next_request(watche
     assert watched.passes == [(1, 1)] * 6
 
 
-def test_the_rows_that_have_ended_count_towards_their_request_s_share(watched):
-    prompts = np.random.default_rng(0).integers(0, 50, (8, 20)).tolist()
+def test_rows_that_have_ended_do_not_swell_a_request_s_share_of_the_cache(watched):
+    prompts = np.random.default_rng(0).integers(0, 50, (8, 100)).tolist()
     # The share has room for two of these rows, and the cache for all.
-    generate = generator_of(watched.model, False, tokens=1000, request_tokens=150)
+    generate = generator_of(watched.model, False, tokens=2000, request_tokens=310)
+    for earlier in [1], [2]:
+        generated(generate, [earlier], 1)
     generated(generate, prompts, 2)
     assert max(watched.cache_rows) == 2
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfexport.batching.columns import descending, take_rows
+from tfexport.batching.columns import descending, index_in, take_rows
 from tfexport.generation import held_cache, speculation
 from tfexport.generation.held_cache import HeldCache, Places
 from tfexport.generation.hidden_states import hidden_states, row_encoder
@@ -100,11 +100,16 @@ class Generator:
         return everyone.put(rows), HeldCache(held_cache.joined(own, lingering), tensors)
 
     def _spare_rows(self, running: Tickets, longest: tf.Tensor, ended: Places) -> tf.Tensor:
-        """How many of `ended` may linger. They count towards their requests' shares."""
-        width = tf.maximum(longest, tf.reduce_max(ended.filled)) + CACHE_GROWTH
-        requests = tf.size(tf.unique(tf.concat([running.request, ended.tickets.request], 0)).y)
-        shares = requests * tf.maximum(self.request_tokens // width, 1)
-        return tf.maximum(tf.minimum(self.tokens // width, shares) - tf.size(running.row), 0)
+        """How many of `ended` may linger.
+
+        A running request's rows count towards its share. Any other brings only its own size, so
+        that short rows are not padded to a long one's width for nothing.
+        """
+        requests, sizes = tf.unique(running.request).y, ended.filled + CACHE_GROWTH
+        brought = tf.where(index_in(ended.tickets.request, requests) < 0, sizes, 0)
+        tokens = tf.size(requests) * self.request_tokens + tf.reduce_sum(brought)
+        width = tf.maximum(longest + CACHE_GROWTH, tf.reduce_max(sizes))
+        return tf.maximum(tf.minimum(tokens, self.tokens) // width - tf.size(running.row), 0)
 
     def _memory(
         self, decoder: Decoder, old: tuple[tf.Tensor, ...], slot: tf.Tensor, source: TokenRows
