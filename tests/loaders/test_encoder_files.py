@@ -8,11 +8,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from transformers import AutoConfig
 
-from tests.support import encoders, seeded, tiny
+from tests.support import checkpoints, encoders, seeded, tiny
 from tests.support.in_process import InProcess
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import InputError
+from tfexport.kerashub.conversion import converted_backbone, fill
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +53,29 @@ def test_a_config_that_cannot_be_followed(folder, changes, message):
     configure(folder / "config.json", **changes)
     with pytest.raises(InputError, match=message):
         read(folder)
+
+
+@pytest.mark.parametrize(
+    ("recipes", "name", "setting", "table"),
+    [
+        (seeded, "bert_pairs", "max_position_embeddings", "position_embeddings"),
+        (seeded, "bert_pairs", "type_vocab_size", "token_type_embeddings"),
+        (seeded, "clip_gelu", "max_position_embeddings", "position_embedding"),
+        (checkpoints, "bart", "max_position_embeddings", "embed_positions"),
+    ],
+)
+def test_a_table_of_another_size_than_the_config_says(tmp_path, recipes, name, setting, table):
+    recipe = recipes.recorded()[name]
+    recipes.write_folder(tmp_path, recipe | {"config": recipe["config"] | {setting: 1000}})
+    with pytest.raises(InputError, match=f"{table}.weight .* does not fit config.json"):
+        read(tmp_path)
+
+
+def test_a_weight_that_does_not_fit_keras_hubs_conversion(tmp_path):
+    checkpoints.write_folder(tmp_path, "gpt2")
+    config = AutoConfig.from_pretrained(tmp_path, vocab_size=999).to_dict()
+    with pytest.raises(InputError, match=r"wte.weight .* does not fit config.json"):
+        fill(converted_backbone(config, Checkpoint(lambda: tmp_path, r"transformer\.")))
 
 
 @pytest.mark.parametrize(

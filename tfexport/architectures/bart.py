@@ -79,7 +79,8 @@ class Bart(Architecture):
             )
 
         table, is_tied = shared_table(checkpoint), config.tie_word_embeddings
-        positions = checkpoint.weight(f"{side}.embed_positions.weight", None, width)
+        length = config.max_position_embeddings + _SKIPPED_POSITIONS
+        positions = checkpoint.weight(f"{side}.embed_positions.weight", length, width)
         return Stack(
             spec,
             checkpoint.tied(f"{side}.embed_tokens.weight", table, is_tied),

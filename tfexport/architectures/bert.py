@@ -48,12 +48,12 @@ class Bert(Architecture):
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         require(config, position_embedding_type="absolute", is_decoder=False)
-        spec, width = self.spec(config), config.hidden_size
+        spec, width, window = self.spec(config), config.hidden_size, config.max_position_embeddings
         encoder = Stack(
             spec,
             checkpoint.weight(_TABLE, None, width),
             self.blocks(config, checkpoint),
-            positions=checkpoint.weight("embeddings.position_embeddings.weight", None, width),
+            positions=checkpoint.weight("embeddings.position_embeddings.weight", window, width),
             segments=self.segments(config, checkpoint),
             embedding_norm=self.norm(config, checkpoint, "embeddings.LayerNorm"),
         )
@@ -73,7 +73,7 @@ class Bert(Architecture):
 
     def segments(self, config: Any, checkpoint: Checkpoint) -> Any:
         return checkpoint.weight(
-            "embeddings.token_type_embeddings.weight", None, config.hidden_size
+            "embeddings.token_type_embeddings.weight", config.type_vocab_size, config.hidden_size
         )
 
     def norm(self, config: Any, checkpoint: Checkpoint, name: str) -> Norm:

@@ -24,12 +24,12 @@ class Clip(Bert):
     classifier, masked_lm = Architecture.classifier, Architecture.masked_lm
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
-        width = config.hidden_size
+        width, window = config.hidden_size, config.max_position_embeddings
         encoder = Stack(
             replace(self.spec(config), causal=True, pre_norm=True),
             checkpoint.weight("embeddings.token_embedding.weight", None, width),
             self.blocks(config, checkpoint),
-            positions=checkpoint.weight("embeddings.position_embedding.weight", None, width),
+            positions=checkpoint.weight("embeddings.position_embedding.weight", window, width),
             final_norm=self.norm(config, checkpoint, "final_layer_norm"),
         )
         return Model(encoder)

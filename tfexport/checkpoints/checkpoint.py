@@ -70,11 +70,14 @@ class Checkpoint:
         found = found.map(np.transpose) if is_transposed else found
         sizes = zip(shape, found.shape, strict=False)
         if len(found.shape) != len(shape) or any(want not in (None, got) for want, got in sizes):
-            raise InputError(
-                f"{name} in {self.folder} has the shape {found.shape}, which does not fit "
-                "config.json. Save or download the model again."
-            )
+            raise self.misfit(name, found.shape)
         return found
+
+    def misfit(self, name: str, shape: tuple[int, ...]) -> InputError:
+        return InputError(
+            f"{name} in {self.folder} has the shape {shape}, which does not fit config.json. "
+            "Undo any change to its sizes, or save or download the model again."
+        )
 
     def linear(
         self, name: str, outputs: int | None, inputs: int, bias: bool = True, conv1d: bool = False

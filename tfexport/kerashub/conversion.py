@@ -87,7 +87,9 @@ class _Loader:
         def read(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
             value = weight.numpy().view(self._kind)
             value = np.asarray(hook_fn(value, list(shape)) if hook_fn else value, dtype)
-            return tf.ensure_shape(_tensor(value), shape)
+            if value.shape != tuple(shape):
+                raise self._checkpoint.misfit(hf_weight_key, weight.shape)
+            return _tensor(value)
 
         keras_variable._initializer = read
 
