@@ -30,6 +30,12 @@ def check_count(name: str, value: object, least: int = 1, most: int = INT32_MAX)
         raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most:,}.")
 
 
+def _is_list_of_names(value: object) -> bool:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return False
+    return all(isinstance(name, str) and name for name in value)
+
+
 @dataclass(frozen=True)
 class TokenizerOptions:
     match: Match | None = None
@@ -70,6 +76,10 @@ class ExportOptions(TokenizerOptions):
     no_answer: NoAnswer = "auto"
     dtype: DType = "float32"
     speculation: bool = True
+    signatures: Sequence[str] | None = None
+    backbone_only: bool = False
+    ignore_remote_code: bool = False
+    allow_breaking: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -82,9 +92,14 @@ class ExportOptions(TokenizerOptions):
         check_choice("hub", self.hub, Hub)
         check_choice("graph", self.graph, Graph)
         check_choice("no_answer", self.no_answer, NoAnswer)
+        if self.signatures is not None and not (
+            _is_list_of_names(self.signatures) and self.signatures
+        ):
+            raise InputError(f"signatures is {self.signatures!r}. Give a list of names.")
+        if self.allow_breaking and self.require_compatible:
+            raise InputError("--allow-breaking contradicts --require-compatible. Leave one out.")
         if (names := self.labels) is not None:
-            is_list = isinstance(names, Sequence) and not isinstance(names, str)
-            if not (is_list and all(isinstance(name, str) and name for name in names)):
+            if not _is_list_of_names(names):
                 raise InputError(f"labels is {names!r}. Give a list with a name for each class.")
             if len(set(names)) < len(names):
                 raise InputError(f"labels is {names!r}. Give each class a name of its own.")

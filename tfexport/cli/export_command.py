@@ -34,6 +34,14 @@ def _limit(meaning: str, default: str | bool = True) -> Any:
     return Option(metavar="N", help=meaning, show_default=default, rich_help_panel="Limits")
 
 
+def _names(listed: str | None) -> list[str] | None:
+    """Reads names that are written as CSV, or one a line."""
+    if listed is None:
+        return None
+    rows = csv.reader(listed.splitlines(), skipinitialspace=True)
+    return [name.strip() for row in rows for name in row]
+
+
 def run(
     source: Annotated[
         str,
@@ -135,15 +143,39 @@ def run(
     speculation: Annotated[
         bool, Option(help="Guess tokens from the text so far, and check them. It changes no id.")
     ] = True,
+    signatures: Annotated[
+        str | None,
+        Option(
+            metavar="A,B",
+            help="Export only these signatures, with serving_default, info and tokenize.",
+            show_default="all that the source has",
+        ),
+    ] = None,
+    backbone_only: Annotated[
+        bool,
+        Option("--backbone-only", help="Leave out the model's task head, and serve its backbone."),
+    ] = False,
+    ignore_remote_code: Annotated[
+        bool,
+        Option(
+            "--ignore-remote-code",
+            help="Follow Transformers' own class where the folder names code of its own.",
+        ),
+    ] = False,
+    allow_breaking: Annotated[
+        bool,
+        Option(
+            "--allow-breaking",
+            help="Publish a version even if it would break the callers of the last one.",
+        ),
+    ] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write SOURCE as a verified SavedModel under OUT."""
     given = locals()
     with working(verbose):
-        if labels is not None:
-            rows = csv.reader(labels.splitlines(), skipinitialspace=True)
-            given["labels"] = [name.strip() for row in rows for name in row]
+        given |= {"labels": _names(labels), "signatures": _names(signatures)}
         options = asdict(ExportOptions.among(given))
         report = tfexport.export(source, out, teacher=teacher, preprocessor=preprocessor, **options)
     summary.print_report(report, as_json)

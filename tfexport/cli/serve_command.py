@@ -91,7 +91,9 @@ def example(manifest: Manifest | None) -> tuple[str, dict[str, Any]]:
 
 
 def _ways_to_call(model: config.ServedModel, grpc: str, rest: str) -> dict[str, str]:
-    signature, row = example(model.manifest())
+    signature, row = example(manifest := model.manifest())
+    if manifest and signature not in manifest.signatures:
+        signature = "serving_default"
     is_default = signature in ("serving_default", "predict", "classify", "embed", "tokenize")
     body = {} if is_default else {"signature_name": signature}
     instances = {"instances": [dict(row) if len(row) > 1 else row["text"]]}

@@ -147,9 +147,12 @@ class Client:
         return asdict(Manifest.from_json(text, self._target))
 
     def serving_default(self, texts: Texts) -> list[Any]:
-        """As the first of `predict`, greedy `generate`, `classify`, `embed` and `tokenize`."""
-        if "predict" in self.signatures():
+        """Does the model's own task, which the manifest names as its `default_signature`."""
+        task = self.info()["default_signature"] if "info" in self.signatures() else "tokenize"
+        if task == "predict":
             return self.predict(texts)
+        if task == "answer":
+            raise InputError(f"{self._target} answers questions from contexts. Call answer.")
         return self._sender.each(_by_its_outputs, "serving_default", texts)
 
     def tokenize(self, texts: Texts) -> list[list[int]]:
@@ -253,7 +256,10 @@ class Client:
 
     def _prompter(self) -> ChatPrompter:
         if not (chat := self.info()["chat"]):
-            raise InputError(f"{self._target} has no chat template. Use generate instead.")
+            raise InputError(
+                f"{self._target} has no chat template, or was exported without generate_ids. Use "
+                "generate instead."
+            )
         return ChatPrompter(self._sender, chat)
 
     def score(self, texts: Texts) -> list[Score]:
@@ -418,4 +424,5 @@ def _features(row: Tensors) -> dict[str, Any]:
 
 def _by_its_outputs(row: Tensors) -> Any:
     kinds: Any = {"completion": Generation, "label": Classification, "embedding": Embedding}
+    kinds |= {"probability": Tags, "mask_count": FilledMasks}
     return next((kind.of for output, kind in kinds.items() if output in row), token_ids_of)(row)

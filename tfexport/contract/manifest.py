@@ -46,6 +46,17 @@ class Manifest:
     token_head: dict[str, Any] | None = None
     sentence: dict[str, Any] | None = None
     left_out: dict[str, str] = field(default_factory=dict)
+    default_signature: str = "tokenize"
+
+    @property
+    def task(self) -> str:
+        """This is the signature that does the model's own task.
+
+        It is `default_signature`, but for a stored export whose `serving_default` embeds or
+        generates although its model has a head for something else.
+        """
+        heads = ("predict", "encode", "tag", "answer", "fill_mask")
+        return next((name for name in heads if name in self.signatures), self.default_signature)
 
     @property
     def dtype(self) -> str:
@@ -59,6 +70,10 @@ class Manifest:
         try:
             content = json.loads(text)
             if (found := content["format_version"]) <= FORMAT_VERSION:
+                # A stored manifest may not name it, and then it is the first of these.
+                order = ("predict", "generate", "classify", "embed")
+                first = next((name for name in order if name in content["signatures"]), "tokenize")
+                content.setdefault("default_signature", first)
                 return cls(**{f.name: content[f.name] for f in fields(cls) if f.name in content})
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"The manifest of {origin} is damaged. Export it again.") from error

@@ -1,6 +1,6 @@
 """The signatures' inputs. They are frozen: REST fills no defaults, so a new one breaks callers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,20 @@ INPUTS: dict[str, dict[str, Input]] = {
     "predict": _TEXT,
 }
 
+# `--signatures` never leaves these out.
+_ALWAYS = ("serving_default", "info", "tokenize")
+# A signature is checked against these others or is a form of them, or `Client` calls them with it.
+_COMPANIONS = {
+    "align_ids": ("align",),
+    "score": ("score_ids",),
+    "classify_pair": ("classify",),
+    "tag_document": ("tag",),
+    "answer_document": ("answer",),
+    "inspect": ("embed",),
+    "generate_ids": ("detokenize", "tokenize_plain"),
+    "generate_ids_until": ("generate_ids", "detokenize", "tokenize_plain"),
+}
+
 # The values that turn each option off.
 GREEDY: dict[str, Any] = {
     "temperature": 0.0,
@@ -85,6 +99,11 @@ GREEDY: dict[str, Any] = {
     "stop": "",
 }
 DEFAULTS = GREEDY | {"prompt_name": "", "overlap": DEFAULT_OVERLAP, "k": DEFAULT_TOP_K}
+
+
+def with_companions(names: Iterable[str]) -> set[str]:
+    """Returns the signatures that an export gets when `--signatures` asks for `names`."""
+    return {*_ALWAYS, *(other for name in names for other in (name, *_COMPANIONS.get(name, ())))}
 
 
 def strings(values: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tfexport.contract import versions
 from tfexport.contract.limits import DEFAULT_MAX_TEXT_BYTES
+from tfexport.contract.signatures import INPUTS, with_companions
 from tfexport.errors import InputError, VerificationError
 from tfexport.options import (
     DEFAULT_MAX_NEW_TOKENS,
@@ -52,6 +53,10 @@ def export(
     no_answer: NoAnswer = "auto",
     dtype: DType = "float32",
     speculation: bool = True,
+    signatures: Sequence[str] | None = None,
+    backbone_only: bool = False,
+    ignore_remote_code: bool = False,
+    allow_breaking: bool = False,
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 
@@ -60,8 +65,13 @@ def export(
     those, or a `TextVectorization`. Nothing is published unless it passes verification.
     """
     options = ExportOptions.among(locals())
-    if cache == "track" and (teacher is not None or teacher_match):
+    if unknown := [name for name in signatures or () if name not in INPUTS]:
+        raise InputError(f"There is no signature {unknown[0]!r}. Choose among {', '.join(INPUTS)}.")
+    has_teacher = teacher is not None or teacher_match
+    if has_teacher and cache == "track":
         raise InputError("cache 'track' exports no align, so it takes no teacher. Leave one out.")
+    if has_teacher and signatures and "align" not in with_companions(signatures):
+        raise InputError("A teacher is for align. Add that to --signatures, or leave it out.")
     base = Path(out).expanduser()
 
     # The checking process starts now, to import TensorFlow while we build.

@@ -18,7 +18,7 @@ from tfexport.exporting.writer import write_saved_model
 from tfexport.modeling.buffers import return_freed_memory
 from tfexport.progress import count, step
 from tfexport.references.expected import Expected
-from tfexport.tasks.base import Task, task_classes
+from tfexport.tasks.base import Task, tasks_of
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tasks.tokenization import other_matches
@@ -36,10 +36,10 @@ _FEW_PARAMETERS = 250_000_000
 
 def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Manifest, list[str]]:
     """The manifest of the verified version, and what the user must be told."""
-    tasks = [task for task in (cls(plan) for cls in task_classes()) if task.offered()]
+    tasks = tasks_of(plan)
     _require_room(folder, plan.weight_bytes)
     with writing():
-        write_saved_model(folder, plan, tasks)
+        write_saved_model(folder, plan, [task for task in tasks if task.offered()])
         (loaded := _manifest(plan, tasks)).write(folder)
 
     def load() -> list[str]:
@@ -101,7 +101,7 @@ def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str
         "task_cases": {
             name: len(cases)
             for name, cases in expected.encoder.items()
-            if name in INPUTS.keys() - {"neighbours"}
+            if name in INPUTS and name != "neighbours" and plan.wants(name)
         },
         "model_reference": model
         and {"library": model.reference.library, "description": model.reference.description},
@@ -125,6 +125,7 @@ def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
         signatures=sorted(
             ["serving_default", *(name for task in tasks for name in task.offered())]
         ),
+        default_signature=tasks[0].signatures[0],
         libraries={"tfexport": VERSION} | {name: version(name) for name in _LIBRARIES},
         verification={"passed": False},
         **facts,

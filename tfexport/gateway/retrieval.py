@@ -36,7 +36,7 @@ def _token_count(version: Version, texts: list[str], beside: int = 0) -> int:
 
 
 def embeddings(version: Version, body: bodies.Embeddings) -> Steps:
-    version.require("embed", "embed")
+    version.require("encode" if version.manifest["sentence"] else "embed", "embed")
     texts: Any = [body.input] if isinstance(body.input, str) else body.input
     if not (texts and isinstance(texts[0], str)):
         raise ApiError(

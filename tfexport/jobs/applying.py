@@ -49,8 +49,10 @@ class Applying:
     ) -> None:
         """With `chat`, rows are conversations. It holds `system` and the template's arguments."""
         values = dict(values)
-        if signature == "serving_default" and "predict" in target.signatures:
-            signature = "predict"
+        default = target.manifest.get("default_signature")
+        # These have inputs or outputs that are known only under their own names.
+        if signature == "serving_default" and default in ("predict", "answer", "fill_mask"):
+            signature = default
         if chat is not None:
             if not (signature.startswith("generate") and target.manifest.get("chat")):
                 raise InputError("--chat needs generate, and a model with a chat template.")

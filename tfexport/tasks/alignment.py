@@ -22,6 +22,7 @@ from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun, ends_of, spelling_of
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer.description import Description
 from tfexport.tokenizer.entries import read_entries
 from tfexport.tokenizer.flat import lengths_of
 from tfexport.tokenizer.graph import GraphTokenizer
@@ -34,12 +35,17 @@ class AlignmentTask(Task):
     def __init__(self, plan: ExportPlan) -> None:
         super().__init__(plan)
         self._source = plan.teacher or self.bundle.source
-        if plan.is_rebuilt:
-            self._own_description = describe(self.bundle.tokenizer.pipeline)
-            self._teacher = self._choose_teacher()
-            self._description = describe(self._teacher.pipeline)
 
-    def _choose_teacher(self) -> LoadedTokenizer:
+    @cached_property
+    def _own_description(self) -> Description:
+        return describe(self.bundle.tokenizer.pipeline)
+
+    @cached_property
+    def _description(self) -> Description:
+        return describe(self._teacher.pipeline)
+
+    @cached_property
+    def _teacher(self) -> LoadedTokenizer:
         match, parses = self.plan.options.teacher_match, self.plan.options.special_tokens == "parse"
         if self.plan.teacher or match:
             return self._source.tokenizer(match, parses)
@@ -61,7 +67,7 @@ class AlignmentTask(Task):
             self.limits,
         )
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         if not self.plan.is_rebuilt:
             return ()
         both_spell = self._description.spells_text and self._own_description.spells_text

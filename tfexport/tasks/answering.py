@@ -113,6 +113,7 @@ class Answering(TokenTask):
         return _Best(first - base, last - base, *span(first, last), *span(opening, opening))
 
     def warm_up(self, signature: str) -> Tensors:
+        signature = "answer" if signature == "serving_default" else signature
         return request(signature, ["Who?"], text_pair="Warm up tfexport.")
 
     def facts(self) -> dict[str, Any]:

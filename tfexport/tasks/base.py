@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfexport.contract.signatures import INPUTS, Input, Tensors, request
 from tfexport.discovery import subclasses_in
+from tfexport.errors import InputError
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
 from tfexport.tasks.checking import CheckRun
@@ -22,6 +23,8 @@ class Task:
     signatures: tuple[str, ...] = ()
     # Of the tasks in an export, the one with the highest rank gives `serving_default`.
     default_rank = 0
+    # The signature of another task, whose recorded answers and manifest fields this one reads.
+    builds_on: str | None = None
     # A signature that runs no model is not inlined or optimized, and so loads in half the time.
     runs_model = False
 
@@ -29,9 +32,14 @@ class Task:
         """Refuses what it cannot serve, and reads no weights yet."""
         self.plan, self.bundle, self.limits = plan, plan.bundle, plan.limits
 
-    def offered(self) -> Sequence[str]:
-        """Those of its `signatures` that this export gets."""
+    def available(self) -> Sequence[str]:
+        """Returns those of its `signatures` that the source can serve."""
         return self.signatures if self.plan.is_rebuilt else ()
+
+    def offered(self) -> list[str]:
+        """Returns those of its `signatures` that this export gets."""
+        wanted = [name for name in self.signatures if self.plan.wants(name)]
+        return [name for name in wanted if name in self.available()]
 
     def inputs(self, signature: str) -> dict[str, Input]:
         return INPUTS[signature]
@@ -74,3 +82,20 @@ def task_classes() -> list[type[Task]]:
     """The highest `default_rank` first."""
     found = (task for task in subclasses_in(__package__, Task) if task.signatures)
     return sorted(found, key=lambda task: -task.default_rank)
+
+
+def tasks_of(plan: ExportPlan) -> list[Task]:
+    """Returns the tasks of an export, and first the one that gives `serving_default`."""
+    every = [cls(plan) for cls in task_classes()]
+    chosen = [task for task in every if task.offered()]
+    offered = {"serving_default", *(name for task in chosen for name in task.offered())}
+    if lacking := [name for name in plan.options.signatures or () if name not in offered]:
+        available = sorted(name for task in every for name in task.available())
+        raise InputError(
+            f"--signatures asks for {lacking[0]}, which this source does not have with these "
+            f"options. Choose among {', '.join(available)}."
+        )
+    if not any(task.runs_model for task in chosen):
+        plan.leave_model_out()
+    needed = {task.builds_on for task in chosen}
+    return chosen + [task for task in every if task not in chosen and task.signatures[0] in needed]

@@ -30,7 +30,7 @@ class Chat(Task):
         self._chat = self._own and _manifest_entry(self._own, self.bundle.tokenizer)
         plan.turn_markers = self._chat["special_tokens"] if self._chat else {}
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return self.signatures if self._chat else ()
 
     def tokenize_plain(self, text: tf.Tensor) -> Outputs:

@@ -1,6 +1,8 @@
 """What the checks of all tasks share."""
 
+import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -17,6 +19,14 @@ from tfexport.tokenizer.pipeline import Pipeline
 
 # For each id, its entry in the vocabulary and the bytes that it stands for.
 Entries = dict[int, tuple[str, bytes]]
+
+
+@dataclass(frozen=True)
+class _ServingDefault:
+    served: Served
+
+    def call(self, signature: str, tensors: Tensors) -> Tensors:
+        return self.served.call("serving_default", tensors)
 
 
 class CheckRun:
@@ -40,6 +50,12 @@ class CheckRun:
         # KerasHub's own graph need not follow the pipeline that describes it.
         self.pipeline = None if manifest.match == "keras-graph" else expected.pipeline
 
+    def through_serving_default(self) -> "CheckRun":
+        """Returns this run with every request sent to `serving_default`."""
+        twin = copy.copy(self)
+        twin.served = _ServingDefault(self.served)
+        return twin
+
     @cached_property
     def entries(self) -> Entries:
         return entries_of(self.pipeline) if self.pipeline else {}
@@ -58,7 +74,13 @@ class CheckRun:
 
     def answers(self, signature: str, kind: str) -> Iterator[tuple[Answers, Tensors]]:
         """Each stored case of the model's, of one `kind`, with its row."""
-        if not (cases := self.expected.encoder[kind]):
+        return self.replies_to(signature, self.expected.encoder[kind])
+
+    def replies_to(
+        self, signature: str, cases: Sequence[Answers]
+    ) -> Iterator[tuple[Answers, Tensors]]:
+        """Sends the cases as one request, and yields each with its row."""
+        if not cases:
             return
         names = [name for name in INPUTS[signature] if name != "text"]
         others = {name: [case[name] for case in cases] for name in names}

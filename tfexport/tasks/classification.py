@@ -30,9 +30,9 @@ _UNTRAINED_HEAD = (
 
 class ClassificationTask(Task):
     signatures = ("classify", "classify_pair")
-    default_rank, runs_model = 3, True
+    default_rank, builds_on, runs_model = 3, "embed", True
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         if not (self.bundle.model and self.plan.network.classifier):
             return ()
         return self.signatures if self.bundle.model_template.pair else self.signatures[:1]

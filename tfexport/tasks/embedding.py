@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,8 @@ from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.plan import ExportPlan
-from tfexport.tasks.sentences import lower_cases
+from tfexport.tasks.sentences import embed_gives_sentence
 from tfexport.tokenizer.flat import spans
-from tfexport.tokenizer.templating import TokenRows
 
 # How many features of each token's hidden state are stored. The embedding covers them all.
 _FEATURES = 8
@@ -38,22 +36,12 @@ class EmbeddingTask(Task):
         if self.bundle.model:
             self._encoder = plan.shared(TextEncoder)
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.model else ()
 
     @property
     def _has_sentence(self) -> bool:
-        """Whether the model's own embedding is one of the very ids that `embed` runs."""
-        head = self.plan.network.sentence
-        return bool(head and not (head.settings.default_prompt or lower_cases(self.plan)))
-
-    @cached_property
-    def _unknown(self) -> np.ndarray:
-        """Worked out now, even while a signature is being traced."""
-        with tf.init_scope():
-            ids = tf.constant(self._encoder.unknown_row()["token_ids"])
-            rows = TokenRows.from_padded(ids[None], tf.size(ids)[None])
-            return self._encoder.states(rows, tf.constant(False)).pools["mean"].numpy()
+        return embed_gives_sentence(self.plan)
 
     def embed(self, text: tf.Tensor) -> Outputs:
         errors = Errors(text, self.limits, padded_outputs=2)
@@ -79,12 +67,11 @@ class EmbeddingTask(Task):
 
     def _embeddings(self, errors: Errors, states: HiddenStates, truncated: tf.Tensor) -> Outputs:
         vectors = {"embedding": states.pools["mean"]}
-        distance = tf.norm(states.pools["mean"] - self._unknown, axis=1)
         if self._has_sentence and (head := self.plan.network.heads().sentence):
             vectors["sentence_embedding"] = sentence_embedding(head, states.pools)
         return errors.reply(
             **{name: self._encoder.by_row(errors, states, v) for name, v in vectors.items()},
-            distance_from_unknown=placed(distance, states.order, errors.rows),
+            distance_from_unknown=self._encoder.distance_from_unknown(errors, states),
             truncated=truncated,
         )
 

@@ -1,7 +1,7 @@
 """Texts to pooled hidden states, for the tasks that embed and classify them."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -167,6 +167,19 @@ class TextEncoder:
         return placed(
             values[:, : errors.checked_width(self._widest_output)], states.order, errors.rows
         )
+
+    def distance_from_unknown(self, errors: Errors, states: HiddenStates) -> tf.Tensor:
+        """Returns how far each row's mean state is from the unknown token's, `[rows]`."""
+        distance = tf.norm(states.pools["mean"] - self._unknown_mean, axis=1)
+        return placed(distance, states.order, errors.rows)
+
+    @cached_property
+    def _unknown_mean(self) -> np.ndarray:
+        """This is worked out at once, even while a signature is being traced."""
+        with tf.init_scope():
+            ids = tf.constant(self.unknown_row()["token_ids"])
+            rows = TokenRows.from_padded(ids[None], tf.size(ids)[None])
+            return self.states(rows, tf.constant(False)).pools["mean"].numpy()
 
     def _ids_of(self, text: str) -> list[int]:
         return self._plan.bundle.tokenizer.reference(prepared(self.template, [text]))[0]

@@ -33,7 +33,7 @@ class GenerationTask(Task):
     signatures = ("generate", "generate_ids", "generate_until", "generate_ids_until")
     default_rank, runs_model = 4, True
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.generation else ()
 
     def function(self, signature: str) -> Callable[..., Outputs]:

@@ -28,7 +28,7 @@ class Info(Task):
 
     signatures = ("info",)
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return self.signatures if self.plan.is_rebuilt or self.bundle.user_model else ()
 
     @cached_property

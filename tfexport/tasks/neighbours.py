@@ -23,9 +23,9 @@ from tfexport.tokenizer.flat import positions
 
 class NeighbourSearch(Task):
     signatures = ("neighbours",)
-    runs_model = True
+    builds_on, runs_model = "embed", True
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.model else ()
 
     @cached_property

@@ -1,12 +1,14 @@
 """What the tasks of one export share."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from tfexport.batching.thread import BatchThread
+from tfexport.contract.signatures import with_companions
 from tfexport.generation.network import Network
 from tfexport.kerashub import tokenizers
 from tfexport.loaders.bundle import load_bundle
@@ -30,10 +32,25 @@ class ExportPlan:
         self.options, self.limits, self.teacher = options, options.limits, teacher
         self.bundle = load_bundle(source, options)
         self.is_rebuilt = self.bundle.tokenizer.match != "keras-graph"
-        self.weight_bytes = tf.as_dtype(options.dtype).size * self.bundle.parameters
         # The markers that no message of a chat may spell. `Chat` names them.
         self.turn_markers: dict[str, int] = {}
         self._shared: dict[Callable[..., Any], Any] = {}
+
+    def wants(self, signature: str) -> bool:
+        """Tells whether the options ask for `signature`, should the source have it."""
+        if self.options.signatures is None:
+            return True
+        # The distance from float32 is measured with these two.
+        measuring = ("embed", "top_logprobs") if self.options.dtype == "bfloat16" else ()
+        return signature in with_companions([*self.options.signatures, *measuring])
+
+    def leave_model_out(self) -> None:
+        """Drops the weights from the bundle, and keeps the lengths that the model decided."""
+        self.bundle = replace(self.bundle, model=None, generation=None, user_model=None)
+
+    @property
+    def weight_bytes(self) -> int:
+        return tf.as_dtype(self.options.dtype).size * self.bundle.parameters
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -29,11 +29,11 @@ _SLICE_VALUES = 2**16
 
 class Prediction(Task):
     signatures = ("predict",)
-    default_rank, runs_model = 5, True
+    default_rank, runs_model = 6, True
 
     def __init__(self, plan: ExportPlan) -> None:
         super().__init__(plan)
-        if not self.bundle.user_model:
+        if not (self.bundle.user_model and plan.wants("predict")):
             return
         self._predictor = Predictor(plan)
         self._shapes = {k: x["shape"] for k, x in self._predictor.cases[0]["outputs"].items()}
@@ -51,7 +51,7 @@ class Prediction(Task):
         shares = self._predictor.takes_any_row
         self._thread = BatchThread(True, rows) if shares else BatchThread(True, rows, 1)
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.user_model else ()
 
     def inputs(self, signature: str) -> dict[str, Input]:

@@ -21,7 +21,7 @@ _MOST_STORED = 2**18
 class Preprocessing(Task):
     signatures = ("preprocess",)
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.source.frames_text else ()
 
     def preprocess(self, text: tf.Tensor) -> Outputs:

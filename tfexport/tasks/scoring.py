@@ -32,9 +32,9 @@ class Scoring(Task):
     """It is checked on the continuations that `GenerationTask` records."""
 
     signatures = ("score", "score_ids", "top_logprobs")
-    runs_model = True
+    builds_on, runs_model = "generate", True
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return (
             self.signatures if self.bundle.generation and not self.plan.network.has_encoder else ()
         )

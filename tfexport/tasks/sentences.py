@@ -1,11 +1,12 @@
 """`encode`: the embedding that `SentenceTransformer.encode` gives, prompts and all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
+from tfexport.generation.hidden_states import HiddenStates
 from tfexport.loaders.preprocessors import Case
 from tfexport.modeling.heads import sentence_embedding
 from tfexport.modeling.weights import SentenceHead
@@ -33,11 +34,20 @@ def lower_cases(plan: ExportPlan) -> bool:
     return bool(plan.network.sentence and plan.network.sentence.settings.lower_case and not is_done)
 
 
+def embed_gives_sentence(plan: ExportPlan) -> bool:
+    """Tells whether the model's own embedding is one of the very ids that `embed` runs."""
+    head = plan.network.sentence
+    return bool(head and not (head.settings.default_prompt or lower_cases(plan)))
+
+
 class SentenceEncoding(Task):
     signatures = ("encode",)
-    runs_model = True
+    default_rank, builds_on, runs_model = 5, "embed", True
 
-    def offered(self) -> Sequence[str]:
+    def function(self, signature: str) -> Callable[..., Outputs]:
+        return getattr(self, signature)
+
+    def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.model and self.plan.network.sentence else ()
 
     @property
@@ -85,7 +95,26 @@ class SentenceEncoding(Task):
         return len(ids) - (ids[-1] in self.bundle.tokenizer.control_tokens.values())
 
     def encode(self, text: tf.Tensor, prompt_name: tf.Tensor) -> Outputs:
-        errors, head, prompts = Errors(text, self.limits), self.plan.network.heads(), self._prompts
+        errors = Errors(text, self.limits)
+        _, vectors, truncated = self._run(errors, text, prompt_name)
+        return errors.reply(embedding=vectors[:, : self._dimensions], truncated=truncated)
+
+    def serving_default(self, text: tf.Tensor) -> Outputs:
+        """Gives the outputs of `embed`, with `encode`'s vector `[B, D]` as the `embedding`."""
+        errors = Errors(text, self.limits, padded_outputs=2)
+        states, vectors, truncated = self._run(errors, text, tf.zeros_like(text))
+        return errors.reply(
+            embedding=vectors[:, : self._dimensions],
+            distance_from_unknown=self._encoder.distance_from_unknown(errors, states),
+            truncated=truncated,
+            **{"sentence_embedding": vectors} if embed_gives_sentence(self.plan) else {},
+        )
+
+    def _run(
+        self, errors: Errors, text: tf.Tensor, prompt_name: tf.Tensor
+    ) -> tuple[HiddenStates, tf.Tensor, tf.Tensor]:
+        """Returns the states, the uncut vectors `[B, D]`, and which texts were truncated, `[B]`."""
+        head, prompts = self.plan.network.heads(), self._prompts
         text = errors.checked_text(text)
         is_named = tf.equal(prompt_name[:, None], list(prompts))
         names = ", ".join(filter(None, prompts))
@@ -97,8 +126,8 @@ class SentenceEncoding(Task):
             counts, encoder = [self._skipped(prompt) for prompt in prompts.values()], self._encoder
         states, truncated = encoder.encode(errors, [text], skipped=tf.gather(counts, which))
         assert head.sentence
-        vectors = sentence_embedding(head.sentence, states.pools)[:, : self._dimensions]
-        return errors.reply(embedding=encoder.by_row(errors, states, vectors), truncated=truncated)
+        vectors = sentence_embedding(head.sentence, states.pools)
+        return states, encoder.by_row(errors, states, vectors), truncated
 
     @property
     def _dimensions(self) -> int:
@@ -142,3 +171,9 @@ class SentenceEncoding(Task):
     def check_encode(run: CheckRun) -> None:
         for case, row in run.answers("encode", "encode"):
             run.require_close("encode", "embedding", case, row["embedding"])
+
+    @staticmethod
+    def check_serving_default(run: CheckRun) -> None:
+        cases = [case for case in run.expected.encoder["encode"] if not case["prompt_name"]]
+        for case, row in run.replies_to("serving_default", cases):
+            run.require_close("serving_default", "embedding", case, row["embedding"])

@@ -8,10 +8,12 @@ import tensorflow as tf
 
 from tfexport.batching.columns import packed, place_rows, take_rows, unpacked
 from tfexport.batching.queue import BatchQueue
+from tfexport.contract.signatures import INPUTS, Input
 from tfexport.modeling.weights import Dense, TokenHead
 from tfexport.references import heads
 from tfexport.references.models import Features, Forward
 from tfexport.tasks.base import Task
+from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import TextEncoder
 from tfexport.tasks.errors import Outputs
 from tfexport.tokenizer.flat import lengths_of
@@ -24,11 +26,18 @@ Reader = Callable[[tf.Tensor, TokenRows, Any], Any]
 class TokenTask(Task):
     """Its first signature is the `kind` of the head that it serves."""
 
-    runs_model = True
+    default_rank, builds_on, runs_model = 3, "embed", True
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         head = self.bundle.model and self.plan.network.token_head
         return self.signatures if head and head.kind in self.signatures else ()
+
+    def inputs(self, signature: str) -> dict[str, Input]:
+        return INPUTS[self.head.kind if signature == "serving_default" else signature]
+
+    @classmethod
+    def check_serving_default(cls, run: CheckRun) -> None:
+        getattr(cls, f"check_{cls.signatures[0]}")(run.through_serving_default())
 
     @property
     def head(self) -> TokenHead:

@@ -30,7 +30,7 @@ class Tokenization(Task):
     signatures = ("tokenize", "detokenize")
     default_rank = 1
 
-    def offered(self) -> Sequence[str]:
+    def available(self) -> Sequence[str]:
         return self.signatures[:1] if self.bundle.tokenizer.is_vectorizer else self.signatures
 
     def tokenize(self, text: tf.Tensor) -> Outputs:

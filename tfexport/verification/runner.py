@@ -77,12 +77,12 @@ def check_signatures(
 def checks_of(manifest: Manifest) -> dict[str, Callable[..., None]]:
     from tfexport.tasks.base import task_classes
 
-    tasks = [task for task in task_classes() if task.signatures[0] in manifest.signatures]
     names = manifest.signatures
-    owners = {name: task for task in tasks for name in task.signatures}
-    owners |= {"serving_default": tasks[0]} if tasks else {}
-    if unknown := [name for name in names if name not in owners]:
+    owners = {name: task for task in task_classes() for name in task.signatures}
+    needed = (manifest.default_signature if name == "serving_default" else name for name in names)
+    if unknown := [name for name in needed if name not in owners]:
         raise TooOldError(f"the signature {unknown[0]}")
+    owners["serving_default"] = owners[manifest.default_signature]
     if manifest.match not in (*get_args(Match), "keras-graph"):
         raise TooOldError(f"the match {manifest.match}")
     return {name: getattr(owners[name], f"check_{name}") for name in names}
