@@ -19,6 +19,19 @@ class UnsupportedError(InputError):
     """The source is valid, but tfexport cannot reproduce it exactly."""
 
 
+class UnservableHeadError(UnsupportedError):
+    """A model has a head that tfexport cannot serve. `reason` is a clause that says why."""
+
+    def __init__(self, model: str, reason: str) -> None:
+        super().__init__(model, reason)
+
+    def __str__(self) -> str:
+        return (
+            "The head of this {} cannot be served, since {}. Use --backbone-only to export the "
+            "backbone without it, or --tokenizer-only for the tokenizer alone.".format(*self.args)
+        )
+
+
 class TooOldError(InputError):
     """An export holds something that only a newer tfexport can check."""
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfexport.architectures.base import Architecture, activation, head_dim, labelled, shared_table
+from tfexport.architectures.base import Architecture, activation, head_dim, labelled, require, shared_table
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.kerashub import layers
 from tfexport.modeling.spec import LayerSpec, Spec
@@ -27,8 +27,20 @@ class Bart(Architecture):
     model_types = ("bart",)
     keras_classes = ("BartBackbone",)
     is_causal = None
+    settings = (
+        *("d_model", "activation_function", "scale_embedding", "normalize_before"),
+        *("encoder_layers", "encoder_attention_heads", "encoder_ffn_dim"),
+        *("decoder_layers", "decoder_attention_heads", "decoder_ffn_dim"),
+    )
+    # Early configs have these. All but the last describe layers whose tensors would show.
+    harmless_settings = (
+        *("add_bias_logits", "add_final_layer_norm", "normalize_embedding", "num_hidden_layers"),
+        *("static_position_embeddings", "extra_pos_embeddings", "force_bos_token_to_be_generated"),
+    )
+    spare_tensors = r"(encoder|decoder)\.version|lm_head\.weight|final_logits_bias"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
+        require(config, normalize_before=False)
         encoder, decoder = (self._stack(config, checkpoint, s) for s in ("encoder", "decoder"))
         if "BartForSequenceClassification" in (config.architectures or ()):
             return Model(encoder, decoder)

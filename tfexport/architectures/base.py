@@ -7,7 +7,7 @@ from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.discovery import subclasses_in
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.modeling.spec import Activation
-from tfexport.modeling.weights import Classifier, Dense, Linear, Model, TokenHead
+from tfexport.modeling.weights import Classifier, Dense, LazyWeight, Linear, Model, TokenHead
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -39,6 +39,12 @@ class Architecture:
     answer_name = "qa_outputs"
     # Transformers lets a config's `is_causal` override all attention. This value changes nothing.
     is_causal: bool | None = True
+    # The settings of its config that it follows or refuses by name, and those that change nothing.
+    # Any other stops the export, unless it has its default value.
+    settings: tuple[str, ...] = ()
+    harmless_settings: tuple[str, ...] = ()
+    # A pattern for tensors that Transformers also drops without a change to any answer.
+    spare_tensors = r"lm_head\.weight"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         """Refuse what cannot be followed first: the first use of `checkpoint` downloads it."""
@@ -137,10 +143,16 @@ def head_dim(width: int, heads: int) -> int:
     return width // heads
 
 
+def token_table(config: Any, checkpoint: Checkpoint, name: str, head: str) -> LazyWeight:
+    """Returns the embeddings `[vocabulary, width]`, which a tied `head` may hold instead."""
+    return checkpoint.table(name, config.hidden_size, head if config.tie_word_embeddings else None)
+
+
 def lm_head(config: Any, checkpoint: Checkpoint, table: str) -> Linear | None:
     """None for an untied body that was saved without its head, as embedding models are."""
     is_body = not any("For" in name or "LMHead" in name for name in config.architectures or ())
     # sentence-transformers saves the body alone, under the config that it started from.
+    is_body |= any(checkpoint.folder.glob("sentence_*_config.json"))
     is_body |= (checkpoint.folder / "modules.json").is_file()
     if is_body and not (config.tie_word_embeddings or checkpoint.get("lm_head.weight")):
         return None
@@ -158,7 +170,8 @@ def vocabulary_layer(
 
 def shared_table(checkpoint: Checkpoint) -> str:
     """The name under which an encoder and decoder's tied table was saved: it may be any of them."""
-    names = [f"{x}.weight" for x in ("shared", "decoder.embed_tokens", "encoder.embed_tokens")]
+    modules = "shared", "decoder.embed_tokens", "encoder.embed_tokens", "lm_head"
+    names = [f"{module}.weight" for module in modules]
     return next(filter(checkpoint.get, names), names[0])
 
 
@@ -174,5 +187,5 @@ def labelled(config: Any, layers: Sequence[Dense], **options: Any) -> Classifier
             f"its labels from 0 to {classes - 1}."
         )
     labels = tuple(str(names[number]) for number in range(classes))
-    independent = classes == 1 or config.problem_type == "multi_label_classification"
-    return Classifier(tuple(layers), labels, independent, **options)
+    is_independent = classes == 1 or config.problem_type == "multi_label_classification"
+    return Classifier(tuple(layers), labels, "sigmoid" if is_independent else "softmax", **options)

@@ -8,6 +8,7 @@ from tfexport.architectures.base import (
     head_dim,
     labelled,
     require,
+    token_table,
     vocabulary_layer,
 )
 from tfexport.checkpoints.checkpoint import Checkpoint
@@ -33,6 +34,14 @@ class Bert(Architecture):
     keras_classes: tuple[str, ...] = ("BertBackbone",)
     prefix = r"bert\."
     is_causal = False
+    settings: tuple[str, ...] = (
+        *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+        *("hidden_act", "layer_norm_eps", "type_vocab_size"),
+    )
+    # Some converters wrote `embedding_size`. The shapes of the tensors show whether it is true.
+    harmless_settings: tuple[str, ...] = ("embedding_size",)
+    # A fine-tuned model often keeps the pooler and the heads of its pretraining.
+    spare_tensors = r"(pooler|cls|lm_head|vocab_(transform|layer_norm|projector))\..*"
     activation_setting, inner_setting = "hidden_act", "intermediate_size"
     layer_name = "encoder.layer"
     qkv_names = ("attention.self.query", "attention.self.key", "attention.self.value")
@@ -51,7 +60,7 @@ class Bert(Architecture):
         spec, width, window = self.spec(config), config.hidden_size, config.max_position_embeddings
         encoder = Stack(
             spec,
-            checkpoint.weight(_TABLE, None, width),
+            token_table(config, checkpoint, _TABLE, f"{self.decoder_name}.weight"),
             self.blocks(config, checkpoint),
             positions=checkpoint.weight("embeddings.position_embeddings.weight", window, width),
             segments=self.segments(config, checkpoint),

@@ -21,6 +21,11 @@ class Clip(Bert):
     output_name, attention_norm_name = "self_attn.out_proj", "layer_norm1"
     up_name, down_name, mlp_norm_name = "mlp.fc1", "mlp.fc2", "layer_norm2"
     is_causal = True
+    harmless_settings = (
+        *("projection_dim", "logit_scale_init_value"),
+        *("vision_config", "vision_config_dict", "text_config_dict"),
+    )
+    spare_tensors = r"visual_projection\.weight|logit_scale"
     classifier, masked_lm = Architecture.classifier, Architecture.masked_lm
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:

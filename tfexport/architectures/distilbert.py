@@ -11,6 +11,9 @@ class DistilBert(Bert):
     model_types = ("distilbert",)
     keras_classes = ("DistilBertBackbone",)
     prefix = r"distilbert\."
+    settings = ("dim", "hidden_dim", "n_layers", "n_heads", "activation")
+    # Sinusoidal positions are stored like any others.
+    harmless_settings = ("sinusoidal_pos_embds",)
     activation_setting, inner_setting = "activation", "hidden_dim"
     layer_name = "transformer.layer"
     qkv_names = ("attention.q_lin", "attention.k_lin", "attention.v_lin")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tfexport.architectures.base import require
-from tfexport.architectures.llama import Llama, window_by_type
+from tfexport.architectures.llama import DECODER_SETTINGS, Llama, window_by_type
 from tfexport.architectures.positions import rope
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.kerashub import layers
@@ -23,6 +23,9 @@ class Gemma(Llama):
 
     model_types: tuple[str, ...] = ("gemma",)
     keras_classes: tuple[str, ...] = ("GemmaBackbone",)
+    settings: tuple[str, ...] = (*DECODER_SETTINGS, "attention_bias", "use_bidirectional_attention")
+    # The first configs name the activation twice, and each generation reads one of the names.
+    harmless_settings: tuple[str, ...] = ("hidden_activation",)
 
     def spec(self, config: Any) -> Spec:
         require(config, use_bidirectional_attention=False)
@@ -83,6 +86,12 @@ class Gemma2(Gemma):
     model_types: tuple[str, ...] = ("gemma2",)
     keras_classes: tuple[str, ...] = ()
     activation_setting = "hidden_activation"
+    settings: tuple[str, ...] = (
+        *Gemma.settings,
+        *("hidden_activation", "query_pre_attn_scalar", "sliding_window", "layer_types"),
+        *("attn_logit_softcapping", "final_logit_softcapping"),
+    )
+    harmless_settings: tuple[str, ...] = ("sliding_window_size",)
 
     def spec(self, config: Any) -> Spec:
         scalar = config.query_pre_attn_scalar
@@ -118,6 +127,8 @@ class Gemma3(Gemma2):
     keras_classes = ("Gemma3Backbone",)
     prefix = r"(model\.|language_model\.)+"
     keras_stop_tokens = ("<end_of_turn>",)
+    settings = (*Gemma2.settings, "sliding_window_pattern", "rope_local_base_freq")
+    harmless_settings = ("vision_config", "mm_tokens_per_image")
 
     def spec(self, config: Any) -> Spec:
         # Transformers keeps this setting, and does not apply it.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfexport.architectures.base import Architecture, activation, head_dim, lm_head, require
+from tfexport.architectures.base import Architecture, activation, head_dim, lm_head, require, token_table
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.kerashub import layers
 from tfexport.modeling.spec import LayerSpec, Spec
@@ -13,6 +13,13 @@ class GPT2(Architecture):
     model_types = ("gpt2",)
     keras_classes = ("GPT2Backbone",)
     prefix = r"transformer\."
+    settings = (
+        *("n_embd", "n_head", "n_inner", "n_layer", "n_positions", "activation_function"),
+        *("layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
+    )
+    harmless_settings = ("reorder_and_upcast_attn", "n_special", "predict_special_tokens")
+    # Older checkpoints stored the causal mask.
+    spare_tensors = r"lm_head\.weight|h\.\d+\.attn\.bias"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         require(config, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
@@ -43,7 +50,7 @@ class GPT2(Architecture):
 
         decoder = Stack(
             spec,
-            checkpoint.weight("wte.weight", None, width),
+            token_table(config, checkpoint, "wte.weight", "lm_head.weight"),
             stacked([block(f"h.{i}") for i in range(config.n_layer)]),
             positions=checkpoint.weight("wpe.weight", config.n_positions, width),
             final_norm=norm("ln_f"),

@@ -2,18 +2,28 @@
 
 from typing import Any
 
-from tfexport.architectures.base import Architecture, activation, head_dim, lm_head
+from tfexport.architectures.base import Architecture, activation, head_dim, lm_head, token_table
 from tfexport.architectures.positions import rope
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.kerashub import layers
 from tfexport.modeling.spec import LayerSpec, Spec
 from tfexport.modeling.weights import Block, Model, Norm, Stack, fused, stacked
 
+# Every family with this layout follows these.
+DECODER_SETTINGS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"),
+    *("num_key_value_heads", "hidden_act", "rms_norm_eps", "rope_parameters"),
+    "original_max_position_embeddings",
+)
+# Transformers works `layer_types` out from the others, if the file has none.
+WINDOW_SETTINGS = ("sliding_window", "layer_types", "use_sliding_window", "max_window_layers")
+
 
 class Llama(Architecture):
     model_types: tuple[str, ...] = ("llama",)
     keras_classes: tuple[str, ...] = ("LlamaBackbone",)
     activation_setting = "hidden_act"
+    settings: tuple[str, ...] = (*DECODER_SETTINGS, "attention_bias", "mlp_bias")
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         spec, width = self.spec(config), config.hidden_size
@@ -22,7 +32,7 @@ class Llama(Architecture):
         ]
         decoder = Stack(
             spec,
-            checkpoint.weight("embed_tokens.weight", None, width),
+            token_table(config, checkpoint, "embed_tokens.weight", "lm_head.weight"),
             stacked(blocks),
             final_norm=self.norm(config, checkpoint, "norm", width),
         )

@@ -1,16 +1,17 @@
-"""Mistral: Llama with one sliding window for all layers."""
+"""Mistral: Llama with one sliding window for all layers. Ministral has it in only some."""
 
 from dataclasses import replace
 from typing import Any
 
-from tfexport.architectures.llama import Llama
+from tfexport.architectures.llama import DECODER_SETTINGS, Llama, window_by_type
 from tfexport.architectures.positions import rope
 from tfexport.modeling.spec import LayerSpec
 
 
 class Mistral(Llama):
-    model_types = ("mistral",)
-    keras_classes = ("MistralBackbone",)
+    model_types: tuple[str, ...] = ("mistral",)
+    keras_classes: tuple[str, ...] = ("MistralBackbone",)
+    settings: tuple[str, ...] = (*DECODER_SETTINGS, "sliding_window")
 
     def layer(self, config: Any, index: int, size: int) -> LayerSpec:
         return LayerSpec(rope(config, size), config.sliding_window)
@@ -21,3 +22,14 @@ class Mistral(Llama):
     def keras_layer(self, backbone: Any, layer: Any, size: int) -> LayerSpec:
         found = super().keras_layer(backbone, layer, size)
         return replace(found, sliding_window=backbone.sliding_window)
+
+
+class Ministral(Mistral):
+    """Transformers also takes a `mistral` config that has `layer_types` for this."""
+
+    model_types = ("ministral",)
+    keras_classes = ()
+    settings = (*Mistral.settings, "layer_types")
+
+    def layer(self, config: Any, index: int, size: int) -> LayerSpec:
+        return LayerSpec(rope(config, size), window_by_type(config, index))

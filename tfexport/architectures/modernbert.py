@@ -7,6 +7,7 @@ from tfexport.architectures.base import (
     activation,
     head_dim,
     labelled,
+    token_table,
     vocabulary_layer,
 )
 from tfexport.architectures.positions import rope
@@ -34,6 +35,20 @@ class ModernBert(Architecture):
     model_types = ("modernbert",)
     answer_name = "classifier"
     is_causal = False
+    settings = (
+        *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+        *("hidden_activation", "norm_eps", "norm_bias", "attention_bias", "mlp_bias"),
+        *("local_attention", "layer_types", "global_attn_every_n_layers", "rope_parameters"),
+        *("classifier_pooling", "classifier_bias", "classifier_activation", "decoder_bias"),
+    )
+    # The published configs have the last two, which its code has never read.
+    harmless_settings = (
+        *("deterministic_flash_attn", "reference_compile", "repad_logits_with_grad"),
+        *("sparse_prediction", "sparse_pred_ignore_index"),
+        *("layer_norm_eps", "position_embedding_type"),
+    )
+    # A fine-tuned model may keep the head of its pretraining.
+    spare_tensors = r"(head|decoder)\..*"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         width, inner, heads = (
@@ -73,7 +88,7 @@ class ModernBert(Architecture):
 
         encoder = Stack(
             spec,
-            checkpoint.weight(_TABLE, None, width),
+            token_table(config, checkpoint, _TABLE, "decoder.weight"),
             stacked([block(index) for index in range(config.num_hidden_layers)]),
             embedding_norm=_norm(config, checkpoint, "embeddings.norm"),
             final_norm=_norm(config, checkpoint, "final_norm"),

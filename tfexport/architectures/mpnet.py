@@ -14,6 +14,7 @@ class MPNet(Bert):
     model_types = ("mpnet",)
     keras_classes = ()
     prefix = r"mpnet\."
+    settings = (*Bert.settings, "relative_attention_num_buckets")
     qkv_names = ("attention.attn.q", "attention.attn.k", "attention.attn.v")
     output_name, attention_norm_name = "attention.attn.o", "attention.LayerNorm"
     head = (("classifier.dense", "tanh"), ("classifier.out_proj", "linear"))

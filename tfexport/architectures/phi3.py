@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.architectures.llama import Llama
+from tfexport.architectures.llama import DECODER_SETTINGS, Llama
 from tfexport.architectures.positions import rope
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.kerashub import layers
@@ -16,6 +16,9 @@ class Phi3(Llama):
     model_types = ("phi3",)
     keras_classes = ("Phi3Backbone",)
     keras_stop_tokens = ("<|end|>",)
+    settings = (*DECODER_SETTINGS, "sliding_window", "partial_rotary_factor")
+    # Phi-4's configs have these, and its own code does not read them either.
+    harmless_settings = ("full_attn_mod", "interpolate_factor")
 
     def layer(self, config: Any, index: int, size: int) -> LayerSpec:
         turned = int(size * config.rope_parameters.get("partial_rotary_factor", 1.0))

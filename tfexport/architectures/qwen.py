@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tfexport.architectures.llama import Llama, window_by_type
+from tfexport.architectures.llama import DECODER_SETTINGS, WINDOW_SETTINGS, Llama, window_by_type
 from tfexport.architectures.positions import rope
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.kerashub import layers
@@ -14,6 +14,9 @@ from tfexport.modeling.weights import Block
 class Qwen2(Llama):
     model_types = ("qwen2",)
     keras_classes = ("QwenBackbone",)
+    settings: tuple[str, ...] = (*DECODER_SETTINGS, *WINDOW_SETTINGS)
+    # Qwen 2 has its biases whatever this says, and the tensors show whether they are there.
+    harmless_settings: tuple[str, ...] = ("attention_bias",)
 
     def layer(self, config: Any, index: int, size: int) -> LayerSpec:
         return LayerSpec(rope(config, size), window_by_type(config, index))
@@ -30,6 +33,7 @@ class Qwen2(Llama):
 class Qwen3(Qwen2):
     model_types = ("qwen3",)
     keras_classes = ("Qwen3Backbone",)
+    settings = (*Qwen2.settings, "attention_bias")
 
     def biases(self, config: Any) -> tuple[bool, bool, bool]:
         return config.attention_bias, config.attention_bias, False

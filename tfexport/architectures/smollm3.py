@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfexport.architectures.llama import Llama, window_by_type
+from tfexport.architectures.llama import WINDOW_SETTINGS, Llama, window_by_type
 from tfexport.architectures.positions import rope
 from tfexport.kerashub import layers
 from tfexport.modeling.spec import LayerSpec, Rope
@@ -12,6 +12,7 @@ from tfexport.modeling.weights import Block
 class SmolLM3(Llama):
     model_types = ("smollm3",)
     keras_classes = ("SmolLM3Backbone",)
+    settings = (*Llama.settings, *WINDOW_SETTINGS, "no_rope_layers", "no_rope_layer_interval")
 
     def layer(self, config: Any, index: int, size: int) -> LayerSpec:
         # Despite its name, the list holds 1 for a layer that has RoPE.

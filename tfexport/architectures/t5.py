@@ -32,6 +32,18 @@ class T5(Architecture):
     prefix = r"transformer\."
     encoder_class = "T5EncoderModel"
     is_causal = None
+    settings = (
+        *("d_model", "d_kv", "d_ff", "num_layers", "num_decoder_layers", "num_heads"),
+        *("relative_attention_num_buckets", "relative_attention_max_distance"),
+        *("layer_norm_epsilon", "feed_forward_proj", "dense_act_fn", "is_gated_act"),
+        "scale_decoder_outputs",
+    )
+    harmless_settings = ("n_positions",)
+    # An encoder's checkpoint may keep the decoder's table. No version has applied this bias.
+    spare_tensors = (
+        r"lm_head\.weight|decoder\.embed_tokens\.weight"
+        r"|.*EncDecAttention\.relative_attention_bias\.weight"
+    )
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         encoder = self._stack(config, checkpoint, "encoder", config.num_layers)

@@ -32,6 +32,8 @@ class Checkpoint:
     ) -> None:
         self._fetch, self._prefix, self._adapter = fetch, prefix, adapter
         self._given: dict[str, LazyWeight] = {}
+        # These tensors equal the ones that they are tied to, and so are not read.
+        self._copies: set[str] = set()
 
     @cached_property
     def folder(self) -> Path:
@@ -98,9 +100,27 @@ class Checkpoint:
         if is_tied and table in stored and not (own and _differ(own, stored[table])):
             # An adapter changes just the module that it names.
             if not (self._adapter and self._adapter.changes(name, table)):
+                self._copies.add(name)
                 return tokens
             stored[name] = stored[table]
         return self.weight(name, *tokens.shape)
+
+    def table(self, name: str, width: int | None, tied_to: str | None) -> LazyWeight:
+        """Returns the embeddings `[vocabulary, width]`.
+
+        If they are `tied_to` a head, the checkpoint may hold them under that head's name alone.
+        """
+        if tied_to and name not in self._stored and tied_to in self._stored:
+            self._stored[name] = self._stored.pop(tied_to)
+        return self.weight(name, None, width)
+
+    def modules_in_use(self) -> set[str]:
+        """Returns the first part of each name that has been asked for, such as `layers`."""
+        return {name.partition(".")[0] for name in self._given}
+
+    def unused(self) -> list[str]:
+        """Returns the names of the tensors that nothing has asked for."""
+        return sorted(self._stored.keys() - self._given.keys() - self._copies)
 
     def require_adapter_used(self) -> None:
         if self._adapter:

@@ -63,10 +63,12 @@ def example(manifest: Manifest | None) -> tuple[str, dict[str, Any]]:
 
     if manifest and manifest.predictor:
         text = "The film was a joy to watch."
-        return "predict", {
-            name: text if x["dtype"] == "string" else np.zeros(x["shape"], x["dtype"]).tolist()
-            for name, x in manifest.predictor["inputs"].items()
-        }
+        row: dict[str, Any] = {}
+        for name, port in manifest.predictor["inputs"].items():
+            usual = text if port["dtype"] == "string" else np.zeros((), port["dtype"]).item()
+            value, *_ = manifest.predictor.get("examples", {}).get(name, [usual])
+            row[name] = np.full(port["shape"], value).tolist()
+        return "predict", row
     if manifest and manifest.sentence:
         return "encode", {"text": "The ferry leaves at seven.", "prompt_name": ""}
     if manifest and (head := manifest.token_head):

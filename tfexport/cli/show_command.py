@@ -32,8 +32,9 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
         "Source": source["used"] + revision,
         "Match": f"{match} ({tokenizer_reference(manifest)})",
         "Special tokens": manifest["special_tokens"],
-        "Vocabulary": f"{manifest['tokenizer']['vocabulary_size']:,} entries",
     }
+    if tokenizer := manifest["tokenizer"]:
+        facts["Vocabulary"] = f"{tokenizer['vocabulary_size']:,} entries"
     if model := manifest["model"]:
         facts["Model"] = (
             f"{model['architecture']}, {model['parameters']:,} parameters, a window of "

@@ -19,6 +19,8 @@ REFERENCES = {
 
 
 def tokenizer_reference(manifest: dict[str, Any]) -> str:
+    if not manifest["tokenizer"]:
+        return "the model's own code"
     if name := manifest["tokenizer"].get("transformers_class"):
         return f"the {name} of Transformers {manifest['libraries']['transformers']}"
     if name := manifest["tokenizer"].get("layer"):
@@ -39,7 +41,8 @@ def graph_of(manifest: dict[str, Any]) -> str:
         return f"tuned{', in bfloat16' * (graph.get('dtype') == 'bfloat16')}{media}"
     padding = {
         "longest": "only to the batch's longest, which changes no answer",
-        "full": "to their full length, as in Python, since less would change the answer",
+        "full": "to their full length, as in Python, since less may change the answer",
+        "none": "not at all: each runs alone, since its neighbours' lengths may change the answer",
     }[graph["padding"]]
     return f"traced, since {graph['reason']}{media}. Rows are padded {padding}"
 

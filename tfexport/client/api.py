@@ -32,7 +32,6 @@ from tfexport.client.results import (
     TokenEmbeddings,
     TopLogprobs,
     plain,
-    scorer,
     text_of,
     token_ids_of,
     trim,
@@ -44,6 +43,7 @@ from tfexport.contract import signatures as contract
 from tfexport.contract.chat import Message
 from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.manifest import Manifest
+from tfexport.contract.reranking import scorer
 from tfexport.contract.signatures import DEFAULT_OVERLAP, DEFAULT_TOP_K, Tensors
 from tfexport.errors import InputError
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_choice, check_count

@@ -152,14 +152,16 @@ class Neighbours:
 class Classification:
     label: str
     label_id: int
-    probabilities: list[float]
+    # A regression has only `logits`.
+    probabilities: list[float] | None
     logits: list[float]
     truncated: bool
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
-        values = (row[field.name].tolist() for field in fields(cls)[1:])
-        return cls(text_of(row["label"]), *values)
+        chances = row["probabilities"].tolist() if "probabilities" in row else None
+        label, is_cut = text_of(row["label"]), bool(row["truncated"])
+        return cls(label, int(row["label_id"]), chances, row["logits"].tolist(), is_cut)
 
 
 @dataclass(frozen=True)
@@ -245,25 +247,6 @@ class Ranked:
     score: float
     document: str
     truncated: bool
-
-
-def scorer(classifier: dict[str, Any]) -> Callable[[float], float]:
-    """From a reranker's logit to its score."""
-    if len(classifier["labels"]) != 1:
-        raise InputError(
-            f"rerank needs a model with one score, and this has {len(classifier['labels'])} "
-            "labels. Use classify_pair."
-        )
-    if "rerank_activation" not in classifier:
-        raise InputError("This export does not say how its model scores. Export it again.")
-    if classifier["rerank_activation"] is None:
-        raise InputError(
-            "This CrossEncoder has a prompt, a module or an activation of its own, which rerank "
-            "does not follow. classify_pair gives the bare logits."
-        )
-    sigmoid = lambda x: math.exp(-np.logaddexp(0, -x))  # noqa: E731
-    functions: Any = {"linear": float, "sigmoid": sigmoid, "tanh": math.tanh}
-    return functions[classifier["rerank_activation"]]
 
 
 def plain(values: Any, dtype: str) -> Any:

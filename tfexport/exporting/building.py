@@ -50,7 +50,7 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
     try:
         loading = beside.submit(load) if plan.bundle.parameters < _FEW_PARAMETERS else None
         expected, result = _record(plan, tasks)
-        cautions = [*plan.cautions, *(text for task in tasks for text in task.cautions())]
+        cautions = [*plan.bundle.source.cautions, *(text for task in tasks for text in task.cautions())]
         with writing():
             expected.write(folder)
         files = checksums(folder) if loading else None
@@ -110,10 +110,10 @@ def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str
 
 
 def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
-    facts: dict[str, Any] = {"teacher": None, "model": None, "chat": None}
+    facts: dict[str, Any] = {"tokenizer": {}, "teacher": None, "model": None, "chat": None}
     if plan.bundle.model:
         facts["graph"] = plan.network.facts(plan.bundle.model_template)
-        facts["left_out"] = plan.bundle.model.left_out
+        facts["left_out"] = dict.fromkeys(plan.bundle.model.left_out, "--backbone-only was given")
     for task in reversed(tasks):
         facts |= task.facts()
     return Manifest(

@@ -27,7 +27,13 @@ def read_classifier(task: Any) -> Classifier:
         Dense(layers.linear(task.output_dense)),
     )
     classes = task.output_dense.units
-    return Classifier(dense, tuple(map(str, range(classes))), ending == "sigmoid" or classes == 1)
+    return numbered_classifier(dense, classes, ending)
+
+
+def numbered_classifier(layers: tuple[Dense, ...], classes: int, ending: str) -> Classifier:
+    """Returns a head whose labels are numbers. `ending` is the activation of its last layer."""
+    activation: Any = "sigmoid" if ending == "sigmoid" or classes == 1 else "softmax"
+    return Classifier(layers, tuple(map(str, range(classes))), activation)
 
 
 def read_sentence_head(task: Any) -> SentenceHead | None:

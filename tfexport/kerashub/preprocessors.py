@@ -68,9 +68,14 @@ def _at_width(preprocessor: Any, length: int) -> Iterator[None]:
         setattr(preprocessor, name, saved)
 
 
-def features(preprocessor: Any, texts: Any, length: int) -> dict[str, np.ndarray]:
-    """The preprocessor's `x` at a given width, without what it gives for images or audio."""
-    arrays = _all_features(preprocessor, texts, length)
+def features(
+    preprocessor: Any, texts: Any, length: int, in_graph: bool = False
+) -> dict[str, np.ndarray]:
+    """Returns the preprocessor's `x`, each `[texts, length]`, less that for images or audio.
+
+    With `in_graph`, the layer is traced, as it is under `tf.data`.
+    """
+    arrays = _all_features(preprocessor, texts, length, in_graph)
     return {name: rows for name, rows in arrays.items() if rows.ndim == 2 and rows.size}
 
 
@@ -84,15 +89,29 @@ def media_dummies(preprocessor: Any) -> dict[str, np.ndarray]:
     }
 
 
-def _all_features(preprocessor: Any, texts: Any, length: int) -> dict[str, np.ndarray]:
+def _all_features(
+    preprocessor: Any, texts: Any, length: int, in_graph: bool = False
+) -> dict[str, np.ndarray]:
     for as_input in _INPUTS:
         # A wrong form fails inside KerasHub with any type of exception.
         with suppress(Exception), _at_width(preprocessor, length):
             # By name, or a pair of texts would be taken for a text and its label.
-            result = preprocessor(x=as_input(texts))
+            if in_graph:
+                result = tf.function(preprocessor, autograph=False)(x=_tensors(as_input(texts)))
+            else:
+                result = preprocessor(x=as_input(texts))
             result = result[0] if isinstance(result, tuple) else result
             return {name: np.asarray(value) for name, value in result.items()}
     raise _unsupported(preprocessor, "does not take text alone")
+
+
+def _tensors(given: Any) -> Any:
+    """Makes a tensor of each list of texts, as `tf.data` does."""
+    if isinstance(given, dict):
+        return {name: _tensors(value) for name, value in given.items()}
+    if isinstance(given, tuple):
+        return tuple(map(_tensors, given))
+    return None if given is None else tf.constant(given)
 
 
 def _unsupported(preprocessor: Any, reason: str) -> UnsupportedError:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras_hub
 
-from tfexport.errors import InputError, UnsupportedError
+from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
 from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub import tasks
 from tfexport.loaders.keras_model import LoadedModel
@@ -75,8 +75,10 @@ def _read(source: Source, options: ExportOptions) -> ModelBundle:
         tokenizer = source.tracked_tokenizer()
     else:
         tokenizer = source.tokenizer(options.match, options.special_tokens == "parse")
-        if not tokenizer.is_vectorizer:
+        if tokenizer.match != "keras-graph":
             describe(tokenizer.pipeline)
+    if tokenizer.is_absent and options.tokenizer_only:
+        raise InputError("This model holds no tokenizer. Leave out --tokenizer-only.")
     preprocessor, asked = source.preprocessor(tokenizer), options.sequence_length
     template = preprocessor.template(asked or preprocessor.default_length or DEFAULT_LENGTH)
     if template.length < (frame := len(template.single) - 1):
@@ -91,6 +93,13 @@ def _read(source: Source, options: ExportOptions) -> ModelBundle:
         return bundle
 
     step("Reading the model")
+    if options.backbone_only:
+        if is_plain:
+            raise InputError(
+                f"This {type(attached).__name__} is no KerasHub task, so only you know which part "
+                "is its backbone. Export that part, and leave out --backbone-only."
+            )
+        return _with_model(bundle, source.model(tokenizer, options.graph, True), asked)
     is_users = attached is not None and tasks.is_user_model(type(attached))
     if not is_users or (tasks.has_head(type(attached)) and source.frames_text):
         try:
@@ -117,8 +126,7 @@ def _obstacle(network: Any, bundle: ModelBundle) -> str | None:
 def _with_model(bundle: ModelBundle, model: LoadedModel, asked: int | None) -> ModelBundle:
     preprocessor, template, network = bundle.preprocessor, bundle.template, model.network
     if network.token_head and (reason := _obstacle(network, bundle)):
-        network.token_head = None
-        model = replace(model, left_out=model.left_out | {model.architecture: reason})
+        raise UnservableHeadError(model.architecture, reason)
     most = network.max_length or model.context_window
     if network.has_encoder and most and (asked or 0) > most:
         raise InputError(f"--sequence-length must be at most {most}, the encoder's window.")
@@ -148,7 +156,9 @@ def _with_user_model(bundle: ModelBundle, options: ExportOptions) -> ModelBundle
         raise UnsupportedError(
             f"This {kind} is your own, so only its own code can run it. Use --graph auto."
         )
-    found = read_user_model(source.attached, source.attached_preprocessor)
+    found = read_user_model(
+        source.attached, source.attached_preprocessor, bundle.tokenizer.is_absent
+    )
     first, asked = found.readings[0], options.sequence_length
     if asked and (found.preprocessor or first.takes_strings):
         raise InputError(

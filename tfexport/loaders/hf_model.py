@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tfexport.architectures.base import Architecture, for_model_type, refuse_setting, require
+from tfexport.architectures.base import Architecture, for_model_type, require
 from tfexport.checkpoints.checkpoint import Checkpoint
-from tfexport.errors import UnsupportedError
+from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.files import read_json
 from tfexport.generation.network import TunedNetwork
 from tfexport.kerashub.conversion import converted_backbone, fill, has_converter
-from tfexport.loaders.hf_heads import ANSWERER, CLASSIFIER, HEADS, TAGGER, with_heads
+from tfexport.loaders.hf_heads import ANSWERER, CLASSIFIER, HEADS, TAGGER, head_names, with_heads, without_heads
 from tfexport.loaders.hf_reference import choose_reference, differences, faithful_backbone
 from tfexport.loaders.hf_repo import HFRepo
 from tfexport.loaders.keras_model import (
@@ -23,7 +23,9 @@ from tfexport.loaders.keras_model import (
     tuned_model,
 )
 from tfexport.loaders.preset import keras_hub_loading
-from tfexport.loaders.sentence_modules import sentence_window
+from tfexport.loaders.sentence_folder import sentence_window
+from tfexport.loaders.remote_code import require_stock_model
+from tfexport.loaders.hf_accounting import require_all_used, require_known_class, require_known_settings
 from tfexport.modeling.weights import Model
 from tfexport.options import Graph
 
@@ -35,6 +37,8 @@ _ADAPTER_HEADS = {
     "QUESTION_ANS": ANSWERER,
     "FEATURE_EXTRACTION": "Model",
 }
+# `T5EncoderModel` loads a whole T5, and drops this part.
+_T5_DECODER = r"decoder\.(block|final_layer_norm)\..*"
 # Settings of generation that are followed, or that change no id.
 _FOLLOWED = re.compile(
     r"(bos|eos|pad|decoder_start)_token_id|transformers_version|(_|output_|return_).*|.*cache.*"
@@ -44,27 +48,23 @@ _OLD_DEFAULTS = {"max_length": 20, "top_k": 50}
 
 
 def read_model(
-    repo: HFRepo, follows_keras: bool, is_original: bool, graph: Graph, cautions: list[str]
+    repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, cautions: list[str]
 ) -> LoadedModel:
-    """With `follows_keras`, the body is the one that KerasHub's converter makes.
-
-    `is_original` says that the tokenizer is Transformers'.
-    """
+    """With `follows_keras`, the body is the one that KerasHub's converter makes."""
     if repo.adapter:
         repo.adapter.require_mergeable()
+    if not repo.ignore_remote_code:
+        require_stock_model(repo.raw_config, repo.location.path, repo.location.used)
     try:
-        architecture = for_model_type(repo.raw_config.get("model_type"))
+        architecture = for_model_type(repo.model_type)
     except UnsupportedError as error:
-        return _uncovered(repo, follows_keras, graph, error)
-    require(repo.config, quantization_config=None)
-    config = repo.config.get_text_config() if "text_config" in repo.config else repo.config
-    name, *_ = repo.config.architectures or [type(repo.config).__name__.replace("Config", "Model")]
-    if repo.adapter and (head := _ADAPTER_HEADS.get(repo.adapter.config.get("task_type", ""))):
-        name = re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", head, name)
-    config.architectures = [name]
-    require(config, is_causal=architecture.is_causal)
-    if name.endswith(HEADS) and not architecture.classifies:
-        refuse_setting("architectures", name)
+        return _uncovered(repo, follows_keras, graph, backbone_only, error)
+    config = _checked_config(repo, architecture)
+    (name,) = config.architectures
+    if name.endswith(HEADS) and not (architecture.classifies or backbone_only):
+        raise UnservableHeadError(name, "tfexport has no signature for it")
+    if name.endswith(HEADS) and backbone_only:
+        config.architectures = [_with_head(name, "Model")]
 
     checkpoint = Checkpoint(partial(_fetch, repo), architecture.prefix, repo.adapter)
     if follows_keras:
@@ -74,8 +74,16 @@ def read_model(
         weights = architecture.from_transformers(config, checkpoint)
     if repo.adapter and repo.adapter.config.get("task_type") == "FEATURE_EXTRACTION":
         weights = weights._replace(lm_head=None)
-    weights, left_out = with_heads(weights, repo, architecture, config, checkpoint, is_original)
+    spare, modules = architecture.spare_tensors, checkpoint.modules_in_use()
+    if not weights.decoder:
+        spare += f"|{_T5_DECODER}"
+    if backbone_only:
+        weights = without_heads(weights, repo, name)
+    else:
+        weights = with_heads(weights, repo, architecture, config, checkpoint)
     checkpoint.require_adapter_used()
+    require_all_used(checkpoint, spare, modules, backbone_only)
+
     if graph == "traced":
         if not follows_keras:
             with keras_hub_loading(f"{repo.location.used} to trace it", "Use --graph auto."):
@@ -90,8 +98,31 @@ def read_model(
     else:
         reference = choose_reference(repo, architecture, config, checkpoint, weights)
         found = LoadedModel(name, TunedNetwork(weights, "vision_config" in repo.config), reference)
-    found = replace(found, left_out=left_out)
+    if backbone_only:
+        found = replace(found, left_out=head_names(repo, name))
     return _as_configured(found, repo, getattr(config, "max_position_embeddings", None))
+
+
+def _checked_config(repo: HFRepo, architecture: Architecture) -> Any:
+    """Returns the config of the text model, with the one class that is exported."""
+    require(repo.config, quantization_config=None)
+    config = repo.config.get_text_config() if "text_config" in repo.config else repo.config
+    body = type(repo.config).__name__.replace("Config", "Model")
+    name, *_ = repo.config.architectures or [body]
+    if not repo.ignore_remote_code:
+        require_known_class(name)
+    if repo.adapter and (head := _ADAPTER_HEADS.get(repo.adapter.config.get("task_type", ""))):
+        name = _with_head(name, head)
+    config.architectures = [name]
+    require(config, is_causal=architecture.is_causal)
+    require_known_settings(config, architecture)
+    if config is not repo.config:
+        require_known_settings(repo.config, architecture)
+    return config
+
+
+def _with_head(name: str, head: str) -> str:
+    return re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", head, name)
 
 
 def _fetch(repo: HFRepo) -> Path:
@@ -110,7 +141,7 @@ def _as_configured(model: LoadedModel, repo: HFRepo, window: int | None) -> Load
 
 
 def _uncovered(
-    repo: HFRepo, follows_keras: bool, graph: Graph, error: UnsupportedError
+    repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, error: UnsupportedError
 ) -> LoadedModel:
     """Only KerasHub can build such a model, and nothing can show that it follows the config."""
     if not has_converter(repo.raw_config):
@@ -122,12 +153,16 @@ def _uncovered(
         ) from error
     reason = reason_to_trace(error, graph)
     require(repo.config, quantization_config=None)
-    backbone = _by_keras_hub(repo, Checkpoint(partial(_fetch, repo), r"\w+\.", None))
-    found = traced_model(fill(backbone), reason, None)
-    names = [name for name in repo.config.architectures or () if "For" in name]
-    lost = [name for name in names if name.endswith(HEADS) or not found.network.generates]
-    found = replace(found, left_out=dict.fromkeys(lost, "KerasHub's conversion has none"))
-    return _as_configured(found, repo, found.context_window)
+    checkpoint = Checkpoint(partial(_fetch, repo), r"\w+\.", None)
+    found = traced_model(fill(_by_keras_hub(repo, checkpoint)), reason, None)
+    name, *_ = repo.config.architectures or [""]
+    heads = head_names(repo, name)
+    if heads and not backbone_only:
+        raise UnservableHeadError(heads[0], "KerasHub's conversion has none")
+    # The names have lost their first part, which leaves `lm_head.weight` as `weight`.
+    spare = r"weight|(pooler|predictions|seq_relationship)\..*"
+    require_all_used(checkpoint, spare, checkpoint.modules_in_use(), backbone_only)
+    return _as_configured(replace(found, left_out=heads), repo, found.context_window)
 
 
 def _by_keras_hub(repo: HFRepo, checkpoint: Checkpoint) -> Any:

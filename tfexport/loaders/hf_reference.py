@@ -13,10 +13,10 @@ from typing import Any
 
 from tfexport.architectures.base import Architecture
 from tfexport.checkpoints.checkpoint import Checkpoint
-from tfexport.checkpoints.safetensors import open_weights, weight_files
 from tfexport.errors import brief
 from tfexport.kerashub.conversion import converted_backbone
 from tfexport.loaders.hf_repo import HFRepo
+from tfexport.loaders.hf_staging import staged_model
 from tfexport.modeling.weights import LazyWeight, Model
 from tfexport.references.keras_model import KerasForward
 from tfexport.references.models import ModelReference
@@ -25,6 +25,7 @@ from tfexport.subprocesses import Subprocess
 
 # KerasHub folds RoBERTa's token type and first positions into one table, to the same effect.
 _NOT_COMPARED = ("positions", "segments", "uncounted_id", "classifier", "sentence", "token_head")
+_LIBRARY_CALLS = ("embed", "rerank")
 _TOKEN_CLASSES = {
     "tag": "TokenClassification",
     "answer": "QuestionAnswering",
@@ -40,6 +41,8 @@ def choose_reference(
     if is_torch_available() and (not repo.adapter or find_spec("peft")):
         described = f"Transformers {version('transformers')} on PyTorch {version('torch')}"
         described += f" with PEFT {version('peft')}" if repo.adapter else ""
+        if _meets_sentence_transformers(repo, model):
+            described += f" and sentence-transformers {version('sentence-transformers')}"
         name = _class_name(architecture, model)
         return ModelReference("transformers", described, lambda _: _transformers(repo, name, model))
     try:
@@ -114,23 +117,30 @@ def _class_name(architecture: Architecture, model: Model) -> str:
     return architecture.encoder_class
 
 
+def _meets_sentence_transformers(repo: HFRepo, model: Model) -> bool:
+    """That library would look for an adapter's base model by itself, perhaps on the network."""
+    is_reranker = model.classifier and len(model.classifier.labels) == 1
+    is_its_kind = (model.sentence or is_reranker) and not repo.adapter
+    return bool(is_its_kind and find_spec("sentence_transformers"))
+
+
 @contextmanager
 def _transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
-    """The weights are linked into a folder of their own, away from any adapter or pickle."""
-    home, options = repo.folder if repo.own_config else repo.base.folder, {}
+    options: dict[str, Any] = {}
     if repo.adapter and (head := model.classifier or model.token_head) and head.labels:
         options = {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
+    # Only eager attention applies Gemma 2's soft cap. It takes gigabytes on a long row.
+    if model.body.spec.attention_softcap:
+        options["attn_implementation"] = "eager"
     with (
-        repo.staged(home, "config.json") as folder,
+        staged_model(repo) as (root, folder),
         Subprocess("tfexport.references.torch_model") as child,
     ):
-        shards: dict[str, str] = {}
-        for number, file in enumerate(weight_files(repo.base.folder)):
-            (folder / (name := f"{number}.safetensors")).symlink_to(file.absolute())
-            shards |= dict.fromkeys(open_weights(file), name)
-        index = {"metadata": {}, "weight_map": shards}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         ask, adapter = partial(child.ask, "Transformers' model"), repo.adapter and repo.folder
-        ask("load", class_name, folder, adapter, model.body.tokens.shape[0], options)
+        ask("open", class_name, folder, adapter, model.body.tokens.shape[0], options)
         methods = "encode", "next_tokens", "token_logits"
-        yield SimpleNamespace(**{name: partial(ask, name) for name in methods})
+        forward = SimpleNamespace(**{name: partial(ask, name) for name in methods})
+        if _meets_sentence_transformers(repo, model):
+            calls = {x: partial(child.ask, "sentence-transformers", x, root) for x in _LIBRARY_CALLS}
+            forward.sentence_transformers = SimpleNamespace(**calls)
+        yield forward

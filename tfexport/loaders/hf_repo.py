@@ -13,6 +13,8 @@ from tfexport.files import read_json, read_text
 from tfexport.kerashub.recipes import bpe_model
 from tfexport.loaders.hubs import TRANSFORMERS_FILES
 from tfexport.loaders.locate import Location, locate_base_model
+from tfexport.loaders.remote_code import require_stock_tokenizer
+from tfexport.loaders.sentence_folder import TOKENIZER_ARGUMENTS, tokenizer_arguments, transformer_folder
 from tfexport.options import Match
 from tfexport.tokenizer.pipeline import Pipeline
 
@@ -24,11 +26,12 @@ _OFFLINE = {"local_files_only": True, "trust_remote_code": False}
 class HFRepo:
     """A Transformers, PEFT or Diffusers folder, or a lone `tokenizer.json`."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, ignore_remote_code: bool = False) -> None:
         self.location, path = location, location.path
+        self.ignore_remote_code = ignore_remote_code
         # Diffusers keeps the tokenizer's folder beside the model's.
         is_pipeline = (path / "text_encoder").is_dir() and not (path / "config.json").exists()
-        self.folder = path / "text_encoder" if is_pipeline else path
+        self.folder = path / "text_encoder" if is_pipeline else transformer_folder(path)
         beside = self.folder.parent / self.folder.name.replace("text_encoder", "tokenizer")
         self.tokenizer_folder = beside if beside.is_dir() else self.folder
         self.tokenizer_file = self.tokenizer_folder / "tokenizer.json" if path.is_dir() else path
@@ -76,7 +79,7 @@ class HFRepo:
             ):
                 return self
         name, revision = map(self.adapter.config.get, ("base_model_name_or_path", "revision"))
-        base = HFRepo(locate_base_model(name, revision, self.folder))
+        base = HFRepo(locate_base_model(name, revision, self.folder), self.ignore_remote_code)
         if base.adapter or not base.own_config:
             raise InputError(
                 f"The adapter in {self.location.used} names {name} as its base, which is not a "
@@ -87,6 +90,14 @@ class HFRepo:
     @property
     def raw_config(self) -> dict[str, Any]:
         return self.own_config or self.base.own_config
+
+    @property
+    def model_type(self) -> object:
+        """This is the family that Transformers resolves, which the file may call otherwise."""
+        from transformers import CONFIG_MAPPING
+
+        named = self.raw_config.get("model_type")
+        return self.config.model_type if str(named) in CONFIG_MAPPING else named
 
     @cached_property
     def config(self) -> Any:
@@ -137,8 +148,12 @@ class HFRepo:
         repos = [self.base, self] if self.adapter and not self.has_vocabulary else [self]
         name = self.tokenizer_config.get("tokenizer_class") or "tokenizer"
         self._require_built_in(name)
+        for repo in () if self.ignore_remote_code else repos:
+            require_stock_tokenizer(repo.tokenizer_config, repo.own_config, repo.location.used)
         # With this argument, Transformers never hands a folder over to the mistral-common package.
         options = {"fix_mistral_regex": repos[0].tokenizer_config.get("fix_mistral_regex")}
+        given = tokenizer_arguments(self.folder)
+        options |= {name: given[name] for name in TOKENIZER_ARGUMENTS & given.keys()}
         with suppress(InputError):
             if repos[0].own_config:
                 options["config"] = self.config
@@ -146,7 +161,7 @@ class HFRepo:
                 self.config.name_or_path = repos[0].location.used.removeprefix("hf://")
         with self.staged(repos[0].tokenizer_folder) as clean:
             if repos[1:]:
-                _copy_clean(self.tokenizer_folder, clean, TRANSFORMERS_FILES)
+                copy_clean(self.tokenizer_folder, clean, TRANSFORMERS_FILES)
             try:
                 loaded = AutoTokenizer.from_pretrained(clean, **_OFFLINE, **options)
             except Exception as error:
@@ -214,13 +229,14 @@ class HFRepo:
     def staged(self, folder: Path, *patterns: str) -> Iterator[Path]:
         """The small files of `folder` in plain UTF-8, which is all that the libraries read."""
         with tempfile.TemporaryDirectory() as clean:
-            _copy_clean(folder, Path(clean), patterns or TRANSFORMERS_FILES)
+            copy_clean(folder, Path(clean), patterns or TRANSFORMERS_FILES)
             yield Path(clean)
 
 
-def _copy_clean(folder: Path, clean: Path, patterns: tuple[str, ...]) -> None:
+def copy_clean(folder: Path, clean: Path, patterns: tuple[str, ...]) -> None:
+    """Copies the text files that match as plain UTF-8, and links the others."""
     for file in {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}:
-        (copy := clean / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+        (copy := clean / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         copy.unlink(missing_ok=True)
         if file.suffix not in (".json", ".txt", ".jinja"):
             copy.symlink_to(file.absolute())

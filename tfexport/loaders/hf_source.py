@@ -11,7 +11,7 @@ from typing import Any
 import keras_hub
 from tokenizers import Tokenizer
 
-from tfexport.errors import InputError
+from tfexport.errors import InputError, UnservableHeadError
 from tfexport.files import read_text
 from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub.preprocessors import preprocessor_class
@@ -34,13 +34,18 @@ from tfexport.references.texts import hard_texts
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.template import InputTemplate
 
+_MISTRAL_PATTERN = (
+    "Transformers warns that this Mistral tokenizer has an incorrect regex pattern, which leads to "
+    "incorrect tokenization. The export gives the ids that Transformers gives with that pattern. "
+    'For those of the corrected one, add "fix_mistral_regex": true to tokenizer_config.json.'
+)
+
 
 class HFSource(Source):
-    def __init__(self, requested: str, location: Location) -> None:
+    def __init__(self, requested: str, location: Location, ignore_remote_code: bool) -> None:
         super().__init__(location.name, requested, location.used, location.revision)
-        self.repo = repo = HFRepo(location)
-        self.has_model, self.may_be_tuned = repo.has_model, False
-        self.default_match = repo.default_match
+        self.repo = repo = HFRepo(location, ignore_remote_code)
+        self.has_model, self.default_match = repo.has_model, repo.default_match
         if repo.is_empty:
             raise InputError(
                 f"{location.used} has neither config.json nor a tokenizer. Give the folder "
@@ -95,6 +100,9 @@ class HFSource(Source):
         found = []
         if fill := getattr(own, "fill_token", None):
             found.append(f"{fill} is read as in a batch call of Transformers: with no infilling.")
+        is_chosen = self.repo.tokenizer_config.get("fix_mistral_regex") is not None
+        if getattr(own.backend_tokenizer, "fix_mistral_regex", None) is False and not is_chosen:
+            found.append(_MISTRAL_PATTERN)
         if bare := self.repo.bare_pipeline:
             texts = hard_texts(tokenizer.control_tokens)
             ours, theirs = _called(own, True, bare)(texts), pipeline_reference(bare)(texts)
@@ -116,10 +124,15 @@ class HFSource(Source):
             return found if getattr(found.transformers, "chat_template", None) else None
         return None
 
-    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
+    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool) -> LoadedModel:
         follows_keras = self.default_match == "preset" and tokenizer.match != "original"
-        is_original = tokenizer.transformers is not None
-        return hf_model.read_model(self.repo, follows_keras, is_original, graph, self.cautions)
+        found = hf_model.read_model(self.repo, follows_keras, graph, backbone_only, self.cautions)
+        head = found.network.token_head
+        # These find words and offsets as Transformers' pipelines do.
+        if head and head.kind != "fill_mask" and tokenizer.transformers is None:
+            reason = "it needs Transformers' tokenizer, which --match original gives"
+            raise UnservableHeadError(found.architecture, reason)
+        return found
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
         ids, chat = hf_model.generation_ids(self.repo), self.chat_tokenizer()

@@ -1,10 +1,12 @@
 """Fetching model files from Hugging Face and Kaggle, and finding those already on disk."""
 
+import glob
 from contextlib import suppress
 from errno import EACCES, EDQUOT, ENOSPC, EROFS
 from pathlib import Path
 
 from tfexport.errors import InputError, brief
+from tfexport.loaders.sentence_folder import modules_of
 from tfexport.progress import step
 
 # The files of a KerasHub preset that name classes for Keras to build.
@@ -24,11 +26,11 @@ _SMALL_FILES = [
     *(*TRANSFORMERS_FILES, "generation_config.json", "adapter_config.json", "README.md"),
     # Those of sentence-transformers, and of a Diffusers pipeline.
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    *("?_Pooling/config.json", "?_Dense/config.json", "tokenizer/*", "text_encoder/config.json"),
+    *("tokenizer/*", "text_encoder/config.json"),
 ]
 _WEIGHT_FILES = [
     *("*.weights.h5", "model.weights.json", "model*.safetensors*", "adapter_model.safetensors"),
-    *("?_Dense/model.safetensors", "text_encoder/model*.safetensors*"),
+    "text_encoder/model*.safetensors*",
 ]
 
 
@@ -48,7 +50,15 @@ def hugging_face(repo: str, with_weights: bool, revision: str | None = None) -> 
         commit = revision
         with suppress(errors.EntryNotFoundError):
             commit = Path(hf_hub_download(repo, "config.json", revision=revision)).parent.name
-        return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
+        folder = Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
+        _require_listing(repo, folder)
+        # sentence-transformers gives each module a folder, under any name.
+        if paths := [module.path for module in modules_of(folder) if module.path.parts]:
+            inner = [f"{glob.escape(str(path))}/{name}" for path in paths for name in patterns]
+            snapshot_download(repo, revision=folder.name, allow_patterns=inner)
+        return folder
+    except InputError:
+        raise
     except errors.RevisionNotFoundError as error:
         raise InputError(
             f"{repo} has no revision {revision!r}. Give one of its branches, tags or commits."
@@ -63,6 +73,24 @@ def hugging_face(repo: str, with_weights: bool, revision: str | None = None) -> 
     except Exception as error:
         # The type of a network failure depends on which HTTP library this version uses.
         raise UnavailableError(_explained(error, repo, revision)) from error
+
+
+def _require_listing(repo: str, folder: Path) -> None:
+    """Refuses a snapshot that may lack files.
+
+    Offline, huggingface_hub can tell what is missing only from a listing that it has kept.
+    Transformers keeps none, and leaves out `modules.json`, which makes a model another one.
+    """
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        get_cached_repo_tree(repo, revision=folder.name)
+    except errors.CachedRepoTreeNotFoundError as error:
+        raise UnavailableError(
+            f"Hugging Face cannot be reached, and the cached copy of {repo} may be incomplete: "
+            "another library filled it, and may have left out files such as modules.json. Export "
+            f"once with the network, or give the folder {folder} if you know that it is whole."
+        ) from error
 
 
 def _explained(error: Exception, repo: str, revision: str | None) -> str:

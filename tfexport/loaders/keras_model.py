@@ -1,6 +1,6 @@
 """A KerasHub task or backbone, on the tuned graph where that is exact and else on the traced."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Any
 import keras_hub
 
 from tfexport.architectures.base import for_keras_class
-from tfexport.errors import UnsupportedError
+from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.generation.network import Network, TunedNetwork
 from tfexport.kerashub import heads, precision, preprocessors, tasks
 from tfexport.modeling.weights import Model, TokenHead
@@ -39,12 +39,17 @@ class LoadedModel:
     stop_tokens: tuple[str, ...] = ()
     # How KerasHub's own `generate` departs from the model, if it does.
     generate_fault: str | None = None
-    # Each head that is not served, with the reason.
-    left_out: dict[str, str] = field(default_factory=dict)
+    # The classes whose heads `--backbone-only` has left out.
+    left_out: Sequence[str] = ()
 
 
-def read_keras_model(held: Any, graph: Graph, preprocessor: Any | None) -> LoadedModel:
+def read_keras_model(held: Any, graph: Graph, preprocessor: Any | None, backbone_only: bool = False) -> LoadedModel:
     """`held` is a task, or a backbone that stands for its default task."""
+    is_task = isinstance(held, keras_hub.models.Task)
+    if backbone_only and is_task and not tasks.is_a_kind(type(held), "CausalLM"):
+        tasks.require_text_model(type(held.backbone))
+        return replace(_body(held.backbone, graph, preprocessor), left_out=[type(held).__name__])
+    tasks.require_text_model(type(held))
     if tasks.is_a_kind(type(held), "MaskedLM"):
         return _masked_lm(precision.task_in_float32(held), graph, preprocessor)
     return _body(held, graph, preprocessor)
@@ -65,9 +70,9 @@ def _body(
 def _masked_lm(task: Any, graph: Graph, preprocessor: Any | None) -> LoadedModel:
     try:
         head = heads.read_masked_lm(task)
-    except UnsupportedError as reason:
-        left_out = {type(task).__name__: str(reason).partition(" Use --")[0].rstrip(".")}
-        return replace(_body(task.backbone, graph, preprocessor), left_out=left_out)
+    except UnsupportedError as error:
+        reason = str(error).partition(" Use --")[0].rstrip(".")
+        raise UnservableHeadError(type(task).__name__, reason) from error
     found = _body(task.backbone, graph, preprocessor, head)
 
     @contextmanager

@@ -33,7 +33,6 @@ class Location:
     revision: str | None = None
     # Whether the user named it as KerasHub does, whatever format its files have.
     named_for_keras: bool = False
-    is_builtin_preset: bool = False
     # What `from_preset` takes, where the folder may still lack files.
     handle: str | None = None
     # Weights come only once the config has been accepted.
@@ -46,6 +45,11 @@ class Location:
     @property
     def is_preset(self) -> bool:
         return "registered_name" in read_json(self.path / "config.json")
+
+    @property
+    def is_published_preset(self) -> bool:
+        """Whether this is Keras's own, and not a folder or an upload that a user may have tuned."""
+        return self.used.startswith(("hf://keras/", "kaggle://keras/")) or self.used in _handles()
 
     @property
     def is_hugging_face(self) -> bool:
@@ -108,6 +112,10 @@ def _presets() -> dict[str, dict]:
     return keras_hub.models.Backbone.presets | keras_hub.models.Task.presets
 
 
+def _handles() -> set[str]:
+    return {preset["kaggle_handle"] for preset in _presets().values()}
+
+
 def _hugging_face_location(repo: str, folder: Path) -> Location:
     return Location(repo.rpartition("/")[2], folder, f"hf://{repo}", revision=folder.name)
 
@@ -143,7 +151,7 @@ def _from_preset(name: str, hub: Hub, with_weights: bool) -> Location:
     location = _on_disk(name, handle, hub, with_weights) or _download(
         name, handle, hub, with_weights
     )
-    return replace(location, name=name, named_for_keras=True, is_builtin_preset=True)
+    return replace(location, name=name, named_for_keras=True)
 
 
 def _repositories(name: str, hub: Hub) -> list[str]:
@@ -154,6 +162,9 @@ def _repositories(name: str, hub: Hub) -> list[str]:
 def _on_disk(name: str, handle: str, hub: Hub, with_weights: bool) -> Location | None:
     assets = ["assets/tokenizer/vocabulary.json", "assets/tokenizer/merges.txt"]
     keras_files = ["tokenizer.json", *assets, *(["model.weights.h5"] if with_weights else [])]
+    if name not in PUBLISHERS:
+        # KerasHub fetches only what it needs, and without this a task would pass for its backbone.
+        keras_files.append("task.json")
     publisher_files = ["tokenizer.json", "vocab.json", "merges.txt"]
     publisher_files += ["model.safetensors"] if with_weights else []
     if hub != "hf" and (folder := hubs.cached_kaggle(handle, keras_files)):

@@ -1,5 +1,6 @@
 """Sources that are objects in memory: layers that read text, and models that go with them."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +10,9 @@ import keras_hub
 from tfexport.errors import InputError
 from tfexport.kerashub import preprocessors, tasks, tokenizers
 from tfexport.loaders.source import Source
-from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.loaders.tokenizer import NO_PIPELINE, LoadedTokenizer
 from tfexport.options import Match
-from tfexport.tracing.user_model import text_layers
+from tfexport.tracing.user_model import feature_name, is_functional, text_layers
 
 models = keras_hub.models
 
@@ -30,10 +31,12 @@ class LayerSource(Source):
         self._preprocessor = layer if isinstance(layer, models.Preprocessor) else None
         self._tokenizer = layer.tokenizer if self._preprocessor else found[0]
         self.has_model, self.was_given_preprocessor = False, bool(self._preprocessor)
+        self.has_one_tokenization = isinstance(self._tokenizer, keras.layers.TextVectorization)
         if stand_in := vars(self._tokenizer).get("_parts"):
             # The layer of `exportable()`.
             self._tokenizer, self.default_match = stand_in.original, stand_in.match
             self._preprocessor, self.was_given_preprocessor = None, False
+            self.has_one_tokenization = True
 
     @property
     def keras_tokenizer(self) -> Any:
@@ -59,6 +62,34 @@ class LayerSource(Source):
         return self.tracked_tokenizer()
 
 
+class NoTokenizerSource(Source):
+    """This is for a model that takes strings, and splits or looks them up in its own code."""
+
+    def __init__(self) -> None:
+        super().__init__("", "", "")
+        self.has_one_tokenization, self.frames_text = True, False
+
+    @property
+    def keras_tokenizer(self) -> None:
+        return None
+
+    @property
+    def keras_preprocessor(self) -> None:
+        return None
+
+    def tracked_tokenizer(self) -> LoadedTokenizer:
+        return LoadedTokenizer("keras-graph", NO_PIPELINE, True, lambda _: _no_ids)
+
+    def _read_tokenizer(self, match: Match, parse_special: bool) -> LoadedTokenizer:
+        if match != "preset" or not parse_special:
+            raise InputError("This model has no tokenizer. Leave out --match and --special-tokens.")
+        return self.tracked_tokenizer()
+
+
+def _no_ids(texts: Sequence[str]) -> list[list[int]]:
+    return [[] for _ in texts]
+
+
 def object_source(held: Any, preprocessor: Any, name: str | None = None) -> Source:
     """`preprocessor` is a layer, a `Source` that was opened by name, or None."""
     if not isinstance(held, keras.Model):
@@ -82,8 +113,20 @@ def object_source(held: Any, preprocessor: Any, name: str | None = None) -> Sour
     return source
 
 
-def _text_source(model: Any, layer: Any) -> LayerSource:
+def _may_take_strings(model: Any) -> bool:
+    """A subclass declares no inputs, so only a call can tell."""
+    if isinstance(model, models.Task | models.Backbone):
+        return False
+    if not is_functional(model):
+        return True
+    takes_ids = any(feature_name(spec.name) for spec in model.inputs)
+    return not takes_ids and any(spec.dtype == "string" for spec in model.inputs)
+
+
+def _text_source(model: Any, layer: Any) -> Source:
     if layer is None and not text_layers(model):
+        if _may_take_strings(model):
+            return NoTokenizerSource()
         raise InputError(
             f"This {type(model).__name__} holds no KerasHub tokenizer and no TextVectorization. "
             "Give what it was trained with as preprocessor=, or with --preprocessor."

@@ -25,10 +25,11 @@ def open_source(
     with_weights: bool = False,
     revision: str | None = None,
     preprocessor: Any = None,
+    ignore_remote_code: bool = False,
 ) -> Source:
     tokenizers.require_tensorflow_backend()
     if isinstance(preprocessor, str | os.PathLike):
-        preprocessor = open_source(preprocessor, hub)
+        preprocessor = open_source(preprocessor, hub, ignore_remote_code=ignore_remote_code)
     if not isinstance(source, str | os.PathLike):
         if revision:
             raise InputError(
@@ -39,11 +40,11 @@ def open_source(
     requested = source if isinstance(source, str) else str(Path(source).absolute())
     location = locate(requested, hub, with_weights, revision)
     location.announce()
-    return open_location(requested, location, with_weights, preprocessor)
+    return open_location(requested, location, with_weights, preprocessor, ignore_remote_code)
 
 
 def open_location(
-    requested: str, location: Location, with_weights: bool = False, preprocessor: Any = None
+    requested: str, location: Location, with_weights: bool = False, preprocessor: Any = None, ignore_remote_code: bool = False
 ) -> Source:
     tokenizers.require_tensorflow_backend()
     if location.is_keras_file:
@@ -54,7 +55,7 @@ def open_location(
             "its own tokenizer. Leave it out."
         )
     elif location.is_hugging_face:
-        return HFSource(requested, location)
+        return HFSource(requested, location, ignore_remote_code)
     elif not location.is_preset:
         held = saved_layer(location.path)
     else:

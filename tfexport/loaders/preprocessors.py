@@ -5,6 +5,7 @@ Each gives the template that the graph applies, and its own features to compare 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,8 +15,9 @@ from tokenizers import Tokenizer
 from tfexport.kerashub import preprocessors
 from tfexport.kerashub.copies import plain_twin
 from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.references.keras_tokenizers import python_reference
+from tfexport.references.keras_tokenizers import graph_reference, python_reference
 from tfexport.references.models import Features
+from tfexport.references.pipelines import Encode
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.template import FIRST, SECOND, InputTemplate, Slot
 
@@ -50,16 +52,31 @@ class KerasPreprocessor:
         return preprocessors.read_template(self.layer, length)
 
     def features(self, cases: Sequence[Case], template: InputTemplate) -> dict[Case, Features]:
-        # The layer tokenizes in its own mode, so it is a reference only where the ids agree.
+        found = self._features(cases, template, in_graph=False)
+        # Tracing the layer takes a second, so that is kept for the texts on which it matters.
+        others = [case for case in cases if case not in found]
+        if others and self.tokenizer.pipeline.is_keras_graph:
+            found |= self._features(others, template, in_graph=True)
+        return {case: found[case] for case in cases if case in found}
+
+    @cached_property
+    def _graph_ids(self) -> Encode:
+        return graph_reference(plain_twin(self.layer.tokenizer))
+
+    def _features(
+        self, cases: Sequence[Case], template: InputTemplate, in_graph: bool
+    ) -> dict[Case, Features]:
+        """The layer tokenizes in its own way, so it is a reference only where the ids agree."""
         texts = list(dict.fromkeys(text for case in cases for text in case))
-        given, own = prepared(template, texts), python_reference(plain_twin(self.layer.tokenizer))
+        own = self._graph_ids if in_graph else python_reference(plain_twin(self.layer.tokenizer))
+        given = prepared(template, texts)
         pairs = zip(texts, own(given), self.tokenizer.reference(given), strict=True)
         agreed = {text for text, theirs, ours in pairs if theirs == ours}
         if not (cases := [case for case in cases if agreed.issuperset(case)]):
             return {}
         columns = tuple(map(list, zip(*cases, strict=True)))
         batch = columns if len(columns) > 1 else columns[0]
-        found = preprocessors.features(self.layer, batch, template.length)
+        found = preprocessors.features(self.layer, batch, template.length, in_graph)
         return {case: {k: rows[i] for k, rows in found.items()} for i, case in enumerate(cases)}
 
 

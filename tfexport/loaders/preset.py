@@ -11,7 +11,7 @@ import keras
 import keras_hub
 
 from tfexport.architectures.base import for_keras_class
-from tfexport.errors import TfexportError, UnsupportedError, brief
+from tfexport.errors import TfexportError, UnservableHeadError, UnsupportedError, brief
 from tfexport.files import read_json
 from tfexport.kerashub import tasks
 from tfexport.kerashub.preprocessors import preprocessor_class
@@ -55,8 +55,9 @@ class PresetSource(Source):
         super().__init__(location.name, requested, location.used, location.revision)
         self._location, self._path = location, location.path
         self._preset = location.handle or str(location.path)
-        self.may_be_tuned = not location.is_builtin_preset
         screen_preset(self._path)
+        if not location.is_published_preset:
+            self.follow_training()
 
     def _loading(self, part: str, fix: str) -> Any:
         saved_with = read_json(self._path / "metadata.json").get("keras_hub_version", NEWEST)
@@ -86,11 +87,15 @@ class PresetSource(Source):
         config = read_json(self._path / file)
         return keras.saving.get_registered_object(config["registered_name"]) if config else None
 
-    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
+    def _read_model(
+        self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool
+    ) -> LoadedModel:
         with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
-            held, left_out = self._load(graph)
+            task = self._saved_class("task.json")
+            drops_head = backbone_only and task and not issubclass(task, models.CausalLM)
+            held = self._load(None if drops_head else task, graph)
         found = read_keras_model(held, graph, self.keras_preprocessor)
-        return replace(found, left_out=found.left_out | left_out)
+        return replace(found, left_out=[task.__name__]) if task and drops_head else found
 
     def user_task(self) -> Any | None:
         """The saved task, if it is of a class that the calling program has registered."""
@@ -102,9 +107,9 @@ class PresetSource(Source):
         self._location.fetch_weights()
         return task.from_preset(self._preset, dtype="float32")
 
-    def _load(self, graph: Graph) -> tuple[Any, dict[str, str]]:
-        """The task or the backbone, and the head that is left out."""
-        task, backbone = self._saved_class("task.json"), self._saved_class("config.json")
+    def _load(self, task: Any | None, graph: Graph) -> Any:
+        """Returns an instance of the class `task`, or the backbone where that says it all."""
+        backbone = self._saved_class("config.json")
         for cls in filter(None, (task, backbone)):
             tasks.require_text_model(cls)
         is_tuned = graph != "traced"
@@ -113,16 +118,17 @@ class PresetSource(Source):
         except UnsupportedError as error:
             is_tuned = not reason_to_trace(error, graph)
         self._location.fetch_weights()
-        left_out, needs_weights = {}, task and tasks.is_a_kind(task, "TextClassifier", "MaskedLM")
+        needs_weights = task and tasks.is_a_kind(task, "TextClassifier", "MaskedLM")
         if task and needs_weights and not (self._path / "task.weights.h5").is_file():
-            left_out[task.__name__] = (
+            raise UnservableHeadError(
+                task.__name__,
                 "the preset has no task.weights.h5, so it would be random. Save the trained task "
-                "with `save_to_preset`"
+                "with `save_to_preset`",
             )
-        elif task and (
+        if task and (
             needs_weights
             or tasks.has_head(task)
             or (issubclass(task, models.CausalLM) and not is_tuned)
         ):
-            return self._load_task(task), {}
-        return models.Backbone.from_preset(self._preset, dtype="float32"), left_out
+            return self._load_task(task)
+        return models.Backbone.from_preset(self._preset, dtype="float32")

@@ -3,9 +3,12 @@
 from functools import partial
 from typing import Any
 
+import keras_hub
+
 from tfexport.errors import UnsupportedError
 from tfexport.generation.settings import GenerationSettings
-from tfexport.kerashub import preprocessors, tasks, tokenizers
+from tfexport.kerashub import preprocessors, tokenizers
+from tfexport.kerashub.training import training_match
 from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders.keras_model import LoadedModel, read_keras_model
 from tfexport.loaders.preprocessors import (
@@ -14,13 +17,15 @@ from tfexport.loaders.preprocessors import (
     Preprocessor,
     pipeline_template,
 )
-from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.loaders.tokenizer import NO_PIPELINE, LoadedTokenizer
 from tfexport.options import Graph, Match
 from tfexport.progress import log
 from tfexport.references import keras_tokenizers
 from tfexport.references.pipelines import pipeline_reference
-from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.template import FIRST, InputTemplate, slots
+from tfexport.tracing.user_model import text_layers
+
+_MADE_BY = {"preset": "by calling the layer from Python", "tf-data": "under tf.data"}
 
 
 class Source:
@@ -29,7 +34,11 @@ class Source:
         # For the manifest: what was asked for, and what was really read.
         self.origin = {"requested": requested, "used": used, "revision": revision}
         self.default_match: Match = "preset"
-        self.may_be_tuned = self.has_model = True
+        # Whether its tokenizer gives the same ids however it is called, in `fit()` too.
+        self.has_one_tokenization = False
+        # What the user must be told if the default match is taken, where that is a guess.
+        self.match_caution: str | None = None
+        self.has_model = True
         self.was_given_preprocessor = False
         # Whether it is known how a text is framed for the model, as `preprocess` must know.
         self.frames_text = True
@@ -53,7 +62,31 @@ class Source:
         kind, self.name = type(model).__name__, name or model.name
         self.origin = {"requested": kind, "used": kind, "revision": None}
         self.attached, self.attached_preprocessor, self.has_model = model, preprocessor, True
-        self.may_be_tuned = self.default_match == "preset"
+        if self.default_match == "original" or self.has_one_tokenization:
+            return
+        if isinstance(model, keras_hub.models.Task):
+            self.follow_training(model if model.preprocessor else None)
+        elif text_layers(model):
+            # Keras traces the whole model to train it, and the tokenizer with it.
+            self.default_match, self.match_caution = "tf-data", None
+        else:
+            self.follow_training()
+            other = "preset" if self.default_match == "tf-data" else "tf-data"
+            self.match_caution = (
+                f"This {kind} takes ids, so the export has those that KerasHub's fit() would feed "
+                f"it ({self.default_match}). If you made them {_MADE_BY[other]}, use --match "
+                f"{other}."
+            )
+
+    def follow_training(self, task: Any | None = None) -> None:
+        """Makes the ids of `fit()` and `predict()` the default."""
+        self.default_match = training_match(task)
+        if self.default_match == "preset":
+            self.match_caution = (
+                "With grain installed, fit() calls the preprocessor from Python, and the export "
+                "has those ids. If you gave fit() a tf.data.Dataset, or trained without grain, use "
+                "--match tf-data."
+            )
 
     def tokenizer(self, match: Match | None = None, parse_special: bool = True) -> LoadedTokenizer:
         if (key := (match or self.default_match, parse_special)) not in self._tokenizers:
@@ -74,10 +107,7 @@ class Source:
 
     def tracked_tokenizer(self) -> LoadedTokenizer:
         """KerasHub's own graph. Its pipeline is empty for a class that we cannot describe."""
-        own, pipeline = (
-            self.keras_tokenizer,
-            Pipeline.from_parts({"type": "WordLevel", "vocab": {}}),
-        )
+        own, pipeline = self.keras_tokenizer, NO_PIPELINE
         if not tokenizers.obstacle(own):
             pipeline = tokenizers.pipeline_of(own, "tf-data")
         reference = keras_tokenizers.graph_reference(tokenizers.plain_twin(own))
@@ -102,13 +132,15 @@ class Source:
         """The Transformers tokenizer that holds the source's chat template, if it has one."""
         return None
 
-    def model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
+    def model(
+        self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool = False
+    ) -> LoadedModel:
         if self.attached is None:
-            return self._read_model(tokenizer, graph)
-        tasks.require_text_model(type(self.attached))
-        return read_keras_model(self.attached, graph, tokenizer.keras and self.keras_preprocessor)
+            return self._read_model(tokenizer, graph, backbone_only)
+        preprocessor = tokenizer.keras and self.keras_preprocessor
+        return read_keras_model(self.attached, graph, preprocessor, backbone_only)
 
-    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph) -> LoadedModel:
+    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool) -> LoadedModel:
         raise NotImplementedError
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:

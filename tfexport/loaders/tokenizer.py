@@ -10,6 +10,9 @@ import keras
 from tfexport.references.pipelines import Encode
 from tfexport.tokenizer.pipeline import Pipeline
 
+# This stands for a tokenizer that no pipeline describes.
+NO_PIPELINE = Pipeline.from_parts({"type": "WordLevel", "vocab": {}})
+
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
@@ -34,6 +37,11 @@ class LoadedTokenizer:
     @property
     def is_vectorizer(self) -> bool:
         return isinstance(self.keras, keras.layers.TextVectorization)
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether the model reads strings in its own code, with no tokenizer to export."""
+        return self.match == "keras-graph" and self.keras is None
 
     @property
     def control_tokens(self) -> dict[str, int]:

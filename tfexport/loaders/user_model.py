@@ -28,7 +28,9 @@ class LoadedUserModel:
         return sum(math.prod(weight.shape) for weight in self.model.weights)
 
 
-def read_user_model(model: Any, preprocessor: Any | None) -> LoadedUserModel:
+def read_user_model(
+    model: Any, preprocessor: Any | None, has_no_tokenizer: bool
+) -> LoadedUserModel:
     reading = {
         id(x)
         for layer in model._flatten_layers()
@@ -41,15 +43,18 @@ def read_user_model(model: Any, preprocessor: Any | None) -> LoadedUserModel:
             f"This {type(model).__name__} has never been called, so its layer "
             f"{unbuilt[0].name!r} has no weights. Train it or load its weights first."
         )
-    return LoadedUserModel(tuple(_readings(model)), preprocessor)
+    holds_tokenizer = bool(text_layers(model)) and not isinstance(model, keras_hub.models.Task)
+    return LoadedUserModel(
+        tuple(_readings(model, holds_tokenizer or has_no_tokenizer)), preprocessor
+    )
 
 
 def _reads_text(layer: Any) -> bool:
     return isinstance(layer, keras_hub.models.Preprocessor) or layer in text_layers(layer)
 
 
-def _readings(model: Any) -> Iterator[UserModel]:
-    holds = bool(text_layers(model)) and not isinstance(model, keras_hub.models.Task)
+def _readings(model: Any, holds: bool) -> Iterator[UserModel]:
+    """`holds` says that the model holds what turns its strings into numbers."""
     is_sequential = isinstance(model, keras.Sequential)
     if is_functional(model) and not (is_sequential and holds):
         specs = model.inputs[0] if is_sequential else model.input

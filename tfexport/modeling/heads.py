@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfexport.modeling.layers import ACTIVATIONS, MASKED, linear, normalize
-from tfexport.modeling.weights import Dense, Pooling, SentenceHead
+from tfexport.modeling.weights import Dense, Norm, Pooling, SentenceHead
 from tfexport.tokenizer.flat import row_of
 
 
@@ -38,5 +38,15 @@ def through(layers: Sequence[Dense], x: tf.Tensor) -> tf.Tensor:
 
 
 def sentence_embedding(head: SentenceHead, pools: dict[Pooling, tf.Tensor]) -> tf.Tensor:
-    x = through(head.layers, tf.concat([pools[kind] for kind in head.poolings], 1))
-    return tf.math.l2_normalize(x, 1, epsilon=1e-24) if head.normalize else x
+    """Returns `[rows, dimensions]`, from the pooled states `[rows, width]` of each kind."""
+    x = tf.concat([pools[kind] for kind in head.poolings], 1)
+    for layer in head.layers:
+        if isinstance(layer, Dense):
+            x = through([layer], x)
+        else:
+            x = normalize(x, layer) if isinstance(layer, Norm) else _unit(x)
+    return _unit(x) if head.normalize else x
+
+
+def _unit(x: tf.Tensor) -> tf.Tensor:
+    return tf.math.l2_normalize(x, 1, epsilon=1e-24)

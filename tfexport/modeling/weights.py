@@ -123,13 +123,13 @@ class Classifier(NamedTuple):
 
     layers: tuple[Dense, ...]
     labels: tuple[str, ...]
-    # Whether each label has a probability of its own, by a sigmoid.
-    independent: bool
+    # What makes probabilities of the logits. A regression has none.
+    activation: Literal["softmax", "sigmoid", "none"]
     pooling: Pooling = "cls"
     # BART pools its decoder's states, over the text shifted right behind this id.
     decoder_start_id: int | None = None
-    # What sentence-transformers' `CrossEncoder` does to the logit, if we can do the same.
-    rerank_activation: str | None = "sigmoid"
+    # What sentence-transformers' `CrossEncoder` does to the logit.
+    rerank_activation: str = "sigmoid"
 
 
 class TokenHead(NamedTuple):
@@ -157,13 +157,21 @@ class SentenceSettings:
         return self.prompts.get(self.default_prompt_name or "", "")
 
 
+# "normalize" scales a vector to the length 1.
+SentenceLayer = Dense | Norm | Literal["normalize"]
+
+
 class SentenceHead(NamedTuple):
     """The poolings side by side, then the layers."""
 
     poolings: tuple[Pooling, ...]
-    layers: tuple[Dense, ...]
+    layers: tuple[SentenceLayer, ...]
     normalize: bool
     settings: SentenceSettings = SentenceSettings()
+
+    @property
+    def dense_widths(self) -> list[int]:
+        return [x.linear.kernel.shape[0] for x in self.layers if isinstance(x, Dense)]
 
 
 class Model(NamedTuple):

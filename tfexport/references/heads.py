@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfexport.kerashub.layers import ACTIVATIONS
-from tfexport.modeling.weights import Classifier, Dense, Pooling, SentenceHead
+from tfexport.modeling.weights import Classifier, Dense, Norm, Pooling, SentenceHead
 from tfexport.references.models import Features, log_softmax
 
 
@@ -28,10 +28,18 @@ def through(layers: Sequence[Dense], x: np.ndarray) -> np.ndarray:
             ACTIVATIONS[activation](x @ kernel.numpy().T + (bias.numpy() if bias else 0))
         )
         if norm:
-            x = x - x.mean(-1, keepdims=True)
-            x *= norm.scale.numpy() / np.sqrt(x.var(-1, keepdims=True) + norm.epsilon)
-            x += norm.bias.numpy() if norm.bias else 0
+            x = _layer_norm(norm, x)
     return x
+
+
+def _layer_norm(norm: Norm, x: np.ndarray) -> np.ndarray:
+    x = x - x.mean(-1, keepdims=True)
+    x *= norm.scale.numpy() / np.sqrt(x.var(-1, keepdims=True) + norm.epsilon)
+    return x + norm.bias.numpy() if norm.bias else x
+
+
+def _unit(x: np.ndarray) -> np.ndarray:
+    return x / max(float(np.linalg.norm(x)), 1e-12)
 
 
 def sentence_embedding(
@@ -42,14 +50,25 @@ def sentence_embedding(
         return found["sentence_embedding"]
     mask = row["padding_mask"] * (np.arange(len(row["padding_mask"])) >= skipped)
     pools = [_pooled(kind, found["hidden"], mask, skipped) for kind in head.poolings]
-    x = through(head.layers, np.concatenate(pools))
-    return x / max(float(np.linalg.norm(x)), 1e-12) if head.normalize else x
+    x = np.concatenate(pools)
+    for layer in head.layers:
+        if isinstance(layer, Dense):
+            x = through([layer], x)
+        else:
+            x = _layer_norm(layer, x) if isinstance(layer, Norm) else _unit(x)
+    return _unit(x) if head.normalize else x
 
 
-def probabilities(head: Classifier, row: Features, found: Features) -> np.ndarray:
+def classification(head: Classifier, row: Features, found: Features) -> dict[str, np.ndarray]:
+    """Returns `logits` and `probabilities`, each `[classes]`, as far as the model gives them."""
     if "probabilities" in found:
-        return found["probabilities"]
+        return {"probabilities": found["probabilities"]}
     if (logits := found.get("logits")) is None:
         hidden = found.get("decoder_hidden", found["hidden"])
         logits = through(head.layers, _pooled(head.pooling, hidden, row["padding_mask"]))
-    return np.exp(-np.logaddexp(0, -logits) if head.independent else log_softmax(logits))
+    if head.activation == "none":
+        return {"logits": logits}
+    if head.activation == "sigmoid":
+        return {"logits": logits, "probabilities": np.exp(-np.logaddexp(0, -logits))}
+    # A softmax does not tell logits from their shifts, such as Keras's `log_softmax`.
+    return {"probabilities": np.exp(log_softmax(logits))}

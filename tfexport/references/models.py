@@ -14,7 +14,9 @@ Features = dict[str, np.ndarray]
 
 
 class Forward(Protocol):
-    """One that has the model's own token head also has `token_logits(rows)`."""
+    """One that has the model's own token head also has `token_logits(rows)`, and one that can
+    run sentence-transformers has a `SentenceReference` as its `sentence_transformers`.
+    """
 
     def encode(self, rows: Sequence[Features]) -> list[Features]:
         """Each row's `hidden` states `[T, width]`, and `decoder_hidden` for its `decoder_ids`.
@@ -25,6 +27,16 @@ class Forward(Protocol):
 
     def next_tokens(self, rows: Sequence[Features], counts: Sequence[int]) -> list[np.ndarray]:
         """The log-probabilities `[count, vocabulary]` after each of a row's last tokens."""
+
+
+class SentenceReference(Protocol):
+    """This is sentence-transformers itself. `window` replaces the folder's `max_seq_length`."""
+
+    def embed(self, cases: Sequence[tuple[str, str]], window: int | None) -> list[np.ndarray]:
+        """Returns `SentenceTransformer.encode`'s `[dimensions]` for each text and prompt's name."""
+
+    def rerank(self, pairs: Sequence[tuple[str, str]], window: int | None) -> list[float]:
+        """Returns `CrossEncoder.predict`'s score for each pair."""
 
 
 class ModelReference(NamedTuple):

@@ -18,12 +18,22 @@ _SAMPLED = 512
 _MOST_VALUES = 2**26
 
 
-def sample_rows(inputs: Mapping[str, Input], texts: Sequence[str]) -> list[Answers]:
-    """Seeded inputs. Whole numbers are 0 or 1, since they may index a table."""
+def sample_rows(
+    inputs: Mapping[str, Input], texts: Sequence[str], choices: Mapping[str, Sequence[Any]]
+) -> list[Answers]:
+    """Returns seeded inputs, a row for each text. An input that has `choices` gets those.
+
+    Other whole numbers are 0 or 1, since they may index a table.
+    """
     random, rows = np.random.default_rng(0), [dict[str, Any]() for _ in texts]
     for place, (name, spec) in enumerate(inputs.items()):
         for index, row in enumerate(rows):
-            if spec.dtype == "string":
+            if name in choices:
+                row[name] = random.choice(
+                    np.array(choices[name], object), spec.shape or (1,)
+                ).tolist()
+                row[name] = row[name] if spec.shape else row[name][0]
+            elif spec.dtype == "string":
                 row[name] = texts[(index + place) % len(texts)]
             else:
                 drawn = np.asarray(random.random(spec.shape))
@@ -35,9 +45,12 @@ def batch_of(inputs: Mapping[str, Input], rows: Sequence[Answers]) -> Tensors:
     return tensors_of(inputs, {name: [row[name] for row in rows] for name in inputs})
 
 
+def tensors_for(inputs: Mapping[str, Input], rows: Sequence[Answers]) -> dict[str, tf.Tensor]:
+    return {k: tf.constant(v, inputs[k].dtype) for k, v in batch_of(inputs, rows).items()}
+
+
 def called(call: Call, inputs: Mapping[str, Input], rows: Sequence[Answers]) -> Tensors:
-    given = {k: tf.constant(v, inputs[k].dtype) for k, v in batch_of(inputs, rows).items()}
-    return {name: np.asarray(value) for name, value in call(given).items()}
+    return {name: np.asarray(value) for name, value in call(tensors_for(inputs, rows)).items()}
 
 
 def answer_of(outputs: Tensors, row: int) -> Answers:

@@ -1,5 +1,6 @@
 """Texts on which tokenizers are known to go wrong."""
 
+import random
 from collections.abc import Iterable, Sequence
 from itertools import product
 
@@ -9,6 +10,9 @@ PROMPTS = (
     "Paris, Berlin, Rome,",
     "Où est la gare? 東京",
 )
+
+# KerasHub's tokenizations disagree on this one, so a model that is given the wrong ids shows it.
+DISPUTED = "open('data.csv')\n\nBye ......."
 
 # Ordinary text, on which a model's distributions are like those that it gives in use.
 PASSAGE = (
@@ -21,6 +25,8 @@ PASSAGE = (
     "would cost more than a century of ferries. Many of the islanders are glad of that. Le "
     "bateau part à sept heures, et il revient le soir."
 )
+
+_SAMPLED_TEXTS = 16
 
 _PLAIN = (
     *("", "a", "Hello, world!", " leading", "trailing ", "Hi.\n\nBye", "open('data.txt')"),
@@ -62,6 +68,13 @@ _WHITE = (
 def sample_texts() -> list[str]:
     """Short ones, which any model takes quickly."""
     return [text for text in (*PROMPTS, *_PLAIN) if text.strip()]
+
+
+def sample_of(corpus: Sequence[str]) -> list[str]:
+    """Returns a seeded few of a user's texts, and none that the fixed checks have already."""
+    fixed = {*PROMPTS, *_PLAIN, DISPUTED}
+    texts = [text for text in dict.fromkeys(corpus) if text not in fixed]
+    return random.Random(0).sample(texts, min(len(texts), _SAMPLED_TEXTS))
 
 
 def hard_texts(special_tokens: Iterable[str], other_added_tokens: Sequence[str] = ()) -> list[str]:

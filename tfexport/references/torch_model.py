@@ -1,6 +1,7 @@
 """Transformers' own model as a reference. It runs in a process that never imports TensorFlow."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from tfexport.references.models import Features, log_softmax
 
 
 class Worker:
-    def load(
+    """It holds one model at a time, and loads it when that is first needed."""
+
+    def open(
         self,
         class_name: str,
         folder: Path,
@@ -21,16 +24,43 @@ class Worker:
         options: dict[str, Any],
     ) -> None:
         """`rows` is the size of the embedding table, which an adapter may have changed."""
-        # Only eager attention applies Gemma 2's soft cap.
-        options |= {"dtype": torch.float32, "attn_implementation": "eager", "use_safetensors": True}
-        model = getattr(transformers, class_name).from_pretrained(folder, **options)
-        if adapter:
+        self._class_name, self._folder, self._adapter = class_name, folder, adapter
+        self._rows, self._options = rows, options | {"dtype": torch.float32}
+        self._classifies = "SequenceClassification" in class_name
+
+    @cached_property
+    def _model(self) -> Any:
+        cls = getattr(transformers, self._class_name)
+        model = cls.from_pretrained(self._folder, use_safetensors=True, **self._options)
+        if self._adapter:
             import peft
 
-            if model.get_input_embeddings().num_embeddings != rows:
-                model.resize_token_embeddings(rows, mean_resizing=False)
-            model = peft.PeftModel.from_pretrained(model, adapter).get_base_model()
-        self._model, self._classifies = model.eval(), "SequenceClassification" in class_name
+            if model.get_input_embeddings().num_embeddings != self._rows:
+                model.resize_token_embeddings(self._rows, mean_resizing=False)
+            model = peft.PeftModel.from_pretrained(model, self._adapter).get_base_model()
+        return model.eval()
+
+    def embed(
+        self, root: Path, cases: Sequence[tuple[str, str]], window: int | None
+    ) -> list[np.ndarray]:
+        model = self._from_library("SentenceTransformer", root, window)
+        return [model.encode(text, prompt_name=name or None) for text, name in cases]
+
+    def rerank(
+        self, root: Path, pairs: Sequence[tuple[str, str]], window: int | None
+    ) -> list[float]:
+        model = self._from_library("CrossEncoder", root, window)
+        return model.predict(list(pairs), batch_size=1).tolist()
+
+    def _from_library(self, class_name: str, root: Path, window: int | None) -> Any:
+        import sentence_transformers
+
+        vars(self).pop("_model", None)
+        cls, options = getattr(sentence_transformers, class_name), dict(self._options)
+        model = cls(str(root), device="cpu", local_files_only=True, model_kwargs=options)
+        if window:
+            model.max_seq_length = window
+        return model
 
     @torch.inference_mode()
     def encode(self, rows: Sequence[Features]) -> list[Features]:
@@ -62,8 +92,12 @@ class Worker:
     def next_tokens(self, rows: Sequence[Features], counts: Sequence[int]) -> list[np.ndarray]:
         names = {"token_ids": "input_ids", "decoder_ids": "decoder_input_ids"}
         inputs = ({names[key]: _tensor(row[key]) for key in names.keys() & row} for row in rows)
-        logits = (self._model(**one).logits[0].numpy() for one in inputs)
-        return [log_softmax(one[-count:]) for one, count in zip(logits, counts, strict=True)]
+        found = []
+        for given, count in zip(inputs, counts, strict=True):
+            # The logits of a whole long row would take gigabytes.
+            last = {} if "decoder_input_ids" in given else {"logits_to_keep": count}
+            found.append(log_softmax(self._model(**given, **last).logits[0, -count:].numpy()))
+        return found
 
 
 def _tensor(ids: np.ndarray) -> torch.Tensor:

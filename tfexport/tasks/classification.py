@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.batching.columns import placed
+from tfexport.contract.reranking import scorer
 from tfexport.contract.signatures import Tensors, request
 from tfexport.loaders.hf_source import HFSource
 from tfexport.modeling.heads import through
@@ -20,6 +21,7 @@ from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun, shown
 from tfexport.tasks.encoding import TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs
+from tfexport.tasks.sentences import sentence_transformers_of
 
 _UNTRAINED_HEAD = (
     "This classifier's head looks untrained: its biases are still all zero, so classify gives "
@@ -56,11 +58,13 @@ class ClassificationTask(Task):
         checked = [errors.checked_text(text) for text in texts]
         states, truncated = encoder.encode(errors, checked, decoder_start_id=head.decoder_start_id)
         logits = through(head.layers, states.pools[head.pooling])
-        probabilities = tf.sigmoid(logits) if head.independent else tf.nn.softmax(logits)
+        scores = {"logits": logits}
+        if head.activation != "none":
+            activation = tf.sigmoid if head.activation == "sigmoid" else tf.nn.softmax
+            scores["probabilities"] = activation(logits)
         best = placed(tf.argmax(logits, 1, tf.int32), states.order, errors.rows)
         return errors.reply(
-            probabilities=encoder.by_row(errors, states, probabilities),
-            logits=encoder.by_row(errors, states, logits),
+            **{name: encoder.by_row(errors, states, values) for name, values in scores.items()},
             label=errors.clear(tf.gather(self._head.labels, best)),
             label_id=best,
             truncated=truncated,
@@ -72,7 +76,7 @@ class ClassificationTask(Task):
     def facts(self) -> dict[str, Any]:
         classifier = {
             "labels": list(self._head.labels),
-            "activation": "sigmoid" if self._head.independent else "softmax",
+            "activation": self._head.activation,
             "looks_trained": not self.cautions(),
             "rerank_activation": self._head.rerank_activation,
         }
@@ -89,15 +93,25 @@ class ClassificationTask(Task):
         encoder = self.plan.shared(TextEncoder)
         pairs = encoder.reference_answers(forward, pairs=True) if encoder.template.pair else []
         for answer, row, found in encoder.reference_answers(forward) + pairs:
-            answer |= plain({"probabilities": heads.probabilities(self._head, row, found)})
-        expected.encoder["pairs"] = [answer for answer, _, _ in pairs]
+            answer |= plain(heads.classification(self._head, row, found))
+        cases = expected.encoder["pairs"] = [answer for answer, _, _ in pairs]
+        library = sentence_transformers_of(self.plan, forward)
+        if library and cases and len(self._head.labels) == 1:
+            given = [(case["text"], case["text_pair"]) for case in cases]
+            scores = library.rerank(given, self.plan.options.sequence_length)
+            for case, score in zip(cases, scores, strict=True):
+                case |= plain({"rerank_score": score})
 
     @staticmethod
     def check_classify(run: CheckRun, signature: str = "classify", kind: str = "texts") -> None:
         assert run.manifest.classifier
         for case, row in run.answers(signature, kind):
-            run.require_close(signature, "probabilities", case, row["probabilities"])
-            wanted, best = case["probabilities"], int(row["label_id"])
+            for name in case.keys() & {"logits", "probabilities"}:
+                run.require_close(signature, name, case, row[name])
+            if "rerank_score" in case:
+                score = scorer(run.manifest.classifier)(float(row["logits"][0]))
+                run.require_close(signature, "rerank_score", case, np.array(score))
+            wanted, best = case.get("probabilities") or case["logits"], int(row["label_id"])
             if wanted[best] < max(wanted) - 2 * run.rounding.values:
                 require(f"{signature} (label_id)", shown(case), best, int(np.argmax(wanted)))
             label = run.manifest.classifier["labels"][best]

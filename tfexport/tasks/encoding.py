@@ -42,16 +42,12 @@ class TextEncoder:
             *(network.sentence.poolings if network.sentence else ()),
         }
         self._poolings.update([network.classifier.pooling] if network.classifier else ())
-        dense = [
-            layer
-            for head in (network.sentence, network.classifier)
-            if head
-            for layer in head.layers
-        ]
-        pooled = self.width * (len(network.sentence.poolings) if network.sentence else 1)
-        self._widest_output = max(
-            pooled, network.own_width, *(layer.linear.kernel.shape[0] for layer in dense)
-        )
+        widths = [self.width, network.own_width]
+        if network.sentence:
+            widths += self.width * len(network.sentence.poolings), *network.sentence.dense_widths
+        if network.classifier:
+            widths += (layer.linear.kernel.shape[0] for layer in network.classifier.layers)
+        self._widest_output = max(widths)
         self._traced, self._shared_model = cache(self._trace), cache(self._share_model)
         self._answers: dict[bool, list[tuple[Answers, Features, Features]]] = {}
 

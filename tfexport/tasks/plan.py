@@ -1,6 +1,6 @@
 """What the tasks of one export share."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from tfexport.loaders.bundle import load_bundle
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.options import ExportOptions
-from tfexport.references.texts import hard_texts
+from tfexport.references.texts import hard_texts, sample_of
 from tfexport.tokenizer.flat import Runs
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
@@ -27,8 +27,14 @@ class ExportPlan:
     """A source's bundle and the options. The graph's parts are made when first asked for."""
 
     def __init__(
-        self, source: Source, options: ExportOptions, teacher: Source | None = None
+        self,
+        source: Source,
+        options: ExportOptions,
+        teacher: Source | None = None,
+        corpus: Sequence[str] = (),
     ) -> None:
+        # The user's own texts, whose ids are checked, and those on which the answers are too.
+        self.corpus, self.sample = corpus, sample_of(corpus)
         self.options, self.limits, self.teacher = options, options.limits, teacher
         self.bundle = load_bundle(source, options)
         self.is_rebuilt = self.bundle.tokenizer.match != "keras-graph"
@@ -67,13 +73,6 @@ class ExportPlan:
         is_traced = self.bundle.user_model or (self.bundle.model and self.network.is_traced)
         return bool(is_traced) or not self.is_rebuilt
 
-    @property
-    def cautions(self) -> list[str]:
-        left_out = self.bundle.model.left_out if self.bundle.model else {}
-        return self.bundle.source.cautions + [
-            f"The head of this {name} is left out, since {why}." for name, why in left_out.items()
-        ]
-
     @cached_property
     def batch_thread(self) -> BatchThread:
         """For all that runs the model but generation, whose turns must stay short."""
@@ -88,7 +87,8 @@ class ExportPlan:
     @cached_property
     def reference_ids(self) -> dict[str, list[int]]:
         """The hard texts, each with the ids that Python gives."""
-        own = self.bundle.tokenizer
+        if (own := self.bundle.tokenizer).is_absent:
+            return {}
         special = own.control_tokens if self.is_rebuilt else tokenizers.special_tokens(own.keras)
         added = [t["content"] for t in own.whole.config["added_tokens"] if not t["special"]]
         texts = hard_texts(special, added)
@@ -105,8 +105,9 @@ def graph_tokenizer(tokenizer: LoadedTokenizer, turn_markers: Collection[int] = 
 
 class KerasGraphTokenizer:
     def __init__(self, original: Any) -> None:
-        self.layer = tokenizers.plain_twin(original)
-        self.resources = tokenizers.resources_of(self.layer)
+        """`original` is None for a model that has no tokenizer."""
+        self.layer = original and tokenizers.plain_twin(original)
+        self.resources = tokenizers.resources_of(self.layer) if original else []
 
     def fast_path(self) -> None:
         return None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -25,6 +26,8 @@ from tfexport.tasks.predictor import Predictor
 _GROUP_BYTES, _FEWEST_ROWS, _MOST_ROWS = 8192, 8, 32
 # A slice is padded to a fixed number of rows, so a wide row makes that number smaller.
 _SLICE_VALUES = 2**16
+# The manifest lists this many of an input's categories, for tools that must make up a row.
+_EXAMPLES = 8
 
 
 class Prediction(Task):
@@ -58,7 +61,18 @@ class Prediction(Task):
         return self._predictor.model.inputs
 
     def resources(self) -> Sequence[Any]:
-        return self._predictor.resources()
+        return [*self._predictor.resources(), *self._categories.values()]
+
+    @cached_property
+    def _categories(self) -> dict[str, Any]:
+        """For each input that takes only certain values, this has a table of them."""
+        tables = {}
+        for name, (values, is_complete) in self._predictor.categories.items():
+            if is_complete:
+                keys = tf.constant(values, tf.string if isinstance(values[0], str) else tf.int64)
+                pairs = tf.lookup.KeyValueTensorInitializer(keys, tf.ones_like(keys, tf.int64))
+                tables[name] = tf.lookup.StaticHashTable(pairs, 0)
+        return tables
 
     def predict(self, /, **tensors: tf.Tensor) -> Outputs:
         outputs = math.ceil(sum(map(math.prod, self._shapes.values())) / max(self._widest, 1))
@@ -67,6 +81,12 @@ class Prediction(Task):
             list(self.inputs("predict")),
         )
         texts = [errors.checked_text(tensors[k]) for k in names if tensors[k].dtype == tf.string]
+        for name, table in self._categories.items():
+            is_known = table.lookup(tf.cast(tensors[name], table.key_dtype)) > 0
+            is_known = tf.reduce_all(is_known, list(range(1, tensors[name].shape.rank)))
+            errors.add(
+                ~is_known, "invalid_option", f"{name} is not in the model's vocabulary for it"
+            )
         columns = errors.checked_width(self._widest)
         sizes = tf.add_n([tf.strings.length(text) for text in texts]) + 1
         # The model's own code cuts a text, so its tokens are estimated.
@@ -84,13 +104,15 @@ class Prediction(Task):
         return take_rows(found, tf.math.invert_permutation(order))
 
     def _in_groups(self, tensors: list[tf.Tensor], sizes: tf.Tensor) -> Outputs:
-        function, trims = self._predictor.traced
+        function, padding = self._predictor.traced
         dtypes = self._predictor.dtypes | {"truncated": "bool"}
         shapes: dict[str, list[int]] = self._shapes | {"truncated": []}
 
         def next_group(done: tf.Tensor, turn: tf.Tensor, lists: Any) -> tuple[Any, ...]:
-            rows = _GROUP_BYTES // sizes[done] if trims else 2 * _FEWEST_ROWS
-            end = done + tf.clip_by_value(rows, _FEWEST_ROWS, _MOST_ROWS)
+            rows = _GROUP_BYTES // sizes[done] if padding == "longest" else 2 * _FEWEST_ROWS
+            end = done + (
+                1 if padding == "none" else tf.clip_by_value(rows, _FEWEST_ROWS, _MOST_ROWS)
+            )
             found = function(*(tensor[done:end] for tensor in tensors))
             return end, turn + 1, {k: one.write(turn, found[k]) for k, one in lists.items()}
 
@@ -120,9 +142,13 @@ class Prediction(Task):
             "outputs": {
                 k: {"dtype": dtypes[k], "shape": shape} for k, shape in self._shapes.items()
             },
+            "examples": {
+                name: category.values[-_EXAMPLES:]
+                for name, category in self._predictor.categories.items()
+            },
             "tolerance": self._predictor.tolerance,
         }
-        padding = "longest" if self._predictor.traced[1] else "full"
+        _, padding = self._predictor.traced
         graph = {"kind": "traced", "reason": "the model is your own", "padding": padding}
         return {"predictor": predictor, "graph": graph}
 

@@ -1,10 +1,11 @@
 """A user's own model: called in Python as the reference, and traced with our tokenizers in it."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -16,9 +17,8 @@ from tfexport.loaders.objects import LayerSource
 from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.references import predictions
 from tfexport.references.expected import Answers
-from tfexport.references.keras_tokenizers import python_reference
-from tfexport.references.pipelines import pipeline_reference
-from tfexport.references.texts import PROMPTS
+from tfexport.references.keras_tokenizers import graph_reference, python_reference
+from tfexport.references.texts import DISPUTED, PROMPTS
 from tfexport.tasks.base import tensor_spec
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan, graph_tokenizer
@@ -26,6 +26,8 @@ from tfexport.tasks.preprocessing import padded_features
 from tfexport.tasks.rounding import FLOAT32
 from tfexport.tokenizer.flat import lengths_of
 from tfexport.tracing.audit import require_servable
+from tfexport.tracing.categories import Category, closed_lookups, find_categories
+from tfexport.tracing.padding import PaddingProbe, ignores_padding
 from tfexport.tracing.stock_ops import refusing, stock_ops
 from tfexport.tracing.text_swap import Replacement, TextSwap
 from tfexport.tracing.user_model import UserModel, text_layers
@@ -34,6 +36,11 @@ from tfexport.tracing.user_model import UserModel, text_layers
 _EXTREMES = ("", "One, two. " * 300)
 # What rounding does to a model that computes in 16 bits.
 _COARSE_TOLERANCE = 3e-2
+# All of a model's inner values are held for each of these, so they are the shortest.
+_PROBED_ROWS = 4
+
+# Rows are padded to their batch's longest or to the model's length, or else each runs alone.
+Padding = Literal["longest", "full", "none"]
 
 
 class Predictor:
@@ -46,6 +53,7 @@ class Predictor:
         self._tokenizers = [(layer, self._read(layer)) for layer in found]
         is_coarse = any("16" in layer.compute_dtype for layer in self._layers if layer.weights)
         self.tolerance = _COARSE_TOLERANCE if is_coarse else FLOAT32.values
+        self.categories: dict[str, Category] = {}
         self.model, self.cases = self._run_in_python()
 
     @property
@@ -66,27 +74,32 @@ class Predictor:
             return first
         if isinstance(layer, keras.layers.TextVectorization) or self._plan.options.cache == "track":
             return source.tracked_tokenizer()
+        source.attach(self._loaded.model, self._loaded.preprocessor, None)
         return source.tokenizer(self._plan.options.match, first.parse_special)
 
-    def _texts(self, in_graph: bool) -> list[str]:
-        """Those for which Python's own call gives the ids of the export's match."""
-        texts = [*PROMPTS, "a", "Hello, world!", *_EXTREMES]
-        texts = [text for text in texts if len(text.encode()) <= self._plan.limits.max_text_bytes]
-        for layer, loaded in self._tokenizers:
-            if loaded.is_vectorizer:
-                known = layer.get_vocabulary()[2:]
+    def _sample_texts(self) -> list[str]:
+        texts = [*PROMPTS, DISPUTED, "a", "Hello, world!", *_EXTREMES]
+        for layer in self._layers:
+            # The fixed texts may hold no word that the model knows.
+            if isinstance(layer, keras.layers.StringLookup) and (
+                known := layer.get_vocabulary()[2:]
+            ):
                 texts[:0] = [" ".join(known[:3]), " ".join(known[:: len(known) // 12 + 1])]
-                continue
-            own = python_reference(tokenizers.plain_twin(loaded.keras))
-            if in_graph and loaded.match != "keras-graph":
-                own = pipeline_reference(tokenizers.pipeline_of(loaded.keras, "tf-data"))
-            answers = zip(texts, own(texts), loaded.reference(texts), strict=True)
-            texts = [text for text, theirs, ours in answers if theirs == ours]
-        if not self._tokenizers or self._uses_template:
+        return texts
+
+    def _comparable(self, texts: Sequence[str], in_graph: bool) -> list[str]:
+        """Returns the texts for which Python's own call gives the ids of the export's match."""
+        texts = [text for text in texts if len(text.encode()) <= self._plan.limits.max_text_bytes]
+        for _, loaded in self._tokenizers:
+            if texts and not loaded.is_vectorizer:
+                reference = graph_reference if in_graph else python_reference
+                own = reference(tokenizers.plain_twin(loaded.keras))
+                answers = zip(texts, own(texts), loaded.reference(texts), strict=True)
+                texts = [text for text, theirs, ours in answers if theirs == ours]
+        if texts and self._uses_template:
             bundle = self._plan.bundle
-            texts = [
-                t for (t,) in bundle.preprocessor.features([(t,) for t in texts], bundle.template)
-            ]
+            framed = bundle.preprocessor.features([(text,) for text in texts], bundle.template)
+            texts = [text for (text,) in framed]
         return list(dict.fromkeys(texts))
 
     @property
@@ -94,27 +107,54 @@ class Predictor:
         return self._loaded.preprocessor is None and not self._loaded.readings[0].takes_strings
 
     def _run_in_python(self) -> tuple[UserModel, list[Answers]]:
-        """Some models run only inside a graph, as `predict` runs them."""
+        """The model is called as `predict` calls it, inside a graph, where that decides its ids.
+
+        Some models run in just one of the two ways, so the other is tried too.
+        """
+        has_graph_ids = any(loaded.pipeline.is_keras_graph for _, loaded in self._tokenizers)
         failures = []
-        for in_graph in (False, True)[: 2 - self._uses_template]:
+        for in_graph in (False,) if self._uses_template else (has_graph_ids, not has_graph_ids):
             for model in self._loaded.readings:
                 call = partial(self._call, model, None)
-                call = tf.function(call, autograph=False) if in_graph else call
-                rows = predictions.sample_rows(model.inputs, self._texts(in_graph))
+                if in_graph:
+                    specs = {name: tensor_spec(spec) for name, spec in model.inputs.items()}
+                    call = tf.function(call, input_signature=[specs], autograph=False)
+                self.categories = self._find_categories(model)
+                rows = self._rows(model, self._sample_texts(), in_graph)
                 run = partial(self._checked_call, call, model)
                 try:
                     run(rows[:1])
                 except InputError as error:
                     failures.append(error)
                     continue
-                return model, self._answers(run, rows)
+                return model, self._answers(
+                    run, rows + self._rows(model, self._plan.sample, in_graph)
+                )
         raise failures[0]
 
+    def _rows(self, model: UserModel, texts: Sequence[str], in_graph: bool) -> list[Answers]:
+        choices = {name: category.values for name, category in self.categories.items()}
+        return predictions.sample_rows(model.inputs, self._comparable(texts, in_graph), choices)
+
+    def _find_categories(self, model: UserModel) -> dict[str, Category]:
+        strings = [spec for spec in model.inputs.values() if spec.dtype == "string"]
+        if closed_lookups(self._layers) or len(strings) > 1:
+            # A model that cannot be traced is refused later, if this is the way to call it.
+            with suppress(InputError):
+                names = list(model.inputs)
+                return find_categories(lambda: self._trace(model, False)[0], names, self._layers)
+        return {}
+
     def _checked_call(self, call: Any, model: UserModel, rows: list[Answers]) -> Any:
-        fix = (
-            "Check that the preprocessor and its length are those that it was trained with. If it "
-            "takes more than one input, wrap it in a functional keras.Model whose keras.Inputs "
-            "declare them."
+        fix = "Check that the preprocessor and its length are those that it was trained with."
+        if self._plan.bundle.tokenizer.is_absent:
+            fix = (
+                "It holds no KerasHub tokenizer and no TextVectorization, so if it takes ids, give "
+                "what it was trained with as preprocessor=, or with --preprocessor."
+            )
+        fix += (
+            " If it takes more than one input, wrap it in a functional keras.Model whose "
+            "keras.Inputs declare them."
         )
         with refusing(f"This {self._name} fails in Python on a sample text", fix):
             return predictions.called(call, model.inputs, rows)
@@ -176,41 +216,51 @@ class Predictor:
             self._plan.tokenizer if x is first else graph_tokenizer(x) for _, x in self._tokenizers
         ]
 
-    def _trace(self, trims: bool) -> Any:
-        """A function from a tuple of the inputs to the outputs and `truncated`."""
-        pairs = zip(self._tokenizers, self._graphs, strict=True)
+    def _run_swapped(self, model: UserModel, swap: TextSwap, *tensors: tf.Tensor) -> Outputs:
+        """Calls the model inside a trace, with our tokenizers in the place of its own."""
+        with tf.init_scope():
+            pairs, _ = zip(self._tokenizers, self._graphs, strict=True), self._plan.tokenizer
         found = (_replacement(layer, loaded, graph.ids) for (layer, loaded), graph in pairs)
-        replacements, _ = [one for one in found if one], self._plan.tokenizer
+        fix = "Write that in keras.ops or TensorFlow ops, for a batch of any size."
+        with (
+            refusing(f"This {self._name} cannot be traced", fix),
+            swap.applied(self._layers, [one for one in found if one]),
+            stock_ops(),
+        ):
+            return self._call(model, swap, dict(zip(model.inputs, tensors, strict=True)))
+
+    def _trace(self, model: UserModel, trims: bool) -> tuple[Any, TextSwap]:
+        """Returns a function from the inputs to the outputs and `truncated`, and its swap."""
+        swaps = []
 
         def run(*tensors: tf.Tensor) -> Outputs:
-            swap = TextSwap(tf.size(tensors[0]), trims)
-            with swap.applied(self._layers, replacements), stock_ops():
-                outputs = self._call(
-                    self.model, swap, dict(zip(self.model.inputs, tensors, strict=True))
-                )
-            return outputs | {"truncated": swap.truncated}
+            swaps.append(swap := TextSwap(tf.size(tensors[0]), trims))
+            return self._run_swapped(model, swap, *tensors) | {"truncated": swap.truncated}
 
-        fix = "Write that in keras.ops or TensorFlow ops, for a batch of any size."
-        with refusing(f"This {self._name} cannot be traced", fix):
-            specs = map(tensor_spec, self.model.inputs.values())
-            function = tf.function(run, autograph=False).get_concrete_function(*specs)
+        specs = map(tensor_spec, model.inputs.values())
+        function = tf.function(run, autograph=False).get_concrete_function(*specs)
         require_servable(function, self._layers)
-        return function
+        return function, swaps[0]
 
     @cached_property
-    def traced(self) -> tuple[Any, bool]:
-        """The function, and whether it pads only to the batch's longest row."""
+    def traced(self) -> tuple[Any, Padding]:
+        """This is the function that is served, and how its rows are padded."""
+        padding: Padding = "longest"
         with tf.init_scope():
-            trimmed = self._trimmed()
-            function = trimmed or self._trace(trims=False)
+            if not (function := self._trimmed()):
+                function, swap = self._trace(self.model, trims=False)
+                # Padding to the longest row would let one caller's text change another's answer.
+                padding = "full" if swap.pads_to_length and not swap.pads_to_longest else "none"
             # This comes second, since the trace can name a layer that makes rows differ at random.
             self._require_independent_rows()
-        return function, trimmed is not None
+        return function, padding
 
     def _trimmed(self) -> Any | None:
-        """The trace that cuts padding, if each row alone, with none, gets Python's answer."""
-        with suppress(UnsupportedError):
-            function = self._trace(trims=True)
+        """Returns the trace that cuts the padding, if that is proved to change no answer."""
+        with suppress(UnsupportedError, tf.errors.OpError):
+            if not self._ignores_padding():
+                return None
+            function, _ = self._trace(self.model, trims=True)
             call = lambda tensors: function(*tensors.values())  # noqa: E731
             for case in self.cases:
                 found = self._checked_call(call, self.model, [case["inputs"]])
@@ -220,13 +270,25 @@ class Predictor:
             return function
         return None
 
+    def _ignores_padding(self) -> bool:
+        def run(probe: PaddingProbe, *tensors: tf.Tensor) -> None:
+            self._run_swapped(self.model, TextSwap(tf.size(tensors[0]), True, probe), *tensors)
+
+        inputs = self.model.inputs
+        rows = sorted((case["inputs"] for case in self.cases), key=lambda row: len(row["text"]))
+        samples = (predictions.tensors_for(inputs, [row]) for row in rows[:_PROBED_ROWS])
+        specs = [tensor_spec(spec) for spec in inputs.values()]
+        return ignores_padding(run, specs, ([*x.values()] for x in samples), self.tolerance / 10)
+
     def resources(self) -> list[Any]:
-        """The variables and tables that the trace reads, but for those of the plan's tokenizer."""
-        function, table = self.traced[0], tf.saved_model.experimental.TrackableResource
+        """Returns the variables and the tables that the trace reads."""
+        function, _ = self.traced
+        found = [*function.variables, *(x for graph in self._graphs for x in graph.resources)]
         read = {id(handle) for handle in function.captured_inputs}
-        held = [x for layer in self._layers for x in vars(layer).values() if isinstance(x, table)]
-        held = [x for x in held if id(x.resource_handle) in read]
-        return [*function.variables, *held, *(x for graph in self._graphs for x in graph.resources)]
+        # A layer may keep a table anywhere: in a dict, in an object of its own or in a closure.
+        table = tf.saved_model.experimental.TrackableResource
+        tables = (x for x in gc.get_objects() if issubclass(type(x), table))
+        return found + [x for x in tables if id(vars(x).get("_resource_handle_value")) in read]
 
 
 def _tupled(value: Any) -> tuple[Any, ...]:

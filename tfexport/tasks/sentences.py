@@ -12,7 +12,7 @@ from tfexport.modeling.heads import sentence_embedding
 from tfexport.modeling.weights import SentenceHead
 from tfexport.references import heads
 from tfexport.references.expected import Expected
-from tfexport.references.models import Forward
+from tfexport.references.models import Forward, SentenceReference
 from tfexport.references.texts import PROMPTS
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
@@ -38,6 +38,12 @@ def embed_gives_sentence(plan: ExportPlan) -> bool:
     """Tells whether the model's own embedding is one of the very ids that `embed` runs."""
     head = plan.network.sentence
     return bool(head and not (head.settings.default_prompt or lower_cases(plan)))
+
+
+def sentence_transformers_of(plan: ExportPlan, forward: Forward) -> SentenceReference | None:
+    """Returns that library as a reference, if it is there and reads text as the export does."""
+    reads_alike = plan.bundle.tokenizer.match == "original" and plan.options.special_tokens == "parse"
+    return getattr(forward, "sentence_transformers", None) if reads_alike else None
 
 
 class SentenceEncoding(Task):
@@ -133,7 +139,7 @@ class SentenceEncoding(Task):
     def _dimensions(self) -> int:
         head, network = self._head, self.plan.network
         width = network.own_width or network.width * len(head.poolings)
-        width = head.layers[-1].linear.kernel.shape[0] if head.layers else width
+        width = head.dense_widths[-1] if head.dense_widths else width
         return min(width, head.settings.truncate_dim or width)
 
     def facts(self) -> dict[str, Any]:
@@ -151,21 +157,34 @@ class SentenceEncoding(Task):
         return {"sentence": sentence}
 
     def record(self, expected: Expected, forward: Forward) -> None:
+        encoder = self.plan.shared(TextEncoder)
+        library = sentence_transformers_of(self.plan, forward)
+        texts = [*PROMPTS, *encoder.long_texts(), *self.plan.sample]
+        if lower_cases(self.plan) and not library:
+            tokens = self.bundle.tokenizer.control_tokens
+            texts = [text for text in texts if not any(token in text for token in tokens)]
         named = [name for name, prompt in self._prompts.items() if prompt and name]
-        asked = [(text, "") for text in PROMPTS[:4]]
+        asked = [(text, "") for text in texts]
         asked += [(PROMPTS[0], name) for name in named[:_CHECKED_PROMPTS]]
         cases: dict[Case, tuple[str, str]]
         cases = {(self._as_read(self._prompts[name] + text),): (text, name) for text, name in asked}
-        encoder, answers = self.plan.shared(TextEncoder), []
+        skipped = {case: self._skipped(self._prompts[name]) for case, (_, name) in cases.items()}
         rows = encoder.rows_of(list(cases))
-        found = forward.encode(list(rows.values()))
-        for (case, row), states in zip(rows.items(), found, strict=True):
-            text, name = cases[case]
-            if (skipped := self._skipped(self._prompts[name])) < len(row["token_ids"]):
-                vector = heads.sentence_embedding(self._head, row, states, skipped)
-                own = {"text": text, "prompt_name": name, "embedding": vector[: self._dimensions]}
-                answers.append(encoder.case(case) | plain(own))
-        expected.encoder["encode"] = answers
+        rows = {case: row for case, row in rows.items() if skipped[case] < len(row["token_ids"])}
+        if library:
+            window = self.plan.options.sequence_length
+            vectors = library.embed([cases[case] for case in rows], window)
+        else:
+            found = zip(rows.items(), forward.encode(list(rows.values())), strict=True)
+            vectors = [
+                heads.sentence_embedding(self._head, row, states, skipped[case])[: self._dimensions]
+                for (case, row), states in found
+            ]
+        expected.encoder["encode"] = [
+            encoder.case(case)
+            | plain({"text": cases[case][0], "prompt_name": cases[case][1], "embedding": vector})
+            for case, vector in zip(rows, vectors, strict=True)
+        ]
 
     @staticmethod
     def check_encode(run: CheckRun) -> None:

@@ -31,6 +31,8 @@ class Tokenization(Task):
     default_rank = 1
 
     def available(self) -> Sequence[str]:
+        if self.bundle.tokenizer.is_absent:
+            return ()
         return self.signatures[:1] if self.bundle.tokenizer.is_vectorizer else self.signatures
 
     def tokenize(self, text: tf.Tensor) -> Outputs:
@@ -81,11 +83,8 @@ class Tokenization(Task):
                 "This export keeps KerasHub's own graph. Its cache grows with every new word for "
                 "as long as the server runs, and it loses or forges text at ६, Ĵ and NUL."
             ]
-        if source.may_be_tuned and source.has_model and not own.pipeline.is_keras_graph:
-            return [
-                "If this model was fine-tuned in KerasHub, fit() saw the tf-data tokenization, "
-                f"and this export has {own.match}. Use --match tf-data to serve what it saw."
-            ]
+        if source.match_caution and not self.plan.options.match:
+            return [source.match_caution]
         return source.tokenizer_cautions(own)
 
     def record(self, expected: Expected, forward: Forward) -> None:
@@ -142,7 +141,7 @@ def _check_alone_and_in_shards(run: CheckRun) -> None:
 def other_matches(plan: ExportPlan) -> dict[str, int]:
     """For each other mode that the source has, on how many of the texts it gives other ids."""
     counts, texts, own = {}, list(plan.reference_ids), plan.bundle.tokenizer
-    for match in () if own.is_vectorizer else get_args(Match):
+    for match in () if own.is_vectorizer or own.is_absent else get_args(Match):
         with suppress(InputError):
             if match != own.match:
                 other = plan.bundle.source.tokenizer(match, own.parse_special)

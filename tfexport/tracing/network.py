@@ -1,7 +1,7 @@
 """A KerasHub task or backbone, served by tracing its own code."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -19,15 +19,17 @@ from tfexport.generation.prefill import in_groups
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.scheduler import Stepper
 from tfexport.generation.scoring import ScoreTable
+from tfexport.kerashub.heads import numbered_classifier
 from tfexport.kerashub.layers import lazy
-from tfexport.kerashub.tasks import is_a_kind, takes_media
-from tfexport.modeling.weights import Classifier, Model, Pooling, SentenceHead, leaves_of, load
+from tfexport.kerashub.tasks import is_a_kind, is_stock, takes_media
+from tfexport.modeling.weights import Model, Pooling, SentenceHead, leaves_of, load
 from tfexport.tokenizer.flat import lengths_of, to_dense
 from tfexport.tokenizer.template import InputTemplate
 from tfexport.tokenizer.templating import TokenRows
 from tfexport.tracing.audit import require_servable
 from tfexport.tracing.features import hidden_of, input_specs, inputs_for
 from tfexport.tracing.generator import TracedGenerator
+from tfexport.tracing.padding import PaddingProbe, ignores_padding
 from tfexport.tracing.stock_ops import quietly, refusing, stock_ops
 
 _FIX = "Write that in keras.ops for inputs of any length, or use --tokenizer-only."
@@ -75,8 +77,7 @@ class TracedNetwork(Network):
             self.sentence = SentenceHead(("own",), (), False)
             return
         self.ending = _ending(self.model, own.numpy())
-        labels = tuple(map(str, range(classes)))
-        self.classifier = Classifier((), labels, self.ending == "sigmoid" or classes == 1, "own")
+        self.classifier = numbered_classifier((), classes, self.ending)._replace(pooling="own")
 
     def _require_servable(self) -> None:
         if getattr(self.backbone, "rope_scaling_type", None) == "su":
@@ -121,10 +122,14 @@ class TracedNetwork(Network):
             return self.backbone.language_model.token_embedding(hidden, reverse=True)
         return self.called(self.model, given)
 
-    def _probe(self, width: int, pad_id: int) -> tuple[tf.Tensor, Any]:
+    def _probe_inputs(self, width: tf.Tensor | int, pad_id: int) -> dict[str, tf.Tensor]:
+        """Returns the features of one short row, each `[1, width]`."""
         inside = tf.sequence_mask([_PROBE_LENGTH], width)
         ids = tf.where(inside, (self.entries // 2 + tf.range(width)) % self.entries, pad_id)
-        given = {"token_ids": ids, "padding_mask": inside, "segment_ids": 0 * ids}
+        return {"token_ids": ids, "padding_mask": inside, "segment_ids": 0 * ids}
+
+    def _probe(self, width: int, pad_id: int) -> tuple[tf.Tensor, Any]:
+        given = self._probe_inputs(width, pad_id)
         fix = "If it needs an image or sound, use --tokenizer-only."
         with refusing(f"This {type(self.model).__name__} does not run on text alone", fix):
             hidden, own = self.run(given)
@@ -138,10 +143,23 @@ class TracedNetwork(Network):
             bare, padded = (
                 self._probe(n, pad_id) for n in (_PROBE_LENGTH, min(length, _PROBE_WIDTH))
             )
-            return not all(
+            are_equal = all(
                 a is None or np.allclose(a, b, rtol=0, atol=1e-5 * max(1, np.abs(b).max()))
                 for a, b in zip(bare, padded, strict=True)
             )
+            # KerasHub's own heads are smooth, so the hidden states show what they would do.
+            has_own_head = self.has_head and not is_stock(type(self.model))
+            return not are_equal or (has_own_head and not self._ignores_padding(pad_id))
+
+    def _ignores_padding(self, pad_id: int) -> bool:
+        def run(probe: PaddingProbe) -> None:
+            probe.watch(given := self._probe_inputs(probe.width(_PROBE_LENGTH), pad_id))
+            with self._tracing():
+                self.run(given)
+
+        with suppress(UnsupportedError, tf.errors.OpError):
+            return ignores_padding(run, (), [()], 1e-5)
+        return False
 
     def facts(self, template: InputTemplate) -> dict[str, Any]:
         is_full = self.needs_padding(template.length, template.pad_id)

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 from unittest.mock import patch
 
+import keras
 import tensorflow as tf
 from keras.src import backend
 
@@ -32,6 +33,10 @@ def stock_ops() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch.object(backend.core, "slice_update", _slice_update))
         stack.enter_context(patch.object(backend.numpy, "squeeze", _squeeze))
+        # An RNN draws its dropout masks even in inference. A cell that needs one draws its own.
+        stack.enter_context(
+            patch.object(keras.layers.RNN, "_maybe_config_dropout_masks", _no_masks)
+        )
         if module := sys.modules.get(_DELTA_NET):
             for way in ("chunk", "recurrent"):
                 stack.enter_context(patch.object(module, f"_{way}_gated_delta_rule", _delta_rule))
@@ -73,6 +78,10 @@ def _slice_update(inputs: Any, start_indices: Any, updates: Any) -> tf.Tensor:
         input=inputs, begin=start, end=start + size, strides=tf.ones_like(size), value=updates
     )
     return tf.ensure_shape(updated, inputs.shape)
+
+
+def _no_masks(*_: Any) -> None:
+    pass
 
 
 def _listed(values: Any) -> list[Any]:

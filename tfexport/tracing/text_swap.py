@@ -8,10 +8,15 @@ from unittest.mock import patch
 
 import keras_hub
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from tfexport.errors import UnsupportedError
 from tfexport.tokenizer.flat import Runs, lengths_of, to_dense
+from tfexport.tracing.padding import PaddingProbe
 
+_call_function = Function.__call__
+_without_autograph = tf.autograph.experimental.do_not_convert
 _PACKERS = (keras_hub.layers.StartEndPacker, keras_hub.layers.MultiSegmentPacker)
 
 
@@ -28,10 +33,12 @@ class Replacement(NamedTuple):
 
 
 class TextSwap:
-    """One trace's worth. With `trims`, rows are padded only to the batch's longest."""
+    """This serves one trace. With `trims`, rows are padded only to the batch's longest."""
 
-    def __init__(self, rows: tf.Tensor, trims: bool) -> None:
-        self._rows, self._trims = rows, trims
+    def __init__(self, rows: tf.Tensor, trims: bool, probe: PaddingProbe | None = None) -> None:
+        self._rows, self._trims, self._probe = rows, trims, probe
+        # Whether a layer pads to a length of its own, and whether one pads to the longest row.
+        self.pads_to_length = self.pads_to_longest = False
         self._cuts = [tf.zeros([rows], tf.bool)]
 
     @property
@@ -46,10 +53,20 @@ class TextSwap:
         )
 
     def trimmed(self, padded: Any, lengths: tf.Tensor) -> Any:
+        self.pads_to_length = True
         if not self._trims:
             return padded
-        width = tf.maximum(tf.reduce_max(lengths), 1)
-        return tf.nest.map_structure(lambda rows: rows[:, :width], padded)
+        width = self._width(lengths)
+        return self._watched(tf.nest.map_structure(lambda rows: rows[:, :width], padded))
+
+    def _width(self, lengths: tf.Tensor) -> tf.Tensor:
+        longest = tf.maximum(tf.reduce_max(lengths), 1)
+        return self._probe.width(longest) if self._probe else longest
+
+    def _watched(self, padded: Any) -> Any:
+        if self._probe:
+            self._probe.watch(padded)
+        return padded
 
     @contextmanager
     def applied(self, layers: Sequence[Any], replacements: Sequence[Replacement]) -> Iterator[None]:
@@ -57,11 +74,12 @@ class TextSwap:
         with ExitStack() as stack:
             # A `tf.function` in the model may hold a trace of the old tokenizer, or ask for XLA.
             stack.enter_context(_functions_inlined(True))
+            stack.enter_context(patch.object(Function, "__call__", _call_with_autograph))
             for one in replacements:
-                tokenize = partial(self._tokenize, one)
+                tokenize = _without_autograph(partial(self._tokenize, one))
                 stack.enter_context(patch.dict(vars(one.layer), call=tokenize, tokenize=tokenize))
             for packer in (layer for layer in layers if isinstance(layer, _PACKERS)):
-                pack = partial(self._pack, packer, packer.call)
+                pack = _without_autograph(partial(self._pack, packer, packer.call))
                 stack.enter_context(patch.dict(vars(packer), call=pack))
             yield
 
@@ -82,9 +100,12 @@ class TextSwap:
         if one.width:
             self.note(lengths > one.width)
         if one.is_dense:
-            width = one.width or tf.maximum(tf.reduce_max(lengths), 1)
+            width = one.width or self._width(lengths)
             rows = tf.ensure_shape(to_dense(ids, splits, width, one.pad_id), [None, one.width])
-            rows = self.trimmed(rows, lengths) if one.width and text.shape.rank else rows
+            if not one.width:
+                self.pads_to_longest, rows = True, self._watched(rows)
+            elif text.shape.rank:
+                rows = self.trimmed(rows, lengths)
         else:
             rows = tf.RaggedTensor.from_row_splits(ids, tf.cast(splits, tf.int64), validate=False)
             rows = rows[:, : one.width]
@@ -109,6 +130,13 @@ def _row_lengths(rows: Any) -> tf.Tensor:
     if isinstance(rows, tf.RaggedTensor):
         return tf.cast(rows.row_lengths(), tf.int32)
     return tf.fill(tf.shape(rows)[:1], tf.shape(rows)[1])
+
+
+def _call_with_autograph(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """TensorFlow inlines a function as plain Python, in which an `if` cannot test a tensor."""
+    if tf.config.functions_run_eagerly() and function._autograph:
+        return py_func_from_autograph(function.python_function)(*args, **kwargs)
+    return _call_function(function, *args, **kwargs)
 
 
 @contextmanager

@@ -55,7 +55,8 @@ def check_signatures(
     run, rounded = CheckRun(served, manifest, expected, reference), []
     checks = checks_of(manifest)
     # A difference in ids explains every other, so it goes first.
-    checks.pop("tokenize")(run)
+    if "tokenize" in checks:
+        checks.pop("tokenize")(run)
     distance = measure_distance(run) if manifest.dtype == "bfloat16" else None
     for name, check in checks.items():
         try:
@@ -192,8 +193,8 @@ def _check(
         reference = pipeline_reference(expected.pipeline)
     elif corpus and not (reference := installed_reference(manifest, expected)):
         raise InputError(
-            "This export keeps the graph of a custom tokenizer class, which only that class can "
-            "check on new text. Leave out --corpus."
+            "This export reads text with its model's own layer or code, which only that model can "
+            "check on new text. Give --corpus to tfexport export instead."
         )
     with ExitStack() as stack:
         served: Served

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.kerashub import tokenizers
+from tfexport.kerashub.training import training_match
 from tfexport.options import Cache, Match, SpecialTokensMode, TokenizerOptions
 from tfexport.wrapper import layers
 
@@ -19,22 +20,30 @@ def exportable(
 ) -> Any:
     """A Keras layer with the same call and outputs, which a SavedModel can hold.
 
-    `cache="strip"` rebuilds the tokenizer without state, to give the ids of `match` (by default
-    `"preset"`). `cache="track"` keeps KerasHub's own graph and its growing cache, and takes no
-    `match`. The original object is left as it is.
+    It takes a tokenizer, a preprocessor, or a task, which stands for its preprocessor.
+    `cache="strip"` rebuilds the tokenizer without state, to give the ids of `match`. For a task,
+    the default is the ids that `fit()` feeds it, and otherwise it is `"preset"`. `cache="track"`
+    keeps KerasHub's own graph and its growing cache, and takes no `match`. The original object is
+    left as it is.
     """
     TokenizerOptions(match, cache, special_tokens)
     tokenizers.require_tensorflow_backend()
     original = tokenizer_or_preprocessor
+    if isinstance(task := original, keras_hub.models.Task):
+        if (original := task.preprocessor) is None:
+            raise InputError(
+                f"This {type(task).__name__} has no preprocessor. Attach the one that it was "
+                "trained with."
+            )
+        match = match or training_match(task)
     is_preprocessor = isinstance(original, keras_hub.models.Preprocessor)
     tokenizer = original.tokenizer if is_preprocessor else original
     if isinstance(tokenizer, layers.StandIn):
         raise InputError("This layer is exportable already. Wrap the original instead.")
     if not isinstance(tokenizer, keras_hub.tokenizers.Tokenizer):
         raise InputError(
-            "exportable() takes a KerasHub tokenizer or preprocessor, not "
-            f"{type(original).__name__}. For a task, pass its `preprocessor`, or export it whole "
-            "with tfexport.export()."
+            "exportable() takes a KerasHub tokenizer, preprocessor or task, not "
+            f"{type(original).__name__}. Export any other model whole, with tfexport.export()."
         )
 
     # Tables belong to the layer, even if this runs inside a traced function.

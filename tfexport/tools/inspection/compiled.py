@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfexport.contract.signatures import Tensors
-from tfexport.errors import InputError, UnsupportedError
+from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
 from tfexport.loaders.source import Source
 from tfexport.options import ExportOptions, Match
 from tfexport.tasks.base import Task
@@ -24,7 +24,7 @@ def inspector_of(
     if not source.has_model:
         raise InputError(f"{name} is a tokenizer alone. Give a model, with its weights.")
     try:
-        plan = ExportPlan(source, ExportOptions(match))
+        plan = _plan(source, match)
     except UnsupportedError as error:
         # That advice is for an export.
         raise UnsupportedError(str(error).partition(" Use --tokenizer-only")[0]) from error
@@ -34,6 +34,14 @@ def inspector_of(
     )
     facts = embedding.facts()["encoder"]
     return Inspector(name, facts, call, LOCAL_BATCH_ROWS, learned, plan.bundle.tokenizer.match)
+
+
+def _plan(source: Source, match: Match | None) -> ExportPlan:
+    """Hidden states need no head, so one that cannot be served is left out."""
+    try:
+        return ExportPlan(source, ExportOptions(match))
+    except UnservableHeadError:
+        return ExportPlan(source, ExportOptions(match, backbone_only=True))
 
 
 def in_this_process(*tasks: Task) -> Call:

@@ -1,0 +1,122 @@
+"""Refuses a checkpoint that holds a setting or a tensor which the export would pass over."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfexport.architectures.base import Architecture, refuse_setting
+from tfexport.checkpoints.checkpoint import Checkpoint
+from tfexport.errors import UnservableHeadError, UnsupportedError
+
+# The loader reads these for every family.
+_FOLLOWED = (
+    *("model_type", "architectures", "auto_map", "id2label", "label2id", "num_labels"),
+    *("problem_type", "vocab_size", "max_position_embeddings", "tie_word_embeddings"),
+    *("is_causal", "quantization_config", "text_config"),
+    *("sentence_transformers", "sbert_ce_default_activation_function"),
+)
+# Whatever their values, these change no answer in inference.
+_HARMLESS = re.compile(
+    # What wrote the file, and in which precision.
+    r"_.*|.*_version|transformers\.js_config|unsloth_.*|(torch_)?dtype|use_bfloat16|tf_legacy_loss"
+    # Training.
+    r"|.*(dropout|pdrop|layerdrop).*|initializer_.*|init_std|gradient_checkpointing|finetuning_task"
+    r"|loss_type|tie_weights_|is_llama_config|directionality|pooler_.*|summary_.*"
+    # How Transformers runs the model, and what else it returns.
+    r"|use_cache|cache_implementation|(attn|experts)_implementation|use_flash_attention_2"
+    r"|pretraining_tp|chunk_size_feed_forward|torchscript|return_dict|output_.*"
+    # The tokenizer and the generation config decide these.
+    r"|.*_token_(id|ids|index)|tokenizer_class|task_specific_params|prefix"
+    # What can be told from the rest, as `n_ctx` from `n_positions`.
+    r"|is_encoder_decoder|n_ctx|max_length|model_max_length|max_sequence_length|max_seq_len"
+)
+# Stock classes ignore these, and with these values so does the code that the names come from.
+_NEUTRAL: dict[str, Any] = dict.fromkeys(
+    [
+        *("attention_bias", "mlp_bias", "lm_head_bias", "use_bidirectional_attention"),
+        *("rope_interleaved", "use_mrope", "use_sliding_window", "is_decoder"),
+        *("add_cross_attention", "tie_encoder_decoder", "is_matryoshka"),
+    ],
+    False,
+) | {"position_embedding_type": "absolute", "pruned_heads": {}, "partial_rotary_factor": 1.0}
+_ROPE_PARAMETERS = (
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
+    *("attention_factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
+    *("mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor", "finetuned"),
+)
+# Older checkpoints stored these buffers, which are worked out from the config.
+_BUFFERS = r".*\b(position_ids|token_type_ids|inv_freq|masked_bias)"
+# Only text is served.
+_OTHER_MEDIA = r"(.*\.)?(vision_(tower|model)|audio_tower|multi_modal_projector|embed_(vision|audio))\..*"
+_FORMER_CLASSES = {"T5WithLMHeadModel", "LLaMAForCausalLM"}
+
+
+def require_known_class(name: str) -> None:
+    """Refuses a class in `architectures` that Transformers lacks, since it is someone's own."""
+    import transformers
+
+    # The classes for TensorFlow and Flax wrote their own names for the same models.
+    if re.sub("^(TF|Flax)", "", name) not in {*dir(transformers), *_FORMER_CLASSES}:
+        raise UnsupportedError(
+            f"The model's config names the class {name}, which is not in Transformers. If the "
+            "stock class of its model_type is what you mean, export with --ignore-remote-code."
+        )
+
+
+def require_known_settings(config: Any, architecture: Architecture) -> None:
+    """Each value that differs from its class's default must be followed, or change nothing."""
+    from transformers import GenerationConfig
+
+    known = {*_FOLLOWED, *architecture.settings, *architecture.harmless_settings}
+    # The export reports those that it does not apply.
+    known |= GenerationConfig().to_dict().keys()
+    defaults = _NEUTRAL | type(config)().to_dict()
+    for name, value in config.to_dict().items():
+        if value not in (None, defaults.get(name)) and not (
+            name in known or _HARMLESS.fullmatch(name)
+        ):
+            raise UnsupportedError(
+                f"The model's config has {name}={value!r}, which tfexport does not know for "
+                f"{config.model_type}. It may change what the model computes. If it does not, "
+                "take it out of config.json. Use --tokenizer-only to export the tokenizer alone."
+            )
+    _require_known_rope(getattr(config, "rope_parameters", None) or {}, architecture)
+
+
+def _require_known_rope(parameters: Mapping[str, Any], architecture: Architecture) -> None:
+    for name, value in parameters.items():
+        if isinstance(value, dict):
+            # Each type of layer has its own.
+            _require_known_rope(value, architecture)
+        elif value not in (None, _NEUTRAL.get(name)) and not (
+            name in _ROPE_PARAMETERS or name in architecture.settings
+        ):
+            refuse_setting(f"rope_parameters.{name}", value)
+
+
+def require_all_used(
+    checkpoint: Checkpoint, spare: str, backbone: set[str], backbone_only: bool
+) -> None:
+    """Refuses a tensor that nothing has asked for, unless the pattern `spare` matches its name.
+
+    `backbone` has the names of the backbone's top modules. A tensor outside those is a head's.
+    """
+    pattern = re.compile("|".join((_BUFFERS, _OTHER_MEDIA, spare)))
+    unused = [name for name in checkpoint.unused() if not pattern.fullmatch(name)]
+    if inner := [name for name in unused if name.partition(".")[0] in backbone]:
+        raise UnsupportedError(
+            f"The checkpoint has {_listed(inner)}, for which its config.json has no place, so the "
+            "export would be another model. Correct the config, or save the model again. Use "
+            "--tokenizer-only to export the tokenizer alone."
+        )
+    if unused and not backbone_only:
+        reason = (
+            f"no signature uses {_listed(unused)}. If config.json names the wrong class under "
+            "architectures, correct it"
+        )
+        raise UnservableHeadError("checkpoint", reason)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"the tensor{'s' if len(names) > 1 else ''} {', '.join(names[:3])}{more}"
