@@ -19,7 +19,7 @@ from tfexport.references.drift import find_drift
 from tfexport.references.expected import Continuation, Expected
 from tfexport.tasks import plan
 from tfexport.tasks.checking import CheckRun
-from tfexport.tasks.generation import agreed_ids
+from tfexport.tasks.continuations import agreed_ids
 from tfexport.verification.audit import audit
 from tfexport.verification.runner import check_signatures, checks_of, corpus_texts
 from tfexport.verification.serving_subprocess import ServingSubprocess

@@ -26,7 +26,7 @@ import tfexport
 from tfexport.contract.manifest import Manifest
 from tfexport.contract.versions import find_version
 from tfexport.references.expected import Expected
-from tfexport.tasks.generation import agreed_ids
+from tfexport.tasks.continuations import agreed_ids
 
 CLIENTS = 8
 # How far the later versions' memory may pass the second's.

@@ -15,7 +15,7 @@ from tfexport.exporting import building
 from tfexport.loaders.opening import open_source
 from tfexport.options import ExportOptions
 from tfexport.references.expected import Expected
-from tfexport.tasks.base import task_classes, tensor_spec
+from tfexport.tasks.base import tasks_of, tensor_spec
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.graph import GraphTokenizer
@@ -35,13 +35,14 @@ def shared_batch_threads():
 
 
 class InProcess:
-    def __init__(self, source, limits=LIMITS, preprocessor=None, **options):
+    def __init__(self, source, limits=LIMITS, preprocessor=None, corpus=(), **options):
         options = ExportOptions(**options)
-        opened = open_source(source, "hf", options.with_model, preprocessor=preprocessor)
-        self.plan = plan = ExportPlan(opened, options)
+        opened = open_source(
+            source, "hf", options.with_model, None, preprocessor, options.ignore_remote_code
+        )
+        self.plan = plan = ExportPlan(opened, options, corpus=corpus)
         plan.limits = limits
-        tasks = (cls(plan) for cls in task_classes() if "align" not in cls.signatures)
-        self.tasks = [task for task in tasks if task.offered()]
+        self.tasks = [task for task in tasks_of(plan) if "align" not in task.signatures]
         if plan.is_rebuilt and not plan.turn_markers:
             plan.tokenizer = compiled(describe(plan.bundle.tokenizer.pipeline))
         self.manifest = building._manifest(plan, self.tasks)
@@ -50,7 +51,7 @@ class InProcess:
     @property
     def cautions(self):
         own = [text for task in self.tasks for text in task.cautions() if "fit()" not in text]
-        return self.plan.cautions + own
+        return self.plan.bundle.source.cautions + own
 
     def ask(self, signature, rows, **inputs):
         return self.call(signature, contract.request(signature, rows, **inputs))

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from tfexport.architectures.base import Architecture, activation, head_dim, lm_head, require, token_table
+from tfexport.architectures.base import (
+    Architecture,
+    activation,
+    head_dim,
+    lm_head,
+    require,
+    token_table,
+)
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.kerashub import layers
 from tfexport.modeling.spec import LayerSpec, Spec

@@ -38,6 +38,7 @@ def run(
     max_outputs: Annotated[
         float, _threshold("The difference in any probability, or output of predict.")
     ] = 1e-3,
+    max_completions: Annotated[float, _threshold("The share of rows with another completion.")] = 0,
     ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -63,7 +64,9 @@ def run(
             )
             for x in (a, b)
         )
-        thresholds = Thresholds(max_ids, max_labels, max_embeddings, max_logprobs, max_outputs)
+        thresholds = Thresholds(
+            max_ids, max_labels, max_embeddings, max_logprobs, max_outputs, max_completions
+        )
         comparison = ModelComparison(first, second, thresholds, show)
         data.compare_with_progress(comparison.reading(corpus.texts), corpus)
     if as_json:
@@ -78,19 +81,21 @@ def _print(comparison: "ModelComparison") -> None:
     from tfexport.references.parity import excerpt
 
     for measure in comparison.measures:
-        say(f"  {measure.name:<15}{_summary(measure)}", "" if measure.passed else "red")
+        say(f"  {measure.name:<20}{_summary(measure)}", "" if measure.passed else "red")
         for _, row, text, a, b in measure.worst:
             say(f"    row {-row}: {excerpt(text)}\n      A: {a}\n      B: {b}")
-    if comparison.not_compared:
-        say("  predict was not compared, since it takes more than a text.", "yellow")
+    if not comparison.compared_task:
+        say(f"  No row of {comparison.task}, which is A's task, could be compared.", "red")
     if comparison.only_a:
         say(f"  B lacks {', '.join(comparison.only_a)}.", "red")
     if comparison.only_b:
         say(f"  B adds {', '.join(comparison.only_b)}.")
     if comparison.passed:
         say("B is within the thresholds of A.", "green")
-    else:
+    elif comparison.only_a or not all(measure.passed for measure in comparison.measures):
         say("B differs from A.", "red bold")
+    else:
+        say("Nothing shows that B answers as A does. Give texts that both take.", "red bold")
 
 
 def _summary(measure: "Measure") -> str:

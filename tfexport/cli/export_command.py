@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tfexport
+from tfexport.cli import dataset_options as data
 from tfexport.cli import summary
 from tfexport.cli.terminal import Json, Verbose, working
 from tfexport.contract.limits import (
@@ -53,7 +54,8 @@ def run(
         Option(
             help="Whose ids to give: KerasHub called from Python, KerasHub under tf.data (what "
             "fit() sees), or the publisher's tokenizer.",
-            show_default="preset for a KerasHub source, original for a Hugging Face one",
+            show_default="that of fit() for your own Keras weights, preset for a published preset, "
+            "original for a Hugging Face model",
         ),
     ] = None,
     teacher: Annotated[
@@ -126,7 +128,7 @@ def run(
         bool,
         Option(
             "--require-compatible",
-            help="Publish nothing that would break a client of the last version.",
+            help="Also refuse other ids, other hidden states or lower limits than the last version's.",
         ),
     ] = False,
     labels: Annotated[
@@ -169,6 +171,15 @@ def run(
             help="Publish a version even if it would break the callers of the last one.",
         ),
     ] = False,
+    corpus: Annotated[
+        list[str] | None,
+        Option(
+            metavar="DATASET",
+            help="Your own texts, to check all their ids and a sample's answers. May be repeated.",
+        ),
+    ] = None,
+    column: data.Column = None,
+    encoding: data.Encoding = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -177,7 +188,9 @@ def run(
     with working(verbose):
         given |= {"labels": _names(labels), "signatures": _names(signatures)}
         options = asdict(ExportOptions.among(given))
+        options |= {"corpus": corpus or (), "column": column, "encoding": encoding}
         report = tfexport.export(source, out, teacher=teacher, preprocessor=preprocessor, **options)
-    summary.print_report(report, as_json)
+    checked = (report.manifest.verification or {})["corpus"]
+    summary.print_report(report, as_json, sampled=checked["sampled"])
     if not as_json:
         summary.print_written(report)

@@ -3,7 +3,14 @@
 from typing import Any
 
 import tfexport
-from tfexport.cli.summary import graph_of, listed, model_reference, tokenizer_reference, usage
+from tfexport.cli.summary import (
+    REFERENCES,
+    graph_of,
+    listed,
+    model_reference,
+    tokenizer_reference,
+    usage,
+)
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
 
 
@@ -33,6 +40,12 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
         "Match": f"{match} ({tokenizer_reference(manifest)})",
         "Special tokens": manifest["special_tokens"],
     }
+    if others := result.get("other_matches_differ_on"):
+        facts["Other matches"] = "; ".join(
+            f"{other} ({REFERENCES.get(other, other)}) gives other ids on {texts} of "
+            f"{result['texts']} hard texts"
+            for other, texts in others.items()
+        )
     if tokenizer := manifest["tokenizer"]:
         facts["Vocabulary"] = f"{tokenizer['vocabulary_size']:,} entries"
     if model := manifest["model"]:
@@ -61,8 +74,10 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
     if "Model" in facts:
         facts["Graph"] = graph_of(manifest)
     if head := manifest["classifier"]:
+        activation = "a regression" if head["activation"] == "none" else head["activation"]
         caution = "" if head["looks_trained"] else ", from a head that looks UNTRAINED"
-        facts["Labels"] = f"{', '.join(head['labels'])} ({head['activation']}){caution}"
+        facts["Labels"] = f"{', '.join(head['labels'])} ({activation}){caution}"
+    facts["Default"] = f"serving_default does what {manifest['default_signature']} does"
     facts |= usage(manifest)
     if left_out := manifest["left_out"]:
         facts["NOT served"] = "; ".join(f"the head of {k}, since {v}" for k, v in left_out.items())

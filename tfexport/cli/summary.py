@@ -8,6 +8,7 @@ from tfexport.cli.terminal import say, say_json
 from tfexport.progress import count
 
 if TYPE_CHECKING:
+    from tfexport.contract.manifest import Manifest
     from tfexport.verification.runner import Report
 
 REFERENCES = {
@@ -83,23 +84,55 @@ def usage(manifest: dict[str, Any]) -> dict[str, str]:
     return found
 
 
-def print_report(report: "Report", as_json: bool, server: str | None = None) -> None:
+def print_report(
+    report: "Report", as_json: bool, server: str | None = None, sampled: int = 0
+) -> None:
+    """Prints what was compared with what, in at most three lines.
+
+    `sampled` is the number of the user's own texts whose answers were compared too.
+    """
     if as_json:
         say_json(asdict(report))
         return
     manifest, result = report.manifest, report.manifest.verification or {}
-    say(
-        f"Verified {server or report.path}: ids equal those of "
-        f"{tokenizer_reference(asdict(manifest))} ({manifest.match}) "
-        f"on {count(report.texts, 'text')}.",
-        "green",
+    if manifest.tokenizer:
+        say(
+            f"Verified {server or report.path}: ids equal those of "
+            f"{tokenizer_reference(asdict(manifest))} ({manifest.match}) "
+            f"on {count(report.texts, 'text')}.",
+            "green",
+        )
+    opening = (
+        "  The model" if manifest.tokenizer else f"Verified {server or report.path}: the model"
     )
-    checked = [f"greedy ids on {count(result['prompts'], 'prompt')}"] * bool(result["prompts"])
-    if texts := result.get("embeddings"):
-        what = "embeddings and probabilities" if manifest.classifier else "embeddings"
-        checked.append(f"{what} on {count(texts, 'text')}")
+    if answers := _compared_answers(manifest):
         verb = "is, within bfloat16's rounding," if report.distance else "equals"
-        say(f"  The model {verb} {model_reference(result)}: {', and '.join(checked)}.")
+        reference = model_reference(result) if manifest.encoder or manifest.model else "Python's"
+        yours = f", and on {sampled} of your texts" if sampled else ""
+        say(f"{opening} {verb} {reference}: {', '.join(answers)}{yours}.")
+    if limits := _limits_of_the_check(report):
+        say(f"  {' '.join(limits)}", "yellow")
+
+
+def _compared_answers(manifest: "Manifest") -> list[str]:
+    result, found = manifest.verification or {}, []
+    if prompts := result.get("prompts"):
+        found.append(f"greedy ids on {count(prompts, 'prompt')}")
+    if texts := result.get("embeddings"):
+        what = "embeddings"
+        if manifest.classifier:
+            is_regression = manifest.classifier["activation"] == "none"
+            what += " and logits" if is_regression else " and probabilities"
+        found.append(f"{what} on {count(texts, 'text')}")
+    if cases := result.get("task_cases", {}).get(manifest.task):
+        found.append(f"{manifest.task} on {count(cases, 'case')}")
+    if rows := result.get("predictions"):
+        found.append(f"predict on {count(rows, 'row')}")
+    return found
+
+
+def _limits_of_the_check(report: "Report") -> list[str]:
+    found = []
     if distance := report.distance:
         figures = f"the cosine of its embeddings is at least {distance['cosine']:.5f}"
         if "kl" in distance:
@@ -107,36 +140,19 @@ def print_report(report: "Report", as_json: bool, server: str | None = None) -> 
                 f"; over {distance['tokens']:.0f} tokens the mean KL is {distance['kl']:.2g} nats, "
                 f"and the likeliest token agrees on {distance['top_1']:.1%}"
             )
-        say(f"  Against float32, {figures}. A CPU that lacks bfloat16 runs it slower.")
-    if cases := result.get("task_cases"):
-        say(f"  So do {', '.join(f'{name} on {n}' for name, n in cases.items())}.")
-    if predictor := manifest.predictor:
-        say(f"  predict equals the model in Python on {count(result['predictions'], 'row')}.")
-        say(f"  It takes {listed(predictor['inputs'])}, and gives {listed(predictor['outputs'])}.")
-    if manifest.graph:
-        say(f"  The graph is {graph_of(asdict(manifest))}.")
-    if (result.get("model_reference") or {}).get("library") == "tfexport":
-        say(
-            "  That cannot show a misread checkpoint. To check the model against Transformers "
-            "itself, install PyTorch and export again.",
-            "yellow",
+        found.append(f"Against float32, {figures}.")
+    reference = (report.manifest.verification or {}).get("model_reference") or {}
+    if reference.get("library") == "tfexport":
+        found.append(
+            "That cannot show a misread checkpoint. To compare with Transformers itself, "
+            "pip install '.[torch]' and export again."
         )
-    for match, differing in result["other_matches_differ_on"].items():
-        say(
-            f"  --match {match} ({REFERENCES.get(match, match)}) gives other ids on {differing} "
-            f"of the {result['texts']} hard texts."
-        )
+    return found
 
 
 def print_written(report: "Report") -> None:
-    manifest = report.manifest
-    if manifest.teacher and manifest.teacher["identical"]:
-        say("  The two sides of align are identical. --teacher chooses another tokenizer.")
+    """Prints where the export is and the next command, in two lines."""
+    manifest, base = report.manifest, shlex.quote(str(report.path.parent))
     size = sum(path.stat().st_size for path in report.path.rglob("*") if path.is_file())
     say(f"Wrote {report.path} ({size / 1e6:,.0f} MB) from {manifest.source['used']}", "bold")
-    say(f"  Signatures: {', '.join(manifest.signatures)}")
-    for line in usage(asdict(manifest)).values():
-        say(f"  {line}")
-    for name, reason in manifest.left_out.items():
-        say(f"  NOT served: the head of this {name}, since {reason}.", "yellow")
-    say(f"Serve it: tfexport serve {shlex.quote(str(report.path.parent))}", "bold")
+    say(f"Serve it: tfexport serve {base}", "bold")

@@ -1,5 +1,6 @@
 """`tfexport verify`."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -24,19 +25,20 @@ def run(
         str | None,
         Option(metavar="ADDRESS", help="Check this live server, as grpc://HOST:PORT/NAME."),
     ] = None,
+    gpu: Annotated[
+        bool, Option("--gpu", help="The server has a GPU, so allow for its coarser rounding.")
+    ] = False,
     ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Check an export against the reference that is stored with it."""
-    with working(verbose):
-        if server is None:
-            report = tfexport.verify(out, corpus or (), column=column, encoding=encoding)
-        else:
-            with tfexport.Client(
-                parse_address(server).text, timeout=300, ca_cert=ca_cert
-            ) as client:
-                report = tfexport.verify(
-                    out, corpus or (), client, column=column, encoding=encoding
-                )
+    with working(verbose), ExitStack() as stack:
+        client = None
+        if server is not None:
+            address = parse_address(server).text
+            client = stack.enter_context(tfexport.Client(address, timeout=300, ca_cert=ca_cert))
+        report = tfexport.verify(
+            out, corpus or (), client, column=column, encoding=encoding, gpu=gpu
+        )
     summary.print_report(report, as_json, server)

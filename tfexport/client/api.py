@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 
 from tfexport.client import arguments
 from tfexport.client.address import is_folder, parse_address
-from tfexport.client.chat import ChatPrompter
+from tfexport.client.chat import ChatPrompter, turn_stops
 from tfexport.client.chunks import Span, chunks, room_of
 from tfexport.client.entities import Aggregation, Entity, entities
 from tfexport.client.in_process import LocalTransport
@@ -37,6 +37,7 @@ from tfexport.client.results import (
     trim,
 )
 from tfexport.client.sender import Sender, is_error
+from tfexport.client.spelling import Speller
 from tfexport.client.streaming import Piece, Streamer
 from tfexport.client.transport import Tls, Transport
 from tfexport.contract import signatures as contract
@@ -217,9 +218,20 @@ class Client:
         """
         prompter = self._prompter()
         prompts = prompter.prompts(conversations, prompter.take_arguments(options, _GENERATING))
+        manifest = self.info()
+        if not manifest["model"]:
+            raise self._sender.lacking("generate_ids")
+        stops = options.pop("stop", ""), options.pop("stop_strings", [])
+        ends = turn_stops(manifest)
+        options["stop_strings"] = [own + ends for own in arguments.stop_lists(*stops, len(prompts))]
         # A prompt that failed goes as an empty one, so that options with one value a row still fit.
         made = self.generate_ids([[] if is_error(ids) else ids for ids in prompts], **options)
-        return [ids if is_error(ids) else row for ids, row in zip(prompts, made, strict=True)]
+        speller, replies = Speller(self._sender, manifest), list[Any]()
+        for ids, row in zip(prompts, made, strict=True):
+            if not is_error(row):
+                row = replace(row, completion=speller.as_reply(row.completion, row.token_ids))
+            replies.append(ids if is_error(ids) else row)
+        return replies
 
     def stream(
         self, prompt: str | Sequence[int] | Sequence[Message], **options: Any
@@ -232,17 +244,16 @@ class Client:
         client = self._pinned()
         streamer = Streamer(client._sender, client.info())
         if isinstance(prompt, str | bytes):
-            ids = streamer.prompt_ids(prompt)
+            pieces = streamer.pieces(streamer.prompt_ids(prompt), options, "live")
         else:
-            ids = client._ids_of(arguments.listed(prompt, "messages or ids"), options)
-        pieces = streamer.pieces(ids, options, "live")
+            items = arguments.listed(prompt, "messages or ids")
+            if all(isinstance(item, Integral) for item in items):
+                pieces = streamer.pieces(arguments.id_lists([items])[0], options, "live")
+            else:
+                prompter = client._prompter()
+                ids = prompter.prompt(items, prompter.take_arguments(options, _GENERATING))
+                pieces = streamer.reply(ids, options, "live")
         return (piece for piece in pieces if piece or piece.token_ids or piece.finish_reason)
-
-    def _ids_of(self, prompt: list[Any], options: dict[str, Any]) -> list[int]:
-        if all(isinstance(item, Integral) for item in prompt):
-            return arguments.id_lists([prompt])[0]
-        prompter = self._prompter()
-        return prompter.prompt(prompt, prompter.take_arguments(options, _GENERATING))
 
     def chat_prompts(
         self, conversations: Iterable[str | Sequence[Message]], **template_arguments: Any

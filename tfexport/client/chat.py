@@ -11,6 +11,17 @@ from tfexport.contract.chat import ChatTemplate
 from tfexport.errors import RowError
 
 
+def turn_stops(manifest: Mapping[str, Any]) -> list[str]:
+    """Returns the template's end of a turn as a stop string, unless generation ends there anyway.
+
+    A base model that was tuned on chats often keeps its old end token.
+    """
+    chat = manifest["chat"]
+    marker = ChatTemplate(chat).end_of_turn()
+    is_end = chat["special_tokens"].get(marker) in manifest["model"]["end_ids"]
+    return [marker] if marker and not is_end else []
+
+
 class ChatPrompter:
     """`chat` is the manifest's entry."""
 

@@ -40,12 +40,25 @@ class RestTransport(RemoteTransport):
         reply = self._attempt(lambda left: self._send("POST", ":predict", body, left, "outputs"))
         if not isinstance(outputs := reply["outputs"], dict):
             raise ServerError("UNKNOWN", f"{self._address.text} is not a model of tfexport's.")
-        return {name: _to_array(values) for name, values in outputs.items()}
+        # JSON does not say what type a number has, and only a user's own model has a choice.
+        doubles = self._float64_outputs(signature) if signature == "predict" else set()
+        return {
+            name: np.array(values, np.float64) if name in doubles else _to_array(values)
+            for name, values in outputs.items()
+        }
+
+    def _float64_outputs(self, signature: str) -> set[str]:
+        ports = self._signatures()[0].get(signature, {}).get("outputs", {})
+        return {name for name, port in ports.items() if port["dtype"] == "DT_DOUBLE"}
+
+    def _signatures(self) -> tuple[dict[str, Any], int]:
+        reply = self._attempt(lambda left: self._send("GET", "/metadata", None, left, "metadata"))
+        found = reply["metadata"]["signature_def"]["signature_def"]
+        return found, int(reply["model_spec"]["version"])
 
     def _metadata(self) -> tuple[list[str], int]:
-        reply = self._attempt(lambda left: self._send("GET", "/metadata", None, left, "metadata"))
-        names = reply["metadata"]["signature_def"]["signature_def"]
-        return list(names), int(reply["model_spec"]["version"])
+        signatures, version = self._signatures()
+        return list(signatures), version
 
     @property
     def _url(self) -> str:

@@ -1,8 +1,6 @@
 """What `Client` returns for one row."""
 
 import codecs
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any, Self
@@ -10,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from tfexport.contract.signatures import Tensors
-from tfexport.errors import InputError
 
 
 def trim(row: Tensors, name: str, length: str = "length") -> list[Any]:

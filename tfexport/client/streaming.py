@@ -7,13 +7,14 @@ its seed, so the stretches add up to the whole reply, and any replica can take t
 import codecs
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Self
 
 from tfexport.client import arguments
-from tfexport.client.results import Generation, token_ids_of, trim
-from tfexport.client.sender import Sender, is_error
+from tfexport.client.chat import turn_stops
+from tfexport.client.results import Generation, token_ids_of
+from tfexport.client.sender import Sender
+from tfexport.client.spelling import Speller
 from tfexport.options import DEFAULT_MAX_NEW_TOKENS, INT32_MAX
 
 # "live" is for a reader, "coarse" for a caller who only may hang up, and "doubling" for an export
@@ -47,8 +48,7 @@ class Streamer:
             raise sender.lacking("generate")
         self._sender, self._manifest, self._model = sender.strict, manifest, manifest["model"]
         self._resumes = (manifest["graph"] or {}).get("prefix_cache", False)
-        self._spelled: dict[int, bytes] = {}
-        self._anchor: list[int] = []
+        self.speller = Speller(sender, manifest)
 
     def prompt_ids(self, text: str | bytes) -> list[int]:
         """Those that `generate` starts from."""
@@ -57,25 +57,19 @@ class Streamer:
         start = self._model.get("empty_prompt_id")
         return ids or ([] if start is None else [start])
 
-    def spell(self, ids: Sequence[int]) -> list[bytes]:
-        """What each id adds in the middle of a text, which is why another goes before it."""
-        if new := list(set(ids) - self._spelled.keys()):
-            self._anchor = (
-                self._anchor
-                or self._sender.each(lambda x: trim(x, "token_ids")[-1:], "tokenize", ["a"])[0]
-            )
-            rows = [self._anchor, *([*self._anchor, id_] for id_ in new)]
-            sender = replace(
-                self._sender,
-                returns_errors=True,
-                batch_size=self._manifest["limits"].get("max_rows", 32),
-            )
-            alone, *found = sender.each(lambda row: bytes(row["text_bytes"]), "detokenize", rows)
-            # A model may have more embeddings than its vocabulary has entries.
-            self._spelled |= {
-                i: b"" if is_error(x) else x[len(alone) :] for i, x in zip(new, found, strict=True)
-            }
-        return [self._spelled[id_] for id_ in ids]
+    def reply(self, prompt: list[int], given: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
+        """Yields the `pieces` of a chat's reply, which is a text of its own and one turn long."""
+        options, ids, text, sent = dict(given), list[int](), "", 0
+        (stops,) = arguments.stop_lists(options.pop("stop", ""), options.pop("stop_strings", []), 1)
+        options["stop_strings"] = stops + turn_stops(self._manifest)
+        for piece in self.pieces(prompt, options, pace):
+            # Only the spaces before the first word can change.
+            if not text.strip(" "):
+                ids, text = ids + piece.token_ids, text + piece
+                reply = self.speller.as_reply(text, ids)
+                piece = Piece.of(reply[sent:], piece.token_ids, len(prompt), piece.finish_reason)
+                sent = len(reply)
+            yield piece
 
     def pieces(self, prompt: list[int], given: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
         """One for each request, so some are empty."""
@@ -89,9 +83,11 @@ class Streamer:
             self._model["context_window"] - size,
             self._manifest["limits"].get("new_token_limit", left),
         )
-        # A decoder that has an encoder cannot be given its own tokens back. A request that the
-        # export refuses goes whole too, for its message.
-        if self._model.get("decoder_start_id") is not None or room < 0 or min(left, room) > most:
+        # A decoder that has an encoder cannot be given its own tokens back, and a clean-up of
+        # spaces changes text that has gone out.
+        is_seq2seq = self._model.get("decoder_start_id") is not None
+        # A request that the export refuses goes whole too, for its message.
+        if is_seq2seq or self._model.get("cleans_spaces") or room < 0 or min(left, room) > most:
             made = self._generate(prompt, left, stops, options)
             yield Piece.of(made.completion, made.token_ids, size, made.finish_reason)
             return
@@ -114,7 +110,8 @@ class Streamer:
                 yield Piece.of(made.completion, made.token_ids, size, made.finish_reason)
                 return
             count = _next_count(count, time.monotonic() - start, pace)
-            has_stopped = held.add(made.token_ids, self.spell(made.token_ids))
+            visible = self.speller.visible(ids, len(ids) - len(made.token_ids))
+            has_stopped = held.add(made.token_ids, self.speller.spell(made.token_ids), visible)
             reason = "stop" if has_stopped else made.finish_reason if is_last else None
             yield Piece.of(*held.release(everything=bool(reason)), size, reason)
             if reason:
@@ -135,38 +132,57 @@ def _next_count(count: int, seconds: float, pace: Pace) -> int:
     return min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS)
 
 
+class _Token(NamedTuple):
+    id: int
+    # Its bytes where stop strings are looked for, and those in the text, which skips special ones.
+    spelled: bytes
+    visible: bytes
+
+
 class _HeldBack:
-    """The bytes that may yet turn out to begin a stop string, or that are part of a character."""
+    """The tokens that may yet turn out to begin a stop string, or that end inside a character."""
 
     def __init__(self, stops: list[Any]) -> None:
         self._stops = [x.encode(errors="surrogatepass") if isinstance(x, str) else x for x in stops]
-        self._data = b""
-        # Each token that has not gone out, and the byte at which it starts.
-        self._tokens: list[tuple[int, int]] = []
+        self._tokens: list[_Token] = []
 
     @property
     def is_empty(self) -> bool:
-        return not (self._data or self._tokens)
+        return not self._tokens
 
-    def add(self, ids: list[int], spelled: list[bytes]) -> bool:
+    @property
+    def _data(self) -> bytes:
+        return b"".join(token.spelled for token in self._tokens)
+
+    def add(self, ids: list[int], spelled: list[bytes], visible: list[bytes]) -> bool:
         """Whether a stop string came, in which case all from its start on is dropped."""
-        for id_, data in zip(ids, spelled, strict=True):
-            self._tokens.append((id_, len(self._data)))
-            self._data += data
-            if found := [at for stop in self._stops if (at := self._data.find(stop)) >= 0]:
-                self._data = self._data[: min(found)]
-                self._tokens = [token for token in self._tokens if token[1] < min(found)]
+        data = self._data
+        for token in map(_Token, ids, spelled, visible):
+            self._tokens.append(token)
+            data += token.spelled
+            if found := [at for stop in self._stops if (at := data.find(stop)) >= 0]:
+                self._drop_last(len(data) - min(found))
                 return True
         return False
 
+    def _drop_last(self, size: int) -> None:
+        while self._tokens and len(self._tokens[-1].spelled) <= size:
+            size -= len(self._tokens.pop().spelled)
+        if size:
+            id_, spelled, visible = self._tokens.pop()
+            self._tokens.append(_Token(id_, spelled[:-size], visible[:-size]))
+
     def release(self, everything: bool) -> tuple[str, list[int]]:
+        """Returns the text and the ids of the tokens that no later one can change."""
         data, reach = self._data, max(map(len, self._stops), default=0)
         starts = () if everything else range(max(len(data) - reach, 0), len(data))
-        safe = next(
-            (at for at in starts if any(x.startswith(data[at:]) for x in self._stops)), None
-        )
-        text, used = codecs.utf_8_decode(data[:safe], "replace", everything)
-        gone = [id_ for id_, start in self._tokens if start < used or used == len(data)]
-        self._data = data[used:]
-        self._tokens = [(id_, start - used) for id_, start in self._tokens[len(gone) :]]
-        return text, gone
+        begun = (at for at in starts if any(x.startswith(data[at:]) for x in self._stops))
+        safe, count = next(begun, len(data)), len(self._tokens)
+        while True:
+            gone = self._tokens[:count]
+            shown = b"".join(token.visible for token in gone)
+            text, used = codecs.utf_8_decode(shown, "replace", everything)
+            if used == len(shown) and sum(len(token.spelled) for token in gone) <= safe:
+                del self._tokens[:count]
+                return text, [token.id for token in gone]
+            count -= 1

@@ -22,6 +22,10 @@ Encode = Callable[[list[str]], list[list[int]]]
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENTS = ("tools", "documents", "add_generation_prompt", "enable_thinking")
+# No template holds this text itself.
+_REPLY = "Zq7 reply"
+# A marker such as <|im_end|> may be missing from the vocabulary, and is then spelled in pieces.
+_PLAIN_MARKER = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
 
 
 class ChatTemplate:
@@ -62,6 +66,16 @@ class ChatTemplate:
         return runs[0] + [
             i for id_, run in zip(written, runs[1:], strict=True) for i in (id_, *run)
         ]
+
+    def end_of_turn(self) -> str | None:
+        """Returns the marker that follows the assistant's text, if the template writes one."""
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
+        given = self._chat["variables"] | {"messages": messages, "add_generation_prompt": False}
+        with suppress(InputError):
+            after = _render(self._chat["template"], given).partition(_REPLY)[2].lstrip()
+            if found := self._special.match(after) or _PLAIN_MARKER.match(after):
+                return found[0]
+        return None
 
     def is_forged(self, parts: list[str]) -> bool:
         """Whether a message spells a special token."""

@@ -1,13 +1,13 @@
 """`tfexport.export`: build a version, verify it, and only then publish it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfexport.contract import versions
 from tfexport.contract.limits import DEFAULT_MAX_TEXT_BYTES
 from tfexport.contract.signatures import INPUTS, with_companions
-from tfexport.errors import InputError, VerificationError
+from tfexport.errors import InputError
 from tfexport.options import (
     DEFAULT_MAX_NEW_TOKENS,
     Cache,
@@ -20,7 +20,7 @@ from tfexport.options import (
     SpecialTokensMode,
 )
 from tfexport.progress import log, step
-from tfexport.verification.runner import PathLike, Report
+from tfexport.verification.runner import PathLike, Report, read_corpus
 from tfexport.verification.serving_subprocess import ServingSubprocess
 
 
@@ -57,12 +57,18 @@ def export(
     backbone_only: bool = False,
     ignore_remote_code: bool = False,
     allow_breaking: bool = False,
+    corpus: PathLike | Iterable[PathLike] = (),
+    column: str | None = None,
+    encoding: str | None = None,
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 
     `source` and `teacher` are each a name, a path, or a KerasHub task, preprocessor or tokenizer.
     `source` may also be any `keras.Model`, whose text comes in through `preprocessor`: one of
     those, or a `TextVectorization`. Nothing is published unless it passes verification.
+
+    Each `corpus` is a dataset of your own texts, read by `column` and `encoding`. The ids of all
+    are checked, and the answers to a sample. None of them is stored.
     """
     options = ExportOptions.among(locals())
     if unknown := [name for name in signatures or () if name not in INPUTS]:
@@ -72,28 +78,30 @@ def export(
         raise InputError("cache 'track' exports no align, so it takes no teacher. Leave one out.")
     if has_teacher and signatures and "align" not in with_companions(signatures):
         raise InputError("A teacher is for align. Add that to --signatures, or leave it out.")
-    base = Path(out).expanduser()
+    base, texts = Path(out).expanduser(), read_corpus(corpus, column, encoding, max_text_bytes)
 
     # The checking process starts now, to import TensorFlow while we build.
     with versions.staging(base, model_version) as folder, ServingSubprocess() as served:
         step("Starting TensorFlow")
         from tfexport.exporting.building import build, writing
-        from tfexport.exporting.compatibility import breaking_changes
+        from tfexport.exporting.compatibility import changes_since_last, require_allowed
         from tfexport.loaders.opening import open_source
         from tfexport.tasks.plan import ExportPlan
 
-        opened = open_source(source, hub, options.with_model, revision, preprocessor)
-        plan = ExportPlan(opened, options, None if teacher is None else open_source(teacher, hub))
+        opened = open_source(
+            source, hub, options.with_model, revision, preprocessor, ignore_remote_code
+        )
+        if teacher is not None:
+            teacher = open_source(teacher, hub, ignore_remote_code=ignore_remote_code)
+        plan = ExportPlan(opened, options, teacher, texts)
         manifest, warnings = build(plan, folder, served)
-        changes = breaking_changes(base, folder, manifest, plan.bundle.tokenizer.reference)
-        if changes and require_compatible:
-            closing = "Nothing was published. Leave out --require-compatible, or use a new folder."
-            raise VerificationError("\n".join([*changes, closing]))
-        warnings += changes
+        changes = changes_since_last(base, folder, manifest, plan.bundle.tokenizer.reference)
+        require_allowed(changes, options)
+        warnings += [change.text for change in changes]
         with writing():
             manifest.write(folder)
             path = versions.publish(folder, base, model_version)
     for warning in warnings:
         log.warning("%s", warning)
     distance = (manifest.verification or {}).get("distance")
-    return Report(path, manifest, len(plan.reference_ids), None, warnings, distance)
+    return Report(path, manifest, len(plan.reference_ids) + len(texts), None, warnings, distance)

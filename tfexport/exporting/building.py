@@ -49,10 +49,15 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
     beside = ThreadPoolExecutor(1)
     try:
         loading = beside.submit(load) if plan.bundle.parameters < _FEW_PARAMETERS else None
-        expected, result = _record(plan, tasks)
-        cautions = [*plan.bundle.source.cautions, *(text for task in tasks for text in task.cautions())]
+        expected = _record(plan, tasks)
+        stored = expected.without(plan.private_texts)
+        result = _verification(plan, stored)
+        cautions = [
+            *plan.bundle.source.cautions,
+            *(text for task in tasks for text in task.cautions()),
+        ]
         with writing():
-            expected.write(folder)
+            stored.write(folder)
         files = checksums(folder) if loading else None
         if not loading:
             return_freed_memory()
@@ -80,8 +85,7 @@ def _require_room(folder: Path, size: int) -> None:
         )
 
 
-def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str, Any]]:
-    """The references' answers, and the manifest's `verification` if the export gives them."""
+def _record(plan: ExportPlan, tasks: Sequence[Task]) -> Expected:
     step("Running the references")
     expected, model = Expected(), plan.bundle.model
     if model:
@@ -92,8 +96,16 @@ def _record(plan: ExportPlan, tasks: Sequence[Task]) -> tuple[Expected, dict[str
     with model.reference.open(plan.bundle.model_template) if model else nullcontext() as forward:
         for task in tasks:
             task.record(expected, forward)
-    return expected, {
+    return expected
+
+
+def _verification(plan: ExportPlan, expected: Expected) -> dict[str, Any]:
+    """Returns the manifest's `verification`, for an export that gives the stored answers."""
+    model = plan.bundle.model
+    has_model = bool(model or plan.bundle.user_model)
+    return {
         "passed": True,
+        "corpus": {"texts": len(plan.corpus), "sampled": len(plan.sample) if has_model else 0},
         "texts": len(expected.texts),
         "prompts": len(expected.continuations),
         "embeddings": len(expected.encoder.get("texts", ())),

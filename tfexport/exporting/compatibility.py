@@ -1,9 +1,9 @@
-"""What a new version would break for the clients of the last one. Servers follow the newest."""
+"""What a new version changes for the callers of the last one. Servers follow the newest."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -12,44 +12,70 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfexport.contract.manifest import Manifest
 from tfexport.contract.versions import versions
-from tfexport.errors import TfexportError
+from tfexport.errors import TfexportError, VerificationError
+from tfexport.options import ExportOptions
 from tfexport.references.expected import Expected
 from tfexport.references.parity import comparison, differing, excerpt
 from tfexport.references.pipelines import Encode
 
 # Rounding on another machine stays far below this share of a vector's length.
 _SAME_VECTOR = 1e-3
-_SETTINGS = {
+# These say how a caller must write a request, or read a reply.
+_CONTRACT_SETTINGS = {
+    ("classifier", "labels"): "the labels",
+    ("classifier", "activation"): "the activation of classify",
+    ("token_head", "labels"): "the labels",
+    ("token_head", "mask_token"): "the mask token",
+}
+_VECTOR_SETTINGS = {
     ("encoder", "width"): "the width of embed",
     ("encoder", "window"): "the window of embed",
     ("encoder", "sentence_pooling"): "the pooling of sentence_embedding",
-    ("classifier", "labels"): "the labels",
-    ("classifier", "activation"): "the activation of classify",
-    ("classifier", "rerank_activation"): "the activation of rerank",
-    ("token_head", "labels"): "the labels",
-    ("token_head", "mask_token"): "the mask token",
-    ("token_head", "no_answer"): "whether a question may have no answer",
     ("sentence", "dimensions"): "the width of encode",
-    ("sentence", "prompts"): "the prompts of encode",
 }
 
 
-def breaking_changes(base: Path, folder: Path, manifest: Manifest, reference: Encode) -> list[str]:
+class Change(NamedTuple):
+    """`text` completes "This version …". A change that `breaks` callers is refused by default."""
+
+    text: str
+    breaks: bool = True
+
+
+def changes_since_last(
+    base: Path, folder: Path, manifest: Manifest, reference: Encode
+) -> list[Change]:
     """`folder` holds the new version, and `reference` gives its ids."""
     if not (known := versions(base)):
         return []
-    last, found = known[max(known)], list[str]()
+    last, found = known[max(known)], list[Change]()
     # The last version may be someone else's SavedModel, or damaged.
     with suppress(OSError, DecodeError, IndexError):
-        found += _signatures(_ports(last), _ports(folder))
+        found += _signatures(_ports(last), _ports(folder), manifest.task)
     with suppress(TfexportError):
-        found += _settings(before := Manifest.read(last), manifest)
+        before = Manifest.read(last)
+        # Retraining moves any model's hidden states, but only an embedder's are stored by callers.
+        is_embedder = before.task in ("encode", "embed")
+        found += _settings(before, manifest, is_embedder)
         stored, fresh = Expected.read(last), Expected.read(folder)
-        found += _ids(stored, fresh, reference, before.tokenizer, manifest.tokenizer)
-        found += _embeddings(stored, fresh)
-    return [
-        f"This version {change}".replace("LAST", f"version {max(known)}", 1) for change in found
-    ]
+        ids = _ids(stored, fresh, reference, before.tokenizer, manifest.tokenizer)
+        found += (Change(text, breaks=False) for text in ids)
+        found += (Change(text, is_embedder) for text in _embeddings(stored, fresh))
+    name = f"version {max(known)}"
+    return [Change(f"This version {x.text}".replace("LAST", name, 1), x.breaks) for x in found]
+
+
+def require_allowed(changes: list[Change], options: ExportOptions) -> None:
+    if options.require_compatible and changes:
+        refused, fix = changes, "Leave out --require-compatible, or use a new folder."
+        if any(change.breaks for change in changes):
+            fix = "Use a new folder, or give --allow-breaking in the place of --require-compatible."
+    elif not options.allow_breaking and (refused := [x for x in changes if x.breaks]):
+        fix = "Use a new folder, or give --allow-breaking if the callers are ready for that."
+    else:
+        return
+    lines = [change.text for change in refused]
+    raise VerificationError("\n".join([*lines, f"Nothing was published. {fix}"]))
 
 
 def _ports(folder: Path) -> dict[str, dict[str, dict[str, str]]]:
@@ -70,20 +96,23 @@ def _ports(folder: Path) -> dict[str, dict[str, dict[str, str]]]:
     }
 
 
-def _signatures(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+def _signatures(before: dict[str, Any], now: dict[str, Any], task: str) -> Iterator[Change]:
     if lost := [name for name in before if name not in now]:
-        yield f"lacks signatures that LAST has: {', '.join(lost)}."
+        yield Change(f"lacks signatures that LAST has: {', '.join(lost)}.")
     for name in (name for name in before if name in now):
         old, new = before[name], now[name]
         if lost := sorted(old["outputs"].keys() - new["outputs"].keys()):
-            yield f"lacks outputs of {name} that LAST has: {', '.join(lost)}."
+            yield Change(f"lacks outputs of {name} that LAST has: {', '.join(lost)}.")
         if old["inputs"].keys() != new["inputs"].keys():
             was, given = (", ".join(sorted(ports["inputs"])) for ports in (old, new))
-            yield f"differs from LAST in the inputs of {name}: {given}, not {was}."
+            yield Change(f"differs from LAST in the inputs of {name}: {given}, not {was}.")
         for side in old:
             for key, was in sorted(old[side].items()):
                 if not _fits(was, given := new[side].get(key, was)):
-                    yield f"differs from LAST in {key} of {name}: {given}, not {was}."
+                    # A wider backbone changes the size of `embed`, and no caller of the task minds.
+                    breaks = side == "inputs" or name in (task, "serving_default")
+                    text = f"differs from LAST in {key} of {name}: {given}, not {was}."
+                    yield Change(text, breaks)
 
 
 def _fits(a: str, b: str) -> bool:
@@ -93,21 +122,36 @@ def _fits(a: str, b: str) -> bool:
     return len(parts[0]) == len(parts[1]) and all(same)
 
 
-def _settings(before: Manifest, now: Manifest) -> Iterator[str]:
-    pairs: dict[str, tuple[Any, ...]] = {}
-    for (part, key), meaning in _SETTINGS.items():
-        values = tuple((getattr(one, part) or {}).get(key) for one in (before, now))
-        if None not in values:
-            pairs[meaning] = values
+def _settings(before: Manifest, now: Manifest, is_embedder: bool) -> Iterator[Change]:
+    def changed(meaning: str, values: list[Any], breaks: bool = True) -> Iterator[Change]:
+        old, new = values
+        if old != new and None not in values:
+            text = f"differs from LAST in {meaning}: {excerpt(new)}, not {excerpt(old)}."
+            yield Change(text, breaks)
+
+    def both(part: str, key: str) -> list[Any]:
+        return [(getattr(manifest, part) or {}).get(key) for manifest in (before, now)]
+
+    yield from changed(
+        "what serving_default does", [before.default_signature, now.default_signature]
+    )
+    for place, meaning in (_VECTOR_SETTINGS | _CONTRACT_SETTINGS).items():
+        yield from changed(meaning, both(*place), is_embedder or place in _CONTRACT_SETTINGS)
+    if all(len(labels or ()) == 1 for labels in both("classifier", "labels")):
+        yield from changed("the activation of rerank", both("classifier", "rerank_activation"))
+    meaning = "whether a question may have no answer"
+    yield from changed(meaning, both("token_head", "no_answer"), False)
+    old, new = both("sentence", "prompts")
+    # A prompt under a new name harms nobody.
+    if old and new and not old.items() <= new.items():
+        yield from changed("the prompts of encode", [old, new])
     if all("preprocess" in one.signatures for one in (before, now)):
-        pairs["the width of preprocess"] = tuple(x.limits["sequence_length"] for x in (before, now))
-    if before.predictor and now.predictor:
-        for name, old in before.predictor["outputs"].items():
-            new = now.predictor["outputs"].get(name, old)
-            pairs[f"the shape of the output {name}"] = old["shape"], new["shape"]
-    for meaning, (old, new) in pairs.items():
-        if old != new:
-            yield f"differs from LAST in {meaning}: {excerpt(new)}, not {excerpt(old)}."
+        yield from changed("the width of preprocess", both("limits", "sequence_length"), False)
+    old, new = both("predictor", "outputs")
+    for name in sorted(old.keys() & new.keys()) if old and new else ():
+        yield from changed(
+            f"the shape of the output {name}", [old[name]["shape"], new[name]["shape"]]
+        )
 
     old, new = (
         one.limits
@@ -117,7 +161,7 @@ def _settings(before: Manifest, now: Manifest) -> Iterator[str]:
     if lower := [
         f"{k} {new[k]:,}, not {v:,}" for k, v in old.items() if 0 < (new.get(k) or 0) < (v or 0)
     ]:
-        yield f"has lower limits than LAST: {'; '.join(lower)}."
+        yield Change(f"has lower limits than LAST: {'; '.join(lower)}.", breaks=False)
 
 
 def _ids(stored: Expected, fresh: Expected, reference: Encode, *tokenizers: Any) -> Iterator[str]:

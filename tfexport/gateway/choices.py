@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from tfexport.client.results import in_characters
 from tfexport.client.streaming import Pace, Piece
 from tfexport.gateway import bodies
 from tfexport.gateway.backend import Version
@@ -48,21 +50,21 @@ class Choice:
         # Log-probabilities take a pass over all the ids, so their stretches are long too.
         pace: Pace = "live" if body.stream and self._top is None else "coarse"
         options = body.options(self.index % body.n) | {"max_new_tokens": self.most_tokens}
-        ids, sent, text, offset = list(self.prompt.ids), len(self.prompt.ids), "", 0
-        if isinstance(body, bodies.Completion):
-            text, sent = (self._prompt_text(), 0) if body.echo else ("", sent)
-            offset = 0 if body.echo or self._top is None else len(self._prompt_text())
+        ids, sent, text = list(self.prompt.ids), len(self.prompt.ids), ""
+        if isinstance(body, bodies.Completion) and body.echo:
+            text, sent = self._prompt_text, 0
+        make = streamer.reply if isinstance(body, bodies.ChatCompletion) else streamer.pieces
         is_first = True
-        for piece in streamer.pieces(self.prompt.ids, options, pace):
+        for piece in make(self.prompt.ids, options, pace):
             ids, text = ids + piece.token_ids, text + piece
             self.tokens += len(piece.token_ids)
             if not (piece.finish_reason or (body.stream and text)):
                 yield None
                 continue
-            scored = None if self._top is None else self._scored(ids, sent)
-            yield self._entry(text, piece, scored, offset, is_first)
-            sent, text, offset, is_first = len(ids), "", offset + len(text), False
+            yield self._entry(text, piece, ids, sent, is_first)
+            sent, text, is_first = len(ids), "", False
 
+    @cached_property
     def _prompt_text(self) -> str:
         ids, text = self.prompt
         return self.version.client.detokenize([ids])[0] if text is None else text
@@ -71,20 +73,52 @@ class Choice:
         if start == len(ids):
             return []
         (row,) = self.version.client.top_logprobs([ids], k=self._top or 1)
-        found, spell = [], self.version.streamer.spell
-        spell([*ids[start:], *(id_ for own in row.top_ids[start:] for id_ in own)])
-        for at in range(start, len(ids)):
-            rivals = list(zip(spell(row.top_ids[at]), row.top_logprobs[at], strict=True))
-            logprob = row.logprobs[at] if at else None
-            found.append(_Scored(spell([ids[at]])[0], logprob, rivals[: self._top]))
+        found, speller = [], self.version.streamer.speller
+        speller.spell([*ids[start:], *(id_ for own in row.top_ids[start:] for id_ in own)])
+        for at, data in enumerate(self._spelled(ids, start), start):
+            names = [data if id_ == ids[at] else speller.spell([id_])[0] for id_ in row.top_ids[at]]
+            rivals = list(zip(names, row.top_logprobs[at], strict=True))
+            found.append(_Scored(data, row.logprobs[at] if at else None, rivals[: self._top]))
         return found
 
+    def _spelled(self, ids: list[int], start: int) -> list[bytes]:
+        """Returns the bytes of `ids[start:]`. The first of a text may have lost its space."""
+        speller, size = self.version.streamer.speller, len(self.prompt.ids)
+        if isinstance(self.body, bodies.ChatCompletion):
+            return speller.spell_from_start(ids[size:])[start - size :]
+        if start:
+            return speller.spell(ids[start:])
+        return speller.spell(ids[: self._hidden]) + speller.spell_from_start(ids[self._hidden :])
+
+    @property
+    def _hidden(self) -> int:
+        """This many of the prompt's ids are start tokens that its text does not have."""
+        prefix = self.version.manifest["model"]["prompt_prefix"]
+        return 0 if self.prompt.text is None else len(prefix)
+
+    def _offsets(self, ids: list[int], start: int) -> list[int]:
+        """Returns the character at which each of `ids[start:]` stands in prompt and completion."""
+        size, speller = len(self.prompt.ids), self.version.streamer.speller
+        made = _starts(speller.visible(ids, size), len(self._prompt_text))
+        if start:
+            return made[start - size :]
+        text, hidden = self.prompt.text, self._hidden
+        if text is None or "offsets" not in self.version.manifest["signatures"]:
+            own = _starts(speller.spell_from_start(self.prompt.ids[hidden:]), 0)
+        else:
+            # A normalizer may have changed the text, so its tokens need not spell it.
+            own = in_characters(text.encode(), self.version.client.offsets([text])[0].start)
+        ending = [len(self._prompt_text)] * (size - hidden - len(own))
+        return [0] * hidden + own + ending + made
+
     def _entry(
-        self, text: str, piece: Piece, scored: list[_Scored] | None, offset: int, is_first: bool
+        self, text: str, piece: Piece, ids: list[int], start: int, is_first: bool
     ) -> dict[str, Any]:
+        """It holds `text`, and the log-probabilities of `ids[start:]` if those are asked for."""
+        scored = None if self._top is None else self._scored(ids, start)
         entry: dict[str, Any] = {"index": self.index, "finish_reason": piece.finish_reason}
         if isinstance(self.body, bodies.Completion):
-            logprobs = None if scored is None else self._legacy_logprobs(scored, offset)
+            logprobs = None if scored is None else self._legacy_logprobs(scored, ids, start)
             return entry | {"text": text, "logprobs": logprobs}
         entry["logprobs"] = (
             None if scored is None else {"content": list(map(_token, scored)), "refusal": None}
@@ -93,15 +127,9 @@ class Choice:
             return entry | {"message": {"role": "assistant", "content": text, "refusal": None}}
         return entry | {"delta": ({"role": "assistant"} if is_first else {}) | {"content": text}}
 
-    def _legacy_logprobs(self, scored: list[_Scored], offset: int) -> dict[str, Any]:
-        # The start token of an echoed prompt is not in its text.
-        hidden = (
-            len(self.version.manifest["model"]["prompt_prefix"])
-            if self.prompt.text is not None and scored and scored[0].logprob is None
-            else 0
-        )
+    def _legacy_logprobs(self, scored: list[_Scored], ids: list[int], start: int) -> dict[str, Any]:
+        hidden = 0 if start else self._hidden
         scored = scored[hidden:]
-        sizes = (sum(byte & 0xC0 != 0x80 for byte in token.data) for token in scored)
         return {
             "tokens": [_name(token.data) for token in scored],
             "token_logprobs": [token.logprob for token in scored],
@@ -109,8 +137,14 @@ class Choice:
                 None if x.logprob is None else {_name(a): b for a, b in [*x.rivals, x[:2]]}
                 for x in scored
             ],
-            "text_offset": list(accumulate(sizes, initial=offset))[:-1],
+            "text_offset": self._offsets(ids, start)[hidden:],
         }
+
+
+def _starts(parts: list[bytes], first: int) -> list[int]:
+    """Returns the character at which each part starts, if they follow `first` characters."""
+    sizes = (sum(byte & 0xC0 != 0x80 for byte in part) for part in parts)
+    return list(accumulate(sizes, initial=first))[:-1]
 
 
 def _name(data: bytes) -> str:

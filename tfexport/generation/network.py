@@ -56,6 +56,8 @@ class Network(ABC):
     # How many tokens its table of positions has room for, and where LongRoPE changes.
     max_length: int | None = None
     short_length: int | None = None
+    # Past each of these lengths a row is run in another way: sliding windows, and `short_length`.
+    switches: Sequence[int] = ()
 
     @property
     def is_seq2seq(self) -> bool:
@@ -115,6 +117,8 @@ class TunedNetwork(Network):
         self.classifier, self.sentence = weights.classifier, weights.sentence
         self.token_head = weights.token_head
         self.max_length, self.short_length = body.max_length, body.spec.short_length
+        windows = (layer.sliding_window for layer in body.spec.layers)
+        self.switches = sorted({length for length in (*windows, self.short_length) if length})
 
     @cached_property
     def _model(self) -> Model:

@@ -31,7 +31,7 @@ class GenerationState(NamedTuple):
     ids: tf.Tensor
     length: tf.Tensor
     limit: tf.Tensor
-    # The completion's bytes.
+    # The completion's bytes, with its special tokens, as stop strings are looked for in them.
     data: tf.Tensor
     stop: tf.Tensor
     stopped: tf.Tensor
@@ -115,7 +115,23 @@ class Transcriber:
         was_cut = tf.reduce_sum(sizes, 1, keepdims=True) > size
         inside &= ~was_cut | (tf.cumsum(sizes, 1, exclusive=True) < size)
         length = tf.reduce_sum(tf.cast(inside, tf.int32), 1)
-        return Completions(tf.where(inside, ids, 0), length, rows.data, rows.stopped)
+        parts = tf.where(inside, tf.gather(self._visible_parts(rows), at, batch_dims=1), "")
+        # The last token may reach into the stop string.
+        kept = tf.strings.length(parts) - tf.maximum(tf.cumsum(sizes, 1) - size, 0)
+        parts = tf.strings.substr(parts, tf.zeros_like(kept), tf.maximum(kept, 0))
+        data = tf.strings.reduce_join(parts, axis=1)
+        return Completions(tf.where(inside, ids, 0), length, data, rows.stopped)
+
+    def _visible_parts(self, rows: GenerationState) -> tf.Tensor:
+        """Returns each token's bytes `[rows, T]` in a text that skips the special ones."""
+        skipped = self._settings.skipped_ids
+        # The end is a fence for the search, which needs a value even if nothing is skipped.
+        table = tf.constant([*sorted(skipped), tf.int32.max])
+        places = tf.searchsorted(table, tf.reshape(rows.ids, [-1]))
+        visible = tf.not_equal(tf.reshape(tf.gather(table, places), tf.shape(rows.ids)), rows.ids)
+        if self.is_seq2seq:
+            visible &= tf.range(tf.shape(rows.ids)[1]) > 0
+        return self._detokenizer.parts(rows.ids, visible)
 
 
 def _cut_at_stop(

@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from tfexport.client import arguments
-from tfexport.client.chat import ChatPrompter
+from tfexport.client.chat import ChatPrompter, turn_stops
+from tfexport.client.results import text_of
 from tfexport.client.sender import is_error
+from tfexport.client.spelling import Speller
 from tfexport.contract import signatures as contract
 from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.signatures import Input, Tensors
@@ -123,25 +125,46 @@ class Applying:
         rows = min(most, _TOKENIZER_BATCH_ROWS if self._signature in _WITHOUT_MODEL else BATCH_ROWS)
         sender = replace(self._target.client._sender, batch_size=rows)
         predictor = self._target.manifest["predictor"] if self._signature == "predict" else {}
-        tables = []
+        signature, tables = self._signature, []
+        inputs = [self._values | row for row in inputs]
+        if self._chat is not None:
+            signature, inputs = self._ending_turns(inputs)
         for request, reply in sender.replies(
-            self._signature, sizes, lambda x: self._request(inputs[x])
+            signature, sizes, lambda x: self._request(signature, inputs[x])
         ):
+            if self._chat is not None:
+                reply["completion"] = self._as_replies(reply)
             # JSON does not keep an output's type.
             for name, port in predictor.get("outputs", {}).items():
                 reply[name] = reply[name].astype(port["dtype"].replace("string", "object"))
             tables.append(pa.table(columns_of(self._signature, request, reply)))
         return pa.concat_tables(tables)
 
-    def _request(self, rows: list[dict[str, Any]]) -> Tensors:
+    def _ending_turns(self, inputs: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+        """Returns the signature and the rows that also stop at the end of the assistant's turn."""
+        if not (ends := turn_stops(self._target.manifest)):
+            return self._signature, inputs
+        if self._signature == "generate_ids" and not any(row["stop"] for row in inputs):
+            return self._signature, [row | {"stop": ends[0]} for row in inputs]
+        lists = (row["stop"] if isinstance(row["stop"], list) else [row["stop"]] for row in inputs)
+        rows = [row | {"stop": [*own, *ends]} for row, own in zip(inputs, lists, strict=True)]
+        return "generate_ids_until", rows
+
+    def _as_replies(self, reply: Tensors) -> np.ndarray:
+        speller = Speller(self._target.client._sender, self._target.manifest)
+        rows = zip(
+            reply["completion"], contract.trimmed(reply["token_ids"], reply["length"]), strict=True
+        )
+        return contract.strings([speller.as_reply(text_of(text), ids) for text, ids in rows])
+
+    def _request(self, signature: str, rows: list[dict[str, Any]]) -> Tensors:
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        columns |= {name: [value] * len(rows) for name, value in self._values.items()}
         if self._signature == "predict":
             return contract.tensors_of(self._inputs, columns)
         first = columns.pop(self._first)
         if "teacher_ids" in columns:
             first = list(zip(first, columns.pop("teacher_ids"), strict=True))
-        return contract.request(self._signature, first, **columns)
+        return contract.request(signature, first, **columns)
 
     def _inputs_of(self, row: Row) -> dict[str, Any]:
         if row.error:

@@ -47,7 +47,9 @@ _ROPE_PARAMETERS = (
 # Older checkpoints stored these buffers, which are worked out from the config.
 _BUFFERS = r".*\b(position_ids|token_type_ids|inv_freq|masked_bias)"
 # Only text is served.
-_OTHER_MEDIA = r"(.*\.)?(vision_(tower|model)|audio_tower|multi_modal_projector|embed_(vision|audio))\..*"
+_OTHER_MEDIA = (
+    r"(.*\.)?(vision_(tower|model)|audio_tower|multi_modal_projector|embed_(vision|audio))\..*"
+)
 _FORMER_CLASSES = {"T5WithLMHeadModel", "LLaMAForCausalLM"}
 
 

@@ -12,7 +12,20 @@ from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.files import read_json
 from tfexport.generation.network import TunedNetwork
 from tfexport.kerashub.conversion import converted_backbone, fill, has_converter
-from tfexport.loaders.hf_heads import ANSWERER, CLASSIFIER, HEADS, TAGGER, head_names, with_heads, without_heads
+from tfexport.loaders.hf_accounting import (
+    require_all_used,
+    require_known_class,
+    require_known_settings,
+)
+from tfexport.loaders.hf_heads import (
+    ANSWERER,
+    CLASSIFIER,
+    HEADS,
+    TAGGER,
+    head_names,
+    with_heads,
+    without_heads,
+)
 from tfexport.loaders.hf_reference import choose_reference, differences, faithful_backbone
 from tfexport.loaders.hf_repo import HFRepo
 from tfexport.loaders.keras_model import (
@@ -23,9 +36,8 @@ from tfexport.loaders.keras_model import (
     tuned_model,
 )
 from tfexport.loaders.preset import keras_hub_loading
-from tfexport.loaders.sentence_folder import sentence_window
 from tfexport.loaders.remote_code import require_stock_model
-from tfexport.loaders.hf_accounting import require_all_used, require_known_class, require_known_settings
+from tfexport.loaders.sentence_folder import sentence_window
 from tfexport.modeling.weights import Model
 from tfexport.options import Graph
 

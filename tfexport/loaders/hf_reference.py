@@ -1,6 +1,5 @@
 """Chooses what a Hugging Face model is checked against: the most independent thing installed."""
 
-import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -141,6 +140,8 @@ def _transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
         methods = "encode", "next_tokens", "token_logits"
         forward = SimpleNamespace(**{name: partial(ask, name) for name in methods})
         if _meets_sentence_transformers(repo, model):
-            calls = {x: partial(child.ask, "sentence-transformers", x, root) for x in _LIBRARY_CALLS}
+            calls = {
+                x: partial(child.ask, "sentence-transformers", x, root) for x in _LIBRARY_CALLS
+            }
             forward.sentence_transformers = SimpleNamespace(**calls)
         yield forward

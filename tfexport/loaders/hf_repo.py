@@ -14,7 +14,11 @@ from tfexport.kerashub.recipes import bpe_model
 from tfexport.loaders.hubs import TRANSFORMERS_FILES
 from tfexport.loaders.locate import Location, locate_base_model
 from tfexport.loaders.remote_code import require_stock_tokenizer
-from tfexport.loaders.sentence_folder import TOKENIZER_ARGUMENTS, tokenizer_arguments, transformer_folder
+from tfexport.loaders.sentence_folder import (
+    TOKENIZER_ARGUMENTS,
+    tokenizer_arguments,
+    transformer_folder,
+)
 from tfexport.options import Match
 from tfexport.tokenizer.pipeline import Pipeline
 

@@ -124,7 +124,9 @@ class HFSource(Source):
             return found if getattr(found.transformers, "chat_template", None) else None
         return None
 
-    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool) -> LoadedModel:
+    def _read_model(
+        self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool
+    ) -> LoadedModel:
         follows_keras = self.default_match == "preset" and tokenizer.match != "original"
         found = hf_model.read_model(self.repo, follows_keras, graph, backbone_only, self.cautions)
         head = found.network.token_head
@@ -144,11 +146,27 @@ class HFSource(Source):
             start = ids.decoder_start if model.network.is_seq2seq else ids.start
             start = own.bos_token_id if start is None else start
             forced = ids.forced_first if model.network.is_seq2seq else None
-            found = GenerationSettings(prompt, start, ids.ends or (own.eos_token_id,), forced)
+            found = GenerationSettings(
+                prompt,
+                start,
+                ids.ends or (own.eos_token_id,),
+                forced,
+                skipped_ids=tuple(sorted(tokenizer.whole.special_tokens.values())),
+                cleans_spaces=_cleans_spaces(own),
+                decode=partial(own.decode, skip_special_tokens=True),
+            )
         if model.network.is_seq2seq and found.start_id is None:
             raise InputError("The config names no decoder_start_token_id. Add it to config.json.")
         ends = {*found.end_ids, *((*ids.ends, chat.transformers.eos_token_id) if chat else ())}
         return replace(found, end_ids=tuple(sorted(id_ for id_ in ends if id_ is not None)))
+
+
+def _cleans_spaces(tokenizer: Any) -> bool:
+    """Transformers ignores the setting for BPE, unless a second one insists."""
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    applies = not is_bpe or getattr(tokenizer, insists, False)
+    return bool(tokenizer.clean_up_tokenization_spaces and applies)
 
 
 def _called(tokenizer: Any, parse_special: bool, _: Pipeline) -> Encode:

@@ -43,7 +43,9 @@ class LoadedModel:
     left_out: Sequence[str] = ()
 
 
-def read_keras_model(held: Any, graph: Graph, preprocessor: Any | None, backbone_only: bool = False) -> LoadedModel:
+def read_keras_model(
+    held: Any, graph: Graph, preprocessor: Any | None, backbone_only: bool = False
+) -> LoadedModel:
     """`held` is a task, or a backbone that stands for its default task."""
     is_task = isinstance(held, keras_hub.models.Task)
     if backbone_only and is_task and not tasks.is_a_kind(type(held), "CausalLM"):

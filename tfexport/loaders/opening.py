@@ -44,7 +44,11 @@ def open_source(
 
 
 def open_location(
-    requested: str, location: Location, with_weights: bool = False, preprocessor: Any = None, ignore_remote_code: bool = False
+    requested: str,
+    location: Location,
+    with_weights: bool = False,
+    preprocessor: Any = None,
+    ignore_remote_code: bool = False,
 ) -> Source:
     tokenizers.require_tensorflow_backend()
     if location.is_keras_file:

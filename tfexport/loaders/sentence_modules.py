@@ -73,7 +73,9 @@ _LAYER_NORM_EPSILON = 1e-5
 
 def is_cross_encoder(root: Path, config: Mapping[str, Any]) -> bool:
     """Tells whether `CrossEncoder` saved this folder, whose `config.json` holds `config`."""
-    is_marked = "sentence_transformers" in config or "sbert_ce_default_activation_function" in config
+    is_marked = (
+        "sentence_transformers" in config or "sbert_ce_default_activation_function" in config
+    )
     return is_marked or read_json(root / MODEL_CONFIG).get("model_type") == "CrossEncoder"
 
 

@@ -1,5 +1,6 @@
 """One interface over every kind of source. Unless a kind says otherwise, KerasHub decides."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -140,11 +141,23 @@ class Source:
         preprocessor = tokenizer.keras and self.keras_preprocessor
         return read_keras_model(self.attached, graph, preprocessor, backbone_only)
 
-    def _read_model(self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool) -> LoadedModel:
+    def _read_model(
+        self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool
+    ) -> LoadedModel:
         raise NotImplementedError
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
         """Its prompt's `length` is for the caller to set."""
+        own = self.keras_tokenizer
+        skipped = tuple(sorted(map(int, own.special_token_ids)))
+
+        def decode(ids: list[int]) -> str:
+            """Does what the preprocessor's `generate_postprocess` does."""
+            return keras_tokenizers.detokenized(own, [x for x in ids if x not in skipped])
+
+        return replace(self._start_and_end(tokenizer, model), skipped_ids=skipped, decode=decode)
+
+    def _start_and_end(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
         own, layer = self.keras_tokenizer, self.keras_preprocessor
         ends = [getattr(own, name, None) for name in ("end_token_id", "end_token2_id")]
         ends += map(tokenizer.whole.ids.get, model.stop_tokens)

@@ -1,7 +1,8 @@
 """The references' answers, stored with an export so that `verify` works offline and later."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,6 +28,8 @@ class Continuation:
     # At each step, the likeliest few.
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)
+    # What Python's decoder makes of `ids`, if that is valid UTF-8.
+    text: str | None = None
 
 
 @dataclass
@@ -46,6 +49,19 @@ class Expected:
     teacher_pipeline: Pipeline | None = None
     # For `texts`, `pairs`, `predictions`, and some signatures by name.
     encoder: dict[str, list[Answers]] = field(default_factory=dict)
+
+    def without(self, texts: Collection[str]) -> Self:
+        """Returns the answers that hold none of `texts`, as a user's corpus must not be stored."""
+
+        def is_public(case: Answers) -> bool:
+            values = case.get("inputs", {}).values() or (case.get("text"), case.get("text_pair"))
+            return not any(isinstance(value, str) and value in texts for value in values)
+
+        return replace(
+            self,
+            continuations={k: case for k, case in self.continuations.items() if k not in texts},
+            encoder={kind: list(filter(is_public, cases)) for kind, cases in self.encoder.items()},
+        )
 
     def write(self, folder: Path) -> None:
         (home := folder / REFERENCE).mkdir(exist_ok=True)

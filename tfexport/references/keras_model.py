@@ -12,8 +12,8 @@ import tensorflow as tf
 from tfexport.modeling.spec import Spec
 from tfexport.references.models import Features, Forward, log_softmax
 
-# Rows on the two sides of this length are not padded to one another.
-_SHORT_ROW = 64
+# Rows on the two sides of one of these lengths are not padded to one another.
+_LENGTH_BOUNDS = (64, 512)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class KerasForward:
     def _groups(self, rows: Sequence[Features]) -> list[list[int]]:
         """Padding must not carry a row past the length at which LongRoPE changes."""
         sizes = [len(row["token_ids"]) for row in rows]
-        bounds = _SHORT_ROW, self.spec.short_length or 0
+        bounds = *_LENGTH_BOUNDS, self.spec.short_length or 0
         order = sorted(range(len(rows)), key=sizes.__getitem__)
         return [list(g) for _, g in groupby(order, lambda i: [sizes[i] > x for x in bounds])]
 

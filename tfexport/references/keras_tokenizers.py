@@ -44,3 +44,10 @@ def live_reference(tokenizer: Any, pipeline: Pipeline, parse_special: bool) -> E
     return lambda texts: [
         (naive if any(marker in text for marker in markers) else graph)([text])[0] for text in texts
     ]
+
+
+def detokenized(tokenizer: Any, ids: list[int]) -> str:
+    if not ids:
+        return ""
+    (text,) = tokenizer.detokenize([ids])
+    return text if isinstance(text, str) else tf.constant(text).numpy().decode(errors="replace")

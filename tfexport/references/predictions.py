@@ -1,7 +1,6 @@
 """What a user's own model gives in Python, and whether such answers can be served at all."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,29 +15,6 @@ Call = Callable[[Mapping[str, tf.Tensor]], Mapping[str, tf.Tensor]]
 _SAMPLED = 512
 # A batch that is only run to compare with may hold this many values in one output.
 _MOST_VALUES = 2**26
-
-
-def sample_rows(
-    inputs: Mapping[str, Input], texts: Sequence[str], choices: Mapping[str, Sequence[Any]]
-) -> list[Answers]:
-    """Returns seeded inputs, a row for each text. An input that has `choices` gets those.
-
-    Other whole numbers are 0 or 1, since they may index a table.
-    """
-    random, rows = np.random.default_rng(0), [dict[str, Any]() for _ in texts]
-    for place, (name, spec) in enumerate(inputs.items()):
-        for index, row in enumerate(rows):
-            if name in choices:
-                row[name] = random.choice(
-                    np.array(choices[name], object), spec.shape or (1,)
-                ).tolist()
-                row[name] = row[name] if spec.shape else row[name][0]
-            elif spec.dtype == "string":
-                row[name] = texts[(index + place) % len(texts)]
-            else:
-                drawn = np.asarray(random.random(spec.shape))
-                row[name] = drawn.round(3 * ("float" in spec.dtype)).astype(spec.dtype).tolist()
-    return rows
 
 
 def batch_of(inputs: Mapping[str, Input], rows: Sequence[Answers]) -> Tensors:

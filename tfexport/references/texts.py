@@ -1,7 +1,8 @@
 """Texts on which tokenizers are known to go wrong."""
 
 import random
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 
 PROMPTS = (
@@ -26,7 +27,7 @@ PASSAGE = (
     "bateau part à sept heures, et il revient le soir."
 )
 
-_SAMPLED_TEXTS = 16
+_SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 16, 1000
 
 _PLAIN = (
     *("", "a", "Hello, world!", " leading", "trailing ", "Hi.\n\nBye", "open('data.txt')"),
@@ -73,8 +74,16 @@ def sample_texts() -> list[str]:
 def sample_of(corpus: Sequence[str]) -> list[str]:
     """Returns a seeded few of a user's texts, and none that the fixed checks have already."""
     fixed = {*PROMPTS, *_PLAIN, DISPUTED}
-    texts = [text for text in dict.fromkeys(corpus) if text not in fixed]
+    starts = dict.fromkeys(text[:_SAMPLED_CHARACTERS] for text in corpus)
+    texts = [text for text in starts if text.strip() and text not in fixed]
     return random.Random(0).sample(texts, min(len(texts), _SAMPLED_TEXTS))
+
+
+def long_text(tokens: int, count: Callable[[str], int], words: Sequence[str]) -> str:
+    """Returns a seeded jumble of `words` that has nearly `tokens` tokens, as `count` finds."""
+    text = " ".join(random.Random(tokens).choices(words, k=tokens))
+    size = bisect_right(range(len(text) + 1), tokens, key=lambda end: count(text[:end]))
+    return text[: size - 1]
 
 
 def hard_texts(special_tokens: Iterable[str], other_added_tokens: Sequence[str] = ()) -> list[str]:

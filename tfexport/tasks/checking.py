@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from tfexport.contract import signatures as contract
 from tfexport.contract.manifest import Manifest
 from tfexport.contract.signatures import INPUTS, Tensors
-from tfexport.references.expected import Answers, Expected
+from tfexport.references.expected import Answers, Continuation, Expected
 from tfexport.references.parity import Served, ask, batches, require
 from tfexport.references.pipelines import Encode, entries_of
 from tfexport.tasks.rounding import BFLOAT16, FLOAT32, Rounding
 from tfexport.tokenizer.pipeline import Pipeline
 
+_REQUEST_TOKENS = 2**14
 # For each id, its entry in the vocabulary and the bytes that it stands for.
 Entries = dict[int, tuple[str, bytes]]
 
@@ -79,17 +81,28 @@ class CheckRun:
     def replies_to(
         self, signature: str, cases: Sequence[Answers]
     ) -> Iterator[tuple[Answers, Tensors]]:
-        """Sends the cases as one request, and yields each with its row."""
-        if not cases:
-            return
+        """Sends the cases in as few requests as the limits allow, and yields each with its row."""
         names = [name for name in INPUTS[signature] if name != "text"]
-        others = {name: [case[name] for case in cases] for name in names}
-        reply = ask(self.served, signature, [case["text"] for case in cases], **others)
-        for index, case in enumerate(cases):
-            row = {name: values[index] for name, values in reply.items()}
-            was_cut = bool(row.get("truncated"))
-            require(f"{signature} (truncated)", shown(case), was_cut, case["truncated"])
-            yield case, row
+        sizes = [len((case["text"] + case.get("text_pair", "")).encode()) for case in cases]
+        for part in self.requests(sizes):
+            others = {name: [case[name] for case in cases[part]] for name in names}
+            reply = ask(self.served, signature, [case["text"] for case in cases[part]], **others)
+            for index, case in enumerate(cases[part]):
+                row = {name: values[index] for name, values in reply.items()}
+                was_cut = bool(row.get("truncated"))
+                require(f"{signature} (truncated)", shown(case), was_cut, case["truncated"])
+                yield case, row
+
+    def requests(self, sizes: Sequence[int]) -> Iterator[slice]:
+        """Splits rows of at most `sizes` tokens into requests that the model takes."""
+        most = self.manifest.limits.get("max_model_tokens", _REQUEST_TOKENS)
+        return contract.batches(sizes, area=min(most, _REQUEST_TOKENS))
+
+    def continuations(self) -> Iterator[dict[str, Continuation]]:
+        """Yields the stored continuations by their texts, a request's worth at a time."""
+        cases = list(self.expected.continuations.items())
+        sizes = [len(case.prompt) + len(case.ids) for _, case in cases]
+        return (dict(cases[part]) for part in self.requests(sizes))
 
     def require_close(
         self, signature: str, name: str, case: Answers, got: np.ndarray, whole: Any = None

@@ -17,7 +17,7 @@ from tfexport.references.models import Forward
 from tfexport.references.parity import require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
-from tfexport.tasks.encoding import TextEncoder, plain
+from tfexport.tasks.encoding import LONGEST_CHECKED, TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tasks.sentences import embed_gives_sentence
@@ -100,10 +100,12 @@ class EmbeddingTask(Task):
         for (answer, row, found), mean in zip(cases, means, strict=True):
             values = {
                 "token_ids": row["token_ids"],
-                "token_embeddings": found["hidden"][:, :_FEATURES],
                 "embedding": mean,
                 "distance_from_unknown": np.linalg.norm(mean - unknown),
             }
+            # The states of a longer row may be more than one reply can hold.
+            if len(row["token_ids"]) <= LONGEST_CHECKED:
+                values["token_embeddings"] = found["hidden"][:, :_FEATURES]
             if self._has_sentence and (head := self.plan.network.sentence):
                 values["sentence_embedding"] = heads.sentence_embedding(head, row, found)
             answer |= plain(values)
@@ -120,7 +122,8 @@ class EmbeddingTask(Task):
 
     @staticmethod
     def check_inspect(run: CheckRun) -> None:
-        for case, row in run.answers("inspect", "texts"):
+        cases = [case for case in run.expected.encoder["texts"] if "token_embeddings" in case]
+        for case, row in run.replies_to("inspect", cases):
             length, stored = row["length"], len(case["token_embeddings"][0])
             require("inspect", case["text"], row["token_ids"][:length].tolist(), case["token_ids"])
             _check_embeddings(run, "inspect", case, row)

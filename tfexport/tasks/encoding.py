@@ -17,14 +17,14 @@ from tfexport.modeling.heads import pool
 from tfexport.modeling.weights import Pooling
 from tfexport.references.expected import Answers
 from tfexport.references.models import Features, Forward, features
-from tfexport.references.texts import PROMPTS
+from tfexport.references.texts import DISPUTED, PROMPTS
 from tfexport.tasks.errors import Errors
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.flat import positions, row_of, splits_of
 from tfexport.tokenizer.templating import Templated, TokenRows
 
 # A text that fills a longer window would take most of an export's time.
-_LONGEST_CHECKED = 512
+LONGEST_CHECKED = 512
 
 
 class TextEncoder:
@@ -216,17 +216,21 @@ class TextEncoder:
         """A text that is too long for the window, unless checking one would be slow."""
         text = "One, two. " * ((window := self.template.length) // 4 + 1)
         return [text] * (
-            window <= _LONGEST_CHECKED and len(text) <= self._plan.limits.max_text_bytes
+            window <= LONGEST_CHECKED and len(text) <= self._plan.limits.max_text_bytes
         )
+
+    def long_texts(self) -> list[str]:
+        return self._plan.long_texts(self.template.room())
 
     def _reference_rows(self, pairs: bool) -> dict[Case, Features]:
         long = self.overflowing()
         special = f"a {''.join(self.special.special_tokens[:3])} b"
-        cases: list[Case] = [
-            (t,) for t in (*PROMPTS, "", self.special.unknown_token, special, *long)
-        ]
+        texts = [*PROMPTS, "", self.special.unknown_token, special, DISPUTED, *long]
+        sample = self._plan.sample
+        cases: list[Case] = [(text,) for text in (*texts, *self.long_texts(), *sample)]
         if pairs:
             cases = [PROMPTS[:2], (PROMPTS[2], ""), *((text, f"Three {text}") for text in long)]
+            cases += zip(sample[::2], sample[1::2], strict=False)
         cases = [
             c for c in cases if max(len(t.encode()) for t in c) <= self._plan.limits.max_text_bytes
         ]

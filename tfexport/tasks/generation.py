@@ -7,23 +7,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.contract.signatures import GREEDY, Tensors, request, trimmed
+from tfexport.contract.signatures import GREEDY, Tensors, batches, request, trimmed
 from tfexport.errors import InputError
 from tfexport.generation.rows import STOP_SEPARATOR, Completions, Transcriber
 from tfexport.generation.sampling import Sampling, draw_seeds
 from tfexport.generation.scheduler import Scheduler
 from tfexport.modeling.weights import parameter_count
-from tfexport.references.expected import Continuation, Expected
+from tfexport.references.expected import Expected
 from tfexport.references.models import Forward, features
 from tfexport.references.parity import ask, excerpt, require
-from tfexport.references.texts import PROMPTS
+from tfexport.references.texts import DISPUTED, PROMPTS, sample_texts
 from tfexport.references.traced_model import CustomForward
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
+from tfexport.tasks.continuations import compare, greedy, with_text
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.prompts import Prompts
-from tfexport.tasks.rounding import FLOAT32, Rounding
 from tfexport.tokenizer import utf8
+from tfexport.tokenizer.detokenizer import cleaned_up
 
 MAX_STOP_BYTES, MAX_STOPS = 1024, 16
 _GREEDY_STEPS = 12
@@ -124,8 +125,9 @@ class GenerationTask(Task):
         # Outside an export, tracing would take longer than one call does.
         run = self._run.python_function if tf.executing_eagerly() else self._run
         made: Completions = run(ids[:, : widest(length)], length, new_tokens, stop, sampling)
+        text = utf8.repair(made.data)
         return errors.reply(
-            completion=utf8.repair(made.data),
+            completion=cleaned_up(text) if self._prompts.settings.cleans_spaces else text,
             token_ids=made.ids[:, : widest(made.length)],
             length=made.length,
             prompt_length=length,
@@ -153,6 +155,8 @@ class GenerationTask(Task):
             "decoder_start_id": settings.start_id if network.is_seq2seq else None,
             "empty_prompt_id": None if network.is_seq2seq else settings.start_id,
             "forced_first_id": settings.forced_first_id,
+            "skipped_ids": list(settings.skipped_ids),
+            "cleans_spaces": settings.cleans_spaces,
             "unapplied_defaults": self.bundle.model.unapplied_defaults,
         }
         return {"model": model}
@@ -181,20 +185,35 @@ class GenerationTask(Task):
         """Drafts greedy continuations, which a reference can then check in one forward pass."""
         template, window = self._prompts.settings.prompt, self._prompts.window
         steps, size = min(_GREEDY_STEPS, window // 4 + 1), self.plan.network.entries
-        framed = {
-            text: [*template.prefix, *ids, *template.suffix]
-            for text, ids in self.plan.reference_ids.items()
-            if ids and len(template.single) + len(ids) + steps <= window + 1
-        }
-        texts = [t for t, ids in framed.items() if min(ids) >= 0 and max(ids) < size][
-            : len(PROMPTS)
-        ]
+        room = window - steps - len(template.prefix) - len(template.suffix)
+
+        def framed(texts: Sequence[str]) -> dict[str, list[int]]:
+            """Returns the prompts of those texts that the model can take."""
+            texts = [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
+            found = {
+                text: [*template.prefix, *ids, *template.suffix]
+                for text, ids in zip(texts, self.bundle.tokenizer.reference(texts), strict=True)
+                if 0 < len(ids) <= room
+            }
+            return {text: ids for text, ids in found.items() if 0 <= min(ids) <= max(ids) < size}
+
+        texts = framed(PROMPTS) or dict(list(framed(sample_texts()).items())[: len(PROMPTS)])
         if not texts:
             raise InputError(
                 f"The model has {size:,} embeddings and a window of {window}, and takes none of "
                 "this tokenizer's prompts. Attach the tokenizer that the model was trained with."
             )
-        prompts = [framed[text] for text in texts]
+        texts |= framed([DISPUTED, *self.plan.long_texts(room), *self.plan.sample])
+        self._drafts: dict[str, tuple[list[int], list[int]]] = {}
+        cases = list(texts.items())
+        for part in batches(
+            [len(ids) + steps for _, ids in cases], area=self.limits.max_model_tokens // 4
+        ):
+            prompts = [ids for _, ids in cases[part]]
+            drafts = zip(cases[part], self._draft(prompts, steps), strict=True)
+            self._drafts |= {text: (prompt, draft) for (text, prompt), draft in drafts}
+
+    def _draft(self, prompts: list[list[int]], steps: int) -> list[list[int]]:
         # One pass cannot check the steps on both sides of the length at which LongRoPE changes.
         short = self.plan.network.short_length or 0
         counts = [
@@ -202,8 +221,7 @@ class GenerationTask(Task):
         ]
         tensors = request("generate_ids", prompts, max_new_tokens=[n - 1 for n in counts])
         reply = self.generate_ids(**{k: tf.constant(v) for k, v in tensors.items()})
-        drafts = trimmed(reply["token_ids"].numpy(), reply["length"].numpy())
-        self._drafts = dict(zip(texts, zip(prompts, drafts, strict=True), strict=True))
+        return trimmed(reply["token_ids"].numpy(), reply["length"].numpy())
 
     def record(self, expected: Expected, forward: Forward) -> None:
         settings, rows = self._prompts.settings, []
@@ -219,20 +237,22 @@ class GenerationTask(Task):
         for (text, (prompt, draft)), table, scores in cases:
             if settings.forced_first_id is not None:
                 table[0] = np.where(np.arange(table.shape[1]) == settings.forced_first_id, 0, -1e9)
-            expected.continuations[text] = _greedy(prompt, draft, table, scores)
+            case = greedy(prompt, draft, table, scores)
+            expected.continuations[text] = with_text(case, settings, self.plan.network.is_seq2seq)
 
     @staticmethod
     def check_serving_default(run: CheckRun) -> None:
         assert run.manifest.model
-        reply = ask(run.served, "serving_default", list(run.expected.continuations)[:1])
-        _compare(run, "serving_default", reply, run.manifest.model["max_new_tokens"])
+        text, case = next(iter(run.expected.continuations.items()))
+        reply = ask(run.served, "serving_default", [text])
+        compare(run, "serving_default", {text: case}, reply, run.manifest.model["max_new_tokens"])
 
     @staticmethod
     def check_generate(run: CheckRun, signature: str = "generate") -> None:
-        cases = run.expected.continuations
-        rows = list(cases) if signature == "generate" else [case.prompt for case in cases.values()]
-        steps = [len(case.ids) for case in cases.values()]
-        _compare(run, signature, ask(run.served, signature, rows, max_new_tokens=steps))
+        for cases in run.continuations():
+            rows = list(cases) if signature == "generate" else [x.prompt for x in cases.values()]
+            steps = [len(case.ids) for case in cases.values()]
+            compare(run, signature, cases, ask(run.served, signature, rows, max_new_tokens=steps))
 
     @classmethod
     def check_generate_ids(cls, run: CheckRun) -> None:
@@ -244,8 +264,14 @@ class GenerationTask(Task):
         text, case = next(iter(run.expected.continuations.items()))
         rows, most = [case.prompt if "ids" in signature else text], min(len(case.ids), 2)
         reply = ask(run.served, signature, rows, max_new_tokens=most)
-        _compare(run, signature, reply, most)
-        if (whole := reply["completion"][0].decode()) and "\ufffd" not in whole:
+        compare(run, signature, {text: case}, reply, most)
+        assert run.manifest.model
+        whole, model = reply["completion"][0].decode(), run.manifest.model
+        # Stop strings are looked for before special tokens and spaces are taken out.
+        is_changed = model.get("cleans_spaces") or {*case.ids[:most]} & {
+            *model.get("skipped_ids", ())
+        }
+        if whole and "\ufffd" not in whole and not is_changed:
             stops = [["\0" + whole, whole[-1]]]
             (cut,) = ask(run.served, signature, rows, max_new_tokens=most, stop=stops)["completion"]
             require(f"{signature} (stop)", text, cut.decode(), whole[: whole.index(whole[-1])])
@@ -253,57 +279,6 @@ class GenerationTask(Task):
     @classmethod
     def check_generate_ids_until(cls, run: CheckRun) -> None:
         cls.check_generate_until(run, "generate_ids_until")
-
-
-def _greedy(
-    prompt: list[int], draft: list[int], table: np.ndarray, scored: np.ndarray
-) -> Continuation:
-    """The choices of `table`, up to and with the first that leaves the draft.
-
-    `scored` has the log-probabilities that `score` must give.
-    """
-    found = Continuation(prompt, [], [], [], [])
-    for scores, logprobs, drafted in zip(table, scored, [*draft, None], strict=True):
-        best, second = np.argsort(-scores, kind="stable")[:2].tolist()
-        found.ids.append(best)
-        found.logprobs.append(float(logprobs[best]))
-        found.runners_up.append(second)
-        found.margins.append(float(scores[best] - scores[second]))
-        found.top_ids.append((top := np.argsort(-logprobs, kind="stable")[:4]).tolist())
-        found.top_logprobs.append(logprobs[top].tolist())
-        if best != drafted:
-            break
-    return found
-
-
-def agreed_ids(
-    wanted: Continuation, got: list[int], end_ids: Sequence[int], rounding: Rounding = FLOAT32
-) -> list[int]:
-    """The reference's ids, following `got` from a step where the likeliest tie within rounding."""
-    for step, id_ in enumerate(wanted.ids):
-        ours = got[step] if step < len(got) else None
-        if ours != (None if id_ in end_ids else id_):
-            gaps = {wanted.runners_up[step]: wanted.margins[step]}
-            if wanted.top_ids and rounding != FLOAT32:
-                values = np.array(wanted.top_logprobs[step])
-                gaps |= dict(zip(wanted.top_ids[step], values[0] - values, strict=True))
-            tied = (rival for rival, gap in gaps.items() if gap < rounding.logits)
-            if ours in (None if rival in end_ids else rival for rival in tied):
-                return got
-            break
-    return [id_ for id_ in wanted.ids if id_ not in end_ids]
-
-
-def _compare(run: CheckRun, signature: str, reply: Tensors, most: int | None = None) -> None:
-    assert run.manifest.model
-    rows = zip(trimmed(reply["token_ids"], reply["length"]), reply["prompt_length"], strict=True)
-    for (text, case), (got, prompt_length) in zip(
-        run.expected.continuations.items(), rows, strict=False
-    ):
-        require(f"{signature} (prompt_length)", text, prompt_length, len(case.prompt))
-        got = got[: len(case.ids)]
-        wanted = agreed_ids(case, got, run.manifest.model["end_ids"], run.rounding)
-        require(signature, text, got, wanted[:most])
 
 
 def _joined_stops(errors: Errors, stop: tf.Tensor) -> tf.Tensor:

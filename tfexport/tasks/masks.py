@@ -120,7 +120,9 @@ class MaskFilling(TokenTask):
 
     def record(self, expected: Expected, forward: Forward) -> None:
         (token, id_), template, rows = self._mask, self.encoder.template, {}
-        for text in (text.format(token) for text in _TEXTS):
+        sample = [f"{text} {token}" for text in self.plan.sample if token not in text]
+        self.plan.private_texts.update(sample)
+        for text in (*(text.format(token) for text in _TEXTS), *sample):
             first, *others = self._reference_ids([text] if self._is_parsed else text.split(token))
             own = first + [x for part in others for x in (id_, *part)]
             if len(own) <= template.room() and 0 <= min(own) <= max(own) < self.encoder.entries:

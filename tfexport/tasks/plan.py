@@ -15,7 +15,7 @@ from tfexport.loaders.bundle import load_bundle
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.options import ExportOptions
-from tfexport.references.texts import hard_texts, sample_of
+from tfexport.references.texts import PASSAGE, hard_texts, long_text, sample_of
 from tfexport.tokenizer.flat import Runs
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
@@ -35,6 +35,8 @@ class ExportPlan:
     ) -> None:
         # The user's own texts, whose ids are checked, and those on which the answers are too.
         self.corpus, self.sample = corpus, sample_of(corpus)
+        # The export stores no answer to these. A task adds those that it makes from the sample.
+        self.private_texts = set(self.sample)
         self.options, self.limits, self.teacher = options, options.limits, teacher
         self.bundle = load_bundle(source, options)
         self.is_rebuilt = self.bundle.tokenizer.match != "keras-graph"
@@ -94,6 +96,21 @@ class ExportPlan:
         texts = hard_texts(special, added)
         texts = [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
         return dict(zip(texts, own.reference(texts), strict=True))
+
+    def long_texts(self, room: int) -> list[str]:
+        """Returns a text past each of the network's `switches` that `room` tokens can pass."""
+        # A few tokens past a long window would change too little to be seen.
+        lengths = {min(x + x // 4 + 8, room) for x in self.network.switches if x < room}
+        if not lengths:
+            return []
+        encode, words = self.bundle.tokenizer.reference, PASSAGE.split()
+        known = zip(words, encode([f"{word} {word}" for word in words]), strict=True)
+        words = [word for word, ids in known if all(0 <= x < self.network.entries for x in ids)]
+        texts = [
+            long_text(length, lambda text: len(encode([text])[0]), words or ["a"])
+            for length in sorted(lengths)
+        ]
+        return [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
 
 
 def graph_tokenizer(tokenizer: LoadedTokenizer, turn_markers: Collection[int] = ()) -> Any:

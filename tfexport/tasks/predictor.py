@@ -18,6 +18,7 @@ from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.references import predictions
 from tfexport.references.expected import Answers
 from tfexport.references.keras_tokenizers import graph_reference, python_reference
+from tfexport.references.samples import sample_rows
 from tfexport.references.texts import DISPUTED, PROMPTS
 from tfexport.tasks.base import tensor_spec
 from tfexport.tasks.errors import Errors, Outputs
@@ -134,7 +135,7 @@ class Predictor:
 
     def _rows(self, model: UserModel, texts: Sequence[str], in_graph: bool) -> list[Answers]:
         choices = {name: category.values for name, category in self.categories.items()}
-        return predictions.sample_rows(model.inputs, self._comparable(texts, in_graph), choices)
+        return sample_rows(model.inputs, self._comparable(texts, in_graph), choices)
 
     def _find_categories(self, model: UserModel) -> dict[str, Category]:
         strings = [spec for spec in model.inputs.values() if spec.dtype == "string"]

@@ -11,7 +11,7 @@ from tfexport.batching.columns import packed, placed, unpacked
 from tfexport.batching.queue import BatchQueue
 from tfexport.contract.signatures import MOST_TOP_K
 from tfexport.generation.scoring import ScoreTable
-from tfexport.references.expected import Expected
+from tfexport.references.expected import Continuation, Expected
 from tfexport.references.models import Forward, features
 from tfexport.references.parity import ask, require
 from tfexport.references.texts import PASSAGE
@@ -26,6 +26,7 @@ from tfexport.tokenizer.templating import TokenRows
 
 # Of the likeliest tokens at a place.
 _CHECKED, _STORED = 3, 32
+_TOP_OUTPUTS = ("logprobs", "top_ids", "top_logprobs")
 
 
 class Scoring(Task):
@@ -125,44 +126,54 @@ class Scoring(Task):
 
     @staticmethod
     def check_score_ids(run: CheckRun) -> None:
-        cases = run.expected.continuations
-        reply = ask(run.served, "score_ids", [case.prompt + case.ids for case in cases.values()])
-        for (text, case), row in zip(cases.items(), reply["logprobs"], strict=True):
-            _require_close(
-                run, "score_ids", text, row[len(case.prompt) :][: len(case.ids)], case.logprobs
-            )
+        for cases in run.continuations():
+            reply = ask(run.served, "score_ids", [x.prompt + x.ids for x in cases.values()])
+            for (text, case), row in zip(cases.items(), reply["logprobs"], strict=True):
+                got = row[len(case.prompt) :][: len(case.ids)]
+                _require_close(run, "score_ids", text, got, case.logprobs)
 
     @staticmethod
     def check_top_logprobs(run: CheckRun) -> None:
-        cases = run.expected.continuations
-        rows = [case.prompt + case.ids for case in cases.values()]
-        reply = ask(run.served, "top_logprobs", rows, k=_CHECKED)
-        for row, (text, case) in enumerate(cases.items()):
-            own = slice(len(case.prompt), len(rows[row]))
-            _require_close(run, "top_logprobs", text, reply["logprobs"][row, own], case.logprobs)
-            wanted = np.array(case.top_logprobs)
-            _require_close(
-                run, "top_logprobs", text, reply["top_logprobs"][row, own], wanted[:, :_CHECKED]
-            )
-            # From the first near tie on, the order is open.
-            settled = np.cumprod(-np.diff(wanted) > 2 * run.rounding.logits, 1, bool)[:, :_CHECKED]
-            ids = reply["top_ids"][row, own], np.array(case.top_ids)[:, :_CHECKED]
-            require("top_logprobs (ids)", text, *(one[settled].tolist() for one in ids))
+        for cases in run.continuations():
+            rows = [case.prompt + case.ids for case in cases.values()]
+            reply = ask(run.served, "top_logprobs", rows, k=_CHECKED)
+            for row, (text, case) in enumerate(cases.items()):
+                own = slice(len(case.prompt), len(rows[row]))
+                _check_likeliest(run, text, case, *(reply[x][row, own] for x in _TOP_OUTPUTS))
 
     @staticmethod
     def check_score(run: CheckRun) -> None:
+        """The first request shows that a text is scored as its ids are."""
         assert run.manifest.model
-        texts, prefix = list(run.expected.continuations), run.manifest.model["prompt_prefix"]
-        reply = ask(run.served, "score", texts)
-        by_ids = ask(run.served, "score_ids", [prefix + run.ids[text] for text in texts])[
-            "logprobs"
-        ]
-        for row, text in enumerate(texts):
-            size = reply["length"][row]
-            require("score", text, reply["token_ids"][row, :size].tolist(), run.ids[text])
+        cases, prefix = next(run.continuations()), run.manifest.model["prompt_prefix"]
+        suffix = run.manifest.model.get("prompt_suffix", ())
+        rows = [case.prompt[: len(case.prompt) - len(suffix)] for case in cases.values()]
+        reply = ask(run.served, "score", list(cases))
+        by_ids = ask(run.served, "score_ids", rows)["logprobs"]
+        for row, text in enumerate(cases):
+            size, wanted = reply["length"][row], rows[row][len(prefix) :]
+            require("score", text, reply["token_ids"][row, :size].tolist(), wanted)
             _require_close(
                 run, "score", text, reply["logprobs"][row, :size], by_ids[row, len(prefix) :][:size]
             )
+
+
+def _check_likeliest(
+    run: CheckRun,
+    text: str,
+    case: Continuation,
+    logprobs: np.ndarray,
+    top_ids: np.ndarray,
+    top_logprobs: np.ndarray,
+) -> None:
+    """`logprobs` is `[steps]`, and the other two arrays are `[steps, k]`."""
+    _require_close(run, "top_logprobs", text, logprobs, case.logprobs)
+    wanted = np.array(case.top_logprobs)
+    _require_close(run, "top_logprobs", text, top_logprobs, wanted[:, :_CHECKED])
+    # From the first near tie on, the order is open.
+    settled = np.cumprod(-np.diff(wanted) > 2 * run.rounding.logits, 1, bool)[:, :_CHECKED]
+    ids = top_ids, np.array(case.top_ids)[:, :_CHECKED]
+    require("top_logprobs (ids)", text, *(one[settled].tolist() for one in ids))
 
 
 def _require_close(

@@ -42,7 +42,9 @@ def embed_gives_sentence(plan: ExportPlan) -> bool:
 
 def sentence_transformers_of(plan: ExportPlan, forward: Forward) -> SentenceReference | None:
     """Returns that library as a reference, if it is there and reads text as the export does."""
-    reads_alike = plan.bundle.tokenizer.match == "original" and plan.options.special_tokens == "parse"
+    reads_alike = (
+        plan.bundle.tokenizer.match == "original" and plan.options.special_tokens == "parse"
+    )
     return getattr(forward, "sentence_transformers", None) if reads_alike else None
 
 

@@ -12,6 +12,7 @@ from tfexport.contract.limits import BATCH_ROWS
 from tfexport.contract.signatures import request, trimmed
 from tfexport.errors import InputError
 from tfexport.options import Match
+from tfexport.progress import count, step
 from tfexport.references.drift import keras_hub_recipe
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
@@ -93,6 +94,12 @@ class Tokenization(Task):
         expected.pipeline = own.pipeline if own.pipeline.ids else None
         if own.pipeline.is_byte_level and own.match != "original":
             expected.keras_hub = keras_hub_recipe(own.keras, own.parse_special)
+
+    def check_live(self, run: CheckRun) -> None:
+        if corpus := self.plan.corpus:
+            step(f"Comparing ids on {count(len(corpus), 'text')} of the corpus")
+            reference = self.bundle.tokenizer.reference
+            check_ids(served_encoder(run.served), corpus, reference(corpus), reference)
 
     @staticmethod
     def check_tokenize(run: CheckRun, signature: str = "tokenize") -> None:

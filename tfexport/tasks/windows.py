@@ -154,8 +154,10 @@ def reference_cases(
         question = ("",)
     asked = sum(map(len, tokenizer.reference(question)))
     overlap = min(_CHECKED_OVERLAP, (room - asked) // 2)
+    longest = plan.long_texts(room - asked)
+    others = [text for text in (*longest, *plan.sample) if tokenizer.reference([text])[0]]
     # A text that overflows is checked in windows alone, since a whole window takes long.
-    cases = [(signature, CUT, text) for text in _DOCUMENTS]
+    cases = [(signature, CUT, text) for text in (*_DOCUMENTS, *others)]
     for text in (_DOCUMENTS[0], *encoder.overflowing()):
         cases.append((f"{signature}_document", overlap, text))
     for name, overlap, text in cases:

@@ -28,14 +28,19 @@ class Detokenizer:
 
     def decode(self, ids: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
         """The bytes that each padded row spells, as a whole text."""
-        index = self._index(tf.where(tf.sequence_mask(length, tf.shape(ids)[1]), ids, -1))
-        parts = tf.gather(self._bytes, index)
-        if self._opening is not None:
-            closes = tf.cast(~tf.gather(self._stays_open, index), tf.int32)
-            is_open = tf.equal(tf.cumsum(closes, 1, exclusive=True), 0)
-            parts = tf.where(is_open, tf.gather(self._opening, index), parts)
+        parts = self.parts(ids, tf.sequence_mask(length, tf.shape(ids)[1]))
         text = tf.strings.reduce_join(parts, axis=1)
         return tf.strings.regex_replace(text, r" \z", "") if self._ends_words else text
+
+    def parts(self, ids: tf.Tensor, visible: tf.Tensor) -> tf.Tensor:
+        """Returns what each id adds to the text of its row's visible ids. All are `[rows, T]`."""
+        index = self._index(tf.where(visible, ids, -1))
+        parts = tf.gather(self._bytes, index)
+        if self._opening is None:
+            return parts
+        closes = tf.cast(visible & ~tf.gather(self._stays_open, index), tf.int32)
+        is_open = tf.equal(tf.cumsum(closes, 1, exclusive=True), 0)
+        return tf.where(is_open, tf.gather(self._opening, index), parts)
 
     def pieces(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.gather(self._pieces, self._index(ids))
@@ -50,3 +55,12 @@ class Detokenizer:
 
     def lengths(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.gather(self._lengths, self._index(ids))
+
+
+def cleaned_up(text: tf.Tensor) -> tf.Tensor:
+    """Does to valid UTF-8 what Transformers' `clean_up_tokenization` does, in the same order."""
+    for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"):
+        text = tf.strings.regex_replace(
+            text, spaced.replace(".", "[.]").replace("?", "[?]"), spaced.strip()
+        )
+    return text

@@ -3,16 +3,19 @@
 import heapq
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tfexport.client.api import Client
+from tfexport.client.sender import is_error
 from tfexport.contract.limits import BATCH_ROWS
+from tfexport.contract.manifest import Manifest
 from tfexport.errors import InputError, RowError
+from tfexport.tools.gaps import Gap, in_errors
+from tfexport.tools.questions import ASK, QUESTIONS, Rows, ask_default, default_question
 
 
 class Thresholds(NamedTuple):
@@ -23,14 +26,16 @@ class Thresholds(NamedTuple):
     embeddings: float = 1e-4
     logprobs: float = 1e-2
     outputs: float = 1e-3
+    # The share of the rows.
+    completions: float = 0
 
 
-class Gap(NamedTuple):
-    """How far apart one row's two answers are, and what to show of each."""
-
-    size: float
-    a: Any
-    b: Any
+_SHARE = "share of rows"
+_UNITS = dict.fromkeys(("ids", "labels", "completions"), _SHARE) | {
+    "embeddings": "cosine distance",
+    "logprobs": "absolute difference",
+    "outputs": "absolute difference",
+}
 
 
 @dataclass
@@ -38,8 +43,6 @@ class Measure:
     name: str
     unit: str
     threshold: float
-    # Whether the threshold is on the share of rows that differ, or on the largest gap.
-    counts_rows: bool
     rows: int = 0
     differing: int = 0
     # Refused alike by both sides, or with nothing to compare.
@@ -47,6 +50,11 @@ class Measure:
     total: float = 0
     largest: float = 0
     worst: list[tuple[float, int, str, Any, Any]] = field(default_factory=list)
+
+    @property
+    def counts_rows(self) -> bool:
+        """The threshold is on the share of rows that differ, or else on the largest gap."""
+        return self.unit == _SHARE
 
     @property
     def passed(self) -> bool:
@@ -80,79 +88,6 @@ class Measure:
         return json.loads(json.dumps(found), parse_constant=lambda _: None)
 
 
-def _ids(a: list[int], b: list[int]) -> Gap:
-    """The share of the ids from the first difference on, which is where they are shown from."""
-    pairs = enumerate(zip(a, b, strict=False))
-    same = next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
-    return Gap(1 - same / max(len(a), len(b)) if a != b else 0, a[same:][:12], b[same:][:12])
-
-
-def _labels(a: Any, b: Any) -> Gap:
-    """A change is worse the surer both sides are."""
-    sure = [row.probabilities[row.label_id] for row in (a, b)]
-    shown = (f"{row.label} ({chance:.3f})" for row, chance in zip((a, b), sure, strict=True))
-    return Gap(0 if a.label == b.label else max(min(sure), 1e-9), *shown)
-
-
-def _probabilities(a: Any, b: Any) -> Gap:
-    return _values(a.probabilities, b.probabilities)
-
-
-def _embeddings(a: Any, b: Any) -> Gap:
-    names = ["embedding"] + ["sentence_embedding"] * (a.sentence_embedding is not None)
-    return max((_cosine(getattr(a, name), getattr(b, name) or []) for name in names), key=_size)
-
-
-def _cosine(a: Sequence[float], b: Sequence[float]) -> Gap:
-    if len(a) != len(b):
-        return Gap(math.inf, f"{len(a)} values", f"{len(b)} values")
-    distance = 0 if a == b else 1 - np.dot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
-    return Gap(max(float(distance), 0), *(np.round(x[:4], 4).tolist() for x in (a, b)))
-
-
-def _logprobs(a: Any, b: Any) -> Gap | None:
-    if a.token_ids != b.token_ids:
-        return None
-    start = max(a.scored_from, b.scored_from)
-    return _values(a.logprobs[start:], b.logprobs[start:]) if a.logprobs[start:] else None
-
-
-def _outputs(a: dict[str, Any], b: dict[str, Any]) -> Gap:
-    gaps = {name: _values(a[name], b.get(name)) for name in a}
-    name, gap = max(gaps.items(), key=lambda item: _size(item[1]))
-    return Gap(gap.size, f"{name}: {gap.a}", f"{name}: {gap.b}")
-
-
-def _values(a: Any, b: Any) -> Gap:
-    """At the place where they differ most."""
-    x, y = np.asarray(a), np.asarray(b)
-    if x.shape != y.shape:
-        return Gap(math.inf, f"shape {list(x.shape)}", f"shape {list(y.shape)}")
-    if not x.size:
-        return Gap(0, [], [])
-    are_numbers = {x.dtype.kind, y.dtype.kind} <= set("bif")
-    gaps = np.where(x == y, 0, np.abs(x.astype(float) - y) if are_numbers else math.inf)
-    at = int(np.argmax(gaps))
-    return Gap(float(gaps.flat[at]), x.ravel().tolist()[at], y.ravel().tolist()[at])
-
-
-def _size(gap: Gap) -> float:
-    return math.inf if math.isnan(gap.size) else gap.size
-
-
-# For each measure: its signature, threshold, unit, and how a row is compared.
-_MEASURES: dict[str, tuple[str, str, str, Callable[[Any, Any], Gap | None]]] = {
-    "ids": ("tokenize", "ids", "share of rows", _ids),
-    "labels": ("classify", "labels", "share of rows", _labels),
-    "probabilities": ("classify", "outputs", "absolute difference", _probabilities),
-    "embeddings": ("embed", "embeddings", "cosine distance", _embeddings),
-    "encode": ("encode", "embeddings", "cosine distance", _cosine),
-    "tags": ("tag", "labels", "share of rows", lambda a, b: _ids(a.label_id, b.label_id)),
-    "logprobs": ("score", "logprobs", "absolute difference", _logprobs),
-    "outputs": ("predict", "outputs", "absolute difference", _outputs),
-}
-
-
 class ModelComparison:
     """Holds only the worst `kept` rows of each measure. The clients must return their errors."""
 
@@ -160,44 +95,60 @@ class ModelComparison:
         self._clients, self._kept, self.rows = (a, b), kept, 0
         first, second = set(a.signatures()), set(b.signatures())
         self.only_a, self.only_b = sorted(first - second), sorted(second - first)
-        shared = first & second
-        # A dataset gives texts alone.
-        self.not_compared = ["predict"] * (
-            "predict" in shared and any(len(x.info()["predictor"]["inputs"]) > 1 for x in (a, b))
-        )
+        # An export of KerasHub's own graph has no `info`, and no model.
+        manifests = [Manifest(**x.info()) if "info" in x.signatures() else None for x in (a, b)]
+        self.task = manifests[0].task if manifests[0] else "tokenize"
+        defaults = [x.default_signature if x else "tokenize" for x in manifests]
+        questions = QUESTIONS | {"serving_default": default_question(*defaults)}
+        self._questions = {k: x for k, x in questions.items() if x.signature in first & second}
         self.measures = [
-            Measure(name, unit, getattr(thresholds, threshold), unit == "share of rows")
-            for name, (signature, threshold, unit, _) in _MEASURES.items()
-            if signature in shared and signature not in self.not_compared
+            Measure(name, _UNITS[x.threshold], getattr(thresholds, x.threshold))
+            for name, x in self._questions.items()
         ]
+        self._defaults = defaults
         if not self.measures:
             raise InputError("The two share no signature that can be compared. See tfexport show.")
 
     @property
+    def compared_task(self) -> bool:
+        """This tells whether both sides answered some row of A's own task."""
+        own = (x for x in self.measures if self._questions[x.name].signature == self.task)
+        return any(measure.rows for measure in own)
+
+    @property
     def passed(self) -> bool:
-        return not self.only_a and all(measure.passed for measure in self.measures)
+        return self.compared_task and not self.only_a and all(x.passed for x in self.measures)
 
     def reading(self, texts: Iterable[str]) -> Iterator[int]:
         """Yields how many texts are done."""
         waiting = iter(texts)
         while batch := list(islice(waiting, BATCH_ROWS)):
-            signatures = dict.fromkeys(_MEASURES[measure.name][0] for measure in self.measures)
-            answers = {s: [getattr(x, s)(batch) for x in self._clients] for s in signatures}
+            answers = cache(partial(self._answers, Rows(batch, self._clients[0])))
             for measure in self.measures:
-                signature, *_, gap_of = _MEASURES[measure.name]
-                rows = zip(batch, *answers[signature], strict=True)
+                question = self._questions[measure.name]
+                if question.is_variant and measure.rows:
+                    continue
+                rows = zip(batch, *answers(question.signature), strict=True)
                 for row, (text, a, b) in enumerate(rows, self.rows):
-                    is_refused = isinstance(a, RowError) or isinstance(b, RowError)
-                    measure.add(row, text, (_refusal if is_refused else gap_of)(a, b), self._kept)
+                    gap_of = in_errors if is_error(a) or is_error(b) else question.gap
+                    measure.add(row, text, gap_of(a, b), self._kept)
             self.rows += len(batch)
             yield self.rows
 
+    def _answers(self, rows: Rows, signature: str) -> list[Sequence[Any]]:
+        sides = zip(self._clients, self._defaults, strict=True)
+        return [self._ask(client, task, signature, rows) for client, task in sides]
+
+    def _ask(self, client: Client, task: str, signature: str, rows: Rows) -> Sequence[Any]:
+        try:
+            if signature == "serving_default":
+                return ask_default(client, rows, task)
+            return ASK[signature](client, rows)
+        except InputError as error:
+            # B may take other inputs than A does.
+            return [RowError(row, f"other_inputs: {error}") for row in range(len(rows.texts))]
+
     def to_json(self) -> dict[str, Any]:
-        names = "passed", "rows", "only_a", "only_b", "not_compared"
+        names = "passed", "rows", "only_a", "only_b", "task", "compared_task"
         measures = {measure.name: measure.to_json() for measure in self.measures}
         return {name: getattr(self, name) for name in names} | {"measures": measures}
-
-
-def _refusal(a: Any, b: Any) -> Gap | None:
-    codes = [one.code if isinstance(one, RowError) else "an answer" for one in (a, b)]
-    return None if codes[0] == codes[1] else Gap(math.inf, *codes)

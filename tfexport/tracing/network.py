@@ -35,6 +35,7 @@ from tfexport.tracing.stock_ops import quietly, refusing, stock_ops
 _FIX = "Write that in keras.ops for inputs of any length, or use --tokenizer-only."
 # `score` holds the logits of this many tokens, or of one whole row.
 _SCORED_TOKENS = 256
+_SLIDING_WINDOWS = ("sliding_window", "sliding_window_size", "local_attention_window")
 _PROBE_LENGTH, _PROBE_WIDTH = 3, 24
 _PROBE_SPEC = tf.TensorSpec([None, None], tf.int32)
 
@@ -61,6 +62,8 @@ class TracedNetwork(Network):
         self._embedding = _token_embedding(self.backbone)
         self.table, self.parameters = lazy(self._embedding, "embeddings"), model.count_params()
         self.needs_padding = cache(self._needs_padding)
+        windows = (getattr(self.backbone, name, None) for name in _SLIDING_WINDOWS)
+        self.switches = sorted({window for window in windows if isinstance(window, int) and window})
 
         hidden, own = self._probe(_PROBE_LENGTH, 0)
         self.width, self.ending = hidden.shape[-1], "linear"

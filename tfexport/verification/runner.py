@@ -23,6 +23,10 @@ from tfexport.references.pipelines import Encode, pipeline_reference
 from tfexport.verification.serving_subprocess import ServingSubprocess
 
 PathLike = str | os.PathLike[str]
+_GPU_ADVICE = (
+    "If the server has a GPU, give --gpu, which allows for its TensorFloat-32 rounding, or turn "
+    "that off with NVIDIA_TF32_OVERRIDE=0 in the server's environment."
+)
 
 
 @dataclass(frozen=True)
@@ -45,33 +49,21 @@ def check_signatures(
     manifest: Manifest,
     expected: Expected,
     reference: Encode | None,
-    notify_of_gpu: Callable[[str], None] | None = None,
+    has_gpu: bool = False,
 ) -> dict[str, float] | None:
-    """Gives a bfloat16 export's distance. With `notify_of_gpu`, a GPU's rounding passes."""
+    """Gives a bfloat16 export's distance. With `has_gpu`, a GPU's rounding passes."""
     from tfexport.tasks.checking import CheckRun
-    from tfexport.tasks.rounding import GPU
+    from tfexport.tasks.rounding import FLOAT32, GPU
     from tfexport.verification.distance import measure_distance
 
-    run, rounded = CheckRun(served, manifest, expected, reference), []
+    run = CheckRun(served, manifest, expected, reference, GPU if has_gpu else FLOAT32)
     checks = checks_of(manifest)
     # A difference in ids explains every other, so it goes first.
     if "tokenize" in checks:
         checks.pop("tokenize")(run)
     distance = measure_distance(run) if manifest.dtype == "bfloat16" else None
-    for name, check in checks.items():
-        try:
-            check(run)
-        except VerificationError:
-            if not notify_of_gpu:
-                raise
-            check(CheckRun(served, manifest, expected, reference, GPU))
-            rounded.append(name)
-    if rounded and notify_of_gpu:
-        notify_of_gpu(
-            f"The numbers of {', '.join(rounded)} differ from the reference's by more than float32 "
-            "rounds, and by less than a GPU's TensorFloat-32 does. If the server has no GPU, that "
-            "is a fault. NVIDIA_TF32_OVERRIDE=0 in its environment turns that rounding off."
-        )
+    for check in checks.values():
+        check(run)
     return distance
 
 
@@ -96,15 +88,19 @@ def verify(
     *,
     column: str | None = None,
     encoding: str | None = None,
+    gpu: bool = False,
 ) -> Report:
     """Check the newest version under `out`, or the version `out`, against its stored reference.
 
     Each `corpus` is a dataset on which to compare ids too, read by `column` and `encoding`. With
-    `server`, an address or a `Client`, the checks run against that live server.
+    `server`, an address or a `Client`, the checks run against that live server. `gpu` says that
+    it runs on a GPU, whose coarser rounding then passes.
     """
+    if gpu and not server:
+        raise InputError("--gpu describes a live server. Give --server, or leave it out.")
     if isinstance(server, str):
         with Client(parse_address(server).text, timeout=300) as client:
-            return verify(out, corpus, client, column=column, encoding=encoding)
+            return verify(out, corpus, client, column=column, encoding=encoding, gpu=gpu)
     base = Path(out).expanduser()
     folder = find_version(base)
     if server and server.version is not None and folder != base:
@@ -112,10 +108,7 @@ def verify(
             raise InputError(f"{base} has no version {server.version} to compare the server with.")
         folder = known[server.version]
     manifest = Manifest.read(folder)
-    files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
-    limit = manifest.limits["max_text_bytes"]
-    selection = Selection(column=column, encoding=encoding, takes_all=True)
-    texts = [text for file in files for text in corpus_texts(os.fspath(file), selection, limit)]
+    texts = read_corpus(corpus, column, encoding, manifest.limits["max_text_bytes"])
 
     step(f"Checking the files of {folder}")
     found = checksums(folder)
@@ -131,13 +124,26 @@ def verify(
         warnings.append(f"{', '.join(added)} did not come with the export, and is not checked.")
     if server:
         _require_same_version(server, folder, manifest)
-    expected, distance = _check(folder, manifest, texts, server, warnings)
+    expected, distance = _check(folder, manifest, texts, server, gpu)
     for warning in warnings:
         log.warning("%s", warning)
     step("Comparing the installed libraries with the stored reference")
     if drift := find_drift(manifest, expected):
         log.warning("%s", drift)
     return Report(folder, manifest, len(expected.texts) + len(texts), drift, warnings, distance)
+
+
+def read_corpus(
+    corpus: PathLike | Iterable[PathLike],
+    column: str | None,
+    encoding: str | None,
+    max_text_bytes: int,
+) -> list[str]:
+    files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
+    if (column or encoding) and not files:
+        raise InputError("--column and --encoding say how to read --corpus. Give that too.")
+    selection = Selection(column=column, encoding=encoding, takes_all=True)
+    return [text for x in files for text in corpus_texts(os.fspath(x), selection, max_text_bytes)]
 
 
 def corpus_texts(dataset: str, selection: Selection, max_text_bytes: int) -> Iterator[str]:
@@ -177,14 +183,14 @@ def _symptom(folder: Path, manifest: Manifest, changed: list[str]) -> str:
     """What the damage does to the answers, if the reference is still there to tell."""
     try:
         if not any(name.startswith(REFERENCE) for name in changed):
-            _check(folder, manifest, [], None, [])
+            _check(folder, manifest, [], None, False)
     except (VerificationError, TooOldError) as error:
         return f"\n{error}" * isinstance(error, VerificationError)
     return ""
 
 
 def _check(
-    folder: Path, manifest: Manifest, corpus: list[str], server: Client | None, warnings: list[str]
+    folder: Path, manifest: Manifest, corpus: list[str], server: Client | None, has_gpu: bool
 ) -> tuple[Expected, dict[str, float] | None]:
     expected = Expected.read(folder)
     is_raw_graph = manifest.match == "keras-graph"
@@ -207,8 +213,12 @@ def _check(
             checks_of(manifest)
             process.open(folder, allow_mutable_tables=is_raw_graph)
         step(f"Calling {count(len(manifest.signatures), 'signature')}")
-        notify = warnings.append if server else None
-        distance = check_signatures(served, manifest, expected, reference, notify)
+        try:
+            distance = check_signatures(served, manifest, expected, reference, has_gpu)
+        except VerificationError as error:
+            if server and not has_gpu and manifest.graph:
+                raise VerificationError(f"{error}\n{_GPU_ADVICE}") from error
+            raise
         if corpus and reference:
             step(f"Comparing ids on {count(len(corpus), 'text')} of the corpus")
             check_ids(served_encoder(served), corpus, reference(corpus), reference)
