@@ -128,7 +128,7 @@ def run(
         bool,
         Option(
             "--require-compatible",
-            help="Also refuse other ids, other hidden states or lower limits than the last version's.",
+            help="Also refuse a change of ids or hidden states, or lower limits.",
         ),
     ] = False,
     labels: Annotated[

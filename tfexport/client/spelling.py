@@ -40,7 +40,7 @@ class Speller:
         return parts
 
     def visible(self, ids: Sequence[int], start: int) -> list[bytes]:
-        """Returns what each of `ids[start:]` adds to the text of `ids`, which skips special ones."""
+        """Returns what each of `ids[start:]` adds to the text, which skips special tokens."""
         places = [at for at, id_ in enumerate(ids) if id_ not in self._skipped]
         opening, later = places[:_OPENING_TOKENS], [at for at in places if at >= start]
         parts = dict(zip(later, self.spell([ids[at] for at in later]), strict=True))

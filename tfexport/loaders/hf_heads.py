@@ -29,7 +29,7 @@ _SQUAD_2 = re.compile(r"squad[-_ ]?v?2(?![0-9])", re.IGNORECASE)
 
 
 def head_names(repo: HFRepo, name: str) -> list[str]:
-    """Returns the heads that the class `name` and the folder declare, but for a language model's."""
+    """Returns the heads that the class `name` and the folder declare, except an LM head."""
     has_own = "For" in name and not name.endswith(_LANGUAGE_MODELS)
     has_modules = len(modules_of(repo.location.path)) > 1
     return ([name] if has_own else []) + (["SentenceTransformer"] if has_modules else [])

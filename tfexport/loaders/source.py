@@ -164,7 +164,8 @@ class Source:
         end_ids = tuple(sorted({id_ for id_ in ends if id_ is not None}))
         prompt, starts = preprocessors.generation_prompts(layer) if layer else (InputTemplate(), [])
         if starts:
-            return GenerationSettings(prompt, starts[0], end_ids, *starts[1:2])
+            forced = starts[1] if len(starts) > 1 else None
+            return GenerationSettings(prompt, starts[0], end_ids, forced)
         if model.network.is_seq2seq:
             raise UnsupportedError(
                 "A sequence-to-sequence model needs its Seq2SeqLMPreprocessor, which says how its "

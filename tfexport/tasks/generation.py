@@ -226,9 +226,11 @@ class GenerationTask(Task):
     def record(self, expected: Expected, forward: Forward) -> None:
         settings, rows = self._prompts.settings, []
         for prompt, draft in self._drafts.values():
-            is_seq2seq = self.plan.network.is_seq2seq
-            own = {"decoder_ids": [settings.start_id, *draft]} if is_seq2seq else {}
-            rows.append(features(prompt if is_seq2seq else prompt + draft, **own))
+            if self.plan.network.is_seq2seq:
+                assert settings.start_id is not None
+                rows.append(features(prompt, decoder_ids=[settings.start_id, *draft]))
+            else:
+                rows.append(features(prompt + draft))
         counts = [len(draft) + 1 for _, draft in self._drafts.values()]
         scored = tables = forward.next_tokens(rows, counts)
         if isinstance(forward, CustomForward):
