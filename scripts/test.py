@@ -2,8 +2,8 @@
 
 Usage: python3 scripts/test.py [--all] [PYTEST ARGUMENT]...
 
---all adds mypy, and the tests marked `slow`: real weights, whole exports, older libraries and the
-browser. It builds two more environments for them, and needs Chromium on PATH.
+--all adds mypy, and the tests marked `slow`: real weights, whole exports, older libraries, PyTorch
+and the browser. It builds three more environments for them, and needs Chromium on PATH.
 """
 
 import os
@@ -15,6 +15,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = ROOT / ".venv/bin/python"
+TORCH_PYTHON = ROOT / ".venv-torch/bin/python"
+# The `torch` extra, with the version that the recordings in tests/data were made with.
+TORCH = ["torch==2.13.0", "peft>=0.17", "sentence-transformers>=6,<7"]
+NO_TEST_SELECTED = 5
 
 # TensorFlow 2.18 has no wheels past Python 3.12.
 OTHERS = {
@@ -34,14 +38,18 @@ VOCABULARIES = [
 ]
 
 
-def run(*command: object) -> None:
+def status_of(*command: object) -> int:
     print("+", *command, flush=True)
-    if status := subprocess.run([str(word) for word in command], cwd=ROOT).returncode:
+    return subprocess.run([str(word) for word in command], cwd=ROOT).returncode
+
+
+def run(*command: object) -> None:
+    if status := status_of(*command):
         sys.exit(status)
 
 
-def install(*requirements: str) -> None:
-    run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *requirements)
+def install(*requirements: str, python: Path = PYTHON) -> None:
+    run(python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements)
 
 
 def add(*requirements: str, python: Path = PYTHON) -> None:
@@ -54,6 +62,15 @@ def build_other_environments() -> None:
         if name != "keras37" or sys.version_info < (3, 13):
             venv.create(home := ROOT / f".venv-{name}", symlinks=True)
             add(*requirements, python=home / "bin/python")
+    build_torch_environment()
+
+
+def build_torch_environment() -> None:
+    """It sees the packages of .venv too, which itself must show that nothing needs PyTorch."""
+    venv.create(TORCH_PYTHON.parents[1], symlinks=True)
+    (shared,), (own,) = (x.parents[1].glob("lib/*/site-packages") for x in (PYTHON, TORCH_PYTHON))
+    (own / "shared.pth").write_text(f"import site; site.addsitedir({str(shared)!r})\n")
+    install(*TORCH, python=TORCH_PYTHON)
 
 
 def main(arguments: list[str]) -> None:
@@ -69,17 +86,18 @@ def main(arguments: list[str]) -> None:
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     run(PYTHON.with_name("lint-imports"), "--no-cache")
+    runs = [(PYTHON, "-m", "not slow")]
     if "--all" in arguments:
         arguments.remove("--all")
-        os.environ["TFEXPORT_TEST_BROWSER"] = "required"
+        runs = [(PYTHON, "-m", "not torch"), (TORCH_PYTHON, "-m", "torch")]
         with ThreadPoolExecutor() as pool:
             building = pool.submit(build_other_environments)
             run(PYTHON, "-m", "mypy")
             building.result()
-    else:
-        arguments = ["-m", "not slow", *arguments]
     workers = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
-    run(PYTHON, "-m", "pytest", *workers, *arguments)
+    found = [status_of(python, "-m", "pytest", *workers, *own, *arguments) for python, *own in runs]
+    # The arguments may select the tests of just one run.
+    sys.exit(max((x for x in found if x != NO_TEST_SELECTED), default=NO_TEST_SELECTED))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tarfile
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -53,16 +55,43 @@ SLOWEST = (
 
 
 # Whatever needs real weights or another environment is `slow`, with no need to say so.
-SLOW_FIXTURES = {"gpt2_export", "distilgpt2_out", "smol_out", "other_python"}
+SLOW_FIXTURES = {"gpt2_export", "distilgpt2_out", "smol_out", "task_out", "other_python"}
+# A test with one of these marks is collected only where it can run.
+PRESENT = {
+    "tf_serving": shutil.which("tensorflow_model_server"),
+    "torch": find_spec("torch"),
+    "old_keras": sys.version_info < (3, 13),
+    "large": os.environ.get("TFEXPORT_TEST_LARGE"),
+    "kaggle": os.environ.get("TFEXPORT_TEST_KAGGLE"),
+}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    absent = {mark for mark, is_present in PRESENT.items() if not is_present}
+    items[:] = [x for x in items if absent.isdisjoint(mark.name for mark in x.iter_markers())]
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
     place = {name: index for index, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: place.get(item.path.stem, len(place)))
+
+
+def failed_if_skipped(report):
+    """A skipped test proves nothing, and leaves the run green."""
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"No test may be skipped: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return failed_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return failed_if_skipped((yield))
 
 
 @pytest.fixture(scope="session")
@@ -178,6 +207,14 @@ def tiny_copy(tiny_out, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """Tiny exports and job folders, as the first release of format 1 wrote them."""
+    with tarfile.open(commands.ROOT / "tests/data/stored_format_1.tar.xz") as archive:
+        archive.extractall(home := tmp_path_factory.mktemp("stored"), filter="data")
+    return home
+
+
+@pytest.fixture(scope="session")
 def toy_out(tmp_path_factory):
     """In a fresh process, since the recorded metadata names the graph's nodes."""
     out = tmp_path_factory.mktemp("toy") / "toy"
@@ -191,15 +228,13 @@ def embedded(tiny_out):
         yield server
 
 
-@pytest.fixture(scope="session", params=["embedded", "tf-serving"])
+@pytest.fixture(scope="session", params=commands.ENGINES)
 def server(request, tiny_out):
     """The tiny model on each engine that is installed."""
-    from tests.support import native
-
     if request.param == "embedded":
         yield request.getfixturevalue("embedded")
         return
-    with native.serving(request.param, tiny_out, "tiny") as started:
+    with commands.serving(tiny_out, "--engine", request.param, "--name", "tiny") as started:
         yield started
 
 
@@ -211,8 +246,7 @@ def other_python():
         python = (
             Path(os.environ.get("TFEXPORT_TEST_ENVS", commands.ROOT)) / f".venv-{name}/bin/python"
         )
-        if not python.exists():
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("run scripts/test.py --all")
+        assert python.exists(), "scripts/test.py --all builds this environment"
         return str(python)
 
     return find

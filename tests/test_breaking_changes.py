@@ -7,7 +7,9 @@ import pytest
 
 import tfexport
 from tests.support import tiny
-from tfexport.exporting.compatibility import breaking_changes
+from tfexport.contract.manifest import Manifest
+from tfexport.exporting.compatibility import changes_since_last, require_allowed
+from tfexport.options import ExportOptions
 
 MANIFEST, EXPECTED = "assets.extra/tfexport.json", "assets.extra/reference/expected.json"
 
@@ -37,15 +39,20 @@ def each_vector(change):
         (EXPECTED, each_vector(lambda v: v[:8]), "of 32 values, where version 1 gives 8"),
     ],
 )
-def test_each_kind_of_change(tiny_report, tiny_copy, file, edit, message):
+def test_changes_that_break_no_caller(tiny_report, tiny_copy, file, edit, message):
     content = json.loads((file := tiny_copy / "1" / file).read_text())
     edit(content)
     file.write_text(json.dumps(content))
     stored = json.loads((tiny_report.path / EXPECTED).read_text())
-    found = breaking_changes(
+    found = changes_since_last(
         tiny_copy, tiny_report.path, tiny_report.manifest, lambda _: stored["ids"]
     )
-    assert [message in change for change in found] == [True] * bool(message)
+    assert [message in change.text for change in found] == [True] * bool(message)
+    # Each of these comes of retraining a language model, or of options that were asked for.
+    require_allowed(found, ExportOptions())
+    if message:
+        with pytest.raises(tfexport.VerificationError, match="Leave out --require-compatible"):
+            require_allowed(found, ExportOptions(require_compatible=True))
 
 
 def test_other_labels_and_pooling(tiny_report, tiny_copy):
@@ -57,21 +64,40 @@ def test_other_labels_and_pooling(tiny_report, tiny_copy):
     (tiny_copy / "1" / MANIFEST).write_text(with_head(["no", "yes"], "mean"))
     now = type(tiny_report.manifest).from_json(with_head(["yes", "no"], "cls"), "it")
     stored = json.loads((tiny_report.path / EXPECTED).read_text())
-    pooling, labels = breaking_changes(tiny_copy, tiny_report.path, now, lambda _: stored["ids"])
-    assert "['cls'], not ['mean']" in pooling and "['yes', 'no'], not ['no', 'yes']" in labels
+    pooling, labels = changes_since_last(tiny_copy, tiny_report.path, now, lambda _: stored["ids"])
+    assert "['cls'], not ['mean']" in pooling.text and not pooling.breaks
+    assert "['yes', 'no'], not ['no', 'yes']" in labels.text and labels.breaks
+    with pytest.raises(tfexport.VerificationError, match=r"(?s)the labels.*--allow-breaking"):
+        require_allowed([pooling, labels], ExportOptions())
+    require_allowed([pooling, labels], ExportOptions(allow_breaking=True))
 
 
 def test_a_model_from_elsewhere_is_compared_by_its_signatures(tiny_report, toy_out, tmp_path):
     shutil.copytree(toy_out / "2", tmp_path / "2")
-    lost, outputs = breaking_changes(tmp_path, tiny_report.path, tiny_report.manifest, None)
-    assert "lacks signatures that version 2 has: echo, lone" in lost
-    assert outputs.endswith("lacks outputs of serving_default that version 2 has: version.")
+    lost, outputs = changes_since_last(tmp_path, tiny_report.path, tiny_report.manifest, None)
+    assert "lacks signatures that version 2 has: echo, lone" in lost.text
+    assert outputs.text.endswith("lacks outputs of serving_default that version 2 has: version.")
+    assert lost.breaks and outputs.breaks
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "output", "breaks"),
+    [("embedder", "encode", "embedding", True), ("classifier", "texts", "embedding", False)],
+)
+def test_new_weights_break_only_an_embedders_callers(stored, tmp_path, model, kind, output, breaks):
+    folder = stored / model / "1"
+    content = json.loads((folder / EXPECTED).read_text())
+    for case in content["encoder"][kind]:
+        case[output] = case[output][::-1]
+    (shutil.copytree(folder, tmp_path / "1") / EXPECTED).write_text(json.dumps(content))
+    found = changes_since_last(tmp_path, folder, Manifest.read(folder), lambda _: content["ids"])
+    assert [(f"gives another {output}" in x.text, x.breaks) for x in found] == [(True, breaks)]
 
 
 @pytest.mark.slow
 def test_a_tokenizer_on_top_of_a_model_is_refused(tiny_copy):
     with pytest.raises(tfexport.VerificationError) as refusal:
-        tfexport.export(tiny.tokenizer(), tiny_copy, max_text_bytes=200, require_compatible=True)
-    assert "lacks signatures that version 1 has: embed, generate" in str(refusal.value)
+        tfexport.export(tiny.tokenizer(), tiny_copy, signatures=["tokenize"])
+    assert "lacks signatures that version 1 has: align, align_ids" in str(refusal.value)
     assert "serving_default that version 1 has: completion" in str(refusal.value)
     assert [path.name for path in tiny_copy.iterdir()] == ["1"]

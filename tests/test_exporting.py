@@ -19,7 +19,9 @@ def test_the_main_job(gpt2_export, gpt2, gpt2_folder):
     assert not [
         line for line in gpt2_export.stderr.splitlines() if ".cc:" in line or "WARN" in line
     ]
-    assert "--match tf-data" in gpt2_export.stdout and "--match original" in gpt2_export.stdout
+    ids, model, *rest = gpt2_export.stdout.splitlines()
+    assert "ids equal those of KerasHub called from Python" in ids and "forward pass" in model
+    assert len(rest) == 2 and rest[0].startswith("Wrote out/1")
     assert gpt2_export.stdout.endswith("Serve it: tfexport serve out\n")
     assert [path.name for path in gpt2_export.out.iterdir()] == ["1"]
     manifest = gpt2.info()
@@ -59,9 +61,8 @@ def test_a_runtime_that_ignores_that_setting_gives_the_same(tiny_copy, tiny_clie
     assert other.generate(["The quick", ""]) == tiny_client.generate(["The quick", ""])
 
 
-def test_a_live_model_gets_the_fit_warning(tiny_report):
-    (warning,) = tiny_report.warnings
-    assert "fit() saw the tf-data" in warning
+def test_a_live_model_gets_the_ids_of_fit(tiny_report):
+    assert (tiny_report.manifest.match, tiny_report.warnings) == ("tf-data", [])
 
 
 @pytest.mark.slow

@@ -2,18 +2,27 @@
 
 import json
 import math
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from tests.support import commands
+from tests.support import checkpoints, commands, seeded
+from tests.support import task_cases as cases
+from tests.support.in_process import InProcess
 from tfexport.client.results import Classification, Embedding, Score
+from tfexport.contract.manifest import Manifest
+from tfexport.contract.signatures import INPUTS
 from tfexport.errors import RowError
 from tfexport.tools.compare import ModelComparison, Thresholds
+from tfexport.tools.questions import QUESTIONS
 
 
-def model(**answers):
+@pytest.fixture
+def model(stored):
     """Each signature is a table from a text to its answer, or to the code of its error."""
+    manifest = asdict(Manifest.read(stored / "predictor/1"))
 
     def method(table):
         def call(texts):
@@ -22,18 +31,21 @@ def model(**answers):
 
         return call
 
-    methods = {name: method(table) for name, table in answers.items()}
-    info = {"predictor": {"inputs": ["text"]}}
-    return SimpleNamespace(signatures=lambda: list(answers), info=lambda: info, **methods)
+    def make(**answers):
+        info = manifest | {"signatures": list(answers), "default_signature": next(iter(answers))}
+        methods = {name: method(table) for name, table in answers.items()}
+        return SimpleNamespace(signatures=lambda: ["info", *answers], info=lambda: info, **methods)
+
+    return make
 
 
-def compared(a, b, **thresholds):
+def compared(a, b, texts="xyz", **thresholds):
     comparison = ModelComparison(a, b, Thresholds(**thresholds), 2)
-    assert list(comparison.reading("xyz")) == [3]
+    assert list(comparison.reading(texts)) == [len(texts)]
     return json.loads(json.dumps(comparison.to_json(), allow_nan=False))
 
 
-def test_ids_and_refusals():
+def test_ids_and_refusals(model):
     a = model(tokenize={"x": [1, 2, 3, 4], "y": "text_too_long", "z": [5]}, pieces={})
     b = model(tokenize={"x": [1, 2, 3, 9], "y": "text_too_long", "z": "invalid_utf8"})
     result = compared(a, b, ids=1)
@@ -47,7 +59,7 @@ def test_ids_and_refusals():
     assert compared(b, a, ids=1)["passed"] and not compared(b, a, ids=0.9)["passed"]
 
 
-def test_labels_embeddings_and_log_probabilities():
+def test_labels_embeddings_and_log_probabilities(model):
     def side(chance, vector, logprob, ids):
         best = int(chance > 0.5)
         label = Classification("NP"[best], best, [1 - chance, chance], [], False)
@@ -71,10 +83,51 @@ def test_labels_embeddings_and_log_probabilities():
         assert not compared(side(0.9, [1, 0], -1, [1]), other, embeddings=2)["passed"]
 
 
+def test_it_fails_if_no_row_of_the_task_was_compared(model):
+    side = model(classify=dict.fromkeys("xyz", "text_too_long"), tokenize=dict.fromkeys("xyz", ()))
+    result = compared(side, side)
+    assert all(measure["passed"] for measure in result["measures"].values())
+    assert (result["task"], result["compared_task"], result["passed"]) == ("classify", False, False)
+
+
+def test_every_signature_is_measured():
+    measured = {question.signature for question in QUESTIONS.values()}
+    assert INPUTS.keys() - measured == {"info", "serving_default"}
+
+
+@pytest.mark.slow
+def test_two_t5s_with_different_decoders(tmp_path):
+    first, second = (checkpoints.write_folder(tmp_path / name, "t5") for name in "ab")
+    weights = load_file(file := second / "model.safetensors")
+    weights["decoder.final_layer_norm.weight"] *= -1
+    save_file(weights, file)
+    a, b = (
+        InProcess(folder, signatures=["generate", "embed"]).client(errors="return")
+        for folder in (first, second)
+    )
+    measures = compared(a, b, ["Hi"])["measures"]
+    failed = {name for name, measure in measures.items() if not measure["passed"]}
+    assert failed == {"completions", "serving_default"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering", "MaskedLM"])
+def test_a_token_head_is_compared(head, tmp_path):
+    made = cases.recorded()[f"BertFor{head}"]
+    first, second = (seeded.write_folder(tmp_path / name, made) for name in "ab")
+    weights = load_file(file := second / "model.safetensors")
+    own = {name: -x for name, x in weights.items() if not name.startswith("bert.")}
+    save_file(weights | own, file)
+    a, b = (InProcess(folder).client(errors="return") for folder in (first, second))
+    same, other = (compared(a, side, cases.SENTENCES[:1]) for side in (a, b))
+    assert same["passed"] and other["measures"]["embeddings"]["passed"]
+    assert not (other["passed"] or other["measures"]["serving_default"]["passed"])
+
+
 @pytest.mark.slow
 def test_one_model_over_two_protocols(embedded, tmp_path):
     (file := tmp_path / "rows.csv").write_text(f"id,text\n1,Hello there\n2,{'a ' * 3000}\n")
     result = commands.succeed("compare", embedded.grpc, embedded.rest, "--dataset", file)
-    assert "ids            0 of 2 rows differ" in result.stdout
+    assert "ids                 0 of 2 rows differ" in result.stdout
     assert "0 of 1 row past 0.01; 1 could not be compared" in result.stdout
     assert result.stdout.endswith("B is within the thresholds of A.\n")

@@ -144,8 +144,10 @@ def test_a_random_head_is_never_silent(folder, tmp_path):
 
     task.save_to_preset(preset := tmp_path / "preset")
     (preset / "task.weights.h5").unlink()
-    headless = read(preset)
-    assert headless.plan.network.classifier is None and "would be random" in headless.cautions[0]
+    with pytest.raises(InputError, match=r"would be random.*--backbone-only"):
+        read(preset)
+    headless = InProcess(preset, backbone_only=True).manifest
+    assert headless.classifier is None and list(headless.left_out) == ["BertTextClassifier"]
 
     assert read(folder).cautions == []
     rewrite(folder, {"classifier.bias": np.zeros(3, "float32")})
@@ -160,30 +162,19 @@ def test_a_random_head_is_never_silent(folder, tmp_path):
     assert read(folder).cautions == []
 
 
-@pytest.mark.parametrize(
-    ("changes", "caution"),
-    [
-        ({"problem_type": "regression"}, "regression"),
-        ({"architectures": ["BertForMultipleChoice"]}, "no signature"),
-    ],
-)
-def test_other_heads_are_left_out_aloud(folder, changes, caution):
-    configure(folder / "config.json", **changes)
-    found = read(folder)
-    assert found.plan.network.classifier is None and caution in found.cautions[0]
-
-
 def test_sentence_transformers_modules(tmp_path):
     folder = seeded.write_folder(tmp_path, seeded.recorded()["sentence"])
     shutil.rmtree(folder / "2_Dense")
     modules = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
-    seeded.write_json(folder / "modules.json", [{"type": t, "path": p} for t, p in modules])
+    listed = [{"type": f"sentence_transformers.models.{t}", "path": p} for t, p in modules]
+    seeded.write_json(folder / "modules.json", listed)
     seeded.write_json(folder / "1_Pooling/config.json", {"pooling_mode": "cls"})
     assert read(folder).plan.network.sentence[:3] == (("cls",), (), True)
 
-    seeded.write_json(folder / "modules.json", [{"type": "a.Router", "path": ""}])
-    found = read(folder)
-    assert found.plan.network.sentence is None and "its modules are Router" in found.cautions[0]
+    router = {"type": "sentence_transformers.models.Router", "path": ""}
+    seeded.write_json(folder / "modules.json", [router])
+    with pytest.raises(InputError, match=r"its modules are Router.*--backbone-only"):
+        read(folder)
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "softmax"])
@@ -218,5 +209,6 @@ def test_a_keras_hub_sentence_embedder():
 def test_a_masked_language_model_is_framed_without_masking():
     parts = encoders.classifier()
     preprocessor = keras_hub.models.BertMaskedLMPreprocessor(parts.preprocessor.tokenizer, 12)
-    facts = read(keras_hub.models.BertMaskedLM(parts.backbone, preprocessor)).manifest.encoder
+    task = tiny.randomized(keras_hub.models.BertMaskedLM(parts.backbone, preprocessor))
+    facts = read(task).manifest.encoder
     assert (facts["window"], facts["prefix"], facts["suffix"]) == (12, [2], [3])

@@ -1,9 +1,13 @@
 """What a failed download blames. The hub is a server on loopback."""
 
 import errno
+import os
+import subprocess
+import sys
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -57,3 +61,20 @@ def test_a_full_disk(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(InputError, match=r"No space left on device\. Check that its cache"):
         hubs.hugging_face("org/model", with_weights=False)
+
+
+@pytest.mark.slow
+def test_offline_a_cache_that_another_library_filled_is_refused(tmp_path):
+    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download(repo, name, cache_dir=tmp_path)
+
+    def fetch(offline):
+        script = f"from tfexport.loaders import hubs; print(hubs.hugging_face({repo!r}, False))"
+        env = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": str(offline)}
+        command = [sys.executable, "-c", script]
+        return subprocess.run(command, env=env, capture_output=True, text=True)
+
+    assert "may be incomplete" in fetch(offline=1).stderr
+    assert (folder := fetch(offline=0).stdout) and fetch(offline=1).stdout == folder
+    assert (Path(folder.strip()) / "1_Pooling/config.json").is_file()

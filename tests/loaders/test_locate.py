@@ -1,6 +1,5 @@
 """Which copy a name leads to. The hubs are stand-ins, so nothing here uses the network."""
 
-import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +43,7 @@ def hubs(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.download)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: "c0ffee/config.json")
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", fake.from_cache)
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *_, **__: [])
     monkeypatch.setattr(kagglehub, "model_download", fake.download)
     monkeypatch.setenv("KAGGLEHUB_CACHE", str(tmp_path / "kaggle"))
     return fake
@@ -108,10 +108,10 @@ def test_a_kaggle_preset_loads(hubs, with_weights):
     model.save_to_preset(hubs.folder)
     hubs.online = {"me/gpt2/keras/tuned"}
     source = open_source("kaggle://me/gpt2/keras/tuned", with_weights=with_weights)
-    assert (source.name, source.default_match, source.may_be_tuned) == ("tuned", "preset", True)
+    assert (source.name, source.default_match) == ("tuned", "tf-data")
     assert source.keras_preprocessor.sequence_length == 16
     assert source.tokenizer("preset").pipeline.ids == tiny.trained()[0]
-    for got, wanted in zip(source._load("auto")[0].weights, model.backbone.weights, strict=True):
+    for got, wanted in zip(source._load(None, "auto").weights, model.backbone.weights, strict=True):
         np.testing.assert_array_equal(got, wanted)
 
 
@@ -131,7 +131,7 @@ def test_a_config_that_cannot_be_fetched_is_not_left_unscreened(monkeypatch, tmp
             locate(f"kaggle://{HANDLE}", "auto", with_weights=False)
 
 
-@pytest.mark.skipif(not os.environ.get("TFEXPORT_TEST_KAGGLE"), reason="set TFEXPORT_TEST_KAGGLE=1")
+@pytest.mark.kaggle
 def test_the_publishers_checkpoint_equals_the_kaggle_preset():
     load = keras_hub.models.CausalLM.from_preset
     preset, publisher = load("gpt2_base_en"), load(f"hf://{PUBLISHER}")

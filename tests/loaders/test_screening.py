@@ -80,4 +80,7 @@ def test_a_transformers_folders_own_code_is_not_imported(gpt2_folder, tmp_path, 
         open_source(tmp_path).tokenizer()
     settings = own | {"tokenizer_class": "GPT2Tokenizer"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    assert open_source(tmp_path).tokenizer().reference(["Hello"]) == [[15496]]
+    with pytest.raises(InputError, match=r"planted\.Own.*--ignore-remote-code"):
+        open_source(tmp_path).tokenizer()
+    stock = open_source(tmp_path, ignore_remote_code=True)
+    assert stock.tokenizer().reference(["Hello"]) == [[15496]]

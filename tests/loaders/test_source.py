@@ -11,7 +11,7 @@ import keras
 import keras_hub
 import pytest
 
-from tests.support import checkpoints, tiny
+from tests.support import checkpoints, seeded, tiny
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
 from tfexport.kerashub import versions
@@ -114,6 +114,7 @@ class Hub:
         self.files.mkdir()
         monkeypatch.setattr(huggingface_hub, "snapshot_download", self.download)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", self.resolve)
+        monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *_, **__: [])
 
     def resolve(self, _, name, revision):
         self.revisions.append(revision)
@@ -160,6 +161,14 @@ def test_the_weights_come_from_the_revision_that_was_read(remote):
     assert remote.revisions == ["v2", "c0ffee"] and source.origin["revision"] == "c0ffee"
     with pytest.raises(InputError, match="--revision is for org/model"):
         open_source(remote.files, revision="v2")
+
+
+def test_a_modules_folder_is_fetched_under_any_name(remote):
+    made = seeded.recorded()["sentence"]
+    (seeded.write_folder(remote.files, made) / "2_Dense").rename(remote.files / "2_Dense_1024")
+    file = remote.files / "modules.json"
+    file.write_text(file.read_text().replace("2_Dense", "2_Dense_1024"))
+    assert read_model("org/model").network.sentence.dense_widths
 
 
 def test_a_keras_hub_name_says_what_keras_hub_ignores(remote):

@@ -1,7 +1,6 @@
 """Whole exports of random checkpoints that are laid out as their publishers' are."""
 
 import json
-import os
 
 import keras_hub
 import numpy as np
@@ -74,7 +73,7 @@ def test_a_qwen3_folder_with_a_chat_template(tmp_path):
     assert tfexport.Client(tmp_path / "out").chat_prompts(["Hello there"]) == wanted
 
 
-@pytest.mark.skipif(not os.environ.get("TFEXPORT_TEST_LARGE"), reason="set TFEXPORT_TEST_LARGE=1")
+@pytest.mark.large
 def test_weights_past_2_gb(tmp_path):
     """Needs about 16 GB of memory. One stacked tensor passes 2 GiB on its own."""
     backbone = keras_hub.models.GPT2Backbone(601, 2, 4, 1024, 270_000, 0.0, 64)

@@ -60,22 +60,26 @@ def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
 
 
 @pytest.mark.slow
-def test_verify_allows_a_server_a_gpus_rounding_and_says_so(embedded, tiny_out, monkeypatch):
+def test_verify_allows_a_gpus_rounding_only_when_told(embedded, tiny_out, monkeypatch):
     monkeypatch.setattr("tfexport.verification.runner.find_drift", lambda *_: None)
 
-    def verify(error):
+    def verify(error, gpu):
         def rounded(*arguments):
             reply = call(*arguments)
             return reply | ({"logprobs": reply["logprobs"] - error} if "logprobs" in reply else {})
 
         monkeypatch.setattr(client._transport, "call", rounded)
-        return tfexport.verify(tiny_out, server=client)
+        return tfexport.verify(tiny_out, server=client, gpu=gpu)
 
     with tfexport.Client(embedded.grpc) as client:
         call = client._transport.call
-        assert "TensorFloat-32" in verify(0.02).warnings[-1]
+        with pytest.raises(tfexport.VerificationError, match="If the server has a GPU, give --gpu"):
+            verify(0.02, gpu=False)
+        assert verify(0.02, gpu=True).texts
         with pytest.raises(tfexport.VerificationError, match=r"score|logprobs"):
-            verify(0.5)
+            verify(0.5, gpu=True)
+    with pytest.raises(tfexport.InputError, match="Give --server"):
+        tfexport.verify(tiny_out, gpu=True)
 
 
 def test_verify_names_the_version_that_the_server_has(embedded, tiny_copy):

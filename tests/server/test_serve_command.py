@@ -13,7 +13,7 @@ import pytest
 from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
-from tests.support import commands, native
+from tests.support import commands
 from tfexport.cli import serve_command
 from tfexport.errors import InputError
 from tfexport.server import config, engines, launch
@@ -105,15 +105,13 @@ exit 255
 
 
 @pytest.mark.parametrize(
-    "engine", ["embedded", "tf-serving", pytest.param("stand-in", marks=pytest.mark.slow)]
+    "engine", [*commands.ENGINES, pytest.param("stand-in", marks=pytest.mark.slow)]
 )
 def test_two_models_and_a_broken_newest_version(toy_out, tmp_path, engine):
     first, second = (shutil.copytree(toy_out, tmp_path / name) for name in ("first", "second"))
     (first / "3").mkdir()
     (first / "3/saved_model.pb").write_text("cut")
     env = {}
-    if engine == "tf-serving":
-        native.require()
     if follows := engine != "stand-in":
         flags = "--engine", engine
     else:

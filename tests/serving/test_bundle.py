@@ -22,7 +22,7 @@ from packaging.utils import canonicalize_name
 from tensorflow_serving.config import model_server_config_pb2
 
 import tfexport
-from tests.support import commands, native
+from tests.support import commands
 from tfexport.server.config import IMAGE
 
 
@@ -126,8 +126,8 @@ def test_a_stop_waits_for_the_work_in_hand(bundle, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.tf_serving
 def test_the_command_line_and_the_probes_on_tf_serving(bundle, tmp_path, tiny_client):
-    native.require()
     config = shutil.copytree(bundle / "config", tmp_path / "config")
     models = config / "models.config"
     models.write_text(models.read_text().replace('"/models/', f'"{bundle}/models/'))

@@ -15,6 +15,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROGRAM = [sys.executable, "-m", "tfexport"]
+ENGINES = ["embedded", pytest.param("tf-serving", marks=pytest.mark.tf_serving)]
 
 
 def run(*arguments, env=None, **kwargs):

@@ -46,11 +46,19 @@ class InProcess:
         if plan.is_rebuilt and not plan.turn_markers:
             plan.tokenizer = compiled(describe(plan.bundle.tokenizer.pipeline))
         self.manifest = building._manifest(plan, self.tasks)
-        self.call = in_this_process(*self.tasks)
+        self._call = in_this_process(*self.tasks)
+
+    def call(self, signature, tensors):
+        if signature != "serving_default":
+            return self._call(signature, tensors)
+        reply = self.tasks[0].function(signature)(
+            **{k: tf.constant(x, tf.string) for k, x in tensors.items()}
+        )
+        return {name: values.numpy() for name, values in reply.items()}
 
     @property
     def cautions(self):
-        own = [text for task in self.tasks for text in task.cautions() if "fit()" not in text]
+        own = [text for task in self.tasks for text in task.cautions()]
         return self.plan.bundle.source.cautions + own
 
     def ask(self, signature, rows, **inputs):
@@ -83,7 +91,7 @@ class InProcess:
         transport = SimpleNamespace(call=self.call, signatures=lambda: self.manifest.signatures)
         with patch("tfexport.client.api.LocalTransport", lambda *_: transport):
             client = Client("it", **options)
-        client.info = lambda: asdict(self.manifest)
+        client.info, client._pinned = lambda: asdict(self.manifest), lambda: client
         return client
 
     def inspector(self):

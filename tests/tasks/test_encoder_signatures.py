@@ -9,7 +9,7 @@ import pytest
 import urllib3
 
 import tfexport
-from tests.support import bad_requests, commands, encoders, native
+from tests.support import bad_requests, commands, encoders
 from tests.support.encoders import assert_close
 from tests.support.in_process import InProcess
 from tfexport.contract import signatures as contract
@@ -45,9 +45,9 @@ def report(task, once):
     return once("classifier", make)
 
 
-@pytest.fixture(scope="module", params=["embedded", "tf-serving"])
+@pytest.fixture(scope="module", params=commands.ENGINES)
 def served(request, report):
-    with native.serving(request.param, report.path.parent, "m") as server:
+    with commands.serving(report.path.parent, "--engine", request.param, "--name", "m") as server:
         yield server
 
 

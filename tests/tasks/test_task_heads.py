@@ -40,7 +40,7 @@ def codes(rows):
 def test_the_recorded_answers(opened, name):
     task_parity.check((ours := opened(name)).client(), TINY[name])
     assert not ours.manifest.left_out
-    ours.verify("tag_document", "answer_document", "fill_mask", "encode")
+    ours.verify("serving_default", "tag_document", "answer_document", "fill_mask", "encode")
 
 
 def test_no_answer_is_for_models_that_know_it(opened, tmp_path):
@@ -118,11 +118,12 @@ def test_a_keras_masked_lm_whose_tokenizer_reads_masks_as_text(graph):
         ),
     ],
 )
-def test_a_head_that_is_left_out_is_named(opened, name, changes, reason):
-    ours = opened(name, **changes)
-    ((head, why),) = ours.manifest.left_out.items()
-    assert reason in why and f"{head} is left out" in ours.cautions[0]
-    assert not usage(asdict(ours.manifest))
+def test_a_head_that_cannot_be_served_stops_the_export(opened, name, changes, reason):
+    with pytest.raises(InputError, match=f"cannot be served, since .*{reason}.*--backbone-only"):
+        opened(name, **changes)
+    manifest = opened(name, **changes, backbone_only=True).manifest
+    assert manifest.left_out and manifest.default_signature == "embed"
+    assert not usage(asdict(manifest))
 
 
 def test_sentence_embedding_is_only_given_where_it_is_right(opened):
@@ -138,8 +139,11 @@ def test_sentence_embedding_is_only_given_where_it_is_right(opened):
 def test_a_random_masked_lm_head_is_not_served():
     parts = encoders.classifier()
     preprocessor = keras_hub.models.BertMaskedLMPreprocessor(parts.preprocessor.tokenizer, 16)
-    manifest = InProcess(keras_hub.models.BertMaskedLM(parts.backbone, preprocessor)).manifest
-    assert "untrained" in manifest.left_out["BertMaskedLM"] and not manifest.token_head
+    task = keras_hub.models.BertMaskedLM(parts.backbone, preprocessor)
+    with pytest.raises(InputError, match=r"untrained.*--backbone-only"):
+        InProcess(task)
+    manifest = InProcess(task, backbone_only=True).manifest
+    assert list(manifest.left_out) == ["BertMaskedLM"] and not manifest.token_head
 
 
 @pytest.mark.slow
@@ -163,10 +167,8 @@ def test_what_rerank_follows_and_refuses(opened):
         dict(TINY["reranker"]["ranking"])[0], abs=1e-4
     )
     assert (row.index, bad.row) == (1, 0)
-    with pytest.raises(InputError, match="activation of its own"):
-        opened(
-            "reranker", {"sbert_ce_default_activation_function": "torch.nn.ELU"}
-        ).client().rerank("a", ["b"])
+    with pytest.raises(InputError, match=r"activation torch\.nn\.ELU"):
+        opened("reranker", {"sbert_ce_default_activation_function": "torch.nn.ELU"})
 
 
 def test_labels_name_a_keras_classifiers_classes():

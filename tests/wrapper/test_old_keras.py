@@ -8,6 +8,8 @@ import pytest
 import tfexport
 from tests.support import commands, tiny
 
+pytestmark = pytest.mark.old_keras
+
 
 @pytest.fixture(scope="module")
 def results(other_python, tmp_path_factory):
