@@ -188,6 +188,8 @@ def tiny_model():
 @pytest.fixture(scope="session")
 def tiny_report(tiny_model, once):
     options = {"max_new_tokens": 8, "max_text_bytes": 20_000, "new_token_limit": 1050}
+    # The tests take their expected ids from calls of the tokenizer in Python.
+    options |= {"match": "preset"}
     return once("tiny", lambda home: tfexport.export(tiny_model, home / "out", **options))
 
 

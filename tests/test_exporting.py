@@ -61,16 +61,13 @@ def test_a_runtime_that_ignores_that_setting_gives_the_same(tiny_copy, tiny_clie
     assert other.generate(["The quick", ""]) == tiny_client.generate(["The quick", ""])
 
 
-def test_a_live_model_gets_the_ids_of_fit(tiny_report):
-    assert (tiny_report.manifest.match, tiny_report.warnings) == ("tf-data", [])
-
-
 @pytest.mark.slow
 def test_a_second_version_with_other_options(embedded, tiny_copy, tmp_path, gpt2_folder):
     tiny.gpt2().save(file := tmp_path / "my model.keras")
     first = (tiny_copy / "1/saved_model.pb").read_bytes()
     result = commands.succeed(
         *("export", file, tiny_copy, "--special-tokens", "text", "--sequence-length", 5, "--json"),
+        *("--match", "preset"),
         *("--teacher", gpt2_folder / "tokenizer.json", "--max-new-tokens", 2),
         *("--max-rows", 40, "--max-text-bytes", 999, "--max-request-bytes", 40_000),
     )

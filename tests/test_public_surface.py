@@ -18,8 +18,9 @@ COMMANDS = {
     "--max-request-bytes --max-output-elements --new-token-limit --max-model-tokens "
     "--max-reply-values --hub "
     "--model-version --revision --graph --preprocessor --require-compatible --labels "
-    "--no-answer --dtype --speculation --json --verbose -v",
-    "verify": "out --corpus --column --encoding --server --ca-cert --json --verbose -v",
+    "--no-answer --dtype --speculation --signatures --backbone-only --ignore-remote-code "
+    "--allow-breaking --corpus --column --encoding --json --verbose -v",
+    "verify": "out --corpus --column --encoding --server --gpu --ca-cert --json --verbose -v",
     "show": "target --ca-cert --json --verbose -v",
     "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
     "--verbose -v",
@@ -36,7 +37,7 @@ COMMANDS = {
     "versions": "out --retire --restore --keep --json --verbose -v",
     "compare": "a b --dataset --config --split --column --limit --encoding --no-header --show "
     "--max-ids --max-labels "
-    "--max-embeddings --max-logprobs --max-outputs --ca-cert --json --verbose -v",
+    "--max-embeddings --max-logprobs --max-outputs --max-completions --ca-cert --json --verbose -v",
     "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
     "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --input "
     "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n --k --stream "
@@ -75,9 +76,12 @@ def test_the_functions():
         "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None "
         "*graph='auto' *preprocessor=None *max_model_tokens=None *max_reply_values=None "
         "*require_compatible=False *labels=None *no_answer='auto' *dtype='float32' "
-        "*speculation=True"
+        "*speculation=True *signatures=None *backbone_only=False *ignore_remote_code=False "
+        "*allow_breaking=False *corpus=() *column=None *encoding=None"
     )
-    assert parameters(tfexport.verify) == "out corpus=() server=None *column=None *encoding=None"
+    assert parameters(tfexport.verify) == (
+        "out corpus=() server=None *column=None *encoding=None *gpu=False"
+    )
     assert parameters(tfexport.exportable) == (
         "tokenizer_or_preprocessor cache='strip' match=None special_tokens='parse'"
     )

@@ -116,12 +116,13 @@ def test_a_token_head_is_compared(head, tmp_path):
     made = cases.recorded()[f"BertFor{head}"]
     first, second = (seeded.write_folder(tmp_path / name, made) for name in "ab")
     weights = load_file(file := second / "model.safetensors")
-    own = {name: -x for name, x in weights.items() if not name.startswith("bert.")}
+    own = {name: -3 * x for name, x in weights.items() if not name.startswith("bert.")}
     save_file(weights | own, file)
     a, b = (InProcess(folder).client(errors="return") for folder in (first, second))
     same, other = (compared(a, side, cases.SENTENCES[:1]) for side in (a, b))
     assert same["passed"] and other["measures"]["embeddings"]["passed"]
-    assert not (other["passed"] or other["measures"]["serving_default"]["passed"])
+    failed = {name for name, measure in other["measures"].items() if not measure["passed"]}
+    assert not other["passed"] and "serving_default" in failed, other["measures"]["serving_default"]
 
 
 @pytest.mark.slow

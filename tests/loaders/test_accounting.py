@@ -91,7 +91,7 @@ def test_settings_that_change_no_answer_pass(tmp_path):
 def test_the_family_is_the_one_that_transformers_resolves(tmp_path):
     kinds = ["full_attention", "sliding_attention"]
     layers = read_model(checkpoints.write_folder(tmp_path, "mistral", layer_types=kinds))
-    assert [layer.window for layer in layers.network.weights.body.spec.layers] == [None, 6]
+    assert [x.sliding_window for x in layers.network.weights.body.spec.layers] == [None, 6]
 
 
 def test_an_unused_tensor_is_refused_by_name(tmp_path):

@@ -92,7 +92,7 @@ def generator_of(model, speculates=True, tokens=150, request_tokens=None):
     """Greedily, with no end token."""
     settings, spelling = (
         GenerationSettings(InputTemplate(), None, ()),
-        SimpleNamespace(bytes=tf.as_string),
+        SimpleNamespace(bytes=tf.as_string, parts=lambda ids, _: tf.as_string(ids)),
     )
     transcriber = Transcriber(settings, spelling, False)
     stepper = generator.Generator(model, transcriber, speculates)

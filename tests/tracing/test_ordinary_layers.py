@@ -68,7 +68,9 @@ def test_padding_is_cut_only_where_that_is_proved_safe(head, mask_zero, padding)
 
 @slow
 def test_rows_that_would_pad_each_other_run_alone():
-    assert check(model_of(mean(), first=vectorizer(None))) == "none"
+    assert check(model_of(mean(), flag(), first=vectorizer(None))) == "none"
+    with pytest.raises(tfexport.InputError, match="depends on the other rows"):
+        check(model_of(mean(), first=vectorizer(None)))
 
 
 @slow

@@ -218,11 +218,9 @@ class Client:
         """
         prompter = self._prompter()
         prompts = prompter.prompts(conversations, prompter.take_arguments(options, _GENERATING))
-        manifest = self.info()
-        if not manifest["model"]:
-            raise self._sender.lacking("generate_ids")
         stops = options.pop("stop", ""), options.pop("stop_strings", [])
-        ends = turn_stops(manifest)
+        # Without a model, `generate_ids` says what is missing.
+        ends = turn_stops(manifest) if (manifest := self.info())["model"] else []
         options["stop_strings"] = [own + ends for own in arguments.stop_lists(*stops, len(prompts))]
         # A prompt that failed goes as an empty one, so that options with one value a row still fit.
         made = self.generate_ids([[] if is_error(ids) else ids for ids in prompts], **options)

@@ -37,7 +37,8 @@ def training_match(task: Any | None = None) -> Match:
     It maps the preprocessor under `tf.data`, unless `grain` is installed and can carry what the
     preprocessor gives. Then it calls the layer from Python.
     """
-    probe = _Probe(task)
+    # Making a `PipelineModel` takes `Functional` out of that class's bases, and so of every task's.
+    bases, probe = PipelineModel.__bases__, _Probe(task)
     try:
         probe.predict(["a"], verbose=0)
     except Exception:
@@ -45,4 +46,6 @@ def training_match(task: Any | None = None) -> Match:
         # Python, it falls back to `tf.data`, which ends here too.
         if not probe.was_traced:
             raise
+    finally:
+        PipelineModel.__bases__ = bases
     return "tf-data" if probe.was_traced else "preset"

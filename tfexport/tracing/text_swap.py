@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import keras_hub
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
@@ -135,7 +136,9 @@ def _row_lengths(rows: Any) -> tf.Tensor:
 def _call_with_autograph(function: Any, *args: Any, **kwargs: Any) -> Any:
     """TensorFlow inlines a function as plain Python, in which an `if` cannot test a tensor."""
     if tf.config.functions_run_eagerly() and function._autograph:
-        return py_func_from_autograph(function.python_function)(*args, **kwargs)
+        # The trace around this one has turned AutoGraph off.
+        with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+            return py_func_from_autograph(function.python_function)(*args, **kwargs)
     return _call_function(function, *args, **kwargs)
 
 
