@@ -55,7 +55,7 @@ SLOWEST = (
 
 
 # Whatever needs real weights or another environment is `slow`, with no need to say so.
-SLOW_FIXTURES = {"gpt2_export", "distilgpt2_out", "smol_out", "task_out", "other_python"}
+SLOW_FIXTURES = {"gpt2_export", "distilgpt2_out", "smol_out", "retrieval_outs", "other_python"}
 # A test with one of these marks is collected only where it can run.
 PRESENT = {
     "tf_serving": shutil.which("tensorflow_model_server"),
@@ -135,7 +135,8 @@ def gpt2(gpt2_export):
 
 @pytest.fixture(scope="session")
 def distilgpt2_out(once):
-    options = {"teacher": SMOL, "max_new_tokens": 4}
+    options = {"teacher": SMOL, "signatures": ["align", "generate", "generate_ids", "score"]}
+    options["signatures"] += "align_ids", "offsets", "pieces"
     report = once("distil", lambda home: tfexport.export("distilbert/distilgpt2", home, **options))
     return report.path.parent
 
@@ -146,21 +147,20 @@ def smol_out(once):
 
 
 @pytest.fixture(scope="session")
-def task_out(once):
-    def out(repo):
-        return once(Path(repo).name, lambda home: tfexport.export(repo, home)).path.parent
+def retrieval_outs(once):
+    """A real embedder, exported whole, and a real reranker. The keys are their served names."""
 
-    return out
+    def out(repo, name):
+        options = {"signatures": ["classify_pair"]} if name == "reranker" else {}
+        return once(name, lambda home: tfexport.export(repo, home, **options)).path.parent
+
+    return {name: out(repo, name) for repo, name in task_cases.SERVED.items()}
 
 
 @pytest.fixture(scope="module")
-def task_server(request, task_out):
-    """The real task models behind one server. The manual needs two of them."""
-    is_manual = request.module.__name__.endswith("test_manual")
-    wanted = ("embedder", "reranker") if is_manual else task_cases.SERVED.values()
-    served = {repo: name for repo, name in task_cases.SERVED.items() if name in wanted}
-    names = [word for name in served.values() for word in ("--name", name)]
-    with commands.serving(*map(task_out, served), *names) as server:
+def retrieval_server(retrieval_outs):
+    names = [word for name in retrieval_outs for word in ("--name", name)]
+    with commands.serving(*retrieval_outs.values(), *names) as server:
         yield server
 
 

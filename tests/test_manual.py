@@ -1,7 +1,7 @@
 """Runs the `sh` and `python` blocks of the README and the docs, page by page and in order.
 
 A Python line that ends in a comment with a value must give that value. An export that other tests
-share is not made again, and ports are free ones.
+share is not made again, a large model of one task runs in this process, and ports are free ones.
 """
 
 import ast
@@ -10,13 +10,15 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import tfexport
-from tests.support import commands, task_cases
+from tests.support import commands, jobs, task_cases
 from tests.support.commands import ROOT, SMOL
+from tests.support.in_process import InProcess
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
@@ -26,7 +28,7 @@ ELSEWHERE = {
     "python3 -m venv": "scripts/check_installs.py, and its export in conftest.py",
     "python3 scripts/": "these start the tests, or are benchmarks",
     "tfexport serve out/": "the fixture `site`",
-    "tfexport serve embedder": "the fixture `task_server`",
+    "tfexport serve embedder": "the fixture `retrieval_server`",
     "tfexport gateway": "the fixture `gateway`",
     "tensorflow_model_server": "the serving tests, where it is on PATH",
     "pip install '.[ui]'": "tests/ui",
@@ -43,6 +45,8 @@ SHARED = {
         "distilgpt2_out",
     ),
 }
+SST_2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+IN_PROCESS = (task_cases.NER, task_cases.SQUAD, task_cases.MASKED_LM, SST_2)
 
 
 def blocks_to_run(page):
@@ -67,8 +71,10 @@ def gateway(smol_out):
 class Reader:
     """Someone who has run the README's first line, and then follows a page."""
 
-    def __init__(self, request, home):
-        self._fixture, self._home = request.getfixturevalue, home
+    def __init__(self, request, home, stack):
+        self._fixture, self._home, self._stack = request.getfixturevalue, home, stack
+        # The name of the export for which a model in this process stands in.
+        self._in_process = None
         self._names = {"tfexport": tfexport}
         self.ran = 0
 
@@ -78,7 +84,7 @@ class Reader:
 
     def _localized(self, code):
         if re.search(r":850[01]\b", code):
-            site = self._fixture("task_server" if "/embedder" in code else "site")
+            site = self._fixture("retrieval_server" if "/embedder" in code else "site")
             code = code.replace(":8500", f":{site.port}").replace(":8501", f":{site.rest_port}")
         if (
             re.search(r"(call|verify|bundle|versions|apply) out", code)
@@ -99,7 +105,14 @@ class Reader:
                 self._link(name, self._fixture(fixture))
             elif (words := line.split())[1] in task_cases.SERVED and len(words) == 3:
                 assert task_cases.SERVED[words[1]] == words[2]
-                self._link(words[2], self._fixture("task_out")(words[1]))
+                self._link(words[2], self._fixture("retrieval_outs")[words[2]])
+            elif words[1] in IN_PROCESS and len(words) == 3:
+                self._in_process = words[2]
+                self._stack.enter_context(InProcess(words[1]).as_every_export())
+            elif words[1:3] == ["call", self._in_process]:
+                self.ran += 1
+                result = jobs.invoke(*shlex.split(line)[1:])
+                assert not result.exit_code and result.stdout, f"{line}\n{result.output}"
             else:
                 self.ran += 1
                 words = shlex.split(self._localized(line), comments=True)
@@ -124,9 +137,10 @@ class Reader:
 )
 def test_the_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    reader = Reader(request, tmp_path)
-    for language, block in blocks_to_run(page):
-        getattr(reader, language)(block)
+    with ExitStack() as stack:
+        reader = Reader(request, tmp_path, stack)
+        for language, block in blocks_to_run(page):
+            getattr(reader, language)(block)
     assert reader.ran
 
 

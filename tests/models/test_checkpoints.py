@@ -65,7 +65,8 @@ def test_a_qwen3_folder_with_a_chat_template(tmp_path):
     weights = {f"model.{k}.weight": random.normal(size=v).astype("f") for k, v in shapes.items()}
     save_file(weights, tmp_path / "model.safetensors")
 
-    manifest = tfexport.export(tmp_path, tmp_path / "out", match="preset").manifest
+    options = {"match": "preset", "signatures": ["generate_ids", "align"]}
+    manifest = tfexport.export(tmp_path, tmp_path / "out", **options).manifest
     assert (manifest.model["context_window"], manifest.model["end_ids"]) == (200, [602])
     assert manifest.teacher["match"] == "original"
     python = keras_hub.tokenizers.Tokenizer.from_preset(str(tmp_path))

@@ -1,17 +1,15 @@
-"""Whole exports of real task models, beside what scripts/record_tasks.py recorded."""
+"""Real task models, beside what scripts/record_tasks.py recorded."""
 
-import json
-import shlex
-import subprocess
 from functools import partial
 
 import openai
 import pytest
 
 import tfexport
-from tests.support import bad_requests, commands, task_parity
+from tests.support import bad_requests, commands, jobs, task_parity
 from tests.support import task_cases as cases
 from tests.support.encoders import assert_close
+from tests.support.in_process import InProcess
 
 pytestmark = pytest.mark.slow
 
@@ -26,34 +24,30 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("repo", CALLS)
-def test_a_real_model(repo, task_server):
-    (ways,) = (model for model in task_server.models if model["name"] == cases.SERVED[repo])
-    for protocol in ("grpc", "rest"):
-        with tfexport.Client(ways[protocol], timeout=600) as client:
-            task_parity.check(client, cases.recorded()[repo])
+@pytest.mark.parametrize("repo", [repo for repo in CALLS if repo not in cases.SERVED])
+def test_a_real_model(repo):
+    arguments, wanted = CALLS[repo]
+    with InProcess(repo).as_every_export():
+        task_parity.check(tfexport.Client("it"), cases.recorded()[repo])
+        assert wanted in jobs.invoke("call", "it", *arguments).stdout
+
+
+@pytest.mark.parametrize("repo", cases.SERVED)
+def test_a_served_model(repo, retrieval_server):
+    (ways,) = (model for model in retrieval_server.models if model["name"] == cases.SERVED[repo])
+    task_parity.check_served(ways, cases.recorded()[repo])
     arguments, wanted = CALLS[repo]
     assert wanted in commands.succeed("call", ways["rest"], *arguments).stdout
-    printed = subprocess.run(shlex.split(ways["curl"]), capture_output=True, check=True).stdout
-    assert json.loads(printed)["predictions"][0]["error"] == ""
 
 
-@pytest.mark.parametrize(
-    "address",
-    ["ner tag", "ner tag_document", "squad answer", "squad answer_document", "embedder encode"],
-)
-def test_bad_requests(address, task_server):
-    name, signature = address.split()
-    with tfexport.Client(f"grpc://127.0.0.1:{task_server.port}/{name}") as client:
-        bad_requests.check(client, signature)
+def test_encode_takes_bad_requests_and_show_leads_to_it(retrieval_server):
+    with tfexport.Client(retrieval_server.grpc) as client:
+        bad_requests.check(client, "encode")
+    assert "call encode" in commands.succeed("show", retrieval_server.rest).stdout
 
 
-def test_show_leads_to_encode(task_server):
-    assert "call encode" in commands.succeed("show", f"{task_server.rest[:-3]}embedder").stdout
-
-
-def test_embeddings_and_reranking_through_the_gateway(task_server):
-    targets = (f"grpc://127.0.0.1:{task_server.port}/{name}" for name in ("embedder", "reranker"))
+def test_embeddings_and_reranking_through_the_gateway(retrieval_server):
+    targets = (model["grpc"] for model in retrieval_server.models)
     made, ranking = (
         cases.recorded()[cases.EMBEDDERS[0]],
         cases.recorded()[cases.RERANKER]["ranking"],

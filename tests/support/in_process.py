@@ -1,14 +1,13 @@
 """A source's signatures, called without writing an export."""
 
-from dataclasses import asdict
 from functools import cache
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import tensorflow as tf
 
 from tfexport.batching.thread import BatchThread
 from tfexport.client.api import Client
+from tfexport.client.transport import Transport
 from tfexport.contract import signatures as contract
 from tfexport.contract.limits import Limits
 from tfexport.exporting import building
@@ -25,6 +24,7 @@ from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Inspector
 from tfexport.verification.runner import checks_of
 
 LIMITS = Limits.for_text(10_000)
+NO_ERROR = contract.strings([""])
 compiled = cache(GraphTokenizer)
 
 
@@ -34,7 +34,7 @@ def shared_batch_threads():
     return patch.object(BatchThread, "name", name, create=True)
 
 
-class InProcess:
+class InProcess(Transport):
     def __init__(self, source, limits=LIMITS, preprocessor=None, corpus=(), **options):
         options = ExportOptions(**options)
         opened = open_source(
@@ -48,7 +48,15 @@ class InProcess:
         self.manifest = building._manifest(plan, self.tasks)
         self._call = in_this_process(*self.tasks)
 
+    def signatures(self):
+        return self.manifest.signatures
+
+    def close(self):
+        pass
+
     def call(self, signature, tensors):
+        if signature == "info":
+            return {"manifest": contract.strings([self.manifest.to_json()]), "error": NO_ERROR}
         if signature != "serving_default":
             return self._call(signature, tensors)
         reply = self.tasks[0].function(signature)(
@@ -87,12 +95,14 @@ class InProcess:
         reply = self.ask(signature, texts)
         return contract.trimmed(reply["token_ids"], reply["length"])
 
+    def as_every_export(self):
+        """While this is open, a `Client` of any folder calls these signatures."""
+        stand_in = type("StandIn", (), {"__new__": lambda *_: self})
+        return patch("tfexport.client.api.LocalTransport", stand_in)
+
     def client(self, **options):
-        transport = SimpleNamespace(call=self.call, signatures=lambda: self.manifest.signatures)
-        with patch("tfexport.client.api.LocalTransport", lambda *_: transport):
-            client = Client("it", **options)
-        client.info, client._pinned = lambda: asdict(self.manifest), lambda: client
-        return client
+        with self.as_every_export():
+            return Client("it", **options)
 
     def inspector(self):
         return Inspector("it", self.manifest.encoder, self.call, LOCAL_BATCH_ROWS)

@@ -10,9 +10,8 @@ SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 MASKED_LM = "distilbert/distilbert-base-uncased"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 EMBEDDERS = "intfloat/e5-small-v2", "sentence-transformers/all-mpnet-base-v2"
-# Their names on the tests' server, and in the manual.
-SERVED = {NER: "ner", SQUAD: "squad", MASKED_LM: "masks", RERANKER: "reranker"}
-SERVED |= dict(zip(EMBEDDERS, ("embedder", "mpnet"), strict=True))
+# These two are exported, and have these names on the tests' server and in the manual.
+SERVED = {EMBEDDERS[0]: "embedder", RERANKER: "reranker"}
 
 SENTENCES = [
     "Ada Lovelace met Charles Babbage in London.",

@@ -13,7 +13,7 @@ SIGNATURES = {
     "CausalLM": {"generate", "generate_ids", "score", "score_ids", "embed"},
     "MaskedLM": {"embed", "inspect", "fill_mask"},
     "TextClassifier": {"classify", "embed"},
-    "TextEmbedder": {"embed"},
+    "TextEmbedder": {"embed", "encode"},
 }
 
 
@@ -46,9 +46,9 @@ def greedy_by_forward_passes(task, text, count):
     return ids[-count:]
 
 
-def check_export(task, out, graph="auto"):
+def check_export(task, out, **options):
     """The export is loaded and verified as TF-Serving loads it, and then asked for more."""
-    report = tfexport.export(task, out, graph=graph, max_new_tokens=4, max_text_bytes=2000)
+    report = tfexport.export(task, out, max_new_tokens=4, max_text_bytes=2000, **options)
     client, kind = tfexport.Client(report.path), kind_of(type(task))
     assert SIGNATURES[kind] <= set(report.manifest.signatures)
     if kind in ("CausalLM", "Seq2SeqLM"):

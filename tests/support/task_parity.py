@@ -1,7 +1,12 @@
 """Holds a `Client` to what scripts/record_tasks.py recorded."""
 
+import json
+import shlex
+import subprocess
+
 import pytest
 
+import tfexport
 from tests.support import task_cases as cases
 from tests.support.encoders import assert_close
 
@@ -54,3 +59,12 @@ def check(client, made):
     kinds |= {"ranking": ranking, "embeddings": embeddings}
     (checker,) = (checker for key, checker in kinds.items() if key in made)
     checker(client, made)
+
+
+def check_served(ways, made):
+    """`ways` has the addresses and the curl command that `serve` announced for one model."""
+    for protocol in ("grpc", "rest"):
+        with tfexport.Client(ways[protocol], timeout=600) as client:
+            check(client, made)
+    printed = subprocess.run(shlex.split(ways["curl"]), capture_output=True, check=True).stdout
+    assert json.loads(printed)["predictions"][0]["error"] == ""

@@ -25,13 +25,14 @@ def preset(gpt2_folder):
 @pytest.fixture(scope="module", params=["preset", "tf-data", "original"])
 def mode(request, preset, gpt2_folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("mode")
+    options = {"tokenizer_only": True, "signatures": ["offsets", "detokenize"]}
     if request.param == "preset":
         out, reference = request.getfixturevalue("gpt2_export").out, preset
     elif request.param == "tf-data":
-        tfexport.export("hf://openai-community/gpt2", out, match="tf-data", tokenizer_only=True)
+        tfexport.export("hf://openai-community/gpt2", out, match="tf-data", **options)
         reference = families.in_graph(preset)
     else:
-        tfexport.export("openai-community/gpt2", out, tokenizer_only=True)
+        tfexport.export("openai-community/gpt2", out, **options)
         original = Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
 
         def reference(rows):

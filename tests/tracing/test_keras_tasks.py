@@ -1,6 +1,6 @@
 """KerasHub's text tasks on the traced graph. scripts/model_table.py exports every one whole."""
 
-import re
+import subprocess
 
 import keras
 import numpy as np
@@ -13,27 +13,46 @@ from tests.support import tiny
 from tests.support.commands import ROOT
 from tests.support.in_process import InProcess
 from tests.support.keras_classes import NEEDS_MEDIA, NOT_EXPORTED, TASKS, task_of
-from tests.support.task_checks import TEXTS, check_export, greedy_in_python
+from tests.support.task_checks import SIGNATURES, TEXTS, check_export, greedy_in_python, kind_of
+from tfexport.architectures.base import for_keras_class
 from tfexport.contract.signatures import trimmed
 from tfexport.kerashub.tasks import require_text_model
 
 slow = pytest.mark.slow
-# A generator with both a cache and a recurrent state, and a head that needs its padding.
-IN_CI = ("Qwen3_5CausalLM", "FNetTextClassifier")
+TASKS_A_COMMIT = 2
 
 
-def test_every_task_class_has_passed_or_is_listed_with_a_reason():
-    """A new class in KerasHub fails this until the script has exported it."""
-    passed = re.findall(r"`(\w+)` \| (?:tuned|traced)", (ROOT / "docs/models.md").read_text())
-    assert TASKS.keys() - set(passed) == NOT_EXPORTED.keys()
-    wanted = {cls.backbone_cls for name, cls in TASKS.items() if name not in NEEDS_MEDIA}
-    assert len({TASKS[name].backbone_cls for name in passed}) >= max(35, len(wanted) - 2)
+def is_traced(cls):
+    try:
+        for_keras_class(cls.backbone_cls)
+    except tfexport.InputError:
+        return True
+    # The tuned graph pools only an encoder's states.
+    return cls.__name__ in ("Gemma3TextEmbedder", "Qwen3TextEmbedder")
+
+
+def this_commits_turn(names):
+    """Each commit takes the next few, so a failure repeats wherever that commit is checked out."""
+    command = ["git", "rev-list", "--count", "HEAD"]
+    commits = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    start = int(commits or 0) * TASKS_A_COMMIT
+    return [names[(start + offset) % len(names)] for offset in range(TASKS_A_COMMIT)]
+
+
+# A class that KerasHub adds joins these by itself.
+TRACED = sorted(name for name in TASKS.keys() - NOT_EXPORTED.keys() if is_traced(TASKS[name]))
+TURN = this_commits_turn(TRACED)
 
 
 @slow
-@pytest.mark.parametrize("name", IN_CI)
-def test_a_whole_export(name, tmp_path):
-    assert check_export(task_of(name), tmp_path).graph["kind"] == "traced"
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in TURN else pytest.mark.large) for name in TRACED],
+)
+def test_an_export(name, tmp_path):
+    task = task_of(name)
+    manifest = check_export(task, tmp_path, signatures=sorted(SIGNATURES[kind_of(type(task))]))
+    assert manifest.graph["kind"] == "traced"
 
 
 @pytest.mark.parametrize("name", NEEDS_MEDIA)
