@@ -82,7 +82,7 @@ _COMPANIONS = {
     "align_ids": ("align",),
     "score": ("score_ids",),
     "classify_pair": ("classify",),
-    "tag_document": ("tag",),
+    "tag_document": ("tag", "pieces"),
     "answer_document": ("answer",),
     "inspect": ("embed",),
     "generate_ids": ("detokenize", "tokenize_plain"),
