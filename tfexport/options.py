@@ -80,6 +80,7 @@ class ExportOptions(TokenizerOptions):
     backbone_only: bool = False
     ignore_remote_code: bool = False
     allow_breaking: bool = False
+    context_window: int | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -111,6 +112,8 @@ class ExportOptions(TokenizerOptions):
             check_choice("teacher_match", self.teacher_match, Match)
         if self.sequence_length is not None:
             check_count("sequence_length", self.sequence_length, least=2, most=2**22)
+        if self.context_window is not None:
+            check_count("context_window", self.context_window, least=16, most=2**22)
         if self.model_version is not None:
             check_count("model_version", self.model_version, least=0, most=2**63 - 1)
         for name, value in self._chosen_limits.items():

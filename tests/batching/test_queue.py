@@ -60,6 +60,8 @@ def line(monkeypatch):
             send=send,
             allow=lambda: session.run(allow),
             in_slices=lambda values: session.run(sliced, {given: values}),
+            has_started=lambda: session.run(wait),
+            submit=pool.submit,
         )
         session.run(allow)
         assert running.result() == [[10], [1]]
@@ -101,3 +103,11 @@ def test_a_request_goes_in_slices_with_its_largest_rows_first(line):
     assert values.tolist() == [300, 60, 40, 10, 10, 10, 10, 10]
     assert batch_sizes.tolist() == [1, 2, 2, 4, 4, 4, 4, 1]
     assert line.in_slices([0])[1][0].shape == (0,)
+
+
+def test_a_long_row_runs_beside_the_others(line):
+    long = line.submit(line.in_slices, [30])
+    # The fixture's own request still holds the first thread.
+    assert line.has_started() == 1
+    line.allow()
+    assert long.result()[1][0].tolist() == [300]

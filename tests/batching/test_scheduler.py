@@ -10,6 +10,14 @@ from tfexport.generation.scheduler import Scheduler
 KINDS = "float32", "int32", "float32", "float32", "int32"
 
 
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """It stands still, unless a test moves it."""
+    now = tf.Variable(0, dtype=tf.float64)
+    monkeypatch.setattr(tf, "timestamp", now.read_value)
+    return now
+
+
 class Counter:
     runs_ahead, request_tokens = True, 10**6
 
@@ -50,7 +58,7 @@ def test_the_rows_of_a_caller_who_has_gone_run_for_three_more_turns():
     hang_up(scheduler, request(9999))
     assert scheduler.generate(request(101), None).length.numpy().tolist() == [101]
     assert model.turns == [[9999], *[[9999, 101]] * 3, [101], [101]]
-    assert not any(tf.size(variable) for variable in scheduler.variables[:-1])
+    assert not any(tf.size(variable) for variable in scheduler.variables[:-2])
 
 
 def test_a_long_row_gives_way_when_the_cache_is_full():
@@ -78,12 +86,21 @@ def test_a_turn_that_fails_leaves_nothing_behind():
     assert model.turns == [[9999], [8]]
 
 
-def test_the_queue_is_told_how_many_requests_are_under_way():
-    scheduler, told = Scheduler(Counter(), False), []
+@pytest.mark.parametrize(
+    ("idle_seconds", "counts", "rows"), [(0, [1, 2], [9999, 9999, 30]), (1, [0, 1], [30])]
+)
+def test_requests_count_as_under_way_until_the_queue_has_stood_idle(
+    clock, idle_seconds, counts, rows
+):
+    scheduler, told = Scheduler(model := Counter(), False), []
     hang_up(scheduler, request(9999, 9999))
+    clock.assign_add(idle_seconds)
     queue = scheduler._queue
-    scheduler._queue = lambda *given: (told.append((bool(given[1]), int(given[3]))), queue(*given))[
-        1
-    ]
+
+    def telling(asked, is_first, weight, under_way):
+        told.append(int(under_way))
+        return queue(asked, is_first, weight, under_way)
+
+    scheduler._queue = telling
     scheduler.generate(request(30), None)
-    assert told == [(True, 1), (False, 2)]
+    assert (told, model.turns[1]) == (counts, rows)

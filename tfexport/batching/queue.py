@@ -1,6 +1,7 @@
 """A bounded queue in front of a function, which gets the rows of all waiting requests at once."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +14,8 @@ from tfexport.tokenizer.flat import positions
 
 # A request goes through a model in slices, so that others get their turns in between.
 SLICE_TOKENS = 2048
+# A row cannot be cut into slices, so one that takes more than a quarter of a slice counts as long.
+_LONG_SHARE = 4
 # For a text that has not been tokenized yet.
 TOKEN_BYTES = 4
 
@@ -29,8 +32,12 @@ class BatchQueue:
         is_first: tf.Tensor,
         weight: tf.Tensor | int = 1,
         under_way: tf.Tensor | int = 0,
+        is_long: tf.Tensor | None = None,
     ) -> Any:
-        """One slice, which counts as `weight` requests. Outside a graph there is no queue."""
+        """Runs one slice, which counts as `weight` requests. Outside a graph there is no queue.
+
+        A slice that `is_long` runs on a thread of its own, beside the others and not before them.
+        """
         if tf.executing_eagerly():
             return self._function(columns)
         flat, thread = tf.nest.flatten(columns), self._thread
@@ -43,18 +50,23 @@ class BatchQueue:
         batch = self._trace(columns)
         function, captured = on_one_device(batch)
 
-        def join(waiting: tf.Tensor, weight: tf.Tensor, *tensors: tf.Tensor) -> Sequence[tf.Tensor]:
+        def join(
+            waiting: tf.Tensor, weight: tf.Tensor, takes_long: tf.Tensor, *tensors: tf.Tensor
+        ) -> Sequence[tf.Tensor]:
+            own = self._name, function, tensors[: len(inputs)], tensors[len(inputs) :]
+            on_long, on_short = (partial(thread.join, *own, flag) for flag in (True, False))
             # Behind the shield, a request that is counted always reaches its batch.
             counted = tf.raw_ops.AssignAddVariableOp(resource=waiting, value=weight)
             with tf.control_dependencies([counted]):
-                return thread.join(
-                    self._name, function, tensors[: len(inputs)], tensors[len(inputs) :]
-                )
+                if is_long is None:
+                    return on_short()
+                return tf.cond(takes_long, on_long, on_short, strict=True)
 
         # This is how Keras finds the variables to save.
         for variable in batch.variables:
             tf.compat.v1.get_default_graph().watch_variable(variable)
-        given = [thread.waiting.handle, weight, *inputs, *captured]
+        takes_long = tf.constant(False) if is_long is None else is_long
+        given = [thread.waiting.handle, weight, takes_long, *inputs, *captured]
         outputs = shielded(join, given, thread.optimize)
         for output, like in zip(outputs, batch.outputs, strict=True):
             output.set_shape([None, *like.shape[1:]])
@@ -90,8 +102,10 @@ class BatchQueue:
         def from_row(start: tf.Tensor) -> tuple[tf.Tensor, Any]:
             totals = tf.cumsum(sizes[start : start + self._thread.slice_rows])
             end = start + tf.maximum(tf.reduce_sum(tf.cast(totals <= most, tf.int32)), 1)
-            weight = (tf.reduce_sum(totals[:1]) + most - 1) // most
-            return end, self(slice_rows(columns, start, end), tf.equal(start, 0), weight)
+            longest = tf.reduce_sum(totals[:1])
+            weight, is_long = (longest + most - 1) // most, longest > most // _LONG_SHARE
+            rows = slice_rows(columns, start, end)
+            return end, self(rows, tf.equal(start, 0), weight, is_long=is_long)
 
         # Traced here, since the loop must know its outputs beforehand.
         run = tf.function(from_row, autograph=False).get_concrete_function(

@@ -1,4 +1,4 @@
-"""The thread behind `BatchFunction`, and how many requests may wait for it."""
+"""The threads behind `BatchFunction`, and how many requests may wait for them."""
 
 import uuid
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _WAITING_BATCHES = 2**12
 
 
 class BatchThread:
-    """Runs the batches of all its queues, one at a time, in turns."""
+    """Runs the batches of all its queues, one at a time, in turns. Long rows have a second one."""
 
     def __init__(self, optimize: bool, slice_rows: int = 64, batch_requests: int = 32) -> None:
         """The graph optimizer speeds up Keras's graphs, and only makes ours slower to load.
@@ -28,7 +28,12 @@ class BatchThread:
             self.waiting = cpu_variable(tf.constant(0))
 
     def join(
-        self, queue: str, function: Any, inputs: Sequence[tf.Tensor], captured: Sequence[tf.Tensor]
+        self,
+        queue: str,
+        function: Any,
+        inputs: Sequence[tf.Tensor],
+        captured: Sequence[tf.Tensor],
+        is_long: bool,
     ) -> list[tf.Tensor]:
         """A batch runs as soon as the thread is free, so a lone request waits for no company."""
         return tf.raw_ops.BatchFunction(
@@ -40,7 +45,7 @@ class BatchThread:
             max_batch_size=self.slice_rows * self.batch_requests,
             batch_timeout_micros=0,
             max_enqueued_batches=_WAITING_BATCHES,
-            shared_name=self.name,
+            shared_name=f"{self.name}_long" if is_long else self.name,
             batching_queue=queue,
         )
 

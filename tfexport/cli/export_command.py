@@ -104,6 +104,9 @@ def run(
     max_reply_values: Annotated[
         int | None, _limit("A whole reply, with its padding.", str(DEFAULT_MAX_REPLY_VALUES))
     ] = None,
+    context_window: Annotated[
+        int | None, _limit("The tokens of one row, with its completion.", "the model's own")
+    ] = None,
     hub: Annotated[Hub, Option(help="Where to get a preset that is named.")] = "auto",
     model_version: Annotated[
         int | None, Option(metavar="N", help="The version to write.", show_default="the next")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tfexport.contract.manifest import Manifest
     from tfexport.verification.runner import Report
 
+_COSTLY_ROW_BYTES = 10**9
 REFERENCES = {
     "preset": "KerasHub called from Python",
     "tf-data": "KerasHub under tf.data",
@@ -150,9 +151,16 @@ def _limits_of_the_check(report: "Report") -> list[str]:
     return found
 
 
+def row_cost(row: dict[str, int]) -> str:
+    size = row["cache_bytes"] + row["activation_bytes"]
+    cost = f"One full row of {row['tokens']:,} tokens takes {max(size / 1e6, 1):,.0f} MB more"
+    return f"{cost}; --context-window lowers that." if size > _COSTLY_ROW_BYTES else f"{cost}."
+
+
 def print_written(report: "Report") -> None:
     """Prints where the export is and the next command, in two lines."""
     manifest, base = report.manifest, shlex.quote(str(report.path.parent))
     size = sum(path.stat().st_size for path in report.path.rglob("*") if path.is_file())
-    say(f"Wrote {report.path} ({size / 1e6:,.0f} MB) from {manifest.source['used']}", "bold")
+    written = f"Wrote {report.path} ({size / 1e6:,.0f} MB) from {manifest.source['used']}"
+    say(f"{written}. {row_cost(manifest.full_row)}" if manifest.full_row else written, "bold")
     say(f"Serve it: tfexport serve {base}", "bold")

@@ -12,6 +12,8 @@ DEFAULT_NEW_TOKEN_LIMIT = 2**13
 DEFAULT_MAX_MODEL_TOKENS = 2**19
 # Room for `inspect` on 32 rows that fill BERT's window. As JSON, that takes under 1 GB to write.
 DEFAULT_MAX_REPLY_VALUES = 13_000_000
+# This is past any context window, so that a long prompt still fails only its own row.
+_LEAST_MAX_WIDTH = 2**22
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Limits:
     # These two hold for a request of several rows.
     max_model_tokens: int = DEFAULT_MAX_MODEL_TOKENS
     max_reply_values: int = DEFAULT_MAX_REPLY_VALUES
+
+    @property
+    def max_width(self) -> int:
+        """This bounds every axis of an input but the first. No row of valid ids is wider."""
+        return max(2 * self.max_text_bytes, _LEAST_MAX_WIDTH)
 
     @classmethod
     def least_for(cls, max_text_bytes: int) -> Self:

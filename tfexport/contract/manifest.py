@@ -47,6 +47,7 @@ class Manifest:
     sentence: dict[str, Any] | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     default_signature: str = "tokenize"
+    full_row: dict[str, int] | None = None
 
     @property
     def task(self) -> str:
@@ -95,6 +96,11 @@ class Manifest:
         (folder / _COPIES[0]).write_text(self.to_json(indent=2) + "\n")
         if "info" in self.signatures:
             (folder / _COPIES[1]).write_text(self.to_json() + "\n")
+
+
+def has_manifest(folder: Path) -> bool:
+    """Tells whether tfexport wrote this SavedModel."""
+    return any((folder / copy).exists() for copy in _COPIES)
 
 
 def checksums(folder: Path) -> dict[str, str]:

@@ -84,6 +84,7 @@ _COMPANIONS = {
     "classify_pair": ("classify",),
     "tag_document": ("tag", "pieces"),
     "answer_document": ("answer",),
+    "fill_mask": ("detokenize",),
     "inspect": ("embed",),
     "generate_ids": ("detokenize", "tokenize_plain"),
     "generate_ids_until": ("generate_ids", "detokenize", "tokenize_plain"),

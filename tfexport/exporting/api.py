@@ -60,6 +60,7 @@ def export(
     corpus: PathLike | Iterable[PathLike] = (),
     column: str | None = None,
     encoding: str | None = None,
+    context_window: int | None = None,
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 

@@ -125,6 +125,16 @@ def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
     facts: dict[str, Any] = {"tokenizer": {}, "teacher": None, "model": None, "chat": None}
     if plan.bundle.model:
         facts["graph"] = plan.network.facts(plan.bundle.model_template)
+        generation = plan.bundle.generation
+        tokens = max(
+            plan.bundle.model_template.length, generation.prompt.length if generation else 0
+        )
+        cache, activations = plan.network.row_memory(tokens)
+        facts["full_row"] = {
+            "tokens": tokens,
+            "cache_bytes": cache,
+            "activation_bytes": activations,
+        }
         facts["left_out"] = dict.fromkeys(plan.bundle.model.left_out, "--backbone-only was given")
     for task in reversed(tasks):
         facts |= task.facts()

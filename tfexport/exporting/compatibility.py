@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from tensorflow.core.framework.types_pb2 import DataType
-from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tfexport.contract.manifest import Manifest
 from tfexport.contract.versions import versions
@@ -17,6 +15,7 @@ from tfexport.options import ExportOptions
 from tfexport.references.expected import Expected
 from tfexport.references.parity import comparison, differing, excerpt
 from tfexport.references.pipelines import Encode
+from tfexport.runtime.ports import ports_of
 
 # Rounding on another machine stays far below this share of a vector's length.
 _SAME_VECTOR = 1e-3
@@ -51,7 +50,7 @@ def changes_since_last(
     last, found = known[max(known)], list[Change]()
     # The last version may be someone else's SavedModel, or damaged.
     with suppress(OSError, DecodeError, IndexError):
-        found += _signatures(_ports(last), _ports(folder), manifest.task)
+        found += _signatures(ports_of(last), ports_of(folder), manifest.task)
     with suppress(TfexportError):
         before = Manifest.read(last)
         # Retraining moves any model's hidden states, but only an embedder's are stored by callers.
@@ -76,24 +75,6 @@ def require_allowed(changes: list[Change], options: ExportOptions) -> None:
         return
     lines = [change.text for change in refused]
     raise VerificationError("\n".join([*lines, f"Nothing was published. {fix}"]))
-
-
-def _ports(folder: Path) -> dict[str, dict[str, dict[str, str]]]:
-    """For each signature, the type and shape of each input and output."""
-
-    def described(info: Any) -> str:
-        sizes = ", ".join("?" if d.size < 0 else str(d.size) for d in info.tensor_shape.dim)
-        return f"{DataType.Name(info.dtype).removeprefix('DT_').lower()}[{sizes}]"
-
-    graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0]
-    return {
-        name: {
-            side: {key: described(info) for key, info in getattr(signature, side).items()}
-            for side in ("inputs", "outputs")
-        }
-        for name, signature in sorted(graph.signature_def.items())
-        if not name.startswith("__")
-    }
 
 
 def _signatures(before: dict[str, Any], now: dict[str, Any], task: str) -> Iterator[Change]:

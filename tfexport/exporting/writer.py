@@ -68,6 +68,10 @@ def _traced(function: Callable[..., Outputs], specs: list[tf.TensorSpec]) -> Cal
     return lambda *tensors: concrete(*tensors)
 
 
+def _is_padded(spec: contract.Input) -> bool:
+    return spec.rank > 1 and not spec.shape
+
+
 def _with_shape_checks(
     function: Callable[..., Outputs], inputs: dict[str, contract.Input], limits: Limits
 ) -> Callable[..., Outputs]:
@@ -76,10 +80,11 @@ def _with_shape_checks(
     shapes = ", ".join(f"{name} [{', '.join(map(str, own))}]" for name, own in sizes.items())
     wrong_shape = f"invalid_shape: send {shapes}"
     too_many = f"too_many_rows: send at most {limits.max_rows} rows in one request"
+    too_wide = f"invalid_shape: send at most {limits.max_width} values in a row of an input"
 
     def endpoint(*tensors: tf.Tensor) -> Outputs:
         # The raw op, because `tf.shape` and `tf.rank` trust the declared rank.
-        found = [tf.raw_ops.Shape(input=tensor) for tensor in tensors]
+        found = [tf.raw_ops.Shape(input=tensor, out_type=tf.int64) for tensor in tensors]
         right = [
             tf.equal(tf.raw_ops.Size(input=shape), spec.rank)
             for shape, spec in zip(found, inputs.values(), strict=True)
@@ -96,8 +101,16 @@ def _with_shape_checks(
             tf.raw_ops.Assert(condition=reduce(tf.logical_and, right), data=[wrong_shape]),
             tf.raw_ops.Assert(condition=first <= limits.max_rows, data=[too_many]),
         ]
+        # A tensor with no rows, or with one value repeated, is huge in a message of a few bytes.
+        widest = tf.reduce_max(tf.concat([shape[1:] for shape in found], 0))
+        checks.append(tf.raw_ops.Assert(condition=widest <= limits.max_width, data=[too_wide]))
         with tf.control_dependencies(checks):
             checked = [tf.identity(tensor) for tensor in tensors]
+        # Some ops allocate by the width even when there are no rows.
+        checked = [
+            tensor[:, : tf.where(first > 0, limits.max_width, 0)] if _is_padded(spec) else tensor
+            for tensor, spec in zip(checked, inputs.values(), strict=True)
+        ]
         return function(**dict(zip(inputs, checked, strict=True)))
 
     return endpoint

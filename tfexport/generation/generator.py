@@ -11,6 +11,7 @@ from tfexport.generation.hidden_states import hidden_states, row_encoder
 from tfexport.generation.rows import GenerationState, Transcriber
 from tfexport.generation.sampling import choose
 from tfexport.generation.scheduler import CACHE_GROWTH, Tickets
+from tfexport.modeling.attention import queries_at_once
 from tfexport.modeling.decoder import Cache, Decoder, cache_bytes_per_token, memory_mask
 from tfexport.modeling.layers import loop
 from tfexport.modeling.weights import Model, parameter_count
@@ -20,7 +21,8 @@ from tfexport.tokenizer.templating import TokenRows
 # The cache is in memory twice as it is rearranged, so one request adds less than 1 GB.
 _REQUEST_CACHE_BYTES = 384 * 2**20
 _LEAST_CACHE_BYTES = 2**30
-_PROMPT_CHUNK = 512
+# A long prompt gets the smaller chunk while another request's rows are waiting for their tokens.
+_PROMPT_CHUNK, _YIELDING_CHUNK = 512, 128
 # A turn has this many steps. A chunk of prompts counts as several, and so does a pass on guesses.
 _TURN_STEPS, _CHUNK_STEPS, _GUESS_STEPS = 9, 4, 2
 # Rows that start alike for this long wait for the first of them to run that part.
@@ -93,7 +95,7 @@ class Generator:
         keys, values, *memory = tf.cond(is_in_place, lambda: held.tensors, rearranged)
         cross = (*memory, memory_mask(own_lengths)) if memory else ()
         start = _Turn(tf.constant(0), rows, own.filled, own.bar, Cache(keys, values, cross))
-        _, rows, filled, bar, cache = self._steps(decoder, start)
+        _, rows, filled, bar, cache = self._steps(decoder, start, own.tickets.request)
         turns_left = tf.where(rows.stopped, 0, own.turns_left)
         own = own._replace(ids=rows.ids, filled=filled, turns_left=turns_left, bar=bar)
         tensors = cache.keys, cache.values, *memory
@@ -129,8 +131,14 @@ class Generator:
 
         return tuple(map(joined, old, decoder.memory(states, own.splits)))
 
-    def _steps(self, decoder: Decoder, start: _Turn) -> _Turn:
-        """Until a row ends, or the turn does."""
+    def _steps(self, decoder: Decoder, start: _Turn, requests: tf.Tensor) -> _Turn:
+        """Runs until a row ends, or the turn does. `requests` `[rows]` tells whose each row is."""
+        # A long prompt gets one chunk a turn, so that newcomers and short rows need not wait.
+        unfed = start.rows.length - start.filled
+        is_long = unfed[0] > _PROMPT_CHUNK
+        is_awaited = tf.reduce_any(tf.not_equal(requests, requests[0]) & (unfed <= _YIELDING_CHUNK))
+        chunk = tf.where(is_long & is_awaited, _YIELDING_CHUNK, _PROMPT_CHUNK)
+        chunk = queries_at_once(chunk, tf.reduce_max(start.rows.length))
         capacity, is_leading = tf.shape(start.cache.keys)[3], tf.constant(False)
         if self._shares:
             ids, length = start.rows.ids, start.rows.length
@@ -140,7 +148,7 @@ class Generator:
 
         def prompts(turn: _Turn) -> tf.Tensor:
             """How many rows get a chunk next."""
-            has_time = turn.spent + _CHUNK_STEPS <= _TURN_STEPS
+            has_time = turn.spent <= tf.where(is_long, 0, _TURN_STEPS - _CHUNK_STEPS)
             count = tf.reduce_sum(
                 tf.cast(has_time & (turn.rows.length - turn.filled > 1), tf.int32)
             )
@@ -154,15 +162,18 @@ class Generator:
             has_room = tf.reduce_max(turn.rows.length) + speculation.MOST_COLUMNS < capacity
             return has_time & has_room & tf.reduce_all(turn.rows.running) & is_sorted & has_work
 
-        return loop(goes_on, lambda turn: (self._step(decoder, turn, prompts(turn)),), start)[0]
+        def step(turn: _Turn) -> tuple[_Turn]:
+            return (self._step(decoder, turn, prompts(turn), chunk),)
 
-    def _step(self, decoder: Decoder, turn: _Turn, prompts: tf.Tensor) -> _Turn:
-        """Feeds a chunk to the first `prompts` rows, or else a token and any guesses to all."""
+        return loop(goes_on, step, start)[0]
+
+    def _step(self, decoder: Decoder, turn: _Turn, prompts: tf.Tensor, tokens: tf.Tensor) -> _Turn:
+        """Feeds `tokens` to the first `prompts` rows together, or else one and guesses to all."""
         _, rows, filled, bar, cache = turn
         size, unfed = tf.size(filled), rows.length - filled
         guesses, match = self._guesses(rows, (prompts < 1) & tf.equal(unfed[0], 1), bar)
         guessed, count = tf.shape(guesses)[1], tf.where(prompts > 0, prompts, size)
-        chunk = tf.minimum(tf.maximum(_PROMPT_CHUNK // count, 1), unfed[0])
+        chunk = tf.minimum(tf.maximum(tokens // count, 1), unfed[0])
         columns = tf.where(prompts > 0, chunk, 1 + guessed)
         # Past its end, a row writes to a column that no token of its own has yet.
         last = tf.minimum(rows.length + guessed, rows.limit) - tf.cast(prompts < 1, tf.int32)

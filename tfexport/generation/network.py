@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,8 +12,9 @@ from tfexport.generation.generator import Generator, can_speculate, shares_prefi
 from tfexport.generation.hidden_states import HiddenStates, hidden_states, row_encoder
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.scheduler import Stepper
-from tfexport.generation.scoring import ScoreTable, log_probabilities
-from tfexport.modeling.decoder import Decoder
+from tfexport.generation.scoring import SCORED_CHUNK, ScoreTable, log_probabilities
+from tfexport.modeling.attention import attention_bytes
+from tfexport.modeling.decoder import Decoder, cache_bytes_per_token
 from tfexport.modeling.weights import (
     Classifier,
     LazyWeight,
@@ -31,6 +32,18 @@ from tfexport.options import DType
 from tfexport.progress import progress_bar
 from tfexport.tokenizer.template import InputTemplate
 from tfexport.tokenizer.templating import TokenRows
+
+# An MLP widens each state about four times, twice over. Logits are held beside their softmax.
+_STATE_COPIES, _LOGIT_COPIES = 12, 2
+
+
+class RowMemory(NamedTuple):
+    """This is what one row takes beside the weights, in bytes."""
+
+    # Its keys and values, which a decoder holds for as long as the row runs.
+    cache: int
+    # What a pass over it holds for a moment: attention scores, and logits.
+    activations: int
 
 
 class Network(ABC):
@@ -70,6 +83,9 @@ class Network(ABC):
     @abstractmethod
     def facts(self, template: InputTemplate) -> dict[str, Any]:
         """The manifest's `graph`."""
+
+    @abstractmethod
+    def row_memory(self, tokens: int) -> RowMemory: ...
 
     @abstractmethod
     def variables(self) -> Sequence[tf.Variable]: ...
@@ -135,6 +151,15 @@ class TunedNetwork(Network):
             "speculation": self.generates and self.speculates and can_speculate(self.weights),
             "prefix_cache": self.generates and shares_prefixes(self.weights),
         }
+
+    def row_memory(self, tokens: int) -> RowMemory:
+        stacks = [stack for stack in (self.weights.encoder, self.weights.decoder) if stack]
+        # A decoder also holds the keys and values of its encoder's states.
+        cache = len(stacks) * cache_bytes_per_token(stacks[-1].spec) if self.weights.decoder else 0
+        scores = max(attention_bytes(stack.spec, tokens) for stack in stacks)
+        states = (tokens if self.has_encoder else 0) * self.width * _STATE_COPIES
+        logits = min(tokens, SCORED_CHUNK) * self.entries * _LOGIT_COPIES if self.generates else 0
+        return RowMemory(tokens * cache, scores + tf.float32.size * (states + logits))
 
     def variables(self) -> Sequence[tf.Variable]:
         return leaves_of(self._model)

@@ -6,6 +6,7 @@ from typing import TypeVar
 import tensorflow as tf
 
 from tfexport.batching.columns import descending
+from tfexport.modeling.attention import queries_at_once
 from tfexport.modeling.decoder import Cache, Decoder
 from tfexport.modeling.layers import loop
 from tfexport.tokenizer.flat import select
@@ -67,10 +68,11 @@ def prefill(
     """
     whole, lengths = lengths, lengths - unfed
     longest = lengths[0]
+    most = queries_at_once(chunk_tokens, longest)
 
     def next_chunk(start: tf.Tensor, cache: Cache, state: State) -> tuple[tf.Tensor, Cache, State]:
         rows = tf.reduce_sum(tf.cast(lengths > start, tf.int32))
-        end = tf.minimum(start + tf.maximum(chunk_tokens // rows, 1), longest)
+        end = tf.minimum(start + tf.maximum(most // rows, 1), longest)
         positions = tf.broadcast_to(tf.range(start, end), [rows, end - start])
         hidden, cache = decoder.forward(ids[:rows, start:end], positions, whole[:rows], cache, end)
         return end, cache, visit(tf.reshape(hidden, [rows, -1, decoder.width]), start, end, state)

@@ -5,6 +5,8 @@ the graph holds every caller's rows and the KV cache. That only saves work: what
 computed again from what its request sends.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -31,6 +33,8 @@ from tfexport.tokenizer.templating import TokenRows
 _MOST_ROWS = 128
 # A caller that still waits asks again within two turns.
 _MOST_UNASKED_TURNS = 3
+# Callers that still wait ask again at once. After this long with no turn, all of them have gone.
+_IDLE_SECONDS = 0.25
 # A row gives way to waiting ones after this many tokens. A longer row gets more, since it costs
 # more to prefill again.
 _SHORTEST_STAY, _LONGEST_STAY = 64, 256
@@ -92,6 +96,10 @@ def _no_rows() -> _Rows:
     return _Rows(Tickets(tickets, tickets), strings, state, ints, ints)
 
 
+def _requests_of(rows: _Rows) -> tf.Tensor:
+    return tf.unique(rows.tickets.request).y
+
+
 def _packed(rows: GenerationState) -> GenerationState:
     tokens = TokenRows.from_padded(rows.ids, rows.length)
     return rows._replace(ids=packed(tokens.ids, tokens.splits))
@@ -117,7 +125,12 @@ class Scheduler:
         with tf.init_scope():
             self._held = tf.nest.map_structure(_variable, self._nothing())
             self._requests = _variable(tf.constant(0))
-        self.variables = [*tf.nest.flatten(self._held), self._requests]
+            # When the last turn ended, or infinity while one runs.
+            self._idle_since = _variable(tf.constant(0, tf.float64))
+        self.variables = [*tf.nest.flatten(self._held), self._requests, self._idle_since]
+
+    def _is_idle(self) -> tf.Tensor:
+        return tf.timestamp() - self._idle_since.read_value() > _IDLE_SECONDS
 
     def _nothing(self) -> tuple[_Rows, Any]:
         return _no_rows(), self._stepper.empty_cache()
@@ -141,7 +154,8 @@ class Scheduler:
             asked = take_rows(own._replace(state=state), running[: self._thread.slice_rows])
             count = rows_that_fit(asked.tokens, self._stepper.request_tokens)
             asked = slice_rows(asked, 0, count)
-            return False, state.put(self._queue(asked, is_first, 1, self._requests.read_value()))
+            under_way = tf.where(self._is_idle(), 0, self._requests.read_value())
+            return False, state.put(self._queue(asked, is_first, 1, under_way))
 
         more = lambda is_first, state: is_first | tf.reduce_any(state.running)  # noqa: E731
         return _padded(loop(more, next_turn, True, own.state)[1])
@@ -150,11 +164,14 @@ class Scheduler:
         table, cache = tf.nest.map_structure(lambda held: held.read_value(), self._held)
         # If this turn fails, the next must not find the rows that made it fail.
         self._hold(self._nothing())
+        # A caller that was only slow loses no more than work.
+        is_present = ~self._is_idle() | (index_in(table.tickets.request, _requests_of(asked)) >= 0)
+        table = take_rows(table, positions(is_present))
         is_new = index_in(asked.ticket, table.ticket) < 0
         table = concat_rows(table, take_rows(asked, positions(is_new)))
         at = index_in(asked.ticket, table.ticket)
         table = table._replace(unasked_turns=assign(table.unasked_turns, at, 0))
-        self._count_requests(table)
+        self._count_requests(table, idle_since=lambda: tf.constant(math.inf, tf.float64))
         # A row that ended in another batch's turn goes back at once.
         table, cache = tf.cond(
             tf.reduce_all(tf.gather(table.state.running, at)),
@@ -167,11 +184,14 @@ class Scheduler:
         stays = tf.reduce_any(running) | self._stepper.is_worth_keeping(cache)
         cache = tf.cond(stays, lambda: cache, self._stepper.empty_cache)
         self._hold((left, cache))
-        self._count_requests(left)
+        self._count_requests(left, idle_since=tf.timestamp)
         return table.state.take(at)
 
-    def _count_requests(self, table: _Rows) -> None:
-        self._requests.assign(tf.size(tf.unique(table.tickets.request).y), read_value=False)
+    def _count_requests(self, table: _Rows, idle_since: Callable[[], tf.Tensor]) -> None:
+        count = tf.size(_requests_of(table))
+        self._requests.assign(count, read_value=False)
+        with tf.control_dependencies([count]):
+            self._idle_since.assign(idle_since(), read_value=False)
 
     def _hold(self, values: tuple[_Rows, Any]) -> None:
         flat = tf.nest.flatten(values)

@@ -7,7 +7,7 @@ from tfexport.modeling.decoder import Decoder, cache_bytes_per_token
 from tfexport.tokenizer.flat import lengths_of, positions, to_dense
 from tfexport.tokenizer.templating import TokenRows
 
-_CHUNK = 256
+SCORED_CHUNK = 256
 _GROUP_CACHE_BYTES = 2**29
 
 
@@ -53,7 +53,7 @@ def log_probabilities(decoder: Decoder, scores: ScoreTable) -> tf.Tensor:
             )
 
         ids, length = tf.gather(scores.ids, which), tf.gather(scores.length, which)
-        return prefill(decoder, ids, length, _CHUNK, score, table, unfed=1)[1]
+        return prefill(decoder, ids, length, SCORED_CHUNK, score, table, unfed=1)[1]
 
     budget = _GROUP_CACHE_BYTES // cache_bytes_per_token(decoder.spec)
     return in_groups(budget, scores.length - 1, scores.length, group, scores.empty())

@@ -40,6 +40,8 @@ class ModelBundle:
 
 def load_bundle(source: Source, options: ExportOptions) -> ModelBundle:
     bundle = _read(source, options)
+    if options.context_window and not bundle.model:
+        raise InputError("--context-window is for a transformer, and this export has none.")
     _apply_to_heads(bundle.model.network if bundle.model else None, options)
     if bundle.model and not (bundle.user_model or bundle.model.network.is_traced):
         network = bundle.model.network
@@ -99,11 +101,11 @@ def _read(source: Source, options: ExportOptions) -> ModelBundle:
                 f"This {type(attached).__name__} is no KerasHub task, so only you know which part "
                 "is its backbone. Export that part, and leave out --backbone-only."
             )
-        return _with_model(bundle, source.model(tokenizer, options.graph, True), asked)
+        return _with_model(bundle, source.model(tokenizer, options.graph, True), options)
     is_users = attached is not None and tasks.is_user_model(type(attached))
     if not is_users or (tasks.has_head(type(attached)) and source.frames_text):
         try:
-            bundle = _with_model(bundle, source.model(tokenizer, options.graph), asked)
+            bundle = _with_model(bundle, source.model(tokenizer, options.graph), options)
         except UnknownHead:
             if attached is None:
                 raise
@@ -123,11 +125,19 @@ def _obstacle(network: Any, bundle: ModelBundle) -> str | None:
     return None
 
 
-def _with_model(bundle: ModelBundle, model: LoadedModel, asked: int | None) -> ModelBundle:
+def _context_window(model: LoadedModel, options: ExportOptions) -> int | None:
+    """Returns the most tokens that a row may have, if the model or the options say."""
+    own, asked = model.network.max_length or model.context_window, options.context_window
+    if own and (asked or 0) > own:
+        raise InputError(f"--context-window must be at most {own}, which is the model's own.")
+    return asked or own
+
+
+def _with_model(bundle: ModelBundle, model: LoadedModel, options: ExportOptions) -> ModelBundle:
     preprocessor, template, network = bundle.preprocessor, bundle.template, model.network
     if network.token_head and (reason := _obstacle(network, bundle)):
         raise UnservableHeadError(model.architecture, reason)
-    most = network.max_length or model.context_window
+    most, asked = _context_window(model, options), options.sequence_length
     if network.has_encoder and most and (asked or 0) > most:
         raise InputError(f"--sequence-length must be at most {most}, the encoder's window.")
     usual = asked or model.usual_length or preprocessor.default_length

@@ -12,6 +12,22 @@ from tfexport.modeling.layers import MASKED, normalize, scaled, softcap
 from tfexport.modeling.spec import Rope, Spec
 from tfexport.modeling.weights import Block, Stack
 
+# A pass holds this many scores for each head, as queries times keys, unless it has few queries.
+_MOST_SCORES, _FEWEST_QUERIES = 2**21, 32
+# The scores, their sum with the bias, its softmax, and the bias itself.
+_SCORE_COPIES = 4
+
+
+def queries_at_once(wanted: tf.Tensor | int, keys: tf.Tensor) -> tf.Tensor:
+    """Lowers the queries of one pass where rows are long, which bounds its memory and its time."""
+    return tf.minimum(wanted, tf.maximum(_MOST_SCORES // tf.maximum(keys, 1), _FEWEST_QUERIES))
+
+
+def attention_bytes(spec: Spec, tokens: int) -> int:
+    """Returns the most memory that attention takes in a pass over a row of `tokens`."""
+    scores = min(tokens**2, max(_MOST_SCORES, _FEWEST_QUERIES * tokens))
+    return _SCORE_COPIES * spec.heads * scores * tf.float32.size
+
 
 def _by_layer(kinds: Sequence[Hashable], make: Callable[[Any], Any]) -> Callable[[tf.Tensor], Any]:
     distinct = list(dict.fromkeys(kinds))

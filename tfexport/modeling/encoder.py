@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfexport.modeling.attention import QueryKeyTransform, attention_bias, mix
+from tfexport.modeling.attention import QueryKeyTransform, attention_bias, mix, queries_at_once
 from tfexport.modeling.layers import loop, normalize, pad_rows_to_multiple
 from tfexport.modeling.transformer import embed, run_layers
 from tfexport.modeling.weights import Block, Stack, read
 from tfexport.tokenizer.flat import lengths_of, row_of
 from tfexport.tokenizer.templating import TokenRows
 
-# Where no small table of positions bounds a row, scores are held for this many queries at a time.
+# Where no small table of positions bounds a row, scores are held for at most this many queries.
 _QUERY_CHUNK = 1024
 
 
@@ -81,15 +81,16 @@ class _PaddedAttention:
         def attend(query: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
             return mix(spec, tf.matmul(query, key, transpose_b=True), bias, value)
 
+        size = tf.size(self._columns)
+
         def next_chunk(done: tf.Tensor) -> tuple[tf.Tensor]:
-            part = slice(start := tf.shape(done)[2], start + _QUERY_CHUNK)
+            part = slice(start := tf.shape(done)[2], start + queries_at_once(_QUERY_CHUNK, size))
             mixed = attend(query[:, :, part], self._bias(self._columns[part])(layer))
             return (tf.concat([done, mixed], 2),)
 
         if self._whole_bias:
             mixed = attend(query, self._whole_bias(layer))
         else:
-            size = tf.size(self._columns)
             (mixed,) = loop(lambda done: tf.shape(done)[2] < size, next_chunk, query[:, :, :0])
         mixed = tf.gather(tf.reshape(mixed, [-1, spec.head_dim]), self._back)
         return tf.reshape(mixed, [-1, spec.heads * spec.head_dim]), state

@@ -27,6 +27,8 @@ from tfexport.tokenizer import utf8
 from tfexport.tokenizer.detokenizer import cleaned_up
 
 MAX_STOP_BYTES, MAX_STOPS = 1024, 16
+# Empty strings may pad a row of stops. Past this many columns, nothing else may stand.
+_STOP_COLUMNS = 4 * MAX_STOPS
 _GREEDY_STEPS = 12
 
 
@@ -285,11 +287,16 @@ class GenerationTask(Task):
 
 def _joined_stops(errors: Errors, stop: tf.Tensor) -> tf.Tensor:
     stops = stop[:, None] if stop.shape.rank == 1 else stop
+    too_many = f"a row may have {MAX_STOPS} stop strings"
+    errors.add(
+        tf.reduce_any(tf.not_equal(stops[:, _STOP_COLUMNS:], ""), 1), "invalid_option", too_many
+    )
+    stops = stops[:, :_STOP_COLUMNS]
     fits = utf8.is_valid(stops) & (tf.strings.length(stops) <= MAX_STOP_BYTES)
     message = f"stop must be valid UTF-8 of at most {MAX_STOP_BYTES} bytes"
     errors.add(~tf.reduce_all(fits, 1), "invalid_option", message)
     given = tf.reduce_sum(tf.cast(tf.not_equal(stops, ""), tf.int32), 1)
-    errors.add(given > MAX_STOPS, "invalid_option", f"a row may have {MAX_STOPS} stop strings")
+    errors.add(given > MAX_STOPS, "invalid_option", too_many)
     ended = tf.where(tf.equal(stops, ""), stops, stops + STOP_SEPARATOR)
     return errors.clear(tf.strings.reduce_join(ended, 1))
 

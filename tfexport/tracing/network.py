@@ -1,5 +1,6 @@
 """A KerasHub task or backbone, served by tracing its own code."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
 from tfexport.generation.hidden_states import HiddenStates, hidden_states
-from tfexport.generation.network import Network
+from tfexport.generation.network import Network, RowMemory
 from tfexport.generation.prefill import in_groups
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.scheduler import Stepper
@@ -36,6 +37,7 @@ _FIX = "Write that in keras.ops for inputs of any length, or use --tokenizer-onl
 # `score` holds the logits of this many tokens, or of one whole row.
 _SCORED_TOKENS = 256
 _SLIDING_WINDOWS = ("sliding_window", "sliding_window_size", "local_attention_window")
+_ACTIVATION_COPIES = 4
 _PROBE_LENGTH, _PROBE_WIDTH = 3, 24
 _PROBE_SPEC = tf.TensorSpec([None, None], tf.int32)
 
@@ -172,6 +174,21 @@ class TracedNetwork(Network):
             "padding": "full" if is_full else "longest",
             "text_only": self.text_only,
         }
+
+    def row_memory(self, tokens: int) -> RowMemory:
+        """KerasHub attends over a whole row at once, and gives logits for all of its tokens."""
+
+        def largest(pattern: str, usual: int) -> int:
+            config = self.backbone.get_config().items()
+            sizes = (x for name, x in config if re.search(pattern, name) and isinstance(x, int))
+            return max(sizes, default=usual)
+
+        layers, heads = largest("num_(hidden_)?layers", 32), largest(r"num_(\w+_)?heads", 32)
+        width = max(self.width, heads * largest("head_dim", 0))
+        cache = 2 * layers * width * (2 if self.is_seq2seq else self.generates)
+        values = heads * tokens + self.width + (self.entries if self.generates else 0)
+        size = tokens * tf.float32.size
+        return RowMemory(size * cache, size * values * _ACTIVATION_COPIES)
 
     def variables(self) -> Sequence[tf.Variable]:
         return [*(weight.value for weight in self.model.weights), *leaves_of(self._heads)]
