@@ -23,9 +23,10 @@ def chromium():
 def watched(chromium, url):
     """A page, and the list of what it must not do: fail, open a dialog or reach another host."""
     page, faults = chromium.new_page(viewport={"width": 1200, "height": 1400}), []
+    home = url.partition("?")[0]
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("request", lambda r: r.url.startswith((url, "data:", "blob:")) or faults.append(r.url))
+    page.on("request", lambda r: r.url.startswith((home, "data:", "blob:")) or faults.append(r.url))
     page.goto(url)
     # With no GPU, drawing a progress bar's animation takes a core from the app.
     page.evaluate("""() => document.head.append(Object.assign(

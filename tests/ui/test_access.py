@@ -10,23 +10,16 @@ from tfexport.loaders import hubs
 from tfexport.tools.ui.access import Settings
 
 
-@pytest.mark.parametrize(
-    ("host", "header", "is_local"),
-    [
-        ("127.0.0.1", "127.0.0.1:7860", True),
-        ("localhost", "localhost:7860", True),
-        ("::1", "[::1]:7860", True),
-        ("127.0.0.1", "proxy.example:7860", False),
-        ("127.0.0.1", "[", False),
-        ("127.0.0.1", "", False),
-        ("0.0.0.0", "localhost:7860", False),
-        ("", "localhost:7860", False),
-        ("::", "[::1]:7860", False),
-    ],
-)
-def test_who_is_local(host, header, is_local):
-    assert Settings(host).access({"host": header}).is_local == is_local
-    assert not Settings(host).access({"host": header, "x-forwarded-for": "::1"}).is_local
+def owner():
+    return Settings("127.0.0.1", token="t").access({"tfexport_token_7860": "t"})
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+def test_only_the_token_makes_an_owner(host):
+    settings = Settings(host)
+    assert settings.access({"tfexport_token_1": "old", "tfexport_token_2": settings.token}).is_owner
+    for cookies in ({}, {"tfexport_token_1": ""}, {"tfexport_token_1": Settings(host).token}):
+        assert not settings.access(cookies).is_owner
 
 
 @pytest.fixture
@@ -49,7 +42,7 @@ def home(tmp_path, monkeypatch, pair_files):
 
 
 def visitor(**fields):
-    return Settings("0.0.0.0", **fields).access({"host": "localhost"})
+    return Settings("127.0.0.1", **fields).access({})
 
 
 @pytest.mark.parametrize("setting", ["vocab", "merges", "gguf_file", "init_inputs"])
@@ -65,7 +58,7 @@ def predict_url(server):
 
 
 def test_the_predict_url_opens_for_its_owner_and_where_it_is_on_offer(embedded):
-    url, local = predict_url(embedded), Settings("127.0.0.1").access({"host": "localhost"})
+    url, local = predict_url(embedded), owner()
     sides = local.side(url, None), visitor(student=url).side(url, None)
     wanted = local.side(embedded.rest, None).encode(["a text"])[0].ids.tolist()
     assert [side.encode(["a text"])[0].ids.tolist() for side in sides] == [wanted] * 2
@@ -117,7 +110,7 @@ def test_a_visitor_may_use_the_hub_and_what_the_app_was_started_with(home, refus
 
 
 def test_a_tokenizer_is_loaded_again_only_once_its_file_has_changed(refused_file, tmp_path):
-    access = Settings("127.0.0.1").access({"host": "localhost"})
+    access = owner()
     name = str(shutil.copy(refused_file, tmp_path))
     first = access.side(name, None)
     assert access.side(name, None) is first
@@ -126,7 +119,7 @@ def test_a_tokenizer_is_loaded_again_only_once_its_file_has_changed(refused_file
 
 
 def test_a_file_overwritten_in_a_folder_gives_the_new_tokens(pair_files, tmp_path):
-    access, text = Settings("127.0.0.1").access({"host": "localhost"}), "the tokens of a text"
+    access, text = owner(), "the tokens of a text"
     expected = [Tokenizer.from_file(str(file)).encode(text).ids for file in pair_files]
     assert expected[0] != expected[1]
     for file, ids in zip(pair_files, expected, strict=True):

@@ -32,8 +32,8 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def served():
     (port,) = commands.free_ports(1)
-    with app.running(Settings("127.0.0.1"), port) as url:
-        yield SimpleNamespace(url=url, port=port)
+    with app.running(Settings("127.0.0.1"), port) as link:
+        yield SimpleNamespace(link=link, url=link.partition("?")[0], port=port)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def chromium(served):
 
 @pytest.fixture(scope="module")
 def opened(chromium, served):
-    return watched(chromium, served.url)
+    return watched(chromium, served.link)
 
 
 @pytest.fixture
@@ -242,7 +242,7 @@ def test_a_visitor_waits_in_sight_and_a_replaced_run_is_never_shown(
     page, other_page, served, pair_files, tmp_path, monkeypatch
 ):
     if other_page.url == "about:blank":
-        other_page.goto(served.url)
+        other_page.goto(served.link)
     slow, later = (str(shutil.copy(pair_files[0], tmp_path / name)) for name in ("slow", "later"))
     gate, open_side = threading.Event(), access.open_side
 
@@ -383,13 +383,13 @@ def test_the_command_serves_visitors_no_file_and_stops_cleanly(tmp_path):
     command = [*commands.PROGRAM, "ui", "--port", str(port), "--json"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path)
     with commands.stopped_afterwards(process):
-        url = json.loads(process.stdout.readline())["url"]
+        url, _, token = json.loads(process.stdout.readline())["url"].partition("?token=")
         assert url == f"http://127.0.0.1:{port}/"
         config = urllib3.request("GET", url + "config").json()
         assert config["analytics_enabled"] is False
         assert urllib3.request("GET", f"{url}gradio_api/file={secret}").status == 403
 
-        def load(host, **given):
+        def load(cookie="", **given):
             """Presses Load dataset as the page does, and returns all that comes back."""
             fields = {c["id"]: c["props"] for c in config["components"]}
             event = next(d for d in config["dependencies"] if len(d["inputs"]) > 8)
@@ -398,15 +398,20 @@ def test_the_command_serves_visitors_no_file_and_stops_cleanly(tmp_path):
                 given.get(fields[i].get("label"), fields[i].get("value")) for i in event["inputs"]
             ]
             body = {"data": data, "fn_index": event["id"], "session_hash": "s"}
-            headers, queue = {"Host": host}, url + "gradio_api/queue/"
+            headers, queue = {"Cookie": cookie}, url + "gradio_api/queue/"
             joined = urllib3.request("POST", queue + "join", json=body, headers=headers)
             if joined.status != 200:
                 return joined.data.decode()
             return urllib3.request("GET", queue + "data?session_hash=s", timeout=60).data.decode()
 
-        assert "reads no files of its own" in load("proxy.example", Dataset=str(secret))
+        # This is what a reverse proxy on this machine sends by default.
+        assert "reads no files of its own" in load(Dataset=str(secret))
+        entry = urllib3.request("GET", f"{url}?token={token}", redirect=False)
+        cookie, *attributes = entry.headers["Set-Cookie"].split("; ")
+        assert entry.status == 303 and {"HttpOnly", "SameSite=strict"} < set(attributes)
+        assert "There is no file or folder ./a" in load(cookie, Dataset=str(secret))
         forged = {"path": str(secret), "meta": {"_type": "gradio.FileData"}}
-        reply = load("proxy.example", **{"Or a file": forged})
+        reply = load(**{"Or a file": forged})
         assert '"success":false' in reply and "Starting" not in reply
     assert process.returncode == 0
 

@@ -17,7 +17,7 @@ from tfexport.progress import log
 def run(
     host: Annotated[
         str,
-        Option(help="The address to listen on. On any but loopback, visitors can name no paths."),
+        Option(help="The address to listen on."),
     ] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="The port.")] = 7860,
     student: Annotated[str, Option(help="Fill this field, and let any visitor use it.")] = "",
@@ -41,5 +41,6 @@ def run(
             if as_json:
                 print(json.dumps({"url": url}), flush=True)
             else:
-                say(f"The app is at {url}. Ctrl-C stops it.", "bold")
+                say(f"The app is at {url}", "bold")
+                say("Whoever has that token may open any path on this machine. Ctrl-C stops it.")
             threading.Event().wait()

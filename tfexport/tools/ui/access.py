@@ -1,21 +1,21 @@
 """What a name in a field may open.
 
-Someone at this machine may name anything that the command line takes. A visitor from elsewhere may
+The app's owner may name anything that the command line takes. A visitor may
 name what the app was started with, and what is on a hub: no path, and no address.
 """
 
 import os
 import re
+import secrets
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
-from urllib.parse import urlsplit
 
-from tfexport.client.address import is_address, is_loopback
+from tfexport.client.address import is_address
 from tfexport.corpus.opening import Corpus, open_dataset
 from tfexport.corpus.selection import Selection
 from tfexport.corpus.sources import HUB_ID
@@ -24,11 +24,11 @@ from tfexport.options import Match
 from tfexport.tools.diff.side import Side
 from tfexport.tools.inspection.inspector import Inspector
 from tfexport.tools.targets import open_inspector, open_side
+from tfexport.tools.ui.owner import is_owner
 
 if TYPE_CHECKING:
     from tfexport.loaders.source import Source
 
-_FORWARDED = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 # Far more than a model has, in case a name is some large folder by mistake.
 _MOST_FILES = 10_000
 
@@ -50,24 +50,19 @@ class Settings:
     teacher: str = ""
     dataset: str = ""
     encoder: str = ""
+    token: str = field(default_factory=secrets.token_urlsafe, repr=False)
 
-    def access(self, headers: Mapping[str, str]) -> "Access":
-        """A request for another name came through a proxy, or from a page that rebound its own."""
-        try:
-            asked_for = urlsplit(f"//{headers.get('host', '')}").hostname or ""
-        except ValueError:
-            asked_for = ""
-        is_direct = is_loopback(asked_for) and not any(name in headers for name in _FORWARDED)
-        return Access(self, is_loopback(self.host) and is_direct)
+    def access(self, cookies: Mapping[str, str]) -> "Access":
+        return Access(self, is_owner(cookies, self.token))
 
 
 @dataclass(frozen=True)
 class Access:
     settings: Settings
-    is_local: bool
+    is_owner: bool
 
     def side(self, name: str, match: Match | None, turn: Turn = _silently) -> Side:
-        if not (self.is_local or name in (self.settings.student, self.settings.teacher)):
+        if not (self.is_owner or name in (self.settings.student, self.settings.teacher)):
             return _SIDES.get((name, match, "hub"), lambda: _hub_side(name, match), turn)
         if is_address(name):
             # The server may have moved on to another version. It may also never answer, so
@@ -77,10 +72,11 @@ class Access:
 
     def inspector(self, name: str, match: Match | None, turn: Turn = _silently) -> Inspector:
         # Unlike a tokenizer, a model that a visitor names could fill the disk or the memory.
-        if not (self.is_local or name == self.settings.encoder):
+        if not (self.is_owner or name == self.settings.encoder):
             offer = f"only {self.settings.encoder}" if self.settings.encoder else "no model"
             raise InputError(
-                f"For visitors, this server inspects {offer}. For another, run tfexport yourself."
+                f"For visitors, this server inspects {offer}. For another, open the link that "
+                "tfexport ui printed, with its token."
             )
         if is_address(name):
             return open_inspector(name, match)
@@ -88,7 +84,7 @@ class Access:
         return _INSPECTORS.get(key, lambda: open_inspector(name, match), turn)
 
     def dataset(self, name: str, selection: Selection) -> AbstractContextManager[Corpus]:
-        if self.is_local or name == self.settings.dataset:
+        if self.is_owner or name == self.settings.dataset:
             return open_dataset(name, selection)
         if not HUB_ID.fullmatch(name):
             raise InputError(

@@ -9,15 +9,16 @@ from importlib.resources import files
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 import gradio as gr
+from starlette.middleware import Middleware
 
 from tfexport.client.address import endpoint
 from tfexport.errors import InputError
 from tfexport.tools.diff import markup
 from tfexport.tools.inspection.markup import STYLE as INSPECTION_STYLE
 from tfexport.tools.ui import diff_tab, inspect_tab
-from tfexport.tools.ui.access import Settings, is_loopback
+from tfexport.tools.ui.access import Settings
+from tfexport.tools.ui.owner import OwnerMiddleware
 
-_VISITORS_UPLOAD = "200mb"
 _HOUR = 3600
 # Each run that a page watches takes one of Gradio's places, even while it only waits.
 _EVENTS_AT_ONCE = 256
@@ -40,7 +41,7 @@ def build(settings: Settings) -> gr.Blocks:
 
 @contextmanager
 def running(settings: Settings, port: int) -> Iterator[str]:
-    """Serves the app in other threads, and yields its URL."""
+    """Serves the app in other threads, and yields the owner's link to it."""
     app, where = build(settings), endpoint(settings.host, port)
     # The default theme fetches its fonts from Google.
     theme = gr.themes.Default(
@@ -60,7 +61,7 @@ def running(settings: Settings, port: int) -> Iterator[str]:
             share=False,
             ssr_mode=False,
             mcp_server=False,
-            max_file_size=None if is_loopback(settings.host) else _VISITORS_UPLOAD,
+            app_kwargs={"middleware": [Middleware(OwnerMiddleware, settings.token, port)]},
             theme=theme,
             max_threads=_EVENTS_AT_ONCE,
             css=_STYLE,
@@ -75,6 +76,6 @@ def running(settings: Settings, port: int) -> Iterator[str]:
     except OSError as error:
         raise InputError(f"Cannot listen on {where}. Choose another --port or --host.") from error
     try:
-        yield f"http://{where}/"
+        yield f"http://{where}/?token={settings.token}"
     finally:
         app.close(verbose=False)

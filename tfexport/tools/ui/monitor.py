@@ -69,7 +69,7 @@ class Monitor:
                 yield gr.skip()
                 return
             values = dict(zip(fields, given, strict=True))
-            run = Run(partial(work, values, self._settings.access(request.headers)))
+            run = Run(partial(work, values, self._settings.access(request.cookies)))
             visit.run, visit.shown = run, None
             try:
                 async for progress in _changes(run):

@@ -1,0 +1,60 @@
+"""Tells the owner of the app from its visitors, by the token in the link that `ui` prints.
+
+Headers cannot do that: a reverse proxy on this machine sends just what a browser here would.
+"""
+
+import hmac
+from collections.abc import Mapping
+
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.responses import RedirectResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_COOKIE = "tfexport_token"
+_VISITORS_UPLOAD_BYTES = 200 * 10**6
+
+
+def is_owner(cookies: Mapping[str, str], token: str) -> bool:
+    return any(name.startswith(_COOKIE) and _is(value, token) for name, value in cookies.items())
+
+
+def _is(given: str, token: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), token.encode())
+
+
+class OwnerMiddleware:
+    """This trades the link's token for a cookie, and bounds what visitors upload."""
+
+    def __init__(self, app: ASGIApp, token: str, port: int) -> None:
+        self._app, self._token, self._port = app, token, port
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request = HTTPConnection(scope)
+        if _is(request.query_params.get("token", ""), self._token):
+            # The token leaves the address bar, so that no link that is copied later holds it.
+            response = RedirectResponse("./", 303)
+            # Browsers share cookies between ports, and two apps may run at once.
+            name = f"{_COOKIE}_{self._port}"
+            response.set_cookie(name, self._token, httponly=True, samesite="strict")
+            return await response(scope, receive, send)
+        if not is_owner(request.cookies, self._token):
+            receive = _bounded(receive)
+        return await self._app(scope, receive, send)
+
+
+def _bounded(receive: Receive) -> Receive:
+    size = 0
+
+    async def counted() -> Message:
+        nonlocal size
+        message = await receive()
+        size += len(message.get("body", b""))
+        if size > _VISITORS_UPLOAD_BYTES:
+            most = _VISITORS_UPLOAD_BYTES // 10**6
+            raise HTTPException(413, f"A visitor may upload {most} MB. Send a smaller file.")
+        return message
+
+    return counted
