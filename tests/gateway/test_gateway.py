@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -24,7 +25,7 @@ SEEDED = {"temperature": 1.5, "seed": 7}
 
 @pytest.fixture(scope="module")
 def gateway(server):
-    flags = "--max-body-bytes", 100_000, "--max-in-flight", 4
+    flags = "--max-body-bytes", 100_000, "--max-in-flight", 2, "--allowed-host", "proxy.example"
     with commands.gateway(server.grpc, *flags, env={"TFEXPORT_API_KEY": KEY}) as started:
         yield started
 
@@ -40,8 +41,8 @@ def create(gateway):
     return partial(gateway.client.completions.create, model="tiny", prompt=PROMPT)
 
 
-def fetch(gateway, path, body=None, key=KEY):
-    url, headers = gateway.url.removesuffix("/v1") + path, {"Authorization": f"Bearer {key}"}
+def fetch(gateway, path, body=None, key=KEY, **headers):
+    url, headers["Authorization"] = gateway.url.removesuffix("/v1") + path, f"Bearer {key}"
     return urllib3.request("POST" if body else "GET", url, body=body, headers=headers, retries=0)
 
 
@@ -123,7 +124,8 @@ def test_log_probabilities_are_those_of_score(create, client):
         ({"temperature": 3}, "temperature"),
         ({"max_tokens": 5000}, "prompt"),
         ({"max_tokens": 5000, "stream": True}, "prompt"),
-        ({"n": 5}, "n"),
+        ({"n": 100, "prompt": ["a", "b"]}, "n"),
+        ({"n": 64, "prompt": "\x01" * 1000, "echo": True, "logprobs": 20}, None),
         ({"prompt": [10**6], "stream": True}, None),
     ],
 )
@@ -133,7 +135,7 @@ def test_what_is_not_followed_is_refused_by_name(create, given, param):
     assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
 
 
-def test_models_and_embeddings(gateway, client, create):
+def test_models_and_the_routes_that_they_serve(gateway, create):
     assert [model.id for model in gateway.client.models.list()] == ["tiny"]
     assert create(presence_penalty=0, user="me", max_tokens=1).model == "tiny"
     with pytest.raises(openai.NotFoundError, match="Choose tiny"):
@@ -142,11 +144,41 @@ def test_models_and_embeddings(gateway, client, create):
         gateway.client.chat.completions.create(
             model="tiny", messages=[{"role": "user", "content": "Hi"}]
         )
-    reply = gateway.client.embeddings.create(model="tiny", input=[PROMPT, "Hi"])
-    got = [row.embedding for row in reply.data]
-    np.testing.assert_allclose(
-        got, [row.embedding for row in client.embed([PROMPT, "Hi"])], atol=1e-6
-    )
+    with pytest.raises(openai.BadRequestError, match=r"not made to embed\. Use /v1/completions"):
+        gateway.client.embeddings.create(model="tiny", input=PROMPT)
+
+
+def test_tokens_and_their_alignment(gateway, tiny_model):
+    def post(path, **body):
+        return fetch(gateway, path, json.dumps(body)).json()
+
+    tokenizer = tiny_model.preprocessor.tokenizer
+    ids = [tokenizer.start_token_id, *tokenizer(PROMPT)]
+    reply = post("/tokenize", prompt=PROMPT, return_token_strs=True)
+    assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (ids, len(ids), 1100)
+    assert reply["token_strs"] == list(map(tokenizer.id_to_token, ids))
+    assert post("/detokenize", tokens=ids[1:])["prompt"] == PROMPT
+    ((start, *tokens),) = post("/tokenize", inputs=PROMPT)
+    assert (start["special"], start["start"]) == (True, None)
+    assert "".join(PROMPT[x["start"] : x["stop"]] for x in tokens) == PROMPT
+    (row,) = post("/align", inputs=[PROMPT])["data"]
+    assert (row["student_ids"], row["group_end"][-1]) == (ids[1:], len(PROMPT))
+
+
+def test_a_request_is_recorded_under_its_id_and_its_model(gateway):
+    failed = 'failed_rows_total{code="invalid_id",model="tiny",version="1"}'
+    before, body = metric(gateway, failed), json.dumps({"prompt": [10**6]})
+    reply = fetch(gateway, "/v1/completions", body, **{"X-Request-Id": "mine-1"})
+    assert (reply.headers["X-Request-Id"], reply.headers["X-Model-Version"]) == ("mine-1", "1")
+    assert metric(gateway, failed) == before + 1
+    line = json.loads(next(line for line in gateway.process.stderr if "mine-1" in line))
+    assert (line["route"], line["status"], line["model"]) == ("/v1/completions", 400, "tiny")
+
+
+def test_another_sites_page_is_refused(gateway):
+    for headers in ({"Host": "rebound.example"}, {"Origin": "https://page.example"}):
+        assert fetch(gateway, "/v1/models", **headers).status == 403
+    assert fetch(gateway, "/v1/models", Host="Proxy.example:443").status == 200
 
 
 def test_the_key_and_the_limit_on_bodies(gateway):
@@ -171,21 +203,39 @@ def test_curl_and_the_call_command(gateway, server, client):
     assert commands.succeed(*call, "--stream").stdout == commands.succeed(*call).stdout
 
 
-def test_places_are_limited_and_a_hang_up_frees_them(gateway, create):
-    body = json.dumps({"model": "tiny", "prompt": "Hi", "max_tokens": 1000, "n": 4, "top_k": 1})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+def test_a_request_takes_one_slot_and_a_hang_up_frees_it(gateway, create):
+    body = json.dumps({"model": "tiny", "prompt": "Hi", "max_tokens": 1000, "n": 64, "top_k": 1})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
     made = 'tokens_total{kind="completion",model="tiny"}'
-    before = metric(gateway, made)
-    with socket.create_connection(
-        ("127.0.0.1", urllib3.util.parse_url(gateway.url).port)
-    ) as caller:
-        caller.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-        commands.until(lambda: metric(gateway, "in_flight") == 4)
+    with ExitStack() as callers:
+        for count in (1, 2):
+            assert create(max_tokens=1).choices
+            address = "127.0.0.1", urllib3.util.parse_url(gateway.url).port
+            caller = callers.enter_context(socket.create_connection(address))
+            caller.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+            commands.until(lambda count=count: metric(gateway, "in_flight") == count)
+        before = metric(gateway, made)
         with pytest.raises(openai.RateLimitError):
             create()
-    commands.until(lambda: metric(gateway, 'requests_total{route="/v1/completions",status="499"}'))
-    assert (metric(gateway, "in_flight"), metric(gateway, made)) == (0, before)
-    assert create(max_tokens=1).choices
+    commands.until(lambda: metric(gateway, "in_flight") == 0)
+    assert metric(gateway, 'requests_total{route="/v1/completions",status="499"}') == 2
+    assert metric(gateway, made) == before and create(max_tokens=1).choices
+
+
+@pytest.mark.slow
+def test_callers_choose_a_version_and_stable_is_the_default(stored, tmp_path):
+    base = shutil.copytree(stored / "predictor", tmp_path / "moods")
+    shutil.copytree(base / "1", base / "2")
+    flags = "--engine", "embedded", "--label", "stable=1", "--label", "canary=2"
+    with commands.serving(base, *flags) as server, commands.gateway(server.rest) as gateway:
+        wanted = tfexport.Client(server.rest).predict(["a b"])
+        for suffix, version in (("", 1), (":canary", 2), (":2", 2), ("/labels/stable", 1)):
+            body = json.dumps({"model": f"moods{suffix}", "inputs": ["a b"]})
+            reply = fetch(gateway, "/predict", body).json()
+            assert (reply["model_version"], reply["predictions"]) == (version, wanted)
+        for suffix in (":3", ":beta"):
+            body = json.dumps({"model": f"moods{suffix}", "inputs": "a"})
+            assert fetch(gateway, "/predict", body).status == 404
 
 
 @pytest.mark.slow
@@ -201,13 +251,15 @@ def test_a_stream_stays_on_its_version(tiny_copy):
 
 
 @pytest.mark.slow
-def test_an_open_door_is_warned_of_and_a_missing_server_is_not_ready():
+def test_an_open_gateway_is_refused_and_a_missing_server_is_not_ready():
     target = f"grpc://127.0.0.1:{commands.free_ports()[0]}/later"
     with commands.gateway(target) as gateway:
         assert fetch(gateway, "/health").status == 503
         with pytest.raises(openai.InternalServerError, match="not ready"):
             gateway.client.completions.create(model="later", prompt="Hi")
     assert "Anyone who can reach" not in gateway.process.stderr.read()
-    # No machine has this address, so the warning comes and nothing is bound.
+    # No machine has this address, so nothing is bound.
     result = commands.run("gateway", target, "--host", "192.0.2.1", timeout=60)
+    assert result.returncode == 2 and "Set TFEXPORT_API_KEY, or give" in result.stderr
+    result = commands.run("gateway", target, "--host", "192.0.2.1", "--allow-no-key", timeout=60)
     assert "Anyone who can reach" in result.stderr and "Cannot listen" in result.stderr

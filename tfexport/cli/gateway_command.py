@@ -7,9 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tfexport.cli import serve_command
 from tfexport.cli.terminal import CaCert, Json, Verbose, end_step, say, working
 from tfexport.client.address import endpoint
+from tfexport.contract.manifest import Manifest
 from tfexport.errors import InputError
+from tfexport.gateway.settings import (
+    DEFAULT_MAX_BODY_BYTES,
+    DEFAULT_MAX_IN_FLIGHT,
+    DEFAULT_MAX_REPLY_BYTES,
+    KEY_VARIABLE,
+    Settings,
+)
 
 if TYPE_CHECKING:
     from tfexport.gateway.backend import Backend
@@ -25,10 +34,33 @@ def run(
     ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="The port.")] = 8000,
-    max_body_bytes: Annotated[int, Option(metavar="N", min=1, help="Of one request.")] = 4 * 2**20,
+    max_body_bytes: Annotated[
+        int, Option(metavar="N", min=1, help="The largest body of a request.")
+    ] = DEFAULT_MAX_BODY_BYTES,
+    max_reply_bytes: Annotated[
+        int, Option(metavar="N", min=1, help="The largest reply that a request may ask for.")
+    ] = DEFAULT_MAX_REPLY_BYTES,
     max_in_flight: Annotated[
-        int, Option(metavar="N", min=1, help="Requests at once. Each choice counts as one.")
-    ] = 64,
+        int, Option(metavar="N", min=1, help="The most requests at once.")
+    ] = DEFAULT_MAX_IN_FLIGHT,
+    truncate: Annotated[
+        bool,
+        Option("--truncate", help="Cut a text to embed or classify that is past the window."),
+    ] = False,
+    allow_no_key: Annotated[
+        bool, Option("--allow-no-key", help="Listen beyond loopback although no key is set.")
+    ] = False,
+    allowed_hosts: Annotated[
+        list[str] | None,
+        Option(
+            "--allowed-host",
+            metavar="NAME",
+            help="On loopback, let this name through as a Host or Origin, as a proxy may send it.",
+        ),
+    ] = None,
+    metrics_port: Annotated[
+        int | None, Option(min=1, max=65535, help="Also serve /metrics here, with no key.")
+    ] = None,
     ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -38,15 +70,26 @@ def run(
         import asyncio
 
         from tfexport.gateway.backend import Backend
-        from tfexport.gateway.door import KEY_VARIABLE, DoorLimits
-        from tfexport.gateway.running import serve
+        from tfexport.gateway.running import require_key, serve
 
         if names and len(names) != len(target):
             raise InputError("Give --name once for each TARGET, or not at all.")
+        settings = Settings(
+            host=host,
+            port=port,
+            metrics_port=metrics_port,
+            api_key=os.environ.get(KEY_VARIABLE, "").strip(),
+            allow_no_key=allow_no_key,
+            allowed_hosts=[name.lower() for name in allowed_hosts or ()],
+            max_body_bytes=max_body_bytes,
+            max_reply_bytes=max_reply_bytes,
+            max_in_flight=max_in_flight,
+            truncate=truncate,
+        )
+        require_key(settings)
         given: Any = names or [None] * len(target)
         backends = [Backend(*pair, ca_cert) for pair in zip(target, given, strict=True)]
         end_step()
-        limits = DoorLimits(max_body_bytes, max_in_flight, os.environ.get(KEY_VARIABLE, "").strip())
         url = f"http://{endpoint(host, port)}/v1"
 
         def announce() -> None:
@@ -54,23 +97,29 @@ def run(
                 print(json.dumps({"url": url, "models": [x.name for x in backends]}), flush=True)
                 return
             say(f"OpenAI's API is at {url}, with {', '.join(x.name for x in backends)}.", "bold")
-            key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' * bool(limits.api_key)
+            key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' * bool(settings.api_key)
             for backend in (backend for backend in backends if backend.is_ready):
                 say(f"  {shlex.join(_example(backend, url))}{key}")
             say("Ctrl-C stops it.", "bold")
 
-        asyncio.run(serve(backends, host, port, limits, announce))
+        asyncio.run(serve(backends, settings, announce))
 
 
 def _example(backend: "Backend", url: str) -> list[str]:
-    manifest = backend.version.manifest
-    body: dict[str, Any]
-    if manifest["model"] and manifest["chat"]:
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
-    elif manifest["model"]:
-        route, body = "completions", {"prompt": "Hello, my name is"}
-    elif manifest["classifier"] and len(manifest["classifier"]["labels"]) == 1:
-        route, body = "rerank", {"query": "When?", "documents": ["At seven.", "By ferry."]}
-    else:
-        route, body = "embeddings", {"input": "The ferry leaves at seven."}
-    return ["curl", "-s", f"{url}/{route}", "-d", json.dumps({"model": backend.name} | body)]
+    manifest, route = backend.default.manifest, backend.default.route.removeprefix("/v1")
+    _, row = serve_command.example(Manifest(**manifest))
+    text = row["text"]
+    bodies: dict[str, dict[str, Any]] = {
+        "/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+        "/completions": {"prompt": text},
+        "/rerank": {"query": "When?", "documents": ["At seven.", "By ferry."]},
+        "/embeddings": {"input": text},
+        "/classify": {"input": text},
+        "/answer": {"inputs": {"question": text, "context": row.get("text_pair")}},
+        "/predict": {"inputs": [row]},
+        "/tokenize": {"prompt": text},
+    }
+    if route == "/completions" and manifest["chat"]:
+        route = "/chat/completions"
+    body = {"model": backend.name} | bodies.get(route, {"inputs": text})
+    return ["curl", "-s", url + route, "-d", json.dumps(body)]

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -54,6 +55,23 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def foreign_header(headers: Mapping[str, str], allowed: Collection[str] = ()) -> str | None:
+    """Returns `Host` or `Origin` if that header names neither this machine nor an `allowed` host.
+
+    A web page can send requests to a loopback port, and can read the replies once its own name
+    resolves to 127.0.0.1. Either way, one of these two headers has the page's name.
+    """
+    for name, prefix in (("Host", "//"), ("Origin", "")):
+        if name in headers:
+            try:
+                host = urlsplit(prefix + headers[name]).hostname or ""
+            except ValueError:
+                host = ""
+            if not (is_loopback(host) or host in allowed):
+                return name
+    return None
 
 
 def endpoint(host: str, port: int) -> str:

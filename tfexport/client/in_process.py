@@ -19,6 +19,7 @@ class LocalTransport(Transport):
     def __init__(self, path: Path, timeout: float) -> None:
         self._folder, self._timeout = find_version(path), timeout
         self.manifest = Manifest.read(self._folder)
+        self.number = int(self._folder.name) if self._folder.name.isdecimal() else None
         self._model: ModelSession | None = None
         self._lock = threading.Lock()
 

@@ -20,8 +20,9 @@ _ADVICE = {
     "NOT_FOUND": "Check the model's name and version.",
     "DEADLINE_EXCEEDED": "Raise the timeout, or send less at once.",
 }
-_FULL_QUEUE = "batch scheduling queue"
 _BUSY = "The model's queue is full. Send fewer requests at once, or add servers."
+# These are the words of an export's queue, of `serve`, of gRPC's thread pool, and our own.
+_SIGNS_OF_BUSY = ("batch scheduling queue", "server is busy", "Threadpool Exhausted", _BUSY)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,12 @@ class RemoteTransport(Transport):
         twin._address = replace(self._address, version=version, label=None)
         return twin, version
 
+    def version_of(self, version: int | None = None, label: str | None = None) -> int:
+        """Returns the number of the version that the server has under this number or label."""
+        twin = copy.copy(self)
+        twin._address = replace(self._address, version=version, label=label)
+        return twin._metadata()[1]
+
     def _attempt(self, send: Callable[[float], Result]) -> Result:
         """Call `send` with the time left. No signature has effects, so a repeat is always safe."""
         deadline, tried = time.monotonic() + self._timeout, 0
@@ -81,14 +88,18 @@ class RemoteTransport(Transport):
                 tried += 1
                 in_time = time.monotonic() + pause < deadline
                 # A full queue is waited for as a slow reply would be.
-                is_busy = _FULL_QUEUE in error.message
-                has_tries = tried <= self._retries or (is_busy and self._retries)
+                has_tries = tried <= self._retries or (is_busy(error) and self._retries)
                 if not (has_tries and in_time and _may_pass(error)):
                     detail = f"{error.message.rstrip('. ')}. {_ADVICE.get(error.code, '')}".strip()
-                    detail = _BUSY if is_busy else detail
+                    detail = _BUSY if is_busy(error) else detail
                     message = f"{self._address.text} gave {error.code}: {detail}"
                     raise ServerError(error.code, message) from error.__cause__
             time.sleep(pause)
+
+
+def is_busy(error: ServerError) -> bool:
+    """Tells whether the server is there, and refused only because it is full."""
+    return any(sign in error.message for sign in _SIGNS_OF_BUSY)
 
 
 def _may_pass(error: ServerError) -> bool:

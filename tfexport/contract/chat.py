@@ -2,11 +2,12 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
@@ -26,6 +27,8 @@ _ARGUMENTS = ("tools", "documents", "add_generation_prompt", "enable_thinking")
 _REPLY = "Zq7 reply"
 # A marker such as <|im_end|> may be missing from the vocabulary, and is then spelled in pieces.
 _PLAIN_MARKER = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
+# These stand inside a turn, so a message may hold them.
+_INNER_MARKERS = ("<think>", "</think>")
 
 
 class ChatTemplate:
@@ -55,7 +58,8 @@ class ChatTemplate:
         # As a whole, it gets every rule of the tokenizer, so that is best if nothing is forged.
         if not self.is_forged(parts):
             (ids,) = tokenize(["".join(parts)])
-            if [id_ for id_ in ids if id_ in marks or id_ in written] == written:
+            watched = marks.union(written)
+            if [id_ for id_ in ids if id_ in watched] == written:
                 return ids
         runs = tokenize_plain(self._between(parts))
         if marks.intersection(id_ for run in runs for id_ in run):
@@ -77,6 +81,35 @@ class ChatTemplate:
                 return found[0]
         return None
 
+    @cached_property
+    def _plain_markers(self) -> re.Pattern[str]:
+        """This finds the texts that open or close a turn and are no tokens, such as `[INST]`."""
+        markers: set[str] = set()
+        for roles in ("system user assistant user", "user assistant user"):
+            messages = [{"role": role, "content": _REPLY} for role in roles.split()]
+            # A template may refuse a role.
+            with suppress(InputError):
+                text = _render(
+                    self._chat["template"], self._chat["variables"] | {"messages": messages}
+                )
+                pieces = text.split(_REPLY)
+                markers.update(_PLAIN_MARKER.findall(self._special.sub(" ", " ".join(pieces))))
+                # Older templates part their turns with words, such as `### Response:`.
+                for piece in pieces[1:]:
+                    if not (self._special.search(piece) or _PLAIN_MARKER.search(piece)):
+                        lines = map(str.strip, piece.splitlines())
+                        markers.update(line for line in lines if re.search(r"\w", line))
+        # In `<<SYS>>`, the pattern finds `<SYS>`, which is enough to tell it by.
+        return _any_of(markers.difference(_INNER_MARKERS))
+
+    def _refuse_plain_markers(self, text: str) -> str:
+        if found := self._plain_markers.search(unicodedata.normalize("NFKC", text)):
+            raise InputError(
+                f"A message holds {found[0]!r}. This model's chat template marks its turns with "
+                "that plain text, so the message could forge a turn. Remove it."
+            )
+        return text
+
     def is_forged(self, parts: list[str]) -> bool:
         """Whether a message spells a special token."""
         return any(map(self._special.search, parts[::2]))
@@ -89,6 +122,13 @@ class ChatTemplate:
             arguments["tools"] = [_tool_schema(tool) if callable(tool) else tool for tool in tools]
         source = arguments.get("tools") is not None and self._chat.get("tool_template")
         given = _plain(arguments) | {"messages": _messages(conversation)}
+        _plain(arguments, self._refuse_plain_markers)
+        for message in given["messages"]:
+            _plain([x for name, x in message.items() if name != "role"], self._refuse_plain_markers)
+            # A template may join the parts of a message, and may trim each.
+            if isinstance(content := message.get("content"), list):
+                texts = (x.get("text", "") if isinstance(x, dict) else x for x in content)
+                self._refuse_plain_markers("".join(str(text).strip() for text in texts))
         hidden = _plain(given, lambda text: text.translate(self._hide))
         safe, plain = (
             self._special.split(

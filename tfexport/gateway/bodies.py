@@ -1,16 +1,23 @@
 """The request bodies. A field that is not here, or that is here and not followed, is refused."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from tfexport.client.entities import Aggregation
+from tfexport.contract.signatures import DEFAULT_OVERLAP
 from tfexport.gateway.errors import unsupported
 from tfexport.options import INT32_MAX
 
-MOST_CHOICES = 128
+MOST_CHOICES, _MOST_ROWS, _MOST_MESSAGES = 128, 2048, 4096
 Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
 Text = Annotated[str, Field(min_length=1)]
-Ids = Annotated[list[Count], Field(min_length=1)]
+
+Item = TypeVar("Item")
+# Without `fail_fast`, each item would get an error of its own for each branch of a union.
+ListOf = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
+Rows = Annotated[ListOf[Item], Field(max_length=_MOST_ROWS)]
+Ids = ListOf[Count]
 
 
 class Part(BaseModel):
@@ -28,7 +35,9 @@ class Part(BaseModel):
         for name, values in cls.neutral.items():
             if given.pop(name, values[0]) not in values:
                 raise unsupported(name)
-        return given
+        # Each unknown field would get an error of its own, and one is enough.
+        unknown = next((name for name in given if name not in cls.model_fields), None)
+        return {k: x for k, x in given.items() if k in cls.model_fields or k == unknown}
 
 
 class Body(Part):
@@ -39,7 +48,13 @@ class Body(Part):
         "service_tier",
         "safety_identifier",
     )
-    model: str
+    # It may be left out where the gateway has one model.
+    model: str | None = None
+
+
+class Truncating(Body):
+    # This is Text Embeddings Inference's. The gateway's `--truncate` sets its default.
+    truncate: bool = False
 
 
 class StreamOptions(Part):
@@ -72,7 +87,7 @@ class Generating(Body):
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     seed: int | None = None
-    stop: str | Annotated[list[str], Field(max_length=16)] = ""
+    stop: str | Annotated[list[str], Field(max_length=16, fail_fast=True)] = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # These two are vLLM's. Its -1 is our 0.
@@ -99,7 +114,7 @@ class Message(Part):
     # A client sends a reply back as it got it.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"annotations": ([],), "tool_calls": ([],)}
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Annotated[list[TextPart], Field(max_length=_MOST_ROWS, fail_fast=True)]
     name: str | None = None
     reasoning_content: str | None = None
 
@@ -110,8 +125,11 @@ class Message(Part):
         return self.model_dump(exclude_none=True) | {"role": role, "content": content}
 
 
+Messages = Annotated[ListOf[Message], Field(max_length=_MOST_MESSAGES)]
+
+
 class ChatCompletion(Generating):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
@@ -119,25 +137,19 @@ class ChatCompletion(Generating):
 
 
 class Completion(Generating):
-    prompt: (
-        str
-        | Annotated[list[str], Field(min_length=1)]
-        | Ids
-        | Annotated[list[Ids], Field(min_length=1)]
-    ) = ""
+    prompt: str | Rows[str] | Ids | Rows[Ids] = ""
     max_tokens: Count | None = 16
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     echo: bool = False
     best_of: Annotated[int, Field(ge=1)] | None = None
 
 
-class Embeddings(Body):
-    input: Text | Annotated[list[Text], Field(min_length=1, max_length=2048)] | Ids | list[Ids]
+class Embeddings(Truncating):
+    input: Text | Rows[Text] | Ids | Rows[Ids]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
-    # These two are Text Embeddings Inference's.
+    # This is Text Embeddings Inference's.
     prompt_name: str | None = None
-    truncate: bool = False
 
 
 class Document(Part):
@@ -146,6 +158,62 @@ class Document(Part):
 
 class Rerank(Body):
     query: str
-    documents: Annotated[list[str | Document], Field(min_length=1, max_length=2048)]
+    documents: Rows[str | Document]
     top_n: Count = 0
     return_documents: bool = True
+
+
+class Classify(Truncating):
+    input: str | Rows[str]
+
+
+class Predict(Truncating):
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"truncation_direction": ("Right", "right")}
+    # A classifier takes texts and pairs, and a Keras model takes texts or objects.
+    inputs: str | dict[str, Any] | Rows[str] | Rows[Rows[str]] | Rows[dict[str, Any]]
+    raw_scores: bool = False
+
+
+class EntityParameters(Part):
+    aggregation_strategy: Aggregation = "simple"
+    stride: Count = DEFAULT_OVERLAP
+
+
+class Entities(Body):
+    inputs: str | Rows[str]
+    parameters: EntityParameters = EntityParameters()
+
+
+class Question(Part):
+    question: str
+    context: str
+
+
+class AnswerParameters(Part):
+    doc_stride: Count = DEFAULT_OVERLAP
+
+
+class Answer(Body):
+    inputs: Question | Rows[Question]
+    parameters: AnswerParameters = AnswerParameters()
+
+
+class FillMask(Truncating):
+    inputs: str | Rows[str]
+
+
+class Tokenize(Body):
+    prompt: str | None = None
+    messages: Messages | None = None
+    inputs: str | Rows[str] | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+class Detokenize(Body):
+    tokens: Annotated[list[Count], Field(fail_fast=True)]
+
+
+class Align(Body):
+    inputs: str | Rows[str]

@@ -1,6 +1,6 @@
 """One choice of a chat or a completion, from its pieces to OpenAI's shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -11,6 +11,11 @@ from tfexport.client.streaming import Pace, Piece
 from tfexport.gateway import bodies
 from tfexport.gateway.backend import Version
 from tfexport.gateway.errors import ApiError, unsupported
+from tfexport.gateway.rows import ReplyBudget
+
+# JSON takes about this much for a token's text, and for each log-probability that comes with it.
+_TEXT_BYTES = 16
+_LOGPROB_BYTES = {bodies.Completion: 48, bodies.ChatCompletion: 128}
 
 
 class Prompt(NamedTuple):
@@ -38,11 +43,7 @@ class Choice:
 
     @property
     def _top(self) -> int | None:
-        """How many rivals each token's log-probability comes with, if that is asked for."""
-        body = self.body
-        if isinstance(body, bodies.Completion):
-            return body.logprobs
-        return body.top_logprobs if body.logprobs else None
+        return _top_of(self.body)
 
     def steps(self) -> Iterator[dict[str, Any] | None]:
         """Each takes one stretch. It gives a stream's next entry of `choices`, or the only one."""
@@ -168,23 +169,32 @@ def prompts_in(body: bodies.ChatCompletion | bodies.Completion) -> list[Any]:
     return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
 
-def choices_of(version: Version, body: bodies.ChatCompletion | bodies.Completion) -> list[Choice]:
-    asked = body.max_tokens
+def choices_of(
+    version: Version, body: bodies.ChatCompletion | bodies.Completion, budget: ReplyBudget
+) -> list[Choice]:
+    if len(prompts_in(body)) * body.n > bodies.MOST_CHOICES:
+        message = f"A request may have {bodies.MOST_CHOICES} choices, for all its prompts together."
+        raise ApiError(message, "n")
+    asked, frame = body.max_tokens, version.streamer.prompt_ids
     if isinstance(body, bodies.ChatCompletion):
         asked = asked if body.max_completion_tokens is None else body.max_completion_tokens
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        prompts = [Prompt(_chat_prompt(version, body))]
+        prompts: Iterable[Prompt]
+        prompts = [Prompt(chat_prompt(version, body.messages, body.chat_template_kwargs))]
     else:
         if body.best_of not in (None, 1, body.n):
             raise unsupported("best_of")
-        frame = version.streamer.prompt_ids
-        prompts = [
+        prompts = (
             Prompt(frame(x), x) if isinstance(x, str) else Prompt(x) for x in prompts_in(body)
-        ]
-    if body.logprobs is not None and body.logprobs is not False:
+        )
+    if (top := _top_of(body)) is not None:
         version.require("top_logprobs", "give log-probabilities", "logprobs")
+    token_bytes = _TEXT_BYTES + (0 if top is None else (top + 1) * _LOGPROB_BYTES[type(body)])
     model, found = version.manifest["model"], list[Choice]()
+    # A choice that names no length is given the longest that the reply has room for.
+    fitting = max(budget.left // (len(prompts_in(body)) * body.n * token_bytes), 1)
+    longest = min(version.manifest["limits"].get("new_token_limit", fitting), fitting)
     for prompt in prompts:
         window, size = model["context_window"], len(prompt.ids)
         room = window - (size if model.get("decoder_start_id") is None else 1)
@@ -195,18 +205,29 @@ def choices_of(version: Version, body: bodies.ChatCompletion | bodies.Completion
                 "messages" if isinstance(body, bodies.ChatCompletion) else "prompt",
                 "context_length_exceeded",
             )
-        most = (
-            min(room, version.manifest["limits"].get("new_token_limit", room))
-            if asked is None
-            else asked
-        )
+        most = min(room, longest) if asked is None else asked
+        echoed = 0
+        if isinstance(body, bodies.Completion) and body.echo:
+            echoed = size * token_bytes + len(prompt.text or "")
+        budget.spend(body.n * (echoed + most * token_bytes))
         found += [Choice(version, body, len(found) + i, prompt, most) for i in range(body.n)]
     return found
 
 
-def _chat_prompt(version: Version, body: bodies.ChatCompletion) -> list[int]:
-    template, given = version.prompter.template, body.chat_template_kwargs
-    if unknown := [x for x in given if x in ("messages", "tools") or not template.takes(x)]:
-        raise unsupported("chat_template_kwargs", f"Leave out {unknown[0]}.")
-    messages = [message.for_template() for message in body.messages]
-    return version.prompter.prompt(messages, given)
+def _top_of(body: bodies.ChatCompletion | bodies.Completion) -> int | None:
+    """Returns how many rivals each token's log-probability comes with, if that is asked for."""
+    if isinstance(body, bodies.Completion):
+        return body.logprobs
+    return body.top_logprobs if body.logprobs else None
+
+
+def chat_prompt(
+    version: Version, messages: list[bodies.Message], given: dict[str, Any]
+) -> list[int]:
+    template = version.prompter.template
+    # The template writes its own special tokens through variables such as `eos_token`.
+    reserved = {"messages", "tools", *version.manifest["chat"]["variables"]}
+    for name in given:
+        if name in reserved or name.endswith("_token") or not template.takes(name):
+            raise unsupported("chat_template_kwargs", f"Leave out {name[:100]}.")
+    return version.prompter.prompt([message.for_template() for message in messages], given)

@@ -1,42 +1,23 @@
-"""`/v1/embeddings` and `/v1/rerank`, as steps of one batch each, so that a hang-up ends them."""
+"""`/v1/embeddings` and `/v1/rerank`."""
 
 import base64
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tfexport.contract.limits import BATCH_ROWS
 from tfexport.gateway import bodies
 from tfexport.gateway.backend import Version
 from tfexport.gateway.errors import ApiError, unsupported
+from tfexport.gateway.rows import FLOAT_BYTES, ReplyBudget, in_parts, require_uncut, token_count
 
-# All but the last are None.
-Steps = Iterator[dict[str, Any] | None]
-# About a second of work for an encoder on a CPU.
-_STEP_CHARACTERS = 8192
+_BASE64_FLOAT_BYTES = 6
 
 
-def _parts(texts: list[str]) -> Iterator[list[str]]:
-    part: list[str] = []
-    for text in texts:
-        if part and (len(part) == BATCH_ROWS or sum(map(len, part)) + len(text) > _STEP_CHARACTERS):
-            yield part
-            part = []
-        part.append(text)
-    yield part
-
-
-def _token_count(version: Version, texts: list[str], beside: int = 0) -> int:
-    """Of what the model saw, with its special tokens."""
-    encoder = version.manifest["encoder"]
-    beside += len(encoder["prefix"]) + len(encoder["suffix"])
-    return sum(min(len(ids) + beside, encoder["window"]) for ids in version.client.tokenize(texts))
-
-
-def embeddings(version: Version, body: bodies.Embeddings) -> Steps:
-    version.require("encode" if version.manifest["sentence"] else "embed", "embed")
+def embeddings(version: Version, body: bodies.Embeddings, budget: ReplyBudget) -> dict[str, Any]:
+    version.require_task("encode", "embed")
+    sentence = version.manifest["sentence"]
+    version.require(signature := "encode" if sentence else "embed", "embed")
     texts: Any = [body.input] if isinstance(body.input, str) else body.input
     if not (texts and isinstance(texts[0], str)):
         raise ApiError(
@@ -44,63 +25,55 @@ def embeddings(version: Version, body: bodies.Embeddings) -> Steps:
             "OpenAIEmbeddings, set check_embedding_ctx_length=False.",
             "input",
         )
-    sentence, rows, tokens = version.manifest["sentence"], list[dict[str, Any]](), 0
     if body.prompt_name and not sentence:
         raise unsupported("prompt_name", f"{version.name} has no prompts.")
-    signature, options = (
-        ("encode", {"prompt_name": body.prompt_name or ""}) if sentence else ("embed", {})
-    )
-    prompt = (
-        sentence["prompts"].get(body.prompt_name or sentence["default_prompt_name"], "")
-        if sentence
-        else ""
-    )
-    for part in _parts(texts):
-        if rows:
-            yield None
+    options, prompt, width = {}, "", version.manifest["encoder"]["width"]
+    if sentence:
+        options, width = {"prompt_name": body.prompt_name or ""}, sentence["dimensions"]
+        prompt = sentence["prompts"].get(body.prompt_name or sentence["default_prompt_name"], "")
+    as_text = body.encoding_format == "base64"
+    value_bytes = _BASE64_FLOAT_BYTES if as_text else FLOAT_BYTES
+    budget.spend(len(texts) * min(body.dimensions or width, width) * value_bytes)
+
+    rows, tokens = list[dict[str, Any]](), 0
+    for part in in_parts(texts):
         rows += version.client._sender.each(dict, signature, part, **options)
-        tokens += _token_count(version, [prompt + text for text in part])
-        if not body.truncate and (cut := [i for i, row in enumerate(rows) if row["truncated"]]):
-            raise ApiError(
-                f"Input {cut[0]} is past this model's maximum context length of "
-                f"{version.manifest['encoder']['window']} tokens. Split it, or set truncate.",
-                "input",
-                "context_length_exceeded",
-            )
-    # An export from before `encode` gives the model's own vector beside the mean.
-    vectors = np.array([row.get("sentence_embedding", row["embedding"]) for row in rows], "<f4")
+        tokens += token_count(version, [prompt + text for text in part])
+        require_uncut(version, [bool(row["truncated"]) for row in rows], body.truncate)
+    # Without `encode`, `embed` gives an embedder's own vector beside the mean.
+    has_own = not sentence and version.manifest["encoder"]["sentence_pooling"]
+    vectors = np.array(
+        [row["sentence_embedding" if has_own else "embedding"] for row in rows], "<f4"
+    )
     if body.dimensions:
         if body.dimensions > vectors.shape[1]:
             raise ApiError(f"dimensions may be at most {vectors.shape[1]}.", "dimensions")
         vectors = vectors[:, : body.dimensions]
         if sentence and sentence["normalize"]:
             vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-    as_text = body.encoding_format == "base64"
     values = (base64.b64encode(x.tobytes()).decode() if as_text else x.tolist() for x in vectors)
-    yield {
+    return {
         "object": "list",
-        "model": version.name,
         "data": [{"object": "embedding", "index": i, "embedding": x} for i, x in enumerate(values)],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
 
 
-def rerank(version: Version, body: bodies.Rerank) -> Steps:
-    version.require("classify_pair", "rerank")
+def rerank(version: Version, body: bodies.Rerank, budget: ReplyBudget) -> dict[str, Any]:
+    version.require_task("rerank", "rerank")
     documents = [x if isinstance(x, str) else x.text for x in body.documents]
     # The query, and the token that parts it from a document.
     beside, results, tokens = len(version.client.tokenize([body.query])[0]) + 1, list[Any](), 0
-    for part in _parts(documents):
-        if done := len(results):
-            yield None
+    # The query goes with each document.
+    for part in in_parts(documents, lambda text: len(text) + len(body.query)):
+        done = len(results)
         for row in version.client.rerank(body.query, part):
             shown = {"document": {"text": row.document}} if body.return_documents else {}
             results.append({"index": done + row.index, "relevance_score": row.score} | shown)
-        tokens += _token_count(version, part, beside)
+        tokens += token_count(version, part, beside)
     results.sort(key=lambda row: (-row["relevance_score"], row["index"]))
-    yield {
+    return {
         "id": f"rerank-{uuid.uuid4().hex}",
-        "model": version.name,
         "results": results[: body.top_n or None],
         "usage": {"total_tokens": tokens},
     }

@@ -1,51 +1,66 @@
-"""The routes. Work runs in threads a step at a time, and no step follows a hang-up."""
+"""The routes, and what every POST goes through: a slot, its body, its model and its reply."""
 
 import asyncio
 import json
-import time
-import uuid
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tfexport.errors import ServerError
-from tfexport.gateway import bodies, retrieval
+from tfexport.gateway import bodies, connections, heads, retrieval, tokens
 from tfexport.gateway.backend import Backend, Version
-from tfexport.gateway.choices import Choice, choices_of, prompts_in
-from tfexport.gateway.door import PEER_SECONDS, Door, DoorLimits
-from tfexport.gateway.errors import ApiError, as_api_error
+from tfexport.gateway.choices import choices_of
+from tfexport.gateway.completions import complete
+from tfexport.gateway.connections import Connections
+from tfexport.gateway.errors import ApiError
+from tfexport.gateway.middleware import RECORD, Middleware
+from tfexport.gateway.records import Recorder
+from tfexport.gateway.rows import ReplyBudget
+from tfexport.gateway.settings import Settings
+from tfexport.gateway.work import Slots, Work
 
-_END = object()
+Answer = Callable[[Version, Any, ReplyBudget], Any]
+
+# Each is served with and without `/v1` before it.
+_POSTS: dict[str, tuple[type[bodies.Body], Answer]] = {
+    "/chat/completions": (bodies.ChatCompletion, choices_of),
+    "/completions": (bodies.Completion, choices_of),
+    "/embeddings": (bodies.Embeddings, retrieval.embeddings),
+    "/rerank": (bodies.Rerank, retrieval.rerank),
+    "/classify": (bodies.Classify, heads.classify),
+    "/predict": (bodies.Predict, heads.predict),
+    "/entities": (bodies.Entities, heads.entities),
+    "/answer": (bodies.Answer, heads.answer),
+    "/fill_mask": (bodies.FillMask, heads.fill_mask),
+    "/tokenize": (bodies.Tokenize, tokens.tokenize),
+    "/detokenize": (bodies.Detokenize, tokens.detokenize),
+    "/align": (bodies.Align, tokens.align),
+}
+_WITH_VERSION = re.compile(
+    r"(.+)(?::|/versions/|/labels/)([0-9]{1,18}|[A-Za-z_]\w{0,99})", re.ASCII
+)
 _REFRESH_SECONDS = 2
 
 
 class Gateway:
-    def __init__(self, backends: Sequence[Backend], limits: DoorLimits) -> None:
-        self._backends, self._door = {x.name: x for x in backends}, Door(limits)
-        # A step that outlives its request holds a thread until it ends.
-        self._threads = ThreadPoolExecutor(2 * limits.max_in_flight)
+    def __init__(self, backends: Sequence[Backend], settings: Settings) -> None:
+        self._backends, self._settings = {x.name: x for x in backends}, settings
+        self._slots, self.connections = Slots(settings.max_in_flight), Connections(settings)
+        self.recorder = Recorder(lambda: self._slots.taken)
 
     def application(self) -> web.Application:
-        size = self._door.limits.max_body_bytes
-        app = web.Application(middlewares=[self._door.guard], client_max_size=size + 1)
+        middleware = Middleware(self._settings, self.connections, self.recorder)
+        app = web.Application(middlewares=[middleware.handle])
         app.router.add_get("/health", self._health)
-        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/metrics", self.recorder.metrics)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._models)
-        for path, kind, answer in (
-            ("/v1/chat/completions", bodies.ChatCompletion, self._generate),
-            ("/v1/completions", bodies.Completion, self._generate),
-            ("/v1/embeddings", bodies.Embeddings, partial(self._retrieve, retrieval.embeddings)),
-            *(
-                (f"/v{n}/rerank", bodies.Rerank, partial(self._retrieve, retrieval.rerank))
-                for n in "12"
-            ),
-        ):
+        posts = {prefix + path: x for path, x in _POSTS.items() for prefix in ("", "/v1")}
+        for path, (kind, answer) in (posts | {"/v2/rerank": _POSTS["/rerank"]}).items():
             app.router.add_post(path, partial(self._post, kind, answer))
         app.cleanup_ctx.append(self._watching)
         return app
@@ -66,127 +81,90 @@ class Gateway:
         is_ready = all(backend.is_ready for backend in self._backends.values())
         return web.json_response({"ready": is_ready}, status=200 if is_ready else 503)
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        body = generate_latest(self._door.registry)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
-
     async def _models(self, request: web.Request) -> web.Response:
         def card(x: Backend) -> dict[str, Any]:
             return {"id": x.name, "object": "model", "created": x.created, "owned_by": "tfexport"}
 
         if name := request.match_info.get("name"):
-            return web.json_response(card(self._backend(name)))
-        return web.json_response(
-            {"object": "list", "data": list(map(card, self._backends.values()))}
-        )
+            return web.json_response(card(self._backend(name)[0]))
+        cards = list(map(card, self._backends.values()))
+        return web.json_response({"object": "list", "data": cards})
 
-    def _backend(self, name: str) -> Backend:
-        if name not in self._backends:
-            message = f"There is no model {name[:100]!r}. Choose {', '.join(self._backends)}."
-            raise ApiError(message, "model", "model_not_found", 404)
-        return self._backends[name]
+    def _backend(self, model: str | None) -> tuple[Backend, str | None]:
+        """Returns the backend that `model` names, and the version or label after that name."""
+        if model is None and len(self._backends) == 1:
+            (model,) = self._backends
+        choices = f"Choose {', '.join(self._backends)}."
+        if model is None:
+            raise ApiError(f"model is missing. {choices}", "model", "invalid_value")
+        if model in self._backends:
+            return self._backends[model], None
+        if (found := _WITH_VERSION.fullmatch(model[:1000])) and found[1] in self._backends:
+            return self._backends[found[1]], found[2]
+        message = f"There is no model {model[:100]!r}. {choices}"
+        raise ApiError(message, "model", "model_not_found", 404)
 
-    async def _post(self, kind: Any, answer: Any, request: web.Request) -> web.StreamResponse:
-        with self._door.admitted():
-            body = kind.model_validate(await self._door.json(request))
-            version = (backend := self._backend(body.model)).version
+    async def _post(
+        self, kind: type[bodies.Body], answer: Answer, request: web.Request
+    ) -> web.StreamResponse:
+        data, record = await self.connections.read(request), RECORD.get()
+        with self._slots.admitted() as work:
+            record.failed_rows = work.failed_rows
+            body = await work.run(self._parsed, kind, data)
+            backend, choice = self._backend(body.model)
             try:
-                return await answer(request, version, body)
+                reply = await self._answer(request, work, answer, body, backend, choice)
             except ServerError as error:
                 if error.code != "NOT_FOUND":
                     raise
-            # The server has moved on to another version, and nothing has gone out yet.
-            await self._in_thread(backend.refresh)
-            return await answer(request, backend.version, body)
+                # The server has moved on to another version, and nothing has gone out yet.
+                await work.run(backend.refresh)
+                reply = await self._answer(request, work, answer, body, backend, choice)
+            if isinstance(reply, web.StreamResponse):
+                return reply
+            # The slot also bounds how many replies are held for slow readers.
+            text = await work.run(json.dumps, reply)
+            response = web.StreamResponse(headers=record.headers)
+            response.content_type, response.content_length = "application/json", len(text)
+            with suppress(ConnectionError):
+                await connections.write(request, response, text.encode())
+                record.status = 200
+            return response
 
-    def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
-
-    async def _results(self, works: Sequence[Iterator[Any]]) -> Any:
-        """What the works give besides None, as it comes. They run side by side."""
-        running = {self._in_thread(next, work, _END): work for work in works}
+    def _parsed(self, kind: type[bodies.Body], data: bytes) -> bodies.Body:
         try:
-            while running:
-                done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                for step in done:
-                    work = running.pop(step)
-                    if (result := step.result()) is not _END:
-                        running[self._in_thread(next, work, _END)] = work
-                        if result is not None:
-                            yield result
-        finally:
-            for step in running:
-                if not step.cancel():
-                    step.exception()
+            given = json.loads(data)
+        except (ValueError, RecursionError):
+            raise ApiError("The body is not valid JSON. Correct it.") from None
+        body = kind.model_validate(given)
+        if isinstance(body, bodies.Truncating) and "truncate" not in body.model_fields_set:
+            body.truncate = self._settings.truncate
+        return body
 
-    async def _retrieve(
-        self, steps: Any, _: web.Request, version: Version, body: Any
-    ) -> web.Response:
-        work, reply = steps(version, body), None
-        while reply is None:
-            reply = await self._in_thread(next, work)
-        self._door.tokens.labels(version.name, "prompt").inc(reply["usage"]["total_tokens"])
-        return web.json_response(reply)
-
-    async def _generate(
-        self, request: web.Request, version: Version, body: Any
-    ) -> web.StreamResponse:
-        most = min(self._door.limits.max_in_flight, bodies.MOST_CHOICES)
-        if (count := len(prompts_in(body)) * body.n) > most:
-            raise ApiError(f"A request may have {most} choices, for all its prompts together.", "n")
-        is_chat = isinstance(body, bodies.ChatCompletion)
-        head = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": version.name,
-        }
-        with self._door.admitted(count - 1):
-            choices = await self._in_thread(choices_of, version, body)
-            async with aclosing(self._results([choice.steps() for choice in choices])) as entries:
-                if body.stream:
-                    return await self._stream(request, head, entries, choices)
-                found = sorted([entry async for entry in entries], key=lambda x: x["index"])
-        return web.json_response(head | {"choices": found, "usage": self._usage(choices)})
-
-    async def _stream(
-        self, request: web.Request, head: dict[str, Any], entries: Any, choices: list[Choice]
-    ) -> web.StreamResponse:
-        # What is refused in the first stretch still gets its own status.
-        first, with_usage = await anext(entries), choices[0].body.stream_options.include_usage
-        head = head | ({"usage": None} if with_usage else {})
-        headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-        response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
-
-        async def send(*events: Any) -> None:
-            data = "".join(
-                f"data: {x if isinstance(x, str) else json.dumps(x)}\n\n" for x in events
+    async def _answer(
+        self,
+        request: web.Request,
+        work: Work,
+        answer: Answer,
+        body: bodies.Body,
+        backend: Backend,
+        choice: str | None,
+    ) -> Any:
+        record = RECORD.get()
+        version = await work.run(backend.version, choice) if choice else backend.default
+        record.model, record.version = version.name, version.number
+        try:
+            reply = await work.run(
+                answer, version, body, ReplyBudget(self._settings.max_reply_bytes)
             )
-            await asyncio.wait_for(response.write(data.encode()), PEER_SECONDS)
-
-        with suppress(ConnectionError, TimeoutError):
-            await response.prepare(request)
-            try:
-                await send(head | {"choices": [first]})
-                async for entry in entries:
-                    await send(head | {"choices": [entry]})
-            except (ConnectionError, TimeoutError):
-                raise
-            except Exception as error:
-                await send(as_api_error(error).body())
-                return response
-            usage = head | {"choices": [], "usage": self._usage(choices)}
-            await send(*[usage] * with_usage, "[DONE]")
-        return response
-
-    def _usage(self, choices: list[Choice]) -> dict[str, int]:
-        """A prompt counts once, however many choices it has."""
-        counts = {
-            "prompt": sum(len(choice.prompt.ids) for choice in choices[:: choices[0].body.n]),
-            "completion": sum(choice.tokens for choice in choices),
-        }
-        for kind, count in counts.items():
-            self._door.tokens.labels(choices[0].version.name, kind).inc(count)
-        return {f"{kind}_tokens": n for kind, n in counts.items()} | {
-            "total_tokens": sum(counts.values())
-        }
+        except ApiError as error:
+            if error.code == "context_length_exceeded":
+                record.failed_rows[error.code] += 1
+            raise
+        if isinstance(body, bodies.Generating):
+            return await complete(request, work, reply, self._slots.threads_for(work, len(reply)))
+        if not isinstance(reply, dict):
+            return reply
+        if "usage" in reply:
+            record.tokens = {"prompt": reply["usage"]["total_tokens"]}
+        return reply | version.names
