@@ -59,6 +59,7 @@ SLOW_FIXTURES = {"gpt2_export", "distilgpt2_out", "smol_out", "retrieval_outs", 
 # A test with one of these marks is collected only where it can run.
 PRESENT = {
     "tf_serving": shutil.which("tensorflow_model_server"),
+    "deploy_tools": shutil.which("kubectl") and shutil.which("docker-compose"),
     "torch": find_spec("torch"),
     "old_keras": sys.version_info < (3, 13),
     "large": os.environ.get("TFEXPORT_TEST_LARGE"),

@@ -16,7 +16,7 @@ COMMANDS = {
     "export": "source out --match --teacher --teacher-match --tokenizer-only --cache "
     "--special-tokens --sequence-length --max-new-tokens --max-text-bytes --max-rows "
     "--max-request-bytes --max-output-elements --new-token-limit --max-model-tokens "
-    "--max-reply-values --hub "
+    "--max-reply-values --context-window --hub "
     "--model-version --revision --graph --preprocessor --require-compatible --labels "
     "--no-answer --dtype --speculation --signatures --backbone-only --ignore-remote-code "
     "--allow-breaking --corpus --column --encoding --json --verbose -v",
@@ -24,8 +24,10 @@ COMMANDS = {
     "show": "target --ca-cert --json --verbose -v",
     "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
     "--verbose -v",
-    "bundle": "out folder --name --all-versions --label --force --gateway --json --verbose -v",
-    "gateway": "target --name --host --port --max-body-bytes --max-in-flight --ca-cert --json "
+    "bundle": "out folder --name --all-versions --label --force --gateway --image --json "
+    "--verbose -v",
+    "gateway": "target --name --host --port --max-body-bytes --max-reply-bytes "
+    "--max-in-flight --truncate --allow-no-key --allowed-host --metrics-port --ca-cert --json "
     "--verbose -v",
     "apply": "target signature --dataset --out --format --keep --config --split --column --limit "
     "--encoding --no-header --input-column --input --max-new-tokens --temperature --top-k --top-p "
@@ -77,7 +79,7 @@ def test_the_functions():
         "*graph='auto' *preprocessor=None *max_model_tokens=None *max_reply_values=None "
         "*require_compatible=False *labels=None *no_answer='auto' *dtype='float32' "
         "*speculation=True *signatures=None *backbone_only=False *ignore_remote_code=False "
-        "*allow_breaking=False *corpus=() *column=None *encoding=None"
+        "*allow_breaking=False *corpus=() *column=None *encoding=None *context_window=None"
     )
     assert parameters(tfexport.verify) == (
         "out corpus=() server=None *column=None *encoding=None *gpu=False"

@@ -29,8 +29,9 @@ from tfexport.references.expected import Expected
 from tfexport.tasks.continuations import agreed_ids
 
 CLIENTS = 8
-# How far the later versions' memory may pass the second's.
-GROWTH = 1.15
+# How far the memory under any later version may pass that under the first.
+GROWTH = 1.25
+FEWEST_SWAPS = 2
 
 
 class Traffic:
@@ -118,7 +119,7 @@ def run(base: Path, flags: argparse.Namespace) -> dict[str, Any]:
         addresses = [found["grpc"], found["rest"]] * (CLIENTS // 2)
         clients = [pool.submit(traffic.send, address, i) for i, address in enumerate(addresses)]
         sizes = [megabytes(server, flags.seconds / 15)]
-        while time.monotonic() - start < flags.seconds or len(sizes) < 2:
+        while time.monotonic() - start < flags.seconds or len(sizes) <= FEWEST_SWAPS:
             swap(base, len(sizes) + 1, found["rest"])
             sizes.append(megabytes(server, flags.seconds / 15))
     finally:
@@ -135,6 +136,15 @@ def run(base: Path, flags: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def fault_in(result: dict[str, Any]) -> str | None:
+    first, *later = result["megabytes by version"]
+    if result["wrong"] or result["lost"] or not result["right"]:
+        return "Some requests were lost or wrong."
+    if max(later) > GROWTH * first:
+        return f"The server's memory grew from {first} MB to {max(later)} MB."
+    return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, metavar="OUT")
@@ -145,9 +155,7 @@ def main() -> None:
         shutil.copytree(find_version(flags.out), Path(home, "1"))
         result = run(Path(home), flags)
     print(json.dumps(result))
-    # The first swap takes room for two versions, which the allocator then keeps.
-    _, second, *later = result["megabytes by version"]
-    sys.exit(bool(result["wrong"] or result["lost"] or max(later, default=0) > GROWTH * second))
+    sys.exit(fault_in(result))
 
 
 if __name__ == "__main__":

@@ -47,13 +47,13 @@ def test_the_order_of_engines(tmp_path, monkeypatch, scripts, wanted):
 def test_odd_paths_survive_the_docker_command_and_the_config(tmp_path):
     base = tmp_path / 'a, "b" \\ 模型'
     plan = engines.Plan([config.ServedModel(base, "m")], "127.0.0.1", 9000, 9001)
-    command = engines.command("docker", plan, tmp_path)
-    assert {"--publish=127.0.0.1:9000:8500", "--publish=127.0.0.1:9001:8501", engines.IMAGE} < {
-        *command
-    }
-    mount = next(word for word in command if word.startswith("--mount="))
-    assert next(csv.reader([mount.removeprefix("--mount=")]))[1] == f"source={base}"
-    engines.write_configs("tf-serving", plan.models, tmp_path)
+    frontend, docker = engines.commands("docker", plan, tmp_path)
+    (published,) = (word for word in docker if word.startswith("--publish="))
+    upstream = published.removeprefix("--publish=").removesuffix(":8500")
+    assert upstream.startswith("127.0.0.1:") and f"--upstream={upstream}" in frontend
+    *_, mount = (word for word in docker if word.startswith("--mount="))
+    fields = next(csv.reader([mount.removeprefix("--mount=")]))
+    assert fields[1:3] == [f"source={base}", f"target={base}"] and engines.IMAGE in docker
     parsed = model_server_config_pb2.ModelServerConfig()
     text_format.Parse((tmp_path / "models.config").read_text(), parsed)
     assert parsed.model_config_list.config[0].base_path == str(base)
@@ -95,28 +95,24 @@ def test_the_example_fits_the_task(tiny_report):
     assert signature(["LABEL_0"], model=None) == "classify_pair"
 
 
-# Ends as TF-Serving does while it is told to load the broken version at start.
-STAND_IN = """
-for flag; do case $flag in --model_config_file=*) file=${flag#*=};; esac; done
-/bin/grep -q specific "$file" && exec %s -m tfexport.server.embedded "$@"
-echo 'Failed to start server. Error: {{{name: first version: 3} due to error: DATA_LOSS: cut}, }'
-exit 255
-"""
+STAND_IN = f'exec {sys.executable} {commands.ROOT}/tests/support/tf_serving_stand_in.py "$@"'
 
 
-@pytest.mark.parametrize(
-    "engine", [*commands.ENGINES, pytest.param("stand-in", marks=pytest.mark.slow)]
-)
+def listening(server):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    found = (x for child in family for x in child.net_connections() if x.status == "LISTEN")
+    return sorted((x.laddr.ip.removeprefix("::ffff:"), x.laddr.port) for x in found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", [*commands.ENGINES, "stand-in"])
 def test_two_models_and_a_broken_newest_version(toy_out, tmp_path, engine):
     first, second = (shutil.copytree(toy_out, tmp_path / name) for name in ("first", "second"))
     (first / "3").mkdir()
     (first / "3/saved_model.pb").write_text("cut")
-    env = {}
-    if follows := engine != "stand-in":
-        flags = "--engine", engine
-    else:
-        env["PATH"] = programs(tmp_path, tensorflow_model_server=STAND_IN % sys.executable)
-        flags = ()
+    env, flags = {}, ("--engine", engine)
+    if engine == "stand-in":
+        env, flags = {"PATH": programs(tmp_path, tensorflow_model_server=STAND_IN)}, ()
 
     def version(model):
         return json.loads(subprocess.check_output(model["curl"], shell=True))["predictions"][0][
@@ -128,10 +124,12 @@ def test_two_models_and_a_broken_newest_version(toy_out, tmp_path, engine):
             ("first", 2),
             ("second", 2),
         ]
-        if follows:
-            shutil.copytree(first / "1", first / "draft").rename(first / "4")
-            commands.succeed("versions", second, "--retire", 2)
-            commands.until(lambda: [version(one) for one in server.models] == [1, 1])
+        assert listening(server) == sorted(
+            ("127.0.0.1", x) for x in (server.port, server.rest_port)
+        )
+        shutil.copytree(first / "1", first / "draft").rename(first / "4")
+        commands.succeed("versions", second, "--retire", 2)
+        commands.until(lambda: [version(one) for one in server.models] == [1, 1])
         family = psutil.Process(server.process.pid).children()
         server.process.kill()
         commands.until(lambda: all(map(has_ended, family)))
@@ -151,7 +149,7 @@ def test_an_engine_that_is_still_starting_does_not_outlive_us(toy_out, tmp_path)
     port, rest_port = map(str, commands.free_ports())
     command = [*commands.PROGRAM, "serve", toy_out, "--port", port, "--rest-port", rest_port]
     with psutil.Popen(command, env=os.environ | {"PATH": path}) as process:
-        commands.until(lambda: len(process.children()) == 2)
+        commands.until(lambda: len(process.children()) == 3)
         family = process.children()
         process.kill()
     commands.until(lambda: all(map(has_ended, family)))
@@ -166,21 +164,19 @@ def test_the_curl_line_works_and_a_signal_stops_it(toy_out, tmp_path, number):
         reply = json.loads(subprocess.check_output(server.curl, shell=True))
         assert reply == {"predictions": [{"length": len("Hello, my name is"), "version": 2}]}
         (child,) = psutil.Process(server.process.pid).children()
-        listening = [c.laddr.ip for c in child.net_connections() if c.status == "LISTEN"]
-        assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 2
+        assert child.environ()["MALLOC_ARENA_MAX"] == "2"
         server.process.send_signal(number)
         assert server.process.wait(30) == 0
         assert not child.is_running() and "Traceback" not in server.process.stderr.read()
 
 
-def test_the_native_binary_comes_with_a_warning(toy_out, tmp_path):
+def test_a_native_binary_that_fails_is_quoted(toy_out, tmp_path):
     path = programs(tmp_path, tensorflow_model_server="echo 'no such op'; exit 3")
     port, rest_port = commands.free_ports()
     result = commands.run(
         "serve", toy_out, "--port", port, "--rest-port", rest_port, env={"PATH": path}
     )
     assert result.returncode == 1
-    assert "listens on every interface" in result.stderr
     assert "status 3" in result.stderr and "no such op" in result.stderr
     assert result.stderr.endswith("To do without it, use --engine embedded.\n")
 

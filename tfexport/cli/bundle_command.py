@@ -23,29 +23,45 @@ def run(
     gateway: Annotated[
         bool, Option("--gateway", help="Put OpenAI's API in front, as a second image.")
     ] = False,
+    image: Annotated[
+        str | None,
+        Option(
+            metavar="REGISTRY/NAME",
+            help="The image's name, with no tag.",
+            show_default="the one given last, or the models' names",
+        ),
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Write a Dockerfile, a Compose file and Kubernetes manifests for exports."""
-    from tfexport.server.bundle import gateway_image, image_name, write_bundle
+    """Write a Dockerfile, a Compose file and a Kustomize base for SavedModels."""
+    from tfexport.server.bundle import write_bundle
+    from tfexport.server.bundle_files import app_name
 
     with working(verbose):
         models = config.served_models(out, names or [], all_versions, labels or [])
-        models = write_bundle(models, folder, force, gateway)
-    held, image = {model.name: list(model.pinned) for model in models}, image_name(models)
+        bundle = write_bundle(models, folder, force, gateway, image)
+    held = {model.name: list(model.pinned) for model in bundle.models}
     if as_json:
-        say_json({"path": folder, "image": image, "models": held})
+        images = {"image": bundle.image, "gateway_image": bundle.gateway_image}
+        say_json({"path": folder, **images, "models": held})
         return
     say(f"Wrote {folder}", "bold")
     for name, numbers in held.items():
         say(f"  {name}: version{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}")
-    second = ["docker", "build", "-t", gateway_image(models), folder / "gateway"]
-    for purpose, command in {
-        "Run it": ["docker", "compose", "-f", folder / "compose.yaml", "up", "--build"],
-        "Build the image": ["docker", "build", "-t", image, folder],
-        **({"Build the gateway's": second} if gateway else {}),
-        "Push that, name it in deployment.yaml, and deploy": [
-            *("kubectl", "apply", "-f", folder / "kubernetes")
-        ],
-    }.items():
-        say(f"{purpose}: {shlex.join(map(str, command))}")
+    # With this option, Compose also reads the user's compose.override.yaml.
+    compose = "docker", "compose", "--project-directory", str(folder)
+    steps = [("Run it", [*compose, "up", "--build"])]
+    for tagged, context in ((bundle.image, folder), (bundle.gateway_image, folder / "gateway")):
+        if tagged:
+            steps.append(("Build", ["docker", "build", "-t", tagged, str(context)]))
+            steps += [("Push", ["docker", "push", tagged])] if "/" in tagged else []
+    steps.append(("Deploy", ["kubectl", "apply", "-k", str(folder / "kubernetes")]))
+    for purpose, command in steps:
+        say(f"{purpose}: {shlex.join(command)}")
+    if "/" not in bundle.image:
+        say("A cluster pulls from a registry. Name yours with --image REGISTRY/NAME.")
+    if gateway:
+        secret = f"{app_name(bundle.models)}-gateway"
+        say("The gateway needs a key: TFEXPORT_API_KEY for Compose, and for Kubernetes a Secret:")
+        say(f"  kubectl create secret generic {secret} --from-literal=api-key=KEY")

@@ -54,7 +54,8 @@ def run(
         chosen = engines.choose(engine)
         with launch.running(chosen, plan, verbose) as server:
             _announce(chosen, plan, launch.reachable_host(plan), as_json)
-            server.check(wait=None)
+            while True:
+                server.check()
 
 
 def example(manifest: Manifest | None) -> tuple[str, dict[str, Any]]:
@@ -124,4 +125,4 @@ def _announce(engine: str, plan: engines.Plan, host: str, as_json: bool) -> None
         say(f"Serving {model['name']} with the {engine} engine.", "bold")
         say(f"  gRPC: {model['grpc']}\n  REST: {model['rest']}")
         say(f"Try it:\n  {model['curl']}\n  {model['call']}")
-    say("Ctrl-C stops it.", "bold")
+    say("Ctrl-C stops it once its calls have finished, and a second one at once.", "bold")

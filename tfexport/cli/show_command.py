@@ -1,5 +1,6 @@
 """`tfexport show`."""
 
+from pathlib import Path
 from typing import Any
 
 import tfexport
@@ -8,27 +9,55 @@ from tfexport.cli.summary import (
     graph_of,
     listed,
     model_reference,
+    row_cost,
     tokenizer_reference,
     usage,
 )
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
+from tfexport.client.address import is_folder
+from tfexport.contract.manifest import has_manifest
+from tfexport.contract.versions import find_version
+from tfexport.errors import InputError
 
 
 def run(
     target: Target, ca_cert: CaCert = None, as_json: Json = False, verbose: Verbose = False
 ) -> None:
-    """Describe an export or a served model."""
+    """Describe an export, a served model or any other SavedModel."""
+    with working(verbose):
+        folder = find_version(Path(target).expanduser()) if is_folder(target) else None
+        if folder and not has_manifest(folder):
+            return _show_saved_model(folder, as_json)
     with working(verbose), tfexport.Client(target, ca_cert=ca_cert) as client:
         signatures = client.signatures()
         # An export with its cache tracked has no `info`, so a server can tell no more.
-        has_manifest = "info" in signatures or "://" not in target
-        manifest = client.info() if has_manifest else {"signatures": signatures}
+        is_described = "info" in signatures or "://" not in target
+        manifest = client.info() if is_described else {"signatures": signatures}
     if as_json:
         say_json(manifest)
         return
-    facts = _facts(manifest) if has_manifest else {}
+    facts = _facts(manifest) if is_described else {}
     for label, value in (facts | {"Signatures": ", ".join(signatures)}).items():
         say(f"{label:<16}{value}")
+
+
+def _show_saved_model(folder: Path, as_json: bool) -> None:
+    from google.protobuf.message import DecodeError
+
+    from tfexport.runtime.ports import ports_of
+
+    try:
+        ports = ports_of(folder)
+    except (OSError, DecodeError, IndexError) as error:
+        raise InputError(f"{folder} has no readable saved_model.pb. Save it again.") from error
+    if as_json:
+        say_json({"signatures": list(ports), "ports": ports})
+        return
+    say(f"{folder} is a SavedModel that tfexport did not write, and has not verified.")
+    for name, sides in ports.items():
+        say(name, "bold")
+        for side, tensors in sides.items():
+            say(f"  {side.title():<9}{', '.join(map(' '.join, tensors.items()))}")
 
 
 def _facts(manifest: dict[str, Any]) -> dict[str, str]:
@@ -73,6 +102,8 @@ def _facts(manifest: dict[str, Any]) -> dict[str, str]:
         facts |= {"Inputs": listed(own["inputs"]), "Outputs": listed(own["outputs"])}
     if "Model" in facts:
         facts["Graph"] = graph_of(manifest)
+    if row := manifest["full_row"]:
+        facts["Memory"] = row_cost(row)
     if head := manifest["classifier"]:
         activation = "a regression" if head["activation"] == "none" else head["activation"]
         caution = "" if head["looks_trained"] else ", from a head that looks UNTRAINED"

@@ -1,1 +1,1 @@
-"""Starting TF-Serving, and the embedded server that stands in for it."""
+"""Serving exports on TF-Serving or in Python, and writing bundles that deploy them."""

@@ -1,53 +1,58 @@
-"""A folder that deploys exports: an image with the versions being served, and its manifests."""
+"""Writes a folder that deploys models. It deletes nothing, and loses no edit."""
 
-import math
+import hashlib
+import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.metadata import version
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
-from tfexport.contract.manifest import Manifest, checksums
+from tfexport.contract.manifest import Manifest, checksums, has_manifest
 from tfexport.contract.versions import versions
 from tfexport.errors import InputError
-from tfexport.progress import step
-from tfexport.server import config
+from tfexport.files import read_json
+from tfexport.progress import log, step
+from tfexport.server.bundle_files import OVERLAY, app_name, bundle_files
 from tfexport.server.config import ServedModel
-from tfexport.templates import templates_of
-from tfexport.version import VERSION
 
-_TEMPLATES = (
-    *("Dockerfile", "Dockerfile.dockerignore", "compose.yaml", "config/start.sh"),
-    *(f"kubernetes/{name}.yaml" for name in ("deployment", "service", "autoscaler")),
-)
-GATEWAY_LIBRARIES = (
-    *("aiohttp", "filelock", "jinja2", "numpy", "prometheus-client", "pydantic", "regex", "rich"),
-    *("typer", "urllib3"),
-)
-_GIB = 2**30
-# The server itself, each version's graph and tables, and two of the largest requests at once.
-_SERVER_BYTES, _GRAPH_BYTES, _REQUESTS_BYTES = _GIB // 2, _GIB // 2, 2 * _GIB
+# This holds the `--image` that was given, and the checksum of each text file as it was written.
+_RECORD = ".tfexport-bundle.json"
+_PART = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REPOSITORY = re.compile(f"(?:[A-Za-z0-9.-]+(?::[0-9]+)?/)?{_PART}(?:/{_PART})*")
+
+
+class Bundle(NamedTuple):
+    # Each is pinned to the versions that the bundle holds.
+    models: list[ServedModel]
+    image: str
+    gateway_image: str | None
 
 
 def write_bundle(
-    models: Sequence[ServedModel], folder: Path, force: bool, gateway: bool = False
-) -> list[ServedModel]:
-    """The models, each pinned to the versions that the bundle holds. Nothing is ever deleted."""
+    models: Sequence[ServedModel], folder: Path, force: bool, gateway: bool, image: str | None
+) -> Bundle:
     if versions(folder) or (folder / "saved_model.pb").exists():
         raise InputError(f"{folder} is an export. End the command with a folder for the bundle.")
+    record = read_json(folder / _RECORD)
+    if (image := image or record.get("image")) and not _REPOSITORY.fullmatch(image):
+        raise InputError(
+            f"--image {image} must be REGISTRY/NAME, in lower case and with no tag. The tag comes "
+            "from the content."
+        )
     models = [replace(model, pinned=tuple(model.versions())) for model in models]
-    copies = {
-        folder / "models" / model.name / str(number): versions(model.base)[number]
+    sources = {
+        f"models/{model.name}/{number}": versions(model.base)[number]
         for model in models
         for number in model.pinned
     }
-    for target, source in copies.items():
-        _require_whole(source, manifest := Manifest.read(source))
-        if target.exists() and Manifest.read(target) != manifest:
-            raise InputError(f"{target} is another model than {source}. Move it away.")
-    files = rendered(models, gateway)
+    sums = {name: _checked(source, folder / name, gateway) for name, source in sources.items()}
+    files, tagged, gateway_image = bundle_files(models, sums, image or app_name(models), gateway)
+    if (folder / OVERLAY).exists():
+        del files[OVERLAY]
     try:
         changed = [name for name, text in files.items() if _differs(folder / name, text)]
         if changed and not force:
@@ -55,30 +60,67 @@ def write_bundle(
                 f"This would overwrite {', '.join(changed[:12])} in {folder}. "
                 "Use --force, or choose another folder."
             )
-        for target, source in copies.items():
-            if not target.exists():
-                step(f"Adding {source}")
-                partial = target.with_name(f".unpublished-{target.name}")
-                shutil.rmtree(partial, ignore_errors=True)
-                shutil.copytree(source, partial, copy_function=_link_or_copy).rename(target)
-        for name, text in files.items():
+        _add_versions(folder, sources)
+        for name in changed:
+            if _checksum((folder / name).read_bytes()) != record.get("files", {}).get(name):
+                _set_aside(folder / name)
+        written = {name: _checksum(text.encode()) for name, text in files.items()}
+        record = {"image": image, "files": record.get("files", {}) | written}
+        for name, text in (files | {_RECORD: json.dumps(record, indent=2) + "\n"}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, "utf-8", newline="\n")
     except OSError as error:
         raise InputError(
             f"Cannot write in {folder}: {error.strerror or error}. Choose another folder."
         ) from error
-    return models
+    return Bundle(models, tagged, gateway_image)
 
 
-def _require_whole(folder: Path, manifest: Manifest) -> None:
-    step(f"Checking the files of {folder}")
-    found = checksums(folder)
-    if changed := [name for name, digest in manifest.files.items() if found.get(name) != digest]:
+def _checked(source: Path, target: Path, gateway: bool) -> dict[str, str]:
+    """Returns the checksums of a version's files, if it can go to `target`."""
+    step(f"Checking the files of {source}")
+    found = checksums(source)
+    if has_manifest(source):
+        listed = (manifest := Manifest.read(source)).files
+        lost = [name for name, digest in listed.items() if found.get(name) != digest]
+        found["manifest"] = _checksum(manifest.to_json().encode())
+        is_other = target.exists() and Manifest.read(target) != manifest
+    elif gateway:
         raise InputError(
-            f"{folder} is damaged: {', '.join(changed)} changed or went missing since the export. "
+            f"tfexport did not write {source}, so the gateway cannot call it. Leave out --gateway."
+        )
+    else:
+        lost = [] if "saved_model.pb" in found else ["saved_model.pb"]
+        is_other = target.exists() and checksums(target) != found
+    if lost:
+        raise InputError(
+            f"{source} is damaged: {', '.join(lost)} changed or went missing since the export. "
             "Name another version, or retire this one with `tfexport versions`."
         )
+    if is_other:
+        raise InputError(f"{target} is another model than {source}. Move it away.")
+    return found
+
+
+def _add_versions(folder: Path, sources: Mapping[str, Path]) -> None:
+    for name, source in sources.items():
+        if not (target := folder / name).exists():
+            step(f"Adding {source}")
+            partial = target.with_name(f".unpublished-{target.name}")
+            shutil.rmtree(partial, ignore_errors=True)
+            # A hard link would change with the file, and only our own versions never do.
+            copy = _link_or_copy if has_manifest(source) else shutil.copy2
+            shutil.copytree(source, partial, copy_function=copy).rename(target)
+
+
+def _set_aside(file: Path) -> None:
+    names = (file.with_name(f"{file.name}.edited-{number}") for number in count(1))
+    kept = file.rename(next(name for name in names if not name.exists()))
+    log.warning("%s may have been edited, and is kept as %s.", file, kept.name)
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _differs(file: Path, text: str) -> bool:
@@ -86,72 +128,7 @@ def _differs(file: Path, text: str) -> bool:
 
 
 def _link_or_copy(source: str, target: str) -> None:
-    """A version never changes, so it need not take its room twice."""
     try:
         os.link(source, target)
     except OSError:
         shutil.copy2(source, target)
-
-
-def app_name(models: Sequence[ServedModel]) -> str:
-    """One that Docker and Kubernetes both take."""
-    words = re.findall("[a-z0-9]+", " ".join(model.name for model in models).lower())
-    name = "-".join(words)
-    return (name if name[0].isalpha() else f"model-{name}")[:50].rstrip("-")
-
-
-def image_name(models: Sequence[ServedModel]) -> str:
-    """A new version gives a new tag, so that applying the manifests rolls it out."""
-    return f"{app_name(models)}:{'-'.join(str(max(model.pinned)) for model in models)[:128]}"
-
-
-def gateway_image(models: Sequence[ServedModel]) -> str:
-    return f"{app_name(models)}-gateway:{VERSION}"
-
-
-def rendered(models: Sequence[ServedModel], gateway: bool = False) -> dict[str, str]:
-    manifests = [Manifest.read(versions(m.base)[number]) for m in models for number in m.pinned]
-    memory = _SERVER_BYTES + sum(map(_memory_of, manifests))
-    values = {
-        "models": models,
-        "app": app_name(models),
-        "image": image_name(models),
-        "gateway": gateway,
-        "gateway_image": gateway_image(models),
-        "gateway_requirements": [f"{name}=={version(name)}" for name in GATEWAY_LIBRARIES],
-        "base_image": config.IMAGE,
-        "binary": config.BINARY,
-        "flags": config.flags("/config"),
-        "grace_seconds": config.REQUEST_SECONDS + 15,
-        # In hundredths of a core. A batch thread polls its queue even when that is empty.
-        "idle_percent": 20 + 5 * len(manifests),
-        "memory": _mebibytes(memory),
-        "memory_limit": _mebibytes(memory + _REQUESTS_BYTES),
-    }
-    templates = templates_of(__package__, is_html=False)
-    names = _TEMPLATES + ("gateway/Dockerfile",) * gateway
-    files = {name: templates.get_template(f"{name}.jinja").render(values) for name in names}
-    if gateway:
-        # The gateway's image gets the very code that wrote this bundle.
-        package = Path(__file__).parents[1]
-        for file in sorted(package.rglob("*.py")):
-            files[f"gateway/tfexport/{file.relative_to(package).as_posix()}"] = file.read_text(
-                "utf-8"
-            )
-    return files | {
-        "config/models.config": config.model_config(models, "/models"),
-        "config/monitoring.config": config.MONITORING,
-    }
-
-
-def _memory_of(manifest: Manifest) -> int:
-    parts = manifest.encoder, manifest.model, manifest.predictor
-    parameters = max((part["parameters"] for part in parts if part), default=0)
-    # The KV cache at its fullest, and its copy while rows join or leave.
-    cache = 2 * max(_GIB, parameters) if manifest.model else 0
-    size = 2 if manifest.dtype == "bfloat16" else 4
-    return _GRAPH_BYTES + size * parameters + cache
-
-
-def _mebibytes(size: int) -> int:
-    return 256 * math.ceil(size / 2**28)

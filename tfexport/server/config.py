@@ -20,7 +20,11 @@ REQUEST_SECONDS = 300
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _LABEL = re.compile(r"(?:(.+):)?([A-Za-z0-9_]+)=([0-9]+)")
 # More than a model's queues admit, so that it is they that refuse, and probes still get a thread.
-_REQUEST_THREADS = 320
+REQUEST_THREADS = 320
+# Each running batch holds one or two of these, and the default is one a core.
+INTER_OP_THREADS = 32
+# glibc gives each of hundreds of threads an arena, and each arena keeps what old versions freed.
+ENVIRONMENT = {"MALLOC_ARENA_MAX": "2"}
 
 
 @dataclass(frozen=True)
@@ -99,23 +103,26 @@ def _labelled(models: Mapping[str, ServedModel], label: str) -> ServedModel:
     return replace(model, all_versions=True, labels=model.labels | {found[2]: int(found[3])})
 
 
-def flags(config: object, port: int = 8500, rest_port: int = 8501) -> list[str]:
-    """`config` is the folder that holds models.config and monitoring.config."""
-    return [
-        f"--port={port}",
-        f"--rest_api_port={rest_port}",
-        f"--model_config_file={config}/models.config",
-        f"--monitoring_config_file={config}/monitoring.config",
-        "--enable_grpc_healthcheck_service=true",
-        "--allow_version_labels_for_unavailable_models=true",
-        # A broken version would otherwise hold up start-up, and other loads, for five minutes.
-        "--max_num_load_retries=0",
-        f"--rest_api_timeout_in_ms={1000 * REQUEST_SECONDS}",
-        f"--rest_api_num_threads={_REQUEST_THREADS}",
-        f"--grpc_max_threads={_REQUEST_THREADS}",
-        # Each running batch holds one or two of these, and the default is one a core.
-        "--tensorflow_inter_op_parallelism=32",
-    ]
+# TF-Serving gets these from `serve` and in a bundle.
+FLAGS = [
+    # A broken version would otherwise hold up start-up, and other loads, for five minutes.
+    "--max_num_load_retries=0",
+    f"--grpc_max_threads={REQUEST_THREADS}",
+    f"--tensorflow_inter_op_parallelism={INTER_OP_THREADS}",
+]
+BUNDLE_FLAGS = [
+    "--port=8500",
+    "--rest_api_port=8501",
+    "--model_config_file=/config/models.config",
+    "--monitoring_config_file=/config/monitoring.config",
+    "--enable_grpc_healthcheck_service=true",
+    "--allow_version_labels_for_unavailable_models=true",
+    f"--rest_api_timeout_in_ms={1000 * REQUEST_SECONDS}",
+    f"--rest_api_num_threads={REQUEST_THREADS}",
+    # A gRPC client then connects anew now and then, and so leaves a pod that is stopping.
+    "--grpc_channel_arguments=grpc.max_connection_age_ms=30000",
+    *FLAGS,
+]
 
 
 def model_config(models: Sequence[ServedModel], root: str | None = None) -> str:

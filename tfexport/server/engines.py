@@ -1,10 +1,11 @@
-"""The command line that starts each engine."""
+"""The command lines that start each engine."""
 
 import csv
 import io
 import os
 import platform
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -19,12 +20,8 @@ from tfexport.server.config import BINARY, IMAGE, ServedModel
 
 Engine = Literal["auto", "tf-serving", "docker", "embedded"]
 
-# Starts the embedded server's lines that are meant for the user.
+# This starts those of the frontend's lines that are meant for the user.
 NOTE_PREFIX = "tfexport: "
-FALLING_BACK = (
-    "%s is served from version %d, its last good one. Retire the broken one with `tfexport "
-    "versions`, or export again."
-)
 
 
 @dataclass(frozen=True)
@@ -55,34 +52,47 @@ def _docker_answers() -> bool:
         return False
 
 
-def write_configs(engine: Engine, models: Sequence[ServedModel], scratch: Path) -> None:
-    (scratch / "monitoring.config").write_text(config.MONITORING)
-    # A running server may be reading the last one.
-    draft = scratch / "draft"
-    draft.write_text(config.model_config(models, "/models" if engine == "docker" else None))
-    draft.replace(scratch / "models.config")
+def commands(engine: Engine, plan: Plan, scratch: Path) -> list[list[str]]:
+    """Returns the commands of the process that holds the ports, and of any TF-Serving behind it.
 
-
-def command(engine: Engine, plan: Plan, scratch: Path) -> list[str]:
-    """`scratch` holds the configs."""
-    flags = config.flags(scratch, plan.port, plan.rest_port)
+    It writes their configs into `scratch`.
+    """
+    (scratch / "models.config").write_text(config.model_config(plan.models))
+    frontend = [sys.executable, "-m", "tfexport.server.frontend", f"--scratch={scratch}"]
+    frontend += f"--host={plan.host}", f"--port={plan.port}", f"--rest-port={plan.rest_port}"
+    frontend.append(f"--parent={os.getpid()}")
     if engine == "embedded":
-        own = f"--host={plan.host}", f"--parent={os.getpid()}"
-        return [sys.executable, "-m", "tfexport.server.embedded", *own, *flags]
+        return [frontend]
+    (empty := scratch / "no_models.config").write_text(config.model_config([]))
+    flags = [f"--model_config_file={empty}", *config.FLAGS]
     if engine == "tf-serving":
-        return [BINARY, *flags]
-    return [
+        # It can bind a TCP port only on every interface.
+        path = scratch / "grpc.socket"
+        server = [BINARY, "--port=0", f"--grpc_socket_path={path}", *flags]
+        return [[*frontend, f"--upstream=unix:{path}"], server]
+    # Docker may run the server as another user, and cannot share a socket on every system.
+    scratch.chmod(0o755)
+    upstream = endpoint("127.0.0.1", _free_port(plan))
+    folders = dict.fromkeys([scratch, *(model.base for model in plan.models)])
+    server = [
         # With --init, a signal to `docker run` reaches the server and ends it.
-        *("docker", "run", "--rm", "--init"),
-        f"--publish={endpoint(plan.host, plan.port)}:8500",
-        f"--publish={endpoint(plan.host, plan.rest_port)}:8501",
-        *(_mount(model.base, f"/models/{model.name}") for model in plan.models),
-        *(_mount(scratch, "/config"), "--entrypoint", BINARY, IMAGE, *config.flags("/config")),
+        *("docker", "run", "--rm", "--init", f"--publish={upstream}:8500"),
+        *(f"--env={name}" for name in config.ENVIRONMENT),
+        *map(_mount, folders),
+        *("--entrypoint", BINARY, IMAGE, "--port=8500", *flags),
     ]
+    return [[*frontend, f"--upstream={upstream}"], server]
 
 
-def _mount(source: Path, target: object) -> str:
+def _free_port(plan: Plan) -> int:
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            if (port := probe.getsockname()[1]) not in (plan.port, plan.rest_port):
+                return port
+
+
+def _mount(folder: Path) -> str:
     """Docker reads this option as one CSV record."""
     record = io.StringIO()
-    csv.writer(record).writerow(["type=bind", f"source={source}", f"target={target}", "readonly"])
+    csv.writer(record).writerow(["type=bind", f"source={folder}", f"target={folder}", "readonly"])
     return f"--mount={record.getvalue().rstrip()}"

@@ -1,5 +1,6 @@
-"""The embedded server's gRPC side."""
+"""The gRPC side of `serve`."""
 
+import copy
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,6 @@ from functools import wraps
 from typing import Any
 
 import grpc
-import numpy as np
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from tensorflow_serving.apis import model_service_pb2_grpc as model_service
 from tensorflow_serving.apis import predict_pb2
@@ -15,7 +15,9 @@ from tensorflow_serving.apis import prediction_service_pb2_grpc as prediction_se
 
 from tfexport.errors import ServerError
 from tfexport.runtime.protos import fill_proto, shape_of, to_array
+from tfexport.runtime.session import ModelSession
 from tfexport.server.service import MAX_REQUEST_BYTES, Service
+from tfexport.server.upstream import UpstreamModel
 
 _HEALTH_NAMES = ["", "PredictionService", "ModelService"]
 _HEALTH_NAMES += [f"tensorflow.serving.{name}" for name in _HEALTH_NAMES[1:]]
@@ -46,29 +48,18 @@ class _Servicer(prediction_service.PredictionServiceServicer, model_service.Mode
 
     @_method
     def Predict(self, request: Any, context: grpc.ServicerContext) -> Any:
-        with self._service.admitted(request.model_spec, "GRPC"):
-            number, model = self._service.store(request.model_spec).find(request.model_spec)
-            name = request.model_spec.signature_name or "serving_default"
-            if name not in model.signatures:
-                message = f'Serving signature key "{name}" not found.'
-                raise ServerError("FAILED_PRECONDITION", message)
-            signature, wanted = model.signatures[name], list(request.output_filter)
-            given = {**signature.defaults, **request.inputs}
-            if given.keys() != set(signature.inputs):
-                raise _invalid(
-                    f"Sent {sorted(given)}, but {name} takes {sorted(signature.inputs)}."
-                )
-            if len(set(wanted) & set(signature.outputs)) != len(wanted):
-                raise _invalid(f"output_filter may name each of {sorted(signature.outputs)} once.")
-            tensors = {alias: _decode(alias, proto) for alias, proto in given.items()}
+        spec = copy.copy(request.model_spec)
+        with self._service.admitted(spec, "GRPC"):
+            number, model = self._service.store(spec).find_for_request(spec)
+            for alias, proto in request.inputs.items():
+                _require_bounded(alias, proto)
             # With no deadline, gRPC reports one that is centuries away.
-            outputs = model.call(name, tensors, wanted, min(context.time_remaining(), 1e6))
-
-            reply = predict_pb2.PredictResponse()
-            reply.model_spec.name, reply.model_spec.signature_name = request.model_spec.name, name
-            reply.model_spec.version.value = number
-            for alias, array in outputs.items():
-                fill_proto(reply.outputs[alias], array)
+            timeout = min(context.time_remaining(), 1e6)
+            if isinstance(model, UpstreamModel):
+                reply = model.forward(request, timeout)
+            else:
+                reply = _predict(model, request, timeout)
+            reply.model_spec.name, reply.model_spec.version.value = spec.name, number
             return reply
 
     @_method
@@ -82,17 +73,35 @@ class _Servicer(prediction_service.PredictionServiceServicer, model_service.Mode
         return self._service.store(request.model_spec).status(request.model_spec)
 
 
-def _decode(alias: str, proto: Any) -> np.ndarray:
-    # A short list of values is repeated to fill its shape, so a small message can be huge.
+def _require_bounded(alias: str, proto: Any) -> None:
+    """A short list of values is repeated to fill its shape, so a small message can be huge."""
     size = math.prod(max(size, 1) for size in shape_of(proto))
     last = len(proto.string_val[-1]) if proto.string_val else 0
     if size + (size - len(proto.string_val)) * last > MAX_REQUEST_BYTES:
         message = f"{alias} unpacks to larger than {MAX_REQUEST_BYTES} bytes."
         raise ServerError("RESOURCE_EXHAUSTED", message)
-    try:
-        return to_array(proto)
-    except (ValueError, OverflowError) as error:
-        raise _invalid(f"tensor parsing error: {alias}") from error
+
+
+def _predict(model: ModelSession, request: Any, timeout: float) -> Any:
+    name = request.model_spec.signature_name or "serving_default"
+    if name not in model.signatures:
+        raise ServerError("FAILED_PRECONDITION", f'Serving signature key "{name}" not found.')
+    signature, wanted = model.signatures[name], list(request.output_filter)
+    given = {**signature.defaults, **request.inputs}
+    if given.keys() != set(signature.inputs):
+        raise _invalid(f"Sent {sorted(given)}, but {name} takes {sorted(signature.inputs)}.")
+    if len(set(wanted) & set(signature.outputs)) != len(wanted):
+        raise _invalid(f"output_filter may name each of {sorted(signature.outputs)} once.")
+    tensors = {}
+    for alias, proto in given.items():
+        try:
+            tensors[alias] = to_array(proto)
+        except (ValueError, OverflowError) as error:
+            raise _invalid(f"tensor parsing error: {alias}") from error
+    reply = predict_pb2.PredictResponse(model_spec={"signature_name": name})
+    for alias, array in model.call(name, tensors, wanted, timeout).items():
+        fill_proto(reply.outputs[alias], array)
+    return reply
 
 
 class GrpcServer:

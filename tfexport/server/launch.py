@@ -1,34 +1,28 @@
-"""Runs an engine as a child process, from checking the ports to stopping it."""
+"""Runs an engine's processes, from checking the ports to stopping it."""
 
 import ipaddress
 import logging
 import os
-import re
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tfexport.client.address import endpoint
 from tfexport.client.api import Client
-from tfexport.contract.versions import versions
 from tfexport.errors import InputError, ServerError, TfexportError
 from tfexport.progress import log, step
-from tfexport.server import engines
-from tfexport.server.config import BINARY, ServedModel
-from tfexport.server.engines import FALLING_BACK, Engine, Plan
+from tfexport.server import config, engines
+from tfexport.server.engines import Engine, Plan
 
-_STOP_SECONDS = 15
-# TF-Serving reports a failed load in one way while it runs, and in another as it starts.
-_FAILED_LOAD = re.compile(
-    r"\{name: (\S+) version: (\d+)\} (?:failed|due to error): (.*?)(?:\}, |$)"
-)
+# The calls that are under way may finish.
+_STOP_SECONDS = config.REQUEST_SECONDS + 5
 
 
 def resolve(host: str) -> str:
@@ -45,7 +39,8 @@ def reachable_host(plan: Plan) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(plan.host, plan.host)
 
 
-def _check_ports(plan: Plan, host: str) -> None:
+def _check_ports(plan: Plan) -> None:
+    host = plan.host
     if plan.port == plan.rest_port:
         raise InputError("--port and --rest-port must differ.")
     for flag, port in (("--port", plan.port), ("--rest-port", plan.rest_port)):
@@ -59,15 +54,14 @@ def _check_ports(plan: Plan, host: str) -> None:
             ) from error
 
 
-class Server:
-    """A running engine. Its output is kept, to explain an early end."""
+class _Child:
+    """This is one process of an engine. Its output is kept, to explain an early end."""
 
     def __init__(self, command: list[str], verbose: bool, needs_watching: bool) -> None:
         self._verbose, self._tail = verbose, deque[str](maxlen=2)
-        # The name and version of each that TF-Serving could not load.
-        self.broken: set[tuple[str, int]] = set()
         self._child = subprocess.Popen(
             command,
+            env=config.ENVIRONMENT | os.environ,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -87,15 +81,10 @@ class Server:
                 log.log(logging.getLevelNamesMapping().get(level, logging.INFO), "%s", message)
             elif self._verbose:
                 print(line, file=sys.stderr)
-            for name, number, reason in _FAILED_LOAD.findall(line):
-                self.broken.add((name, int(number)))
-                log.warning("Version %s of %s is not served. %s", number, name, reason)
             self._tail.append(line)
 
-    def check(self, wait: float | None) -> None:
-        """Raise if the engine ends within `wait` seconds."""
-        with suppress(subprocess.TimeoutExpired):
-            status = self._child.wait(wait)
+    def require_running(self) -> None:
+        if (status := self._child.poll()) is not None:
             self._reader.join(5)
             last = "\n".join(self._tail)
             raise TfexportError(f"The server ended with status {status}. Its last lines:\n{last}")
@@ -123,74 +112,45 @@ def _watchdog(pid: int) -> "subprocess.Popen[bytes]":
     )
 
 
+class Server:
+    """This is a running engine."""
+
+    def __init__(self, children: Sequence[_Child]) -> None:
+        self._children = children
+
+    def check(self) -> None:
+        """Waits a moment, and raises if a process of the engine has ended."""
+        time.sleep(0.2)
+        for child in self._children:
+            child.require_running()
+
+
 @contextmanager
 def running(engine: Engine, plan: Plan, verbose: bool = False) -> Iterator[Server]:
     """Start `engine`, wait until its models are available, and stop it on the way out."""
-    is_native = engine == "tf-serving"
-    _check_ports(plan, "0.0.0.0" if is_native else plan.host)
-    if is_native:
-        log.warning(
-            "%s listens on every interface, whatever --host says, and has no authentication. "
-            "To stay on loopback, use --engine docker or --engine embedded.",
-            BINARY,
-        )
-    elif not ipaddress.ip_address(plan.host).is_loopback:
+    _check_ports(plan)
+    if not ipaddress.ip_address(plan.host).is_loopback:
         log.warning("Other machines can reach %s, and there is no authentication.", plan.host)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        # Docker may run the server as another user.
-        Path(scratch).chmod(0o755)
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         step(f"Starting the {engine} engine and loading {', '.join(m.name for m in plan.models)}")
-        server = _start(engine, plan, Path(scratch), verbose)
+        frontend, *behind = engines.commands(engine, plan, Path(scratch))
+        children = []
+        # The frontend starts last and so stops first, which lets its calls finish.
+        for command in (*behind, frontend):
+            children.append(child := _Child(command, verbose, command is not frontend))
+            stack.callback(child.stop)
+        server = Server(children)
         try:
-            yield server
-        finally:
-            server.stop()
-
-
-def _start(engine: Engine, plan: Plan, scratch: Path, verbose: bool) -> Server:
-    """TF-Serving ends if a version fails at start, so it is started again without that one."""
-    broken: set[tuple[str, int]] = set()
-    models = list(plan.models)
-    while True:
-        engines.write_configs(engine, models, scratch)
-        polling = ["--model_config_file_poll_wait_seconds=1"] * bool(broken)
-        command = engines.command(engine, plan, scratch) + polling
-        server = Server(command, verbose, needs_watching=engine != "embedded")
-        try:
-            for model in models:
+            for model in plan.models:
                 address = f"http://{endpoint(reachable_host(plan), plan.rest_port)}/{model.name}"
                 while not _is_available(address):
-                    server.check(wait=0.2)
-            break
-        except BaseException as error:
-            server.stop()
-            if not isinstance(error, TfexportError) or engine == "embedded":
+                    server.check()
+        except TfexportError as error:
+            if not behind:
                 raise
-            if server.broken <= broken:
-                raise TfexportError(f"{error}\nTo do without it, use --engine embedded.") from error
-            broken |= server.broken
-            models = [_without(broken, model) for model in plan.models]
-    for wanted, model in zip(plan.models, models, strict=True):
-        if wanted != model:
-            log.warning(FALLING_BACK, model.name, max(model.pinned))
-    # A running server keeps its version when a newer one is broken, and follows the next good one.
-    engines.write_configs(engine, plan.models, scratch)
-    log.info("The model%s available", " is" if len(models) == 1 else "s are")
-    return server
-
-
-def _without(broken: set[tuple[str, int]], model: ServedModel) -> ServedModel:
-    numbers = sorted(model.pinned or versions(model.base))
-    good = [number for number in numbers if (model.name, number) not in broken]
-    if not good:
-        raise TfexportError(
-            f"No version of {model.name} could be loaded. Check it with `tfexport verify`, or use "
-            "--engine embedded."
-        )
-    if good == numbers:
-        return model
-    return replace(model, pinned=tuple(good if model.all_versions else good[-1:]))
+            raise TfexportError(f"{error}\nTo do without it, use --engine embedded.") from error
+        log.info("The model%s available", " is" if len(plan.models) == 1 else "s are")
+        yield server
 
 
 def _is_available(address: str) -> bool:

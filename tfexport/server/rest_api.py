@@ -1,4 +1,4 @@
-"""The embedded server's REST side."""
+"""The REST side of `serve`."""
 
 import asyncio
 import re
@@ -10,6 +10,7 @@ from google.protobuf.json_format import MessageToDict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from tensorflow_serving.apis import model_pb2
 
+from tfexport.client.address import foreign_header
 from tfexport.errors import ServerError
 from tfexport.server.json_tensors import invalid, parse_body, read_inputs, write_outputs
 from tfexport.server.service import MAX_REQUEST_BYTES, Service
@@ -81,7 +82,7 @@ class _Handlers:
             return web.json_response(body=await run(self._threads, self._predict, spec, body))
 
     def _predict(self, spec: Any, body: bytes) -> bytes:
-        _, model = self._service.store(spec).find(spec)
+        _, model = self._service.store(spec).find_for_request(spec)
         request = parse_body(body)
         name = request.get("signature_name") or "serving_default"
         if name not in model.signatures:
@@ -98,8 +99,17 @@ def _as_dict(message: Any) -> dict[str, Any]:
     )
 
 
-def application(service: Service, timeout: float) -> web.Application:
-    handlers, app = _Handlers(service, timeout), web.Application(client_max_size=MAX_REQUEST_BYTES)
+@web.middleware
+async def _refusing_other_sites(request: web.Request, handler: Any) -> web.StreamResponse:
+    if header := foreign_header(request.headers):
+        message = f"This server is on loopback, and the request's {header} names another machine."
+        return web.json_response({"error": message}, status=403)
+    return await handler(request)
+
+
+def application(service: Service, timeout: float, is_loopback: bool) -> web.Application:
+    handlers, guards = _Handlers(service, timeout), [_refusing_other_sites] if is_loopback else []
+    app = web.Application(middlewares=guards, client_max_size=MAX_REQUEST_BYTES)
     app.router.add_get(METRICS_PATH, handlers.metrics)
     app.router.add_route("*", "/v1/{rest:.*}", handlers.models)
     return app

@@ -1,4 +1,4 @@
-"""What the embedded server's two protocols share: admission, metrics and metadata."""
+"""What the two protocols of `serve` share: admission, metrics and metadata."""
 
 import threading
 import time
