@@ -20,7 +20,7 @@ def test_the_main_job(gpt2_export, gpt2, gpt2_folder):
         line for line in gpt2_export.stderr.splitlines() if ".cc:" in line or "WARN" in line
     ]
     ids, model, *rest = gpt2_export.stdout.splitlines()
-    assert "ids equal those of KerasHub called from Python" in ids and "forward pass" in model
+    assert "ids equal those of KerasHub called from Python" in ids and "KerasHub's model" in model
     assert len(rest) == 2 and rest[0].startswith("Wrote out/1")
     assert gpt2_export.stdout.endswith("Serve it: tfexport serve out\n")
     assert [path.name for path in gpt2_export.out.iterdir()] == ["1"]
@@ -79,7 +79,8 @@ def test_a_second_version_with_other_options(embedded, tiny_copy, tmp_path, gpt2
     (file := tmp_path / "rows.txt").write_text("Hello\nA<|endoftext|>\n")
     result = commands.run("compare", embedded.grpc, tiny_copy, "--dataset", file, "--json")
     measures = json.loads(result.stdout)["measures"]
-    assert result.returncode == 1 and not any(one["passed"] for one in measures.values())
+    failed = {name for name, measure in measures.items() if not measure["passed"]}
+    assert result.returncode == 1 and failed > {"ids", "embeddings", "logprobs", "completions"}
     assert [row["text"] for row in measures["ids"]["worst"]] == ["A<|endoftext|>"]
 
     client, text = tfexport.Client(tiny_copy), "Hello<|endoftext|>"

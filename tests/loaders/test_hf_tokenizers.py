@@ -189,7 +189,8 @@ def test_a_tokenizer_with_no_unknown_or_end_token_blocks_no_model(tmp_path):
 @pytest.mark.slow
 def test_qwen_3_and_deepseek_compare_and_align(tmp_path):
     folders = [write(tmp_path / str(i), kind) for i, kind in enumerate(list(KINDS)[6:8])]
-    report = tfexport.export(folders[0], tmp_path / "out", teacher=folders[1], signatures=["align"])
+    options = {"teacher": folders[1], "tokenizer_only": True, "signatures": ["align"]}
+    report = tfexport.export(folders[0], tmp_path / "out", **options)
     assert report.manifest.libraries["transformers"].startswith("5.")
     aligned = tfexport.Client(report.path).align(TEXTS)
     for folder, side in zip(folders, ("student_ids", "teacher_ids"), strict=True):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import checkpoints, tiny
 from tests.support.in_process import InProcess
+from tests.support.task_checks import as_in_training
 from tfexport.contract.signatures import trimmed
 
 hub = keras_hub.models
@@ -75,7 +76,7 @@ def keras_t5(**options):
 def test_a_keras_hub_task_generates_as_it_does_in_python(make):
     ours = InProcess(task := make())
     assert ours.verify() == "keras-hub"
-    prompts = task.preprocessor.generate_preprocess(TEXTS)
+    prompts = as_in_training(task.preprocessor.generate_preprocess, TEXTS)
     task.preprocessor = None
     task.compile(sampler="greedy", jit_compile=False, run_eagerly=True)
     wanted = task.generate(prompts, stop_token_ids=None)["decoder_token_ids"][:, 1:].tolist()

@@ -21,9 +21,14 @@ def kind_of(cls):
     return next(kind for kind in SIGNATURES if issubclass(cls, getattr(models, kind)))
 
 
+def as_in_training(preprocess, texts):
+    """`fit()` and `predict()` call a preprocessor under tf.data."""
+    return tf.data.Dataset.from_tensors(list(texts)).map(preprocess).get_single_element()
+
+
 def greedy_in_python(task, text, count):
     """From the task's own `generate_step`, which never stops early here."""
-    given = task.preprocessor.generate_preprocess([text])
+    given = as_in_training(task.preprocessor.generate_preprocess, [text])
     side = "decoder_" * ("decoder_token_ids" in given)
     start = int(np.sum(given[f"{side}padding_mask"]))
     # The step runs to the end of what it is given.
@@ -36,7 +41,7 @@ def greedy_in_python(task, text, count):
 
 
 def greedy_by_forward_passes(task, text, count):
-    given = task.preprocessor.generate_preprocess([text])
+    given = as_in_training(task.preprocessor.generate_preprocess, [text])
     ids = np.array(given["token_ids"])[0, : np.sum(given["padding_mask"])].tolist()
     for _ in range(count):
         given = {"token_ids": tf.constant([ids]), "padding_mask": tf.ones((1, len(ids)), "int32")}
@@ -63,8 +68,8 @@ def check_export(task, out, **options):
             assert got == wanted or wanted[len(got)] in report.manifest.model["end_ids"]
     elif kind == "TextClassifier":
         got = [row.logits for row in client.classify(TEXTS)]
-        np.testing.assert_allclose(got, task(task.preprocessor(TEXTS)), atol=1e-4)
+        np.testing.assert_allclose(got, task(as_in_training(task.preprocessor, TEXTS)), atol=1e-4)
     elif kind == "TextEmbedder":
         got = [row.sentence_embedding for row in client.embed(TEXTS)]
-        np.testing.assert_allclose(got, task(task.preprocessor(TEXTS)), atol=1e-4)
+        np.testing.assert_allclose(got, task(as_in_training(task.preprocessor, TEXTS)), atol=1e-4)
     return report.manifest

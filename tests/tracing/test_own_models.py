@@ -43,7 +43,7 @@ def test_heads_and_a_numeric_feature():
 @slow
 def test_the_founding_subclass():
     model = own_models.Founding()
-    check(model, {"output": model(tf.constant(TEXTS))}, "longest")
+    check(model, {"output": model.predict(tf.constant(TEXTS), verbose=0)}, "longest")
 
 
 @slow
@@ -186,9 +186,10 @@ def test_a_keras_file_from_export_to_every_caller(tmp_path):
     layer.save_to_preset(str(tmp_path / "preprocessor"))
     out = tmp_path / "out"
     flags = "--preprocessor", "preprocessor", "--max-text-bytes", 2000
-    said = commands.succeed("tickets.keras", "out", *flags, cwd=tmp_path).stdout
+    commands.succeed("tickets.keras", "out", *flags, cwd=tmp_path)
+    said = commands.succeed("show", out).stdout
     assert "traced" in said and "topic float32[B, 3]" in said and "batch's longest" in said
-    assert "Price float32[B, 2]" in commands.succeed("show", out).stdout
+    assert "Price float32[B, 2]" in said
 
     wanted = model(layer(TEXTS) | {"Price": tf.constant(PRICES)})
     with commands.serving(out, "--engine", "embedded") as server:

@@ -60,7 +60,7 @@ class BatchQueue:
             with tf.control_dependencies([counted]):
                 if is_long is None:
                     return on_short()
-                return tf.cond(takes_long, on_long, on_short, strict=True)
+                return tf.nest.flatten(tf.cond(takes_long, on_long, on_short))
 
         # This is how Keras finds the variables to save.
         for variable in batch.variables:

@@ -145,7 +145,9 @@ class ModelComparison:
                 return ask_default(client, rows, task)
             return ASK[signature](client, rows)
         except InputError as error:
-            # B may take other inputs than A does.
+            # The rows were made for A, and B may take other inputs.
+            if client is self._clients[0]:
+                raise
             return [RowError(row, f"other_inputs: {error}") for row in range(len(rows.texts))]
 
     def to_json(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tfexport.client.api import Client
 from tfexport.client.results import Answer, Generation, Tags
 from tfexport.client.sender import is_error
-from tfexport.contract.signatures import listed_inputs
+from tfexport.contract.signatures import listed_inputs, request
 from tfexport.references.samples import sample_rows
 from tfexport.tools import gaps
 from tfexport.tools.gaps import Gap
@@ -113,8 +113,13 @@ ASK: dict[str, Callable[[Client, Rows], Sequence[Any]]] = {
 def ask_default(client: Client, rows: Rows, task: str) -> Sequence[Any]:
     """Calls `serving_default`, whose inputs depend on the `task` that it does."""
     if task == "answer":
-        given = {"text_pair": rows.texts}
-        return client._sender.each(Answer.of, "serving_default", rows.questions, **given)
+        questions, sizes = rows.questions, list(map(len, rows.texts))
+        return client._sender.send(
+            Answer.of,
+            "serving_default",
+            sizes,
+            lambda part: request("answer", questions[part], text_pair=rows.texts[part]),
+        )
     if task == "predict":
         return _predict(client, rows)
     return client.serving_default(rows.masked if task == "fill_mask" else rows.texts)
