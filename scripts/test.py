@@ -86,16 +86,20 @@ def main(arguments: list[str]) -> None:
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     run(PYTHON.with_name("lint-imports"), "--no-cache")
-    runs = [(PYTHON, "-m", "not slow")]
+    # The tests of one file share their fixtures, but those for PyTorch are all in one file.
+    by_file = "--dist=loadfile", "--no-loadscope-reorder"
+    runs = [(PYTHON, "-m", "not slow", *by_file)]
     if "--all" in arguments:
         arguments.remove("--all")
-        runs = [(PYTHON, "-m", "not torch"), (TORCH_PYTHON, "-m", "torch")]
+        runs = [(PYTHON, "-m", "not torch", *by_file), (TORCH_PYTHON, "-m", "torch")]
         with ThreadPoolExecutor() as pool:
             building = pool.submit(build_other_environments)
             run(PYTHON, "-m", "mypy")
             building.result()
-    workers = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
-    found = [status_of(python, "-m", "pytest", *workers, *own, *arguments) for python, *own in runs]
+    found = [
+        status_of(python, "-m", "pytest", "--numprocesses=2", *own, *arguments)
+        for python, *own in runs
+    ]
     # The arguments may select the tests of just one run.
     sys.exit(max((x for x in found if x != NO_TEST_SELECTED), default=NO_TEST_SELECTED))
 

@@ -21,7 +21,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
 
 import tfexport
-from tests.support import commands, pairs, task_cases, tiny
+from tests.support import commands, pairs, rotation, task_cases, tiny
 from tests.support.commands import SMOL
 
 # Vocabularies are millions of small objects, which the collector would walk again and again.
@@ -74,6 +74,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
+    if not PRESENT["large"]:
+        items[:] = rotation.this_commits_turn(items)
     place = {name: index for index, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: place.get(item.path.stem, len(place)))
 

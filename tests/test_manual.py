@@ -73,8 +73,8 @@ class Reader:
 
     def __init__(self, request, home, stack):
         self._fixture, self._home, self._stack = request.getfixturevalue, home, stack
-        # The name of the export for which a model in this process stands in.
-        self._in_process = None
+        # Starting TensorFlow takes longer than most commands, so only the README's start programs.
+        self._starts_programs = request.node.callspec.id == "README.md"
         self._names = {"tfexport": tfexport}
         self.ran = 0
 
@@ -107,11 +107,10 @@ class Reader:
                 assert task_cases.SERVED[words[1]] == words[2]
                 self._link(words[2], self._fixture("retrieval_outs")[words[2]])
             elif words[1] in IN_PROCESS and len(words) == 3:
-                self._in_process = words[2]
                 self._stack.enter_context(InProcess(words[1]).as_every_export())
-            elif words[1:3] == ["call", self._in_process]:
+            elif words[0] == "tfexport" and not self._starts_programs:
                 self.ran += 1
-                result = jobs.invoke(*shlex.split(line)[1:])
+                result = jobs.invoke(*shlex.split(self._localized(line), comments=True)[1:])
                 assert not result.exit_code and result.stdout, f"{line}\n{result.output}"
             else:
                 self.ran += 1

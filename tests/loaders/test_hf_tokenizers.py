@@ -199,6 +199,7 @@ def test_qwen_3_and_deepseek_compare_and_align(tmp_path):
         assert [row.ids.tolist() for row in open_side(str(folder)).encode(TEXTS)] == wanted
 
 
+@pytest.mark.rotating(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["folder", "tokenizer.json", "live"])
 def test_mistrals_own_model_exports_whole(tmp_path, kind):

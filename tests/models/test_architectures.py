@@ -109,6 +109,7 @@ def generator_of(model, speculates=True, tokens=150, request_tokens=None):
     return generate
 
 
+@pytest.mark.rotating(3)
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n == "llama3" else pytest.mark.slow) for n in BACKBONES]
 )

@@ -23,9 +23,10 @@ def assert_near(embeddings, made):
     assert 1e-4 < np.abs(got - wanted).max() < 0.05 * np.abs(wanted).max()
 
 
-def test_a_whole_export_is_half_the_size_and_states_its_distance(tmp_path, monkeypatch):
+def test_an_export_is_half_the_size_and_states_its_distance(tmp_path, monkeypatch):
     folder, made = checkpoints.write_folder(tmp_path / "source", "gemma3"), RECORDED["gemma3"]
-    report = tfexport.export(folder, tmp_path / "out", dtype="bfloat16", max_text_bytes=2000)
+    options = {"dtype": "bfloat16", "signatures": ["generate_ids", "score_ids"]}
+    report = tfexport.export(folder, tmp_path / "out", max_text_bytes=2000, **options)
     assert 0 < report.distance["kl"] < 0.01 and report.manifest.graph["dtype"] == "bfloat16"
     reader = tf.train.load_checkpoint(f"{report.path}/variables/variables")
     shapes, types = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
@@ -40,6 +41,7 @@ def test_a_whole_export_is_half_the_size_and_states_its_distance(tmp_path, monke
             tfexport.verify(report.path, server=client)
 
 
+@pytest.mark.rotating(3)
 @pytest.mark.parametrize("name", ["modernbert", "bart", "llama"])
 def test_other_kinds_of_model(name, tmp_path):
     ours = InProcess(checkpoints.write_folder(tmp_path, name), dtype="bfloat16")

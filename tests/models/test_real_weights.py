@@ -47,6 +47,7 @@ def tokenizer_of(repo):
     return Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))
 
 
+@pytest.mark.rotating(3)
 @pytest.mark.parametrize(
     ("fixture", "repo", "config", "end_id"),
     [

@@ -10,7 +10,6 @@ from tests.support.in_process import InProcess
 from tfexport.contract.signatures import request, trimmed
 
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
-QUICK = ("gpt2",)
 # Exported whole, beside the real checkpoints, and the decoder in test_bfloat16.py.
 EXPORTED = ("bart", "modernbert")
 # With no PyTorch, KerasHub's converter is the reference for these, and for no others.
@@ -31,7 +30,7 @@ CONVERTED = {
 }
 
 
-def check(ask, made):
+def check(ask, made, new_tokens=NEW_TOKENS):
     texts = [(text, want) for text, want in zip(TEXTS, made["embeddings"], strict=True) if want]
     embeddings = ask("embed", [text for text, _ in texts])["embedding"]
     np.testing.assert_allclose(embeddings[:, :8], [want for _, want in texts], atol=1e-4)
@@ -41,10 +40,12 @@ def check(ask, made):
         np.testing.assert_allclose(pair, [made["pair_logits"]], atol=1e-4)
     if not (cases := made.get("continuations")):
         return
-    reply = ask("generate_ids", PROMPTS, max_new_tokens=NEW_TOKENS, repetition_penalty=PENALTIES)
+    reply = ask("generate_ids", PROMPTS, max_new_tokens=new_tokens, repetition_penalty=PENALTIES)
     rows = zip(trimmed(reply["token_ids"], reply["length"]), reply["finish_reason"], strict=True)
     for (ids, reason), case in zip(rows, cases, strict=True):
-        assert (ids + [2] * (reason == b"stop"))[: len(case["ids"])] == case["ids"]
+        assert (ids + [2] * (reason == b"stop"))[
+            : len(wanted := case["ids"][:new_tokens])
+        ] == wanted
     assert max(len(case["ids"]) for case in cases) == NEW_TOKENS
     if "last_logprobs" in cases[0]:
         for prompt, got, case in zip(
@@ -54,12 +55,20 @@ def check(ask, made):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in RECORDED]
+    "name", [pytest.param(n, marks=[] if n == "gpt2" else pytest.mark.slow) for n in RECORDED]
 )
+def test_the_recorded_answers(name, tmp_path):
+    ours = InProcess(checkpoints.write_folder(tmp_path, name))
+    check(ours.ask, RECORDED[name], new_tokens=4)
+
+
+@pytest.mark.slow
+@pytest.mark.rotating(8)
+@pytest.mark.parametrize("name", RECORDED)
 def test_the_optimized_graph(name, tmp_path):
     ours = InProcess(checkpoints.write_folder(tmp_path, name))
     # A decoder's layers run as a graph in `generate_ids`, which spares building the tokenizer's.
-    is_covered = "continuations" in RECORDED[name] and name not in QUICK
+    is_covered = "continuations" in RECORDED[name] and name != "gpt2"
 
     def ask(signature, rows, **inputs):
         way = ours.ask if is_covered and signature == "embed" else ours.ask_optimized
@@ -78,6 +87,7 @@ def test_a_bart_whose_tokenizer_names_no_start_or_end_token(tmp_path):
     assert ours.verify() in ("transformers", "keras-hub")
 
 
+@pytest.mark.rotating(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXPORTED)
 def test_a_whole_export(name, tmp_path):

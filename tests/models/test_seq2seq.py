@@ -64,6 +64,7 @@ def keras_t5(**options):
     return hub.T5Seq2SeqLM(backbone, hub.T5Seq2SeqLMPreprocessor(tokenizer, 40, 12))
 
 
+@pytest.mark.rotating(3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "make",

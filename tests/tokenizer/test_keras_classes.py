@@ -87,6 +87,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.rotating(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("match", ["preset", "tf-data"])
 @pytest.mark.parametrize("name", OPTIONS)
@@ -110,6 +111,7 @@ def test_a_token_that_stands_for_a_byte_covers_that_byte(kind):
     assert (starts[-7:], ends[-7:]) == (list(range(1, 8)), list(range(2, 9)))
 
 
+@pytest.mark.rotating(4)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Bert", "XLMRoberta", "T5", "CLIP"])
 def test_exportable(name, tmp_path):

@@ -1,7 +1,5 @@
 """KerasHub's text tasks on the traced graph. scripts/model_table.py exports every one whole."""
 
-import subprocess
-
 import keras
 import numpy as np
 import pytest
@@ -10,7 +8,6 @@ from keras_hub import models
 
 import tfexport
 from tests.support import tiny
-from tests.support.commands import ROOT
 from tests.support.in_process import InProcess
 from tests.support.keras_classes import NEEDS_MEDIA, NOT_EXPORTED, TASKS, task_of
 from tests.support.task_checks import SIGNATURES, TEXTS, check_export, greedy_in_python, kind_of
@@ -19,7 +16,6 @@ from tfexport.contract.signatures import trimmed
 from tfexport.kerashub.tasks import require_text_model
 
 slow = pytest.mark.slow
-TASKS_A_COMMIT = 2
 
 
 def is_traced(cls):
@@ -31,24 +27,13 @@ def is_traced(cls):
     return cls.__name__ in ("Gemma3TextEmbedder", "Qwen3TextEmbedder")
 
 
-def this_commits_turn(names):
-    """Each commit takes the next few, so a failure repeats wherever that commit is checked out."""
-    command = ["git", "rev-list", "--count", "HEAD"]
-    commits = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    start = int(commits or 0) * TASKS_A_COMMIT
-    return [names[(start + offset) % len(names)] for offset in range(TASKS_A_COMMIT)]
-
-
 # A class that KerasHub adds joins these by itself.
 TRACED = sorted(name for name in TASKS.keys() - NOT_EXPORTED.keys() if is_traced(TASKS[name]))
-TURN = this_commits_turn(TRACED)
 
 
 @slow
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[] if name in TURN else pytest.mark.large) for name in TRACED],
-)
+@pytest.mark.rotating(len(TRACED))
+@pytest.mark.parametrize("name", TRACED)
 def test_an_export(name, tmp_path):
     task = task_of(name)
     manifest = check_export(task, tmp_path, signatures=sorted(SIGNATURES[kind_of(type(task))]))
@@ -123,6 +108,7 @@ def test_a_classifier_with_its_own_head():
         np.testing.assert_allclose(ours.ask_optimized(signature, TEXTS)[output], wanted, atol=1e-4)
 
 
+@pytest.mark.rotating(2)
 @slow
 @pytest.mark.parametrize("form", ["folder", "file"])
 def test_a_saved_task_with_lora(form, tmp_path):
@@ -137,6 +123,7 @@ def test_a_saved_task_with_lora(form, tmp_path):
     assert reply["token_ids"].tolist() == [greedy_in_python(task, TEXTS[0], 6)]
 
 
+@pytest.mark.rotating(2)
 @slow
 @pytest.mark.parametrize("name", ["Gemma4CausalLM", "T5Gemma2Seq2SeqLM"])
 def test_a_multimodal_model_serves_its_text_path(name):

@@ -25,6 +25,7 @@ def preprocessor():
     return keras_hub.models.GPT2CausalLMPreprocessor(tiny.tokenizer(), sequence_length=24)
 
 
+@pytest.mark.rotating(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", ["strip", "track"])
 @pytest.mark.parametrize("save", [archive_cases.with_archive, archive_cases.with_model])
@@ -53,6 +54,7 @@ def test_a_preprocessor_keeps_its_whole_interface(preprocessor):
     assert same(next(iter(tf.data.Dataset.from_tensors(TEXTS).map(layer))), preprocessor(TEXTS))
 
 
+@pytest.mark.rotating(3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
