@@ -153,7 +153,7 @@ def test_tokens_and_their_alignment(gateway, tiny_model):
         return fetch(gateway, path, json.dumps(body)).json()
 
     tokenizer = tiny_model.preprocessor.tokenizer
-    ids = [tokenizer.start_token_id, *tokenizer(PROMPT)]
+    ids = [int(tokenizer.start_token_id), *map(int, tokenizer(PROMPT))]
     reply = post("/tokenize", prompt=PROMPT, return_token_strs=True)
     assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (ids, len(ids), 1100)
     assert reply["token_strs"] == list(map(tokenizer.id_to_token, ids))

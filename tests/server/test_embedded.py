@@ -94,7 +94,7 @@ def test_overload_is_refused_and_then_retried(embedded, tiny_client):
         try:
             return not tfexport.Client(address, retries=0).tokenize(["a"])
         except ServerError as error:
-            return error.code == "UNAVAILABLE" and "busy" in error.message
+            return error.code == "UNAVAILABLE" and "queue is full" in error.message
 
     with ExitStack() as held, ThreadPoolExecutor() as pool:
         # Each holds a slot while its body is awaited.

@@ -18,7 +18,7 @@ from tfexport.references.texts import hard_texts
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotating(3)]
 
 CASES = {
     "RoBERTa": ["original"],
