@@ -1,6 +1,7 @@
 """Keeps the right versions of one model loaded. One thread refreshes; any number may read."""
 
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class Store:
         # Those that have been replaced, and that only a request for their number gets.
         self._lingering: dict[int, Model] = {}
         self._last_named: dict[int, float] = {}
+        # Those that were let go, and that a request in flight may still hold.
+        self._ending: list[weakref.ref[Model]] = []
         self._statuses: dict[int, Any] = {}
         # What each failed folder looked like, to try again once a copy into it has finished.
         self._failed: dict[int, object] = {}
@@ -67,6 +70,10 @@ class Store:
         # Old versions serve until one that is wanted does.
         if good or not wanted:
             self._keep_only(good)
+        # A model's graph is full of cycles, and outlives the model until they are collected.
+        if any(model() is None for model in self._ending):
+            self._ending = [model for model in self._ending if model() is not None]
+            return_freed_memory()
 
     def _keep_only(self, numbers: list[int]) -> None:
         held, since = self._lingering | self.loaded, time.monotonic() - LINGER_SECONDS
@@ -76,8 +83,7 @@ class Store:
         self.loaded = {number: held[number] for number in numbers}
         if ended := named.keys() - self._lingering:
             self._statuses = self._statuses | {n: _status(n, "END") for n in ended}
-            del held
-            return_freed_memory()
+            self._ending += (weakref.ref(held[number]) for number in ended)
 
     def _load(self, number: int, folder: Path) -> None:
         self._statuses = self._statuses | {number: _status(number, "LOADING")}
