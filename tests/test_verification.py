@@ -184,7 +184,8 @@ def test_every_signature_runs_on_tensorflow_2_20(gpt2_export, gpt2, other_python
 def test_a_corpus_reads_the_same_in_each_encoding(tmp_path, encoding):
     text = "café 你好\r\n" * 1000 + "x" * 9000
     (file := tmp_path / "corpus").write_bytes(text.encode(encoding))
-    assert "".join(corpus_texts(str(file), Selection(takes_all=True), 2**20)) == text
+    selection = Selection(takes_all=True, encoding=encoding if encoding == "utf-32" else None)
+    assert "".join(corpus_texts(str(file), selection, 2**20)) == text
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ def test_a_corpus_of_json_lines_gives_its_texts_and_not_its_bytes(tmp_path, row,
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"ok\n" * 10**5 + b"caf\xe9", "not text in the file's encoding"), (b"", "holds no text")],
+    [(b"ok\n" * 10**5 + b"caf\xe9", "Line 100001 .* is not UTF-8"), (b"", "holds no text")],
     ids=["bytes", "empty"],
 )
 def test_a_bad_corpus_is_explained(tiny_out, tmp_path, content, message):

@@ -1,9 +1,12 @@
-"""Reads the small text files of a model folder, and finds the file system of a path or URL."""
+"""Reads small text files and standard input, and finds the file system of a path or URL."""
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from tfexport.errors import InputError, brief
 
@@ -16,13 +19,20 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file, whichever Unicode encoding an editor saved it in."""
-    data = read_bytes(path)
+    return _decoded(read_bytes(path), str(path))
+
+
+def read_standard_input() -> str:
+    return _decoded(sys.stdin.buffer.read(), "standard input")
+
+
+def _decoded(data: bytes, name: str) -> str:
+    """Returns the text with its own line ends. It is UTF-8, or what its byte-order mark says."""
     try:
-        return data.decode(json.detect_encoding(data))
+        return webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from error
+        raise InputError(f"Line {line} of {name} is not UTF-8. Save it as UTF-8.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def test_text_from_options_standard_input_and_a_file(program, pair_files, tmp_pa
         return result["summary"]["texts"], [row["text"] for row in result["texts"]]
 
     assert read("--text", TEXT, "--text", "") == (2, [TEXT, ""])
-    assert read(stdin=f"{TEXT}\r\nmore".encode("utf-16")) == (1, [f"{TEXT}\nmore"])
+    assert read(stdin=f"{TEXT}\r\nmore".encode("utf-16")) == (1, [f"{TEXT}\r\nmore"])
     rows = [f"Row {number}" for number in range(25)]
     (file := tmp_path / "rows.csv").write_text("id;Body\n" + "".join(f"1;{r}\n" for r in rows))
     assert read("--dataset", file, "--column", "body") == (25, rows[:10])

@@ -7,6 +7,7 @@ import os
 import re
 import tracemalloc
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -14,12 +15,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfexport.corpus import decoding
-from tfexport.corpus.opening import open_dataset
+from tfexport.corpus.opening import Pass, open_dataset
 from tfexport.corpus.selection import Selection
+from tfexport.corpus.sources import sources_of
 from tfexport.errors import InputError
 
 TEXTS = ["Hello, world", 'He said "no"; twice', "  你好 café 🤦\u2028"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+MARKED = [row | {"mark": 1} for row in ROWS]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": " there"}]
 
 
@@ -58,7 +61,9 @@ FILES = {
     "excel.csv": "sep=;\n" + table(";") + ";\n;\n",
     "title.csv": "Our corpus,\nExported on Monday\n,\n" + table(),
     "one-column.csv": 'text\nHello, world\n"He said ""no""; twice"\n' + TEXTS[2],
-    "title-and-one-column.csv": "Our corpus\ntext\n" + "\n".join(TEXTS),
+    "title-and-one-column.csv": "Our corpus\n\ntext\n" + "\n".join(TEXTS),
+    "title-with-a-comma.csv": "Reviews, in English\n" + table(),
+    "notes.csv": "Exported;Monday\n\n" + table(";", ("id", "text", "mark"), MARKED),
     "spaced.csv": re.sub(r"(?m)^(\w+),", r"\1, ", table().replace(TEXTS[2], f'"{TEXTS[2]}"')),
     "list.jsonl": json.dumps(ROWS),
     "rows.jsonl": json_lines(ROWS),
@@ -75,7 +80,7 @@ SAVINGS = {
     "clean": str.encode,
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "big-endian UTF-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n\n \n")).encode(),
@@ -90,6 +95,35 @@ def test_every_way_to_save_a_file_reads_the_same(read, name):
     )
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "one\nGröße\n"),
+        ("a.csv", "id;text\n1;one\n2;Größe\n"),
+        ("a.jsonl", '"one"\n"Größe"\n'),
+        ("a.json", '[\n"one",\n"Größe"]'),
+    ],
+)
+def test_another_encoding_is_asked_for_and_never_guessed(read, name, content, encoding):
+    with pytest.raises(InputError, match=rf"Line [123] of {name} .* with --encoding"):
+        read(name, content.encode(encoding))
+    assert read(name, content.encode(encoding), encoding=encoding) == ["one", "Größe"]
+
+
+def test_one_bad_byte_garbles_no_other_line(read):
+    content = "".join(f"café {i}\n" for i in range(300)).encode() + b"broken \xff row\n"
+    assert read("a.txt", content, limit=300) == [f"café {i}" for i in range(300)]
+    with pytest.raises(InputError, match=r"Line 301 of a\.txt is not UTF-8"):
+        read("a.txt", content)
+
+
+def test_line_ends_and_characters_that_span_chunks(read, monkeypatch):
+    monkeypatch.setattr(decoding, "_CHUNK_BYTES", 1)
+    for save in SAVINGS.values():
+        assert read("a.csv", save(FILES["commas.csv"])) == TEXTS
+
+
 SHAREGPT = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]
 SURVEY = 'Made on:,Monday,,\n,,,\nNo,Asked,Said,Mark\n1,Why?,"So\nit is",4\n2,How?,,1\n3,,678,2\n'
 
@@ -97,8 +131,12 @@ SURVEY = 'Made on:,Monday,,\n,,,\nNo,Asked,Said,Mark\n1,Why?,"So\nit is",4\n2,Ho
 @pytest.mark.parametrize(
     ("content", "selection", "texts", "notice"),
     [
-        ('Line\n"One, two"\nText\nthree\n', {}, ["One, two", "Text", "three"], "'Line', is taken"),
-        ("Line\nOne, two\ntext\nthree\n", {}, ["One, two", "text", "three"], "'Line', is taken"),
+        ('Line\n"One, two"\nthree\n', {}, ["One, two", "three"], "'Line', is taken"),
+        ("Line\nOne, two\nOne, three\n", {}, ["One, two", "One, three"], "'Line', is taken"),
+        ("Line\nOne, two\ntext\n", {"column": "Line"}, ["One, two", "text"], "^$"),
+        ("Our corpus\ntext\na\n", {"column": "text"}, ["a"], "1 line above"),
+        ("Price\n1,5\n2,5\n", {"column": "Price"}, ["1,5", "2,5"], "^$"),
+        ("id:text\n1:a,b\n", {"delimiter": ":"}, ["a,b"], "^$"),
         ("A first row\nA second\n", {}, ["A second"], "'A first row', is taken.*--no-header"),
         ("A first row\nA second\n", {"has_header": False}, ["A first row", "A second"], "^$"),
         ("1;a\n2;text\n", {"has_header": False, "column": "2"}, ["a", "text"], "^$"),
@@ -108,14 +146,6 @@ SURVEY = 'Made on:,Monday,,\n,,,\nNo,Asked,Said,Mark\n1,Why?,"So\nit is",4\n2,Ho
         ("id,text\n1,a\nid,text\n2,b\n", {}, ["a", "b"], "Line 3 .* repeats the header"),
         ("id,text\n1,a\n,\n\n2,b\n", {}, ["a", "b"], "Left out 1 row.*Line 3"),
         ('text\na\n""\n\nb\n', {}, ["a", "b"], "Left out 2 rows.*Line 3"),
-        ("id,text\n1,Crème brûlée – 9 €\n".encode("cp1252"), {}, ["Crème brûlée – 9 €"], "1252"),
-        (
-            "id,text\n1,Это очень хороший фильм\n".encode("cp1251"),
-            {},
-            ["Это очень хороший фильм"],
-            "1251",
-        ),
-        ("text\nGröße\n".encode("mac_roman"), {"encoding": "mac_roman"}, ["Größe"], "^$"),
         ("text\na +AGE- ~{<:~} \x1b$B$3\x1b(B\n", {}, ["a +AGE- ~{<:~} \x1b$B$3\x1b(B"], "^$"),
     ],
     ids=lambda value: "",
@@ -125,9 +155,51 @@ def test_no_row_of_a_table_is_lost_without_a_notice(read, content, selection, te
     assert re.search(notice, " ".join(read.notices))
 
 
-def test_a_table_under_a_note_lists_its_own_columns(read):
-    with pytest.raises(InputError, match="'No', 'Asked', 'Said', 'Mark'"):
-        read("a.csv", SURVEY)
+@pytest.mark.parametrize(
+    ("name", "content", "offer"),
+    [
+        ("a.csv", SURVEY, "'Made on:', 'Monday'"),
+        ("a.csv", "Ware;Preis;Gewicht\nBirne;1,11;0,21\nMilch;2,1;0,2\n", "'Ware', 'Preis', 'Gew"),
+        ("a.csv", "id,type,body,\n1,image,A cat,\n2,text,Hi,check\n3,text,Bye,\n", "'id', 'type'"),
+        ("a.csv", "kind,body\ntext,Hello\n", "'kind', 'body'"),
+        ("a.csv", "kind, body\ntext, Hello\n", "'kind', 'body'"),
+        ("a.csv", "kind,body\nimage,a\n\ntext,Hello\n", "'kind', 'body'"),
+        ("a.csv", 'id,body\n1,"a\n\ntext\nb"\n', "'id', 'body'"),
+        ("a.csv", "id,body\n1,a;text;b\n2,c\n", "'id', 'body'"),
+        ("a.csv", "word\ntext\nmore\n", "between 'word' and 'text'"),
+        ("a.csv", "Our corpus\nid,body\n1,a\n", "between 'Our corpus' and one of 'id', 'body'"),
+        ("a.csv", "Our corpus,\nid,body\n1,a\n", "between 'Our corpus' and one of 'id', 'body'"),
+        ("a.json", '{"title": "T", "body": "B", "tags": ["x", "y"]}', "'title', 'body', 'tags'"),
+        ("a.json", '{"count": 1, "rows": [{"text": "a"}]}', "'count', 'rows'"),
+    ],
+    ids=lambda value: "",
+)
+def test_no_data_is_taken_for_the_columns(read, name, content, offer):
+    with pytest.raises(InputError, match=re.escape(offer)) as failure:
+        read(name, content)
+    assert "--column" in str(failure.value)
+
+
+def test_quotes_between_tabs_are_text_unless_they_quote_a_cell(read):
+    texts = ['"We leave, at seven.', "Bring; a coat.", 'It will rain."', '"No," he said', '"open']
+    assert read("a.tsv", "id\ttext\n" + "".join(f"1\t{x}\n" for x in [*texts, "end"])) == [
+        *texts,
+        "end",
+    ]
+    assert read("a.tsv", 'id\ttext\n1\t"two\nlines"\n2\t"a\tb"\n') == ["two\nlines", "a\tb"]
+    assert read("a.tsv", "a,b,c\td\n1,2,3\t4\n", column="d") == ["4"]
+
+
+def test_an_open_quote_fails_only_its_own_line(tmp_path):
+    (path := tmp_path / "a.csv").write_text('id,text\n1,"a\n2,b\n3,"c"\n4,"d\n5,e\n')
+    rows = Pass(sources_of(str(path), Selection(), print), Selection(), print).rows()
+    found = [row.main.get("text") or row.error[:6] for _, row in rows]
+    assert found == ["Line 2", "b", "c", "Line 5", "e"]
+
+
+def test_excels_unicode_text_is_a_table_with_a_delimiter(read):
+    content = table("\t").replace("\n", "\r\n").encode("utf-16")
+    assert read("a.txt", content, delimiter="tab") == TEXTS
 
 
 def test_sharegpt(read):
@@ -145,17 +217,32 @@ def test_a_folder_or_a_glob_gives_its_files_in_order(tmp_path, pattern):
     assert any("notes.docx" in notice for notice in corpus.notices) == (not pattern)
 
 
+def test_a_folder_with_a_card_gives_what_its_files_give(tmp_path):
+    (tmp_path / "README.md").write_text("# Reviews")
+    (tmp_path / "train.csv").write_text("id,text\n1,NA\n2,null\n3,007\n")
+    (tmp_path / "test.jsonl").write_text('"held out"\n')
+    for selection, texts in [
+        (Selection(), ["held out", "NA", "null", "007"]),
+        (Selection(split="train"), ["NA", "null", "007"]),
+    ]:
+        with open_dataset(str(tmp_path), selection) as corpus:
+            assert list(corpus.texts) == texts
+        # `datasets` finds splits only among files of one format.
+        (tmp_path / "test.jsonl").unlink(missing_ok=True)
+
+
+def test_a_folder_that_datasets_saved(tmp_path):
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path)
+    with open_dataset(str(tmp_path), Selection()) as corpus:
+        assert list(corpus.texts) == TEXTS
+
+
 def test_parquet(read):
     assert read("a.parquet", [*ROWS, {"id": 3, "text": None}]) == TEXTS
 
 
 def test_a_cell_may_span_lines(read):
     assert read("a.csv", 'id,text\r\n1,"a\r\n\r\nb"\r\n') == ["a\n\nb"]
-
-
-def test_a_cell_that_reads_like_a_header_is_data(read):
-    with pytest.raises(InputError, match="Its columns are 'kind', 'body'"):
-        read("a.csv", "kind,body\ntext,Hello\n")
 
 
 def test_the_only_column_needs_no_name(read):
@@ -197,7 +284,10 @@ def test_an_ambiguous_file_lists_its_columns_and_column_chooses(read, name):
     ("name", "content", "message"),
     [
         ("a.txt", b"fine\n" * 50_000 + "café".encode("cp1252"), "Line 50001 .* --encoding"),
-        ("a.txt", "a\nbc".encode("utf-16")[:-1], "Line 2 of a.txt has bytes that are not text"),
+        ("a.txt", "a\nbc".encode("utf-16")[:-1], "Cannot read a.txt: .*truncated"),
+        ("a.tsv", "id,text\n1,a\n", "Line 1 of a.tsv has another separator.* --delimiter"),
+        ("a.tsv", 'text\n"a\nb\nc"\n', "Line 2 of a.tsv opens a quote"),
+        ("a.jsonl", '["a", "b"]\n["c"]\n', "Line 1 of a.jsonl has a list"),
         ("a.txt", b"a line\n" + b"of words " * 9 + b"c\0d", "Line 2 of a.txt holds a NUL"),
         ("a.txt", "\n \n", "a.txt holds no text"),
         ("a.csv", "", "a.csv holds no text"),
@@ -235,6 +325,10 @@ def test_a_bad_file_gets_its_cause_and_line(read, name, content, message):
 def test_options_that_a_file_has_no_use_for(read):
     with pytest.raises(InputError, match="no configs or splits"):
         read("a.txt", "a", split="test")
+    with pytest.raises(InputError, match="no encoding 'ansi2'"):
+        read("a.txt", "a", encoding="ansi2")
+    with pytest.raises(InputError, match="Give one character"):
+        read("a.csv", "a", delimiter="ab")
     with pytest.raises(InputError, match="has no columns"):
         read("a.txt", "a", column="text")
 

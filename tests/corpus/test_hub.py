@@ -58,7 +58,7 @@ def test_a_folder(folder, selection, texts):
 @pytest.mark.parametrize(
     ("selection", "message"),
     [
-        ({}, "has the configs 'prose', 'chat'. Choose one with --config"),
+        ({"split": "train"}, "has the configs 'prose', 'chat'. Choose one with --config"),
         ({"config": "verse"}, "has the configs 'prose', 'chat'"),
         ({"config": "prose", "split": "dev"}, "no split 'dev'. It has train, test"),
         ({"config": "prose", "column": "body"}, "Its columns are 'text', 'title'"),
@@ -101,11 +101,11 @@ def test_what_is_no_id_does_not_go_to_datasets(hub, name):
 
 
 def test_an_empty_folder(tmp_path):
-    with pytest.raises(InputError, match="Cannot read the dataset"):
+    with pytest.raises(InputError, match="holds no file whose name ends in"):
         read(str(tmp_path))
 
 
 def test_without_the_extra(folder, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"pip install '\.\[datasets\]'$"):
-        read(folder)
+        read(folder, config="chat")

@@ -27,6 +27,7 @@ def run(
     column: data.Column = None,
     limit: data.Limit = None,
     encoding: data.Encoding = None,
+    delimiter: data.Delimiter = None,
     no_header: data.NoHeader = False,
     show: Annotated[
         int, Option(metavar="N", min=0, help="Show the N worst rows of each measure.")

@@ -37,7 +37,15 @@ Limit = Annotated[
     int | None, Option(metavar="N", min=1, help="Read at most N texts.", show_default="all")
 ]
 Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="The files' encoding.", show_default="detected")
+    str | None, Option(metavar="NAME", help="The files' encoding.", show_default="UTF-8 or UTF-16")
+]
+Delimiter = Annotated[
+    str | None,
+    Option(
+        metavar="CHARACTER",
+        help="What separates a table's cells, or the word tab. It also makes a .txt file a table.",
+        show_default="tabs in .tsv, else that of the header",
+    ),
 ]
 NoHeader = Annotated[
     bool, Option("--no-header", help="A CSV file's first line is data. Its columns are 1, 2, …")
@@ -46,7 +54,7 @@ NoHeader = Annotated[
 
 def selection_among(given: Mapping[str, Any]) -> Selection:
     """From a command's `locals()`."""
-    names = "config", "split", "column", "encoding", "no_header"
+    names = "config", "split", "column", "encoding", "delimiter", "no_header"
     for name in () if given["dataset"] is not None else names:
         if given[name] not in (None, False):
             raise InputError(f"--{name.replace('_', '-')} needs --dataset.")

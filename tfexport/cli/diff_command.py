@@ -12,6 +12,7 @@ from tfexport.cli import dataset_options as data
 from tfexport.cli import pages
 from tfexport.cli.terminal import CaCert, Json, Verbose, say_json, working
 from tfexport.errors import InputError
+from tfexport.files import read_standard_input
 from tfexport.options import Match
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def run(
     column: data.Column = None,
     limit: data.Limit = None,
     encoding: data.Encoding = None,
+    delimiter: data.Delimiter = None,
     no_header: data.NoHeader = False,
     show: Annotated[
         int, Option(metavar="N", min=0, help="Show the first N texts. The summary covers all.")
@@ -94,7 +96,7 @@ def _corpus(
         return opening.open_dataset(dataset, selection)
     if not texts:
         is_piped = sys.stdin is not None and not sys.stdin.isatty()
-        if not is_piped or not (piped := opening.whole_text(sys.stdin.buffer, "standard input")):
+        if not is_piped or not (piped := read_standard_input()):
             raise InputError("Give --text or --dataset, or pipe a text in.")
         texts = [piped]
     return nullcontext(opening.of_texts(texts, selection.limit))

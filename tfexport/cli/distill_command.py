@@ -34,6 +34,7 @@ def run(
     ] = None,
     limit: data.Limit = None,
     encoding: data.Encoding = None,
+    delimiter: data.Delimiter = None,
     no_header: data.NoHeader = False,
     template_argument: options.TemplateArgument = None,
     shard_rows: job.ShardRows = None,

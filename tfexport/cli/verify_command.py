@@ -21,6 +21,7 @@ def run(
     ] = None,
     column: data.Column = None,
     encoding: data.Encoding = None,
+    delimiter: data.Delimiter = None,
     server: Annotated[
         str | None,
         Option(metavar="ADDRESS", help="Check this live server, as grpc://HOST:PORT/NAME."),
@@ -39,6 +40,12 @@ def run(
             address = parse_address(server).text
             client = stack.enter_context(tfexport.Client(address, timeout=300, ca_cert=ca_cert))
         report = tfexport.verify(
-            out, corpus or (), client, column=column, encoding=encoding, gpu=gpu
+            out,
+            corpus or (),
+            client,
+            column=column,
+            encoding=encoding,
+            delimiter=delimiter,
+            gpu=gpu,
         )
     summary.print_report(report, as_json, server)

@@ -4,6 +4,7 @@ import ast
 import json
 from typing import Any
 
+from tfexport.corpus.decoding import is_text
 from tfexport.corpus.rows import Row, is_missing
 from tfexport.corpus.selection import CHAT_COLUMNS, folded, matches
 from tfexport.errors import InputError
@@ -45,13 +46,11 @@ def text_of(value: Any, column: str, where: str) -> str:
 
 
 def whole(text: str, where: str) -> str:
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
+    if not is_text(text):
         raise InputError(
             f"{where} has bytes that are not text in the file's encoding, or half of a "
-            "character. Save it as UTF-8, or name its encoding with --encoding."
-        ) from None
+            "character. Correct it, or name another encoding with --encoding."
+        )
     return text
 
 
@@ -59,6 +58,9 @@ def conversation_of(value: Any, column: str, where: str) -> list[dict[str, Any]]
     """Messages with a `role` and a text as `content`, or None if the cell holds no list of them."""
     if isinstance(value, str) and folded(column) in CHAT_COLUMNS and value.lstrip()[:1] == "[":
         value = parsed(value, column, where)
+    if isinstance(value, list) and folded(column) in CHAT_COLUMNS:
+        # `datasets` stores objects of unlike shapes as JSON text.
+        value = [parsed(x, column, where) if isinstance(x, str) else x for x in value]
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
         return [_message(message, where) for message in value]
     return None

@@ -1,16 +1,18 @@
-"""Tables separated by commas, semicolons, tabs or bars. The header shows which."""
+"""Reads tables whose cells are separated by commas, semicolons, tabs or another character."""
 
 import csv
-from contextlib import suppress
+import re
+from collections import deque
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple
 
+from tfexport.corpus.csv_header import USUAL_DELIMITERS, Line, find_header
 from tfexport.corpus.decoding import LONGEST_ROW, TextFile
 from tfexport.corpus.selection import Notify, Records, Selection, Unreadable
-from tfexport.corpus.text_file import NUL
+from tfexport.corpus.text_file import holding_nul
+from tfexport.errors import InputError
 from tfexport.progress import count
 
-_DELIMITERS = ",;\t|"
 # For a table of one column, whose cells may then hold any of the others unquoted.
 _NO_DELIMITER = "\uffff"
 # How far down a title and notes may push the header.
@@ -18,55 +20,27 @@ _HEAD_LINES = 40
 _QUOTING = 'Put a cell that holds the separator or a quote in "quotes", and double those inside.'
 
 
-class _Line(NamedTuple):
-    start: int
-    cells: list[str]
-    delimiter: str
-
-    @property
-    def width(self) -> int:
-        """Spreadsheets pad every row with empty cells."""
-        return max((i for i, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
-
-
 def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
-    lines = file.lines()
-    # Excel's `sep=;` is a hint that the header makes needless.
-    head = ["\n" if x.startswith(("sep=", '"sep=')) else x for x in islice(lines, 1)]
-    head += islice(lines, _HEAD_LINES)
-    first = max(
-        (_header(head, delimiter, selection) for delimiter in _DELIMITERS),
-        key=lambda line: (selection.is_among(line.cells), line.width, len(line.cells)),
-    )
-    # Where the header has a space after each separator, those spaces are not text.
-    is_spaced = len(first.cells) > 1 and all(cell.startswith(" ") for cell in first.cells[1:])
-    reader = csv.reader(
-        chain(head[first.start :], lines),
-        delimiter=first.delimiter if len(first.cells) > 1 else _NO_DELIMITER,
-        skipinitialspace=is_spaced,
-        strict=True,
-    )
-    rows = _rows(reader, first.start, file.name)
-    if not first.width:
+    lines, delimiter = file.lines(), selection.delimiter
+    head = list(islice(lines, _HEAD_LINES))
+    if head and "\0" in head[0]:
+        holding_nul(f"Line 1 of {file.name}", selection)
+    # Excel reads the separator from such a line.
+    if head and (hint := re.match('"?sep=(.)', head[0])):
+        head[0], delimiter = "\n", delimiter or hint[1]
+    if not (first := find_header(head, delimiter or USUAL_DELIMITERS, selection, file.name)):
         return
+    if len(first.cells) == 1 and delimiter is None:
+        first = first._replace(delimiter=_NO_DELIMITER)
+    rows = _rows(chain(head[first.start :], lines), first, file.name, selection)
     header = [str(number) for number in range(1, first.width + 1)]
     if selection.has_header:
         where, header = next(rows)
         if isinstance(header, Unreadable):
-            yield where, header
-            header = first.cells
-        if above := [line.strip() for line in head[: first.start] if line.strip(' ,;|"\t\n')]:
-            notify(
-                f"{where} is taken as the header, which leaves out {count(len(above), 'line')} "
-                f"above it, from {above[0][:80]!r}. If the table has no header, use --no-header."
-            )
-        elif not selection.is_among(header):
-            notify(
-                f"{where}, {head[first.start].strip()[:80]!r}, is taken as the header. If it is "
-                "data, use --no-header."
-            )
+            raise InputError(f"{where} {header}")
         selection.needed(header, file.name)
+        _report_header(head, first, where, selection, notify)
     repeats = 0
     for where, row in rows:
         if isinstance(row, Unreadable):
@@ -76,17 +50,11 @@ def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
             if row or first.width == 1:
                 yield where, dict.fromkeys(header, "")
         elif len(row) < first.width:
-            yield (
-                where,
-                Unreadable(
-                    f"has {len(row)} of the header's {len(header)} cells. Fill or remove it."
-                ),
-            )
+            problem = f"has {len(row)} of the header's {len(header)} cells. Fill or remove it."
+            yield where, Unreadable(problem)
         elif any(cell.strip() for cell in row[len(header) :]):
-            yield (
-                where,
-                Unreadable(f"has {len(row)} cells, and the header {len(header)}. {_QUOTING}"),
-            )
+            problem = f"has {len(row)} cells, and the header {len(header)}. {_QUOTING}"
+            yield where, Unreadable(problem)
         elif row != header or first.width == 1 or not selection.has_header:
             yield where, dict(zip(header, row, strict=False))
         # Files that were joined have a header at each seam.
@@ -94,46 +62,63 @@ def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
             notify(f"{where} repeats the header. All such lines are left out.")
 
 
-def _rows(reader: Any, skipped: int, name: str) -> Records:
-    """Each row, with the line where it starts."""
+def _report_header(
+    head: list[str], header: Line, where: str, selection: Selection, notify: Notify
+) -> None:
+    if above := [line.strip() for line in head[: header.start] if line.strip(' ,;|"\t\n')]:
+        notify(
+            f"{where} is taken as the header, which leaves out {count(len(above), 'line')} "
+            f"above it, from {above[0][:80]!r}. If the table has no header, use --no-header."
+        )
+    elif not selection.is_among(header.cells):
+        if header.width == 1 and selection.is_among(re.split("[,;|\t]", header.cells[0])):
+            raise InputError(f"{where} has another separator. Name it with --delimiter.")
+        notify(
+            f"{where}, {head[header.start].strip()[:80]!r}, is taken as the header. If it is "
+            "data, use --no-header."
+        )
+
+
+def _rows(lines: Iterator[str], header: Line, name: str, selection: Selection) -> Records:
+    """Yields each row's cells, with the line where it starts. A bad quote costs only its line."""
+    again, taken, number = deque[str](), list[str](), header.start + 1
+
+    def feed() -> Iterator[str]:
+        while line := again.popleft() if again else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    def new_reader() -> Iterator[list[str]]:
+        return csv.reader(
+            feed(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+        )
+
+    # Most programs write tab-separated text with no quoting, but spreadsheets and pandas quote it.
+    has_tabs, reader = header.delimiter == "\t", new_reader()
     while True:
-        where = f"Line {(start := skipped + reader.line_num + 1)} of {name}"
+        number += len(taken)
+        taken.clear()
+        where = f"Line {number} of {name}"
         try:
-            row = next(reader)
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error:
-            end = skipped + reader.line_num
-            reach = f", and runs to line {end}" * (end > start)
-            yield where, Unreadable(f"has a quote that is stray or open{reach}. {_QUOTING}")
-            continue
-        yield where, NUL if "\0" in "".join(row) else row
-
-
-def _header(head: list[str], delimiter: str, selection: Selection) -> _Line:
-    """The first line, unless that is a title or a note: narrower, or set apart by a blank line."""
-    reader, lines, index = csv.reader(head, delimiter=delimiter), [], 0
-    with suppress(csv.Error):
-        for cells in reader:
-            lines.append(_Line(index, cells, delimiter))
-            index = reader.line_num
-    filled = [line for line in lines if line.width]
-    if not (filled and selection.has_header):
-        return filled[0] if filled else _Line(0, [], delimiter)
-    top = lines.index(filled[0])
-    gap = next((line.start for line in lines[top:] if not line.width), None)
-    apart = next((line for line in filled if gap is not None and line.start > gap), None)
-    wider, widest = [], 0
-    for line in filled:
-        # In one column, a title has no other mark than the very name right below it.
-        is_name = line in filled[1:2] and (line.cells[0],) in selection.names and line.width == 1
-        if (line.width > widest or line is apart or is_name) and selection.is_among(line.cells):
-            return line
-        if line.width > widest:
-            wider.append(line)
-            widest = 1 if line.cells[0].startswith("# ") else line.width
-    for line in wider[::-1]:
-        below = [len(x.cells) == len(line.cells) for x in filled if x.start > line.start]
-        if below and all(below):
-            return line
-    return filled[0]
+            cells = None
+        if cells and has_tabs and len(taken) > 1:
+            if len(header.cells) == 1:
+                raise InputError(
+                    f"{where} opens a quote that closes on a later line. End the file's name in "
+                    ".csv if those lines are one cell, or in .txt if each is a text."
+                )
+            if any("\n" in cell and "\t" in cell for cell in cells):
+                cells = None
+        if cells is None:
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            reader = new_reader()
+            if not has_tabs:
+                yield where, Unreadable(f"has a quote that is stray or open. {_QUOTING}")
+                continue
+            cells = taken[0].removesuffix("\n").split("\t")
+        yield holding_nul(where, selection) if "\0" in "".join(cells) else (where, cells)

@@ -1,91 +1,73 @@
-"""A text file's bytes as lines, however it was compressed and encoded."""
+"""Reads a text file a line at a time, whether or not it is compressed."""
 
 import codecs
 import io
 from collections.abc import Iterator
-from typing import IO, Any
+from functools import partial
+from itertools import chain
+from typing import IO
 
-import chardet
+import webencodings
 from xopen import xopen
 
-from tfexport.corpus.selection import Notify
 from tfexport.errors import InputError
 
 # The longest row in characters, so that a file with no line ends cannot fill the memory.
 LONGEST_ROW = 2**25
-_SAMPLE_BYTES = 2**17
-# Their bytes are all ASCII, so UTF-8 that quotes one of their escapes would pass for them.
-_SEVEN_BIT = (
-    "ascii",
-    "utf-7",
-    "hz",
-    "iso2022_kr",
-    "iso2022_jp_2",
-    "iso2022_jp_2004",
-    "iso2022_jp_ext",
-)
+_CHUNK_BYTES = 2**16
 
-# A strict decoder fails a whole block. A lone surrogate fails just the row that holds it.
-_MARK = "tfexport.mark"
-codecs.register_error(_MARK, lambda error: ("\udfff", getattr(error, "end", 0)))
+
+def is_text(text: str) -> bool:
+    """Tells whether this has no lone surrogate, which is what an undecodable byte becomes."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
 
 
 class TextFile:
-    def __init__(self, raw: IO[bytes], name: str, encoding: str | None, notify: Notify) -> None:
-        self.name = name
-        self._file: Any = xopen(raw, "rb", threads=0)
-        self._sample = self._file.read(_SAMPLE_BYTES)
-        guess = chardet.detect(
-            self._sample,
-            prefer_superset=True,
-            exclude_encodings=_SEVEN_BIT,
-            encoding_era=chardet.EncodingEra.MODERN_WEB,
-        )
-        self._encoding = (
-            encoding or ("utf-8" if _is_ascii(self._sample) else guess["encoding"]) or "utf-8"
-        )
-        try:
-            # The start of the text.
-            self.head = self._sample.decode(self._encoding, _MARK).lstrip("\ufeff")
-        except LookupError:
-            raise InputError(
-                f"There is no encoding {encoding!r}. Give one such as cp1252."
-            ) from None
-        if not (encoding or self._encoding.lower().startswith("utf")):
-            notify(
-                f"{name} is not UTF-8, and is read as {self._encoding}. If that is wrong, name "
-                "its encoding with --encoding."
-            )
+    """A file is in the `encoding` named, or else UTF-8 unless its byte-order mark says UTF-16.
 
-    def stream(self, keeps_line_ends: bool = False) -> IO[str]:
-        whole = io.BufferedReader(_Joined(self._sample, self._file))
-        return io.TextIOWrapper(whole, self._encoding, _MARK, "" if keeps_line_ends else None)
+    A byte that is not UTF-8 could be damage, or the sign of another encoding. So it stops the
+    reading until an encoding is named, and from then on fails only its own row.
+    """
+
+    def __init__(self, raw: IO[bytes], name: str, encoding: str | None) -> None:
+        self.name, self._has_named_encoding = name, encoding is not None
+        chunks = iter(partial(xopen(raw, "rb", threads=0).read, _CHUNK_BYTES), b"")
+        if encoding is None:
+            self._chunks, _ = webencodings.iter_decode(chunks, "utf-8", "surrogateescape")
+        else:
+            self._chunks = codecs.iterdecode(chunks, encoding, "surrogateescape")
+
+    def pieces(self, keeps_line_ends: bool = False) -> Iterator[tuple[int, str]]:
+        """Yields each line with its number. A line that spans chunks comes in several pieces."""
+        newlines = io.IncrementalNewlineDecoder(None, translate=not keeps_line_ends)
+        number = 1
+        for chunk in chain(self._chunks, [""]):
+            for piece in io.StringIO(newlines.decode(chunk, final=not chunk), newline=""):
+                if not (self._has_named_encoding or is_text(piece)):
+                    raise InputError(
+                        f"Line {number} of {self.name} is not UTF-8. Name the file's encoding with "
+                        "--encoding: Excel's plain CSV is cp1252 in Western Europe and the "
+                        "Americas. If only that line is damaged, name utf-8."
+                    )
+                yield number, piece
+                number += piece.endswith(("\n", "\r"))
 
     def lines(self) -> Iterator[str]:
-        """Each with its end as `\\n`."""
-        stream = self.stream()
-        for number, line in enumerate(iter(lambda: stream.readline(LONGEST_ROW + 1), ""), 1):
+        """Yields each whole line, with its end as `\\n`."""
+        line = ""
+        for number, piece in self.pieces():
+            line += piece
             if len(line) > LONGEST_ROW:
                 raise InputError(
                     f"Line {number} of {self.name} has over {LONGEST_ROW:,} characters. "
                     "Split it into shorter rows."
                 )
-            # Files that were joined have a byte-order mark at each seam.
+            if piece.endswith("\n"):
+                # Files that were joined have a byte-order mark at each seam.
+                yield line.lstrip("\ufeff")
+                line = ""
+        if line:
             yield line.lstrip("\ufeff")
-
-
-def _is_ascii(sample: bytes) -> bool:
-    return sample.isascii() and b"\0" not in sample
-
-
-class _Joined(io.RawIOBase):
-    """A file with what was read of it put back, since a pipe cannot seek."""
-
-    def __init__(self, start: bytes, rest: Any) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._start.readinto(buffer) or self._rest.readinto(buffer)

@@ -1,6 +1,6 @@
-"""A dataset on the Hugging Face Hub, or a folder laid out like one, streamed with `datasets`."""
+"""Streams a dataset from the Hugging Face Hub, and finds the splits of a folder laid out so."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,22 +18,12 @@ def read(location: str, selection: Selection, hub_only: bool) -> tuple[Records, 
 
     With `hub_only`, it is read without this machine's token, and may name none of its files.
     """
-    name, split = location.removeprefix(PREFIX), selection.split or "train"
-    extras.require("datasets", "datasets", "Reading a Hugging Face dataset")
-    step(f"Opening {name}")
-    import datasets
-
-    datasets.disable_progress_bars()
-    token = False if hub_only else None
+    name = location.removeprefix(PREFIX)
+    builder = _builder(location, name, selection, token=False if hub_only else None)
     with _explained(name):
-        builder = datasets.load_dataset_builder(location, selection.config, token=token)
         if hub_only:
             _require_hub_files(builder, name)
-        splits = builder.as_streaming_dataset()
-    if split not in splits:
-        known = ", ".join(map(str, splits))
-        raise InputError(f"{name} has no split {split!r}. It has {known}. Choose one with --split.")
-    rows = splits[split]
+        rows = _chosen(builder.as_streaming_dataset(), name, selection)
     if rows.column_names:
         rows = rows.select_columns(selection.needed(rows.column_names, name))
 
@@ -42,8 +32,31 @@ def read(location: str, selection: Selection, hub_only: bool) -> tuple[Records, 
             for number, row in enumerate(rows, 1):
                 yield f"Row {number} of {name}", row
 
-    listed = (builder.info.splits or {}).get(split)
+    listed = (builder.info.splits or {}).get(selection.split or "train")
     return records(), (listed and listed.num_examples) or None
+
+
+def files_of_split(folder: str, name: str, selection: Selection) -> list[str]:
+    """Returns the paths that the folder's card, or its files' names, put in the chosen split."""
+    builder = _builder(folder, name, selection, token=None)
+    return list(_chosen(builder.config.data_files, name, selection))
+
+
+def _builder(location: str, name: str, selection: Selection, token: bool | None) -> Any:
+    extras.require("datasets", "datasets", "Reading a Hugging Face dataset")
+    step(f"Opening {name}")
+    import datasets
+
+    datasets.disable_progress_bars()
+    with _explained(name):
+        return datasets.load_dataset_builder(location, selection.config, token=token)
+
+
+def _chosen(splits: Mapping[str, Any], name: str, selection: Selection) -> Any:
+    if (split := selection.split or "train") not in splits:
+        known = ", ".join(map(str, splits))
+        raise InputError(f"{name} has no split {split!r}. It has {known}. Choose one with --split.")
+    return splits[split]
 
 
 def _require_hub_files(builder: Any, name: str) -> None:

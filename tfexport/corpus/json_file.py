@@ -1,7 +1,7 @@
-"""JSON Lines, a line at a time, and JSON, whose list is read an item at a time."""
+"""Reads JSON, which is a list of rows or has a row on each line."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -10,20 +10,28 @@ from json_stream.base import StreamingJSONList
 
 from tfexport.corpus.cells import is_conversation
 from tfexport.corpus.decoding import TextFile
-from tfexport.corpus.selection import Notify, Records, Selection, Unreadable, matches
+from tfexport.corpus.selection import Notify, Records, Selection, Unreadable
+from tfexport.corpus.text_file import holding_nul
 from tfexport.errors import InputError, brief
 
 _decode = json.JSONDecoder().raw_decode
 
 
 def read_lines(file: TextFile, selection: Selection, notify: Notify) -> Records:
-    """Under this name, people also save indented values, and one long list."""
-    first, ended, _ = file.head.lstrip().replace("\r", "\n").partition("\n")
-    if first.rstrip().endswith((",", "[", "{")) or (first.startswith("[") and not ended):
-        yield from read(file, selection, notify)
+    """Reads a `.jsonl` file. A broken line fails only its own row."""
+    lines = ((number, x.strip()) for number, x in enumerate(file.lines(), 1) if not x.isspace())
+    head = list(islice(lines, 2))
+    first = head[0][1] if head else ""
+    # Under this name, people also save indented values, and one long list.
+    if first.endswith((",", "[", "{")) or (first.startswith("[") and len(head) == 1):
+        yield from _document((line for _, line in chain(head, lines)), file.name, selection)
         return
-    for number, line in enumerate(file.lines(), 1):
-        where, rest = f"Line {number} of {file.name}", line.strip()
+    for number, rest in chain(head, lines):
+        where = f"Line {number} of {file.name}"
+        if "\0" in rest:
+            yield holding_nul(where, selection)
+            continue
+        # Where files were joined, a line may hold the last row of one and the first of the next.
         while rest:
             try:
                 value, end = _decode(rest)
@@ -32,61 +40,67 @@ def read_lines(file: TextFile, selection: Selection, notify: Notify) -> Records:
                 reason = reason.removesuffix(" at").removesuffix(" starting")
                 yield where, Unreadable(f"is not valid JSON. {reason}. Correct it.")
                 break
-            # A list on one line is a conversation if it has roles, and otherwise several rows.
-            is_rows = isinstance(value, list) and not _is_one_row(value)
-            yield from ((where, row) for row in (value if is_rows else [value]))
+            yield where, value
             rest = rest[end:].lstrip("\ufeff \t")
 
 
 def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
+    """Reads a `.json` file, whose list need not fit in memory."""
+
+    def pieces() -> Iterator[str]:
+        for number, piece in file.pieces():
+            if "\0" in piece:
+                holding_nul(f"Line {number} of {file.name}", selection)
+            yield piece if number > 1 else piece.removeprefix("\ufeff")
+
+    return _document(pieces(), file.name, selection)
+
+
+def _document(pieces: Iterable[str], name: str, selection: Selection) -> Records:
+    values = json_stream.load_many(x.encode(errors="surrogatepass") for x in pieces if x)
     number = 0
     try:
-        for number, value in enumerate(_rows(file, selection), 1):
-            yield f"Row {number} of {file.name}", value
-    except (ValueError, RecursionError, StopIteration, RuntimeError) as error:
-        if isinstance(error, InputError):
-            raise
+        for number, value in enumerate(_rows(values, selection), 1):
+            yield f"Row {number} of {name}", value
+    except InputError:
+        raise
+    except (ValueError, OSError, StopIteration, RuntimeError) as error:
         raise InputError(
-            f"{file.name} is not valid JSON from row {number + 1} on: {brief(error)}. Correct it."
+            f"{name} is not valid JSON from row {number + 1} on: {brief(error)}. Correct it."
         ) from error
 
 
-def _is_one_row(value: list[Any]) -> bool:
+def _rows(values: Iterator[Any], selection: Selection) -> Iterator[Any]:
+    """Yields the rows of a file whose top-level `values` are still to be parsed."""
+    plain = json_stream.to_standard_types
+    for first in islice(values, 1):
+        if isinstance(first, StreamingJSONList):
+            items = map(plain, first)
+            start = list(islice(items, 1))
+            yield from [[*start, *items]] if _is_one_cell(start) else chain(start, items)
+        elif len(start := [plain(first), *map(plain, islice(values, 1))]) == 1:
+            yield from _rows_of_object(start[0], selection)
+        else:
+            yield from start
+    yield from map(plain, values)
+
+
+def _is_one_cell(value: list[Any]) -> bool:
+    """Tells whether a list is a conversation or a text's ids, and so no list of rows."""
     return is_conversation(value) or (bool(value) and all(type(item) is int for item in value))
 
 
-def _rows(file: TextFile, selection: Selection) -> Iterator[Any]:
-    stream, plain = file.stream(), json_stream.to_standard_types
-    chunks = (
-        text.replace("\ufeff", "") if not i else text
-        for i, text in enumerate(iter(lambda: stream.read(2**16), ""))
-    )
-    values = json_stream.load_many(chunk.encode(errors="surrogatepass") for chunk in chunks)
-    if file.head.lstrip().startswith("["):
-        for value in values:
-            items = (
-                map(plain, value) if isinstance(value, StreamingJSONList) else iter([plain(value)])
-            )
-            first = list(islice(items, 1))
-            yield from [[*first, *items]] if _is_one_row(first) else chain(first, items)
-        return
-    values = map(plain, values)
-    first = list(islice(values, 2))
-    yield from (len(first) == 1 and _rows_inside(first[0], selection)) or chain(first, values)
-
-
-def _rows_inside(value: Any, selection: Selection) -> list[Any] | None:
-    """The rows of `{"data": [row, …]}`, or of a table stored by column."""
-    if not isinstance(value, dict):
-        return None
-    if not selection.is_among(list(value)):
-        lists = [inner for inner in value.values() if isinstance(inner, list)]
-        return lists[0] if len(lists) == 1 else None
-    columns = {k: list(x.values()) if isinstance(x, dict) else x for k, x in value.items()}
-    main = next(
-        columns[found[0]] for names in selection.names if (found := matches(value, names[0]))
-    )
-    if not isinstance(main, list) or _is_one_row(main) or any(isinstance(x, dict) for x in main):
-        return None
-    columns = {k: x for k, x in columns.items() if isinstance(x, list) and len(x) == len(main)}
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def _rows_of_object(value: Any, selection: Selection) -> list[Any]:
+    """A file's only object is one row, unless it is `{"data": [...]}` or a table by column."""
+    if not (isinstance(value, dict) and value):
+        return [value]
+    has_column, columns = selection.is_among(list(value)), list(value.values())
+    if not has_column and isinstance(value.get("data"), list) and not _is_one_cell(value["data"]):
+        return value["data"]
+    # pandas stores each column as an object, under the rows' labels.
+    if has_column and all(isinstance(x, dict) and x.keys() == columns[0].keys() for x in columns):
+        return [{name: x[label] for name, x in value.items()} for label in columns[0]]
+    is_table = all(isinstance(x, list) and len(x) == len(columns[0]) for x in columns)
+    if is_table and any(isinstance(cell, str | list) for x in columns for cell in x):
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [value]

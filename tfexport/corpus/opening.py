@@ -5,10 +5,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import IO, Any
+from typing import Any
 
 from tfexport.corpus import cells
-from tfexport.corpus.decoding import TextFile
 from tfexport.corpus.rows import Row, rows_of
 from tfexport.corpus.selection import Selection
 from tfexport.corpus.sources import DataSource, Reading, sources_of
@@ -56,7 +55,10 @@ class Pass:
             with closing(
                 rows_of(reading.records(), self._selection, source.name, self.notify)
             ) as rows:
-                yield from ((index, row) for row in rows)
+                if source.is_columnar:
+                    yield from ((index, row._replace(is_columnar=True)) for row in rows)
+                else:
+                    yield from ((index, row) for row in rows)
 
     def share_done(self, done: int) -> float | None:
         sizes, share = [source.size or 1 for source in self._sources], None
@@ -111,7 +113,3 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
     elif isinstance(value, str):
         yield value
-
-
-def whole_text(file: IO[bytes], name: str) -> str:
-    return cells.whole("".join(TextFile(file, name, None, log.warning).lines()), name.capitalize())

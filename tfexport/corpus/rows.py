@@ -16,6 +16,8 @@ class Row(NamedTuple):
     others: dict[str, Any]
     # A whole message, or empty.
     error: str = ""
+    # Parquet and Arrow give an object every key that any object of its column has, as null.
+    is_columnar: bool = False
 
 
 def is_missing(value: Any) -> bool:

@@ -43,6 +43,8 @@ class Selection:
     limit: int | None = None
     encoding: str | None = None
     has_header: bool = True
+    # One character. With it, any text file but JSON is a table.
+    delimiter: str | None = None
     # With no `column`, the first of these sets that a table has.
     usual: tuple[tuple[str, ...], ...] = (("text",), *((name,) for name in CHAT_COLUMNS))
     # Further columns: those that a table must have, and those that it may.
@@ -51,6 +53,22 @@ class Selection:
     # For checking a tokenizer: plain text comes in passages with its own line ends, and a table
     # with no usual column gives all of them.
     takes_all: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"There is no encoding {self.encoding!r}. Give one such as cp1252."
+            ) from None
+        # A tab is hard to type in a shell or a form.
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise InputError(
+                f"The delimiter is {self.delimiter!r}. Give one character other than a quote, or "
+                "the word tab."
+            )
 
     @property
     def names(self) -> tuple[tuple[str, ...], ...]:

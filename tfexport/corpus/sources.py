@@ -4,34 +4,30 @@ import io
 import os
 import re
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from tfexport.corpus import csv_file, hub, json_file, parquet_file, text_file
+from tfexport.corpus import arrow_file, csv_file, hub, json_file, text_file
 from tfexport.corpus.decoding import TextFile
-from tfexport.corpus.selection import Notify, Records, Selection
+from tfexport.corpus.selection import Notify, Records, Selection, listed
 from tfexport.errors import InputError, TfexportError, brief
 from tfexport.files import file_system
 from tfexport.progress import count
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
-_READERS = {
-    ".csv": csv_file.read,
-    ".tsv": csv_file.read,
+_JSON_READERS = {
     ".json": json_file.read,
     ".jsonl": json_file.read_lines,
     ".ndjson": json_file.read_lines,
-    ".txt": text_file.read,
 }
+_COLUMNAR = (".parquet", ".arrow")
+_DATA_SUFFIXES = (*_JSON_READERS, *_COLUMNAR, ".csv", ".tsv", ".txt")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _FOREIGN = {b"PK\3\4": "a workbook or a ZIP archive", b"\xd0\xcf\x11\xe0": "an Office file"}
-# By these, `datasets` finds the configs and splits of a folder.
-_LAYOUT = re.compile(
-    r"^README\.md$|(^|[-._ 0-9/])"
-    r"(train(ing)?|test(ing)?|eval(uation)?|val(id(ation)?)?|dev)[-._ 0-9/]"
-)
+# `datasets` saves these beside its data.
+_METADATA = re.compile(r"(^|/)(dataset_infos?|dataset_dict|state)\.json$")
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,11 @@ class DataSource:
     # In bytes. A pipe has 0, and a Hugging Face dataset none.
     size: int | None
     hub_only: bool = False
+
+    @property
+    def is_columnar(self) -> bool:
+        """Tells whether its rows come through Arrow, as all those of `datasets` do."""
+        return self.size is None or _suffix(self.location) in _COLUMNAR
 
 
 class Reading:
@@ -64,19 +65,16 @@ class Reading:
 
     def _of_file(self, size: int) -> Records:
         source, selection, name = self._source, self._selection, self._source.name
-        if selection.config or selection.split not in (None, "train"):
-            raise InputError(f"{name} is one file, with no configs or splits. Leave those out.")
         with ExitStack() as stack:
             try:
                 raw = stack.enter_context(_opened(source.location))
                 suffix, magic = _suffix(source.location), raw.peek(8)[:8]
                 if kind := _FOREIGN.get(magic[:4]):
                     raise InputError(f"{name} is {kind}. Unpack it, or save it as CSV.")
-                if suffix == ".parquet" or magic.startswith(b"PAR1\x15"):
-                    records = parquet_file.read(raw, name, selection)
+                if suffix in _COLUMNAR or magic.startswith(b"PAR1\x15"):
+                    records = arrow_file.read(raw, name, selection, suffix != ".arrow")
                 else:
-                    file = TextFile(raw, name, selection.encoding, self._notify)
-                    records = _READERS.get(suffix, text_file.read)(file, selection, self._notify)
+                    records = self._of_text(TextFile(raw, name, selection.encoding), suffix)
                 for number, record in enumerate(records):
                     if size and not number % 16:
                         self.share = 1 if raw.closed else raw.tell() / size
@@ -87,6 +85,14 @@ class Reading:
                 # Each kind of compression and each file system has exceptions of its own.
                 cause = getattr(error, "strerror", None) or brief(error).rstrip(".")
                 raise InputError(f"Cannot read {name}: {cause}. Save or copy it again.") from error
+
+    def _of_text(self, file: TextFile, suffix: str) -> Records:
+        selection = self._selection
+        if suffix == ".tsv":
+            selection = replace(selection, delimiter=selection.delimiter or "\t")
+        is_table = suffix == ".csv" or selection.delimiter
+        read = _JSON_READERS.get(suffix, csv_file.read if is_table else text_file.read)
+        return read(file, selection, self._notify)
 
 
 def _opened(location: str) -> Any:
@@ -101,7 +107,7 @@ def _suffix(location: str) -> str:
 
 
 def _is_data(location: str) -> bool:
-    return _suffix(location) in (*_READERS, ".parquet")
+    return _suffix(location) in _DATA_SUFFIXES
 
 
 def sources_of(
@@ -133,20 +139,32 @@ def _files(dataset: str, selection: Selection, notify: Notify) -> list[DataSourc
             name or (os.path.relpath(found) if is_relative else location), location, size
         )
 
-    if files.exists(path) and not files.isdir(path):
+    has_parts = selection.config or selection.split
+    if files.isdir(path) and has_parts and not is_remote:
+        found = hub.files_of_split(path, dataset, selection)
+    elif selection.config or selection.split not in (None, "train"):
+        raise InputError(f"{dataset} has no configs or splits. Leave those out.")
+    elif files.isdir(path):
+        found = _data_files(files.find(path), path, dataset, notify)
+    elif files.exists(path):
         return [source(path, files.size(path) or 0, dataset)]
-    if not files.isdir(path):
-        found = files.glob(path, detail=True) if re.search(r"[*?[]", path) else {}
-        return [source(x, found[x]["size"]) for x in sorted(found) if not files.isdir(x)]
-    inside = {x.removeprefix(path).lstrip("/"): x for x in files.find(path)}
-    # A job keeps its own files under such names.
-    inside = {name: inside[name] for name in sorted(inside) if not re.search("(^|/)[._]", name)}
-    data = [found for found in inside.values() if _is_data(found)]
-    has_layout = selection.config or selection.split or any(map(_LAYOUT.search, inside))
-    if not is_remote and (has_layout or not data):
-        if not selection.split:
-            notify(f"{dataset} is read as a Hugging Face dataset, and so only its split train.")
-        return [DataSource(dataset, path, None)]
-    if skipped := [name for name in inside if not _is_data(name)]:
-        notify(f"Left out {count(len(skipped), 'file')} of unknown kind, such as {skipped[0]}.")
-    return [source(found, files.size(found)) for found in data]
+    else:
+        found = sorted(files.glob(path)) if re.search(r"[*?[]", path) else []
+    return [source(x, files.size(x)) for x in found if not files.isdir(x)]
+
+
+def _data_files(paths: list[str], root: str, dataset: str, notify: Notify) -> list[str]:
+    """Returns those of a folder's `paths` that hold rows, in the order of their names."""
+    inside = {path.removeprefix(root).lstrip("/"): path for path in sorted(paths)}
+    visible = [name for name in inside if not re.search(r"(^|/)\.", name)]
+    # Spark and our own jobs keep their notes under names that start with `_`.
+    data = [x for x in visible if _is_data(x) and not re.search("(^|/)_", x)]
+    data = [name for name in data if not _METADATA.search(name)]
+    if not data:
+        raise InputError(
+            f"{dataset} holds no file whose name ends in {', '.join(_DATA_SUFFIXES)}. Name the "
+            "files themselves, or give a glob."
+        )
+    if (skipped := sorted(set(visible) - set(data))) and "_job.json" not in inside:
+        notify(f"Left out {count(len(skipped), 'file')} that may hold no rows: {listed(skipped)}.")
+    return [inside[name] for name in data]

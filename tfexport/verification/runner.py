@@ -88,19 +88,22 @@ def verify(
     *,
     column: str | None = None,
     encoding: str | None = None,
+    delimiter: str | None = None,
     gpu: bool = False,
 ) -> Report:
     """Check the newest version under `out`, or the version `out`, against its stored reference.
 
-    Each `corpus` is a dataset on which to compare ids too, read by `column` and `encoding`. With
-    `server`, an address or a `Client`, the checks run against that live server. `gpu` says that
-    it runs on a GPU, whose coarser rounding then passes.
+    Each `corpus` is a dataset on which to compare ids too, read by `column`, `encoding` and
+    `delimiter`. With `server`, an address or a `Client`, the checks run against that live server.
+    `gpu` says that it runs on a GPU, whose coarser rounding then passes.
     """
     if gpu and not server:
         raise InputError("--gpu describes a live server. Give --server, or leave it out.")
     if isinstance(server, str):
         with Client(parse_address(server).text, timeout=300) as client:
-            return verify(out, corpus, client, column=column, encoding=encoding, gpu=gpu)
+            return verify(
+                out, corpus, client, column=column, encoding=encoding, delimiter=delimiter, gpu=gpu
+            )
     base = Path(out).expanduser()
     folder = find_version(base)
     if server and server.version is not None and folder != base:
@@ -108,7 +111,7 @@ def verify(
             raise InputError(f"{base} has no version {server.version} to compare the server with.")
         folder = known[server.version]
     manifest = Manifest.read(folder)
-    texts = read_corpus(corpus, column, encoding, manifest.limits["max_text_bytes"])
+    texts = read_corpus(corpus, column, encoding, delimiter, manifest.limits["max_text_bytes"])
 
     step(f"Checking the files of {folder}")
     found = checksums(folder)
@@ -137,12 +140,15 @@ def read_corpus(
     corpus: PathLike | Iterable[PathLike],
     column: str | None,
     encoding: str | None,
+    delimiter: str | None,
     max_text_bytes: int,
 ) -> list[str]:
     files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
-    if (column or encoding) and not files:
-        raise InputError("--column and --encoding say how to read --corpus. Give that too.")
-    selection = Selection(column=column, encoding=encoding, takes_all=True)
+    if (column or encoding or delimiter) and not files:
+        raise InputError(
+            "--column, --encoding and --delimiter say how to read --corpus. Give that too."
+        )
+    selection = Selection(column=column, encoding=encoding, delimiter=delimiter, takes_all=True)
     return [text for x in files for text in corpus_texts(os.fspath(x), selection, max_text_bytes)]
 
 

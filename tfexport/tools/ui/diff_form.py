@@ -63,7 +63,8 @@ class DiffForm:
             self.upload = gr.File(label="Or a file", height=92, scale=2, elem_id="upload")
             self.dataset |= {
                 "limit": gr.Number(1000, label="Texts to read"),
-                "encoding": parts.line("Encoding", "detected"),
+                "encoding": parts.line("Encoding", "UTF-8"),
+                "delimiter": parts.line("Delimiter", "; or tab"),
                 "no_header": gr.Checkbox(label="No header", info="A CSV file starts with data"),
             }
 
@@ -92,7 +93,8 @@ class DiffForm:
             raise InputError("Name a dataset, or upload a file.")
         given = {key: values[field] for key, field in self.dataset.items()}
         name, limit = _typed(given["dataset"]), _limit(given["limit"])
-        keys = ("config", "split", "column", "encoding") if name else ("column", "encoding")
+        keys = ["column", "encoding", "delimiter"]
+        keys = ["config", "split", *keys] if name else keys
         options = {key: typed for key in keys if (typed := _typed(given[key]))}
         selection = Selection(limit=limit, has_header=not given["no_header"], **options)
         remarks = [f"{key} {value}" for key, value in options.items()]

@@ -12,7 +12,7 @@ _REWRITES = {
     r"Leave out --column(?: and other column options)?": "Clear the Column field",
     **{
         f"with --{name}": f"with the {name.title()} field"
-        for name in ("column", "config", "split", "encoding")
+        for name in ("column", "config", "split", "encoding", "delimiter")
     },
     r"use --no-header": "tick No header",
     r"Use --match": "Choose the match",
