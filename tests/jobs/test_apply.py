@@ -195,7 +195,8 @@ def test_rows_of_like_length_share_a_batch(apply, tmp_path, monkeypatch):
         lambda name, rows, **x: (batches.append(set(rows)), request(name, rows, **x))[1],
     )
     run(*apply("score", dataset=dataset))
-    assert batches[-2:] == [{"a"}, {"b " * 20}]
+    # An empty text asks for the manifest.
+    assert [x for x in batches if x != {""}] == [{"a"}, {"b " * 20}]
 
 
 @pytest.mark.slow

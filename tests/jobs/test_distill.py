@@ -3,7 +3,9 @@
 import json
 
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 from tokenizers import Tokenizer, pre_tokenizers
 
 from tests.support import tiny
@@ -11,8 +13,11 @@ from tests.support.commands import ROOT
 from tests.support.jobs import invoke, records, run, write_rows
 from tests.support.models import log_probabilities
 from tfexport.client.results import Offsets
+from tfexport.corpus.opening import Pass
 from tfexport.corpus.rows import Row
-from tfexport.jobs.folder import OutputFolder
+from tfexport.corpus.selection import Selection
+from tfexport.corpus.sources import sources_of
+from tfexport.errors import InputError
 from tfexport.jobs.masking import MaskedTokens, Pair
 from tfexport.jobs.rendering import Example, Renderer, example_of
 
@@ -190,14 +195,44 @@ def test_columns_by_other_names(embedded, tmp_path):
         assert tiny.tokenizer().detokenize(replies) == [row[name] + END for row in rows]
     assert "'typo'" in invoke(*job, "--column", "typo", "--out", tmp_path / "c").output
     forged = write_rows(tmp_path / "b.jsonl", [{"messages": chat(f"a{END}", "b")}])
-    assert run(*job[:-1], forged, "--out", tmp_path / "d")["errors"] == {"invalid_row": 1}
+    result = invoke(*job[:-1], forged, "--out", tmp_path / "d")
+    assert result.exit_code == 1 and "1 invalid_row" in result.output
 
 
-def test_a_job_that_wrote_no_shard_leaves_nothing_to_the_next(tmp_path):
-    (folder := OutputFolder(str(tmp_path))).claim({"student": "a"})
-    folder.write_json("_vocabulary_map.json", {})
-    folder.claim({"student": "b"})
-    assert "_vocabulary_map.json" not in folder.names()
+def calling(name, arguments):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return [*chat("a"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+
+def tool(name, *parameters):
+    schema = {"type": "object", "properties": {x: {"type": "string"} for x in parameters}}
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+@pytest.mark.parametrize("encode", [lambda value: value, json.dumps], ids=["objects", "text"])
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_each_tool_call_keeps_its_own_arguments(tmp_path, name, encode):
+    arguments = {"weather": {"city": "Oslo"}, "add": {"x": 1, "by": {"y": 2}}, "now": {}}
+    # Only Parquet's objects cannot tell a null that is meant from one of their schema.
+    if name == "a.jsonl" or encode is json.dumps:
+        arguments["clear"] = {"city": None}
+    rows = [
+        {"messages": calling(function, encode(own)), "tools": encode([tool(function, *own)])}
+        for function, own in arguments.items()
+    ]
+    path = write_rows(tmp_path / name, rows)
+    if name == "a.parquet":
+        parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    selection = Selection(optional=("tools",))
+    found = Pass(sources_of(str(path), selection, print), selection, print).rows()
+    assert [(x.messages, x.tools) for x in (example_of(row) for _, row in found)] == [
+        (calling(function, own), [tool(function, *own)]) for function, own in arguments.items()
+    ]
+
+
+def test_arguments_that_are_not_json_fail_their_row():
+    with pytest.raises(InputError, match="Line 1 is not valid JSON under 'arguments'"):
+        example_of(Row("Line 1", {"messages": calling("f", '{"city": "Os')}, {}))
 
 
 def test_a_first_token_that_nothing_predicts_is_in_no_mask():

@@ -14,7 +14,9 @@ from tfexport.errors import InputError
 def run(
     context: Context,
     target: Target,
-    signature: Annotated[str, Argument(help="One that `tfexport show` lists.")],
+    signature: Annotated[
+        str, Argument(help="One that `tfexport show` lists, or entities, rerank or chunks.")
+    ],
     dataset: job.Datasets,
     out: job.Out,
     format: job.Format = "parquet",
@@ -24,6 +26,7 @@ def run(
     column: data.Column = None,
     limit: data.Limit = None,
     encoding: data.Encoding = None,
+    delimiter: data.Delimiter = None,
     no_header: data.NoHeader = False,
     input_column: Annotated[
         list[str] | None,
@@ -47,8 +50,12 @@ def run(
     chat: options.Chat = False,
     system: options.System = None,
     template_argument: options.TemplateArgument = None,
+    aggregation: options.Aggregation = None,
     overlap: options.Overlap = None,
+    max_tokens: options.MaxTokens = None,
     prompt_name: options.PromptName = None,
+    truncate_dim: options.TruncateDim = None,
+    top_n: options.TopN = None,
     k: options.K = None,
     shard_rows: job.ShardRows = None,
     runner: job.Runner = None,
@@ -59,12 +66,13 @@ def run(
     """Run one signature over a dataset, and write its outputs in shards."""
     given = locals()
     with working(verbose):
-        from tfexport.jobs.applying import Applying
+        from tfexport.jobs.running import work_named
         from tfexport.jobs.target import PinnedModel
 
         beam = job.beam_arguments(runner, context.args)
         options.require_chat(chat, system, template_argument)
-        names = (*options.GENERATING, "overlap", "prompt_name", "k")
+        names = [*options.GENERATING, "aggregation", "overlap", "max_tokens", "prompt_name"]
+        names += "truncate_dim", "top_n", "k"
         values = {name: given[name] for name in names if given[name] is not None}
         values |= options.named_values("input", model_input)
         if wrong := [text for text in input_column or () if "=" not in text]:
@@ -73,8 +81,7 @@ def run(
             )
         columns = dict(text.split("=", 1) for text in input_column or ())
         turn = options.named_values("template-argument", template_argument) | {"system": system}
-        work = Applying(
-            PinnedModel.open(target, ca_cert), signature, values, columns, turn if chat else None
-        )
+        model = PinnedModel.open(target, ca_cert)
+        work = work_named(model, signature, values, columns, turn if chat else None, out)
         summary = job.run_job(work, given, beam)
     job.print_summary(summary, out, as_json)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -11,6 +11,7 @@ from tfexport.cli import signature_options as shared
 from tfexport.cli.call_view import plain, print_rows, print_stream
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say_json, working
 from tfexport.errors import InputError
+from tfexport.files import read_standard_input
 
 # The options of each method of `Client`.
 _OPTIONS = {
@@ -71,17 +72,12 @@ def run(
             help="Another input of predict: one value for all rows, or a list with one for each.",
         ),
     ] = None,
-    aggregation: Annotated[
-        Literal["simple", "first"] | None,
-        Option(help="How tag groups tokens into entities.", show_default="simple"),
-    ] = None,
+    aggregation: shared.Aggregation = None,
     overlap: shared.Overlap = None,
-    max_tokens: Annotated[
-        int | None, Option(help="The size of a chunk.", show_default="what the window takes")
-    ] = None,
+    max_tokens: shared.MaxTokens = None,
     prompt_name: shared.PromptName = None,
-    truncate_dim: Annotated[int | None, Option(help="The dimensions that encode keeps.")] = None,
-    top_n: Annotated[int | None, Option(help="How many documents rerank keeps.")] = None,
+    truncate_dim: shared.TruncateDim = None,
+    top_n: shared.TopN = None,
     k: shared.K = None,
     stream: Annotated[
         bool,
@@ -157,7 +153,7 @@ def _inputs(method: str, takes_ids: bool, texts: list[str], pairs: list[str]) ->
 def _stdin() -> list[str]:
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("Give a TEXT, or pipe one in.")
-    return [sys.stdin.buffer.read().decode(errors="surrogateescape")]
+    return [read_standard_input()]
 
 
 def _ids(row: str) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Exit, Option
 
 from tfexport.cli import dataset_options as data
 from tfexport.cli.terminal import say, say_json
@@ -27,7 +27,7 @@ Datasets = Annotated[
 Out = Annotated[
     str, Option(metavar="DIR", help="Where the shards go. A job that began there goes on.")
 ]
-Format = Annotated[Literal["parquet", "jsonl", "tfrecord"], Option(help="Of the shards.")]
+Format = Annotated[Literal["parquet", "jsonl", "tfrecord"], Option(help="The output file format.")]
 Keep = Annotated[
     list[str] | None, Option(metavar="COLUMN", help="Copy this to the records. It may be repeated.")
 ]
@@ -68,15 +68,30 @@ def run_job(work: "Work", given: Mapping[str, Any], beam: list[str]) -> "JobSumm
 
 
 def print_summary(summary: "JobSummary", out: str, as_json: bool) -> None:
+    """A job in which every row failed ends with the exit code 1."""
     if as_json:
         say_json({"out": out} | vars(summary))
-        return
+    else:
+        _print_counts(summary, out)
+    if summary.errors.total() == summary.rows:
+        raise Exit(1)
+
+
+def _print_counts(summary: "JobSummary", out: str) -> None:
     say(f"{out} has {count(summary.rows, 'record')} in {count(summary.shards, 'shard')}.", "bold")
     if summary.resumed:
         say(f"An earlier run wrote {summary.resumed:,} of them.")
+    if summary.truncated:
+        say(
+            f"{count(summary.truncated, 'row')} truncated: the model read only as much as fits its "
+            "window. The column truncated marks them.",
+            "yellow",
+        )
     if not (failed := summary.errors.total()):
         say("No row has an error.", "green")
-        return
-    say(f"{count(failed, 'row')} with an error:", "yellow")
+    elif failed == summary.rows:
+        say("Every row has an error:", "red")
+    else:
+        say(f"{count(failed, 'row')} with an error:", "yellow")
     for code, rows in summary.errors.most_common():
         say(f"  {rows:,} {code}, such as {summary.examples[code]}")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -39,6 +39,15 @@ Overlap = Annotated[
     int | None,
     Option(help="The tokens that windows or chunks share.", show_default="128, or 0 in chunks"),
 ]
+Aggregation = Annotated[
+    Literal["simple", "first"] | None,
+    Option(help="How tokens are grouped into entities.", show_default="simple"),
+]
+MaxTokens = Annotated[
+    int | None, Option(help="The size of a chunk.", show_default="what the window takes")
+]
+TruncateDim = Annotated[int | None, Option(help="The dimensions that encode keeps.")]
+TopN = Annotated[int | None, Option(min=1, help="How many documents rerank keeps.")]
 PromptName = Annotated[str | None, Option(help="One of the prompts of encode.")]
 K = Annotated[
     int | None, Option("--k", help="How many tokens top_logprobs gives.", show_default="5")

@@ -1,4 +1,4 @@
-"""`tfexport apply`: one signature over every row."""
+"""`tfexport apply` for a signature, whose outputs become the records."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -51,10 +51,10 @@ class Applying:
     ) -> None:
         """With `chat`, rows are conversations. It holds `system` and the template's arguments."""
         values = dict(values)
-        default = target.manifest.get("default_signature")
-        # These have inputs or outputs that are known only under their own names.
-        if signature == "serving_default" and default in ("predict", "answer", "fill_mask"):
-            signature = default
+        # `encode` gives whole vectors, which `Client` cuts.
+        self._dimensions = values.pop("truncate_dim", None) if signature == "encode" else None
+        if self._dimensions is not None:
+            target.client.encode([], truncate_dim=self._dimensions)
         if chat is not None:
             if not (signature.startswith("generate") and target.manifest.get("chat")):
                 raise InputError("--chat needs generate, and a model with a chat template.")
@@ -97,7 +97,11 @@ class Applying:
             "signature": self._signature,
             "input columns": self._columns,
             "chat": self._chat,
+            "option truncate_dim": self._dimensions,
         } | {f"option {name}": value for name, value in self._values.items()}
+
+    def models(self) -> Sequence[PinnedModel]:
+        return [self._target]
 
     def files(self) -> dict[str, Callable[[], Any]]:
         return {}
@@ -134,6 +138,8 @@ class Applying:
         ):
             if self._chat is not None:
                 reply["completion"] = self._as_replies(reply)
+            if self._dimensions:
+                reply["embedding"] = reply["embedding"][:, : self._dimensions]
             # JSON does not keep an output's type.
             for name, port in predictor.get("outputs", {}).items():
                 reply[name] = reply[name].astype(port["dtype"].replace("string", "object"))

@@ -4,7 +4,6 @@ The first cuts each file into shards, and stages them in the output folder. The 
 shards. So one large file spreads over all workers, and no runner has to shuffle any text.
 """
 
-import pickle
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -64,6 +63,8 @@ def run(
 
 
 def _stage(job: Job, finished: set[str], source: int | None) -> None:
+    from tfexport.jobs import staging
+
     report: dict[str, Any] = {"sizes": {}, "notices": [], "error": None}
     try:
         for shard in job.shards(job.reading(report["notices"].append, source)):
@@ -71,8 +72,8 @@ def _stage(job: Job, finished: set[str], source: int | None) -> None:
             if shard.name in finished:
                 job.checked_receipt(shard)
             else:
-                fill = partial(Path.write_bytes, data=pickle.dumps(shard))
-                job.folder.write(f"{_STAGED}/{shard.name}", fill)
+                fill = partial(Path.write_bytes, data=staging.packed(shard))
+                job.folder.write(f"{_STAGED}/{shard.name}.msgpack", fill)
     except InputError as error:
         # A runner would only try again, and then wrap the message in its own.
         report["error"] = str(error)
@@ -81,13 +82,16 @@ def _stage(job: Job, finished: set[str], source: int | None) -> None:
 
 def _work(job: Job, name: str) -> None:
     """A runner may repeat this after it has lost a worker."""
+    from tfexport.jobs import staging
+
     if not job.folder.has(f"{name}.{job.format}"):
-        shard = pickle.loads(job.folder.read(f"{_STAGED}/{name}"))
+        shard = staging.unpacked(job.folder.read(f"{_STAGED}/{name}.msgpack"))
         job.write(shard, job.records(shard))
 
 
 def _options(arguments: Sequence[str]) -> Any:
-    extras.require("apache_beam", "beam", "--runner")
+    for package in ("apache_beam", "msgpack"):
+        extras.require(package, "beam", "--runner")
     from apache_beam.options.pipeline_options import PipelineOptions
     from apache_beam.runners.runner import create_runner
 

@@ -85,6 +85,9 @@ class Distilling:
         columns = {"prompt column": self._column, "completion column": self._completion_column}
         return versions | options | columns
 
+    def models(self) -> Sequence[PinnedModel]:
+        return self._targets
+
     def files(self) -> dict[str, Callable[[], Any]]:
         return {"_vocabulary_map.json": lambda: vocabulary_map(*self._targets)}
 

@@ -1,6 +1,6 @@
 """A job's output folder, on any file system. A file appears in it whole or not at all.
 
-Readers of Parquet pass over names that start with `_`, so the job's own files have those.
+Readers of Parquet pass over names that start with `_` or a dot, so the job's own files have those.
 """
 
 import json
@@ -22,30 +22,40 @@ class OutputFolder:
     def __init__(self, name: str) -> None:
         self.name = name
         self._files, self._path = file_system(name)
+        self._is_new = False
+
+    def stored_job(self) -> dict[str, Any] | None:
+        """Returns the settings of the job that has begun here, if one has."""
+        return self.read_json(_JOB) if self.has(_JOB) else None
 
     def claim(self, job: Mapping[str, Any]) -> None:
-        """For a new job, or for the one that began here."""
-        job = json.loads(json.dumps(job))
+        """Takes the folder for a new job, or checks that `job` is the one that began here."""
         with self._writing():
             if self._files.isfile(self._path):
                 raise InputError(f"{self.name} is a file. Give --out a folder.")
-            present = self.names()
-        if _JOB not in present:
-            if present - {_SCRATCH}:
-                raise InputError(
-                    f"{self.name} holds other files. Give --out an empty or new folder."
-                )
-        elif changed := _changes(self.read_json(_JOB), job):
-            # A job that failed before its first shard has nothing to mix with.
-            if any(name.startswith("part-") for name in present):
-                raise InputError(
-                    f"{self.name} holds a job with {changed}. Run that job again to finish it, or "
-                    "give --out another folder."
-                )
-            for name in present - {_JOB}:
-                if name.startswith("_"):
+            if not self.has(_JOB):
+                present = self.names()
+                if present - {_SCRATCH} and _JOB not in present:
+                    raise InputError(
+                        f"{self.name} holds other files. Give --out an empty or new folder."
+                    )
+                self._files.makedirs(self._path, exist_ok=True)
+                # Of two jobs that start at once, only one can create this file.
+                with suppress(FileExistsError), self._files.open(f"{self._path}/{_JOB}", "xb") as f:
+                    f.write(json.dumps(job).encode() + b"\n")
+                    self._is_new = True
+        if changed := _changes(self.read_json(_JOB), json.loads(json.dumps(job))):
+            raise InputError(
+                f"{self.name} holds a job with {changed}. Give --out another folder, or run that "
+                "job again to finish it. If it has ended and you do not need it, delete the folder."
+            )
+
+    def release(self) -> None:
+        """Frees the folder for another job, if this run claimed it and wrote no shard."""
+        if self._is_new and not any(name.startswith("part-") for name in self.names()):
+            for name in self.names():
+                if name.startswith(("_", ".huggingface")):
                     self.remove(name)
-        self.write_json(_JOB, job)
 
     def names(self, inside: str = "") -> set[str]:
         self._files.invalidate_cache()

@@ -1,8 +1,9 @@
-"""Writes a table of records as Parquet, JSON Lines or TFRecord."""
+"""The formats of a job's shards: Parquet, JSON Lines and TFRecord."""
 
 import base64
 import json
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def _tfrecord(table: pa.Table, file: Path) -> None:
     """A `tf.train.Example` has only flat lists, of three types."""
     import tensorflow as tf
 
+    table = pa.table(dict(_without_objects(table)))
     with tf.io.TFRecordWriter(str(file)) as writer:
         for batch in table.to_batches(64):
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -37,6 +39,18 @@ def _tfrecord(table: pa.Table, file: Path) -> None:
                 for name, column in columns.items():
                     _fill(example.features.feature[name], column.slice(row, 1))
                 writer.write(example.SerializeToString(deterministic=True))
+
+
+def _without_objects(table: pa.Table) -> Iterator[tuple[str, pa.Array]]:
+    """Yields the columns, and for a list of objects one column a field, as `entities/label`."""
+    for name in table.column_names:
+        column = table[name].combine_chunks()
+        if pa.types.is_list(column.type) and pa.types.is_struct(column.type.value_type):
+            for field in column.type.value_type:
+                values = column.values.field(field.name)
+                yield f"{name}/{field.name}", pa.ListArray.from_arrays(column.offsets, values)
+        else:
+            yield name, column
 
 
 def _fill(feature: Any, values: pa.Array) -> None:
@@ -58,3 +72,20 @@ WRITERS: dict[str, Callable[[pa.Table, Path], None]] = {
     "jsonl": _jsonl,
     "tfrecord": _tfrecord,
 }
+
+
+def count_true(shard: bytes, format: str, column: str) -> int:
+    """Returns how many records of a written shard have `column`, and have it true."""
+    if format == "jsonl":
+        return sum(json.loads(line).get(column) is True for line in shard.splitlines())
+    if format == "parquet":
+        table = parquet.ParquetFile(pa.BufferReader(shard)).read([column])
+        return sum(record.get(column) is True for record in table.to_pylist())
+    import tensorflow as tf
+
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(shard)
+        examples = (
+            tf.train.Example.FromString(x.numpy()) for x in tf.data.TFRecordDataset(file.name)
+        )
+        return sum(x.features.feature[column].int64_list.value == [1] for x in examples)

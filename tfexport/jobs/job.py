@@ -18,8 +18,9 @@ from tfexport.corpus.sources import DataSource
 from tfexport.errors import InputError
 from tfexport.jobs import kept
 from tfexport.jobs.folder import OutputFolder
-from tfexport.jobs.formats import WRITERS
+from tfexport.jobs.formats import WRITERS, count_true
 from tfexport.jobs.shards import Shard, shards_of
+from tfexport.jobs.target import PinnedModel
 
 # Takes how many rows are done, and their share of the whole if that is known.
 Progress = Callable[[int, float | None], None]
@@ -38,6 +39,9 @@ class Work(Protocol):
     def settings(self) -> dict[str, Any]:
         """All that decides its records."""
 
+    def models(self) -> Sequence[PinnedModel]:
+        """These are the models that it calls."""
+
     def files(self) -> dict[str, Callable[[], Any]]:
         """The JSON files that go beside the records."""
 
@@ -51,6 +55,8 @@ class JobSummary:
     shards: int = 0
     # Of the rows, those that an earlier run wrote.
     resumed: int = 0
+    # Of the rows, those whose text was cut to the model's window.
+    truncated: int = 0
     # For each code, its count and its first message.
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
@@ -59,6 +65,7 @@ class JobSummary:
     def add(self, receipt: dict[str, Any], is_resumed: bool = False) -> None:
         self.rows, self.shards = self.rows + receipt["rows"], self.shards + 1
         self.resumed += receipt["rows"] * is_resumed
+        self.truncated += receipt["truncated"]
         self.errors.update(receipt["errors"])
         self.examples = receipt["examples"] | self.examples
 
@@ -72,7 +79,9 @@ class Job:
     format: str
     keep: tuple[str, ...]
     shard_rows: int
+    # These two are known once the job has begun.
     kept_types: tuple[pa.DataType, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def shards(self, reading: Pass) -> Iterator[Shard]:
         with closing(reading.rows()) as rows:
@@ -86,14 +95,25 @@ class Job:
                 f"{self.sources[0].name} holds no text. Give a file or a column that does."
             )
         types = tuple(kept.type_of([row.others.get(x) for row in first.rows]) for x in self.keep)
-        options = {"format": self.format, "kept columns": self.keep, "shard rows": self.shard_rows}
-        reading = {k: v for k, v in asdict(self.selection).items() if k in _CHOICES}
-        files = [(source.name, source.size) for source in self.sources]
-        self.folder.claim(self.work.settings() | options | reading | {"files and sizes": files})
-        for name, make in self.work.files().items():
+        self.folder.claim(settings := self._settings())
+        # `datasets` reads this file, and would otherwise take the job's own JSON for the data.
+        card = {"configs": [{"config_name": "default", "data_files": f"part-*.{self.format}"}]}
+        for name, make in (self.work.files() | {".huggingface.yaml": lambda: card}).items():
             if name not in self.folder.names():
                 self.folder.write_json(name, make())
-        return replace(self, kept_types=types), chain([first], shards)
+        return replace(self, kept_types=types, settings=settings), chain([first], shards)
+
+    def _settings(self) -> dict[str, Any]:
+        """Returns all that decides the records, as the folder stores it."""
+        options = {"format": self.format, "kept columns": self.keep, "shard rows": self.shard_rows}
+        reading = {k: v for k, v in asdict(self.selection).items() if k in _CHOICES}
+        # A job that stopped at a byte that is not UTF-8 goes on once the encoding is named. The
+        # digests show whether that reads the finished shards as they were.
+        stored = self.folder.stored_job()
+        if stored and stored.get("encoding") is None and self.finished():
+            reading["encoding"] = None
+        files = [(source.name, source.size) for source in self.sources]
+        return self.work.settings() | options | reading | {"files and sizes": files}
 
     def finished(self) -> set[str]:
         """The names of the shards that are written."""
@@ -101,7 +121,12 @@ class Job:
         return {name.removesuffix(ending) for name in self.folder.names() if name.endswith(ending)}
 
     def receipt(self, name: str) -> dict[str, Any]:
-        return self.folder.read_json(f"_receipts/{name}.json")
+        receipt = self.folder.read_json(f"_receipts/{name}.json")
+        # A stored receipt may lack this count, which the records themselves then give.
+        if "truncated" not in receipt:
+            records = self.folder.read(f"{name}.{self.format}")
+            receipt["truncated"] = count_true(records, self.format, "truncated")
+        return receipt
 
     def checked_receipt(self, shard: Shard) -> dict[str, Any]:
         if (receipt := self.receipt(shard.name))["digest"] != shard.digest:
@@ -112,7 +137,10 @@ class Job:
         return receipt
 
     def records(self, shard: Shard) -> pa.Table:
+        # A server may come back with another export at any time, so also midway through a shard.
+        self._require_same_models()
         table, size = self.work(shard.rows), len(shard.rows)
+        self._require_same_models()
         errors = table["error"].to_pylist()
         columns = {
             "file": pa.repeat(_printable(self.sources[shard.source].name), size),
@@ -131,6 +159,10 @@ class Job:
         columns |= dict(zip(table.column_names, table.columns, strict=True))
         return pa.table(columns | {"error": pa.array(errors, pa.string())})
 
+    def _require_same_models(self) -> None:
+        for model in self.work.models():
+            model.require_unchanged()
+
     def write(self, shard: Shard, records: pa.Table) -> dict[str, Any]:
         """The receipt goes first, so that every shard has one."""
         errors: Counter[str] = Counter()
@@ -142,12 +174,16 @@ class Job:
                 examples.setdefault(
                     code, message if code == INVALID_ROW else f"{row.where}: {message}"
                 )
+        is_counted = "truncated" in records.column_names and "truncated" not in self.keep
         receipt = {
             "rows": len(records),
+            "truncated": sum(records["truncated"].to_pylist()) if is_counted else 0,
             "errors": errors,
             "examples": examples,
             "digest": shard.digest,
         }
+        # The folder may have been emptied, and taken by another job, since this one began.
+        self.folder.claim(self.settings)
         self.folder.write_json(f"_receipts/{shard.name}.json", receipt)
         self.folder.write(f"{shard.name}.{self.format}", lambda x: WRITERS[self.format](records, x))
         return receipt
@@ -156,7 +192,7 @@ class Job:
         return Pass(self.sources, self.selection, notify, only)
 
 
-_CHOICES = ("config", "split", "column", "limit", "encoding", "has_header")
+_CHOICES = ("config", "split", "column", "limit", "encoding", "delimiter", "has_header")
 
 
 def row_error(message: object) -> str:

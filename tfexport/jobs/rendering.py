@@ -8,6 +8,7 @@ from tfexport.contract.chat import ChatTemplate
 from tfexport.corpus import cells
 from tfexport.corpus.rows import Row
 from tfexport.errors import InputError
+from tfexport.jobs.tool_calls import tools_of, with_plain_calls
 
 # In the place of a reply, it shows what a template puts around one.
 _PLACEHOLDER = "\ue000\ue001"
@@ -56,15 +57,13 @@ def example_of(row: Row) -> Example:
         texts = [cells.text_of(value, column, row.where) for column, value in given]
         roles = ("user", "assistant")[-len(texts) :]  # type: ignore[assignment]
         parts = [[{"role": r, "content": t}] for r, t in zip(roles, texts, strict=True)]
-    messages = [message for part in parts for message in part]
+    messages = [with_plain_calls(message, row) for part in parts for message in part]
     last = range(len(messages) - len(parts[-1]), len(messages))
     turns = (i for i in last if messages[i]["role"] == "assistant")
     replies = [i for i in turns if messages[i]["content"] or messages[i].get("tool_calls")]
     if not replies:
         raise InputError(f"{row.where} has no completion, and no turn of the assistant.")
-    tools = row.others.get("tools") or None
-    tools = cells.parsed(tools, "tools", row.where) if isinstance(tools, str) else tools
-    return Example(messages, replies, is_chat, tools)
+    return Example(messages, replies, is_chat, tools_of(row))
 
 
 class Renderer:

@@ -1,12 +1,13 @@
 """A model that a job calls, held to one version and opened once in each process."""
 
 import atexit
+import copy
 import hashlib
 import json
 import shutil
 import tempfile
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,7 @@ from typing import Any, Self
 from tfexport.client.address import certificate_for, is_address, parse_address
 from tfexport.client.api import Client
 from tfexport.contract.versions import find_version
-from tfexport.errors import InputError
+from tfexport.errors import InputError, TfexportError
 from tfexport.files import file_system
 from tfexport.progress import step
 
@@ -46,10 +47,28 @@ class PinnedModel:
             return _client(self.location, self.ca_cert)
 
     @property
+    def lenient_client(self) -> Client:
+        """This one gives a bad row's error in the place of its result."""
+        client = copy.copy(self.client)
+        client._sender = replace(client._sender, returns_errors=True)
+        return client
+
+    @property
     def identity(self) -> str:
         """The same for one version wherever it is kept or served."""
         files = json.dumps(self.manifest.get("files") or self.location, sort_keys=True)
         return hashlib.sha256(files.encode()).hexdigest()[:16]
+
+    def require_unchanged(self) -> None:
+        """A version's number does not name an export: a server may get another under it."""
+        client = self.client
+        has_manifest = not is_address(self.name) or "info" in client.signatures()
+        if (client.info()["files"] if has_manifest else None) != self.manifest.get("files"):
+            raise TfexportError(
+                f"{self.location} is now another export than the one that this job began with. "
+                "Nothing of it was written. Bring the first one back, and run the same command to "
+                "go on."
+            )
 
     def require(self, signature: str, fix: str = "") -> None:
         if signature not in self.signatures:
