@@ -39,7 +39,6 @@ SHARED = {
     f"tfexport {SMOL} teacher": ("teacher", "smol_out"),
     f"tfexport {SMOL} smollm2": ("smollm2", "smol_out"),
     # DistilGPT-2 has GPT-2's tokenizer.
-    "tfexport openai-community/gpt2 student --tokenizer-only": ("student", "distilgpt2_out"),
     f"tfexport openai-community/gpt2 out/ --tokenizer-only --teacher {SMOL}": (
         "out",
         "distilgpt2_out",

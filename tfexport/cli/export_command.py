@@ -174,6 +174,10 @@ def run(
             help="Publish a version even if it would break the callers of the last one.",
         ),
     ] = False,
+    chat_template: Annotated[
+        str | None,
+        Option(metavar="FILE", help="A Jinja chat template.", show_default="the source's own"),
+    ] = None,
     corpus: Annotated[
         list[str] | None,
         Option(
@@ -183,6 +187,7 @@ def run(
     ] = None,
     column: data.Column = None,
     encoding: data.Encoding = None,
+    delimiter: data.Delimiter = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -192,6 +197,7 @@ def run(
         given |= {"labels": _names(labels), "signatures": _names(signatures)}
         options = asdict(ExportOptions.among(given))
         options |= {"corpus": corpus or (), "column": column, "encoding": encoding}
+        options |= {"delimiter": delimiter, "chat_template": chat_template}
         report = tfexport.export(source, out, teacher=teacher, preprocessor=preprocessor, **options)
     checked = (report.manifest.verification or {})["corpus"]
     summary.print_report(report, as_json, sampled=checked["sampled"])

@@ -60,16 +60,19 @@ def export(
     corpus: PathLike | Iterable[PathLike] = (),
     column: str | None = None,
     encoding: str | None = None,
+    delimiter: str | None = None,
     context_window: int | None = None,
+    chat_template: PathLike | None = None,
 ) -> Report:
     """Write `source` as the next version under `out`, as `tfexport export` does.
 
     `source` and `teacher` are each a name, a path, or a KerasHub task, preprocessor or tokenizer.
     `source` may also be any `keras.Model`, whose text comes in through `preprocessor`: one of
-    those, or a `TextVectorization`. Nothing is published unless it passes verification.
+    those, an export's folder, or a `TextVectorization`. `chat_template` is a Jinja file. Nothing is
+    published unless it passes verification.
 
-    Each `corpus` is a dataset of your own texts, read by `column` and `encoding`. The ids of all
-    are checked, and the answers to a sample. None of them is stored.
+    Each `corpus` is a dataset of your own texts, read by `column`, `encoding` and `delimiter`. The
+    ids of all are checked, and the answers to a sample. None of them is stored.
     """
     options = ExportOptions.among(locals())
     if unknown := [name for name in signatures or () if name not in INPUTS]:
@@ -79,19 +82,25 @@ def export(
         raise InputError("cache 'track' exports no align, so it takes no teacher. Leave one out.")
     if has_teacher and signatures and "align" not in with_companions(signatures):
         raise InputError("A teacher is for align. Add that to --signatures, or leave it out.")
-    base, texts = Path(out).expanduser(), read_corpus(corpus, column, encoding, max_text_bytes)
+    base = Path(out).expanduser()
+    texts = read_corpus(corpus, column, encoding, delimiter, max_text_bytes)
 
     # The checking process starts now, to import TensorFlow while we build.
     with versions.staging(base, model_version) as folder, ServingSubprocess() as served:
         step("Starting TensorFlow")
         from tfexport.exporting.building import build, writing
         from tfexport.exporting.compatibility import changes_since_last, require_allowed
+        from tfexport.loaders.chat import read_chat_template
         from tfexport.loaders.opening import open_source
         from tfexport.tasks.plan import ExportPlan
 
+        template = (
+            None if chat_template is None else read_chat_template(Path(chat_template).expanduser())
+        )
         opened = open_source(
             source, hub, options.with_model, revision, preprocessor, ignore_remote_code
         )
+        opened.chat_template = template
         if teacher is not None:
             teacher = open_source(teacher, hub, ignore_remote_code=ignore_remote_code)
         plan = ExportPlan(opened, options, teacher, texts)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfexport.errors import UnsupportedError
 from tfexport.kerashub.copies import plain_twin
 from tfexport.kerashub.tasks import subclasses
-from tfexport.tokenizer.template import FIRST, SECOND, InputTemplate, slots
+from tfexport.tokenizer.template import FIRST, SECOND, InputTemplate, slots, unchanged
 
 models = keras_hub.models
 
@@ -165,7 +165,7 @@ def read_template(preprocessor: Any, length: int) -> InputTemplate:
 def _preparation(preprocessor: Any) -> Callable[[tf.Tensor], tf.Tensor]:
     if getattr(preprocessor, "canonicalize_text", False):
         return preprocessor.canonicalize_inputs
-    return tf.strings.lower if getattr(preprocessor, "to_lower", False) else tf.identity
+    return tf.strings.lower if getattr(preprocessor, "to_lower", False) else unchanged
 
 
 def generation_prompts(preprocessor: Any) -> tuple[InputTemplate, list[int]]:

@@ -16,6 +16,7 @@ from tfexport.files import read_text
 from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub.preprocessors import preprocessor_class
 from tfexport.loaders import hf_model
+from tfexport.loaders.chat import LoadedChat
 from tfexport.loaders.hf_repo import HFRepo
 from tfexport.loaders.keras_model import LoadedModel
 from tfexport.loaders.locate import Location
@@ -117,12 +118,15 @@ class HFSource(Source):
                 )
         return found
 
-    def chat_tokenizer(self) -> LoadedTokenizer | None:
+    def chat(self, tokenizer: LoadedTokenizer) -> LoadedChat | None:
         # KerasHub's modes can do without what Transformers cannot load.
         with suppress(InputError):
-            found = self.tokenizer("original")
-            return found if getattr(found.transformers, "chat_template", None) else None
-        return None
+            original = self.tokenizer("original")
+            if found := self.chat_template or getattr(original.transformers, "chat_template", None):
+                return LoadedChat(
+                    found if isinstance(found, dict) else {"default": found}, original
+                )
+        return super().chat(tokenizer)
 
     def _read_model(
         self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool
@@ -137,7 +141,7 @@ class HFSource(Source):
         return found
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
-        ids, chat = hf_model.generation_ids(self.repo), self.chat_tokenizer()
+        ids, chat = hf_model.generation_ids(self.repo), self.chat(tokenizer)
         if tokenizer.keras:
             found = super().generation(tokenizer, model)
         else:
@@ -157,7 +161,7 @@ class HFSource(Source):
             )
         if model.network.is_seq2seq and found.start_id is None:
             raise InputError("The config names no decoder_start_token_id. Add it to config.json.")
-        ends = {*found.end_ids, *((*ids.ends, chat.transformers.eos_token_id) if chat else ())}
+        ends = {*found.end_ids, *((*ids.ends, chat.tokenizer.end_id) if chat else ())}
         return replace(found, end_ids=tuple(sorted(id_ for id_ in ends if id_ is not None)))
 
 

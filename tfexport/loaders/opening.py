@@ -9,6 +9,7 @@ import keras
 from tfexport.errors import InputError, brief
 from tfexport.kerashub import tokenizers
 from tfexport.kerashub.versions import upgrade_advice
+from tfexport.loaders.export_source import ExportSource, is_export
 from tfexport.loaders.hf_source import HFSource
 from tfexport.loaders.locate import Location, locate
 from tfexport.loaders.objects import object_source
@@ -29,7 +30,10 @@ def open_source(
 ) -> Source:
     tokenizers.require_tensorflow_backend()
     if isinstance(preprocessor, str | os.PathLike):
-        preprocessor = open_source(preprocessor, hub, ignore_remote_code=ignore_remote_code)
+        if is_export(Path(preprocessor).expanduser()):
+            preprocessor = ExportSource(os.fspath(preprocessor))
+        else:
+            preprocessor = open_source(preprocessor, hub, ignore_remote_code=ignore_remote_code)
     if not isinstance(source, str | os.PathLike):
         if revision:
             raise InputError(

@@ -126,7 +126,7 @@ class TransformersPreprocessor:
         names = {"input_ids": "token_ids", "attention_mask": "padding_mask"}
         names["token_type_ids"] = "segment_ids"
         return {
-            case: {names[k]: _padded(found[k][i], template) for k in names.keys() & found.keys()}
+            case: {names[k]: padded(found[k][i], template) for k in names.keys() & found.keys()}
             for i, case in enumerate(cases)
         }
 
@@ -164,14 +164,14 @@ class PipelinePreprocessor:
             ]
         return {
             case: {
-                "token_ids": _padded(ids, template, template.pad_id),
-                "padding_mask": _padded([1] * len(ids), template),
+                "token_ids": padded(ids, template, template.pad_id),
+                "padding_mask": padded([1] * len(ids), template),
             }
             for case, ids in zip(cases, rows, strict=True)
         }
 
 
-def _padded(values: list[int], template: InputTemplate, fill: int = 0) -> np.ndarray:
+def padded(values: list[int], template: InputTemplate, fill: int = 0) -> np.ndarray:
     padding = [fill] * (template.length - len(values))
     return np.array(padding + values if template.padding_side == "left" else values + padding)
 

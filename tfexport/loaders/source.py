@@ -11,6 +11,7 @@ from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub import preprocessors, tokenizers
 from tfexport.kerashub.training import training_match
 from tfexport.kerashub.versions import upgrade_advice
+from tfexport.loaders.chat import LoadedChat
 from tfexport.loaders.keras_model import LoadedModel, read_keras_model
 from tfexport.loaders.preprocessors import (
     KerasPreprocessor,
@@ -37,6 +38,8 @@ class Source:
         self.default_match: Match = "preset"
         # Whether its tokenizer gives the same ids however it is called, in `fit()` too.
         self.has_one_tokenization = False
+        # Whether it can be read in any match but its default.
+        self.has_other_matches = True
         # What the user must be told if the default match is taken, where that is a guess.
         self.match_caution: str | None = None
         self.has_model = True
@@ -46,6 +49,8 @@ class Source:
         # A Keras model in the place of the source's own, and the layer that was given with it.
         self.attached: Any = None
         self.attached_preprocessor: Any = None
+        # The one that the user gave, which takes the place of the source's own.
+        self.chat_template: str | None = None
         # What the user must be told. Reading the model may add to it.
         self.cautions: list[str] = []
         self._tokenizers: dict[tuple[Match, bool], LoadedTokenizer] = {}
@@ -129,9 +134,11 @@ class Source:
     def tokenizer_cautions(self, tokenizer: LoadedTokenizer) -> list[str]:
         return []
 
-    def chat_tokenizer(self) -> LoadedTokenizer | None:
-        """The Transformers tokenizer that holds the source's chat template, if it has one."""
-        return None
+    def chat(self, tokenizer: LoadedTokenizer) -> LoadedChat | None:
+        """Returns the chat template that goes with `tokenizer`, if there is one."""
+        if self.chat_template is None:
+            return None
+        return LoadedChat({"default": self.chat_template}, tokenizer)
 
     def model(
         self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool = False

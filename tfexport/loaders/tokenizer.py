@@ -1,7 +1,7 @@
 """A source's tokenizer in one mode."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,8 @@ class LoadedTokenizer:
     # The KerasHub object or the Transformers one that it was read from, if either.
     keras: Any = None
     transformers: Any = None
+    # Where it was read from neither, its `special_tokens_map`.
+    stored_special_tokens: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -49,8 +51,28 @@ class LoadedTokenizer:
         return self.whole.control_tokens
 
     @cached_property
+    def special_tokens_map(self) -> dict[str, Any]:
+        """This has its special tokens under Transformers' names, such as `eos_token`."""
+        if self.transformers is not None:
+            return self.transformers.special_tokens_map
+        names = {"bos": "start", "eos": "end", "pad": "pad", "mask": "mask"}
+        tokens = {f"{x}_token": getattr(self.keras, f"{y}_token", None) for x, y in names.items()}
+        return {name: x for name, x in tokens.items() if x} or dict(self.stored_special_tokens)
+
+    @property
+    def end_id(self) -> int | None:
+        found = getattr(
+            self.transformers, "eos_token_id", getattr(self.keras, "end_token_id", None)
+        )
+        if found is None:
+            return self.whole.ids.get(self.stored_special_tokens.get("eos_token", ""))
+        return int(found)
+
+    @cached_property
     def mask(self) -> tuple[str, int] | None:
         """The mask token and its id."""
+        if token := self.stored_special_tokens.get("mask_token"):
+            return token, self.whole.ids[token]
         own = self.keras if self.transformers is None else self.transformers
         if (id_ := getattr(own, "mask_token_id", None)) is None:
             return None

@@ -11,6 +11,7 @@ from tfexport.errors import TooOldError, VerificationError
 from tfexport.tokenizer.pipeline import Pipeline
 
 REFERENCE = f"{EXTRA}/reference"
+PREPROCESSOR = f"{REFERENCE}/preprocessor.json"
 
 # A row's inputs and outputs, under their names in a signature.
 Answers = dict[str, Any]
@@ -49,6 +50,8 @@ class Expected:
     teacher_pipeline: Pipeline | None = None
     # For `texts`, `pairs`, `predictions`, and some signatures by name.
     encoder: dict[str, list[Answers]] = field(default_factory=dict)
+    # The `template` and the `special_tokens_map`, with which this export can be a preprocessor.
+    preprocessor: dict[str, Any] | None = None
 
     def without(self, texts: Collection[str]) -> Self:
         """Returns the answers that hold none of `texts`, as a user's corpus must not be stored."""
@@ -69,6 +72,8 @@ class Expected:
         for key, name in _PIPELINES.items():
             if pipeline := content.pop(key):
                 (home / name).write_text(pipeline["text"], encoding="utf-8")
+        if preprocessor := content.pop("preprocessor"):
+            (folder / PREPROCESSOR).write_text(json.dumps(preprocessor))
         (home / "expected.json").write_text(json.dumps(content, separators=(",", ":")))
 
     @classmethod

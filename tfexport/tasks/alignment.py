@@ -47,7 +47,7 @@ class AlignmentTask(Task):
     @cached_property
     def _teacher(self) -> LoadedTokenizer:
         match, parses = self.plan.options.teacher_match, self.plan.options.special_tokens == "parse"
-        if self.plan.teacher or match:
+        if self.plan.teacher or match or not self._source.has_other_matches:
             return self._source.tokenizer(match, parses)
         try:
             describe((original := self._source.tokenizer("original", parses)).pipeline)

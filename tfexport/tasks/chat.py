@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.contract.chat import ChatTemplate, turn_markers
+from tfexport.errors import InputError
+from tfexport.loaders.chat import LoadedChat
 from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.references.parity import check_ids, require, served_encoder
 from tfexport.references.pipelines import pipeline_reference
@@ -26,7 +28,13 @@ class Chat(Task):
 
     def __init__(self, plan: ExportPlan) -> None:
         super().__init__(plan)
-        self._own = self.bundle.source.chat_tokenizer() if plan.is_rebuilt else None
+        source = self.bundle.source
+        if source.chat_template is not None and not plan.is_rebuilt:
+            raise InputError(
+                "--chat-template needs a tokenizer that tfexport compiles, and this export keeps "
+                "Keras's own graph. Leave it out."
+            )
+        self._own = source.chat(self.bundle.tokenizer) if plan.is_rebuilt else None
         self._chat = self._own and _manifest_entry(self._own, self.bundle.tokenizer)
         plan.turn_markers = self._chat["special_tokens"] if self._chat else {}
 
@@ -46,12 +54,17 @@ class Chat(Task):
         """Not stored for later, since a template may write today's date."""
         if self.bundle.tokenizer.match != "original" or not (self._own and self._chat):
             return
+        if (reference := self._own.tokenizer.transformers) is None:
+            return
         encoders = [served_encoder(run.served, name) for name in ("tokenize", "tokenize_plain")]
         options = {"return_dict": False, "tokenizer_kwargs": {"split_special_tokens": False}}
         for messages, opens in (_CONVERSATION, True), (_CONVERSATION[:2], False):
             try:
-                wanted = self._own.transformers.apply_chat_template(
-                    messages, add_generation_prompt=opens, **options
+                wanted = reference.apply_chat_template(
+                    messages,
+                    chat_template=self._chat["template"],
+                    add_generation_prompt=opens,
+                    **options,
                 )
             except Exception:
                 # A template may want other messages, and can fail in any way that Python can.
@@ -70,13 +83,12 @@ class Chat(Task):
         check_ids(encode, run.texts, plain(run.texts), plain, "tokenize_plain")
 
 
-def _manifest_entry(original: LoadedTokenizer, served: LoadedTokenizer) -> dict[str, Any] | None:
-    templates = original.transformers.chat_template
-    templates = templates if isinstance(templates, dict) else {"default": templates}
+def _manifest_entry(chat: LoadedChat, served: LoadedTokenizer) -> dict[str, Any] | None:
+    templates, original = chat.templates, chat.tokenizer
     if "default" not in templates:
         return None
     added = {token["content"]: token for token in original.whole.config["added_tokens"]}
-    variables = original.transformers.special_tokens_map
+    variables = original.special_tokens_map
     markers = turn_markers(
         templates.values(), variables, [t for t in added if not added[t]["special"]]
     )

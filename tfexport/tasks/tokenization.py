@@ -71,8 +71,7 @@ class Tokenization(Task):
             "fingerprint": _fingerprint(own.pipeline),
         }
         read_by = None if own.transformers is None else type(own.transformers).__name__
-        end_id = getattr(own.transformers, "eos_token_id", getattr(own.keras, "end_token_id", None))
-        ends = {"prefix": self.bundle.template.prefix, "end_id": end_id and int(end_id)}
+        ends = {"prefix": self.bundle.template.prefix, "end_id": own.end_id}
         return {"tokenizer": facts | ends | {"transformers_class": read_by}}
 
     def cautions(self) -> list[str]:
@@ -92,7 +91,11 @@ class Tokenization(Task):
         own, ids = self.bundle.tokenizer, self.plan.reference_ids
         expected.texts, expected.ids = list(ids), list(ids.values())
         expected.pipeline = own.pipeline if own.pipeline.ids else None
-        if own.pipeline.is_byte_level and own.match != "original":
+        template = self.bundle.template.stored()
+        if template and self.plan.is_rebuilt and self.bundle.source.frames_text:
+            tokens = own.special_tokens_map
+            expected.preprocessor = {"template": template, "special_tokens_map": tokens}
+        if own.keras is not None and own.pipeline.is_byte_level and own.match != "original":
             expected.keras_hub = keras_hub_recipe(own.keras, own.parse_special)
 
     def check_live(self, run: CheckRun) -> None:

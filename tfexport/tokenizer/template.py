@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 # In a template, these stand where the texts go.
 FIRST, SECOND = -1, -2
@@ -17,6 +17,10 @@ class Slot(NamedTuple):
 
 def slots(ids: Iterable[int], segment: int = 0) -> tuple[Slot, ...]:
     return tuple(Slot(int(id_), segment) for id_ in ids)
+
+
+def unchanged(texts: Any) -> Any:
+    return texts
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,22 @@ class InputTemplate:
     # Features that are the same array for every text.
     constants: Mapping[str, Any] = field(default_factory=dict, compare=False)
     # What is done to a tensor of texts before it is tokenized.
-    prepare: Callable[[Any], Any] = field(default=lambda texts: texts, compare=False)
+    prepare: Callable[[Any], Any] = field(default=unchanged, compare=False)
+
+    def stored(self) -> dict[str, Any] | None:
+        """Returns as JSON how one text is framed, or None if that takes code or constants."""
+        if self.constants or self.prepare is not unchanged:
+            return None
+        left_out = ("pair", "truncation", "constants", "prepare")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        lists = {
+            "single": tuple(Slot(*slot) for slot in stored["single"]),
+            "feature_prefixes": tuple(stored["feature_prefixes"]),
+        }
+        return cls(**{**stored, **lists})
 
     @property
     def prefix(self) -> list[int]:
