@@ -1,7 +1,4 @@
-# Written by `tfexport bundle`. In this folder:
-#
-#   docker build -t gpt2-base-en:1 .
-#   docker run --rm -p 127.0.0.1:8500:8500 -p 127.0.0.1:8501:8501 gpt2-base-en:1
+# Written by `tfexport bundle`. compose.yaml has this image's name, whose tag follows its content.
 #
 # Leave --enable_batching off: the graph batches requests itself, after it has checked them.
 FROM tensorflow/serving:2.20.0
@@ -9,6 +6,7 @@ FROM tensorflow/serving:2.20.0
 COPY --chown=65534:65534 models/gpt2_base_en/1 /models/gpt2_base_en/1
 COPY --chown=65534:65534 config /config
 
+ENV MALLOC_ARENA_MAX=2
 USER 65534:65534
 EXPOSE 8500 8501
 ENTRYPOINT ["sh", "/config/start.sh", "tensorflow_model_server", \
@@ -18,8 +16,9 @@ ENTRYPOINT ["sh", "/config/start.sh", "tensorflow_model_server", \
     "--monitoring_config_file=/config/monitoring.config", \
     "--enable_grpc_healthcheck_service=true", \
     "--allow_version_labels_for_unavailable_models=true", \
-    "--max_num_load_retries=0", \
     "--rest_api_timeout_in_ms=300000", \
     "--rest_api_num_threads=320", \
+    "--grpc_channel_arguments=grpc.max_connection_age_ms=30000", \
+    "--max_num_load_retries=0", \
     "--grpc_max_threads=320", \
     "--tensorflow_inter_op_parallelism=32"]

@@ -1,19 +1,66 @@
 #!/bin/sh
-# Runs its arguments. TF-Serving drops its requests when it is stopped, and does not say how many
-# it has. So on a signal, this waits until the server has gone idle, and only then stops it.
-"$@" &
+# Runs TF-Serving's command line, and on a signal lets the requests in flight finish.
+#
+# TF-Serving drops its requests when it is stopped, and does not say how many it has. But it unloads
+# a model only once no request holds it. So this unloads every model, and then stops the server.
+config=$(mktemp -p /dev/shm) || exit 1
+trap 'rm -f "$config" "$config.new"' EXIT
+for word; do
+  shift
+  case $word in
+    --model_config_file=*) cat "${word#*=}" >"$config" && word=--model_config_file=$config ;;
+    --rest_api_port=*) port=${word#*=} ;;
+  esac
+  set -- "$@" "$word"
+done
+"$@" --model_config_file_poll_wait_seconds=1 &
 server=$!
 
-# The processor time that the server has used, in hundredths of a second.
-used() {
-  awk '{ print $14 + $15 }' "/proc/$server/stat" 2>/dev/null || echo 0
+is_running() {
+  grep -qs '^State:.[^Z]' "/proc/$server/status"
+}
+
+is_working() {
+  grep -qs '^State:.R' /proc/"$server"/task/*/status
+}
+
+# The image has no curl.
+get() {
+  timeout 10 bash -c 'exec 3<>"/dev/tcp/127.0.0.1/$0" && printf "GET %s HTTP/1.0\r\n\r\n" "$1" >&3 && cat <&3' \
+    "$port" "$1" 2>/dev/null
+}
+
+answered() {
+  get /monitoring/prometheus/metrics | grep '^:tensorflow:serving:request_count'
+}
+
+# No answer counts as loaded, since a server whose threads are all taken gives none.
+has_unloaded() {
+  for name in gpt2_base_en; do
+    status=$(get "/v1/models/$name")
+    case $status in
+      *AVAILABLE* | *LOADING*) return 1 ;;
+      HTTP*) ;;
+      *) return 1 ;;
+    esac
+  done
 }
 
 drain() {
   trap '' TERM INT
   # A load balancer takes a moment to stop sending requests.
   sleep "${DRAIN_DELAY_SECONDS:-5}"
-  while before=$(used); sleep 2; [ $(($(used) - before)) -gt 50 ]; do :; done
+  # Callers may still hold a connection, and send their next batch on it. They are served for a while.
+  tries=20
+  while [ $((tries -= 1)) -gt 0 ]; do
+    before=$(answered)
+    sleep 2
+    is_working || [ "$(answered)" != "$before" ] || break
+  done
+  echo 'model_config_list {}' >"$config.new" && mv "$config.new" "$config"
+  while is_running && ! has_unloaded; do sleep 1; done
+  # The last replies may still be on their way out.
+  while sleep 1; is_working; do :; done
   kill "$server" 2>/dev/null
   wait "$server"
   exit 0

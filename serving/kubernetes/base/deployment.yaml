@@ -1,4 +1,3 @@
-# Written by `tfexport bundle`. Build the image, push it, and put your registry before its name.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -22,14 +21,18 @@ spec:
         prometheus.io/path: /monitoring/prometheus/metrics
     spec:
       automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
       # config/start.sh ends the server as soon as its requests are answered.
-      terminationGracePeriodSeconds: 315
+      terminationGracePeriodSeconds: 360
       # The image is built for these alone.
       nodeSelector:
         kubernetes.io/arch: amd64
       containers:
         - name: tf-serving
-          image: "gpt2-base-en:1"
+          image: "gpt2-base-en:0170d4931695ff4d"
           # Keep this equal to the CPUs below. The default is every core of the node.
           args: ["--tensorflow_intra_op_parallelism=2"]
           ports:
@@ -37,13 +40,14 @@ spec:
               containerPort: 8500
             - name: rest
               containerPort: 8501
-          # The weights, the graphs and any KV cache. The limit adds room for large requests.
+          # The weights, the graphs and the KV cache of a full row. The limit adds room for large
+          # requests.
           resources:
             requests:
               cpu: "2"
-              memory: 3584Mi
+              memory: 4096Mi
             limits:
-              memory: 5632Mi
+              memory: 6400Mi
           # The ports open once every model is loaded and warm.
           startupProbe:
             httpGet:

@@ -1,0 +1,9 @@
+# Written by `tfexport bundle`. Put your changes in ../kustomization.yaml.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - deployment.yaml
+  - service.yaml
+  - autoscaler.yaml
+  - disruption-budget.yaml
+  - network-policy.yaml
