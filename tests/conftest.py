@@ -35,27 +35,27 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Workers take files in order, so the slowest go first and both finish together.
-SLOWEST = (
-    *("test_signatures", "test_recorded_families", "test_real_weights", "test_manual"),
+# Workers take files in this order, so that both finish together. The first file makes the tiny
+# export, and the next few have no need to wait for it.
+FIRST_FILES = (
+    *("test_signatures", "test_recorded_families", "test_components", "test_exportable"),
+    *("test_files", "test_queue", "test_keras_classes", "test_real_weights", "test_manual"),
     *("test_real_tasks", "test_load", "test_bfloat16", "test_distill", "test_cluster"),
-    *("test_real_families", "test_keras_tasks", "test_own_models"),
-    *("test_transformers_parity", "test_hf_tokenizers", "test_families", "test_old_keras"),
-    *("test_exporting_families", "test_verification", "test_gpt2_parity", "test_exporting"),
-    *("test_components", "test_rules", "test_encoder_signatures", "test_exportable"),
-    *(
-        "test_architectures",
-        "test_compatibility",
-        "test_keras_classes",
-        "test_checkpoints",
-        "test_client",
-    ),
-    *("test_task_heads", "test_seq2seq", "test_ids", "test_browser", "test_apply", "test_gateway"),
+    *("test_real_families", "test_keras_tasks", "test_own_models", "test_transformers_parity"),
+    *("test_hf_tokenizers", "test_families", "test_old_keras", "test_exporting_families"),
+    *("test_verification", "test_gpt2_parity", "test_exporting", "test_rules"),
+    *("test_encoder_signatures", "test_architectures", "test_compatibility", "test_checkpoints"),
+    *("test_client", "test_task_heads", "test_seq2seq", "test_ids", "test_browser", "test_apply"),
 )
-
-
-# Whatever needs real weights or another environment is `slow`, with no need to say so.
+# Whatever needs real weights, a server or another environment is `slow`, with no need to say so.
 SLOW_FIXTURES = {"gpt2_export", "distilgpt2_out", "smol_out", "retrieval_outs", "other_python"}
+SLOW_FIXTURES |= {"embedded", "server"}
+# Without --all, only these run: the tokenizer, datasets, and one tiny model from export to client.
+QUICK = (
+    *("alignment", "batching", "corpus", "diff", "tokenizer", "wrapper", "client/test_client.py"),
+    *("models/test_generation.py", "models/test_recorded_families.py", "tasks/test_signatures.py"),
+    *("test_export_options.py", "test_manual.py", "test_public_surface.py"),
+)
 # A test with one of these marks is collected only where it can run.
 PRESENT = {
     "tf_serving": shutil.which("tensorflow_model_server"),
@@ -76,7 +76,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
     if not PRESENT["large"]:
         items[:] = rotation.this_commits_turn(items)
-    place = {name: index for index, name in enumerate(SLOWEST)}
+    for item in items:
+        if not any(item.path.is_relative_to(commands.ROOT / "tests" / path) for path in QUICK):
+            item.add_marker("slow")
+    place = {name: index for index, name in enumerate(FIRST_FILES)}
     items.sort(key=lambda item: place.get(item.path.stem, len(place)))
 
 

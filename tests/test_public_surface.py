@@ -19,8 +19,9 @@ COMMANDS = {
     "--max-reply-values --context-window --hub "
     "--model-version --revision --graph --preprocessor --require-compatible --labels "
     "--no-answer --dtype --speculation --signatures --backbone-only --ignore-remote-code "
-    "--allow-breaking --corpus --column --encoding --json --verbose -v",
-    "verify": "out --corpus --column --encoding --server --gpu --ca-cert --json --verbose -v",
+    "--allow-breaking --chat-template --corpus --column --encoding --delimiter --json --verbose -v",
+    "verify": "out --corpus --column --encoding --delimiter --server --gpu "
+    "--ca-cert --json --verbose -v",
     "show": "target --ca-cert --json --verbose -v",
     "serve": "out --name --engine --host --port --rest-port --all-versions --label --json "
     "--verbose -v",
@@ -30,22 +31,24 @@ COMMANDS = {
     "--max-in-flight --truncate --allow-no-key --allowed-host --metrics-port --ca-cert --json "
     "--verbose -v",
     "apply": "target signature --dataset --out --format --keep --config --split --column --limit "
-    "--encoding --no-header --input-column --input --max-new-tokens --temperature --top-k --top-p "
-    "--repetition-penalty --seed --stop --chat --system --template-argument --overlap "
-    "--prompt-name --k --shard-rows --runner --ca-cert --json --verbose -v",
+    "--encoding --delimiter --no-header --input-column --input --max-new-tokens --temperature "
+    "--top-k --top-p --repetition-penalty --seed --stop --chat --system --template-argument "
+    "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n --k --shard-rows "
+    "--runner --ca-cert --json --verbose -v",
     "distill": "student teacher --dataset --out --top-k --format --keep --config --split --column "
-    "--completion-column --limit --encoding --no-header --template-argument --shard-rows --runner "
-    "--ca-cert --json --verbose -v",
+    "--completion-column --limit --encoding --delimiter --no-header --template-argument "
+    "--shard-rows --runner --ca-cert --json --verbose -v",
     "versions": "out --retire --restore --keep --json --verbose -v",
-    "compare": "a b --dataset --config --split --column --limit --encoding --no-header --show "
-    "--max-ids --max-labels "
+    "compare": "a b --dataset --config --split --column --limit --encoding --delimiter "
+    "--no-header --show --max-ids --max-labels "
     "--max-embeddings --max-logprobs --max-outputs --max-completions --ca-cert --json --verbose -v",
     "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
     "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --input "
     "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n --k --stream "
     "--timeout --ca-cert --json --verbose -v",
     "diff": "student teacher --text --dataset --config --split --column --limit --encoding "
-    "--no-header --show --match --teacher-match --whitespace --html --ca-cert --json --verbose -v",
+    "--delimiter --no-header --show --match --teacher-match --whitespace --html --ca-cert --json "
+    "--verbose -v",
     "inspect": "source words --match --embedding --html --ca-cert --json --verbose -v",
     "ui": "--host --port --student --teacher --dataset --encoder --json --verbose -v",
 }
@@ -79,10 +82,11 @@ def test_the_functions():
         "*graph='auto' *preprocessor=None *max_model_tokens=None *max_reply_values=None "
         "*require_compatible=False *labels=None *no_answer='auto' *dtype='float32' "
         "*speculation=True *signatures=None *backbone_only=False *ignore_remote_code=False "
-        "*allow_breaking=False *corpus=() *column=None *encoding=None *context_window=None"
+        "*allow_breaking=False *corpus=() *column=None *encoding=None *delimiter=None "
+        "*context_window=None *chat_template=None"
     )
     assert parameters(tfexport.verify) == (
-        "out corpus=() server=None *column=None *encoding=None *gpu=False"
+        "out corpus=() server=None *column=None *encoding=None *delimiter=None *gpu=False"
     )
     assert parameters(tfexport.exportable) == (
         "tokenizer_or_preprocessor cache='strip' match=None special_tokens='parse'"

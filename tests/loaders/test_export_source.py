@@ -22,9 +22,9 @@ def test_an_export_frames_a_text_as_its_own_preprocessor_did(tiny_out, tiny_mode
     bare = keras_hub.models.GPT2CausalLM(tiny_model.backbone, preprocessor=None)
     ours = InProcess(bare, preprocessor=tiny_out, sequence_length=8)
     texts = ["The fox", "The quick brown fox jumps over the lazy dog."]
-    layer = keras_hub.models.GPT2Preprocessor(tiny.tokenizer(), sequence_length=8)
+    layer = keras_hub.models.GPT2CausalLMPreprocessor(tiny.tokenizer(), sequence_length=8)
     found = ours.ask("preprocess", texts)
-    for name, wanted in layer(texts).items():
+    for name, wanted in layer(texts)[0].items():
         assert np.array_equal(found[name], wanted)
     (made,) = ours.client().generate(["The fox"], max_new_tokens=4)
     assert made == tfexport.Client(tiny_out).generate(["The fox"], max_new_tokens=4)[0]

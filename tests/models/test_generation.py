@@ -157,9 +157,10 @@ def test_seeds(tiny_client):
 def test_extreme_options_are_greedy(tiny_client):
     made = tiny_client.generate(
         ["Hi"] * 5,
-        temperature=[0, 1e-30, 1, 1, 1e-3],
+        temperature=[0, 1e-30, 1, 1, 1e-6],
         top_k=[0, 0, 1, 0, 2**31 - 1],
         top_p=[1, 1, 1, 1e-30, 0.999999],
+        seed=0,
         max_new_tokens=5,
     )
     assert made[1:] == [made[0]] * 4

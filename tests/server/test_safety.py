@@ -79,10 +79,16 @@ def test_another_sites_page_is_refused(server, headers, status):
     assert urllib3.request("GET", url, headers=headers).status == status
 
 
+class Loaded(str):
+    """This stands for a model. Unlike a plain string, it can have a weak reference."""
+
+
 def test_a_replaced_version_stays_for_as_long_as_it_is_named(tmp_path, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(store, "time", clock)
-    models = store.Store(ModelConfig(name="m", base_path=str(tmp_path)), lambda path: path.name)
+    models = store.Store(
+        ModelConfig(name="m", base_path=str(tmp_path)), lambda path: Loaded(path.name)
+    )
     first = ModelSpec(name="m", version={"value": 1})
     for now in (1, 2):
         (tmp_path / str(now)).mkdir()

@@ -18,7 +18,7 @@ from tfexport.templates import templates_of
 OVERLAY = "kubernetes/kustomization.yaml"
 GATEWAY_LIBRARIES = (
     *("aiohttp", "filelock", "jinja2", "numpy", "prometheus-client", "pydantic", "regex", "rich"),
-    *("typer", "urllib3"),
+    *("typer", "urllib3", "webencodings"),
 )
 _RESOURCES = ("deployment", "service", "autoscaler", "disruption-budget", "network-policy")
 # A stopping server serves callers that keep sending for this long.
