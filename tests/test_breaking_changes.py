@@ -7,9 +7,9 @@ import pytest
 
 import tfexport
 from tests.support import tiny
-from tfexport.contract.manifest import Manifest
 from tfexport.exporting.compatibility import changes_since_last, require_allowed
-from tfexport.options import ExportOptions
+from tfexport.format.manifest import Manifest
+from tfexport.format.options import ExportOptions
 
 MANIFEST, EXPECTED = "assets.extra/tfexport.json", "assets.extra/reference/expected.json"
 

@@ -8,7 +8,7 @@ import pytest
 
 import tfexport
 from tests.support import commands, jobs
-from tfexport.contract.manifest import FORMAT_VERSION, Manifest
+from tfexport.format.manifest import FORMAT_VERSION, Manifest
 from tfexport.references.expected import Expected
 from tfexport.verification.runner import check_signatures
 

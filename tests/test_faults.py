@@ -19,8 +19,8 @@ import pytest
 
 import tfexport
 from tests.support import checkpoints, commands
-from tfexport.contract import versions
-from tfexport.contract.manifest import checksums
+from tfexport.format import versions
+from tfexport.format.manifest import checksums
 
 WRITER = """
 import itertools, os, signal, sys

@@ -9,9 +9,9 @@ import tfexport
 from tests.support import families, texts, tiny
 from tests.support.bad_requests import codes
 from tests.support.in_process import InProcess
-from tfexport.contract import signatures as contract
-from tfexport.contract.limits import BATCH_ROWS, Limits
-from tfexport.options import ExportOptions
+from tfexport.format import signatures as contract
+from tfexport.format.limits import BATCH_ROWS, Limits
+from tfexport.format.options import ExportOptions
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 from tfexport.tokenizer.shards import SHARD_BYTES

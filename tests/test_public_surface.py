@@ -10,7 +10,7 @@ import typer.main
 
 import tfexport
 from tfexport.cli.app import app
-from tfexport.contract import signatures as contract
+from tfexport.format import signatures as contract
 
 COMMANDS = {
     "export": "source out --match --teacher --teacher-match --tokenizer-only --cache "

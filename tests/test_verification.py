@@ -13,8 +13,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import tfexport
 from tests.support import commands, texts, tiny
-from tfexport.contract.manifest import Manifest, checksums
 from tfexport.corpus.selection import Selection
+from tfexport.format.manifest import Manifest, checksums
 from tfexport.references.drift import find_drift
 from tfexport.references.expected import Continuation, Expected
 from tfexport.tasks import plan

@@ -6,7 +6,7 @@ import pytest
 
 import tfexport
 from tests.support import commands
-from tfexport.contract import versions
+from tfexport.format import versions
 
 
 def publish(base, number=None):
@@ -34,7 +34,7 @@ def test_two_exports_at_once_both_land(tmp_path):
 
 def test_the_next_export_clears_what_a_killed_one_left(tmp_path):
     script = (
-        "import os, sys, pathlib; from tfexport.contract.versions import staging\n"
+        "import os, sys, pathlib; from tfexport.format.versions import staging\n"
         "with staging(pathlib.Path(sys.argv[1])): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

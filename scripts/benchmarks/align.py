@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import tfexport
-from tfexport.contract.signatures import request
+from tfexport.format.signatures import request
 from tfexport.runtime.session import ModelSession
 
 PAIR = (bench.GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -24,8 +24,8 @@ import numpy as np
 import psutil
 from safetensors.numpy import save_file
 
-from tfexport.contract.manifest import Manifest
-from tfexport.contract.signatures import request
+from tfexport.format.manifest import Manifest
+from tfexport.format.signatures import request
 from tfexport.loaders import hubs
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -10,7 +10,7 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]
 
 
 def tfexport(repo: str, home: Path) -> Generate:
-    from tfexport.contract.signatures import request
+    from tfexport.format.signatures import request
     from tfexport.runtime.session import ModelSession, disable_xla
 
     disable_xla()

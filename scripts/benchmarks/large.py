@@ -14,7 +14,7 @@ import common as bench
 import tiktoken
 
 from tests.support import vocabularies
-from tfexport.contract.signatures import request
+from tfexport.format.signatures import request
 
 ROUNDS = 7
 

@@ -12,9 +12,9 @@ from typing import Any
 import common as bench
 import psutil
 
-from tfexport.contract.signatures import Tensors, request
-from tfexport.contract.versions import find_version
 from tfexport.errors import ServerError
+from tfexport.format.signatures import Tensors, request
+from tfexport.format.versions import find_version
 from tfexport.runtime.session import ModelSession
 
 MIB = 2**20

@@ -23,8 +23,8 @@ from typing import Any
 import psutil
 
 import tfexport
-from tfexport.contract.manifest import Manifest
-from tfexport.contract.versions import find_version
+from tfexport.format.manifest import Manifest
+from tfexport.format.versions import find_version
 from tfexport.references.expected import Expected
 from tfexport.tasks.continuations import agreed_ids
 

@@ -20,7 +20,7 @@ from tensorflow_serving.apis import predict_pb2
 
 import tfexport
 from tests.support import commands
-from tfexport.contract.signatures import request
+from tfexport.format.signatures import request
 from tfexport.runtime.protos import predict_request
 
 SECONDS = 10

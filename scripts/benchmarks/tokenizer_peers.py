@@ -24,7 +24,7 @@ os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1
 def export(folder: Path) -> Encode:
     import tensorflow as tf
 
-    from tfexport.contract.signatures import request
+    from tfexport.format.signatures import request
     from tfexport.runtime.session import ModelSession
 
     # -1 runs the ops in the calling thread.

@@ -23,7 +23,7 @@ import grpc
 import psutil
 
 from tests.support import commands
-from tfexport.contract.signatures import request
+from tfexport.format.signatures import request
 from tfexport.runtime.protos import predict_request
 from tfexport.server.config import BINARY
 

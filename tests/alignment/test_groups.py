@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import texts
-from tfexport.alignment.groups import align
+from tfexport.tokenizer.alignment.groups import align
 from tfexport.tokenizer.graph import Tokens
 
 

@@ -13,9 +13,9 @@ from tokenizers import pre_tokenizers as pre
 import tfexport
 from tests.support import families, texts, tiny
 from tfexport.client.results import Alignment
-from tfexport.contract import signatures as contract
-from tfexport.contract.limits import Limits
 from tfexport.errors import InputError, RowError
+from tfexport.format import signatures as contract
+from tfexport.format.limits import Limits
 from tfexport.kerashub.tokenizers import pipeline_of
 from tfexport.tasks.alignment import AlignmentGraphs, Party
 from tfexport.tokenizer.alphabet import spell, unspell

@@ -8,15 +8,15 @@ import pytest
 import tensorflow as tf
 
 from tests.support.commands import until
-from tfexport.batching.queue import BatchQueue
-from tfexport.batching.thread import BatchThread
-from tfexport.tokenizer.resources import ARRAY
+from tfexport.ops.batching.queue import BatchQueue
+from tfexport.ops.batching.thread import BatchThread
+from tfexport.ops.resources import ARRAY
 
 
 @pytest.fixture
 def line(monkeypatch):
     """Two requests make a batch, and four may wait. Each row learns its batch's size."""
-    monkeypatch.setattr("tfexport.batching.thread.MOST_WAITING", 4)
+    monkeypatch.setattr("tfexport.ops.batching.thread.MOST_WAITING", 4)
     with tf.Graph().as_default() as graph:
         started, allowed = (tf.queue.FIFOQueue(99, tf.int32, []) for _ in range(2))
         # As weights on a GPU are, beside a tokenizer's arrays.

@@ -12,9 +12,9 @@ from tests.support import checkpoints, commands, seeded
 from tests.support import task_cases as cases
 from tests.support.in_process import InProcess
 from tfexport.client.results import Classification, Embedding, Score
-from tfexport.contract.manifest import Manifest
-from tfexport.contract.signatures import INPUTS
 from tfexport.errors import RowError
+from tfexport.format.manifest import Manifest
+from tfexport.format.signatures import INPUTS
 from tfexport.tools.compare import ModelComparison, Thresholds
 from tfexport.tools.questions import QUESTIONS
 

@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 import tfexport
 from tests.support import checkpoints
 from tests.support.in_process import InProcess
-from tfexport.contract.chat import ChatTemplate
 from tfexport.errors import InputError
+from tfexport.format.chat_template import ChatTemplate
 
 
 def template(source):

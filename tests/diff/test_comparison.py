@@ -3,9 +3,9 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfexport.alignment import groups
-from tfexport.alignment.offsets import TokenSpans
 from tfexport.tokenizer import graph
+from tfexport.tokenizer.alignment import groups
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tools.diff.comparison import Comparison, Kind
 from tfexport.tools.diff.spans import spans, token_runs
 

@@ -10,7 +10,7 @@ from pyarrow import parquet
 from tests.support import texts, tiny
 from tests.support.jobs import invoke, records, run, write_rows
 from tests.support.models import log_probabilities
-from tfexport.contract import signatures as contract
+from tfexport.format import signatures as contract
 from tfexport.jobs import formats
 from tfexport.jobs.unpadding import columns_of
 

@@ -11,8 +11,8 @@ from tests.support import tiny
 from tests.support.in_process import shared_batch_threads
 from tests.support.models import assert_greedy, log_probabilities
 from tfexport.architectures.base import for_keras_class
-from tfexport.contract import signatures as contract
 from tfexport.errors import InputError
+from tfexport.format import signatures as contract
 from tfexport.generation import generator, scoring, speculation
 from tfexport.generation.rows import Transcriber
 from tfexport.generation.sampling import Sampling
@@ -21,9 +21,9 @@ from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub.precision import in_float32
 from tfexport.modeling.decoder import Decoder
 from tfexport.modeling.weights import load
-from tfexport.tokenizer.flat import to_dense
-from tfexport.tokenizer.template import InputTemplate
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.ops.ragged import to_dense
+from tfexport.tokenizer.framing import TokenRows
+from tfexport.tokenizer.input_template import InputTemplate
 
 SIZES = {"vocabulary_size": 50, "num_layers": 2, "hidden_dim": 32, "intermediate_dim": 48}
 HEADS = SIZES | {"num_query_heads": 4, "num_key_value_heads": 2}

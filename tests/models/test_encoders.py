@@ -15,7 +15,7 @@ from tfexport.kerashub.precision import task_in_float32
 from tfexport.modeling import encoder, neighbours
 from tfexport.modeling.heads import through
 from tfexport.modeling.weights import load
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
 
 LENGTHS = [3, 20, 0, 1, 9, 20, 8]
 PADDING = 7

@@ -5,7 +5,7 @@ import pytest
 
 import tfexport
 from tests.support.models import assert_greedy, log_probabilities
-from tfexport.contract import signatures as contract
+from tfexport.format import signatures as contract
 
 END, WINDOW = 600, 1100
 

@@ -7,7 +7,7 @@ import urllib3
 
 import tfexport
 from tests.support import bad_requests
-from tfexport.contract import signatures as contract
+from tfexport.format import signatures as contract
 
 NOT_IN_GPT2 = {"tokenize_plain", "classify", "classify_pair", "predict", "encode"}
 NOT_IN_GPT2 |= {"tag", "tag_document", "answer", "answer_document", "fill_mask"}

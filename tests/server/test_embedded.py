@@ -17,8 +17,8 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 import tfexport
 from tests.support import commands
 from tests.support.commands import until
-from tfexport.contract import signatures as contract
 from tfexport.errors import ServerError
+from tfexport.format import signatures as contract
 from tfexport.runtime.session import ModelSession
 
 

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tfexport
 from tests.support import texts
-from tfexport.contract.manifest import Manifest
+from tfexport.format.manifest import Manifest
 
 
 @pytest.mark.slow

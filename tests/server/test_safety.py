@@ -14,8 +14,8 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelConfig
 
 import tfexport
 from tests.support import commands, jobs
-from tfexport.contract import signatures as contract
 from tfexport.errors import ServerError
+from tfexport.format import signatures as contract
 from tfexport.server import store
 
 SIZES = [0, 0, 1, 1, 2, 3, 65, 2**20, 2**22 + 1, 2**26, 2**31 - 2, 2**33]

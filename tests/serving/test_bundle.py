@@ -26,7 +26,7 @@ from tensorflow_serving.config import model_server_config_pb2
 
 import tfexport
 from tests.support import commands, jobs
-from tfexport.contract.manifest import Manifest
+from tfexport.format.manifest import Manifest
 from tfexport.server.config import IMAGE
 from tfexport.server.memory import pod_memory
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tfexport.contract import signatures as contract
-from tfexport.contract.limits import DEFAULT_MAX_ROWS
 from tfexport.errors import ServerError
+from tfexport.format import signatures as contract
+from tfexport.format.limits import DEFAULT_MAX_ROWS
 
 
 def request(name, rows):

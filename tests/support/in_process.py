@@ -5,14 +5,14 @@ from unittest.mock import patch
 
 import tensorflow as tf
 
-from tfexport.batching.thread import BatchThread
 from tfexport.client.api import Client
 from tfexport.client.transport import Transport
-from tfexport.contract import signatures as contract
-from tfexport.contract.limits import Limits
 from tfexport.exporting import building
+from tfexport.format import signatures as contract
+from tfexport.format.limits import Limits
+from tfexport.format.options import ExportOptions
 from tfexport.loaders.opening import open_source
-from tfexport.options import ExportOptions
+from tfexport.ops.batching.thread import BatchThread
 from tfexport.references.expected import Expected
 from tfexport.tasks.base import tasks_of, tensor_spec
 from tfexport.tasks.checking import CheckRun

@@ -12,10 +12,10 @@ import tfexport
 from tests.support import bad_requests, commands, encoders
 from tests.support.encoders import assert_close
 from tests.support.in_process import InProcess
-from tfexport.contract import signatures as contract
-from tfexport.contract.limits import Limits
-from tfexport.contract.manifest import Manifest
 from tfexport.errors import InputError, RowError, VerificationError
+from tfexport.format import signatures as contract
+from tfexport.format.limits import Limits
+from tfexport.format.manifest import Manifest
 from tfexport.references.expected import Expected
 from tfexport.tasks.checking import CheckRun
 from tfexport.verification.runner import checks_of

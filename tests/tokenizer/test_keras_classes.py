@@ -11,8 +11,8 @@ import tensorflow as tf
 import tfexport
 from tests.support import families, texts, tiny
 from tests.support.keras_classes import subclasses, tokenizer_of
-from tfexport.contract.limits import Limits
 from tfexport.errors import UnsupportedError
+from tfexport.format.limits import Limits
 from tfexport.kerashub.families import NOT_REBUILT
 from tfexport.kerashub.preprocessors import features, read_template
 from tfexport.kerashub.tokenizers import family_of, pipeline_of

@@ -12,8 +12,8 @@ from tokenizers import pre_tokenizers as pre
 from tests.support import families, texts, tiny
 from tfexport.errors import InputError
 from tfexport.kerashub.tokenizers import pipeline_of
+from tfexport.ops import utf8
 from tfexport.references.pipelines import pipeline_reference
-from tfexport.tokenizer import utf8
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.reader import describe

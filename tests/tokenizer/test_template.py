@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from tests.support import encoders, tiny
 from tfexport.kerashub.preprocessors import features, read_template
 from tfexport.loaders.preprocessors import pipeline_template
+from tfexport.tokenizer.framing import Templated
 from tfexport.tokenizer.pipeline import Pipeline
-from tfexport.tokenizer.templating import Templated
 
 PAIRS = [([*range(10, 10 + a)], [*range(30, 30 + b)]) for a, b in product(range(12), repeat=2)]
 

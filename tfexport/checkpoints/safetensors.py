@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from tfexport.errors import InputError, UnsupportedError, brief
 from tfexport.files import read_json
-from tfexport.modeling.buffers import aligned_array
 from tfexport.modeling.weights import LazyWeight
+from tfexport.ops.buffers import aligned_array
 
 _PICKLED = ("*model*.bin", "*.pt", "*.pth", "*.ckpt")
 # Diffusers names half-precision weights as a variant.

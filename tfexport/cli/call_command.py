@@ -94,7 +94,7 @@ def run(
     names = dict.fromkeys(name for own in _OPTIONS.values() for name in own)
     options: dict[str, Any] = {name: given[name] for name in names if given[name] is not None}
     with working(verbose), tfexport.Client(target, timeout=timeout, ca_cert=ca_cert) as client:
-        from tfexport.contract.signatures import INPUTS
+        from tfexport.format.signatures import INPUTS
 
         if signature not in INPUTS and signature not in _OPTIONS:
             known = ", ".join(client.signatures())

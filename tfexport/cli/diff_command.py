@@ -13,7 +13,7 @@ from tfexport.cli import pages
 from tfexport.cli.terminal import CaCert, Json, Verbose, say_json, working
 from tfexport.errors import InputError
 from tfexport.files import read_standard_input
-from tfexport.options import Match
+from tfexport.format.options import Match
 
 if TYPE_CHECKING:
     from tfexport.corpus.opening import Corpus

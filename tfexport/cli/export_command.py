@@ -11,14 +11,14 @@ import tfexport
 from tfexport.cli import dataset_options as data
 from tfexport.cli import summary
 from tfexport.cli.terminal import Json, Verbose, working
-from tfexport.contract.limits import (
+from tfexport.format.limits import (
     DEFAULT_MAX_MODEL_TOKENS,
     DEFAULT_MAX_REPLY_VALUES,
     DEFAULT_MAX_ROWS,
     DEFAULT_MAX_TEXT_BYTES,
     DEFAULT_NEW_TOKEN_LIMIT,
 )
-from tfexport.options import (
+from tfexport.format.options import (
     DEFAULT_MAX_NEW_TOKENS,
     Cache,
     DType,

@@ -10,8 +10,8 @@ from typer import Argument, Option
 from tfexport.cli import serve_command
 from tfexport.cli.terminal import CaCert, Json, Verbose, end_step, say, working
 from tfexport.client.address import endpoint
-from tfexport.contract.manifest import Manifest
 from tfexport.errors import InputError
+from tfexport.format.manifest import Manifest
 from tfexport.gateway.settings import (
     DEFAULT_MAX_BODY_BYTES,
     DEFAULT_MAX_IN_FLIGHT,

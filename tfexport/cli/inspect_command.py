@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from tfexport.cli import pages
 from tfexport.cli.terminal import CaCert, Json, Verbose, say_json, working
-from tfexport.options import Match
+from tfexport.format.options import Match
 
 
 def run(

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from tfexport.cli.terminal import Json, Verbose, say, working
 from tfexport.client.address import endpoint
-from tfexport.contract.manifest import Manifest
+from tfexport.format.manifest import Manifest
 from tfexport.server import config, engines
 
 Names = Annotated[

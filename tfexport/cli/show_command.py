@@ -15,9 +15,9 @@ from tfexport.cli.summary import (
 )
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
 from tfexport.client.address import is_folder
-from tfexport.contract.manifest import has_manifest
-from tfexport.contract.versions import find_version
 from tfexport.errors import InputError
+from tfexport.format.manifest import has_manifest
+from tfexport.format.versions import find_version
 
 
 def run(

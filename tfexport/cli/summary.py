@@ -8,7 +8,7 @@ from tfexport.cli.terminal import say, say_json
 from tfexport.progress import count
 
 if TYPE_CHECKING:
-    from tfexport.contract.manifest import Manifest
+    from tfexport.format.manifest import Manifest
     from tfexport.verification.runner import Report
 
 _COSTLY_ROW_BYTES = 10**9

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tfexport.cli.terminal import Json, Verbose, say, say_json, working
-from tfexport.contract import retirement, versions
-from tfexport.contract.manifest import Manifest
 from tfexport.errors import InputError
+from tfexport.format import retirement, versions
+from tfexport.format.manifest import Manifest
 from tfexport.progress import log
 
 

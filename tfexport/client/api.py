@@ -40,14 +40,14 @@ from tfexport.client.sender import Sender, is_error
 from tfexport.client.spelling import Speller
 from tfexport.client.streaming import Piece, Streamer
 from tfexport.client.transport import Tls, Transport
-from tfexport.contract import signatures as contract
-from tfexport.contract.chat import Message
-from tfexport.contract.limits import BATCH_ROWS
-from tfexport.contract.manifest import Manifest
-from tfexport.contract.reranking import scorer
-from tfexport.contract.signatures import DEFAULT_OVERLAP, DEFAULT_TOP_K, Tensors
 from tfexport.errors import InputError
-from tfexport.options import DEFAULT_MAX_NEW_TOKENS, check_choice, check_count
+from tfexport.format import signatures as contract
+from tfexport.format.chat_template import Message
+from tfexport.format.limits import BATCH_ROWS
+from tfexport.format.manifest import Manifest
+from tfexport.format.options import DEFAULT_MAX_NEW_TOKENS, check_choice, check_count
+from tfexport.format.reranking import scorer
+from tfexport.format.signatures import DEFAULT_OVERLAP, DEFAULT_TOP_K, Tensors
 
 PathLike = str | os.PathLike[str]
 Texts = Iterable[str | bytes]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.contract.signatures import INPUTS, Input
 from tfexport.errors import InputError
-from tfexport.options import INT32_MAX
+from tfexport.format.options import INT32_MAX
+from tfexport.format.signatures import INPUTS, Input
 
 
 def _is_whole(most: int, value: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 from tfexport.client import arguments
 from tfexport.client.results import token_ids_of
 from tfexport.client.sender import Sender
-from tfexport.contract.chat import ChatTemplate
 from tfexport.errors import RowError
+from tfexport.format.chat_template import ChatTemplate
 
 
 def turn_stops(manifest: Mapping[str, Any]) -> list[str]:

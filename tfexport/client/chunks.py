@@ -12,8 +12,8 @@ import regex
 
 from tfexport.client.results import in_characters, trim
 from tfexport.client.sender import Sender, is_error
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import InputError, RowError
+from tfexport.format.signatures import Tensors
 
 _SENTENCE_END = regex.compile(
     r"""\p{Sentence_Terminal}[\p{Pe}\p{Pf}"']*(?=\s)|[。！？।][\p{Pe}\p{Pf}]*|\n|(?=\n)"""

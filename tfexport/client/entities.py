@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from tfexport.client.results import in_characters, text_of, trim
 from tfexport.client.sender import Sender, is_error
-from tfexport.contract.signatures import Tensors
+from tfexport.format.signatures import Tensors
 
 Aggregation = Literal["simple", "first"]
 _OUTSIDE = "O"

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfexport.client.transport import Transport
-from tfexport.contract.manifest import Manifest
-from tfexport.contract.signatures import Tensors
-from tfexport.contract.versions import find_version
 from tfexport.errors import ServerError
+from tfexport.format.manifest import Manifest
+from tfexport.format.signatures import Tensors
+from tfexport.format.versions import find_version
 from tfexport.progress import step
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from tensorflow_serving.apis import get_model_metadata_pb2, prediction_service_p
 
 from tfexport.client.address import Address
 from tfexport.client.transport import RemoteTransport, Tls
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError
+from tfexport.format.signatures import Tensors
 from tfexport.runtime.protos import predict_request, to_array
 
 _OPTIONS = [

@@ -10,8 +10,8 @@ import urllib3
 
 from tfexport.client.address import Address
 from tfexport.client.transport import RemoteTransport, Tls
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError, brief
+from tfexport.format.signatures import Tensors
 
 _CODES = {
     400: "INVALID_ARGUMENT",

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tfexport.contract.signatures import Tensors
+from tfexport.format.signatures import Tensors
 
 
 def trim(row: Tensors, name: str, length: str = "length") -> list[Any]:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from tfexport.client import arguments
 from tfexport.client.results import text_of
 from tfexport.client.transport import Transport
-from tfexport.contract import signatures as contract
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import InputError, RowError, ServerError
+from tfexport.format import signatures as contract
+from tfexport.format.signatures import Tensors
 
 Result = TypeVar("Result")
 _TOO_LARGE = b"request_too_large", b"output_too_large"

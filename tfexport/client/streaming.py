@@ -15,7 +15,7 @@ from tfexport.client.chat import turn_stops
 from tfexport.client.results import Generation, token_ids_of
 from tfexport.client.sender import Sender
 from tfexport.client.spelling import Speller
-from tfexport.options import DEFAULT_MAX_NEW_TOKENS, INT32_MAX
+from tfexport.format.options import DEFAULT_MAX_NEW_TOKENS, INT32_MAX
 
 # "live" is for a reader, "coarse" for a caller who only may hang up, and "doubling" for an export
 # that starts over at each stretch.

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from tfexport.client.address import Address
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import InputError, ServerError
+from tfexport.format.signatures import Tensors
 
 Result = TypeVar("Result")
 

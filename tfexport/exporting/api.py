@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfexport.contract import versions
-from tfexport.contract.limits import DEFAULT_MAX_TEXT_BYTES
-from tfexport.contract.signatures import INPUTS, with_companions
 from tfexport.errors import InputError
-from tfexport.options import (
+from tfexport.format import versions
+from tfexport.format.limits import DEFAULT_MAX_TEXT_BYTES
+from tfexport.format.options import (
     DEFAULT_MAX_NEW_TOKENS,
     Cache,
     DType,
@@ -19,6 +18,7 @@ from tfexport.options import (
     NoAnswer,
     SpecialTokensMode,
 )
+from tfexport.format.signatures import INPUTS, with_companions
 from tfexport.progress import log, step
 from tfexport.verification.runner import PathLike, Report, read_corpus
 from tfexport.verification.serving_subprocess import ServingSubprocess

@@ -11,11 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.contract.manifest import Manifest, checksums
-from tfexport.contract.signatures import INPUTS
 from tfexport.errors import InputError, TfexportError, VerificationError, brief
 from tfexport.exporting.writer import write_saved_model
-from tfexport.modeling.buffers import return_freed_memory
+from tfexport.format.manifest import Manifest, checksums
+from tfexport.format.signatures import INPUTS
+from tfexport.ops.buffers import return_freed_memory
 from tfexport.progress import count, step
 from tfexport.references.expected import Expected
 from tfexport.tasks.base import Task, tasks_of

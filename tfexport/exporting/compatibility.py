@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from tfexport.contract.manifest import Manifest
-from tfexport.contract.versions import versions
 from tfexport.errors import TfexportError, VerificationError
-from tfexport.options import ExportOptions
+from tfexport.format.manifest import Manifest
+from tfexport.format.options import ExportOptions
+from tfexport.format.versions import versions
 from tfexport.references.expected import Expected
 from tfexport.references.parity import comparison, differing, excerpt
 from tfexport.references.pipelines import Encode

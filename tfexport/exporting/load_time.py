@@ -9,9 +9,9 @@ from typing import Any
 
 from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
-from tfexport.contract.manifest import CONFIG_FILE, NO_OPTIMIZER
-from tfexport.tokenizer.noinline import CPU, UNOPTIMIZED
-from tfexport.tokenizer.resources import ARRAY
+from tfexport.format.manifest import CONFIG_FILE, NO_OPTIMIZER
+from tfexport.ops.noinline import CPU, UNOPTIMIZED
+from tfexport.ops.resources import ARRAY
 
 
 def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:

@@ -10,16 +10,16 @@ import keras
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
-from tfexport.contract import signatures as contract
-from tfexport.contract.limits import Limits
-from tfexport.contract.manifest import EXTRA, WARMUP_FILE
 from tfexport.exporting import load_time
+from tfexport.format import signatures as contract
+from tfexport.format.limits import Limits
+from tfexport.format.manifest import EXTRA, WARMUP_FILE
+from tfexport.ops.noinline import noinline_function
 from tfexport.progress import step
 from tfexport.runtime.protos import predict_request
 from tfexport.tasks.base import Task, tensor_spec
 from tfexport.tasks.errors import Outputs
 from tfexport.tasks.plan import ExportPlan
-from tfexport.tokenizer.noinline import noinline_function
 from tfexport.wrapper.tracking import ResourceCarrier
 
 

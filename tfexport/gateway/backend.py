@@ -13,8 +13,8 @@ from tfexport.client.chat import ChatPrompter
 from tfexport.client.in_process import LocalTransport
 from tfexport.client.streaming import Streamer
 from tfexport.client.transport import RemoteTransport, is_busy
-from tfexport.contract.manifest import Manifest
 from tfexport.errors import ServerError, TfexportError
+from tfexport.format.manifest import Manifest
 from tfexport.gateway.errors import ApiError
 from tfexport.gateway.work import WorkTransport
 from tfexport.progress import log

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from tfexport.client.entities import Aggregation
-from tfexport.contract.signatures import DEFAULT_OVERLAP
+from tfexport.format.options import INT32_MAX
+from tfexport.format.signatures import DEFAULT_OVERLAP
 from tfexport.gateway.errors import unsupported
-from tfexport.options import INT32_MAX
 
 MOST_CHOICES, _MOST_ROWS, _MOST_MESSAGES = 128, 2048, 4096
 Count = Annotated[int, Field(ge=0, le=INT32_MAX)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tfexport.contract.limits import BATCH_ROWS
+from tfexport.format.limits import BATCH_ROWS
 from tfexport.gateway.backend import Version
 from tfexport.gateway.errors import ApiError
 

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tfexport.client.transport import Transport, is_busy
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError
+from tfexport.format.signatures import Tensors
 from tfexport.gateway.errors import ApiError
 
 Result = TypeVar("Result")

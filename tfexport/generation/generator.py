@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfexport.batching.columns import descending, index_in, take_rows
 from tfexport.generation import held_cache, speculation
 from tfexport.generation.held_cache import HeldCache, Places
 from tfexport.generation.hidden_states import hidden_states, row_encoder
@@ -15,8 +14,9 @@ from tfexport.modeling.attention import queries_at_once
 from tfexport.modeling.decoder import Cache, Decoder, cache_bytes_per_token, memory_mask
 from tfexport.modeling.layers import loop
 from tfexport.modeling.weights import Model, parameter_count
-from tfexport.tokenizer.flat import lengths_of, positions, scatter, select
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.ops.batching.columns import descending, index_in, take_rows
+from tfexport.ops.ragged import lengths_of, positions, scatter, select
+from tfexport.tokenizer.framing import TokenRows
 
 # The cache is in memory twice as it is rearranged, so one request adds less than 1 GB.
 _REQUEST_CACHE_BYTES = 384 * 2**20

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.batching.columns import index_in
 from tfexport.generation.rows import GenerationState
 from tfexport.generation.scheduler import Tickets
 from tfexport.generation.speculation import FIRST_BAR
-from tfexport.tokenizer.flat import assign, positions, scatter
+from tfexport.ops.batching.columns import index_in
+from tfexport.ops.ragged import assign, positions, scatter
 
 # A row that asks for no more tokens than this may be a stream's first stretch. Once it has
 # ended, its place outlasts a few turns of other rows, and so does that of a row that continues one.

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from tfexport.batching.columns import descending
 from tfexport.generation.prefill import prefill
 from tfexport.modeling.decoder import Decoder
 from tfexport.modeling.encoder import Encoder
 from tfexport.modeling.heads import pool
 from tfexport.modeling.weights import Model, Pooling
-from tfexport.tokenizer.flat import lengths_of
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.ops.batching.columns import descending
+from tfexport.ops.ragged import lengths_of
+from tfexport.tokenizer.framing import TokenRows
 
 _DECODER_CHUNK = 512
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfexport.format.options import DType
 from tfexport.generation.generator import Generator, can_speculate, shares_prefixes
 from tfexport.generation.hidden_states import HiddenStates, hidden_states, row_encoder
 from tfexport.generation.rows import Transcriber
@@ -28,10 +29,9 @@ from tfexport.modeling.weights import (
     parameter_count,
     release,
 )
-from tfexport.options import DType
 from tfexport.progress import progress_bar
-from tfexport.tokenizer.template import InputTemplate
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
+from tfexport.tokenizer.input_template import InputTemplate
 
 # An MLP widens each state about four times, twice over. Logits are held beside their softmax.
 _STATE_COPIES, _LOGIT_COPIES = 12, 2

@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from tfexport.batching.columns import descending
 from tfexport.modeling.attention import queries_at_once
 from tfexport.modeling.decoder import Cache, Decoder
 from tfexport.modeling.layers import loop
-from tfexport.tokenizer.flat import select
+from tfexport.ops.batching.columns import descending
+from tfexport.ops.ragged import select
 
 State = TypeVar("State")
 

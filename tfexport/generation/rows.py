@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.batching.columns import take_rows
 from tfexport.generation.sampling import Sampling
 from tfexport.generation.settings import GenerationSettings
+from tfexport.ops.batching.columns import take_rows
 from tfexport.tokenizer.detokenizer import Detokenizer
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
 
 # It ends each of a row's stop strings, since no UTF-8 holds it.
 STOP_SEPARATOR = b"\xff"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfexport.modeling.layers import loop
-from tfexport.tokenizer.flat import assign, positions
+from tfexport.ops.ragged import assign, positions
 
 
 class Sampling(NamedTuple):

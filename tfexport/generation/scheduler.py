@@ -11,7 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from tfexport.batching.columns import (
+from tfexport.generation.prefill import rows_that_fit
+from tfexport.generation.rows import GenerationState
+from tfexport.generation.sampling import Sampling
+from tfexport.modeling.layers import loop
+from tfexport.ops.batching.columns import (
     concat_rows,
     descending,
     index_in,
@@ -20,15 +24,11 @@ from tfexport.batching.columns import (
     take_rows,
     unpacked,
 )
-from tfexport.batching.queue import BatchQueue
-from tfexport.batching.thread import MOST_WAITING, BatchThread
-from tfexport.generation.prefill import rows_that_fit
-from tfexport.generation.rows import GenerationState
-from tfexport.generation.sampling import Sampling
-from tfexport.modeling.layers import loop
-from tfexport.tokenizer.flat import assign, positions, to_dense
-from tfexport.tokenizer.resources import cpu_variable
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.ops.batching.queue import BatchQueue
+from tfexport.ops.batching.thread import MOST_WAITING, BatchThread
+from tfexport.ops.ragged import assign, positions, to_dense
+from tfexport.ops.resources import cpu_variable
+from tfexport.tokenizer.framing import TokenRows
 
 _MOST_ROWS = 128
 # A caller that still waits asks again within two turns.

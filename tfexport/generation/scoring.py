@@ -4,8 +4,8 @@ import tensorflow as tf
 
 from tfexport.generation.prefill import in_groups, prefill
 from tfexport.modeling.decoder import Decoder, cache_bytes_per_token
-from tfexport.tokenizer.flat import lengths_of, positions, to_dense
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.ops.ragged import lengths_of, positions, to_dense
+from tfexport.tokenizer.framing import TokenRows
 
 SCORED_CHUNK = 256
 _GROUP_CACHE_BYTES = 2**29

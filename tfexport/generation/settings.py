@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tfexport.tokenizer.template import InputTemplate
+from tfexport.tokenizer.input_template import InputTemplate
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,17 @@ from tfexport.client.chat import ChatPrompter, turn_stops
 from tfexport.client.results import text_of
 from tfexport.client.sender import is_error
 from tfexport.client.spelling import Speller
-from tfexport.contract import signatures as contract
-from tfexport.contract.limits import BATCH_ROWS
-from tfexport.contract.signatures import Input, Tensors
 from tfexport.corpus import cells
 from tfexport.corpus.rows import Row, is_missing
 from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError, RowError
+from tfexport.format import signatures as contract
+from tfexport.format.limits import BATCH_ROWS
+from tfexport.format.options import DEFAULT_MAX_NEW_TOKENS
+from tfexport.format.signatures import Input, Tensors
 from tfexport.jobs.job import row_error
 from tfexport.jobs.target import PinnedModel
 from tfexport.jobs.unpadding import columns_of
-from tfexport.options import DEFAULT_MAX_NEW_TOKENS
 
 _DEFAULTS = contract.DEFAULTS | {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS}
 _WITHOUT_MODEL = (

@@ -11,16 +11,16 @@ import pyarrow as pa
 from tfexport.client.results import Offsets
 from tfexport.client.sender import is_error
 from tfexport.client.vocabulary import read_vocabulary
-from tfexport.contract.chat import ChatTemplate
-from tfexport.contract.signatures import MOST_TOP_K, Tensors
 from tfexport.corpus.rows import Row
 from tfexport.corpus.selection import CHAT_COLUMNS, Selection, folded
 from tfexport.errors import InputError
+from tfexport.format.chat_template import ChatTemplate
+from tfexport.format.options import check_count
+from tfexport.format.signatures import MOST_TOP_K, Tensors
 from tfexport.jobs.job import row_error
 from tfexport.jobs.masking import MaskedTokens, Pair
 from tfexport.jobs.rendering import Renderer, end_id_of, example_of
 from tfexport.jobs.target import PinnedModel
-from tfexport.options import check_count
 
 _ROLES = ("student", "teacher")
 _INTS, _FLOATS = pa.list_(pa.int32()), pa.list_(pa.float32())

@@ -4,9 +4,9 @@ from typing import Self
 
 import numpy as np
 
-from tfexport.alignment.offsets import TokenSpans, group_bounds, group_ends
 from tfexport.client.results import Offsets
 from tfexport.jobs.rendering import Rendered, Reply, common_length
+from tfexport.tokenizer.alignment.offsets import TokenSpans, group_bounds, group_ends
 
 
 class MaskedTokens:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from tfexport.contract.chat import ChatTemplate
 from tfexport.corpus import cells
 from tfexport.corpus.rows import Row
 from tfexport.errors import InputError
+from tfexport.format.chat_template import ChatTemplate
 from tfexport.jobs.tool_calls import tools_of, with_plain_calls
 
 # In the place of a reply, it shows what a template puts around one.

@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from tfexport.client.address import certificate_for, is_address, parse_address
 from tfexport.client.api import Client
-from tfexport.contract.versions import find_version
 from tfexport.errors import InputError, TfexportError
 from tfexport.files import file_system
+from tfexport.format.versions import find_version
 from tfexport.progress import step
 
 _TIMEOUT_SECONDS = 3600

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from tfexport.contract.signatures import Tensors
+from tfexport.format.signatures import Tensors
 
 _TOKENS = ("token_ids", "start", "end", "label_id", "probability", "window", "logprobs")
 # For each output that is padded, the input or output that gives the size of each further axis.

@@ -14,7 +14,7 @@ from keras.src.backend.common import global_state
 from keras_hub.src.utils.transformers.preset_loader import TransformersPresetLoader
 
 from tfexport.checkpoints.checkpoint import Checkpoint
-from tfexport.modeling.buffers import shared_tensor
+from tfexport.ops.buffers import shared_tensor
 
 _WAITING = "uninitialized_variables"
 

@@ -11,9 +11,9 @@ from keras_hub.src.utils import tensor_utils
 from sentencepiece import SentencePieceProcessor
 
 from tfexport.errors import UnsupportedError
+from tfexport.format.options import Match
 from tfexport.kerashub import recipes
 from tfexport.kerashub.copies import twin
-from tfexport.options import Match
 from tfexport.tokenizer.description import Ranges
 from tfexport.tokenizer.pipeline import KERAS_PATTERNS, KERAS_WORD_PIECE, Pipeline
 from tfexport.tokenizer.reading.classes import every_character, ranges_of, re2_class

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tfexport.errors import UnsupportedError
 from tfexport.kerashub.copies import plain_twin
 from tfexport.kerashub.tasks import subclasses
-from tfexport.tokenizer.template import FIRST, SECOND, InputTemplate, slots, unchanged
+from tfexport.tokenizer.input_template import FIRST, SECOND, InputTemplate, slots, unchanged
 
 models = keras_hub.models
 

@@ -6,9 +6,9 @@ import keras
 from keras_hub.src.utils.tensor_utils import preprocessing_function
 
 from tfexport.errors import InputError, UnsupportedError
+from tfexport.format.options import Match
 from tfexport.kerashub.copies import plain_twin, resources_of, twin
 from tfexport.kerashub.families import FAMILIES, NOT_REBUILT, is_a, special_tokens
-from tfexport.options import Match
 from tfexport.tokenizer.pipeline import Pipeline, check_ids
 
 __all__ = ["is_a", "plain_twin", "preprocessing_function", "resources_of", "special_tokens", "twin"]

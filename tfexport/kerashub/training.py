@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from keras_hub.src.utils.pipeline_model import PipelineModel
 
-from tfexport.options import Match
+from tfexport.format.options import Match
 
 
 class _Traced(Exception):

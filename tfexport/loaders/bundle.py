@@ -6,6 +6,7 @@ from typing import Any
 import keras_hub
 
 from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
+from tfexport.format.options import ExportOptions
 from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub import tasks
 from tfexport.loaders.keras_model import LoadedModel
@@ -13,10 +14,9 @@ from tfexport.loaders.preprocessors import Preprocessor
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.loaders.user_model import LoadedUserModel, read_user_model
-from tfexport.options import ExportOptions
 from tfexport.progress import count, step
+from tfexport.tokenizer.input_template import DEFAULT_LENGTH, InputTemplate
 from tfexport.tokenizer.reader import describe
-from tfexport.tokenizer.template import DEFAULT_LENGTH, InputTemplate
 from tfexport.tracing.network import UnknownHead
 
 

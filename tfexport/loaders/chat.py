@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tfexport.contract.chat import ChatTemplate
 from tfexport.errors import InputError
 from tfexport.files import read_text
+from tfexport.format.chat_template import ChatTemplate
 from tfexport.loaders.tokenizer import LoadedTokenizer
 
 

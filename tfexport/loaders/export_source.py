@@ -6,21 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from tfexport.contract.manifest import Manifest, has_manifest
-from tfexport.contract.versions import find_version, versions
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.files import read_json
+from tfexport.format.manifest import Manifest, has_manifest
+from tfexport.format.options import Match
+from tfexport.format.versions import find_version, versions
 from tfexport.generation.settings import GenerationSettings
 from tfexport.loaders.chat import LoadedChat
 from tfexport.loaders.keras_model import LoadedModel
 from tfexport.loaders.preprocessors import Case, Preprocessor, padded
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.options import Match
 from tfexport.references.expected import PREPROCESSOR, Expected
 from tfexport.references.models import Features
 from tfexport.references.pipelines import decoding_reference, entries_of, pipeline_reference
-from tfexport.tokenizer.template import FIRST, InputTemplate, slots
+from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 
 
 def is_export(path: Path) -> bool:

@@ -10,6 +10,7 @@ from tfexport.architectures.base import Architecture, for_model_type, require
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.files import read_json
+from tfexport.format.options import Graph
 from tfexport.generation.network import TunedNetwork
 from tfexport.kerashub.conversion import converted_backbone, fill, has_converter
 from tfexport.loaders.hf_accounting import (
@@ -39,7 +40,6 @@ from tfexport.loaders.preset import keras_hub_loading
 from tfexport.loaders.remote_code import require_stock_model
 from tfexport.loaders.sentence_folder import sentence_window
 from tfexport.modeling.weights import Model
-from tfexport.options import Graph
 
 _ADVICE = "Use --match original, which follows Transformers."
 # What an adapter's `task_type` makes of its base model.

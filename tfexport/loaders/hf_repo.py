@@ -10,6 +10,7 @@ from typing import Any
 
 from tfexport.errors import InputError, UnsupportedError, brief
 from tfexport.files import read_json, read_text
+from tfexport.format.options import Match
 from tfexport.kerashub.recipes import bpe_model
 from tfexport.loaders.hubs import TRANSFORMERS_FILES
 from tfexport.loaders.locate import Location, locate_base_model
@@ -19,7 +20,6 @@ from tfexport.loaders.sentence_folder import (
     tokenizer_arguments,
     transformer_folder,
 )
-from tfexport.options import Match
 from tfexport.tokenizer.pipeline import Pipeline
 
 _VOCABULARIES = ("tokenizer*.json", "vocab.*", "*.model", "tokenizer.model*", "tekken.json")

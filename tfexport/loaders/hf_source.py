@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from tfexport.errors import InputError, UnservableHeadError
 from tfexport.files import read_text
+from tfexport.format.options import Graph, Match
 from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub.preprocessors import preprocessor_class
 from tfexport.loaders import hf_model
@@ -28,12 +29,11 @@ from tfexport.loaders.preprocessors import (
 from tfexport.loaders.preset import keras_hub_loading
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.options import Graph, Match
 from tfexport.references.parity import comparison, differing
 from tfexport.references.pipelines import Encode, pipeline_reference
 from tfexport.references.texts import hard_texts
+from tfexport.tokenizer.input_template import InputTemplate
 from tfexport.tokenizer.pipeline import Pipeline
-from tfexport.tokenizer.template import InputTemplate
 
 _MISTRAL_PATTERN = (
     "Transformers warns that this Mistral tokenizer has an incorrect regex pattern, which leads to "

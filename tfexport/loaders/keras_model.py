@@ -10,14 +10,14 @@ import keras_hub
 
 from tfexport.architectures.base import for_keras_class
 from tfexport.errors import UnservableHeadError, UnsupportedError
+from tfexport.format.options import Graph
 from tfexport.generation.network import Network, TunedNetwork
 from tfexport.kerashub import heads, precision, preprocessors, tasks
 from tfexport.modeling.weights import Model, TokenHead
-from tfexport.options import Graph
 from tfexport.references.keras_model import KerasForward, MaskedLMForward
 from tfexport.references.models import ModelReference
 from tfexport.references.traced_model import CustomForward, TracedForward
-from tfexport.tokenizer.template import InputTemplate
+from tfexport.tokenizer.input_template import InputTemplate
 from tfexport.tracing.network import TracedNetwork
 from tfexport.tracing.stock_ops import GENERATE_FAULTS
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tfexport.errors import InputError
 from tfexport.files import read_json
+from tfexport.format.options import Hub
 from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders import hubs
-from tfexport.options import Hub
 from tfexport.progress import log
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")

@@ -8,10 +8,10 @@ import keras
 import keras_hub
 
 from tfexport.errors import InputError
+from tfexport.format.options import Match
 from tfexport.kerashub import preprocessors, tasks, tokenizers
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import NO_PIPELINE, LoadedTokenizer
-from tfexport.options import Match
 from tfexport.tracing.user_model import feature_name, is_functional, text_layers
 
 models = keras_hub.models

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from tfexport.errors import InputError, brief
+from tfexport.format.options import Hub
 from tfexport.kerashub import tokenizers
 from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders.export_source import ExportSource, is_export
@@ -16,7 +17,6 @@ from tfexport.loaders.objects import object_source
 from tfexport.loaders.preset import PresetSource, saved_layer
 from tfexport.loaders.screening import screen_keras_file
 from tfexport.loaders.source import Source
-from tfexport.options import Hub
 from tfexport.progress import step
 
 

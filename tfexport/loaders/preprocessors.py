@@ -18,8 +18,8 @@ from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.references.keras_tokenizers import graph_reference, python_reference
 from tfexport.references.models import Features
 from tfexport.references.pipelines import Encode
+from tfexport.tokenizer.input_template import FIRST, SECOND, InputTemplate, Slot
 from tfexport.tokenizer.pipeline import Pipeline
-from tfexport.tokenizer.template import FIRST, SECOND, InputTemplate, Slot
 
 # One text, or a pair.
 Case = tuple[str, ...]

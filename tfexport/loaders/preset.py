@@ -13,6 +13,7 @@ import keras_hub
 from tfexport.architectures.base import for_keras_class
 from tfexport.errors import TfexportError, UnservableHeadError, UnsupportedError, brief
 from tfexport.files import read_json
+from tfexport.format.options import Graph
 from tfexport.kerashub import tasks
 from tfexport.kerashub.preprocessors import preprocessor_class
 from tfexport.kerashub.versions import NEWEST, upgrade_advice
@@ -21,7 +22,6 @@ from tfexport.loaders.locate import Location
 from tfexport.loaders.screening import screen_preset
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.options import Graph
 
 models = keras_hub.models
 

@@ -10,6 +10,7 @@ from typing import Any
 from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.files import read_json
+from tfexport.format.options import check_count
 from tfexport.loaders.sentence_folder import (
     MODEL_CONFIG,
     TOKENIZER_ARGUMENTS,
@@ -26,7 +27,6 @@ from tfexport.modeling.weights import (
     SentenceLayer,
     SentenceSettings,
 )
-from tfexport.options import check_count
 
 # In the order in which sentence-transformers joins them.
 _POOLINGS: dict[str, Pooling] = {

@@ -7,6 +7,7 @@ from typing import Any
 import keras_hub
 
 from tfexport.errors import UnsupportedError
+from tfexport.format.options import Graph, Match
 from tfexport.generation.settings import GenerationSettings
 from tfexport.kerashub import preprocessors, tokenizers
 from tfexport.kerashub.training import training_match
@@ -20,11 +21,10 @@ from tfexport.loaders.preprocessors import (
     pipeline_template,
 )
 from tfexport.loaders.tokenizer import NO_PIPELINE, LoadedTokenizer
-from tfexport.options import Graph, Match
 from tfexport.progress import log
 from tfexport.references import keras_tokenizers
 from tfexport.references.pipelines import pipeline_reference
-from tfexport.tokenizer.template import FIRST, InputTemplate, slots
+from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 from tfexport.tracing.user_model import text_layers
 
 _MADE_BY = {"preset": "by calling the layer from Python", "tf-data": "under tf.data"}

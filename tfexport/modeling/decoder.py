@@ -19,7 +19,7 @@ from tfexport.modeling.layers import (
 from tfexport.modeling.spec import Spec
 from tfexport.modeling.transformer import embed, run_layers
 from tfexport.modeling.weights import Block, Linear, Model, Stack, read
-from tfexport.tokenizer.flat import lengths_of
+from tfexport.ops.ragged import lengths_of
 
 _REFINED_LOGITS = 64
 # Reading this many masked columns costs less than copying all the others.

@@ -12,8 +12,8 @@ from tfexport.modeling.attention import QueryKeyTransform, attention_bias, mix, 
 from tfexport.modeling.layers import loop, normalize, pad_rows_to_multiple
 from tfexport.modeling.transformer import embed, run_layers
 from tfexport.modeling.weights import Block, Stack, read
-from tfexport.tokenizer.flat import lengths_of, row_of
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.ops.ragged import lengths_of, row_of
+from tfexport.tokenizer.framing import TokenRows
 
 # Where no small table of positions bounds a row, scores are held for at most this many queries.
 _QUERY_CHUNK = 1024

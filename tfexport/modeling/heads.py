@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfexport.modeling.layers import ACTIVATIONS, MASKED, linear, normalize
 from tfexport.modeling.weights import Dense, Norm, Pooling, SentenceHead
-from tfexport.tokenizer.flat import row_of
+from tfexport.ops.ragged import row_of
 
 
 def pool(

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfexport.modeling.buffers import aligned_array, shared_tensor
 from tfexport.modeling.spec import Activation, Spec
+from tfexport.ops.buffers import aligned_array, shared_tensor
 
 Tree = TypeVar("Tree")
 # A `LazyWeight`, a variable or a tensor.

@@ -3,8 +3,8 @@
 from importlib.metadata import version
 from typing import Any
 
-from tfexport.contract.manifest import Manifest
 from tfexport.errors import brief
+from tfexport.format.manifest import Manifest
 from tfexport.references.expected import Expected
 from tfexport.references.parity import comparison, differing
 from tfexport.references.pipelines import Encode, pipeline_reference

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from tfexport.contract.manifest import EXTRA
 from tfexport.errors import TooOldError, VerificationError
+from tfexport.format.manifest import EXTRA
 from tfexport.tokenizer.pipeline import Pipeline
 
 REFERENCE = f"{EXTRA}/reference"

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from tfexport.tokenizer.template import InputTemplate
+from tfexport.tokenizer.input_template import InputTemplate
 
 # One unpadded row: `token_ids`, `segment_ids` and `padding_mask`, and for a decoder that has an
 # encoder, `decoder_ids`.

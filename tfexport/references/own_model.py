@@ -14,7 +14,7 @@ from tfexport.modeling.decoder import Decoder
 from tfexport.modeling.encoder import Encoder
 from tfexport.modeling.weights import Model, load, release
 from tfexport.references.models import Features, log_softmax
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
 
 
 @contextmanager

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from tfexport.contract import signatures as contract
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import VerificationError
+from tfexport.format import signatures as contract
+from tfexport.format.signatures import Tensors
 from tfexport.references.pipelines import Encode
 
 

@@ -7,8 +7,8 @@ from tokenizers import models, pre_tokenizers
 
 from tfexport.references.naive import KerasSplitter
 from tfexport.tokenizer.alphabet import ALPHABET, spell
-from tfexport.tokenizer.entries import decoder_of
 from tfexport.tokenizer.pipeline import KERAS_WORD_PIECE, SENTENCE_PIECE, Pipeline
+from tfexport.tokenizer.vocabulary import decoder_of
 
 Encode = Callable[[Sequence[str]], list[list[int]]]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfexport.contract.signatures import Input, Tensors, tensors_of
 from tfexport.errors import UnsupportedError
+from tfexport.format.signatures import Input, Tensors, tensors_of
 from tfexport.references.expected import Answers
 
 Call = Callable[[Mapping[str, tf.Tensor]], Mapping[str, tf.Tensor]]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.contract.signatures import Input
+from tfexport.format.signatures import Input
 from tfexport.references.expected import Answers
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.references.models import Features, log_softmax
-from tfexport.tokenizer.template import InputTemplate
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
+from tfexport.tokenizer.input_template import InputTemplate
 from tfexport.tracing.generator import run_step, step_inputs
 from tfexport.tracing.network import TracedNetwork
 

@@ -16,9 +16,9 @@ from tensorflow.python.framework import c_api_util
 from tensorflow.python.util import deprecation
 from tensorflow_serving.apis import prediction_log_pb2
 
-from tfexport.contract.manifest import CONFIG_FILE, NO_OPTIMIZER, WARMUP_FILE
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError, TfexportError, brief
+from tfexport.format.manifest import CONFIG_FILE, NO_OPTIMIZER, WARMUP_FILE
+from tfexport.format.signatures import Tensors
 from tfexport.runtime.protos import to_array
 
 _DISABLE_XLA = "_ZN10tensorflow21DisableXlaCompilationEv"

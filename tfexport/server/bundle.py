@@ -11,10 +11,10 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from tfexport.contract.manifest import Manifest, checksums, has_manifest
-from tfexport.contract.versions import versions
 from tfexport.errors import InputError
 from tfexport.files import read_json
+from tfexport.format.manifest import Manifest, checksums, has_manifest
+from tfexport.format.versions import versions
 from tfexport.progress import log, step
 from tfexport.server.bundle_files import OVERLAY, app_name, bundle_files
 from tfexport.server.config import ServedModel

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tfexport.contract.versions import versions
+from tfexport.format.versions import versions
 from tfexport.server import config
 from tfexport.server.config import ServedModel
 from tfexport.server.memory import pod_memory

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tfexport.contract.manifest import Manifest
-from tfexport.contract.versions import find_version, versions
 from tfexport.errors import InputError
+from tfexport.format.manifest import Manifest
+from tfexport.format.versions import find_version, versions
 
 BINARY = "tensorflow_model_server"
 IMAGE = "tensorflow/serving:2.20.0"

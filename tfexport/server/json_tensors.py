@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError
+from tfexport.format.signatures import Tensors
 from tfexport.runtime.protos import DTYPES
 
 # The JSON values that each kind of NumPy type takes. `1.0` is no integer and `1` no boolean.

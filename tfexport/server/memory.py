@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from tfexport.contract.manifest import Manifest, has_manifest
+from tfexport.format.manifest import Manifest, has_manifest
 from tfexport.progress import log
 
 _GIB = 2**30

@@ -8,9 +8,9 @@ from typing import Any
 
 from tensorflow_serving.apis import get_model_status_pb2
 
-from tfexport.contract.versions import versions
 from tfexport.errors import ServerError, TfexportError
-from tfexport.modeling.buffers import return_freed_memory
+from tfexport.format.versions import versions
+from tfexport.ops.buffers import return_freed_memory
 from tfexport.progress import log
 from tfexport.runtime.session import ModelSession
 from tfexport.server.upstream import UpstreamModel

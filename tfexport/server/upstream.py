@@ -19,8 +19,8 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import ServerError, TfexportError
+from tfexport.format.signatures import Tensors
 from tfexport.runtime.protos import predict_request, to_array
 
 _OPTIONS = [

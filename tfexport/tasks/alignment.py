@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfexport.alignment.groups import align
-from tfexport.alignment.ids import Spelled, align_spelled, compare, first_difference
-from tfexport.contract.limits import Limits
-from tfexport.contract.signatures import Tensors, request
 from tfexport.errors import UnsupportedError
+from tfexport.format.limits import Limits
+from tfexport.format.signatures import Tensors, request
 from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.ops.ragged import lengths_of
 from tfexport.progress import log
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
@@ -22,11 +21,12 @@ from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun, ends_of, spelling_of
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer.alignment.groups import align
+from tfexport.tokenizer.alignment.ids import Spelled, align_spelled, compare, first_difference
 from tfexport.tokenizer.description import Description
-from tfexport.tokenizer.entries import read_entries
-from tfexport.tokenizer.flat import lengths_of
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
+from tfexport.tokenizer.vocabulary import read_entries
 
 
 class AlignmentTask(Task):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import take_rows
-from tfexport.contract.signatures import Tensors, request
+from tfexport.format.signatures import Tensors, request
 from tfexport.modeling.heads import through
 from tfexport.modeling.layers import MASKED
+from tfexport.ops.batching.columns import take_rows
+from tfexport.ops.ragged import row_of
 from tfexport.references.expected import Answers, Expected
 from tfexport.references.models import Forward, log_softmax
 from tfexport.references.parity import require
@@ -25,8 +26,7 @@ from tfexport.tasks.windows import (
     reference_cases,
     windows_of,
 )
-from tfexport.tokenizer.flat import row_of
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
 
 _STORED_SPANS = 32
 # SQuAD's own bound. With none, a span could run from one good answer to the end of another.

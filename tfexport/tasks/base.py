@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.contract.signatures import INPUTS, Input, Tensors, request
 from tfexport.discovery import subclasses_in
 from tfexport.errors import InputError
+from tfexport.format.signatures import INPUTS, Input, Tensors, request
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
 from tfexport.tasks.checking import CheckRun

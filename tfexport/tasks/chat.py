@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.contract.chat import ChatTemplate, turn_markers
 from tfexport.errors import InputError
+from tfexport.format.chat_template import ChatTemplate, turn_markers
 from tfexport.loaders.chat import LoadedChat
 from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.references.parity import check_ids, require, served_encoder

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.contract import signatures as contract
-from tfexport.contract.manifest import Manifest
-from tfexport.contract.signatures import INPUTS, Tensors
+from tfexport.format import signatures as contract
+from tfexport.format.manifest import Manifest
+from tfexport.format.signatures import INPUTS, Tensors
 from tfexport.references.expected import Answers, Continuation, Expected
 from tfexport.references.parity import Served, ask, batches, require
 from tfexport.references.pipelines import Encode, entries_of

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import placed
-from tfexport.contract.reranking import scorer
-from tfexport.contract.signatures import Tensors, request
+from tfexport.format.reranking import scorer
+from tfexport.format.signatures import Tensors, request
 from tfexport.loaders.hf_source import HFSource
 from tfexport.modeling.heads import through
 from tfexport.modeling.weights import Classifier
+from tfexport.ops.batching.columns import placed
 from tfexport.references import heads
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tfexport.contract.signatures import Tensors, trimmed
+from tfexport.format.signatures import Tensors, trimmed
 from tfexport.generation.settings import GenerationSettings
 from tfexport.references.expected import Continuation
 from tfexport.references.parity import require

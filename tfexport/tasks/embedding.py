@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import placed
-from tfexport.contract.signatures import Tensors
+from tfexport.format.signatures import Tensors
 from tfexport.generation.hidden_states import HiddenStates
 from tfexport.modeling.heads import sentence_embedding
+from tfexport.ops.batching.columns import placed
+from tfexport.ops.ragged import spans
 from tfexport.references import heads
 from tfexport.references.expected import Answers, Expected
 from tfexport.references.models import Forward
@@ -21,7 +22,6 @@ from tfexport.tasks.encoding import LONGEST_CHECKED, TextEncoder, plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tasks.sentences import embed_gives_sentence
-from tfexport.tokenizer.flat import spans
 
 # How many features of each token's hidden state are stored. The embedding covers them all.
 _FEATURES = 8

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import packed, place_rows, placed, take_rows, unpacked
-from tfexport.batching.queue import TOKEN_BYTES, BatchQueue
 from tfexport.errors import InputError
 from tfexport.generation.hidden_states import HiddenStates
 from tfexport.loaders.preprocessors import Case, prepared
 from tfexport.loaders.special_tokens import read_special_tokens
 from tfexport.modeling.heads import pool
 from tfexport.modeling.weights import Pooling
+from tfexport.ops.batching.columns import packed, place_rows, placed, take_rows, unpacked
+from tfexport.ops.batching.queue import TOKEN_BYTES, BatchQueue
+from tfexport.ops.ragged import positions, row_of, splits_of
 from tfexport.references.expected import Answers
 from tfexport.references.models import Features, Forward, features
 from tfexport.references.texts import DISPUTED, PROMPTS
 from tfexport.tasks.errors import Errors
 from tfexport.tasks.plan import ExportPlan
-from tfexport.tokenizer.flat import positions, row_of, splits_of
-from tfexport.tokenizer.templating import Templated, TokenRows
+from tfexport.tokenizer.framing import Templated, TokenRows
 
 # A text that fills a longer window would take most of an export's time.
 LONGEST_CHECKED = 512

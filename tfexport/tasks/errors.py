@@ -5,10 +5,10 @@ from functools import reduce
 
 import tensorflow as tf
 
-from tfexport.contract.limits import Limits
-from tfexport.tokenizer import utf8
+from tfexport.format.limits import Limits
+from tfexport.ops import utf8
+from tfexport.ops.ragged import choose, lengths_of, to_dense
 from tfexport.tokenizer.detokenizer import Detokenizer
-from tfexport.tokenizer.flat import choose, lengths_of, to_dense
 
 Outputs = dict[str, tf.Tensor]
 

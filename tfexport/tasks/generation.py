@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.contract.signatures import GREEDY, Tensors, batches, request, trimmed
 from tfexport.errors import InputError
+from tfexport.format.signatures import GREEDY, Tensors, batches, request, trimmed
 from tfexport.generation.rows import STOP_SEPARATOR, Completions, Transcriber
 from tfexport.generation.sampling import Sampling, draw_seeds
 from tfexport.generation.scheduler import Scheduler
 from tfexport.modeling.weights import parameter_count
+from tfexport.ops import utf8
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward, features
 from tfexport.references.parity import ask, excerpt, require
@@ -23,7 +24,6 @@ from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.continuations import compare, greedy, with_text
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.prompts import Prompts
-from tfexport.tokenizer import utf8
 from tfexport.tokenizer.detokenizer import cleaned_up
 
 MAX_STOP_BYTES, MAX_STOPS = 1024, 16

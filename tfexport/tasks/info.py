@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.contract.manifest import FILE_NAME, Manifest
 from tfexport.errors import VerificationError
+from tfexport.format.manifest import FILE_NAME, Manifest
 from tfexport.references.parity import ask
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import packed, placed, unpacked
-from tfexport.contract.signatures import Tensors, request
+from tfexport.format.signatures import Tensors, request
 from tfexport.loaders.preprocessors import prepared
 from tfexport.modeling.heads import through
 from tfexport.modeling.layers import loop
+from tfexport.ops.batching.columns import packed, placed, unpacked
+from tfexport.ops.ragged import Runs, from_either, positions, spans, splits_of
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward, features, log_softmax
 from tfexport.references.parity import require
@@ -19,8 +20,7 @@ from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.token_heads import TokenTask
-from tfexport.tokenizer.flat import Runs, from_either, positions, spans, splits_of
-from tfexport.tokenizer.templating import Templated, TokenRows
+from tfexport.tokenizer.framing import Templated, TokenRows
 
 CANDIDATES = 5
 # Logits for the whole vocabulary are held for this many masks at a time.

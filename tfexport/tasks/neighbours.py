@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import placed, take_rows
-from tfexport.batching.queue import BatchQueue
 from tfexport.modeling.neighbours import COUNT, inverse_norms, nearest
 from tfexport.modeling.weights import variable
+from tfexport.ops.batching.columns import placed, take_rows
+from tfexport.ops.batching.queue import BatchQueue
+from tfexport.ops.ragged import positions
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
 from tfexport.references.parity import ask, require
@@ -18,7 +19,6 @@ from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs
-from tfexport.tokenizer.flat import positions
 
 
 class NeighbourSearch(Task):

@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfexport.batching.thread import BatchThread
-from tfexport.contract.signatures import with_companions
+from tfexport.format.options import ExportOptions
+from tfexport.format.signatures import with_companions
 from tfexport.generation.network import Network
 from tfexport.kerashub import tokenizers
 from tfexport.loaders.bundle import load_bundle
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.options import ExportOptions
+from tfexport.ops.batching.thread import BatchThread
+from tfexport.ops.ragged import Runs
 from tfexport.references.texts import PASSAGE, hard_texts, long_text, sample_of
-from tfexport.tokenizer.flat import Runs
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.batching.columns import descending, placed, take_rows
-from tfexport.batching.queue import SLICE_TOKENS, TOKEN_BYTES, BatchQueue
-from tfexport.batching.thread import BatchThread
-from tfexport.contract.signatures import Input, Tensors, listed_inputs
 from tfexport.errors import InputError, VerificationError
+from tfexport.format.signatures import Input, Tensors, listed_inputs
+from tfexport.ops.batching.columns import descending, placed, take_rows
+from tfexport.ops.batching.queue import SLICE_TOKENS, TOKEN_BYTES, BatchQueue
+from tfexport.ops.batching.thread import BatchThread
 from tfexport.references import predictions
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward

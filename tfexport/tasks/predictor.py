@@ -15,6 +15,7 @@ from tfexport.errors import InputError, UnsupportedError
 from tfexport.kerashub import tokenizers
 from tfexport.loaders.objects import LayerSource
 from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.ops.ragged import lengths_of
 from tfexport.references import predictions
 from tfexport.references.expected import Answers
 from tfexport.references.keras_tokenizers import graph_reference, python_reference
@@ -25,7 +26,6 @@ from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan, graph_tokenizer
 from tfexport.tasks.preprocessing import padded_features
 from tfexport.tasks.rounding import FLOAT32
-from tfexport.tokenizer.flat import lengths_of
 from tfexport.tracing.audit import require_servable
 from tfexport.tracing.categories import Category, closed_lookups, find_categories
 from tfexport.tracing.padding import PaddingProbe, ignores_padding

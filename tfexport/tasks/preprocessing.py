@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfexport.ops.ragged import Runs, lengths_of
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward
 from tfexport.references.parity import require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs
-from tfexport.tokenizer.flat import Runs, lengths_of
-from tfexport.tokenizer.template import InputTemplate
-from tfexport.tokenizer.templating import Templated
+from tfexport.tokenizer.framing import Templated
+from tfexport.tokenizer.input_template import InputTemplate
 
 # The stored features hold at most about this many values each.
 _MOST_STORED = 2**18

@@ -4,8 +4,8 @@ import tensorflow as tf
 
 from tfexport.tasks.errors import Errors
 from tfexport.tasks.plan import ExportPlan
-from tfexport.tokenizer.template import InputTemplate
-from tfexport.tokenizer.templating import Templated
+from tfexport.tokenizer.framing import Templated
+from tfexport.tokenizer.input_template import InputTemplate
 
 
 class Prompts:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import packed, placed, unpacked
-from tfexport.batching.queue import BatchQueue
-from tfexport.contract.signatures import MOST_TOP_K
+from tfexport.format.signatures import MOST_TOP_K
 from tfexport.generation.scoring import ScoreTable
+from tfexport.ops.batching.columns import packed, placed, unpacked
+from tfexport.ops.batching.queue import BatchQueue
+from tfexport.ops.ragged import row_of, select, splits_of, to_dense
 from tfexport.references.expected import Continuation, Expected
 from tfexport.references.models import Forward, features
 from tfexport.references.parity import ask, require
@@ -20,9 +21,8 @@ from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs, widest
 from tfexport.tasks.prompts import Prompts
-from tfexport.tokenizer.flat import row_of, select, splits_of, to_dense
-from tfexport.tokenizer.template import FIRST, InputTemplate, slots
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
+from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 
 # Of the likeliest tokens at a place.
 _CHECKED, _STORED = 3, 32

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import packed, unpacked
 from tfexport.modeling.heads import through
+from tfexport.ops.batching.columns import packed, unpacked
+from tfexport.ops.ragged import lengths_of, row_of, spans, splits_of
 from tfexport.references.expected import Answers, Expected
 from tfexport.references.models import Forward, log_softmax
 from tfexport.references.parity import require
@@ -17,8 +18,7 @@ from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.rounding import FLOAT32
 from tfexport.tasks.token_heads import TokenTask
 from tfexport.tasks.windows import CUT, checked_overlap, reference_cases, windows_of
-from tfexport.tokenizer.flat import lengths_of, row_of, spans, splits_of
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
 
 
 class Tagging(TokenTask):

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.batching.columns import packed, place_rows, take_rows, unpacked
-from tfexport.batching.queue import BatchQueue
-from tfexport.contract.signatures import INPUTS, Input
+from tfexport.format.signatures import INPUTS, Input
 from tfexport.modeling.weights import Dense, TokenHead
+from tfexport.ops.batching.columns import packed, place_rows, take_rows, unpacked
+from tfexport.ops.batching.queue import BatchQueue
+from tfexport.ops.ragged import lengths_of
 from tfexport.references import heads
 from tfexport.references.models import Features, Forward
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import TextEncoder
 from tfexport.tasks.errors import Outputs
-from tfexport.tokenizer.flat import lengths_of
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
 
 # From the hidden states, their rows and further columns, to columns with one entry a row.
 Reader = Callable[[tf.Tensor, TokenRows, Any], Any]

@@ -8,10 +8,12 @@ from typing import Any, get_args
 
 import tensorflow as tf
 
-from tfexport.contract.limits import BATCH_ROWS
-from tfexport.contract.signatures import request, trimmed
 from tfexport.errors import InputError
-from tfexport.options import Match
+from tfexport.format.limits import BATCH_ROWS
+from tfexport.format.options import Match
+from tfexport.format.signatures import request, trimmed
+from tfexport.ops import utf8
+from tfexport.ops.ragged import lengths_of, to_dense
 from tfexport.progress import count, step
 from tfexport.references.drift import keras_hub_recipe
 from tfexport.references.expected import Expected
@@ -22,8 +24,6 @@ from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan
-from tfexport.tokenizer import utf8
-from tfexport.tokenizer.flat import lengths_of, to_dense
 from tfexport.tokenizer.pipeline import Pipeline
 
 

@@ -5,14 +5,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfexport.batching.columns import take_rows
-from tfexport.references.expected import Answers
-from tfexport.references.models import Features, features
-from tfexport.tasks.encoding import TextEncoder
-from tfexport.tasks.errors import Errors
-from tfexport.tasks.plan import ExportPlan
-from tfexport.tokenizer import utf8
-from tfexport.tokenizer.flat import (
+from tfexport.ops import utf8
+from tfexport.ops.batching.columns import take_rows
+from tfexport.ops.ragged import (
     gather_runs,
     lengths_of,
     positions,
@@ -21,9 +16,14 @@ from tfexport.tokenizer.flat import (
     splits_of,
     to_bytes,
 )
+from tfexport.references.expected import Answers
+from tfexport.references.models import Features, features
+from tfexport.tasks.encoding import TextEncoder
+from tfexport.tasks.errors import Errors
+from tfexport.tasks.plan import ExportPlan
+from tfexport.tokenizer.framing import Templated, TokenRows
+from tfexport.tokenizer.input_template import FIRST, SECOND
 from tfexport.tokenizer.pipeline import flattened
-from tfexport.tokenizer.template import FIRST, SECOND
-from tfexport.tokenizer.templating import Templated, TokenRows
 from tfexport.tokenizer.text import Tokens
 
 # In the place of an overlap, this asks for one window alone.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer import utf8
-from tfexport.tokenizer.flat import assign, choose, four_bytes, positions, take, to_bytes
-from tfexport.tokenizer.resources import Stored
+from tfexport.ops import utf8
+from tfexport.ops.ragged import assign, choose, four_bytes, positions, take, to_bytes
+from tfexport.ops.resources import Stored
 
 CODE_POINTS = 0x110000
 # Stands where an added token stood. No valid UTF-8 holds this byte, so no text can forge it.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tfexport.tokenizer.template import InputTemplate
+from tfexport.tokenizer.input_template import InputTemplate
 
 # Inclusive ranges of code points.
 Ranges = tuple[tuple[int, int], ...]

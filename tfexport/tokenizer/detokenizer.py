@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from tfexport.ops.resources import Stored
 from tfexport.tokenizer.description import Bpe, Description, Entry
-from tfexport.tokenizer.resources import Stored
 
 
 class Detokenizer:

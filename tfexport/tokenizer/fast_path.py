@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.tokenizer import utf8
-from tfexport.tokenizer.flat import Runs, cut
+from tfexport.ops import utf8
+from tfexport.ops.ragged import Runs, cut
 from tfexport.tokenizer.models.bpe import BpeModel
 from tfexport.tokenizer.steps.rules import RuleSplitter
 from tfexport.tokenizer.text import Text

@@ -10,16 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfexport.ops.noinline import noinline_function
+from tfexport.ops.ragged import Runs, following, row_of, splits_of
+from tfexport.ops.resources import resources_in
 from tfexport.tokenizer import description as parts
 from tfexport.tokenizer.detokenizer import Detokenizer
 from tfexport.tokenizer.fast_path import FastPath
-from tfexport.tokenizer.flat import Runs, following, row_of, splits_of
 from tfexport.tokenizer.models.bpe import BpeModel
 from tfexport.tokenizer.models.sentencepiece import SentencePieceModel
 from tfexport.tokenizer.models.unigram import UnigramModel
 from tfexport.tokenizer.models.wordpiece import WordPieceModel
-from tfexport.tokenizer.noinline import noinline_function
-from tfexport.tokenizer.resources import resources_in
 from tfexport.tokenizer.shards import in_shards
 from tfexport.tokenizer.steps import matching, normalizing
 from tfexport.tokenizer.steps.added import AddedFinder

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from tfexport.tokenizer import description as parts
 from tfexport.tokenizer.description import Description, Model, Step
-from tfexport.tokenizer.entries import read_entries
+from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 from tfexport.tokenizer.pipeline import KERAS_WORD_PIECE, SENTENCE_PIECE, Pipeline, check_ids
 from tfexport.tokenizer.reading import added_tokens, keras_steps
 from tfexport.tokenizer.reading.models import read_model
@@ -18,7 +18,7 @@ from tfexport.tokenizer.reading.patterns import literal, read_pattern
 from tfexport.tokenizer.reading.pre_tokenizers import read_pre_tokenizer
 from tfexport.tokenizer.reading.refusal import refuse
 from tfexport.tokenizer.sentencepiece_proto import ModelProto
-from tfexport.tokenizer.template import FIRST, InputTemplate, slots
+from tfexport.tokenizer.vocabulary import read_entries
 
 
 @lru_cache(maxsize=2)

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import Runs, distinct, lengths_of, splits_of
-from tfexport.tokenizer.noinline import noinline_function
+from tfexport.ops.noinline import noinline_function
+from tfexport.ops.ragged import Runs, distinct, lengths_of, splits_of
 
 # Smaller shards share fewer of their words; larger ones fall out of the processor's cache.
 SHARD_BYTES = 1 << 18

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
+from tfexport.ops.ragged import between, cut, distinct, positions, splits_of, take, with_cuts
 from tfexport.tokenizer.characters import Content
-from tfexport.tokenizer.flat import between, cut, distinct, positions, splits_of, take, with_cuts
 
 
 class Tokens(NamedTuple):

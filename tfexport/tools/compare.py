@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from tfexport.client.api import Client
 from tfexport.client.sender import is_error
-from tfexport.contract.limits import BATCH_ROWS
-from tfexport.contract.manifest import Manifest
 from tfexport.errors import InputError, RowError
+from tfexport.format.limits import BATCH_ROWS
+from tfexport.format.manifest import Manifest
 from tfexport.tools.gaps import Gap, in_errors
 from tfexport.tools.questions import ASK, QUESTIONS, Rows, ask_default, default_question
 

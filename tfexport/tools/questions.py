@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tfexport.client.api import Client
 from tfexport.client.results import Answer, Generation, Tags
 from tfexport.client.sender import is_error
-from tfexport.contract.signatures import listed_inputs, request
+from tfexport.format.signatures import listed_inputs, request
 from tfexport.references.samples import sample_rows
 from tfexport.tools import gaps
 from tfexport.tools.gaps import Gap

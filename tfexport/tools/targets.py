@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from tfexport.client.address import certificate_for, is_address
 from tfexport.client.api import Client
-from tfexport.contract.limits import BATCH_ROWS
-from tfexport.contract.versions import versions
 from tfexport.errors import InputError
-from tfexport.options import Match
+from tfexport.format.limits import BATCH_ROWS
+from tfexport.format.options import Match
+from tfexport.format.versions import versions
 from tfexport.progress import step
 from tfexport.tools.diff import exported
 from tfexport.tools.diff.side import Side

@@ -12,8 +12,8 @@ from tfexport.generation.rows import GenerationState, Transcriber
 from tfexport.generation.sampling import choose
 from tfexport.generation.scheduler import Tickets
 from tfexport.kerashub.copies import shallow_copy
-from tfexport.tokenizer.flat import lengths_of, positions, to_dense
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.ops.ragged import lengths_of, positions, to_dense
+from tfexport.tokenizer.framing import TokenRows
 from tfexport.tracing.stock_ops import quietly
 
 # KerasHub's cache cannot grow. So it has room for this many new tokens, or for as many as a row

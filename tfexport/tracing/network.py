@@ -24,9 +24,9 @@ from tfexport.kerashub.heads import numbered_classifier
 from tfexport.kerashub.layers import lazy
 from tfexport.kerashub.tasks import is_a_kind, is_stock, takes_media
 from tfexport.modeling.weights import Model, Pooling, SentenceHead, leaves_of, load
-from tfexport.tokenizer.flat import lengths_of, to_dense
-from tfexport.tokenizer.template import InputTemplate
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.ops.ragged import lengths_of, to_dense
+from tfexport.tokenizer.framing import TokenRows
+from tfexport.tokenizer.input_template import InputTemplate
 from tfexport.tracing.audit import require_servable
 from tfexport.tracing.features import hidden_of, input_specs, inputs_for
 from tfexport.tracing.generator import TracedGenerator

@@ -13,7 +13,7 @@ from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from tfexport.errors import UnsupportedError
-from tfexport.tokenizer.flat import Runs, lengths_of, to_dense
+from tfexport.ops.ragged import Runs, lengths_of, to_dense
 from tfexport.tracing.padding import PaddingProbe
 
 _call_function = Function.__call__

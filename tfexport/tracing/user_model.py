@@ -8,8 +8,8 @@ import keras
 import keras_hub
 import tensorflow as tf
 
-from tfexport.contract.signatures import Input
 from tfexport.errors import InputError, UnsupportedError
+from tfexport.format.signatures import Input
 from tfexport.kerashub.tasks import is_stock
 from tfexport.tracing.stock_ops import quietly
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.contract.signatures import MOST_TOP_K
 from tfexport.errors import VerificationError
+from tfexport.format.signatures import MOST_TOP_K
 from tfexport.references.parity import ask
 from tfexport.tasks.checking import CheckRun
 

@@ -9,12 +9,12 @@ from typing import get_args
 
 from tfexport.client.address import parse_address
 from tfexport.client.api import Client
-from tfexport.contract.manifest import Manifest, checksums
-from tfexport.contract.versions import find_version, retired, versions
 from tfexport.corpus.opening import open_dataset
 from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError, TooOldError, VerificationError
-from tfexport.options import Match
+from tfexport.format.manifest import Manifest, checksums
+from tfexport.format.options import Match
+from tfexport.format.versions import find_version, retired, versions
 from tfexport.progress import count, log, step
 from tfexport.references.drift import find_drift, installed_reference
 from tfexport.references.expected import REFERENCE, Expected

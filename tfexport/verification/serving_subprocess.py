@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import VerificationError
+from tfexport.format.signatures import Tensors
 from tfexport.subprocesses import Subprocess
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tfexport.errors import TfexportError
-from tfexport.modeling.buffers import return_freed_memory
+from tfexport.ops.buffers import return_freed_memory
 from tfexport.runtime.session import ModelSession, disable_xla
 from tfexport.verification.audit import audit
 

@@ -6,9 +6,9 @@ import keras_hub
 import tensorflow as tf
 
 from tfexport.errors import InputError
+from tfexport.format.options import Cache, Match, SpecialTokensMode, TokenizerOptions
 from tfexport.kerashub import tokenizers
 from tfexport.kerashub.training import training_match
-from tfexport.options import Cache, Match, SpecialTokensMode, TokenizerOptions
 from tfexport.wrapper import layers
 
 

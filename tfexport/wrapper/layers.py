@@ -9,13 +9,13 @@ import keras_hub
 import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
+from tfexport.format.options import Match
 from tfexport.kerashub import tokenizers
-from tfexport.options import Match
-from tfexport.tokenizer import utf8
+from tfexport.ops import utf8
+from tfexport.ops.resources import as_constants
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.reader import describe
-from tfexport.tokenizer.resources import as_constants
 from tfexport.wrapper.tracking import ResourceCarrier
 
 

@@ -11,11 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.tokenizer import utf8
-from tfexport.tokenizer.alphabet import ALPHABET
-from tfexport.tokenizer.characters import ADDED
-from tfexport.tokenizer.description import WORD_END, Bpe
-from tfexport.tokenizer.flat import (
+from tfexport.ops import utf8
+from tfexport.ops.ragged import (
     Runs,
     choose,
     cut,
@@ -26,6 +23,10 @@ from tfexport.tokenizer.flat import (
     to_bytes,
     with_cuts,
 )
+from tfexport.ops.resources import Kernel, Stored, Table
+from tfexport.tokenizer.alphabet import ALPHABET
+from tfexport.tokenizer.characters import ADDED
+from tfexport.tokenizer.description import WORD_END, Bpe
 from tfexport.tokenizer.models.merges import last_merges, sentencepiece_model
 from tfexport.tokenizer.models.rounds import Rounds
 from tfexport.tokenizer.models.safe_cuts import SafeCuts
@@ -37,7 +38,6 @@ from tfexport.tokenizer.models.words import (
     found_in,
     settle_unknown,
 )
-from tfexport.tokenizer.resources import Kernel, Stored, Table
 from tfexport.tokenizer.text import Found, Text
 
 # The kernel merges this many bytes in the time that the other steps take to start.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import (
+from tfexport.ops.ragged import (
     Runs,
     assign_runs,
     between,
@@ -27,8 +27,8 @@ from tfexport.tokenizer.flat import (
     take,
     to_bytes,
 )
+from tfexport.ops.resources import Stored, Table
 from tfexport.tokenizer.models.merges import Merge
-from tfexport.tokenizer.resources import Stored, Table
 
 # A token's number is its byte, or 256 plus the rank of its merge. This one is no token: it ends
 # each word, and is the rank of a pair that never merges.

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import four_bytes, positions, previous, scatter, take
+from tfexport.ops.ragged import four_bytes, positions, previous, scatter, take
+from tfexport.ops.resources import Stored
 from tfexport.tokenizer.models.merges import Merge
-from tfexport.tokenizer.resources import Stored
 
 _FILTER_BITS = 19
 _THREE_BYTES = 1 << 24

@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
+from tfexport.ops.ragged import cut, positions, row_of
+from tfexport.ops.resources import Kernel, Stored
 from tfexport.tokenizer.description import SentencePiece
-from tfexport.tokenizer.flat import cut, positions, row_of
-from tfexport.tokenizer.resources import Kernel, Stored
 from tfexport.tokenizer.sentencepiece_proto import BYTE_PIECE, ModelProto
 from tfexport.tokenizer.text import Found, Text, Tokens
 

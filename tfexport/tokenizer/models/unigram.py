@@ -7,13 +7,13 @@ in TF-Serving rounds unlike both `tokenizers` and today's `sentencepiece`, so th
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer import utf8
+from tfexport.ops import utf8
+from tfexport.ops.ragged import lengths_of, positions, row_of, scatter, select, splits_of, take
+from tfexport.ops.resources import Stored, Table
 from tfexport.tokenizer.characters import ADDED, CODE_POINTS
 from tfexport.tokenizer.description import UNKNOWN, Unigram
-from tfexport.tokenizer.flat import lengths_of, positions, row_of, scatter, select, splits_of, take
 from tfexport.tokenizer.models.viterbi import NO_PIECE, Search
 from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, each_once, settle_unknown
-from tfexport.tokenizer.resources import Stored, Table
 
 _VECTOR = tf.TensorShape([None])
 # Pieces are numbered from 2: 0 stands for no piece, and 1 for an unknown character.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfexport.ops.ragged import choose, declared, lengths_of, scatter, select, splits_of, take
 from tfexport.tokenizer.description import Unigram
-from tfexport.tokenizer.flat import choose, declared, lengths_of, scatter, select, splits_of, take
 
 NO_PIECE = 0
 # While few words are going, the time goes to starting ops. A leap needs three for each step.

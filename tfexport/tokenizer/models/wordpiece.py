@@ -3,10 +3,10 @@
 import tensorflow as tf
 import tensorflow_text as tf_text
 
+from tfexport.ops.resources import Stored
 from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import WordPiece
 from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, each_once
-from tfexport.tokenizer.resources import Stored
 
 
 class WordPieceModel(WordModel):

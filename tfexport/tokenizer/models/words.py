@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.tokenizer import utf8
-from tfexport.tokenizer.description import UNKNOWN, Unknown
-from tfexport.tokenizer.flat import (
+from tfexport.ops import utf8
+from tfexport.ops.ragged import (
     Runs,
     assign,
     choose,
@@ -24,6 +23,7 @@ from tfexport.tokenizer.flat import (
     take,
     to_bytes,
 )
+from tfexport.tokenizer.description import UNKNOWN, Unknown
 from tfexport.tokenizer.text import Found, Text
 
 # What a table of whole words gives for a word that it lacks.

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from tfexport.ops.ragged import between, distinct, following, previous, select
+from tfexport.ops.resources import Table
 from tfexport.tokenizer.characters import ADDED
 from tfexport.tokenizer.description import AddedToken, FindAdded, Pattern
-from tfexport.tokenizer.flat import between, distinct, following, previous, select
 from tfexport.tokenizer.re2 import any_of, escaped
-from tfexport.tokenizer.resources import Table
 from tfexport.tokenizer.steps.matching import Matcher, if_found
 from tfexport.tokenizer.text import Text
 

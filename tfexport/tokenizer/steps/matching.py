@@ -10,10 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer.alphabet import ALPHABET
-from tfexport.tokenizer.characters import ADDED, CODE_POINTS, CodePointTable
-from tfexport.tokenizer.description import Pattern, Prefix, Replace, Split
-from tfexport.tokenizer.flat import (
+from tfexport.ops.ragged import (
     cut,
     distinct,
     following,
@@ -23,6 +20,9 @@ from tfexport.tokenizer.flat import (
     to_bytes,
     to_string,
 )
+from tfexport.tokenizer.alphabet import ALPHABET
+from tfexport.tokenizer.characters import ADDED, CODE_POINTS, CodePointTable
+from tfexport.tokenizer.description import Pattern, Prefix, Replace, Split
 from tfexport.tokenizer.text import Text
 
 # No valid UTF-8 holds these bytes, so no text can collide with them.

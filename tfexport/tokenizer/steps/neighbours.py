@@ -9,10 +9,10 @@ from functools import reduce
 import numpy as np
 import tensorflow as tf
 
-from tfexport.tokenizer import utf8
+from tfexport.ops import utf8
+from tfexport.ops.ragged import following, previous, scatter
 from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable, Content
 from tfexport.tokenizer.description import Ranges
-from tfexport.tokenizer.flat import following, previous, scatter
 from tfexport.tokenizer.text import Text
 
 

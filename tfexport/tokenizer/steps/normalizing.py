@@ -4,16 +4,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_text as tf_text
 
-from tfexport.tokenizer import utf8
-from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable
-from tfexport.tokenizer.description import (
-    SHORT_GRAPHEME,
-    Charsmap,
-    DropBytes,
-    MapCharacters,
-    Normalize,
-)
-from tfexport.tokenizer.flat import (
+from tfexport.ops import utf8
+from tfexport.ops.ragged import (
     assign,
     between,
     following,
@@ -25,8 +17,16 @@ from tfexport.tokenizer.flat import (
     spans,
     splits_of,
 )
+from tfexport.ops.resources import Stored, Table
+from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable
+from tfexport.tokenizer.description import (
+    SHORT_GRAPHEME,
+    Charsmap,
+    DropBytes,
+    MapCharacters,
+    Normalize,
+)
 from tfexport.tokenizer.re2 import any_of
-from tfexport.tokenizer.resources import Stored, Table
 from tfexport.tokenizer.steps.matching import Matcher
 from tfexport.tokenizer.text import Text
 

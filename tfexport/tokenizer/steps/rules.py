@@ -8,9 +8,9 @@ from functools import partial
 
 import tensorflow as tf
 
-from tfexport.tokenizer import utf8
+from tfexport.ops import utf8
+from tfexport.ops.ragged import between, positions, previous, scatter, select, take
 from tfexport.tokenizer.description import ClassSplit, RuleSplit
-from tfexport.tokenizer.flat import between, positions, previous, scatter, select, take
 from tfexport.tokenizer.steps.neighbours import ByteContext, Classes
 from tfexport.tokenizer.text import Text
 

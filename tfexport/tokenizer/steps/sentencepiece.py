@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from tfexport.ops.ragged import distinct, splits_of
+from tfexport.ops.resources import Kernel, Stored
 from tfexport.tokenizer import sentencepiece_proto as proto
 from tfexport.tokenizer.characters import Content
 from tfexport.tokenizer.description import SentencePieceNormalize
-from tfexport.tokenizer.flat import distinct, splits_of
 from tfexport.tokenizer.models.sentencepiece import byte_spans, tokenize_rows
-from tfexport.tokenizer.resources import Kernel, Stored
 from tfexport.tokenizer.text import Edit, Text
 
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from tfexport.alignment.offsets import TokenSpans, group_bounds, group_ends
+from tfexport.tokenizer.alignment.offsets import TokenSpans, group_bounds, group_ends
 
 
 class Kind(IntFlag):

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import UnsupportedError
+from tfexport.format.options import Match
 from tfexport.loaders.source import Source
-from tfexport.options import Match
 from tfexport.progress import log
-from tfexport.tokenizer.entries import read_entries
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
+from tfexport.tokenizer.vocabulary import read_entries
 from tfexport.tools.diff import uncompiled
 from tfexport.tools.diff.side import Side
 

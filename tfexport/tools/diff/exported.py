@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfexport.alignment.offsets import TokenSpans
 from tfexport.client.api import Client
 from tfexport.client.vocabulary import read_vocabulary
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tools.diff.side import Side
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from tfexport.alignment.offsets import TokenSpans
 from tfexport.templates import templates_of
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tools.diff import wording
 from tfexport.tools.diff.comparison import KINDS, Comparison
 from tfexport.tools.diff.report import DiffReport

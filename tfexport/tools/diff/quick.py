@@ -11,13 +11,13 @@ from itertools import pairwise
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import InputError
+from tfexport.format.options import Match
 from tfexport.loaders.hf_repo import HFRepo
 from tfexport.loaders.locate import Location
-from tfexport.options import Match
-from tfexport.tokenizer.entries import read_entries
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tokenizer.pipeline import Pipeline
+from tfexport.tokenizer.vocabulary import read_entries
 from tfexport.tools.diff.side import Side
 from tfexport.tools.diff.uncompiled import library_side
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
-from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import InputError, RowError
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tools.diff.comparison import KINDS, Comparison
 from tfexport.tools.diff.side import Side
 from tfexport.tools.diff.summary import Totals

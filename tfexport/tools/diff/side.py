@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from tfexport.alignment.offsets import TokenSpans
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 
 # For each id, its entry in the vocabulary and the bytes that it stands for inside a text.
 Entries = Mapping[int, tuple[str, bytes]]

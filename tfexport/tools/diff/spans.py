@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfexport.alignment.offsets import TokenSpans
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tools.diff.comparison import Comparison, Kind
 
 # How much of one text the views show. The statistics and the JSON cover all of it.

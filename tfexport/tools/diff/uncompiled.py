@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from tfexport.alignment.offsets import TokenSpans
 from tfexport.errors import InputError, brief
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tokenizer.alphabet import unspell
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tools.diff.side import Entries, Side

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
+from tfexport.format.options import ExportOptions, Match
+from tfexport.format.signatures import Tensors
 from tfexport.loaders.source import Source
-from tfexport.options import ExportOptions, Match
 from tfexport.tasks.base import Task
 from tfexport.tasks.embedding import EmbeddingTask
 from tfexport.tasks.neighbours import NeighbourSearch

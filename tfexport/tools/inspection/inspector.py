@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfexport.contract import signatures as contract
-from tfexport.contract.limits import BATCH_ROWS
-from tfexport.contract.signatures import Tensors
 from tfexport.errors import InputError, TfexportError
+from tfexport.format import signatures as contract
+from tfexport.format.limits import BATCH_ROWS
+from tfexport.format.signatures import Tensors
 from tfexport.progress import count, step
 from tfexport.tokenizer.alphabet import unspell
 from tfexport.tools.inspection.report import InspectedText, Inspection, Neighbour, Token

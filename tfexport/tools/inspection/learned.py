@@ -11,7 +11,7 @@ from tfexport.generation.hidden_states import hidden_states, row_encoder
 from tfexport.loaders.preprocessors import prepared
 from tfexport.modeling.neighbours import inverse_norms, nearest
 from tfexport.tasks.plan import ExportPlan
-from tfexport.tokenizer.templating import TokenRows
+from tfexport.tokenizer.framing import TokenRows
 from tfexport.tools.inspection.textual_inversion import TextualInversion
 from tfexport.tools.inspection.wording import quoted
 

@@ -20,7 +20,7 @@ from tfexport.corpus.opening import Corpus, open_dataset
 from tfexport.corpus.selection import Selection
 from tfexport.corpus.sources import HUB_ID
 from tfexport.errors import InputError
-from tfexport.options import Match
+from tfexport.format.options import Match
 from tfexport.tools.diff.side import Side
 from tfexport.tools.inspection.inspector import Inspector
 from tfexport.tools.targets import open_inspector, open_side

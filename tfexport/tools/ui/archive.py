@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 
-from tfexport.alignment.offsets import TokenSpans
+from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tools.diff.comparison import Comparison
 
 # With its tokens, a text takes about seven times its own size.

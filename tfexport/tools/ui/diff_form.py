@@ -9,7 +9,7 @@ import gradio as gr
 from tfexport.corpus.opening import Corpus, of_texts, open_dataset
 from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError
-from tfexport.options import Match, check_count
+from tfexport.format.options import Match, check_count
 from tfexport.tools.ui import links, parts
 from tfexport.tools.ui.access import Access, Settings
 from tfexport.tools.ui.parts import Values

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import gradio as gr
 
-from tfexport.options import Match
+from tfexport.format.options import Match
 
 # The values of some components, or new values for them.
 Values = dict[Any, Any]

@@ -14,8 +14,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer as ops
 
-from tfexport.tokenizer.flat import declared
-from tfexport.tokenizer.noinline import CPU
+from tfexport.ops.noinline import CPU
+from tfexport.ops.ragged import declared
 
 _Trackable = tf.__internal__.tracking.Trackable
 # What the name of each variable here starts with.

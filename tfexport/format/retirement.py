@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tfexport.contract.versions import DELETED, RETIRED, retired, staging, versions
 from tfexport.errors import InputError
+from tfexport.format.versions import DELETED, RETIRED, retired, staging, versions
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import declared
+from tfexport.ops.ragged import declared
 
 # Spelled as two ranges because RE2's `.` lets surrogates and overlong forms through.
 _WELL_FORMED = r"[\x00-\x{D7FF}\x{E000}-\x{10FFFF}]*"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfexport.contract.limits import BATCH_ROWS
+from tfexport.format.limits import BATCH_ROWS
 
 
 class Input(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.tokenizer.resources import cpu_variable
+from tfexport.ops.resources import cpu_variable
 
 MOST_WAITING = 128
 # Out of reach, since it would also refuse the requests that are under way.

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import Runs, assign, cut, declared, splits_of, to_string
+from tfexport.ops.ragged import Runs, assign, cut, declared, splits_of, to_string
 
 Columns = TypeVar("Columns")
 

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.dataset_options_pb2 import Options as DatasetOptions
 
-from tfexport.tokenizer.noinline import UNOPTIMIZED
+from tfexport.ops.noinline import UNOPTIMIZED
 
 
 def shielded(

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self, get_args
 
-from tfexport.contract.limits import BATCH_ROWS, DEFAULT_MAX_TEXT_BYTES, Limits
 from tfexport.errors import InputError
+from tfexport.format.limits import BATCH_ROWS, DEFAULT_MAX_TEXT_BYTES, Limits
 
 Match = Literal["preset", "tf-data", "original"]
 Cache = Literal["strip", "track"]

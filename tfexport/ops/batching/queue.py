@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.batching.columns import descending, place_rows, slice_rows, take_rows
-from tfexport.batching.devices import on_one_device
-from tfexport.batching.shield import shielded
-from tfexport.batching.thread import BatchThread
-from tfexport.tokenizer.flat import positions
+from tfexport.ops.batching.cancellation_guard import shielded
+from tfexport.ops.batching.columns import descending, place_rows, slice_rows, take_rows
+from tfexport.ops.batching.devices import on_one_device
+from tfexport.ops.batching.thread import BatchThread
+from tfexport.ops.ragged import positions
 
 # A request goes through a model in slices, so that others get their turns in between.
 SLICE_TOKENS = 2048

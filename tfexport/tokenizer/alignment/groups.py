@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import lengths_of, positions, previous, row_of, splits_of
+from tfexport.ops.ragged import lengths_of, positions, previous, row_of, splits_of
 from tfexport.tokenizer.graph import Tokens
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.tokenizer.noinline import CPU
-from tfexport.tokenizer.resources import ARRAY
+from tfexport.ops.noinline import CPU
+from tfexport.ops.resources import ARRAY
 
 # The call is replaced by the function's body before any op is placed.
 _INLINED = "_lower_as_multi_device_function", "_disable_call_shape_inference"

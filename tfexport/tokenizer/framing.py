@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.tokenizer.flat import Runs, lengths_of, row_of, select, spans, splits_of
-from tfexport.tokenizer.template import FIRST, SECOND, InputTemplate
+from tfexport.ops.ragged import Runs, lengths_of, row_of, select, spans, splits_of
+from tfexport.tokenizer.input_template import FIRST, SECOND, InputTemplate
 
 
 class TokenRows(NamedTuple):

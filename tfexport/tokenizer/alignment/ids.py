@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.alignment.groups import Groups, align
-from tfexport.tokenizer.flat import between, positions, row_of, scatter, spans, splits_of, to_bytes
+from tfexport.ops.ragged import between, positions, row_of, scatter, spans, splits_of, to_bytes
+from tfexport.tokenizer.alignment.groups import Groups, align
 from tfexport.tokenizer.graph import GraphTokenizer, Tokens
 
 # What a side may leave out. At the start: nothing, one special token, all of them, or all and

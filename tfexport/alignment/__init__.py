@@ -1,1 +1,0 @@
-"""Which tokens of two tokenizers cover the same text."""

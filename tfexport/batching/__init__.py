@@ -1,1 +1,0 @@
-"""Gathers concurrent requests into batches inside the graph, with no help from the server."""

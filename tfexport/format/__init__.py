@@ -1,0 +1,1 @@
+"""This package says what an export is: its signatures, manifest and limits. No TensorFlow."""

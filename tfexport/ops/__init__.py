@@ -1,0 +1,1 @@
+"""These are the parts that every graph is made of: ragged rows, tables and queues."""
