@@ -124,7 +124,7 @@ def test_a_killed_export_and_then_a_full_disk(tiny_copy, pair_files):
 def test_a_disk_with_no_room_is_refused_before_the_weights_are_read(tmp_path, monkeypatch):
     folder = checkpoints.write_folder(tmp_path / "source", "gpt2")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    monkeypatch.setattr("tfexport.checkpoints.safetensors._read", pytest.fail)
+    monkeypatch.setattr("tfexport.models.checkpoints.safetensors._read", pytest.fail)
     with pytest.raises(tfexport.InputError, match=r"has 0 MB free\. Make room"):
         tfexport.export(folder, tmp_path / "out")
     assert not list(tmp_path.glob("out/*"))

@@ -65,17 +65,17 @@ def cells(running: Peers, ours: str, rates: Any, made: Any) -> list[str]:
 
 def acceptance(prompt: list[int], made: list[int]) -> tuple[int, int, int]:
     """Passes, guesses and accepted guesses, by replaying the graph's rules on a finished row."""
-    from tfexport.generation import speculation
+    from tfexport.models.decoding import prompt_lookup
 
-    ids, at, bar = np.array([prompt + made], np.int32), len(prompt) + 1, [speculation.FIRST_BAR]
+    ids, at, bar = np.array([prompt + made], np.int32), len(prompt) + 1, [prompt_lookup.FIRST_BAR]
     passes, guessed, accepted = 1, 0, 0
     while at < ids.size:
-        guesses, match = speculation.guess(ids[:, :at], np.array([at], np.int32))
+        guesses, match = prompt_lookup.guess(ids[:, :at], np.array([at], np.int32))
         held = 0
-        if speculation.is_promising(match, bar):
+        if prompt_lookup.is_promising(match, bar):
             guesses = guesses.numpy()[0, : ids.size - at - 1]
             held = int(np.cumprod(guesses == ids[0, at : at + guesses.size]).sum())
-            guessed, bar = guessed + guesses.size, speculation.next_bar(bar, match, [held])
+            guessed, bar = guessed + guesses.size, prompt_lookup.next_bar(bar, match, [held])
         at, passes, accepted = at + 1 + held, passes + 1, accepted + held
     return passes, guessed, accepted
 

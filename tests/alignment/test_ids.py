@@ -16,7 +16,7 @@ from tfexport.client.results import Alignment
 from tfexport.errors import InputError, RowError
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
-from tfexport.kerashub.tokenizers import pipeline_of
+from tfexport.models.kerashub.tokenizers import pipeline_of
 from tfexport.tasks.alignment import AlignmentGraphs, Party
 from tfexport.tokenizer.alphabet import spell, unspell
 from tfexport.tokenizer.graph import GraphTokenizer

@@ -3,9 +3,9 @@
 import pytest
 import tensorflow as tf
 
-from tfexport.generation.rows import GenerationState
-from tfexport.generation.sampling import Sampling
-from tfexport.generation.scheduler import Scheduler
+from tfexport.models.decoding.rows import GenerationState
+from tfexport.models.decoding.sampling import Sampling
+from tfexport.models.decoding.scheduler import Scheduler
 
 KINDS = "float32", "int32", "float32", "float32", "int32"
 

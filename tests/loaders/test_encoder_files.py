@@ -12,9 +12,9 @@ from transformers import AutoConfig
 
 from tests.support import checkpoints, encoders, seeded, tiny
 from tests.support.in_process import InProcess
-from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import InputError
-from tfexport.kerashub.conversion import converted_backbone, fill
+from tfexport.models.checkpoints.checkpoint import Checkpoint
+from tfexport.models.kerashub.conversion import converted_backbone, fill
 
 pytestmark = pytest.mark.slow
 

@@ -10,17 +10,17 @@ from keras_hub import models
 from tests.support import tiny
 from tests.support.in_process import shared_batch_threads
 from tests.support.models import assert_greedy, log_probabilities
-from tfexport.architectures.base import for_keras_class
 from tfexport.errors import InputError
 from tfexport.format import signatures as contract
-from tfexport.generation import generator, scoring, speculation
-from tfexport.generation.rows import Transcriber
-from tfexport.generation.sampling import Sampling
-from tfexport.generation.scheduler import Scheduler
-from tfexport.generation.settings import GenerationSettings
-from tfexport.kerashub.precision import in_float32
-from tfexport.modeling.decoder import Decoder
-from tfexport.modeling.weights import load
+from tfexport.models.decoding import prompt_lookup, scoring, tuned_stepper
+from tfexport.models.decoding.rows import Transcriber
+from tfexport.models.decoding.sampling import Sampling
+from tfexport.models.decoding.scheduler import Scheduler
+from tfexport.models.decoding.settings import GenerationSettings
+from tfexport.models.families.base import for_keras_class
+from tfexport.models.kerashub.precision import in_float32
+from tfexport.models.tuned.decoder import Decoder
+from tfexport.models.tuned.weights import load
 from tfexport.ops.ragged import to_dense
 from tfexport.tokenizer.framing import TokenRows
 from tfexport.tokenizer.input_template import InputTemplate
@@ -95,7 +95,7 @@ def generator_of(model, speculates=True, tokens=150, request_tokens=None):
         SimpleNamespace(bytes=tf.as_string, parts=lambda ids, _: tf.as_string(ids)),
     )
     transcriber = Transcriber(settings, spelling, False)
-    stepper = generator.Generator(model, transcriber, speculates)
+    stepper = tuned_stepper.Generator(model, transcriber, speculates)
     # Small enough that the rows take turns in the cache.
     stepper.tokens, stepper.request_tokens = tokens, request_tokens or 2 * tokens
     scheduler = Scheduler(stepper, optimize=False)
@@ -180,7 +180,7 @@ class Watched(Decoder):
 
 def test_finished_rows_leave_the_batch(monkeypatch):
     decoder, length = Watched(), tf.ones(3, tf.int32)
-    monkeypatch.setattr(generator, "Decoder", lambda _: decoder)
+    monkeypatch.setattr(tuned_stepper, "Decoder", lambda _: decoder)
     generator_of(decoder.model, speculates=False)(length[:, None], length, tf.constant([1, 5, 3]))
     assert decoder.logit_rows == [3, 2, 2, 1, 1]
 
@@ -188,7 +188,7 @@ def test_finished_rows_leave_the_batch(monkeypatch):
 @pytest.fixture
 def watched(monkeypatch):
     decoder = Watched()
-    monkeypatch.setattr(generator, "Decoder", lambda _: decoder)
+    monkeypatch.setattr(tuned_stepper, "Decoder", lambda _: decoder)
     return decoder
 
 
@@ -213,13 +213,13 @@ def test_guesses_follow_the_longest_and_then_the_latest_match():
     ids = tf.constant(
         [[1, 2, 3, 4, 9, 3, 5, 2, 3, 0], [7, 8, 7, 6, 7, 0, 0, 0, 0, 0], [5] + [0] * 9]
     )
-    guesses, match = speculation.guess(ids, tf.constant([9, 5, 1]))
+    guesses, match = prompt_lookup.guess(ids, tf.constant([9, 5, 1]))
     assert guesses.numpy()[:2, :4].tolist() == [[4, 9, 3, 5], [6, 7, 6, 7]]
     assert match.numpy().tolist() == [2, 1, 0]
 
 
 def test_guessing_backs_off_where_it_fails():
-    bar = speculation.next_bar(*map(tf.constant, ([3, 3, 3, 8], [3, 5, 2, 8], [0, 9, 0, 0])))
+    bar = prompt_lookup.next_bar(*map(tf.constant, ([3, 3, 3, 8], [3, 5, 2, 8], [0, 9, 0, 0])))
     assert bar.numpy().tolist() == [5, 2, 3, 8]
 
 

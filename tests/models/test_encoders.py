@@ -7,14 +7,14 @@ from keras_hub import models
 
 from tests.support import encoders, tiny
 from tests.support.encoders import SIZES, assert_close
-from tfexport.architectures.base import for_keras_class
-from tfexport.generation import hidden_states as states_module
-from tfexport.generation.hidden_states import hidden_states, row_encoder
-from tfexport.kerashub.heads import read_classifier
-from tfexport.kerashub.precision import task_in_float32
-from tfexport.modeling import encoder, neighbours
-from tfexport.modeling.heads import through
-from tfexport.modeling.weights import load
+from tfexport.models import hidden_states as states_module
+from tfexport.models.families.base import for_keras_class
+from tfexport.models.hidden_states import hidden_states, row_encoder
+from tfexport.models.kerashub.heads import read_classifier
+from tfexport.models.kerashub.precision import task_in_float32
+from tfexport.models.tuned import encoder, neighbours
+from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.weights import load
 from tfexport.tokenizer.framing import TokenRows
 
 LENGTHS = [3, 20, 0, 1, 9, 20, 8]

@@ -10,7 +10,7 @@ from tests.support import checkpoints, seeded
 from tests.support import task_cases as cases
 from tests.support.encoders import assert_close
 from tests.support.in_process import InProcess
-from tfexport.architectures import qwen
+from tfexport.models.families import qwen
 
 pytestmark = [pytest.mark.slow, pytest.mark.torch]
 

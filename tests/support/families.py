@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from tests.support import texts
 from tests.support import vocabularies as real
-from tfexport.kerashub.tokenizers import pipeline_of
+from tfexport.models.kerashub.tokenizers import pipeline_of
 from tfexport.ops.ragged import cut
 from tfexport.references.pipelines import pipeline_reference
 from tfexport.tokenizer.graph import _COMPILERS

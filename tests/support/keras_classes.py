@@ -9,7 +9,7 @@ from keras_hub.src.models.mobilenetv5.mobilenetv5_builder import convert_arch_de
 from keras_hub.src.models.qwen3_5.qwen3_5_vision_encoder import Qwen3_5VisionEncoder
 
 from tests.support import tiny
-from tfexport.kerashub import recipes
+from tfexport.models.kerashub import original_tokenizers
 
 bases = keras_hub.tokenizers
 
@@ -43,7 +43,7 @@ def tokenizer_of(cls):
         "WhisperTokenizer": {
             "special_tokens": {t: ids.get(t) for t in map("<|{}|>".format, WHISPER)}
         },
-        "MistralTekkenTokenizer": {"split_pattern": recipes.QWEN_PATTERN},
+        "MistralTekkenTokenizer": {"split_pattern": original_tokenizers.QWEN_PATTERN},
     }
     return cls(ids, merges, **extra.get(cls.__name__, {}))
 

@@ -11,7 +11,7 @@ from tokenizers import pre_tokenizers as pre
 
 from tests.support import families, texts, tiny
 from tfexport.errors import InputError
-from tfexport.kerashub.tokenizers import pipeline_of
+from tfexport.models.kerashub.tokenizers import pipeline_of
 from tfexport.ops import utf8
 from tfexport.references.pipelines import pipeline_reference
 from tfexport.tokenizer.graph import GraphTokenizer

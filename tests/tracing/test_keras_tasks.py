@@ -11,9 +11,9 @@ from tests.support import tiny
 from tests.support.in_process import InProcess
 from tests.support.keras_classes import NEEDS_MEDIA, NOT_EXPORTED, TASKS, task_of
 from tests.support.task_checks import SIGNATURES, TEXTS, check_export, greedy_in_python, kind_of
-from tfexport.architectures.base import for_keras_class
 from tfexport.format.signatures import trimmed
-from tfexport.kerashub.tasks import require_text_model
+from tfexport.models.families.base import for_keras_class
+from tfexport.models.kerashub.tasks import require_text_model
 
 slow = pytest.mark.slow
 

@@ -7,17 +7,17 @@ import keras_hub
 
 from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
 from tfexport.format.options import ExportOptions
-from tfexport.generation.settings import GenerationSettings
-from tfexport.kerashub import tasks
 from tfexport.loaders.keras_model import LoadedModel
 from tfexport.loaders.preprocessors import Preprocessor
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.loaders.user_model import LoadedUserModel, read_user_model
+from tfexport.models.decoding.settings import GenerationSettings
+from tfexport.models.kerashub import tasks
+from tfexport.models.traced.network import UnknownHead
 from tfexport.progress import count, step
 from tfexport.tokenizer.input_template import DEFAULT_LENGTH, InputTemplate
 from tfexport.tokenizer.reader import describe
-from tfexport.tracing.network import UnknownHead
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from tfexport.files import read_json
 from tfexport.format.manifest import Manifest, has_manifest
 from tfexport.format.options import Match
 from tfexport.format.versions import find_version, versions
-from tfexport.generation.settings import GenerationSettings
 from tfexport.loaders.chat import LoadedChat
 from tfexport.loaders.keras_model import LoadedModel
 from tfexport.loaders.preprocessors import Case, Preprocessor, padded
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.references.expected import PREPROCESSOR, Expected
 from tfexport.references.models import Features
 from tfexport.references.pipelines import decoding_reference, entries_of, pipeline_reference

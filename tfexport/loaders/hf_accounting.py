@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tfexport.architectures.base import Architecture, refuse_setting
-from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import UnservableHeadError, UnsupportedError
+from tfexport.models.checkpoints.checkpoint import Checkpoint
+from tfexport.models.families.base import Architecture, refuse_setting
 
 # The loader reads these for every family.
 _FOLLOWED = (

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.architectures.base import Architecture
-from tfexport.checkpoints.checkpoint import Checkpoint, MissingWeight
 from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.loaders.hf_repo import HFRepo
 from tfexport.loaders.sentence_folder import modules_of
@@ -17,7 +15,9 @@ from tfexport.loaders.sentence_modules import (
     read_sentence_head,
     rerank_activation,
 )
-from tfexport.modeling.weights import Dense, LazyWeight, Linear, Model, TokenHead
+from tfexport.models.checkpoints.checkpoint import Checkpoint, MissingWeight
+from tfexport.models.families.base import Architecture
+from tfexport.models.tuned.weights import Dense, LazyWeight, Linear, Model, TokenHead
 
 CLASSIFIER = "ForSequenceClassification"
 TAGGER, ANSWERER = "ForTokenClassification", "ForQuestionAnswering"

@@ -6,13 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tfexport.architectures.base import Architecture, for_model_type, require
-from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.files import read_json
 from tfexport.format.options import Graph
-from tfexport.generation.network import TunedNetwork
-from tfexport.kerashub.conversion import converted_backbone, fill, has_converter
 from tfexport.loaders.hf_accounting import (
     require_all_used,
     require_known_class,
@@ -39,7 +35,11 @@ from tfexport.loaders.keras_model import (
 from tfexport.loaders.preset import keras_hub_loading
 from tfexport.loaders.remote_code import require_stock_model
 from tfexport.loaders.sentence_folder import sentence_window
-from tfexport.modeling.weights import Model
+from tfexport.models.checkpoints.checkpoint import Checkpoint
+from tfexport.models.families.base import Architecture, for_model_type, require
+from tfexport.models.kerashub.conversion import converted_backbone, fill, has_converter
+from tfexport.models.network import TunedNetwork
+from tfexport.models.tuned.weights import Model
 
 _ADVICE = "Use --match original, which follows Transformers."
 # What an adapter's `task_type` makes of its base model.

@@ -10,13 +10,13 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-from tfexport.architectures.base import Architecture
-from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import brief
-from tfexport.kerashub.conversion import converted_backbone
 from tfexport.loaders.hf_repo import HFRepo
 from tfexport.loaders.hf_staging import staged_model
-from tfexport.modeling.weights import LazyWeight, Model
+from tfexport.models.checkpoints.checkpoint import Checkpoint
+from tfexport.models.families.base import Architecture
+from tfexport.models.kerashub.conversion import converted_backbone
+from tfexport.models.tuned.weights import LazyWeight, Model
 from tfexport.references.keras_model import KerasForward
 from tfexport.references.models import ModelReference
 from tfexport.references.own_model import own_forward

@@ -11,7 +11,6 @@ from typing import Any
 from tfexport.errors import InputError, UnsupportedError, brief
 from tfexport.files import read_json, read_text
 from tfexport.format.options import Match
-from tfexport.kerashub.recipes import bpe_model
 from tfexport.loaders.hubs import TRANSFORMERS_FILES
 from tfexport.loaders.locate import Location, locate_base_model
 from tfexport.loaders.remote_code import require_stock_tokenizer
@@ -20,6 +19,7 @@ from tfexport.loaders.sentence_folder import (
     tokenizer_arguments,
     transformer_folder,
 )
+from tfexport.models.kerashub.original_tokenizers import bpe_model
 from tfexport.tokenizer.pipeline import Pipeline
 
 _VOCABULARIES = ("tokenizer*.json", "vocab.*", "*.model", "tokenizer.model*", "tekken.json")
@@ -44,7 +44,7 @@ class HFRepo:
         self.adapter = None
         if (self.folder / "adapter_config.json").is_file():
             # Weights need TensorFlow, which reading a tokenizer does without.
-            from tfexport.checkpoints.lora import Adapter
+            from tfexport.models.checkpoints.lora import Adapter
 
             self.adapter = Adapter(self.folder, location.fetch_weights)
         self.has_model = bool(self.own_config or self.adapter)

@@ -14,8 +14,6 @@ from tokenizers import Tokenizer
 from tfexport.errors import InputError, UnservableHeadError
 from tfexport.files import read_text
 from tfexport.format.options import Graph, Match
-from tfexport.generation.settings import GenerationSettings
-from tfexport.kerashub.preprocessors import preprocessor_class
 from tfexport.loaders import hf_model
 from tfexport.loaders.chat import LoadedChat
 from tfexport.loaders.hf_repo import HFRepo
@@ -29,6 +27,8 @@ from tfexport.loaders.preprocessors import (
 from tfexport.loaders.preset import keras_hub_loading
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.models.decoding.settings import GenerationSettings
+from tfexport.models.kerashub.preprocessors import preprocessor_class
 from tfexport.references.parity import comparison, differing
 from tfexport.references.pipelines import Encode, pipeline_reference
 from tfexport.references.texts import hard_texts

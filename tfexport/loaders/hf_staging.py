@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tfexport.checkpoints.safetensors import open_weights, weight_files
 from tfexport.loaders.hf_repo import HFRepo, copy_clean
 from tfexport.loaders.hubs import TRANSFORMERS_FILES
 from tfexport.loaders.sentence_folder import MODEL_CONFIG, MODULES_FILE, modules_of
+from tfexport.models.checkpoints.safetensors import open_weights, weight_files
 
 
 @contextmanager

@@ -8,18 +8,18 @@ from typing import Any
 
 import keras_hub
 
-from tfexport.architectures.base import for_keras_class
 from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.format.options import Graph
-from tfexport.generation.network import Network, TunedNetwork
-from tfexport.kerashub import heads, precision, preprocessors, tasks
-from tfexport.modeling.weights import Model, TokenHead
+from tfexport.models.families.base import for_keras_class
+from tfexport.models.kerashub import heads, precision, preprocessors, tasks
+from tfexport.models.network import Network, TunedNetwork
+from tfexport.models.traced.network import TracedNetwork
+from tfexport.models.traced.stock_ops import GENERATE_FAULTS
+from tfexport.models.tuned.weights import Model, TokenHead
 from tfexport.references.keras_model import KerasForward, MaskedLMForward
 from tfexport.references.models import ModelReference
 from tfexport.references.traced_model import CustomForward, TracedForward
 from tfexport.tokenizer.input_template import InputTemplate
-from tfexport.tracing.network import TracedNetwork
-from tfexport.tracing.stock_ops import GENERATE_FAULTS
 
 ASKED = "that was asked for"
 _WINDOWS = ("max_sequence_length", "max_position_embeddings", "rope_pretraining_sequence_length")

@@ -10,8 +10,8 @@ from pathlib import Path
 from tfexport.errors import InputError
 from tfexport.files import read_json
 from tfexport.format.options import Hub
-from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders import hubs
+from tfexport.models.kerashub.versions import upgrade_advice
 from tfexport.progress import log
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")

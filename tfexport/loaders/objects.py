@@ -9,10 +9,10 @@ import keras_hub
 
 from tfexport.errors import InputError
 from tfexport.format.options import Match
-from tfexport.kerashub import preprocessors, tasks, tokenizers
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import NO_PIPELINE, LoadedTokenizer
-from tfexport.tracing.user_model import feature_name, is_functional, text_layers
+from tfexport.models.kerashub import preprocessors, tasks, tokenizers
+from tfexport.models.traced.user_model import feature_name, is_functional, text_layers
 
 models = keras_hub.models
 

@@ -8,8 +8,6 @@ import keras
 
 from tfexport.errors import InputError, brief
 from tfexport.format.options import Hub
-from tfexport.kerashub import tokenizers
-from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders.export_source import ExportSource, is_export
 from tfexport.loaders.hf_source import HFSource
 from tfexport.loaders.locate import Location, locate
@@ -17,6 +15,8 @@ from tfexport.loaders.objects import object_source
 from tfexport.loaders.preset import PresetSource, saved_layer
 from tfexport.loaders.screening import screen_keras_file
 from tfexport.loaders.source import Source
+from tfexport.models.kerashub import tokenizers
+from tfexport.models.kerashub.versions import upgrade_advice
 from tfexport.progress import step
 
 

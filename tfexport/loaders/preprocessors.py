@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 from tokenizers import Tokenizer
 
-from tfexport.kerashub import preprocessors
-from tfexport.kerashub.copies import plain_twin
 from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.models.kerashub import preprocessors
+from tfexport.models.kerashub.copies import plain_twin
 from tfexport.references.keras_tokenizers import graph_reference, python_reference
 from tfexport.references.models import Features
 from tfexport.references.pipelines import Encode

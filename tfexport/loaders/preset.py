@@ -10,18 +10,18 @@ from typing import Any
 import keras
 import keras_hub
 
-from tfexport.architectures.base import for_keras_class
 from tfexport.errors import TfexportError, UnservableHeadError, UnsupportedError, brief
 from tfexport.files import read_json
 from tfexport.format.options import Graph
-from tfexport.kerashub import tasks
-from tfexport.kerashub.preprocessors import preprocessor_class
-from tfexport.kerashub.versions import NEWEST, upgrade_advice
 from tfexport.loaders.keras_model import LoadedModel, read_keras_model, reason_to_trace
 from tfexport.loaders.locate import Location
 from tfexport.loaders.screening import screen_preset
 from tfexport.loaders.source import Source
 from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.models.families.base import for_keras_class
+from tfexport.models.kerashub import tasks
+from tfexport.models.kerashub.preprocessors import preprocessor_class
+from tfexport.models.kerashub.versions import NEWEST, upgrade_advice
 
 models = keras_hub.models
 

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfexport.checkpoints.checkpoint import Checkpoint
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.files import read_json
 from tfexport.format.options import check_count
@@ -19,8 +18,9 @@ from tfexport.loaders.sentence_folder import (
     transformer_config,
     transformer_folder,
 )
-from tfexport.modeling.spec import Activation
-from tfexport.modeling.weights import (
+from tfexport.models.checkpoints.checkpoint import Checkpoint
+from tfexport.models.tuned.spec import Activation
+from tfexport.models.tuned.weights import (
     Dense,
     Pooling,
     SentenceHead,

@@ -8,10 +8,6 @@ import keras_hub
 
 from tfexport.errors import UnsupportedError
 from tfexport.format.options import Graph, Match
-from tfexport.generation.settings import GenerationSettings
-from tfexport.kerashub import preprocessors, tokenizers
-from tfexport.kerashub.training import training_match
-from tfexport.kerashub.versions import upgrade_advice
 from tfexport.loaders.chat import LoadedChat
 from tfexport.loaders.keras_model import LoadedModel, read_keras_model
 from tfexport.loaders.preprocessors import (
@@ -21,11 +17,15 @@ from tfexport.loaders.preprocessors import (
     pipeline_template,
 )
 from tfexport.loaders.tokenizer import NO_PIPELINE, LoadedTokenizer
+from tfexport.models.decoding.settings import GenerationSettings
+from tfexport.models.kerashub import preprocessors, tokenizers
+from tfexport.models.kerashub.training import training_match
+from tfexport.models.kerashub.versions import upgrade_advice
+from tfexport.models.traced.user_model import text_layers
 from tfexport.progress import log
 from tfexport.references import keras_tokenizers
 from tfexport.references.pipelines import pipeline_reference
 from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
-from tfexport.tracing.user_model import text_layers
 
 _MADE_BY = {"preset": "by calling the layer from Python", "tf-data": "under tf.data"}
 

@@ -9,7 +9,7 @@ import keras
 import keras_hub
 
 from tfexport.errors import InputError
-from tfexport.tracing.user_model import UserModel, feature_name, is_functional, text_layers
+from tfexport.models.traced.user_model import UserModel, feature_name, is_functional, text_layers
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tfexport.tokenizer.pipeline import SENTENCE_PIECE
 
 
 def keras_hub_recipe(tokenizer: Any, parse_special: bool) -> dict[str, Any]:
-    from tfexport.kerashub import tokenizers
+    from tfexport.models.kerashub import tokenizers
 
     recipe = {
         "class": f"{tokenizers.family_of(tokenizer)}Tokenizer",
@@ -35,7 +35,7 @@ def installed_reference(manifest: Manifest, expected: Expected) -> Encode | None
 
     import keras_hub
 
-    from tfexport.kerashub import tokenizers
+    from tfexport.models.kerashub import tokenizers
     from tfexport.references import keras_tokenizers
 
     recipe, pipeline = expected.keras_hub, expected.pipeline

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfexport.kerashub.layers import ACTIVATIONS
-from tfexport.modeling.weights import Classifier, Dense, Norm, Pooling, SentenceHead
+from tfexport.models.kerashub.layers import ACTIVATIONS
+from tfexport.models.tuned.weights import Classifier, Dense, Norm, Pooling, SentenceHead
 from tfexport.references.models import Features, log_softmax
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.modeling.spec import Spec
+from tfexport.models.tuned.spec import Spec
 from tfexport.references.models import Features, Forward, log_softmax
 
 # Rows on the two sides of one of these lengths are not padded to one another.

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.kerashub import tokenizers
+from tfexport.models.kerashub import tokenizers
 from tfexport.references.pipelines import Encode, pipeline_reference
 from tfexport.tokenizer.pipeline import KERAS_WORD_PIECE, Pipeline
 

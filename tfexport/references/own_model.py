@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import numpy as np
 import tensorflow as tf
 
-from tfexport.modeling.decoder import Decoder
-from tfexport.modeling.encoder import Encoder
-from tfexport.modeling.weights import Model, load, release
+from tfexport.models.tuned.decoder import Decoder
+from tfexport.models.tuned.encoder import Encoder
+from tfexport.models.tuned.weights import Model, load, release
 from tfexport.references.models import Features, log_softmax
 from tfexport.tokenizer.framing import TokenRows
 

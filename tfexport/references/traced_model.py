@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfexport.models.traced.network import TracedNetwork
+from tfexport.models.traced.stepper import run_step, step_inputs
 from tfexport.references.models import Features, log_softmax
 from tfexport.tokenizer.framing import TokenRows
 from tfexport.tokenizer.input_template import InputTemplate
-from tfexport.tracing.generator import run_step, step_inputs
-from tfexport.tracing.network import TracedNetwork
 
 # Up to this window, rows are padded as the preprocessor pads them, whether or not that matters.
 _PADDED_WINDOW = 512

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.format.signatures import Tensors, request
-from tfexport.modeling.heads import through
-from tfexport.modeling.layers import MASKED
+from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.layers import MASKED
 from tfexport.ops.batching.columns import take_rows
 from tfexport.ops.ragged import row_of
 from tfexport.references.expected import Answers, Expected

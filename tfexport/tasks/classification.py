@@ -9,8 +9,8 @@ import tensorflow as tf
 from tfexport.format.reranking import scorer
 from tfexport.format.signatures import Tensors, request
 from tfexport.loaders.hf_source import HFSource
-from tfexport.modeling.heads import through
-from tfexport.modeling.weights import Classifier
+from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.weights import Classifier
 from tfexport.ops.batching.columns import placed
 from tfexport.references import heads
 from tfexport.references.expected import Expected

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tfexport.format.signatures import Tensors, trimmed
-from tfexport.generation.settings import GenerationSettings
+from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.references.expected import Continuation
 from tfexport.references.parity import require
 from tfexport.tasks.checking import CheckRun

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.format.signatures import Tensors
-from tfexport.generation.hidden_states import HiddenStates
-from tfexport.modeling.heads import sentence_embedding
+from tfexport.models.hidden_states import HiddenStates
+from tfexport.models.tuned.heads import sentence_embedding
 from tfexport.ops.batching.columns import placed
 from tfexport.ops.ragged import spans
 from tfexport.references import heads

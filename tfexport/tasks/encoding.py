@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import InputError
-from tfexport.generation.hidden_states import HiddenStates
 from tfexport.loaders.preprocessors import Case, prepared
 from tfexport.loaders.special_tokens import read_special_tokens
-from tfexport.modeling.heads import pool
-from tfexport.modeling.weights import Pooling
+from tfexport.models.hidden_states import HiddenStates
+from tfexport.models.tuned.heads import pool
+from tfexport.models.tuned.weights import Pooling
 from tfexport.ops.batching.columns import packed, place_rows, placed, take_rows, unpacked
 from tfexport.ops.batching.queue import TOKEN_BYTES, BatchQueue
 from tfexport.ops.ragged import positions, row_of, splits_of

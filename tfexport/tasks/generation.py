@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.format.signatures import GREEDY, Tensors, batches, request, trimmed
-from tfexport.generation.rows import STOP_SEPARATOR, Completions, Transcriber
-from tfexport.generation.sampling import Sampling, draw_seeds
-from tfexport.generation.scheduler import Scheduler
-from tfexport.modeling.weights import parameter_count
+from tfexport.models.decoding.rows import STOP_SEPARATOR, Completions, Transcriber
+from tfexport.models.decoding.sampling import Sampling, draw_seeds
+from tfexport.models.decoding.scheduler import Scheduler
+from tfexport.models.tuned.weights import parameter_count
 from tfexport.ops import utf8
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward, features

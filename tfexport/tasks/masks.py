@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfexport.format.signatures import Tensors, request
 from tfexport.loaders.preprocessors import prepared
-from tfexport.modeling.heads import through
-from tfexport.modeling.layers import loop
+from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.layers import loop
 from tfexport.ops.batching.columns import packed, placed, unpacked
 from tfexport.ops.ragged import Runs, from_either, positions, spans, splits_of
 from tfexport.references.expected import Expected

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.modeling.neighbours import COUNT, inverse_norms, nearest
-from tfexport.modeling.weights import variable
+from tfexport.models.tuned.neighbours import COUNT, inverse_norms, nearest
+from tfexport.models.tuned.weights import variable
 from tfexport.ops.batching.columns import placed, take_rows
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import positions

@@ -12,9 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
-from tfexport.kerashub import tokenizers
 from tfexport.loaders.objects import LayerSource
 from tfexport.loaders.tokenizer import LoadedTokenizer
+from tfexport.models.kerashub import tokenizers
+from tfexport.models.traced.audit import require_servable
+from tfexport.models.traced.categories import Category, closed_lookups, find_categories
+from tfexport.models.traced.padding import PaddingProbe, ignores_padding
+from tfexport.models.traced.stock_ops import refusing, stock_ops
+from tfexport.models.traced.tokenizer_swap import Replacement, TextSwap
+from tfexport.models.traced.user_model import UserModel, text_layers
 from tfexport.ops.ragged import lengths_of
 from tfexport.references import predictions
 from tfexport.references.expected import Answers
@@ -26,12 +32,6 @@ from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan, graph_tokenizer
 from tfexport.tasks.preprocessing import padded_features
 from tfexport.tasks.rounding import FLOAT32
-from tfexport.tracing.audit import require_servable
-from tfexport.tracing.categories import Category, closed_lookups, find_categories
-from tfexport.tracing.padding import PaddingProbe, ignores_padding
-from tfexport.tracing.stock_ops import refusing, stock_ops
-from tfexport.tracing.text_swap import Replacement, TextSwap
-from tfexport.tracing.user_model import UserModel, text_layers
 
 # The model may fail on these two in Python. They are then left out.
 _EXTREMES = ("", "One, two. " * 300)

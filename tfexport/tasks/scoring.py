@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.format.signatures import MOST_TOP_K
-from tfexport.generation.scoring import ScoreTable
+from tfexport.models.decoding.scoring import ScoreTable
 from tfexport.ops.batching.columns import packed, placed, unpacked
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import row_of, select, splits_of, to_dense

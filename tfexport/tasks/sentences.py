@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.generation.hidden_states import HiddenStates
 from tfexport.loaders.preprocessors import Case
-from tfexport.modeling.heads import sentence_embedding
-from tfexport.modeling.weights import SentenceHead
+from tfexport.models.hidden_states import HiddenStates
+from tfexport.models.tuned.heads import sentence_embedding
+from tfexport.models.tuned.weights import SentenceHead
 from tfexport.references import heads
 from tfexport.references.expected import Expected
 from tfexport.references.models import Forward, SentenceReference

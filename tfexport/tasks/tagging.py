@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.modeling.heads import through
+from tfexport.models.tuned.heads import through
 from tfexport.ops.batching.columns import packed, unpacked
 from tfexport.ops.ragged import lengths_of, row_of, spans, splits_of
 from tfexport.references.expected import Answers, Expected

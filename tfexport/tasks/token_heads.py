@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.format.signatures import INPUTS, Input
-from tfexport.modeling.weights import Dense, TokenHead
+from tfexport.models.tuned.weights import Dense, TokenHead
 from tfexport.ops.batching.columns import packed, place_rows, take_rows, unpacked
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import lengths_of

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.format.options import Cache, Match, SpecialTokensMode, TokenizerOptions
-from tfexport.kerashub import tokenizers
-from tfexport.kerashub.training import training_match
+from tfexport.models.kerashub import tokenizers
+from tfexport.models.kerashub.training import training_match
 from tfexport.wrapper import layers
 
 

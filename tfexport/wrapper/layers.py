@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.format.options import Match
-from tfexport.kerashub import tokenizers
+from tfexport.models.kerashub import tokenizers
 from tfexport.ops import utf8
 from tfexport.ops.resources import as_constants
 from tfexport.tokenizer.graph import GraphTokenizer

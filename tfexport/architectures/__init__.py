@@ -1,1 +1,0 @@
-"""One module a family: its config and weight names, in Transformers and in KerasHub."""

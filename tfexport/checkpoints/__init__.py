@@ -1,1 +1,0 @@
-"""Safetensors checkpoints and LoRA adapters, read tensor by tensor without PyTorch."""

@@ -1,1 +1,0 @@
-"""Prefill, sampling, generation and scoring over a decoder."""

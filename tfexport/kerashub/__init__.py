@@ -1,1 +1,0 @@
-"""Reads KerasHub's tokenizers and layers, private names included."""

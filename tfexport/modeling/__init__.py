@@ -1,1 +1,0 @@
-"""One transformer in stock TensorFlow ops, built from a spec."""

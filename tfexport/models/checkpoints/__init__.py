@@ -1,0 +1,1 @@
+"""These read safetensors checkpoints and LoRA adapters tensor by tensor, without PyTorch."""

@@ -1,0 +1,1 @@
+"""These run a decoder: prefill, sampling, scoring and continuous batching."""

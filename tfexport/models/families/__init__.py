@@ -1,0 +1,1 @@
+"""Each file here reads one family of checkpoints for the tuned graph."""

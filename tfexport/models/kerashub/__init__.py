@@ -1,0 +1,1 @@
+"""These read KerasHub's tokenizers, layers and heads, private names included."""

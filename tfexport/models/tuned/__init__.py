@@ -1,0 +1,1 @@
+"""This is the tuned graph: one transformer in stock TensorFlow ops, built from a spec."""
