@@ -18,8 +18,8 @@ from hypothesis import HealthCheck, given, settings
 
 import tfexport
 from tests.support import families, texts
-from tfexport.references.parity import comparison
-from tfexport.references.texts import hard_texts
+from tfexport.sources.references.hard_texts import hard_texts
+from tfexport.sources.references.parity import comparison
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/models.md"
 MODES = ("preset", "tf-data", "original")

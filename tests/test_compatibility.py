@@ -9,7 +9,7 @@ import pytest
 import tfexport
 from tests.support import commands, jobs
 from tfexport.format.manifest import FORMAT_VERSION, Manifest
-from tfexport.references.expected import Expected
+from tfexport.sources.references.expected import Expected
 from tfexport.verification.runner import check_signatures
 
 pytestmark = pytest.mark.slow

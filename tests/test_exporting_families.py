@@ -9,7 +9,7 @@ from tokenizers import BertWordPieceTokenizer
 
 import tfexport
 from tests.support import families, tiny
-from tfexport.references.expected import Expected
+from tfexport.sources.references.expected import Expected
 from tfexport.verification.runner import check_signatures
 from tfexport.verification.serving_subprocess import ServingSubprocess
 

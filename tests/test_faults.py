@@ -205,7 +205,7 @@ class Hub(BaseHTTPRequestHandler):
 
 def fetch(name, port, home):
     script = (
-        "import sys, time, tfexport; from tfexport.loaders.locate import locate\n"
+        "import sys, time, tfexport; from tfexport.sources.locate import locate\n"
         "time.sleep = lambda _: None\n"
         "try: print(locate(sys.argv[1], 'auto', False))\n"
         "except tfexport.InputError as error: print(error)"

@@ -15,8 +15,8 @@ import tfexport
 from tests.support import commands, texts, tiny
 from tfexport.corpus.selection import Selection
 from tfexport.format.manifest import Manifest, checksums
-from tfexport.references.drift import find_drift
-from tfexport.references.expected import Continuation, Expected
+from tfexport.sources.references.drift import find_drift
+from tfexport.sources.references.expected import Continuation, Expected
 from tfexport.tasks import plan
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.continuations import agreed_ids

@@ -26,7 +26,7 @@ from safetensors.numpy import save_file
 
 from tfexport.format.manifest import Manifest
 from tfexport.format.signatures import request
-from tfexport.loaders import hubs
+from tfexport.sources import hubs
 
 ROOT = Path(__file__).resolve().parents[2]
 LLAMA = {

@@ -25,7 +25,7 @@ import psutil
 import tfexport
 from tfexport.format.manifest import Manifest
 from tfexport.format.versions import find_version
-from tfexport.references.expected import Expected
+from tfexport.sources.references.expected import Expected
 from tfexport.tasks.continuations import agreed_ids
 
 CLIENTS = 8

@@ -12,7 +12,7 @@ from tests.support.checkpoints import PROMPTS
 from tests.support.encoders import assert_close
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
-from tfexport.loaders.opening import open_source
+from tfexport.sources.opening import open_source
 
 
 def read_model(folder, **options):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tests.support import checkpoints
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
-from tfexport.loaders.opening import open_source
+from tfexport.sources.opening import open_source
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 import tfexport
 from tests.support import checkpoints, tiny
 from tests.support.in_process import InProcess
-from tfexport.loaders.chat import read_chat_template
-from tfexport.loaders.opening import open_source
+from tfexport.sources.chat import read_chat_template
+from tfexport.sources.opening import open_source
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"

@@ -12,8 +12,8 @@ from tests.support import checkpoints, pairs, texts, tiny, vocabularies
 from tests.support.in_process import InProcess
 from tests.support.seeded import write_json
 from tfexport.errors import InputError
-from tfexport.loaders.opening import open_source
-from tfexport.references.texts import hard_texts
+from tfexport.sources.opening import open_source
+from tfexport.sources.references.hard_texts import hard_texts
 from tfexport.tools.targets import open_side
 
 DEEPSEEK = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]

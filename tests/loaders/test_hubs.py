@@ -13,7 +13,7 @@ import huggingface_hub
 import pytest
 
 from tfexport.errors import InputError
-from tfexport.loaders import hubs
+from tfexport.sources import hubs
 
 
 class Mirror(BaseHTTPRequestHandler):

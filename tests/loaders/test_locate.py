@@ -14,8 +14,8 @@ from kagglehub.handle import parse_model_handle
 
 from tests.support import tiny
 from tfexport.errors import InputError
-from tfexport.loaders.locate import locate
-from tfexport.loaders.opening import open_source
+from tfexport.sources.locate import locate
+from tfexport.sources.opening import open_source
 
 KERAS, PUBLISHER = "keras/gpt2_base_en", "openai-community/gpt2"
 HANDLE = "keras/gpt2/keras/gpt2_base_en/3"

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import tiny
 from tfexport.errors import InputError
-from tfexport.loaders.opening import open_source
+from tfexport.sources.opening import open_source
 
 
 def named(module, kind, config):

@@ -14,8 +14,8 @@ import pytest
 from tests.support import checkpoints, seeded, tiny
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
-from tfexport.loaders.opening import open_source
 from tfexport.models.kerashub import versions
+from tfexport.sources.opening import open_source
 
 hub = keras_hub.models
 

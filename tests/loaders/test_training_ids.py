@@ -11,8 +11,8 @@ import tfexport
 from tests.support import tiny
 from tests.support.encoders import assert_close
 from tests.support.in_process import InProcess
-from tfexport.loaders.opening import open_source
 from tfexport.models.kerashub.training import training_match
+from tfexport.sources.opening import open_source
 
 hub = keras_hub.models
 # KerasHub merges `'d` when it is called from Python, and `('` under tf.data.

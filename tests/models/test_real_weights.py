@@ -16,7 +16,7 @@ from tests.support import commands, texts
 from tests.support.checkpoints import REAL_RECORDING
 from tests.support.commands import SMOL
 from tests.support.models import assert_greedy
-from tfexport.loaders.opening import open_source
+from tfexport.sources.opening import open_source
 
 pytestmark = pytest.mark.slow
 

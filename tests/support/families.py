@@ -15,7 +15,7 @@ from tests.support import texts
 from tests.support import vocabularies as real
 from tfexport.models.kerashub.tokenizers import pipeline_of
 from tfexport.ops.ragged import cut
-from tfexport.references.pipelines import pipeline_reference
+from tfexport.sources.references.pipelines import pipeline_reference
 from tfexport.tokenizer.graph import _COMPILERS
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.text import Text

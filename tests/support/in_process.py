@@ -11,9 +11,9 @@ from tfexport.exporting import building
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.format.options import ExportOptions
-from tfexport.loaders.opening import open_source
 from tfexport.ops.batching.thread import BatchThread
-from tfexport.references.expected import Expected
+from tfexport.sources.opening import open_source
+from tfexport.sources.references.expected import Expected
 from tfexport.tasks.base import tasks_of, tensor_spec
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.plan import ExportPlan

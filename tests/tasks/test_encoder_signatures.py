@@ -16,7 +16,7 @@ from tfexport.errors import InputError, RowError, VerificationError
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.format.manifest import Manifest
-from tfexport.references.expected import Expected
+from tfexport.sources.references.expected import Expected
 from tfexport.tasks.checking import CheckRun
 from tfexport.verification.runner import checks_of
 

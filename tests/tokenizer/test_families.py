@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import families, texts, vocabularies
-from tfexport.references.pipelines import decoding_reference
-from tfexport.references.texts import hard_texts
+from tfexport.sources.references.hard_texts import hard_texts
+from tfexport.sources.references.pipelines import decoding_reference
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 import tfexport
 from tests.support import families, texts
-from tfexport.references.texts import hard_texts
+from tfexport.sources.references.hard_texts import hard_texts
 
 pytestmark = pytest.mark.slow
 

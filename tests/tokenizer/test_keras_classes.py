@@ -13,11 +13,11 @@ from tests.support import families, texts, tiny
 from tests.support.keras_classes import subclasses, tokenizer_of
 from tfexport.errors import UnsupportedError
 from tfexport.format.limits import Limits
-from tfexport.loaders.objects import LayerSource
 from tfexport.models.kerashub.preprocessors import features, read_template
 from tfexport.models.kerashub.tokenizer_families import NOT_REBUILT
 from tfexport.models.kerashub.tokenizers import family_of, pipeline_of
-from tfexport.references.pipelines import pipeline_reference
+from tfexport.sources.keras.objects import LayerSource
+from tfexport.sources.references.pipelines import pipeline_reference
 from tfexport.tasks.errors import Errors
 from tfexport.tasks.preprocessing import padded_features
 from tfexport.tokenizer.graph import GraphTokenizer

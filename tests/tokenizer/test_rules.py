@@ -13,7 +13,7 @@ from tests.support import families, texts, tiny
 from tfexport.errors import InputError
 from tfexport.models.kerashub.tokenizers import pipeline_of
 from tfexport.ops import utf8
-from tfexport.references.pipelines import pipeline_reference
+from tfexport.sources.references.pipelines import pipeline_reference
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.reader import describe

@@ -10,8 +10,8 @@ from keras_hub.layers import MultiSegmentPacker
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from tests.support import encoders, tiny
-from tfexport.loaders.preprocessors import pipeline_template
 from tfexport.models.kerashub.preprocessors import features, read_template
+from tfexport.sources.preprocessors import pipeline_template
 from tfexport.tokenizer.framing import Templated
 from tfexport.tokenizer.pipeline import Pipeline
 

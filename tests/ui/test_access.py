@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from tfexport.corpus.selection import Selection
 from tfexport.errors import InputError
-from tfexport.loaders import hubs
+from tfexport.sources import hubs
 from tfexport.tools.ui.access import Settings
 
 

@@ -49,7 +49,7 @@ def run(
     with working(verbose), ExitStack() as stack:
         from tfexport.client.address import certificate_for
         from tfexport.corpus import opening
-        from tfexport.references.texts import sample_texts
+        from tfexport.sources.references.hard_texts import sample_texts
         from tfexport.tools.compare import ModelComparison, Thresholds
 
         selection = data.selection_among(given)
@@ -79,7 +79,7 @@ def run(
 
 
 def _print(comparison: "ModelComparison") -> None:
-    from tfexport.references.parity import excerpt
+    from tfexport.sources.references.parity import excerpt
 
     for measure in comparison.measures:
         say(f"  {measure.name:<20}{_summary(measure)}", "" if measure.passed else "red")

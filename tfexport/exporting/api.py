@@ -90,8 +90,8 @@ def export(
         step("Starting TensorFlow")
         from tfexport.exporting.building import build, writing
         from tfexport.exporting.compatibility import changes_since_last, require_allowed
-        from tfexport.loaders.chat import read_chat_template
-        from tfexport.loaders.opening import open_source
+        from tfexport.sources.chat import read_chat_template
+        from tfexport.sources.opening import open_source
         from tfexport.tasks.plan import ExportPlan
 
         template = (

@@ -17,7 +17,7 @@ from tfexport.format.manifest import Manifest, checksums
 from tfexport.format.signatures import INPUTS
 from tfexport.ops.buffers import return_freed_memory
 from tfexport.progress import count, step
-from tfexport.references.expected import Expected
+from tfexport.sources.references.expected import Expected
 from tfexport.tasks.base import Task, tasks_of
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.plan import ExportPlan

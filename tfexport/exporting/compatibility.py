@@ -12,10 +12,10 @@ from tfexport.errors import TfexportError, VerificationError
 from tfexport.format.manifest import Manifest
 from tfexport.format.options import ExportOptions
 from tfexport.format.versions import versions
-from tfexport.references.expected import Expected
-from tfexport.references.parity import comparison, differing, excerpt
-from tfexport.references.pipelines import Encode
 from tfexport.runtime.ports import ports_of
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.parity import comparison, differing, excerpt
+from tfexport.sources.references.pipelines import Encode
 
 # Rounding on another machine stays far below this share of a vector's length.
 _SAME_VECTOR = 1e-3

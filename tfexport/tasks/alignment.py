@@ -10,13 +10,13 @@ import tensorflow as tf
 from tfexport.errors import UnsupportedError
 from tfexport.format.limits import Limits
 from tfexport.format.signatures import Tensors, request
-from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.ops.ragged import lengths_of
 from tfexport.progress import log
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward
-from tfexport.references.parity import ask, check_ids, require, served_encoder
-from tfexport.references.pipelines import entries_of, pipeline_reference
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.models import Forward
+from tfexport.sources.references.parity import ask, check_ids, require, served_encoder
+from tfexport.sources.references.pipelines import entries_of, pipeline_reference
+from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun, ends_of, spelling_of
 from tfexport.tasks.errors import Errors, Outputs

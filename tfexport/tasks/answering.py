@@ -12,9 +12,9 @@ from tfexport.models.tuned.heads import through
 from tfexport.models.tuned.layers import MASKED
 from tfexport.ops.batching.columns import take_rows
 from tfexport.ops.ragged import row_of
-from tfexport.references.expected import Answers, Expected
-from tfexport.references.models import Forward, log_softmax
-from tfexport.references.parity import require
+from tfexport.sources.references.expected import Answers, Expected
+from tfexport.sources.references.models import Forward, log_softmax
+from tfexport.sources.references.parity import require
 from tfexport.tasks.checking import CheckRun, shown
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.rounding import BFLOAT16, FLOAT32

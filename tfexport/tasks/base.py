@@ -8,8 +8,8 @@ import tensorflow as tf
 from tfexport.discovery import subclasses_in
 from tfexport.errors import InputError
 from tfexport.format.signatures import INPUTS, Input, Tensors, request
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.models import Forward
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Outputs
 from tfexport.tasks.plan import ExportPlan

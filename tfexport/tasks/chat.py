@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.format.chat_template import ChatTemplate, turn_markers
-from tfexport.loaders.chat import LoadedChat
-from tfexport.loaders.tokenizer import LoadedTokenizer
-from tfexport.references.parity import check_ids, require, served_encoder
-from tfexport.references.pipelines import pipeline_reference
+from tfexport.sources.chat import LoadedChat
+from tfexport.sources.references.parity import check_ids, require, served_encoder
+from tfexport.sources.references.pipelines import pipeline_reference
+from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs

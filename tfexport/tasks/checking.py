@@ -12,9 +12,9 @@ import numpy as np
 from tfexport.format import signatures as contract
 from tfexport.format.manifest import Manifest
 from tfexport.format.signatures import INPUTS, Tensors
-from tfexport.references.expected import Answers, Continuation, Expected
-from tfexport.references.parity import Served, ask, batches, require
-from tfexport.references.pipelines import Encode, entries_of
+from tfexport.sources.references.expected import Answers, Continuation, Expected
+from tfexport.sources.references.parity import Served, ask, batches, require
+from tfexport.sources.references.pipelines import Encode, entries_of
 from tfexport.tasks.rounding import BFLOAT16, FLOAT32, Rounding
 from tfexport.tokenizer.pipeline import Pipeline
 

@@ -8,15 +8,15 @@ import tensorflow as tf
 
 from tfexport.format.reranking import scorer
 from tfexport.format.signatures import Tensors, request
-from tfexport.loaders.hf_source import HFSource
 from tfexport.models.tuned.heads import through
 from tfexport.models.tuned.weights import Classifier
 from tfexport.ops.batching.columns import placed
-from tfexport.references import heads
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward
-from tfexport.references.parity import require
-from tfexport.references.texts import PROMPTS
+from tfexport.sources.hf.source import HFSource
+from tfexport.sources.references import heads
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.hard_texts import PROMPTS
+from tfexport.sources.references.models import Forward
+from tfexport.sources.references.parity import require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun, shown
 from tfexport.tasks.encoding import TextEncoder, plain

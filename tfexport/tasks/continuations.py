@@ -7,8 +7,8 @@ import numpy as np
 
 from tfexport.format.signatures import Tensors, trimmed
 from tfexport.models.decoding.settings import GenerationSettings
-from tfexport.references.expected import Continuation
-from tfexport.references.parity import require
+from tfexport.sources.references.expected import Continuation
+from tfexport.sources.references.parity import require
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.rounding import FLOAT32, Rounding
 

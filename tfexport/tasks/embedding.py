@@ -12,10 +12,10 @@ from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import sentence_embedding
 from tfexport.ops.batching.columns import placed
 from tfexport.ops.ragged import spans
-from tfexport.references import heads
-from tfexport.references.expected import Answers, Expected
-from tfexport.references.models import Forward
-from tfexport.references.parity import require
+from tfexport.sources.references import heads
+from tfexport.sources.references.expected import Answers, Expected
+from tfexport.sources.references.models import Forward
+from tfexport.sources.references.parity import require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import LONGEST_CHECKED, TextEncoder, plain

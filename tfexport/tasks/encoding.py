@@ -8,17 +8,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import InputError
-from tfexport.loaders.preprocessors import Case, prepared
-from tfexport.loaders.special_tokens import read_special_tokens
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import pool
 from tfexport.models.tuned.weights import Pooling
 from tfexport.ops.batching.columns import packed, place_rows, placed, take_rows, unpacked
 from tfexport.ops.batching.queue import TOKEN_BYTES, BatchQueue
 from tfexport.ops.ragged import positions, row_of, splits_of
-from tfexport.references.expected import Answers
-from tfexport.references.models import Features, Forward, features
-from tfexport.references.texts import DISPUTED, PROMPTS
+from tfexport.sources.preprocessors import Case, prepared
+from tfexport.sources.references.expected import Answers
+from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS
+from tfexport.sources.references.models import Features, Forward, features
+from tfexport.sources.special_tokens import read_special_tokens
 from tfexport.tasks.errors import Errors
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.framing import Templated, TokenRows

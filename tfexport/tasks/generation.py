@@ -14,11 +14,11 @@ from tfexport.models.decoding.sampling import Sampling, draw_seeds
 from tfexport.models.decoding.scheduler import Scheduler
 from tfexport.models.tuned.weights import parameter_count
 from tfexport.ops import utf8
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward, features
-from tfexport.references.parity import ask, excerpt, require
-from tfexport.references.texts import DISPUTED, PROMPTS, sample_texts
-from tfexport.references.traced_model import CustomForward
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS, sample_texts
+from tfexport.sources.references.models import Forward, features
+from tfexport.sources.references.parity import ask, excerpt, require
+from tfexport.sources.references.traced_model import CustomForward
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.continuations import compare, greedy, with_text

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfexport.errors import VerificationError
 from tfexport.format.manifest import FILE_NAME, Manifest
-from tfexport.references.parity import ask
+from tfexport.sources.references.parity import ask
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs

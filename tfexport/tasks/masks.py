@@ -8,14 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.format.signatures import Tensors, request
-from tfexport.loaders.preprocessors import prepared
 from tfexport.models.tuned.heads import through
 from tfexport.models.tuned.layers import loop
 from tfexport.ops.batching.columns import packed, placed, unpacked
 from tfexport.ops.ragged import Runs, from_either, positions, spans, splits_of
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward, features, log_softmax
-from tfexport.references.parity import require
+from tfexport.sources.preprocessors import prepared
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.models import Forward, features, log_softmax
+from tfexport.sources.references.parity import require
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs, widest

@@ -12,9 +12,9 @@ from tfexport.models.tuned.weights import variable
 from tfexport.ops.batching.columns import placed, take_rows
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import positions
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward
-from tfexport.references.parity import ask, require
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.models import Forward
+from tfexport.sources.references.parity import ask, require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain

@@ -4,7 +4,7 @@ from itertools import chain
 
 import tensorflow as tf
 
-from tfexport.references.parity import require
+from tfexport.sources.references.parity import require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun, ends_of
 from tfexport.tasks.errors import Errors, Outputs

@@ -9,14 +9,14 @@ import tensorflow as tf
 
 from tfexport.format.options import ExportOptions
 from tfexport.format.signatures import with_companions
-from tfexport.loaders.bundle import load_bundle
-from tfexport.loaders.source import Source
-from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.models.kerashub import tokenizers
 from tfexport.models.network import Network
 from tfexport.ops.batching.thread import BatchThread
 from tfexport.ops.ragged import Runs
-from tfexport.references.texts import PASSAGE, hard_texts, long_text, sample_of
+from tfexport.sources.bundle import load_bundle
+from tfexport.sources.references.hard_texts import PASSAGE, hard_texts, long_text, sample_of
+from tfexport.sources.source import Source
+from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 

@@ -12,10 +12,10 @@ from tfexport.format.signatures import Input, Tensors, listed_inputs
 from tfexport.ops.batching.columns import descending, placed, take_rows
 from tfexport.ops.batching.queue import SLICE_TOKENS, TOKEN_BYTES, BatchQueue
 from tfexport.ops.batching.thread import BatchThread
-from tfexport.references import predictions
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward
-from tfexport.references.parity import comparison, require
+from tfexport.sources.references import predictions
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.models import Forward
+from tfexport.sources.references.parity import comparison, require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs

@@ -12,8 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
-from tfexport.loaders.objects import LayerSource
-from tfexport.loaders.tokenizer import LoadedTokenizer
 from tfexport.models.kerashub import tokenizers
 from tfexport.models.traced.audit import require_servable
 from tfexport.models.traced.categories import Category, closed_lookups, find_categories
@@ -22,11 +20,13 @@ from tfexport.models.traced.stock_ops import refusing, stock_ops
 from tfexport.models.traced.tokenizer_swap import Replacement, TextSwap
 from tfexport.models.traced.user_model import UserModel, text_layers
 from tfexport.ops.ragged import lengths_of
-from tfexport.references import predictions
-from tfexport.references.expected import Answers
-from tfexport.references.keras_tokenizers import graph_reference, python_reference
-from tfexport.references.samples import sample_rows
-from tfexport.references.texts import DISPUTED, PROMPTS
+from tfexport.sources.keras.objects import LayerSource
+from tfexport.sources.references import predictions
+from tfexport.sources.references.expected import Answers
+from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS
+from tfexport.sources.references.keras_tokenizers import graph_reference, python_reference
+from tfexport.sources.references.samples import sample_rows
+from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tasks.base import tensor_spec
 from tfexport.tasks.errors import Errors, Outputs
 from tfexport.tasks.plan import ExportPlan, graph_tokenizer

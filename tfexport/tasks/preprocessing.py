@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfexport.ops.ragged import Runs, lengths_of
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward
-from tfexport.references.parity import require
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.models import Forward
+from tfexport.sources.references.parity import require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs

@@ -12,10 +12,10 @@ from tfexport.models.decoding.scoring import ScoreTable
 from tfexport.ops.batching.columns import packed, placed, unpacked
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import row_of, select, splits_of, to_dense
-from tfexport.references.expected import Continuation, Expected
-from tfexport.references.models import Forward, features
-from tfexport.references.parity import ask, require
-from tfexport.references.texts import PASSAGE
+from tfexport.sources.references.expected import Continuation, Expected
+from tfexport.sources.references.hard_texts import PASSAGE
+from tfexport.sources.references.models import Forward, features
+from tfexport.sources.references.parity import ask, require
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain

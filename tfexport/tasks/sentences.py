@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.loaders.preprocessors import Case
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import sentence_embedding
 from tfexport.models.tuned.weights import SentenceHead
-from tfexport.references import heads
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward, SentenceReference
-from tfexport.references.texts import PROMPTS
+from tfexport.sources.preprocessors import Case
+from tfexport.sources.references import heads
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.hard_texts import PROMPTS
+from tfexport.sources.references.models import Forward, SentenceReference
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import TextEncoder, plain

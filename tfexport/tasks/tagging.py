@@ -9,9 +9,9 @@ import tensorflow as tf
 from tfexport.models.tuned.heads import through
 from tfexport.ops.batching.columns import packed, unpacked
 from tfexport.ops.ragged import lengths_of, row_of, spans, splits_of
-from tfexport.references.expected import Answers, Expected
-from tfexport.references.models import Forward, log_softmax
-from tfexport.references.parity import require
+from tfexport.sources.references.expected import Answers, Expected
+from tfexport.sources.references.models import Forward, log_softmax
+from tfexport.sources.references.parity import require
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import plain
 from tfexport.tasks.errors import Errors, Outputs

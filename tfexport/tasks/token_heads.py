@@ -11,8 +11,8 @@ from tfexport.models.tuned.weights import Dense, TokenHead
 from tfexport.ops.batching.columns import packed, place_rows, take_rows, unpacked
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import lengths_of
-from tfexport.references import heads
-from tfexport.references.models import Features, Forward
+from tfexport.sources.references import heads
+from tfexport.sources.references.models import Features, Forward
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.encoding import TextEncoder

@@ -15,11 +15,11 @@ from tfexport.format.signatures import request, trimmed
 from tfexport.ops import utf8
 from tfexport.ops.ragged import lengths_of, to_dense
 from tfexport.progress import count, step
-from tfexport.references.drift import keras_hub_recipe
-from tfexport.references.expected import Expected
-from tfexport.references.models import Forward
-from tfexport.references.parity import check_ids, differing, require, served_encoder
-from tfexport.references.pipelines import decoding_reference, pipeline_reference
+from tfexport.sources.references.drift import keras_hub_recipe
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.models import Forward
+from tfexport.sources.references.parity import check_ids, differing, require, served_encoder
+from tfexport.sources.references.pipelines import decoding_reference, pipeline_reference
 from tfexport.tasks.base import Task
 from tfexport.tasks.checking import CheckRun
 from tfexport.tasks.errors import Errors, Outputs

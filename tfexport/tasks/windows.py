@@ -16,8 +16,8 @@ from tfexport.ops.ragged import (
     splits_of,
     to_bytes,
 )
-from tfexport.references.expected import Answers
-from tfexport.references.models import Features, features
+from tfexport.sources.references.expected import Answers
+from tfexport.sources.references.models import Features, features
 from tfexport.tasks.encoding import TextEncoder
 from tfexport.tasks.errors import Errors
 from tfexport.tasks.plan import ExportPlan

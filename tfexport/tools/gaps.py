@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfexport.errors import RowError
-from tfexport.references.parity import excerpt
+from tfexport.sources.references.parity import excerpt
 
 
 class Gap(NamedTuple):

@@ -9,7 +9,7 @@ from tfexport.client.api import Client
 from tfexport.client.results import Answer, Generation, Tags
 from tfexport.client.sender import is_error
 from tfexport.format.signatures import listed_inputs, request
-from tfexport.references.samples import sample_rows
+from tfexport.sources.references.samples import sample_rows
 from tfexport.tools import gaps
 from tfexport.tools.gaps import Gap
 

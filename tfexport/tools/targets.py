@@ -17,7 +17,7 @@ from tfexport.tools.diff.side import Side
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Inspector
 
 if TYPE_CHECKING:
-    from tfexport.loaders.locate import Location
+    from tfexport.sources.locate import Location
 
 
 def is_export(name: str) -> bool:
@@ -35,7 +35,7 @@ def _is_source(name: str) -> bool:
 
 def _locate(name: str, with_weights: bool) -> "Location":
     step(f"Loading {name}")
-    from tfexport.loaders.locate import locate
+    from tfexport.sources.locate import locate
 
     (location := locate(name, "auto", with_weights)).announce()
     return location
@@ -74,7 +74,7 @@ def open_side(
 
     if texts and (side := quick.side_of(name, location, match, texts)):
         return side
-    from tfexport.loaders.opening import open_location
+    from tfexport.sources.opening import open_location
     from tfexport.tools.diff import compiled
 
     return compiled.side_of(name, open_location(name, location), match)
@@ -104,7 +104,7 @@ def open_inspector(
     # A bad file is refused before the model is fetched.
     inversions = [read_textual_inversion(file) for file in dict.fromkeys(embeddings)]
     location = _locate(name, with_weights=True)
-    from tfexport.loaders.opening import open_location
+    from tfexport.sources.opening import open_location
     from tfexport.tools.inspection.compiled import inspector_of
 
     return inspector_of(name, open_location(name, location, with_weights=True), match, inversions)

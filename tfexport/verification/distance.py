@@ -6,7 +6,7 @@ import numpy as np
 
 from tfexport.errors import VerificationError
 from tfexport.format.signatures import MOST_TOP_K
-from tfexport.references.parity import ask
+from tfexport.sources.references.parity import ask
 from tfexport.tasks.checking import CheckRun
 
 MOST_KL, LEAST_AGREEMENT, LEAST_COSINE = 0.01, 0.9, 0.999

@@ -16,10 +16,10 @@ from tfexport.format.manifest import Manifest, checksums
 from tfexport.format.options import Match
 from tfexport.format.versions import find_version, retired, versions
 from tfexport.progress import count, log, step
-from tfexport.references.drift import find_drift, installed_reference
-from tfexport.references.expected import REFERENCE, Expected
-from tfexport.references.parity import Served, check_ids, served_encoder
-from tfexport.references.pipelines import Encode, pipeline_reference
+from tfexport.sources.references.drift import find_drift, installed_reference
+from tfexport.sources.references.expected import REFERENCE, Expected
+from tfexport.sources.references.parity import Served, check_ids, served_encoder
+from tfexport.sources.references.pipelines import Encode, pipeline_reference
 from tfexport.verification.serving_subprocess import ServingSubprocess
 
 PathLike = str | os.PathLike[str]

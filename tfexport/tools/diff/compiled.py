@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
 from tfexport.format.options import Match
-from tfexport.loaders.source import Source
 from tfexport.progress import log
+from tfexport.sources.source import Source
 from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe

@@ -13,8 +13,8 @@ from tokenizers.models import BPE
 
 from tfexport.errors import InputError
 from tfexport.format.options import Match
-from tfexport.loaders.hf_repo import HFRepo
-from tfexport.loaders.locate import Location
+from tfexport.sources.hf.repo import HFRepo
+from tfexport.sources.locate import Location
 from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.vocabulary import read_entries

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
 from tfexport.format.options import ExportOptions, Match
 from tfexport.format.signatures import Tensors
-from tfexport.loaders.source import Source
+from tfexport.sources.source import Source
 from tfexport.tasks.base import Task
 from tfexport.tasks.embedding import EmbeddingTask
 from tfexport.tasks.neighbours import NeighbourSearch

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
-from tfexport.loaders.preprocessors import prepared
 from tfexport.models.hidden_states import hidden_states, row_encoder
 from tfexport.models.tuned.neighbours import inverse_norms, nearest
+from tfexport.sources.preprocessors import prepared
 from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.framing import TokenRows
 from tfexport.tools.inspection.textual_inversion import TextualInversion

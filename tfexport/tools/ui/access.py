@@ -27,7 +27,7 @@ from tfexport.tools.targets import open_inspector, open_side
 from tfexport.tools.ui.owner import is_owner
 
 if TYPE_CHECKING:
-    from tfexport.loaders.source import Source
+    from tfexport.sources.source import Source
 
 # Far more than a model has, in case a name is some large folder by mistake.
 _MOST_FILES = 10_000
@@ -143,8 +143,8 @@ def _hub_source(name: str, match: Match | None) -> "Source":
     """
     is_preset = re.fullmatch(r"\w[\w.-]*", name) and not os.path.lexists(name)
     if is_preset or (HUB_ID.fullmatch(name) and match in (None, "original")):
-        from tfexport.loaders.hf_source import HFSource
-        from tfexport.loaders.opening import open_source
+        from tfexport.sources.hf.source import HFSource
+        from tfexport.sources.opening import open_source
 
         source = open_source(name if is_preset else f"hf://{name}")
         if is_preset or (isinstance(source, HFSource) and source.repo.is_self_contained):

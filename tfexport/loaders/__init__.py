@@ -1,1 +1,0 @@
-"""A name, a path or a live object becomes a `ModelBundle`."""

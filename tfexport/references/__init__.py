@@ -1,1 +1,0 @@
-"""What Python gives, for an export to be compared with."""

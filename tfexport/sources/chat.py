@@ -1,0 +1,34 @@
+"""A source's chat template, or the one that the user gives it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tfexport.errors import InputError
+from tfexport.files import read_text
+from tfexport.format.chat_template import ChatTemplate
+from tfexport.sources.tokenizer import LoadedTokenizer
+
+
+@dataclass(frozen=True)
+class LoadedChat:
+    # By name, as Transformers has them: `default`, and perhaps `tool_use`.
+    templates: dict[str, str]
+    # This gives the special tokens that the templates write.
+    tokenizer: LoadedTokenizer
+
+
+def read_chat_template(file: Path) -> str:
+    """Returns the Jinja text in `file`, once it has shown that it writes a message."""
+    template = read_text(file).replace("\r\n", "\n")
+    tokens = {f"{name}_token": "" for name in ("bos", "eos", "pad", "unk")}
+    chat = ChatTemplate({"template": template, "variables": tokens, "special_tokens": {}})
+    try:
+        is_template = file.suffix != ".json" and "Zq7" in "".join(chat.parts("Zq7"))
+    except InputError as error:
+        raise InputError(f"{file} cannot be used. {error}") from error
+    if not is_template:
+        raise InputError(
+            f"{file} does not write a user's message. Give --chat-template a Jinja file, such as a "
+            "model's chat_template.jinja."
+        )
+    return template

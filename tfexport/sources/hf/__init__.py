@@ -1,0 +1,1 @@
+"""These read a folder in Hugging Face's formats."""

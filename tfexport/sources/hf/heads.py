@@ -1,0 +1,123 @@
+"""The heads of a Hugging Face model. One that cannot be served stops the export."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from tfexport.errors import UnservableHeadError, UnsupportedError
+from tfexport.models.checkpoints.checkpoint import Checkpoint, MissingWeight
+from tfexport.models.families.base import Architecture
+from tfexport.models.tuned.weights import Dense, LazyWeight, Linear, Model, TokenHead
+from tfexport.sources.hf.repo import HFRepo
+from tfexport.sources.hf.sentence_folder import modules_of
+from tfexport.sources.hf.sentence_modules import (
+    is_cross_encoder,
+    read_sentence_head,
+    rerank_activation,
+)
+
+CLASSIFIER = "ForSequenceClassification"
+TAGGER, ANSWERER = "ForTokenClassification", "ForQuestionAnswering"
+_MASKED_LMS = ("ForMaskedLM", "ForPreTraining")
+_LANGUAGE_MODELS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+# With these, the checkpoint's decoder is no language model.
+HEADS = (CLASSIFIER, TAGGER, ANSWERER, "ForMultipleChoice")
+_SQUAD_2 = re.compile(r"squad[-_ ]?v?2(?![0-9])", re.IGNORECASE)
+
+
+def head_names(repo: HFRepo, name: str) -> list[str]:
+    """Returns the heads that the class `name` and the folder declare, except an LM head."""
+    has_own = "For" in name and not name.endswith(_LANGUAGE_MODELS)
+    has_modules = len(modules_of(repo.location.path)) > 1
+    return ([name] if has_own else []) + (["SentenceTransformer"] if has_modules else [])
+
+
+def without_heads(model: Model, repo: HFRepo, name: str) -> Model:
+    """Returns the backbone, which still generates if it was saved as a plain language model."""
+    if name.endswith(_LANGUAGE_MODELS) and not head_names(repo, name):
+        return model
+    return Model(model.encoder) if model.encoder else Model(decoder=model.decoder)
+
+
+def with_heads(
+    model: Model, repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint
+) -> Model:
+    (name,) = config.architectures
+    if name.endswith(HEADS[1:]):
+        model = Model(model.encoder)
+    with _naming(name):
+        if name.endswith(CLASSIFIER):
+            model = _with_classifier(model, repo, architecture, config, checkpoint)
+        elif "For" in name and not model.decoder:
+            head = _token_head(repo, architecture, config, checkpoint)
+            model = model._replace(token_head=head and _tied(head, model.body.tokens))
+    with _naming("SentenceTransformer"):
+        return model._replace(sentence=read_sentence_head(repo.location.path, model.body.width))
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        reason = str(error).partition(" Use --")[0].partition(", or use --")[0].rstrip(".")
+        raise UnservableHeadError(name, reason) from error
+
+
+def _with_classifier(
+    model: Model, repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint
+) -> Model:
+    head, root = architecture.classifier(config, checkpoint), repo.location.path
+    has_one_score = len(head.labels) == 1
+    if has_one_score:
+        head = head._replace(rerank_activation=rerank_activation(root, repo.raw_config))
+    # `Trainer` marks any model with one score as a regression, and `CrossEncoder` ignores that.
+    if config.problem_type == "regression" and not (
+        has_one_score and is_cross_encoder(root, repo.raw_config)
+    ):
+        head = head._replace(activation="none")
+    return model._replace(lm_head=None, classifier=head)
+
+
+def _token_head(
+    repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint
+) -> TokenHead | None:
+    (name,) = config.architectures
+    if not (name.endswith((TAGGER, ANSWERER, *_MASKED_LMS)) and architecture.has_token_heads):
+        raise UnsupportedError("tfexport has no signature for it")
+    try:
+        if name.endswith(TAGGER):
+            return architecture.tagger(config, checkpoint)
+        if name.endswith(ANSWERER):
+            head = architecture.answerer(config, checkpoint)
+            return head._replace(may_abstain=_knows_squad_2(repo))
+        return architecture.masked_lm(config, checkpoint)
+    except MissingWeight as error:
+        # sentence-transformers saves the body alone, under the config that it started from.
+        if modules_of(repo.location.path):
+            return None
+        raise UnsupportedError("the checkpoint has no weights for it") from error
+
+
+def _tied(head: TokenHead, tokens: LazyWeight) -> TokenHead:
+    """KerasHub's conversion has its own copy of the table, and the export needs only one."""
+    *first, last = head.layers
+    kernel = last.linear.kernel
+    is_copy = kernel is not tokens and kernel.shape == tokens.shape
+    if is_copy and np.array_equal(kernel.numpy(), tokens.numpy()):
+        return head._replace(layers=(*first, Dense(Linear(tokens, last.linear.bias))))
+    return head
+
+
+def _knows_squad_2(repo: HFRepo) -> bool:
+    """No config says whether a model was trained on unanswerable questions. Its names may."""
+    from huggingface_hub import metadata_load
+    from yaml import YAMLError
+
+    names = [repo.location.name, repo.raw_config.get("_name_or_path")]
+    with suppress(OSError, ValueError, YAMLError):
+        names.append((metadata_load(repo.location.path / "README.md") or {}).get("datasets"))
+    return bool(_SQUAD_2.search(str(names)))

@@ -1,0 +1,236 @@
+"""The model of a Hugging Face folder: its body, its heads and how it generates."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tfexport.errors import UnservableHeadError, UnsupportedError
+from tfexport.files import read_json
+from tfexport.format.options import Graph
+from tfexport.models.checkpoints.checkpoint import Checkpoint
+from tfexport.models.families.base import Architecture, for_model_type, require
+from tfexport.models.kerashub.conversion import converted_backbone, fill, has_converter
+from tfexport.models.network import TunedNetwork
+from tfexport.models.tuned.weights import Model
+from tfexport.sources.hf.accounting import (
+    require_all_used,
+    require_known_class,
+    require_known_settings,
+)
+from tfexport.sources.hf.heads import (
+    ANSWERER,
+    CLASSIFIER,
+    HEADS,
+    TAGGER,
+    head_names,
+    with_heads,
+    without_heads,
+)
+from tfexport.sources.hf.reference import choose_reference, differences, faithful_backbone
+from tfexport.sources.hf.remote_code import require_stock_model
+from tfexport.sources.hf.repo import HFRepo
+from tfexport.sources.hf.sentence_folder import sentence_window
+from tfexport.sources.keras.model import (
+    ASKED,
+    LoadedModel,
+    reason_to_trace,
+    traced_model,
+    tuned_model,
+)
+from tfexport.sources.keras.preset import keras_hub_loading
+
+_ADVICE = "Use --match original, which follows Transformers."
+# What an adapter's `task_type` makes of its base model.
+_ADAPTER_HEADS = {
+    "SEQ_CLS": CLASSIFIER,
+    "TOKEN_CLS": TAGGER,
+    "QUESTION_ANS": ANSWERER,
+    "FEATURE_EXTRACTION": "Model",
+}
+# `T5EncoderModel` loads a whole T5, and drops this part.
+_T5_DECODER = r"decoder\.(block|final_layer_norm)\..*"
+# Settings of generation that are followed, or that change no id.
+_FOLLOWED = re.compile(
+    r"(bos|eos|pad|decoder_start)_token_id|transformers_version|(_|output_|return_).*|.*cache.*"
+)
+# Transformers 4 wrote its own defaults into some configs.
+_OLD_DEFAULTS = {"max_length": 20, "top_k": 50}
+
+
+def read_model(
+    repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, cautions: list[str]
+) -> LoadedModel:
+    """With `follows_keras`, the body is the one that KerasHub's converter makes."""
+    if repo.adapter:
+        repo.adapter.require_mergeable()
+    if not repo.ignore_remote_code:
+        require_stock_model(repo.raw_config, repo.location.path, repo.location.used)
+    try:
+        architecture = for_model_type(repo.model_type)
+    except UnsupportedError as error:
+        return _uncovered(repo, follows_keras, graph, backbone_only, error)
+    config = _checked_config(repo, architecture)
+    (name,) = config.architectures
+    if name.endswith(HEADS) and not (architecture.classifies or backbone_only):
+        raise UnservableHeadError(name, "tfexport has no signature for it")
+    if name.endswith(HEADS) and backbone_only:
+        config.architectures = [_with_head(name, "Model")]
+
+    checkpoint = Checkpoint(partial(_fetch, repo), architecture.prefix, repo.adapter)
+    if follows_keras:
+        weights = architecture.from_keras(backbone := _by_keras_hub(repo, checkpoint))
+        cautions += _departures(weights, architecture, config, checkpoint)
+    else:
+        weights = architecture.from_transformers(config, checkpoint)
+    if repo.adapter and repo.adapter.config.get("task_type") == "FEATURE_EXTRACTION":
+        weights = weights._replace(lm_head=None)
+    spare, modules = architecture.spare_tensors, checkpoint.modules_in_use()
+    if not weights.decoder:
+        spare += f"|{_T5_DECODER}"
+    if backbone_only:
+        weights = without_heads(weights, repo, name)
+    else:
+        weights = with_heads(weights, repo, architecture, config, checkpoint)
+    checkpoint.require_adapter_used()
+    require_all_used(checkpoint, spare, modules, backbone_only)
+
+    if graph == "traced":
+        if not follows_keras:
+            with keras_hub_loading(f"{repo.location.used} to trace it", "Use --graph auto."):
+                backbone = faithful_backbone(architecture, config, checkpoint, weights)
+        if weights.classifier and weights.decoder:
+            raise UnsupportedError(f"KerasHub has no {name} to trace. Use --graph auto.")
+        found = traced_model(fill(backbone), ASKED, None, weights)
+    elif follows_keras:
+        found = replace(
+            tuned_model(backbone), network=TunedNetwork(weights, "vision_config" in repo.config)
+        )
+    else:
+        reference = choose_reference(repo, architecture, config, checkpoint, weights)
+        found = LoadedModel(name, TunedNetwork(weights, "vision_config" in repo.config), reference)
+    if backbone_only:
+        found = replace(found, left_out=head_names(repo, name))
+    return _as_configured(found, repo, getattr(config, "max_position_embeddings", None))
+
+
+def _checked_config(repo: HFRepo, architecture: Architecture) -> Any:
+    """Returns the config of the text model, with the one class that is exported."""
+    require(repo.config, quantization_config=None)
+    config = repo.config.get_text_config() if "text_config" in repo.config else repo.config
+    body = type(repo.config).__name__.replace("Config", "Model")
+    name, *_ = repo.config.architectures or [body]
+    if not repo.ignore_remote_code:
+        require_known_class(name)
+    if repo.adapter and (head := _ADAPTER_HEADS.get(repo.adapter.config.get("task_type", ""))):
+        name = _with_head(name, head)
+    config.architectures = [name]
+    require(config, is_causal=architecture.is_causal)
+    require_known_settings(config, architecture)
+    if config is not repo.config:
+        require_known_settings(repo.config, architecture)
+    return config
+
+
+def _with_head(name: str, head: str) -> str:
+    return re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", head, name)
+
+
+def _fetch(repo: HFRepo) -> Path:
+    repo.base.location.fetch_weights()
+    return repo.base.folder
+
+
+def _as_configured(model: LoadedModel, repo: HFRepo, window: int | None) -> LoadedModel:
+    network = model.network
+    return replace(
+        model,
+        context_window=window,
+        usual_length=sentence_window(repo.folder),
+        unapplied_defaults=_unapplied(repo, network.has_encoder) if network.generates else {},
+    )
+
+
+def _uncovered(
+    repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, error: UnsupportedError
+) -> LoadedModel:
+    """Only KerasHub can build such a model, and nothing can show that it follows the config."""
+    if not has_converter(repo.raw_config):
+        raise error
+    if not follows_keras:
+        raise UnsupportedError(
+            f"{error} Or trace KerasHub's conversion of it, which is not checked against "
+            "Transformers: export hf://ORG/MODEL, or the task that `from_preset` gives in Python."
+        ) from error
+    reason = reason_to_trace(error, graph)
+    require(repo.config, quantization_config=None)
+    checkpoint = Checkpoint(partial(_fetch, repo), r"\w+\.", None)
+    found = traced_model(fill(_by_keras_hub(repo, checkpoint)), reason, None)
+    name, *_ = repo.config.architectures or [""]
+    heads = head_names(repo, name)
+    if heads and not backbone_only:
+        raise UnservableHeadError(heads[0], "KerasHub's conversion has none")
+    # The names have lost their first part, which leaves `lm_head.weight` as `weight`.
+    spare = r"weight|(pooler|predictions|seq_relationship)\..*"
+    require_all_used(checkpoint, spare, checkpoint.modules_in_use(), backbone_only)
+    return _as_configured(replace(found, left_out=heads), repo, found.context_window)
+
+
+def _by_keras_hub(repo: HFRepo, checkpoint: Checkpoint) -> Any:
+    used = repo.location.used
+    if repo.adapter:
+        raise UnsupportedError(f"{used} has a LoRA adapter, which KerasHub would ignore. {_ADVICE}")
+    with keras_hub_loading(f"the model of {used}", _ADVICE):
+        return converted_backbone(repo.raw_config, checkpoint)
+
+
+def _departures(
+    converted: Model, architecture: Architecture, config: Any, checkpoint: Checkpoint
+) -> list[str]:
+    try:
+        ignored = differences(architecture.from_transformers(config, checkpoint), converted)
+    except UnsupportedError as error:
+        ignored = [str(error).partition(" has ")[2].partition(",")[0]]
+    text = "This export follows KerasHub's model, which departs from config.json in its"
+    return [f"{text} {', '.join(ignored)}. {_ADVICE}"] if ignored else []
+
+
+class GenerationIds(NamedTuple):
+    start: int | None
+    decoder_start: int | None
+    forced_first: int | None
+    ends: tuple[int, ...]
+
+
+def _generation_config(repo: HFRepo) -> dict[str, Any]:
+    """As in Transformers, config.json speaks only where there is no file for it."""
+    files = (read_json(home.folder / "generation_config.json") for home in (repo, repo.base))
+    return next(filter(None, files), repo.raw_config)
+
+
+def generation_ids(repo: HFRepo) -> GenerationIds:
+    given = _generation_config(repo)
+    start, decoder_start, ends = (
+        getattr(repo.config, key, None) if given.get(key) is None else given[key]
+        for key in ("bos_token_id", "decoder_start_token_id", "eos_token_id")
+    )
+    ends = (ends,) if isinstance(ends, int) else tuple(ends or ())
+    return GenerationIds(start, decoder_start, given.get("forced_bos_token_id"), ends)
+
+
+def _unapplied(repo: HFRepo, has_encoder: bool) -> dict[str, Any]:
+    from transformers import GenerationConfig
+
+    known = GenerationConfig().to_dict().keys() - {"forced_bos_token_id" if has_encoder else ""}
+
+    def is_off(key: str, value: Any) -> bool:
+        if value is None or value is True or key.endswith("_id"):
+            return value is None
+        return value in (0, [], _OLD_DEFAULTS.get(key)) or (value == 1 and key != "top_k")
+
+    return {
+        key: value
+        for key, value in _generation_config(repo).items()
+        if key in known and not _FOLLOWED.fullmatch(key) and not is_off(key, value)
+    }

@@ -1,0 +1,63 @@
+"""Refuses a Hugging Face folder whose model or tokenizer is defined by code of its own.
+
+tfexport never runs such code, and Transformers' class of the same `model_type` may compute
+something else: bidirectional attention, say, or a projection after the last layer.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tfexport.errors import UnsupportedError
+from tfexport.sources.hf.sentence_folder import MODULES_FILE, modules_of
+
+# These came with their own code, and Transformers has since taken that very code in.
+_ADOPTED_MODULES = {"phi3": ("configuration_phi3", "modeling_phi3")}
+
+
+def require_stock_model(config: Mapping[str, Any], root: Path, name: str) -> None:
+    """`config` is the content of `config.json`, and `name` is the source's, for the message."""
+    classes = _classes(config.get("auto_map"))
+    classes.pop("AutoTokenizer", None)
+    for reference in classes.values():
+        if not _is_adopted(reference, config):
+            _refuse(name, f"auto_map in config.json names {reference}")
+    for module in modules_of(root):
+        if not module.is_stock:
+            _refuse(name, f"{MODULES_FILE} names {module.type}")
+
+
+def require_stock_tokenizer(
+    tokenizer_config: Mapping[str, Any], config: Mapping[str, Any], name: str
+) -> None:
+    if reference := _classes(tokenizer_config.get("auto_map")).get("AutoTokenizer"):
+        _refuse(name, f"auto_map in tokenizer_config.json names {reference}")
+    reference = _classes(config.get("auto_map")).get("AutoTokenizer")
+    # Phi-4's entry is the name of a repository, which Transformers never reads.
+    if reference and str(config.get("model_type")) not in _ADOPTED_MODULES:
+        _refuse(name, f"auto_map in config.json names {reference}")
+
+
+def _classes(auto_map: Any) -> dict[str, str]:
+    """Returns the class for each Auto class. A tokenizer's entry lists a slow and a fast one."""
+    if not isinstance(auto_map, dict):
+        auto_map = {"AutoTokenizer": auto_map}
+    listed = {auto: x if isinstance(x, list) else [x] for auto, x in auto_map.items()}
+    return {auto: str(name) for auto, names in listed.items() for name in names if name}
+
+
+def _is_adopted(reference: str, config: Mapping[str, Any]) -> bool:
+    """`reference` is `module.Class`, perhaps after `org/model--`."""
+    import transformers
+
+    module, _, cls = reference.rpartition("--")[2].rpartition(".")
+    adopted = _ADOPTED_MODULES.get(str(config.get("model_type")), ())
+    return module in adopted and cls in dir(transformers)
+
+
+def _refuse(name: str, what: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} comes with code of its own: its {what}. tfexport never runs such code, and the "
+        "stock class may give other answers. If the stock class is what you mean, export with "
+        "--ignore-remote-code."
+    )

@@ -1,0 +1,252 @@
+"""A Hugging Face folder, as Transformers reads it. No code from the folder is ever run."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tfexport.errors import InputError, UnsupportedError, brief
+from tfexport.files import read_json, read_text
+from tfexport.format.options import Match
+from tfexport.models.kerashub.original_tokenizers import bpe_model
+from tfexport.sources.hf.remote_code import require_stock_tokenizer
+from tfexport.sources.hf.sentence_folder import (
+    TOKENIZER_ARGUMENTS,
+    tokenizer_arguments,
+    transformer_folder,
+)
+from tfexport.sources.hubs import TRANSFORMERS_FILES
+from tfexport.sources.locate import Location, locate_base_model
+from tfexport.tokenizer.pipeline import Pipeline
+
+_VOCABULARIES = ("tokenizer*.json", "vocab.*", "*.model", "tokenizer.model*", "tekken.json")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_OFFLINE = {"local_files_only": True, "trust_remote_code": False}
+
+
+class HFRepo:
+    """A Transformers, PEFT or Diffusers folder, or a lone `tokenizer.json`."""
+
+    def __init__(self, location: Location, ignore_remote_code: bool = False) -> None:
+        self.location, path = location, location.path
+        self.ignore_remote_code = ignore_remote_code
+        # Diffusers keeps the tokenizer's folder beside the model's.
+        is_pipeline = (path / "text_encoder").is_dir() and not (path / "config.json").exists()
+        self.folder = path / "text_encoder" if is_pipeline else transformer_folder(path)
+        beside = self.folder.parent / self.folder.name.replace("text_encoder", "tokenizer")
+        self.tokenizer_folder = beside if beside.is_dir() else self.folder
+        self.tokenizer_file = self.tokenizer_folder / "tokenizer.json" if path.is_dir() else path
+        self.own_config = read_json(self.folder / "config.json")
+        self.tokenizer_config = read_json(self.tokenizer_folder / "tokenizer_config.json")
+        self.adapter = None
+        if (self.folder / "adapter_config.json").is_file():
+            # Weights need TensorFlow, which reading a tokenizer does without.
+            from tfexport.models.checkpoints.lora import Adapter
+
+            self.adapter = Adapter(self.folder, location.fetch_weights)
+        self.has_model = bool(self.own_config or self.adapter)
+        has_settings = any((self.tokenizer_folder / name).is_file() for name in _SETTINGS)
+        # Whether `tokenizers` reads it, and not Transformers.
+        self.is_lone_file = self.tokenizer_file.is_file() and not (self.has_model or has_settings)
+
+    @property
+    def default_match(self) -> Match:
+        # KerasHub has no converter for CLIP, so there is nothing of its own to follow.
+        is_clip = str(self.own_config.get("model_type")).startswith("clip")
+        return "preset" if self.location.named_for_keras and not is_clip else "original"
+
+    @property
+    def is_empty(self) -> bool:
+        return not (
+            self.has_model or self.is_lone_file or self.has_vocabulary or self.tokenizer_config
+        )
+
+    def original_pipeline(self) -> tuple[Pipeline, bool]:
+        """The pipeline of the match `original`, and whether it looks for special tokens."""
+        if self.is_lone_file and self.bare_pipeline:
+            return self.bare_pipeline, True
+        own = self.tokenizer
+        return Pipeline.from_tokenizer(own.backend_tokenizer), not own.split_special_tokens
+
+    @cached_property
+    def base(self) -> "HFRepo":
+        """Where the weights are: here, unless this holds only an adapter that names its base."""
+        if not self.adapter:
+            return self
+        if self.own_config:
+            self.location.fetch_weights()
+            if any(self.folder.glob("model*.safetensors")) or any(
+                self.folder.glob("pytorch_model*")
+            ):
+                return self
+        name, revision = map(self.adapter.config.get, ("base_model_name_or_path", "revision"))
+        base = HFRepo(locate_base_model(name, revision, self.folder), self.ignore_remote_code)
+        if base.adapter or not base.own_config:
+            raise InputError(
+                f"The adapter in {self.location.used} names {name} as its base, which is not a "
+                "whole model. Correct base_model_name_or_path in its adapter_config.json."
+            )
+        return base
+
+    @property
+    def raw_config(self) -> dict[str, Any]:
+        return self.own_config or self.base.own_config
+
+    @property
+    def model_type(self) -> object:
+        """This is the family that Transformers resolves, which the file may call otherwise."""
+        from transformers import CONFIG_MAPPING
+
+        named = self.raw_config.get("model_type")
+        return self.config.model_type if str(named) in CONFIG_MAPPING else named
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        with self.staged(
+            self.folder if self.own_config else self.base.folder, "config.json"
+        ) as clean:
+            try:
+                return AutoConfig.from_pretrained(clean, **_OFFLINE)
+            except Exception as error:
+                # Transformers checks a config's values with exceptions of several kinds.
+                raise InputError(
+                    f"Transformers cannot read the config.json of {self.location.used}: "
+                    f"{brief(error.__cause__ or error)} Correct it, or use --tokenizer-only."
+                ) from error
+
+    @property
+    def has_vocabulary(self) -> bool:
+        found = (file for name in _VOCABULARIES for file in self.tokenizer_folder.glob(name))
+        return any(file.name != "tokenizer_config.json" for file in found)
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it has a `tokenizer.json`, and no setting that can lead to another file."""
+        settings = self.tokenizer_config | read_json(
+            self.tokenizer_folder / "special_tokens_map.json"
+        )
+        # Transformers puts the folder's own files in the place of these two.
+        names = {key for key, value in settings.items() if value} - {
+            "special_tokens_map_file",
+            "tokenizer_file",
+        }
+        leads_out = any(re.search("file|^vocab$|merges|init_inputs", name) for name in names)
+        return self.tokenizer_file.is_file() and not (leads_out or self.adapter)
+
+    @cached_property
+    def bare_pipeline(self) -> Pipeline | None:
+        """What `tokenizers` makes of the `tokenizer.json` alone."""
+        file = self.tokenizer_file
+        return Pipeline.from_json(read_text(file), str(file)) if file.is_file() else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """`AutoTokenizer`'s. An adapter with no vocabulary of its own uses its base's."""
+        from transformers import AutoTokenizer
+
+        repos = [self.base, self] if self.adapter and not self.has_vocabulary else [self]
+        name = self.tokenizer_config.get("tokenizer_class") or "tokenizer"
+        self._require_built_in(name)
+        for repo in () if self.ignore_remote_code else repos:
+            require_stock_tokenizer(repo.tokenizer_config, repo.own_config, repo.location.used)
+        # With this argument, Transformers never hands a folder over to the mistral-common package.
+        options = {"fix_mistral_regex": repos[0].tokenizer_config.get("fix_mistral_regex")}
+        given = tokenizer_arguments(self.folder)
+        options |= {name: given[name] for name in TOKENIZER_ARGUMENTS & given.keys()}
+        with suppress(InputError):
+            if repos[0].own_config:
+                options["config"] = self.config
+                # Transformers corrects the class of some repositories by their name.
+                self.config.name_or_path = repos[0].location.used.removeprefix("hf://")
+        with self.staged(repos[0].tokenizer_folder) as clean:
+            if repos[1:]:
+                copy_clean(self.tokenizer_folder, clean, TRANSFORMERS_FILES)
+            try:
+                loaded = AutoTokenizer.from_pretrained(clean, **_OFFLINE, **options)
+            except Exception as error:
+                self._explain_broken_file()
+                raise UnsupportedError(
+                    f"Transformers cannot load the {name} of {self.location.used}: {brief(error)} "
+                    f"Save or download it again.{self._bare_advice}"
+                ) from error
+        self._require_usable(loaded, repos[0])
+        return loaded
+
+    def _explain_broken_file(self) -> None:
+        """Our own readers name the file and the line, which Transformers does not."""
+        _ = self.bare_pipeline
+        for name in (*_SETTINGS, "vocab.json"):
+            read_json(self.tokenizer_folder / name)
+        if (merges := self.tokenizer_folder / "merges.txt").is_file():
+            bpe_model({}, map(str.strip, read_text(merges).split("\n")))
+
+    def _require_built_in(self, name: str) -> None:
+        """Transformers would put another class in the place of one that needs the folder's code."""
+        import transformers
+
+        classes = self.tokenizer_config.get("auto_map") or ()
+        is_custom = "AutoTokenizer" in classes or (classes and not isinstance(classes, dict))
+        if is_custom and not hasattr(transformers, str(name).removesuffix("Fast")):
+            self._refuse(name, "is code in the folder, which tfexport never runs")
+
+    def _require_usable(self, loaded: Any, home: "HFRepo") -> None:
+        from transformers import TokenizersBackend
+
+        name = type(loaded).__name__
+        if not isinstance(loaded, TokenizersBackend):
+            self._refuse(name, "is written in Python, with no pipeline that tfexport can rebuild")
+        # Given no files, Transformers makes a tokenizer with no words, or with no merges.
+        folder, names = home.tokenizer_folder, loaded.vocab_files_names
+        needed = [names[key] for key in ("vocab_file", "merges_file") if key in names]
+        if home.tokenizer_file.is_file() or any(folder.glob("*.model*")):
+            needed = []
+        lacking = [
+            f for f in needed if not (folder / f).is_file() or not read_text(folder / f).strip()
+        ]
+        if lacking and not (folder / "tekken.json").is_file():
+            raise InputError(
+                f"{self.location.used} has no tokenizer.json, and its {lacking[0]} is empty or "
+                "missing. Save the tokenizer there with `save_pretrained`."
+            )
+        try:
+            loaded(["a"])
+        except Exception:
+            self._refuse(name, "takes more than text")
+
+    def _refuse(self, name: str, reason: str) -> None:
+        raise UnsupportedError(
+            f"The {name} of {self.location.used} {reason}."
+            f"{self._bare_advice or ' Choose a model that has a tokenizer.json.'}"
+        )
+
+    @property
+    def _bare_advice(self) -> str:
+        file = self.tokenizer_file
+        return f" To follow its tokenizer.json alone, export {file}." if file.is_file() else ""
+
+    @contextmanager
+    def staged(self, folder: Path, *patterns: str) -> Iterator[Path]:
+        """The small files of `folder` in plain UTF-8, which is all that the libraries read."""
+        with tempfile.TemporaryDirectory() as clean:
+            copy_clean(folder, Path(clean), patterns or TRANSFORMERS_FILES)
+            yield Path(clean)
+
+
+def copy_clean(folder: Path, clean: Path, patterns: tuple[str, ...]) -> None:
+    """Copies the text files that match as plain UTF-8, and links the others."""
+    for file in {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}:
+        (copy := clean / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        copy.unlink(missing_ok=True)
+        if file.suffix not in (".json", ".txt", ".jinja"):
+            copy.symlink_to(file.absolute())
+        elif file.name == "merges.txt":
+            # No merge holds white space, and `tokenizers` takes a blank line for a broken one.
+            lines = filter(None, map(str.strip, read_text(file).split("\n")))
+            copy.write_bytes("".join(f"{line}\n" for line in lines).encode())
+        else:
+            copy.write_bytes(read_text(file).encode())

@@ -1,0 +1,1 @@
+"""These read KerasHub presets, `.keras` files and live Keras objects."""

@@ -1,0 +1,187 @@
+"""Turns what the user typed into files on disk."""
+
+import difflib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+from tfexport.errors import InputError
+from tfexport.files import read_json
+from tfexport.format.options import Hub
+from tfexport.models.kerashub.versions import upgrade_advice
+from tfexport.progress import log
+from tfexport.sources import hubs
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
+# Presets that Keras converted from these checkpoints without further training.
+PUBLISHERS = {
+    "gpt2_base_en": "openai-community/gpt2",
+    "gpt2_medium_en": "openai-community/gpt2-medium",
+    "gpt2_large_en": "openai-community/gpt2-large",
+    "gpt2_extra_large_en": "openai-community/gpt2-xl",
+}
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    path: Path
+    # What was really read, for people and for the manifest.
+    used: str
+    revision: str | None = None
+    # Whether the user named it as KerasHub does, whatever format its files have.
+    named_for_keras: bool = False
+    # What `from_preset` takes, where the folder may still lack files.
+    handle: str | None = None
+    # Weights come only once the config has been accepted.
+    fetch_weights: Callable[[], object] = lambda: None
+
+    @property
+    def is_keras_file(self) -> bool:
+        return self.path.suffix == ".keras" and self.path.is_file()
+
+    @property
+    def is_preset(self) -> bool:
+        return "registered_name" in read_json(self.path / "config.json")
+
+    @property
+    def is_published_preset(self) -> bool:
+        """Whether this is Keras's own, and not a folder or an upload that a user may have tuned."""
+        return self.used.startswith(("hf://keras/", "kaggle://keras/")) or self.used in _handles()
+
+    @property
+    def is_hugging_face(self) -> bool:
+        """Whether its files are in Hugging Face's formats, and not in those of Keras."""
+        is_saved_layer = (self.path / "assets/tokenizer").is_dir()
+        return not (self.is_keras_file or self.is_preset or is_saved_layer)
+
+    def announce(self) -> None:
+        shown = f" (revision {self.revision[:12]})" if self.revision else ""
+        log.info("Using %s%s", self.used, shown)
+
+
+def locate(source: str, hub: Hub, with_weights: bool, revision: str | None = None) -> Location:
+    scheme, separator, rest = source.partition("://")
+    if separator and scheme == "hf":
+        return replace(_from_hugging_face(rest, revision), named_for_keras=True)
+    path = Path(source).expanduser()
+    is_file_name = path.suffix in (".keras", ".json")
+    if _REPOSITORY.fullmatch(source) and not (is_file_name or path.exists()):
+        return _from_hugging_face(source, revision)
+    if revision:
+        raise InputError(f"--revision is for org/model or hf://…, and {source!r} is neither.")
+    if separator and scheme == "kaggle":
+        return _from_kaggle(rest, with_weights)
+    if separator:
+        raise InputError(f"{scheme}:// is not a source. Use hf://, kaggle:// or a local folder.")
+
+    # As in KerasHub, a preset's name wins over a folder of that name; ./NAME is the folder.
+    is_word = re.fullmatch(r"\w[\w.-]*", source) and not is_file_name
+    if is_word and (source in _presets() or not path.exists()):
+        return _from_preset(source, hub, with_weights)
+    if source and path.exists():
+        path = path.absolute()
+        named = path.resolve().parent if path.name == "tokenizer.json" else path.resolve()
+        return Location(named.name.removesuffix(".keras").removesuffix(".json"), path, source)
+    raise InputError(
+        f"There is no file or folder {source!r}. Give a preset name, org/model, hf://…, "
+        "kaggle://… or a path."
+    )
+
+
+def locate_base_model(name: object, revision: str | None, adapter: Path) -> Location:
+    """The model that an adapter names. A relative path may also start at the adapter's folder."""
+    text = str(name or "")
+    for path in (Path(text).expanduser(), adapter / text) if text else ():
+        if path.is_dir():
+            return Location(path.name, path.absolute(), text)
+    # Some of the first models, such as gpt2, have no organization in their name.
+    if re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text):
+        return _from_hugging_face(text, revision)
+    raise InputError(
+        f"The adapter in {adapter} names {name!r} as its base model, and there is no such folder. "
+        "Correct base_model_name_or_path in adapter_config.json, or put the model beside it."
+    )
+
+
+def _presets() -> dict[str, dict]:
+    import keras_hub
+
+    return keras_hub.models.Backbone.presets | keras_hub.models.Task.presets
+
+
+def _handles() -> set[str]:
+    return {preset["kaggle_handle"] for preset in _presets().values()}
+
+
+def _hugging_face_location(repo: str, folder: Path) -> Location:
+    return Location(repo.rpartition("/")[2], folder, f"hf://{repo}", revision=folder.name)
+
+
+def _from_hugging_face(repo: str, revision: str | None = None) -> Location:
+    folder = hubs.hugging_face(repo, False, revision)
+    # By its commit, so that the weights go with the files that have been read.
+    weights = cache(partial(hubs.hugging_face, repo, True, folder.name))
+    return replace(_hugging_face_location(repo, folder), fetch_weights=weights)
+
+
+def _kaggle_location(handle: str, folder: Path) -> Location:
+    used = f"kaggle://{handle}"
+    return Location(handle.split("/")[3], folder, used, folder.name, named_for_keras=True)
+
+
+def _from_kaggle(handle: str, with_weights: bool) -> Location:
+    location = _kaggle_location(handle, hubs.kaggle(handle, with_weights))
+    return location if with_weights else replace(location, handle=location.used)
+
+
+def _from_preset(name: str, hub: Hub, with_weights: bool) -> Location:
+    presets = _presets()
+    if name not in presets:
+        starting = [preset for preset in presets if preset.startswith(name.lower())]
+        near = list(dict.fromkeys(difflib.get_close_matches(name.lower(), presets) + starting))
+        hint = f"Did you mean {', '.join(near[:5])}? " if near else ""
+        raise InputError(
+            f"{name!r} is not a KerasHub preset, a file or a folder. {hint}"
+            f"For a Hugging Face model, write org/model.{upgrade_advice()}"
+        )
+    handle = presets[name]["kaggle_handle"].removeprefix("kaggle://")
+    location = _on_disk(name, handle, hub, with_weights) or _download(
+        name, handle, hub, with_weights
+    )
+    return replace(location, name=name, named_for_keras=True)
+
+
+def _repositories(name: str, hub: Hub) -> list[str]:
+    repos = [f"keras/{name}", *([PUBLISHERS[name]] if name in PUBLISHERS else [])]
+    return [] if hub == "kaggle" else repos
+
+
+def _on_disk(name: str, handle: str, hub: Hub, with_weights: bool) -> Location | None:
+    assets = ["assets/tokenizer/vocabulary.json", "assets/tokenizer/merges.txt"]
+    keras_files = ["tokenizer.json", *assets, *(["model.weights.h5"] if with_weights else [])]
+    if name not in PUBLISHERS:
+        # KerasHub fetches only what it needs, and without this a task would pass for its backbone.
+        keras_files.append("task.json")
+    publisher_files = ["tokenizer.json", "vocab.json", "merges.txt"]
+    publisher_files += ["model.safetensors"] if with_weights else []
+    if hub != "hf" and (folder := hubs.cached_kaggle(handle, keras_files)):
+        return _kaggle_location(handle, folder)
+    for repo, files in zip(_repositories(name, hub), (keras_files, publisher_files), strict=False):
+        if folder := hubs.cached_hugging_face(repo, files):
+            return _hugging_face_location(repo, folder)
+    return None
+
+
+def _download(name: str, handle: str, hub: Hub, with_weights: bool) -> Location:
+    attempts = [partial(_from_hugging_face, repo) for repo in _repositories(name, hub)]
+    attempts += [] if hub == "hf" else [partial(_from_kaggle, handle, with_weights)]
+    failures = []
+    for fetch in attempts:
+        try:
+            return fetch()
+        except hubs.UnavailableError as error:
+            failures.append(f"\n- {error}")
+    raise InputError(f"No hub gave the preset {name}:{''.join(failures)}")

@@ -1,0 +1,87 @@
+"""From what the user gave to a `Source`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tfexport.errors import InputError, brief
+from tfexport.format.options import Hub
+from tfexport.models.kerashub import tokenizers
+from tfexport.models.kerashub.versions import upgrade_advice
+from tfexport.progress import step
+from tfexport.sources.exported import ExportSource, is_export
+from tfexport.sources.hf.source import HFSource
+from tfexport.sources.keras.objects import object_source
+from tfexport.sources.keras.preset import PresetSource, saved_layer
+from tfexport.sources.keras.screening import screen_keras_file
+from tfexport.sources.locate import Location, locate
+from tfexport.sources.source import Source
+
+
+def open_source(
+    source: Any,
+    hub: Hub = "auto",
+    with_weights: bool = False,
+    revision: str | None = None,
+    preprocessor: Any = None,
+    ignore_remote_code: bool = False,
+) -> Source:
+    tokenizers.require_tensorflow_backend()
+    if isinstance(preprocessor, str | os.PathLike):
+        if is_export(Path(preprocessor).expanduser()):
+            preprocessor = ExportSource(os.fspath(preprocessor))
+        else:
+            preprocessor = open_source(preprocessor, hub, ignore_remote_code=ignore_remote_code)
+    if not isinstance(source, str | os.PathLike):
+        if revision:
+            raise InputError(
+                "revision is for a Hugging Face name, and this is an object. Leave it out."
+            )
+        return object_source(source, preprocessor)
+    # A path object is always a path, even if it reads like a name.
+    requested = source if isinstance(source, str) else str(Path(source).absolute())
+    location = locate(requested, hub, with_weights, revision)
+    location.announce()
+    return open_location(requested, location, with_weights, preprocessor, ignore_remote_code)
+
+
+def open_location(
+    requested: str,
+    location: Location,
+    with_weights: bool = False,
+    preprocessor: Any = None,
+    ignore_remote_code: bool = False,
+) -> Source:
+    tokenizers.require_tensorflow_backend()
+    if location.is_keras_file:
+        held = _load_keras_file(location.path)
+    elif preprocessor is not None:
+        raise InputError(
+            f"--preprocessor goes with a .keras file or a model in memory, and {requested} brings "
+            "its own tokenizer. Leave it out."
+        )
+    elif location.is_hugging_face:
+        return HFSource(requested, location, ignore_remote_code)
+    elif not location.is_preset:
+        held = saved_layer(location.path)
+    else:
+        preset = PresetSource(requested, location)
+        if not (with_weights and (held := preset.user_task())):
+            return preset
+    found = object_source(held, preprocessor, location.name)
+    found.origin |= {"requested": requested, "used": requested}
+    return found
+
+
+def _load_keras_file(path: Path) -> Any:
+    step(f"Loading {path.name}")
+    screen_keras_file(path)
+    try:
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:
+        raise InputError(
+            f"Keras cannot load {path}: {brief(error)} If it needs custom classes, load it in "
+            f"Python and pass the model to tfexport.export().{upgrade_advice()}"
+        ) from error

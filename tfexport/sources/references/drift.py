@@ -1,0 +1,81 @@
+"""Whether the libraries installed now still give the ids that they gave at export."""
+
+from importlib.metadata import version
+from typing import Any
+
+from tfexport.errors import brief
+from tfexport.format.manifest import Manifest
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.parity import comparison, differing
+from tfexport.sources.references.pipelines import Encode, pipeline_reference
+from tfexport.tokenizer.pipeline import SENTENCE_PIECE
+
+
+def keras_hub_recipe(tokenizer: Any, parse_special: bool) -> dict[str, Any]:
+    from tfexport.models.kerashub import tokenizers
+
+    recipe = {
+        "class": f"{tokenizers.family_of(tokenizer)}Tokenizer",
+        "parse_special": parse_special,
+    }
+    arguments = {"add_prefix_space": tokenizer.add_prefix_space}
+    if recipe["class"] == "BytePairTokenizer":
+        arguments["unsplittable_tokens"] = tokenizers.special_tokens(tokenizer)
+    if pattern := getattr(tokenizer, "split_pattern", None):
+        arguments["split_pattern"] = pattern
+    return recipe | {"arguments": arguments}
+
+
+def installed_reference(manifest: Manifest, expected: Expected) -> Encode | None:
+    """The export's reference, rebuilt in today's libraries. None if it cannot be."""
+    if not expected.pipeline:
+        return None
+    if not expected.keras_hub:
+        return pipeline_reference(expected.pipeline)
+
+    import keras_hub
+
+    from tfexport.models.kerashub import tokenizers
+    from tfexport.sources.references import keras_tokenizers
+
+    recipe, pipeline = expected.keras_hub, expected.pipeline
+    merges = [" ".join(pair) for pair in pipeline.config["model"]["merges"]]
+    cls = getattr(keras_hub.tokenizers, recipe["class"])
+    tokenizer = cls(pipeline.ids, merges, **recipe["arguments"])
+    if manifest.match == "keras-graph":
+        return keras_tokenizers.graph_reference(tokenizer)
+    match: Any = manifest.match
+    now = tokenizers.pipeline_of(tokenizer, match)
+    if not recipe["parse_special"]:
+        now = now.without_special_tokens()
+    return keras_tokenizers.live_reference(tokenizer, now, recipe["parse_special"])
+
+
+def _library(expected: Expected) -> str:
+    """The one that runs the reference."""
+    pipeline = expected.pipeline
+    if pipeline and pipeline.config["model"]["type"] == SENTENCE_PIECE:
+        return "tensorflow-text" if pipeline.is_keras_graph else "sentencepiece"
+    is_standard = pipeline and pipeline.is_standard and not expected.keras_hub
+    return "tokenizers" if is_standard else "keras-hub"
+
+
+def find_drift(manifest: Manifest, expected: Expected) -> str | None:
+    library = _library(expected)
+    installed = f"The installed {library} {version(library)}"
+    try:
+        if not (reference := installed_reference(manifest, expected)):
+            return None
+        now = reference(expected.texts)
+    except Exception as error:
+        # Whatever an upgrade broke, it is no damage to the export.
+        return f"{installed} can no longer run this export's reference: {brief(error)}"
+    if not (wrong := differing(expected.texts, now, expected.ids)):
+        return None
+    first = wrong[0]
+    return (
+        f"{installed} differs on {len(wrong)} of {len(now)} texts from "
+        f"{manifest.libraries[library]}, which made this export. The export is intact, but Python "
+        "no longer gives its ids. Export again to follow Python, or pin the old version.\n"
+        + comparison(expected.texts[first], export=expected.ids[first], installed=now[first])
+    )
