@@ -7,7 +7,7 @@ import pytest
 
 import tfexport
 from tests.support import tiny
-from tfexport.exporting.compatibility import changes_since_last, require_allowed
+from tfexport.exporting.breaking_changes import changes_since_last, require_allowed
 from tfexport.format.manifest import Manifest
 from tfexport.format.options import ExportOptions
 

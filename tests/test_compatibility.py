@@ -8,9 +8,9 @@ import pytest
 
 import tfexport
 from tests.support import commands, jobs
+from tfexport.exporting.verification.verify import check_signatures
 from tfexport.format.manifest import FORMAT_VERSION, Manifest
 from tfexport.sources.references.expected import Expected
-from tfexport.verification.runner import check_signatures
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,9 @@ from tokenizers import BertWordPieceTokenizer
 
 import tfexport
 from tests.support import families, tiny
+from tfexport.exporting.verification.serving_subprocess import ServingSubprocess
+from tfexport.exporting.verification.verify import check_signatures
 from tfexport.sources.references.expected import Expected
-from tfexport.verification.runner import check_signatures
-from tfexport.verification.serving_subprocess import ServingSubprocess
 
 pytestmark = pytest.mark.slow
 

@@ -156,7 +156,7 @@ def test_a_folder_that_cannot_be_written(mode):
 
 @pytest.mark.parametrize("damage", ["truncated", "changed", "missing"])
 def test_verify_names_a_damaged_file(tiny_copy, damage, monkeypatch):
-    monkeypatch.setattr("tfexport.verification.runner._symptom", lambda *_: "")
+    monkeypatch.setattr("tfexport.exporting.verification.verify._symptom", lambda *_: "")
     for name in checksums(folder := tiny_copy / "1"):
         data = (file := folder / name).read_bytes()
         file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]) * (damage == "changed"))

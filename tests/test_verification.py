@@ -14,15 +14,15 @@ from tensorflow.core.protobuf import saved_model_pb2
 import tfexport
 from tests.support import commands, texts, tiny
 from tfexport.corpus.selection import Selection
+from tfexport.exporting import plan
+from tfexport.exporting.signatures.shared.checks import CheckRun
+from tfexport.exporting.signatures.shared.continuations import agreed_ids
+from tfexport.exporting.verification.op_audit import audit
+from tfexport.exporting.verification.serving_subprocess import ServingSubprocess
+from tfexport.exporting.verification.verify import check_signatures, checks_of, corpus_texts
 from tfexport.format.manifest import Manifest, checksums
 from tfexport.sources.references.drift import find_drift
 from tfexport.sources.references.expected import Continuation, Expected
-from tfexport.tasks import plan
-from tfexport.tasks.checking import CheckRun
-from tfexport.tasks.continuations import agreed_ids
-from tfexport.verification.audit import audit
-from tfexport.verification.runner import check_signatures, checks_of, corpus_texts
-from tfexport.verification.serving_subprocess import ServingSubprocess
 
 
 @pytest.mark.slow

@@ -8,9 +8,9 @@ from tfexport.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from tfexport.client.api import Client
-    from tfexport.exporting.api import export
-    from tfexport.verification.runner import Report, verify
-    from tfexport.wrapper.factory import exportable
+    from tfexport.exporting.export import export
+    from tfexport.exporting.keras_archive.exportable import exportable
+    from tfexport.exporting.verification.verify import Report, verify
 
 __all__ = [
     "Client",

@@ -23,10 +23,10 @@ from typing import Any
 import psutil
 
 import tfexport
+from tfexport.exporting.signatures.shared.continuations import agreed_ids
 from tfexport.format.manifest import Manifest
 from tfexport.format.versions import find_version
 from tfexport.sources.references.expected import Expected
-from tfexport.tasks.continuations import agreed_ids
 
 CLIENTS = 8
 # How far the memory under any later version may pass that under the first.

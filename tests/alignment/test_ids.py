@@ -14,10 +14,10 @@ import tfexport
 from tests.support import families, texts, tiny
 from tfexport.client.results import Alignment
 from tfexport.errors import InputError, RowError
+from tfexport.exporting.signatures.align import AlignmentGraphs, Party
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.models.kerashub.tokenizers import pipeline_of
-from tfexport.tasks.alignment import AlignmentGraphs, Party
 from tfexport.tokenizer.alphabet import spell, unspell
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline

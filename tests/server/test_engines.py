@@ -54,14 +54,14 @@ def test_parallel_clients_get_the_answers_they_would_get_alone(server, tiny_clie
 @pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
 def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
-    monkeypatch.setattr("tfexport.verification.runner.find_drift", lambda *_: None)
+    monkeypatch.setattr("tfexport.exporting.verification.verify.find_drift", lambda *_: None)
     report = tfexport.verify(tiny_out, server=f"{getattr(server, protocol)}/versions/1")
     assert report.texts == report.manifest.verification["texts"]
 
 
 @pytest.mark.slow
 def test_verify_allows_a_gpus_rounding_only_when_told(embedded, tiny_out, monkeypatch):
-    monkeypatch.setattr("tfexport.verification.runner.find_drift", lambda *_: None)
+    monkeypatch.setattr("tfexport.exporting.verification.verify.find_drift", lambda *_: None)
 
     def verify(error, gpu):
         def rounded(*arguments):

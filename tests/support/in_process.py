@@ -8,20 +8,20 @@ import tensorflow as tf
 from tfexport.client.api import Client
 from tfexport.client.transport import Transport
 from tfexport.exporting import building
+from tfexport.exporting.plan import ExportPlan
+from tfexport.exporting.signatures.base import tasks_of, tensor_spec
+from tfexport.exporting.signatures.shared.checks import CheckRun
+from tfexport.exporting.verification.verify import checks_of
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.format.options import ExportOptions
 from tfexport.ops.batching.thread import BatchThread
 from tfexport.sources.opening import open_source
 from tfexport.sources.references.expected import Expected
-from tfexport.tasks.base import tasks_of, tensor_spec
-from tfexport.tasks.checking import CheckRun
-from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 from tfexport.tools.inspection.compiled import in_this_process
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Inspector
-from tfexport.verification.runner import checks_of
 
 LIMITS = Limits.for_text(10_000)
 NO_ERROR = contract.strings([""])

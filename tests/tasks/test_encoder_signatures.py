@@ -13,12 +13,12 @@ from tests.support import bad_requests, commands, encoders
 from tests.support.encoders import assert_close
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError, RowError, VerificationError
+from tfexport.exporting.signatures.shared.checks import CheckRun
+from tfexport.exporting.verification.verify import checks_of
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.format.manifest import Manifest
 from tfexport.sources.references.expected import Expected
-from tfexport.tasks.checking import CheckRun
-from tfexport.verification.runner import checks_of
 
 pytestmark = pytest.mark.slow
 

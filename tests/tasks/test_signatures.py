@@ -7,10 +7,10 @@ import tensorflow as tf
 from tests.support import texts, tiny
 from tests.support.bad_requests import codes, request
 from tfexport.errors import ServerError
+from tfexport.exporting.signatures.preprocess import padded_features
+from tfexport.exporting.signatures.shared.row_errors import Errors
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
-from tfexport.tasks.errors import Errors
-from tfexport.tasks.preprocessing import padded_features
 from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 
 # The others are in test_encoder_signatures.py, test_real_tasks.py and test_own_models.py.

@@ -12,14 +12,14 @@ import tfexport
 from tests.support import families, texts, tiny
 from tests.support.keras_classes import subclasses, tokenizer_of
 from tfexport.errors import UnsupportedError
+from tfexport.exporting.signatures.preprocess import padded_features
+from tfexport.exporting.signatures.shared.row_errors import Errors
 from tfexport.format.limits import Limits
 from tfexport.models.kerashub.preprocessors import features, read_template
 from tfexport.models.kerashub.tokenizer_families import NOT_REBUILT
 from tfexport.models.kerashub.tokenizers import family_of, pipeline_of
 from tfexport.sources.keras.objects import LayerSource
 from tfexport.sources.references.pipelines import pipeline_reference
-from tfexport.tasks.errors import Errors
-from tfexport.tasks.preprocessing import padded_features
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 

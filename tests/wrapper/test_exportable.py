@@ -7,7 +7,7 @@ import tensorflow as tf
 import tfexport
 from tests.support import archive_cases, tiny
 from tests.support.archive_cases import TEXTS
-from tfexport.verification.audit import audit
+from tfexport.exporting.verification.op_audit import audit
 
 
 def plain(value):

@@ -8,8 +8,8 @@ from tfexport.cli.terminal import say, say_json
 from tfexport.progress import count
 
 if TYPE_CHECKING:
+    from tfexport.exporting.verification.verify import Report
     from tfexport.format.manifest import Manifest
-    from tfexport.verification.runner import Report
 
 _COSTLY_ROW_BYTES = 10**9
 REFERENCES = {

@@ -1,1 +1,1 @@
-"""From a source to a published version."""
+"""This package builds a version from a source, verifies it and publishes it."""

@@ -12,18 +12,18 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.errors import InputError, TfexportError, VerificationError, brief
+from tfexport.exporting.plan import ExportPlan
+from tfexport.exporting.signatures.base import Task, tasks_of
+from tfexport.exporting.signatures.shared.checks import CheckRun
+from tfexport.exporting.signatures.tokenize import other_matches
+from tfexport.exporting.verification.serving_subprocess import ServingSubprocess
+from tfexport.exporting.verification.verify import check_signatures
 from tfexport.exporting.writer import write_saved_model
 from tfexport.format.manifest import Manifest, checksums
 from tfexport.format.signatures import INPUTS
 from tfexport.ops.buffers import return_freed_memory
 from tfexport.progress import count, step
 from tfexport.sources.references.expected import Expected
-from tfexport.tasks.base import Task, tasks_of
-from tfexport.tasks.checking import CheckRun
-from tfexport.tasks.plan import ExportPlan
-from tfexport.tasks.tokenization import other_matches
-from tfexport.verification.runner import check_signatures
-from tfexport.verification.serving_subprocess import ServingSubprocess
 from tfexport.version import VERSION
 
 _LIBRARIES = (

@@ -11,16 +11,16 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from tfexport.exporting import load_time
+from tfexport.exporting.keras_archive.tracking import ResourceCarrier
+from tfexport.exporting.plan import ExportPlan
+from tfexport.exporting.signatures.base import Task, tensor_spec
+from tfexport.exporting.signatures.shared.row_errors import Outputs
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.format.manifest import EXTRA, WARMUP_FILE
 from tfexport.ops.noinline import noinline_function
 from tfexport.progress import step
 from tfexport.runtime.protos import predict_request
-from tfexport.tasks.base import Task, tensor_spec
-from tfexport.tasks.errors import Outputs
-from tfexport.tasks.plan import ExportPlan
-from tfexport.wrapper.tracking import ResourceCarrier
 
 
 def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
+from tfexport.exporting.plan import ExportPlan
+from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.embed import EmbeddingTask
+from tfexport.exporting.signatures.neighbours import NeighbourSearch
+from tfexport.exporting.signatures.offsets import PiecesTask
 from tfexport.format.options import ExportOptions, Match
 from tfexport.format.signatures import Tensors
 from tfexport.sources.source import Source
-from tfexport.tasks.base import Task
-from tfexport.tasks.embedding import EmbeddingTask
-from tfexport.tasks.neighbours import NeighbourSearch
-from tfexport.tasks.pieces import PiecesTask
-from tfexport.tasks.plan import ExportPlan
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Call, Inspector
 from tfexport.tools.inspection.learned import LearnedTokens
 from tfexport.tools.inspection.textual_inversion import TextualInversion

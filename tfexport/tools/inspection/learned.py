@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
+from tfexport.exporting.plan import ExportPlan
 from tfexport.models.hidden_states import hidden_states, row_encoder
 from tfexport.models.tuned.neighbours import inverse_norms, nearest
 from tfexport.sources.preprocessors import prepared
-from tfexport.tasks.plan import ExportPlan
 from tfexport.tokenizer.framing import TokenRows
 from tfexport.tools.inspection.textual_inversion import TextualInversion
 from tfexport.tools.inspection.wording import quoted

@@ -1,0 +1,1 @@
+"""These make KerasHub's tokenizers fit for `model.export()` and `ExportArchive`."""

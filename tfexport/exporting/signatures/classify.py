@@ -1,0 +1,126 @@
+"""`classify` and `classify_pair`: a label for a text, or for two."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.encode import sentence_transformers_of
+from tfexport.exporting.signatures.shared.checks import CheckRun, shown
+from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, plain
+from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.format.reranking import scorer
+from tfexport.format.signatures import Tensors, request
+from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.weights import Classifier
+from tfexport.ops.batching.columns import placed
+from tfexport.sources.hf.source import HFSource
+from tfexport.sources.references import heads
+from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.hard_texts import PROMPTS
+from tfexport.sources.references.models import Forward
+from tfexport.sources.references.parity import require
+
+_UNTRAINED_HEAD = (
+    "This classifier's head looks untrained: its biases are still all zero, so classify gives "
+    "random labels. Train it first. KerasHub's from_preset leaves the head of a Hugging Face "
+    "classifier random; to serve the trained one, export it by name, as org/model."
+)
+
+
+class ClassificationTask(Task):
+    signatures = ("classify", "classify_pair")
+    default_rank, builds_on, runs_model = 3, "embed", True
+
+    def available(self) -> Sequence[str]:
+        if not (self.bundle.model and self.plan.network.classifier):
+            return ()
+        return self.signatures if self.bundle.model_template.pair else self.signatures[:1]
+
+    @property
+    def _head(self) -> Classifier:
+        """With its weights unread."""
+        assert self.plan.network.classifier
+        return self.plan.network.classifier
+
+    def classify(self, text: tf.Tensor) -> Outputs:
+        return self._classify(text)
+
+    def classify_pair(self, text: tf.Tensor, text_pair: tf.Tensor) -> Outputs:
+        return self._classify(text, text_pair)
+
+    def _classify(self, *texts: tf.Tensor) -> Outputs:
+        head, encoder = self.plan.network.heads().classifier, self.plan.shared(TextEncoder)
+        assert head
+        errors = Errors(texts[0], self.limits, padded_outputs=2)
+        checked = [errors.checked_text(text) for text in texts]
+        states, truncated = encoder.encode(errors, checked, decoder_start_id=head.decoder_start_id)
+        logits = through(head.layers, states.pools[head.pooling])
+        scores = {"logits": logits}
+        if head.activation != "none":
+            activation = tf.sigmoid if head.activation == "sigmoid" else tf.nn.softmax
+            scores["probabilities"] = activation(logits)
+        best = placed(tf.argmax(logits, 1, tf.int32), states.order, errors.rows)
+        return errors.reply(
+            **{name: encoder.by_row(errors, states, values) for name, values in scores.items()},
+            label=errors.clear(tf.gather(self._head.labels, best)),
+            label_id=best,
+            truncated=truncated,
+        )
+
+    def warm_up(self, signature: str) -> Tensors:
+        return request(signature, PROMPTS[:1], text_pair="Hi")
+
+    def facts(self) -> dict[str, Any]:
+        classifier = {
+            "labels": list(self._head.labels),
+            "activation": self._head.activation,
+            "looks_trained": not self.cautions(),
+            "rerank_activation": self._head.rerank_activation,
+        }
+        return {"classifier": classifier}
+
+    def cautions(self) -> list[str]:
+        """Keras and Transformers start a bias at zero, and the first step of training moves it."""
+        # But for a ranking loss, with which published rerankers are trained.
+        may_rank = isinstance(self.bundle.source, HFSource) and len(self._head.labels) == 1
+        bias = self.plan.network.last_bias()
+        return [] if may_rank or bias is None or bias.any() else [_UNTRAINED_HEAD]
+
+    def record(self, expected: Expected, forward: Forward) -> None:
+        encoder = self.plan.shared(TextEncoder)
+        pairs = encoder.reference_answers(forward, pairs=True) if encoder.template.pair else []
+        for answer, row, found in encoder.reference_answers(forward) + pairs:
+            answer |= plain(heads.classification(self._head, row, found))
+        cases = expected.encoder["pairs"] = [answer for answer, _, _ in pairs]
+        library = sentence_transformers_of(self.plan, forward)
+        if library and cases and len(self._head.labels) == 1:
+            given = [(case["text"], case["text_pair"]) for case in cases]
+            scores = library.rerank(given, self.plan.options.sequence_length)
+            for case, score in zip(cases, scores, strict=True):
+                case |= plain({"rerank_score": score})
+
+    @staticmethod
+    def check_classify(run: CheckRun, signature: str = "classify", kind: str = "texts") -> None:
+        assert run.manifest.classifier
+        for case, row in run.answers(signature, kind):
+            for name in case.keys() & {"logits", "probabilities"}:
+                run.require_close(signature, name, case, row[name])
+            if "rerank_score" in case:
+                score = scorer(run.manifest.classifier)(float(row["logits"][0]))
+                run.require_close(signature, "rerank_score", case, np.array(score))
+            wanted, best = case.get("probabilities") or case["logits"], int(row["label_id"])
+            if wanted[best] < max(wanted) - 2 * run.rounding.values:
+                require(f"{signature} (label_id)", shown(case), best, int(np.argmax(wanted)))
+            label = run.manifest.classifier["labels"][best]
+            require(f"{signature} (label)", shown(case), bytes(row["label"]).decode(), label)
+
+    @classmethod
+    def check_classify_pair(cls, run: CheckRun) -> None:
+        cls.check_classify(run, "classify_pair", "pairs")
+
+    @classmethod
+    def check_serving_default(cls, run: CheckRun) -> None:
+        cls.check_classify(run, "serving_default")

@@ -1,0 +1,60 @@
+"""`info`: the manifest, for a client that has only an address."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tfexport.errors import VerificationError
+from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.shared.checks import CheckRun
+from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.format.manifest import FILE_NAME, Manifest
+from tfexport.sources.references.parity import ask
+
+
+class _Lines(tf.lookup.TextFileInitializer):
+    # Or the table would be named for the file's path on this machine.
+    _shared_name = ""
+
+
+class Info(Task):
+    """The manifest is read at load, not built in, since it holds the result of verification."""
+
+    signatures = ("info",)
+
+    def available(self) -> Sequence[str]:
+        return self.signatures if self.plan.is_rebuilt or self.bundle.user_model else ()
+
+    @cached_property
+    def _table(self) -> Any:
+        # The file must last until the SavedModel has copied it.
+        scratch = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        (file := scratch / FILE_NAME).write_text("{}\n")
+        index = tf.lookup.TextFileIndex
+        lines = _Lines(str(file), tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE)
+        return tf.lookup.StaticHashTable(lines, "")
+
+    def resources(self) -> Sequence[Any]:
+        return [self._table]
+
+    def info(self, text: tf.Tensor) -> Outputs:
+        errors, manifest = Errors(text, self.limits), self._table.lookup(tf.constant(0, tf.int64))
+        size = errors.checked_width(tf.strings.length(manifest))
+        return errors.reply(manifest=tf.fill([errors.rows], tf.strings.substr(manifest, 0, size)))
+
+    @staticmethod
+    def check_info(run: CheckRun) -> None:
+        (reply,) = ask(run.served, "info", [""])["manifest"]
+        served = Manifest.from_json(reply, "the served model")
+        if served != run.manifest:
+            raise VerificationError(
+                f"info gives another manifest than this version's: that of {served.name} with "
+                f"match {served.match}. If the server has just changed versions, verify again."
+            )

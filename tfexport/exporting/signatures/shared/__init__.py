@@ -1,0 +1,1 @@
+"""These are the parts that several signatures are built from."""

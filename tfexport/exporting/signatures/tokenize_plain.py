@@ -1,0 +1,108 @@
+"""`tokenize_plain`, and the manifest's `chat`, with which a client builds a chat prompt."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfexport.errors import InputError
+from tfexport.exporting.plan import ExportPlan
+from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.shared.checks import CheckRun
+from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.format.chat_template import ChatTemplate, turn_markers
+from tfexport.sources.chat import LoadedChat
+from tfexport.sources.references.parity import check_ids, require, served_encoder
+from tfexport.sources.references.pipelines import pipeline_reference
+from tfexport.sources.tokenizer import LoadedTokenizer
+
+_CONVERSATION = [
+    {"role": "user", "content": " Hello, wörld!\n"},
+    {"role": "assistant", "content": "Hi. "},
+    {"role": "user", "content": "\n\n1 + 1?"},
+]
+
+
+class Chat(Task):
+    signatures = ("tokenize_plain",)
+
+    def __init__(self, plan: ExportPlan) -> None:
+        super().__init__(plan)
+        source = self.bundle.source
+        if source.chat_template is not None and not plan.is_rebuilt:
+            raise InputError(
+                "--chat-template needs a tokenizer that tfexport compiles, and this export keeps "
+                "Keras's own graph. Leave it out."
+            )
+        self._own = source.chat(self.bundle.tokenizer) if plan.is_rebuilt else None
+        self._chat = self._own and _manifest_entry(self._own, self.bundle.tokenizer)
+        plan.turn_markers = self._chat["special_tokens"] if self._chat else {}
+
+    def available(self) -> Sequence[str]:
+        return self.signatures if self._chat else ()
+
+    def tokenize_plain(self, text: tf.Tensor) -> Outputs:
+        errors = Errors(text, self.limits)
+        return errors.ids_reply(
+            *self.plan.tokenizer.ids(errors.checked_text(text), within_turn=True)
+        )
+
+    def facts(self) -> dict[str, Any]:
+        return {"chat": self._chat}
+
+    def check_live(self, run: CheckRun) -> None:
+        """Not stored for later, since a template may write today's date."""
+        if self.bundle.tokenizer.match != "original" or not (self._own and self._chat):
+            return
+        if (reference := self._own.tokenizer.transformers) is None:
+            return
+        encoders = [served_encoder(run.served, name) for name in ("tokenize", "tokenize_plain")]
+        options = {"return_dict": False, "tokenizer_kwargs": {"split_special_tokens": False}}
+        for messages, opens in (_CONVERSATION, True), (_CONVERSATION[:2], False):
+            try:
+                wanted = reference.apply_chat_template(
+                    messages,
+                    chat_template=self._chat["template"],
+                    add_generation_prompt=opens,
+                    **options,
+                )
+            except Exception:
+                # A template may want other messages, and can fail in any way that Python can.
+                continue
+            got = ChatTemplate(self._chat).prompt(messages, *encoders, add_generation_prompt=opens)
+            require("The chat prompt", messages, got, wanted)
+
+    @staticmethod
+    def check_tokenize_plain(run: CheckRun) -> None:
+        assert run.pipeline and run.manifest.chat
+        markers = run.manifest.chat.get("turn_markers", ())
+        plain = pipeline_reference(
+            run.pipeline.without_special_tokens(*markers).after_special_token()
+        )
+        encode = served_encoder(run.served, "tokenize_plain")
+        check_ids(encode, run.texts, plain(run.texts), plain, "tokenize_plain")
+
+
+def _manifest_entry(chat: LoadedChat, served: LoadedTokenizer) -> dict[str, Any] | None:
+    templates, original = chat.templates, chat.tokenizer
+    if "default" not in templates:
+        return None
+    added = {token["content"]: token for token in original.whole.config["added_tokens"]}
+    variables = original.special_tokens_map
+    markers = turn_markers(
+        templates.values(), variables, [t for t in added if not added[t]["special"]]
+    )
+    # KerasHub makes every added token special, so `tokenize_plain` would spell those out too.
+    special = original.control_tokens | served.control_tokens | {t: added[t]["id"] for t in markers}
+    return {
+        "template": templates["default"],
+        "tool_template": templates.get("tool_use"),
+        "variables": variables,
+        "special_tokens": special,
+        "turn_markers": markers,
+        **{
+            side: [t for t in added if t in special and added[t][side]]
+            for side in ("lstrip", "rstrip")
+        },
+        "opens_with_space": served.whole.after_special_token() != served.whole,
+    }

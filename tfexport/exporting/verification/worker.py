@@ -1,0 +1,25 @@
+"""The child process of `ServingSubprocess`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tfexport.errors import TfexportError
+from tfexport.exporting.verification.op_audit import audit
+from tfexport.ops.buffers import return_freed_memory
+from tfexport.runtime.session import ModelSession, disable_xla
+
+
+class Worker:
+    audit = staticmethod(audit)
+
+    def load(self, folder: Path) -> None:
+        disable_xla()
+        model = ModelSession(folder)
+        return_freed_memory()
+        model.warm_up()
+        return_freed_memory()
+        if "keras_hub" in sys.modules:
+            raise TfexportError("KerasHub was imported, so this is no test of a stock server")
+        self.call: Callable[..., Any] = model.call

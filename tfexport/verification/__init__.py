@@ -1,1 +1,0 @@
-"""Loads an export as TF-Serving does, and runs the checks of its tasks."""

@@ -1,1 +1,0 @@
-"""`exportable()`: KerasHub tokenizers and preprocessors for the user's own SavedModel."""
