@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import fuzzing
 from tfexport.errors import ServerError
-from tfexport.server.json_tensors import parse_body
+from tfexport.serve.frontend.json_tensors import parse_body
 
 
 def test_damaged_bodies():

@@ -13,7 +13,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import tfexport
 from tests.support import commands, texts, tiny
-from tfexport.corpus.selection import Selection
+from tfexport.data.readers.selection import Selection
 from tfexport.exporting import plan
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.continuations import agreed_ids
@@ -162,7 +162,7 @@ def test_the_audit_finds_what_a_stock_server_refuses(tmp_path):
 @pytest.mark.slow
 def test_xla_is_really_off():
     script = (
-        "import tensorflow as tf; from tfexport.runtime.session import disable_xla; disable_xla()\n"
+        "import tensorflow as tf; from tfexport.client.runtime.session import disable_xla; disable_xla()\n"
         "tf.function(tf.square, jit_compile=True)(tf.ones(2))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -11,8 +11,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import tfexport
+from tfexport.client.runtime.session import ModelSession
 from tfexport.format.signatures import request
-from tfexport.runtime.session import ModelSession
 
 PAIR = (bench.GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct")
 ROUNDS = 5

@@ -96,7 +96,7 @@ def export(code: Path, source: str, out: Path) -> tuple[float, int]:
 
 
 def served(version: Path) -> Callable[..., Any]:
-    from tfexport.runtime.session import ModelSession, disable_xla
+    from tfexport.client.runtime.session import ModelSession, disable_xla
 
     disable_xla()
     return ModelSession(version).call

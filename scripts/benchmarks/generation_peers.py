@@ -10,8 +10,8 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]
 
 
 def tfexport(repo: str, home: Path) -> Generate:
+    from tfexport.client.runtime.session import ModelSession, disable_xla
     from tfexport.format.signatures import request
-    from tfexport.runtime.session import ModelSession, disable_xla
 
     disable_xla()
     model = ModelSession(home / "1")

@@ -22,7 +22,7 @@ import json, os, sys, time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tfexport.format.signatures import request
-from tfexport.runtime.session import ModelSession
+from tfexport.client.runtime.session import ModelSession
 (model := ModelSession(Path(sys.argv[3]) / "1")).warm_up()
 rows = [json.loads(line)["text"] for line in open(sys.argv[1])]
 requests = [request("tokenize", rows[at : at + 256]) for at in range(0, len(rows), 256)]

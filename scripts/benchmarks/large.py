@@ -24,7 +24,7 @@ def served(folder: Path, threads: int, texts: list[str]) -> list[float]:
     import tensorflow as tf
     import tensorflow_text  # noqa: F401
 
-    from tfexport.runtime.session import ModelSession
+    from tfexport.client.runtime.session import ModelSession
 
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=threads, inter_op_parallelism_threads=threads

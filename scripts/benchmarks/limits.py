@@ -12,10 +12,10 @@ from typing import Any
 import common as bench
 import psutil
 
+from tfexport.client.runtime.session import ModelSession
 from tfexport.errors import ServerError
 from tfexport.format.signatures import Tensors, request
 from tfexport.format.versions import find_version
-from tfexport.runtime.session import ModelSession
 
 MIB = 2**20
 

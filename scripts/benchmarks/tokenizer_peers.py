@@ -24,8 +24,8 @@ os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1
 def export(folder: Path) -> Encode:
     import tensorflow as tf
 
+    from tfexport.client.runtime.session import ModelSession
     from tfexport.format.signatures import request
-    from tfexport.runtime.session import ModelSession
 
     # -1 runs the ops in the calling thread.
     model = ModelSession(folder, tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1))

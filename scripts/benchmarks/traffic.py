@@ -23,9 +23,9 @@ import grpc
 import psutil
 
 from tests.support import commands
+from tfexport.client.runtime.protos import predict_request
 from tfexport.format.signatures import request
-from tfexport.runtime.protos import predict_request
-from tfexport.server.config import BINARY
+from tfexport.serve.config import BINARY
 
 CLIENTS = 16
 SENTENCES = (

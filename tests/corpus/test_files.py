@@ -14,10 +14,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfexport.corpus import decoding
-from tfexport.corpus.opening import Pass, open_dataset
-from tfexport.corpus.selection import Selection
-from tfexport.corpus.sources import sources_of
+from tfexport.data.readers import decoding
+from tfexport.data.readers.opening import Pass, open_dataset
+from tfexport.data.readers.selection import Selection
+from tfexport.data.readers.sources import sources_of
 from tfexport.errors import InputError
 
 TEXTS = ["Hello, world", 'He said "no"; twice', "  你好 café 🤦\u2028"]

@@ -6,8 +6,8 @@ import datasets
 import pytest
 
 from tfexport import extras
-from tfexport.corpus.opening import open_dataset
-from tfexport.corpus.selection import Selection
+from tfexport.data.readers.opening import open_dataset
+from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError
 
 CARD = """---

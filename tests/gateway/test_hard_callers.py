@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from tests.support import commands, gateways, scripted
 from tests.support.in_process import InProcess
 from tfexport.errors import ServerError
-from tfexport.gateway import bodies, connections
+from tfexport.serve.gateway import bodies, connections
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}:"
 HELLO = [{"role": "user", "content": "a"}]

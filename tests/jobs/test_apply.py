@@ -10,9 +10,9 @@ from pyarrow import parquet
 from tests.support import texts, tiny
 from tests.support.jobs import invoke, records, run, write_rows
 from tests.support.models import log_probabilities
+from tfexport.data.jobs import formats
+from tfexport.data.jobs.unpadding import columns_of
 from tfexport.format import signatures as contract
-from tfexport.jobs import formats
-from tfexport.jobs.unpadding import columns_of
 
 TEXTS = [line for line in texts.prose()[:4000].splitlines() if line.strip()][:30]
 

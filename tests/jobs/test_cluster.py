@@ -31,7 +31,7 @@ def test_the_records_equal_the_local_runs_though_a_worker_is_killed(tiny_out, em
         )
 
         def loads():
-            from tfexport.jobs.target import _client
+            from tfexport.data.jobs.target import _client
 
             return _client.cache_info().misses
 

@@ -13,13 +13,13 @@ from tests.support.commands import ROOT
 from tests.support.jobs import invoke, records, run, write_rows
 from tests.support.models import log_probabilities
 from tfexport.client.results import Offsets
-from tfexport.corpus.opening import Pass
-from tfexport.corpus.rows import Row
-from tfexport.corpus.selection import Selection
-from tfexport.corpus.sources import sources_of
+from tfexport.data.jobs.masking import MaskedTokens, Pair
+from tfexport.data.jobs.rendering import Example, Renderer, example_of
+from tfexport.data.readers.opening import Pass
+from tfexport.data.readers.rows import Row
+from tfexport.data.readers.selection import Selection
+from tfexport.data.readers.sources import sources_of
 from tfexport.errors import InputError
-from tfexport.jobs.masking import MaskedTokens, Pair
-from tfexport.jobs.rendering import Example, Renderer, example_of
 
 CASES = json.loads((ROOT / "tests/data/distillation.json").read_text())
 END = "<|endoftext|>"

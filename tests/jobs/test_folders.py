@@ -10,10 +10,10 @@ import pytest
 
 from tests.support.jobs import invoke, records, run, write_rows
 from tfexport import Client
-from tfexport.corpus.rows import Row
-from tfexport.jobs import staging
-from tfexport.jobs.applying import Applying
-from tfexport.jobs.shards import Shard
+from tfexport.data.jobs import staging
+from tfexport.data.jobs.apply import Applying
+from tfexport.data.jobs.shards import Shard
+from tfexport.data.readers.rows import Row
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 import tfexport
 from tests.support import commands
 from tests.support.commands import until
+from tfexport.client.runtime.session import ModelSession
 from tfexport.errors import ServerError
 from tfexport.format import signatures as contract
-from tfexport.runtime.session import ModelSession
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from tensorflow_serving.config import model_server_config_pb2
 from tests.support import commands
 from tfexport.cli import serve_command
 from tfexport.errors import InputError
-from tfexport.server import config, engines, launch
+from tfexport.serve import config, engines, launch
 
 
 def programs(folder, **scripts):

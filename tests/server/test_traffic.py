@@ -11,8 +11,8 @@ from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServic
 
 import tfexport
 from tests.support.models import assert_greedy
+from tfexport.client.runtime.protos import predict_request
 from tfexport.format.signatures import request
-from tfexport.runtime.protos import predict_request
 
 END = 600
 

@@ -27,8 +27,8 @@ from tensorflow_serving.config import model_server_config_pb2
 import tfexport
 from tests.support import commands, jobs
 from tfexport.format.manifest import Manifest
-from tfexport.server.config import IMAGE
-from tfexport.server.memory import pod_memory
+from tfexport.serve.config import IMAGE
+from tfexport.serve.deploy.memory import pod_memory
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from tests.support import families, texts
 from tfexport.errors import InputError, ServerError
-from tfexport.server.json_tensors import parse_body, read_inputs
+from tfexport.serve.frontend.json_tensors import parse_body, read_inputs
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.reader import describe

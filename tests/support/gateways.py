@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import urllib3
 
 from tests.support import commands
-from tfexport.gateway import running
-from tfexport.gateway.backend import Backend
-from tfexport.gateway.settings import Settings
+from tfexport.serve.gateway import running
+from tfexport.serve.gateway.backend import Backend
+from tfexport.serve.gateway.settings import Settings
 
 
 def backend_of(model, name="m"):

@@ -12,9 +12,9 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
+from tfexport.client.runtime.session import ModelSession
 from tfexport.errors import TfexportError
-from tfexport.runtime.session import ModelSession
-from tfexport.server.grpc_api import _predict
+from tfexport.serve.frontend.grpc_api import _predict
 
 
 class StandIn(

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
-from tfexport.corpus.selection import Selection
+from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError
 from tfexport.sources import hubs
 from tfexport.tools.ui.access import Settings

@@ -66,8 +66,8 @@ def run(
     """Run one signature over a dataset, and write its outputs in shards."""
     given = locals()
     with working(verbose):
-        from tfexport.jobs.running import work_named
-        from tfexport.jobs.target import PinnedModel
+        from tfexport.data.jobs.running import work_named
+        from tfexport.data.jobs.target import PinnedModel
 
         beam = job.beam_arguments(runner, context.args)
         options.require_chat(chat, system, template_argument)

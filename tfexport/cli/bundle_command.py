@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from tfexport.cli.serve_command import AllVersions, Labels, Names
 from tfexport.cli.terminal import Json, Verbose, say, say_json, working
-from tfexport.server import config
+from tfexport.serve import config
 
 
 def run(
@@ -35,8 +35,8 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Write a Dockerfile, a Compose file and a Kustomize base for SavedModels."""
-    from tfexport.server.bundle import write_bundle
-    from tfexport.server.bundle_files import app_name
+    from tfexport.serve.deploy.bundle import write_bundle
+    from tfexport.serve.deploy.bundle_files import app_name
 
     with working(verbose):
         models = config.served_models(out, names or [], all_versions, labels or [])

@@ -48,7 +48,7 @@ def run(
     given = locals()
     with working(verbose), ExitStack() as stack:
         from tfexport.client.address import certificate_for
-        from tfexport.corpus import opening
+        from tfexport.data.readers import opening
         from tfexport.sources.references.hard_texts import sample_texts
         from tfexport.tools.compare import ModelComparison, Thresholds
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from tfexport.cli.terminal import console
-from tfexport.corpus.selection import Selection
+from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError
 from tfexport.progress import count, log, step
 
 if TYPE_CHECKING:
-    from tfexport.corpus.opening import Corpus
+    from tfexport.data.readers.opening import Corpus
 
 _LINE_SECONDS = 30
 

@@ -16,8 +16,8 @@ from tfexport.files import read_standard_input
 from tfexport.format.options import Match
 
 if TYPE_CHECKING:
-    from tfexport.corpus.opening import Corpus
-    from tfexport.corpus.selection import Selection
+    from tfexport.data.readers.opening import Corpus
+    from tfexport.data.readers.selection import Selection
 
 
 def run(
@@ -88,7 +88,7 @@ def run(
 def _corpus(
     texts: list[str] | None, dataset: str | None, selection: "Selection"
 ) -> AbstractContextManager["Corpus"]:
-    from tfexport.corpus import opening
+    from tfexport.data.readers import opening
 
     if dataset is not None:
         if texts:

@@ -46,8 +46,8 @@ def run(
     """Turn texts, prompts with completions, or chats into records to train a student on."""
     given = locals()
     with working(verbose):
-        from tfexport.jobs.distilling import Distilling
-        from tfexport.jobs.target import PinnedModel
+        from tfexport.data.jobs.distill import Distilling
+        from tfexport.data.jobs.target import PinnedModel
 
         beam = job.beam_arguments(runner, context.args)
         arguments = options.named_values("template-argument", template_argument)

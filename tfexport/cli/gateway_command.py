@@ -12,7 +12,7 @@ from tfexport.cli.terminal import CaCert, Json, Verbose, end_step, say, working
 from tfexport.client.address import endpoint
 from tfexport.errors import InputError
 from tfexport.format.manifest import Manifest
-from tfexport.gateway.settings import (
+from tfexport.serve.gateway.settings import (
     DEFAULT_MAX_BODY_BYTES,
     DEFAULT_MAX_IN_FLIGHT,
     DEFAULT_MAX_REPLY_BYTES,
@@ -21,7 +21,7 @@ from tfexport.gateway.settings import (
 )
 
 if TYPE_CHECKING:
-    from tfexport.gateway.backend import Backend
+    from tfexport.serve.gateway.backend import Backend
 
 
 def run(
@@ -69,8 +69,8 @@ def run(
     with working(verbose):
         import asyncio
 
-        from tfexport.gateway.backend import Backend
-        from tfexport.gateway.running import require_key, serve
+        from tfexport.serve.gateway.backend import Backend
+        from tfexport.serve.gateway.running import require_key, serve
 
         if names and len(names) != len(target):
             raise InputError("Give --name once for each TARGET, or not at all.")

@@ -11,7 +11,7 @@ from tfexport.errors import InputError
 from tfexport.progress import count
 
 if TYPE_CHECKING:
-    from tfexport.jobs.job import JobSummary, Work
+    from tfexport.data.jobs.job import JobSummary, Work
 
 # Beam's options are not ours to list.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -60,7 +60,7 @@ def beam_arguments(runner: str | None, extra: list[str]) -> list[str]:
 
 def run_job(work: "Work", given: Mapping[str, Any], beam: list[str]) -> "JobSummary":
     """`given` is the command's `locals()`."""
-    from tfexport.jobs import running
+    from tfexport.data.jobs import running
 
     options = given["out"], given["format"], given["keep"] or (), given["shard_rows"], beam
     with data.progress("Working through the rows", "row") as update:

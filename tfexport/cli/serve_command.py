@@ -12,7 +12,7 @@ from typer import Argument, Option
 from tfexport.cli.terminal import Json, Verbose, say, working
 from tfexport.client.address import endpoint
 from tfexport.format.manifest import Manifest
-from tfexport.server import config, engines
+from tfexport.serve import config, engines
 
 Names = Annotated[
     list[str] | None,
@@ -43,7 +43,7 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Serve exports over gRPC and REST until stopped."""
-    from tfexport.server import launch
+    from tfexport.serve import launch
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:

@@ -44,7 +44,7 @@ def run(
 def _show_saved_model(folder: Path, as_json: bool) -> None:
     from google.protobuf.message import DecodeError
 
-    from tfexport.runtime.ports import ports_of
+    from tfexport.client.runtime.ports import ports_of
 
     try:
         ports = ports_of(folder)

@@ -12,7 +12,7 @@ from tfexport.format.versions import find_version
 from tfexport.progress import step
 
 if TYPE_CHECKING:
-    from tfexport.runtime.session import ModelSession
+    from tfexport.client.runtime.session import ModelSession
 
 
 class LocalTransport(Transport):
@@ -32,7 +32,7 @@ class LocalTransport(Transport):
         with self._lock:
             if self._model is None:
                 step(f"Loading {self._folder}")
-                from tfexport.runtime.session import ModelSession
+                from tfexport.client.runtime.session import ModelSession
 
                 self._model = ModelSession(self._folder)
             return self._model

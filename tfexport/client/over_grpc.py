@@ -6,10 +6,10 @@ import grpc
 from tensorflow_serving.apis import get_model_metadata_pb2, prediction_service_pb2_grpc
 
 from tfexport.client.address import Address
+from tfexport.client.runtime.protos import predict_request, to_array
 from tfexport.client.transport import RemoteTransport, Tls
 from tfexport.errors import ServerError
 from tfexport.format.signatures import Tensors
-from tfexport.runtime.protos import predict_request, to_array
 
 _OPTIONS = [
     # The default is 4 MiB.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from tfexport.client.runtime.ports import ports_of
 from tfexport.errors import TfexportError, VerificationError
 from tfexport.format.manifest import Manifest
 from tfexport.format.options import ExportOptions
 from tfexport.format.versions import versions
-from tfexport.runtime.ports import ports_of
 from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.parity import comparison, differing, excerpt
 from tfexport.sources.references.pipelines import Encode

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
+from tfexport.client.runtime.protos import predict_request
 from tfexport.exporting import load_time
 from tfexport.exporting.keras_archive.tracking import ResourceCarrier
 from tfexport.exporting.plan import ExportPlan
@@ -20,7 +21,6 @@ from tfexport.format.limits import Limits
 from tfexport.format.manifest import EXTRA, WARMUP_FILE
 from tfexport.ops.noinline import noinline_function
 from tfexport.progress import step
-from tfexport.runtime.protos import predict_request
 
 
 def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> None:

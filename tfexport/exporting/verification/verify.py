@@ -9,8 +9,8 @@ from typing import get_args
 
 from tfexport.client.address import parse_address
 from tfexport.client.api import Client
-from tfexport.corpus.opening import open_dataset
-from tfexport.corpus.selection import Selection
+from tfexport.data.readers.opening import open_dataset
+from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError, TooOldError, VerificationError
 from tfexport.exporting.verification.serving_subprocess import ServingSubprocess
 from tfexport.format.manifest import Manifest, checksums

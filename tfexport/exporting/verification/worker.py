@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tfexport.client.runtime.session import ModelSession, disable_xla
 from tfexport.errors import TfexportError
 from tfexport.exporting.verification.op_audit import audit
 from tfexport.ops.buffers import return_freed_memory
-from tfexport.runtime.session import ModelSession, disable_xla
 
 
 class Worker:

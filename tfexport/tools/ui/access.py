@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from tfexport.client.address import is_address
-from tfexport.corpus.opening import Corpus, open_dataset
-from tfexport.corpus.selection import Selection
-from tfexport.corpus.sources import HUB_ID
+from tfexport.data.readers.opening import Corpus, open_dataset
+from tfexport.data.readers.selection import Selection
+from tfexport.data.readers.sources import HUB_ID
 from tfexport.errors import InputError
 from tfexport.format.options import Match
 from tfexport.tools.diff.side import Side

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from tfexport.corpus.opening import Corpus, of_texts, open_dataset
-from tfexport.corpus.selection import Selection
+from tfexport.data.readers.opening import Corpus, of_texts, open_dataset
+from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError
 from tfexport.format.options import Match, check_count
 from tfexport.tools.ui import links, parts

@@ -1,0 +1,1 @@
+"""These load and call a SavedModel as TF-Serving does. Nothing here imports KerasHub."""

@@ -1,0 +1,1 @@
+"""This package reads datasets, and runs jobs over them."""

@@ -1,0 +1,1 @@
+"""These read the rows of files and datasets, one at a time."""

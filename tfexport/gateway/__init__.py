@@ -1,1 +1,0 @@
-"""OpenAI's API in front of exports. It only translates: the models run where they are served."""

@@ -1,0 +1,1 @@
+"""This is OpenAI's API in front of exports. It only translates: the models run elsewhere."""

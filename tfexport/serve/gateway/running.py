@@ -1,0 +1,69 @@
+"""Runs the gateway until a signal, and then lets the requests under way end."""
+
+import asyncio
+import signal
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+
+from aiohttp import web
+
+from tfexport.client.address import endpoint, is_loopback
+from tfexport.errors import InputError
+from tfexport.progress import log
+from tfexport.serve.gateway.backend import Backend
+from tfexport.serve.gateway.routes import Gateway
+from tfexport.serve.gateway.settings import KEY_VARIABLE, Settings
+
+_DRAIN_SECONDS = 300
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def require_key(settings: Settings) -> None:
+    if is_loopback(settings.host) or settings.api_key:
+        return
+    danger = f"Anyone who can reach {settings.host or 'this machine'} could use these models"
+    if not settings.allow_no_key:
+        raise InputError(f"{danger}. Set {KEY_VARIABLE}, or give --allow-no-key.")
+    log.warning("%s.", danger)
+
+
+async def serve(
+    backends: Sequence[Backend], settings: Settings, announce: Callable[[], None]
+) -> None:
+    if twice := [name for name, count in Counter(x.name for x in backends).items() if count > 1]:
+        raise InputError(f"Two targets are named {twice[0]}. Give each a --name.")
+    gateway = Gateway(backends, settings)
+    async with AsyncExitStack() as stack:
+        if settings.metrics_port:
+            # Prometheus's annotations cannot carry a key.
+            (app := web.Application()).router.add_get("/metrics", gateway.recorder.metrics)
+            await _listen(stack, app, settings.host, settings.metrics_port, "--metrics-port")
+        server = await _listen(stack, gateway.application(), settings.host, settings.port, "--port")
+        stack.callback(asyncio.create_task(gateway.connections.drop_idle(server)).cancel)
+        stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+        for number in _SIGNALS:
+            loop.add_signal_handler(number, stopping.set)
+        announce()
+        await stopping.wait()
+        # A second signal does not wait.
+        for number in _SIGNALS:
+            loop.remove_signal_handler(number)
+
+
+async def _listen(
+    stack: AsyncExitStack, app: web.Application, host: str, port: int, flag: str
+) -> web.Server:
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN_SECONDS
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    try:
+        await web.TCPSite(runner, host, port).start()
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {endpoint(host, port)}. Choose another {flag} or --host."
+        ) from error
+    assert runner.server
+    return runner.server

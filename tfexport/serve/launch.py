@@ -1,0 +1,161 @@
+"""Runs an engine's processes, from checking the ports to stopping it."""
+
+import ipaddress
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from tfexport.client.address import endpoint
+from tfexport.client.api import Client
+from tfexport.errors import InputError, ServerError, TfexportError
+from tfexport.progress import log, step
+from tfexport.serve import config, engines
+from tfexport.serve.engines import Engine, Plan
+
+# The calls that are under way may finish.
+_STOP_SECONDS = config.REQUEST_SECONDS + 5
+
+
+def resolve(host: str) -> str:
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(host))
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--host {host} is not an address. Try 127.0.0.1.") from error
+
+
+def reachable_host(plan: Plan) -> str:
+    """Where a client on this machine finds the server."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(plan.host, plan.host)
+
+
+def _check_ports(plan: Plan) -> None:
+    host = plan.host
+    if plan.port == plan.rest_port:
+        raise InputError("--port and --rest-port must differ.")
+    for flag, port in (("--port", plan.port), ("--rest-port", plan.rest_port)):
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host, port), family=family).close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot listen on {endpoint(host, port)}: {os.strerror(error.errno or 0)}. "
+                f"Stop what uses it, or choose another {flag} or --host."
+            ) from error
+
+
+class _Child:
+    """This is one process of an engine. Its output is kept, to explain an early end."""
+
+    def __init__(self, command: list[str], verbose: bool, needs_watching: bool) -> None:
+        self._verbose, self._tail = verbose, deque[str](maxlen=2)
+        self._child = subprocess.Popen(
+            command,
+            env=config.ENVIRONMENT | os.environ,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            # Ctrl-C then reaches us alone, and we stop the engine in order.
+            start_new_session=True,
+        )
+        self._watchdog = _watchdog(self._child.pid) if needs_watching else None
+        self._reader = threading.Thread(target=self._relay, daemon=True)
+        self._reader.start()
+
+    def _relay(self) -> None:
+        for line in map(str.rstrip, self._child.stdout or ()):
+            if line.startswith(engines.NOTE_PREFIX):
+                level, _, message = line.removeprefix(engines.NOTE_PREFIX).partition(" ")
+                log.log(logging.getLevelNamesMapping().get(level, logging.INFO), "%s", message)
+            elif self._verbose:
+                print(line, file=sys.stderr)
+            self._tail.append(line)
+
+    def require_running(self) -> None:
+        if (status := self._child.poll()) is not None:
+            self._reader.join(5)
+            last = "\n".join(self._tail)
+            raise TfexportError(f"The server ended with status {status}. Its last lines:\n{last}")
+
+    def stop(self) -> None:
+        if self._watchdog:
+            self._watchdog.kill()
+            self._watchdog.communicate()
+        self._child.terminate()
+        try:
+            self._child.wait(_STOP_SECONDS)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt, SystemExit):
+            self._child.kill()
+            self._child.wait()
+
+
+def _watchdog(pid: int) -> "subprocess.Popen[bytes]":
+    """Ends the engine when our end of its pipe closes, as it does even if we are killed."""
+    return subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r line; kill "$0"', str(pid)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+class Server:
+    """This is a running engine."""
+
+    def __init__(self, children: Sequence[_Child]) -> None:
+        self._children = children
+
+    def check(self) -> None:
+        """Waits a moment, and raises if a process of the engine has ended."""
+        time.sleep(0.2)
+        for child in self._children:
+            child.require_running()
+
+
+@contextmanager
+def running(engine: Engine, plan: Plan, verbose: bool = False) -> Iterator[Server]:
+    """Start `engine`, wait until its models are available, and stop it on the way out."""
+    _check_ports(plan)
+    if not ipaddress.ip_address(plan.host).is_loopback:
+        log.warning("Other machines can reach %s, and there is no authentication.", plan.host)
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        step(f"Starting the {engine} engine and loading {', '.join(m.name for m in plan.models)}")
+        frontend, *behind = engines.commands(engine, plan, Path(scratch))
+        children = []
+        # The frontend starts last and so stops first, which lets its calls finish.
+        for command in (*behind, frontend):
+            children.append(child := _Child(command, verbose, command is not frontend))
+            stack.callback(child.stop)
+        server = Server(children)
+        try:
+            for model in plan.models:
+                address = f"http://{endpoint(reachable_host(plan), plan.rest_port)}/{model.name}"
+                while not _is_available(address):
+                    server.check()
+        except TfexportError as error:
+            if not behind:
+                raise
+            raise TfexportError(f"{error}\nTo do without it, use --engine embedded.") from error
+        log.info("The model%s available", " is" if len(plan.models) == 1 else "s are")
+        yield server
+
+
+def _is_available(address: str) -> bool:
+    try:
+        with Client(address, timeout=5, retries=0) as client:
+            return bool(client.signatures())
+    except ServerError:
+        return False
