@@ -1,4 +1,4 @@
-"""Records TRL's GOLD groups and Transformers' log-probabilities in tests/data/distillation.json.
+"""Records TRL's GOLD groups and Transformers' log-probabilities in tests/fixtures/distillation.json.
 
 Needs `pip install torch trl`. GPT-2's tokenizer is the student, and SmolLM2 the teacher.
 """
@@ -51,7 +51,7 @@ def main() -> None:
                 "top_logprobs": best.values.round(decimals=5).tolist(),
             }
         )
-    file = Path(__file__).resolve().parents[1] / "tests/data/distillation.json"
+    file = Path(__file__).resolve().parents[1] / "tests/fixtures/distillation.json"
     file.write_text(json.dumps(cases, separators=(",", ":")) + "\n")
 
 

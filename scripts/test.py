@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = ROOT / ".venv/bin/python"
 TORCH_PYTHON = ROOT / ".venv-torch/bin/python"
-# The `torch` extra, with the version that the recordings in tests/data were made with.
+# The `torch` extra, with the version that the recordings in tests/fixtures were made with.
 TORCH = ["torch==2.13.0", "peft>=0.17", "sentence-transformers>=6,<7"]
 NO_TEST_SELECTED = 5
 

@@ -52,9 +52,10 @@ SLOW_FIXTURES = {"gpt2_export", "distilgpt2_out", "smol_out", "retrieval_outs", 
 SLOW_FIXTURES |= {"embedded", "server"}
 # Without --all, only these run: the tokenizer, datasets, and one tiny model from export to client.
 QUICK = (
-    *("alignment", "batching", "corpus", "diff", "tokenizer", "wrapper", "client/test_client.py"),
-    *("models/test_generation.py", "models/test_recorded_families.py", "tasks/test_signatures.py"),
-    *("test_export_options.py", "test_manual.py", "test_public_surface.py"),
+    *("ops", "tokenizer", "data/readers", "tools/diff", "client/test_client.py"),
+    *("models/test_generation.py", "models/test_recorded_families.py", "models/test_scheduler.py"),
+    *("exporting/keras_archive", "exporting/signatures/test_signatures.py"),
+    *("exporting/test_export_options.py", "test_manual.py", "test_public_surface.py"),
 )
 # A test with one of these marks is collected only where it can run.
 PRESENT = {
@@ -217,7 +218,7 @@ def tiny_copy(tiny_out, tmp_path):
 @pytest.fixture(scope="session")
 def stored(tmp_path_factory):
     """Tiny exports and job folders, as the first release of format 1 wrote them."""
-    with tarfile.open(commands.ROOT / "tests/data/stored_format_1.tar.xz") as archive:
+    with tarfile.open(commands.ROOT / "tests/fixtures/stored_format_1.tar.xz") as archive:
         archive.extractall(home := tmp_path_factory.mktemp("stored"), filter="data")
     return home
 

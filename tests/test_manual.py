@@ -31,8 +31,8 @@ ELSEWHERE = {
     "tfexport serve embedder": "the fixture `retrieval_server`",
     "tfexport gateway": "the fixture `gateway`",
     "tensorflow_model_server": "the serving tests, where it is on PATH",
-    "pip install '.[ui]'": "tests/ui",
-    "tfexport ui": "tests/ui",
+    "pip install '.[ui]'": "tests/tools/ui",
+    "tfexport ui": "tests/tools/ui",
 }
 SHARED = {
     f"tfexport distilbert/distilgpt2 trained --teacher {SMOL}": ("trained", "distilgpt2_out"),

@@ -1,6 +1,6 @@
 """What users' programs are written against. These may grow, but nothing here may change.
 
-The signatures' inputs and outputs are pinned in tests/tasks/test_signatures.py.
+The signatures' inputs and outputs are pinned in tests/exporting/signatures/test_signatures.py.
 """
 
 import inspect

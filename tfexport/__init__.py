@@ -29,10 +29,10 @@ __all__ = [
 # Loaded on first use, since TensorFlow takes seconds to import.
 _HOMES = {
     "Client": "client.api",
-    "Report": "verification.runner",
-    "export": "exporting.api",
-    "exportable": "wrapper.factory",
-    "verify": "verification.runner",
+    "Report": "exporting.verification.verify",
+    "export": "exporting.export",
+    "exportable": "exporting.keras_archive.exportable",
+    "verify": "exporting.verification.verify",
 }
 
 

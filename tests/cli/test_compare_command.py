@@ -1,4 +1,4 @@
-"""`compare`. Two whole exports that differ are compared in tests/test_exporting.py."""
+"""`compare`. Two whole exports that differ are compared in tests/exporting/test_exporting.py."""
 
 import json
 import math

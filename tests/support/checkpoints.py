@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tests.support.seeded import write_json, write_weights
 
-RECORDING = Path(__file__).parents[1] / "data/transformers_models.json"
+RECORDING = Path(__file__).parents[1] / "fixtures/transformers_models.json"
 REAL_RECORDING = RECORDING.with_name("transformers_real_models.json")
 SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
 SIZE = len(SPECIAL) + 256

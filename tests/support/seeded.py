@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from tests.support import vocabularies
 
-RECORDING = Path(__file__).parents[1] / "data/transformers_encoders.json"
+RECORDING = Path(__file__).parents[1] / "fixtures/transformers_encoders.json"
 START, END = "<|startoftext|>", "<|endoftext|>"
 
 

@@ -4,7 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-RECORDING = Path(__file__).parents[1] / "data/transformers_tasks.json"
+RECORDING = Path(__file__).parents[1] / "fixtures/transformers_tasks.json"
 NER = "dslim/bert-base-NER"
 SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 MASKED_LM = "distilbert/distilbert-base-uncased"

@@ -83,7 +83,7 @@ def _tag(*content: Mapping[str, Any]) -> str:
 
 def _source_files() -> dict[str, str]:
     """The gateway's image gets the very code that wrote the bundle."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     return {
         f"gateway/tfexport/{file.relative_to(package).as_posix()}": file.read_text("utf-8")
         for file in sorted(package.rglob("*.py"))

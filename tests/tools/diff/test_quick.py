@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from tests.loaders.test_hf_tokenizers import write
+from tests.sources.test_hf_tokenizers import write
 from tests.support import commands, pairs, texts, tiny
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tools.diff import quick

@@ -70,7 +70,7 @@ def test_offline_a_cache_that_another_library_filled_is_refused(tmp_path):
         huggingface_hub.hf_hub_download(repo, name, cache_dir=tmp_path)
 
     def fetch(offline):
-        script = f"from tfexport.loaders import hubs; print(hubs.hugging_face({repo!r}, False))"
+        script = f"from tfexport.sources import hubs; print(hubs.hugging_face({repo!r}, False))"
         env = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": str(offline)}
         command = [sys.executable, "-c", script]
         return subprocess.run(command, env=env, capture_output=True, text=True)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_an_old_export_opens_whole(tmp_path, version):
-    with tarfile.open(commands.ROOT / f"tests/data/format_{version}.tar.xz") as archive:
+    with tarfile.open(commands.ROOT / f"tests/fixtures/format_{version}.tar.xz") as archive:
         archive.extractall(out := tmp_path / 'it\'s "old" 旧', filter="data")
     assert "GPT2Backbone" in commands.succeed("show", out).stdout
     stored = json.loads((out / "1/assets.extra/reference/expected.json").read_text())

@@ -16,7 +16,7 @@ from tensorflow_serving.apis import (
 
 from tests.support import commands
 
-LINES = (commands.ROOT / "tests/data/tf_serving_replies.jsonl").read_text("utf-8").splitlines()
+LINES = (commands.ROOT / "tests/fixtures/tf_serving_replies.jsonl").read_text("utf-8").splitlines()
 CASES = [json.loads(line) for line in LINES]
 METHODS = {
     "Predict": (prediction_service_pb2_grpc.PredictionServiceStub, predict_pb2.PredictRequest),

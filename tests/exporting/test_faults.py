@@ -25,7 +25,7 @@ from tfexport.format.manifest import checksums
 WRITER = """
 import itertools, os, signal, sys
 from pathlib import Path
-from tfexport.contract import versions
+from tfexport.format import versions
 
 def export(base):
     with versions.staging(base) as folder:

@@ -76,7 +76,7 @@ def test_the_image_has_just_the_versions_being_served(bundle):
 def test_the_monitoring_config_parses(bundle):
     """tensorflow-serving-api lacks this message; the data file holds its descriptor."""
     pool = descriptor_pool.DescriptorPool()
-    schema = (commands.ROOT / "tests/data/tf_serving_configs.txtpb").read_text()
+    schema = (commands.ROOT / "tests/fixtures/tf_serving_configs.txtpb").read_text()
     pool.Add(text_format.Parse(schema, descriptor_pb2.FileDescriptorProto()))
     descriptor = pool.FindMessageTypeByName("tensorflow.serving.MonitoringConfig")
     config = message_factory.GetMessageClass(descriptor)()

@@ -21,7 +21,7 @@ from tfexport.data.readers.selection import Selection
 from tfexport.data.readers.sources import sources_of
 from tfexport.errors import InputError
 
-CASES = json.loads((ROOT / "tests/data/distillation.json").read_text())
+CASES = json.loads((ROOT / "tests/fixtures/distillation.json").read_text())
 END = "<|endoftext|>"
 
 
