@@ -1,6 +1,7 @@
 """Fuzzes the REST decoder and the tokenizer.json reader, and prints one input for each fault.
 
-Run it in the environment of scripts/test.py. Put what it finds into tests/tokenizer/test_fuzzing.py.
+Run it in the environment of scripts/test.py. Put what it finds into
+tests/tokenizer/test_fuzzing.py.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Records TRL's GOLD groups and Transformers' log-probabilities in tests/fixtures/distillation.json.
+"""Records TRL's GOLD groups and Transformers' log-probabilities for the tests.
 
 Needs `pip install torch trl`. GPT-2's tokenizer is the student, and SmolLM2 the teacher.
 """

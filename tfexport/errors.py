@@ -1,12 +1,36 @@
 """The exceptions that tfexport raises on purpose. Each message names the cause and the fix."""
 
+from typing import Any
+
 from tfexport.version import VERSION
 
 
 class TfexportError(Exception):
-    """The work or a check failed."""
+    """The work or a check failed.
+
+    `reason` and `fix` are whole sentences, and the message is both. An error that another part of
+    tfexport may catch gives its `fix` apart, so that the catcher can quote the reason and offer a
+    fix of its own.
+    """
 
     exit_code = 1
+
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(reason, fix)
+        self.reason, self.fix = reason, fix
+
+    def __str__(self) -> str:
+        return f"{self.reason} {self.fix}" if self.fix else self.reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Errors cross processes, and subclasses take other arguments than `args` holds.
+        return _restored, (type(self), self.args), vars(self)
+
+
+def _restored(cls: type[TfexportError], args: tuple[Any, ...]) -> TfexportError:
+    error = cls.__new__(cls)
+    error.args = args
+    return error
 
 
 class InputError(TfexportError, ValueError):
@@ -20,25 +44,25 @@ class UnsupportedError(InputError):
 
 
 class UnservableHeadError(UnsupportedError):
-    """A model has a head that tfexport cannot serve. `reason` is a clause that says why."""
+    """A model has a head that tfexport cannot serve. `cause` is a clause that says why."""
 
-    def __init__(self, model: str, reason: str) -> None:
-        super().__init__(model, reason)
-
-    def __str__(self) -> str:
-        return (
-            "The head of this {} cannot be served, since {}. Use --backbone-only to export the "
-            "backbone without it, or --tokenizer-only for the tokenizer alone.".format(*self.args)
+    def __init__(self, model: str, cause: str) -> None:
+        super().__init__(
+            f"The head of this {model} cannot be served, since {cause}.",
+            "Use --backbone-only to export the backbone without it, or --tokenizer-only for the "
+            "tokenizer alone.",
         )
+        self.cause = cause
 
 
 class TooOldError(InputError):
-    """An export holds something that only a newer tfexport can check."""
+    """An export holds a `feature` that only a newer tfexport can check."""
 
-    def __str__(self) -> str:
-        return (
-            f"This tfexport {VERSION} is too old to verify the export, which has {self.args[0]}. "
-            "The export is not damaged. Upgrade tfexport."
+    def __init__(self, feature: str) -> None:
+        super().__init__(
+            f"This tfexport {VERSION} is too old to verify the export, which has {feature}. The "
+            "export is not damaged.",
+            "Upgrade tfexport.",
         )
 
 
@@ -50,25 +74,22 @@ class ServerError(TfexportError):
     """A server could not be reached, or refused a request. `code` is gRPC's name for the cause."""
 
     def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
+        super().__init__(message)
         self.code, self.message = code, message
-
-    def __str__(self) -> str:
-        return self.message
 
 
 class RowError(InputError):
-    """The model refused one row. `row` is its index, and `code` the error's stable code."""
+    """The model refused one row.
 
-    def __init__(self, row: int, error: str) -> None:
-        super().__init__(row, error)
-        self.row, self.code = row, error.partition(":")[0]
+    `row` is its index, and `message` its `error` output, which starts with the stable `code`.
+    """
 
-    def __str__(self) -> str:
-        return "Row {}: {}".format(*self.args)
+    def __init__(self, row: int, message: str) -> None:
+        super().__init__(f"Row {row}: {message}")
+        self.row, self.message, self.code = row, message, message.partition(":")[0]
 
 
 def brief(error: BaseException) -> str:
-    """Another library's exception as one line, fit to quote in a message of ours."""
+    """Returns another library's exception as one line, fit to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

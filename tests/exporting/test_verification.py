@@ -162,7 +162,8 @@ def test_the_audit_finds_what_a_stock_server_refuses(tmp_path):
 @pytest.mark.slow
 def test_xla_is_really_off():
     script = (
-        "import tensorflow as tf; from tfexport.client.runtime.session import disable_xla; disable_xla()\n"
+        "import tensorflow as tf\n"
+        "from tfexport.client.runtime.session import disable_xla; disable_xla()\n"
         "tf.function(tf.square, jit_compile=True)(tf.ones(2))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

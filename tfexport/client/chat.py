@@ -44,5 +44,5 @@ class ChatPrompter:
             try:
                 found.append(self.prompt(conversation, given))
             except RowError as error:
-                found.append(self._sender.failed(len(found), error.args[1]))
+                found.append(self._sender.failed(len(found), error.message))
         return found

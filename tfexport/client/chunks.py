@@ -54,7 +54,7 @@ def chunks(sender: Sender, texts: Sequence[Any], most: int, overlap: int) -> lis
             except StopIteration as done:
                 results[row] = done.value
             except RowError as error:
-                results[row] = sender.failed(row, error.args[1])
+                results[row] = sender.failed(row, error.message)
         found = replace(sender, returns_errors=True).each(_ends, "offsets", asked.values())
         replies = dict(zip(asked, found, strict=True))
     return results

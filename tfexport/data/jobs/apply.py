@@ -112,7 +112,7 @@ class Applying:
             try:
                 inputs.append(self._inputs_of(row))
             except InputError as error:
-                errors[index] = error.args[1] if isinstance(error, RowError) else row_error(error)
+                errors[index] = error.message if isinstance(error, RowError) else row_error(error)
                 inputs.append(self._refused())
         spread = [name for name in inputs[0] if name in ("text_pair", "teacher_ids", self._first)]
         sizes = np.array([sum(len(own[name]) for name in spread) for own in inputs])

@@ -134,7 +134,7 @@ class Calling:
         results = self._results([texts[i] for i in order], [seconds[i] for i in order])
         for index, result in zip(order, results, strict=True):
             failed = is_error(result)
-            records[index] = {"error": result.args[1]} if failed else method.record(result)
+            records[index] = {"error": result.message} if failed else method.record(result)
         empty = {name: _empty(kind) for name, kind in method.columns.items()} | {"error": ""}
         schema = pa.schema(method.columns | {"error": _TEXT})
         return pa.Table.from_pylist([empty | records[i] for i in range(len(rows))], schema)

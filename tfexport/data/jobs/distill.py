@@ -111,7 +111,7 @@ class Distilling:
         pairs, window = {}, self._targets[1].manifest["model"]["context_window"]
         for (index, both), *own in zip(rendered.items(), *tokens, strict=True):
             if failed := next(filter(is_error, own), None):
-                errors[index] = failed.args[1]
+                errors[index] = failed.message
             elif (size := len((pair := Pair(*map(MaskedTokens, both, own))).sides[1].ids)) > window:
                 errors[index] = (
                     f"prompt_too_long: the row has {size} of the teacher's tokens, and its window "
@@ -126,7 +126,7 @@ class Distilling:
         scored: list[Any] = senders[1].each(dict, "top_logprobs", ids, k=self._top_k)
         for index, scores in zip(order, scored, strict=True):
             if is_error(scores):
-                errors[index] = scores.args[1]
+                errors[index] = scores.message
             else:
                 records[index] = _record(pairs[index], scores)
         empty = dict.fromkeys(_SCHEMA.names, ()) | {"group_count": 0}

@@ -51,7 +51,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, RowError):
         code = "context_length_exceeded" if error.code == "prompt_too_long" else error.code
         # A message may start with an option's name, whose case must stay.
-        return ApiError(f"The model refused this: {error.args[1].partition(': ')[2]}.", code=code)
+        return ApiError(f"The model refused this: {error.message.partition(': ')[2]}.", code=code)
     if isinstance(error, InputError):
         return ApiError(str(error))
     log.warning(

@@ -41,7 +41,7 @@ class DiffReport:
             return side.encode(batch)
         except RowError as error:
             number = self.totals.texts + error.row + 1
-            raise InputError(f"{side.name} refused text {number}: {error.args[1]}.") from error
+            raise InputError(f"{side.name} refused text {number}: {error.message}.") from error
 
     def to_json(self) -> dict[str, Any]:
         texts = [self._text_to_json(comparison) for comparison in self.shown]
