@@ -27,7 +27,7 @@ def path_of(home: Path, name: str) -> str | None:
         return f"none: it {NOT_EXPORTED[name]}"
     gc.set_threshold(200_000, 50, 100)
     try:
-        kind = check_export(task_of(name), home / name).graph["kind"]
+        kind = check_export(task_of(name), home / name).graph.kind
     except Exception:
         print(name, "failed:", traceback.format_exc(), flush=True)
         return None

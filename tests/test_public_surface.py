@@ -52,6 +52,17 @@ COMMANDS = {
     "inspect": "source words --match --embedding --html --ca-cert --json --verbose -v",
     "ui": "--host --port --student --teacher --dataset --encoder --json --verbose -v",
 }
+KEYWORDS = (
+    "source out *match=None *teacher=None *teacher_match=None *tokenizer_only=False "
+    "*cache='strip' *special_tokens='parse' *sequence_length=None *max_new_tokens=64 "
+    "*max_text_bytes=2097152 *hub='auto' *model_version=None *max_rows=None "
+    "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None "
+    "*graph='auto' *preprocessor=None *max_model_tokens=None *max_reply_values=None "
+    "*require_compatible=False *labels=None *no_answer='auto' *dtype='float32' "
+    "*speculation=True *signatures=None *backbone_only=False *ignore_remote_code=False "
+    "*allow_breaking=False *corpus=None *column=None *encoding=None *delimiter=None "
+    "*context_window=None *chat_template=None"
+)
 
 
 def parameters(function):
@@ -64,27 +75,21 @@ def parameters(function):
 
 
 def test_the_names():
-    assert tfexport.__all__ == [
+    assert set(tfexport.__all__) == {
         *("Client", "InputError", "Report", "RowError", "ServerError", "TfexportError"),
-        *("VerificationError", "__version__", "export", "exportable", "verify"),
-    ]
+        *("VerificationError", "__version__", "export", "exportable", "verify", "Manifest"),
+        *("Alignment", "Answer", "Classification", "Embedding", "Entity", "FilledMasks"),
+        *("Generation", "GroupScores", "Neighbours", "Offsets", "Piece", "Ranked", "Score"),
+        *("Span", "Tags", "TokenEmbeddings", "TopLogprobs"),
+    }
     assert all(getattr(tfexport, name) for name in tfexport.__all__)
     names = [field.name for field in fields(tfexport.Report)]
     assert names == ["path", "manifest", "texts", "drift", "warnings", "distance"]
 
 
 def test_the_functions():
-    assert parameters(tfexport.export) == (
-        "source out *match=None *teacher=None *teacher_match=None *tokenizer_only=False "
-        "*cache='strip' *special_tokens='parse' *sequence_length=None *max_new_tokens=64 "
-        "*max_text_bytes=2097152 *hub='auto' *model_version=None *max_rows=None "
-        "*max_request_bytes=None *max_output_elements=None *new_token_limit=None *revision=None "
-        "*graph='auto' *preprocessor=None *max_model_tokens=None *max_reply_values=None "
-        "*require_compatible=False *labels=None *no_answer='auto' *dtype='float32' "
-        "*speculation=True *signatures=None *backbone_only=False *ignore_remote_code=False "
-        "*allow_breaking=False *corpus=() *column=None *encoding=None *delimiter=None "
-        "*context_window=None *chat_template=None"
-    )
+    assert parameters(tfexport.export).startswith("source out *")
+    assert sorted(parameters(tfexport.export).split()) == sorted(KEYWORDS.split())
     assert parameters(tfexport.verify) == (
         "out corpus=() server=None *column=None *encoding=None *delimiter=None *gpu=False"
     )
@@ -109,6 +114,7 @@ def test_the_client():
         "query documents top_n=None": "rerank",
         "token_ids": "detokenize detokenize_bytes neighbours pieces score_ids",
         "texts options": "generate",
+        "signature rows inputs": "call",
         "prompt options": "stream",
         "token_ids k=5": "top_logprobs",
         "texts inputs": "predict",
@@ -133,8 +139,8 @@ def test_the_commands():
 
 def test_the_signatures_inputs():
     found = {
-        name: " ".join(f"{key}:{spec.dtype}:{spec.rank}" for key, spec in inputs.items())
-        for name, inputs in contract.INPUTS.items()
+        name: " ".join(f"{key}:{spec.dtype}:{spec.rank}" for key, spec in record.inputs.items())
+        for name, record in contract.SIGNATURES.items()
     }
     text, ids = "text:string:1", "token_ids:int32:2 length:int32:1"
     options = (

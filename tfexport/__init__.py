@@ -1,4 +1,4 @@
-"""Export a KerasHub text model as a verified, text-in SavedModel for stock TF-Serving."""
+"""tfexport writes a text model as a verified, text-in SavedModel for a stock TF-Serving."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,17 +8,55 @@ from tfexport.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from tfexport.client.api import Client
+    from tfexport.client.chunks import Span
+    from tfexport.client.entities import Entity
+    from tfexport.client.results import (
+        Alignment,
+        Answer,
+        Classification,
+        Embedding,
+        FilledMasks,
+        Generation,
+        GroupScores,
+        Neighbours,
+        Offsets,
+        Ranked,
+        Score,
+        Tags,
+        TokenEmbeddings,
+        TopLogprobs,
+    )
+    from tfexport.client.streaming import Piece
     from tfexport.exporting.export import export
     from tfexport.exporting.keras_archive.exportable import exportable
     from tfexport.exporting.verification.verify import Report, verify
+    from tfexport.format.manifest import Manifest
 
 __all__ = [
+    "Alignment",
+    "Answer",
+    "Classification",
     "Client",
+    "Embedding",
+    "Entity",
+    "FilledMasks",
+    "Generation",
+    "GroupScores",
     "InputError",
+    "Manifest",
+    "Neighbours",
+    "Offsets",
+    "Piece",
+    "Ranked",
     "Report",
     "RowError",
+    "Score",
     "ServerError",
+    "Span",
+    "Tags",
     "TfexportError",
+    "TokenEmbeddings",
+    "TopLogprobs",
     "VerificationError",
     "__version__",
     "export",
@@ -26,10 +64,15 @@ __all__ = [
     "verify",
 ]
 
-# Loaded on first use, since TensorFlow takes seconds to import.
-_HOMES = {
+# These are imported on first use, since TensorFlow takes seconds to import. Any other name is one
+# of the result classes in `client.results`.
+_MODULES = {
     "Client": "client.api",
+    "Entity": "client.entities",
+    "Manifest": "format.manifest",
+    "Piece": "client.streaming",
     "Report": "exporting.verification.verify",
+    "Span": "client.chunks",
     "export": "exporting.export",
     "exportable": "exporting.keras_archive.exportable",
     "verify": "exporting.verification.verify",
@@ -37,6 +80,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'tfexport' has no attribute {name!r}")
-    return getattr(import_module(f"tfexport.{_HOMES[name]}"), name)
+    return getattr(import_module(f"tfexport.{_MODULES.get(name, 'client.results')}"), name)

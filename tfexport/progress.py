@@ -6,33 +6,57 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("tfexport")
+# Where no bar can be drawn, a line is logged this often.
+_LINE_SECONDS = 15
 
 
 def step(message: str, *, draws_its_own_bar: bool = False) -> None:
-    """Announce work that lasts until the next step."""
+    """Announces work that lasts until the next step."""
     log.info("%s", message, extra={"spinner": not draws_its_own_bar})
 
 
 @contextmanager
-def progress_bar(work: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
-    """A step that takes the bytes as they are done: a bar on a terminal, or else a few lines."""
-    from tqdm import tqdm
+def progress(work: str) -> Iterator[Callable[[str, float | None], None]]:
+    """Announces a step that has a bar on a terminal, and otherwise logs a line now and then.
 
-    step(f"{work} ({total_bytes / 1e6:,.0f} MB)", draws_its_own_bar=True)
+    It yields a function that takes how much is done in words, and as a share if that is known.
+    """
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+    step(work, draws_its_own_bar=True)
+    console, last_line = Console(stderr=True), time.monotonic()
     # A caller that listens to no steps gets no bar.
-    is_off = None if log.isEnabledFor(logging.INFO) else True
-    done, told = 0, time.monotonic()
-    with tqdm(total=total_bytes, unit="B", unit_scale=True, leave=False, disable=is_off) as bar:
+    has_bar = console.is_terminal and log.isEnabledFor(logging.INFO)
+    columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}"
+    with Progress(*columns, console=console, disable=not has_bar) as bar:
+        task = bar.add_task("", total=None)
+
+        def update(done: str, share: float | None) -> None:
+            nonlocal last_line
+            bar.update(task, description=done, completed=share, total=None if share is None else 1)
+            if not has_bar and time.monotonic() > last_line + _LINE_SECONDS:
+                last_line = time.monotonic()
+                log.info("%s%s", done, "" if share is None else f" ({share:.0%})")
+
+        yield update
+        bar.update(task, completed=1, total=1)
+
+
+@contextmanager
+def progress_bar(work: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Does what `progress` does, with a function that takes the bytes as they are done."""
+    done = 0
+    with progress(f"{work} ({total_bytes / 1e6:,.0f} MB)") as update:
 
         def advance(size: int) -> None:
-            nonlocal done, told
+            nonlocal done
             done += size
-            if not bar.update(size) and bar.disable and time.monotonic() > told + 5:
-                told = time.monotonic()
-                log.info("%s: %d%%", work, 100 * done // total_bytes)
+            update(f"{done / 1e6:,.0f} MB", done / max(total_bytes, 1))
 
         yield advance
 
 
 def count(number: int, noun: str) -> str:
+    """Returns the number with its noun, as in "1 row" or "2,000 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

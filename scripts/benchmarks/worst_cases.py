@@ -110,7 +110,7 @@ def main() -> None:
                 client = tfexport.Client(address, timeout=flags.seconds if is_endless else 290)
                 size, seconds, has_ended = added_megabytes(
                     server,
-                    lambda: client._transport.call(name, tensors),  # noqa: B023
+                    lambda: client.model.transport.call(name, tensors),  # noqa: B023
                 )
                 cells += [f"{size:,.0f}", f"{seconds:.1f}" if has_ended else "cut off"]
                 while server.cpu_percent(0.3) > 30:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass, replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,27 +14,31 @@ from tests.support.in_process import InProcess
 from tfexport.client.results import Classification, Embedding, Score
 from tfexport.errors import RowError
 from tfexport.format.manifest import Manifest
-from tfexport.format.signatures import INPUTS
+from tfexport.format.signatures import SIGNATURES
 from tfexport.tools.compare import ModelComparison, Thresholds
-from tfexport.tools.questions import QUESTIONS
+
+
+def outputs(result):
+    """Returns a row as `Client.call` gives it."""
+    if is_dataclass(result):
+        return {name: value for name, value in asdict(result).items() if value is not None}
+    return result if isinstance(result, dict) else {"token_ids": result}
 
 
 @pytest.fixture
 def model(stored):
     """Each signature is a table from a text to its answer, or to the code of its error."""
-    manifest = asdict(Manifest.read(stored / "predictor/1"))
-
-    def method(table):
-        def call(texts):
-            found = enumerate(map(table.get, texts))
-            return [RowError(i, f"{x}: why") if isinstance(x, str) else x for i, x in found]
-
-        return call
+    manifest = Manifest.read(stored / "predictor/1")
+    manifest = replace(manifest, predictor=replace(manifest.predictor, examples={}))
 
     def make(**answers):
-        info = manifest | {"signatures": list(answers), "default_signature": next(iter(answers))}
-        methods = {name: method(table) for name, table in answers.items()}
-        return SimpleNamespace(signatures=lambda: ["info", *answers], info=lambda: info, **methods)
+        def call(signature, texts, **_):
+            rows = enumerate(map(answers[signature].get, texts))
+            return [RowError(i, f"{x}: why") if isinstance(x, str) else outputs(x) for i, x in rows]
+
+        own = replace(manifest, signatures=list(answers), default_signature=next(iter(answers)))
+        served = SimpleNamespace(find_manifest=lambda: own, manifest_with=lambda _: own)
+        return SimpleNamespace(signatures=lambda: ["info", *answers], model=served, call=call)
 
     return make
 
@@ -91,8 +95,8 @@ def test_it_fails_if_no_row_of_the_task_was_compared(model):
 
 
 def test_every_signature_is_measured():
-    measured = {question.signature for question in QUESTIONS.values()}
-    assert INPUTS.keys() - measured == {"info", "serving_default"}
+    unmeasured = {name for name, record in SIGNATURES.items() if not record.comparisons}
+    assert unmeasured == {"info", "serving_default"}
 
 
 @pytest.mark.slow

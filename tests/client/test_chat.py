@@ -9,13 +9,12 @@ from tests.support import checkpoints
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
 from tfexport.format.chat_template import ChatTemplate
+from tfexport.format.manifest_sections import ChatInfo
 
 
 def template(source):
     special = {"<s>": 1, "</s>": 2, "<|user|>": 3}
-    return ChatTemplate(
-        {"template": source, "variables": {"eos_token": "</s>"}, "special_tokens": special}
-    )
+    return ChatTemplate(ChatInfo(source, {"eos_token": "</s>"}, special))
 
 
 def says(*contents):
@@ -116,7 +115,7 @@ def client(request, folder):
     """A real client, whose transport runs the signatures in this process."""
     ours = InProcess(folder, tokenizer_only=True, special_tokens=request.param)
     made = tfexport.Client("http://127.0.0.1:1/unused")
-    made._transport.call = ours.call
+    made.model.transport.call = ours.call
     made.info = lambda: json.loads(ours.manifest.to_json())
     return made
 

@@ -8,8 +8,8 @@ import pytest
 import tfexport
 from tests.support import tiny
 from tfexport.exporting.breaking_changes import changes_since_last, require_allowed
+from tfexport.format.export_options import ExportOptions
 from tfexport.format.manifest import Manifest
-from tfexport.format.options import ExportOptions
 
 MANIFEST, EXPECTED = "assets.extra/tfexport.json", "assets.extra/reference/expected.json"
 

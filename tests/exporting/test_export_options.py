@@ -75,14 +75,14 @@ def test_the_context_window_bounds_a_row_and_its_cost(folder):
     whole, ours = InProcess(folder), InProcess(folder, context_window=100)
     # Keys and values in float32, for 2 layers and 2 heads of 8 features.
     per_token = 2 * 4 * 2 * 2 * 8
-    assert [x.manifest.full_row["cache_bytes"] for x in (whole, ours)] == [
+    assert [x.manifest.full_row.cache_bytes for x in (whole, ours)] == [
         1200 * per_token,
         100 * per_token,
     ]
     client = ours.client(errors="return")
     fits, long = client.generate_ids([[5] * 98, [5] * 101], max_new_tokens=9)
     assert (len(fits.token_ids), long.code) == (2, "prompt_too_long")
-    assert ours.manifest.encoder["window"] == 100
+    assert ours.manifest.encoder.window == 100
     with pytest.raises(tfexport.InputError, match="at most 1200"):
         InProcess(folder, context_window=2000)
     with pytest.raises(tfexport.InputError, match="has none"):

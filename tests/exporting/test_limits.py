@@ -10,8 +10,8 @@ from tests.support import families, texts, tiny
 from tests.support.bad_requests import codes
 from tests.support.in_process import InProcess
 from tfexport.format import signatures as contract
+from tfexport.format.export_options import ExportOptions
 from tfexport.format.limits import BATCH_ROWS, Limits
-from tfexport.format.options import ExportOptions
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 from tfexport.tokenizer.shards import SHARD_BYTES
@@ -30,7 +30,7 @@ def call():
 
 
 def test_the_manifest_records_them(tiny_report):
-    assert tiny_report.manifest.limits == {
+    assert vars(tiny_report.manifest.limits) == {
         "max_text_bytes": 20_000,
         "max_output_elements": 2**25,
         "max_rows": 32_768,
@@ -81,12 +81,12 @@ def test_a_request_that_is_too_large_together(call):
 def test_new_tokens(tiny_client):
     request = contract.request("generate_ids", [[5] * 49, [5] * 1098, [5]], max_new_tokens=2**30)
     request["max_new_tokens"][2] = 2
-    reply = tiny_client._transport.call("generate_ids", request)
+    reply = tiny_client.model.transport.call("generate_ids", request)
     assert codes(reply) == ["too_many_new_tokens", "", ""]
 
 
 def test_one_huge_row_beside_thousands_of_tiny_ones(tiny_client):
-    reply = tiny_client._transport.call(
+    reply = tiny_client.model.transport.call(
         "tokenize", contract.request("tokenize", ["\x01" * 20_000, *["a"] * 5000])
     )
     assert codes(reply) == ["output_too_large"] + [""] * 5000
@@ -98,7 +98,7 @@ def test_shards_keep_each_row_in_its_place(tiny_client, seed, count, shards):
     sizes = np.random.default_rng(seed).choice([0, 0, 1, 300, 9000], count)
     rows = [texts.prose()[start : start + size] for start, size in enumerate(sizes)]
     assert sum(map(len, rows)) > shards * SHARD_BYTES
-    reply = tiny_client._transport.call("tokenize", contract.request("tokenize", rows))
+    reply = tiny_client.model.transport.call("tokenize", contract.request("tokenize", rows))
     assert contract.trimmed(reply["token_ids"], reply["length"]) == tiny.tokenizer()(rows)
 
 
@@ -113,7 +113,7 @@ def test_shards_keep_each_row_in_its_place(tiny_client, seed, count, shards):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_padding_of_the_whole_reply_counts(tiny_client, signature, rows, refused):
-    reply = tiny_client._transport.call(signature, contract.request(signature, rows))
+    reply = tiny_client.model.transport.call(signature, contract.request(signature, rows))
     assert codes(reply) == ["output_too_large"] * refused + [""] * (len(rows) - refused)
     assert sum(values.size for values in reply.values()) < 13_000_000
 
@@ -122,10 +122,12 @@ def test_the_tokens_that_go_through_the_model(tiny_client):
     rows = [[5] * 1000] * 600 + [[5, 6]]
     for signature in ("score_ids", "generate_ids", "neighbours"):
         request = contract.request(signature, rows, max_new_tokens=1)
-        reply = tiny_client._transport.call(signature, request)
+        reply = tiny_client.model.transport.call(signature, request)
         assert codes(reply) == ["request_too_large"] * 600 + [""]
     request = contract.request("generate", ["a"] * 600, max_new_tokens=1000)
-    assert set(codes(tiny_client._transport.call("generate", request))) == {"request_too_large"}
+    assert set(codes(tiny_client.model.transport.call("generate", request))) == {
+        "request_too_large"
+    }
 
 
 def test_a_row_that_comes_alone_is_always_answered():

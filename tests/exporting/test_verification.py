@@ -89,7 +89,7 @@ def test_drift_in_keras_hub_is_not_damage(tiny_report, monkeypatch):
 def test_other_greedy_ids_fail(tiny_report, tiny_client):
     expected = Expected.read(tiny_report.path)
     next(iter(expected.continuations.values())).ids[2] += 1
-    run = CheckRun(tiny_client._transport, tiny_report.manifest, expected)
+    run = CheckRun(tiny_client.model.transport, tiny_report.manifest, expected)
     for name in ("serving_default", "generate", "generate_ids", "score_ids"):
         with pytest.raises(tfexport.VerificationError, match="differs from its reference"):
             checks_of(run.manifest)[name](run)
@@ -178,7 +178,7 @@ def test_every_signature_runs_on_tensorflow_2_20(gpt2_export, gpt2, other_python
     assert subprocess.check_output([python, "-c", script], text=True).count("2.20.") == 2
     with ServingSubprocess(python) as served:
         served.open(folder)
-        check_signatures(served, gpt2._transport.manifest, Expected.read(folder), None)
+        check_signatures(served, gpt2.model.transport.manifest, Expected.read(folder), None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

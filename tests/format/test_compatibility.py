@@ -42,7 +42,7 @@ def test_each_kind_of_stored_model_gives_its_stored_answers(stored, name, task):
     manifest, expected = Manifest.read(folder := stored / name / "1"), Expected.read(folder)
     assert manifest.task == task and task in jobs.invoke("show", stored / name).stdout
     with tfexport.Client(stored / name) as client:
-        check_signatures(client._transport, manifest, expected, None)
+        check_signatures(client.model.transport, manifest, expected, None)
         assert len(client.serving_default(["a b", "c"])) == 2
         if manifest.chat:
             messages = [{"role": "user", "content": "Hello"}]

@@ -27,11 +27,11 @@ def test_an_export_is_half_the_size_and_states_its_distance(tmp_path, monkeypatc
     folder, made = checkpoints.write_folder(tmp_path / "source", "gemma3"), RECORDED["gemma3"]
     options = {"dtype": "bfloat16", "signatures": ["generate_ids", "score_ids"]}
     report = tfexport.export(folder, tmp_path / "out", max_text_bytes=2000, **options)
-    assert 0 < report.distance["kl"] < 0.01 and report.manifest.graph["dtype"] == "bfloat16"
+    assert 0 < report.distance["kl"] < 0.01 and report.manifest.graph.dtype == "bfloat16"
     reader = tf.train.load_checkpoint(f"{report.path}/variables/variables")
     shapes, types = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     halved = sum(np.prod(shapes[name]) for name in shapes if types[name].name == "bfloat16")
-    assert halved > 0.95 * report.manifest.model["parameters"]
+    assert halved > 0.95 * report.manifest.model.parameters
     with tfexport.Client(report.path, errors="return") as client:
         assert_near([getattr(row, "embedding", []) for row in client.embed(TEXTS)], made)
         for row, case in zip(client.score_ids(PROMPTS), made["continuations"], strict=True):

@@ -67,8 +67,8 @@ def test_a_qwen3_folder_with_a_chat_template(tmp_path):
 
     options = {"match": "preset", "signatures": ["generate_ids", "align"]}
     manifest = tfexport.export(tmp_path, tmp_path / "out", **options).manifest
-    assert (manifest.model["context_window"], manifest.model["end_ids"]) == (200, [602])
-    assert manifest.teacher["match"] == "original"
+    assert (manifest.model.context_window, manifest.model.end_ids) == (200, [602])
+    assert manifest.teacher.match == "original"
     python = keras_hub.tokenizers.Tokenizer.from_preset(str(tmp_path))
     wanted = python(["<|im_start|>Hello there<|im_end|><think>"])
     assert tfexport.Client(tmp_path / "out").chat_prompts(["Hello there"]) == wanted
@@ -81,5 +81,5 @@ def test_weights_past_2_gb(tmp_path):
     preprocessor = keras_hub.models.GPT2CausalLMPreprocessor(tiny.tokenizer())
     model = keras_hub.models.GPT2CausalLM(backbone, preprocessor)
     report = tfexport.export(model, tmp_path, max_new_tokens=2)
-    assert report.manifest.verification["prompts"] == 4
+    assert report.manifest.verification.prompts == 4
     assert sum(path.stat().st_size for path in report.path.glob("variables/*")) > 4e9

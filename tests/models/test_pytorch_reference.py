@@ -50,7 +50,7 @@ def test_a_folder_that_sentence_transformers_wrote(tmp_path):
     file.write_text(json.dumps(settings | {"tokenizer_args": arguments}))
 
     report = tfexport.export(source, tmp_path / "out", signatures=["encode"])
-    assert "sentence-transformers" in report.manifest.verification["model_reference"]["description"]
+    assert "sentence-transformers" in report.manifest.verification.model_reference.description
     rows = tfexport.Client(report.path).serving_default(cases.SENTENCES)
     wanted = SentenceTransformer(str(source)).encode(cases.SENTENCES)
     assert_close([row.embedding for row in rows], wanted)

@@ -93,5 +93,5 @@ def test_a_bart_whose_tokenizer_names_no_start_or_end_token(tmp_path):
 def test_a_whole_export(name, tmp_path):
     folder = checkpoints.write_folder(tmp_path / "source", name)
     report = tfexport.export(folder, tmp_path / "out", max_new_tokens=4, max_text_bytes=2000)
-    call = tfexport.Client(report.path)._transport.call
+    call = tfexport.Client(report.path).model.transport.call
     check(lambda name, rows, **given: call(name, request(name, rows, **given)), RECORDED[name])

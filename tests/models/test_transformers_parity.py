@@ -12,7 +12,7 @@ SEEDED = ["clip_quick_gelu", "clip_gelu", "bert_pairs", "sentence", "roberta", "
 
 
 def check(ours, model):
-    assert (ours.manifest.encoder["window"], ours.cautions) == (model["window"], [])
+    assert (ours.manifest.encoder.window, ours.cautions) == (model["window"], [])
     cases, pairs = model["texts"], model["pairs"]
     reply = ours.ask("inspect", [case["text"] for case in cases])
     assert trimmed(reply["token_ids"], reply["length"]) == [case["token_ids"] for case in cases]
@@ -54,6 +54,6 @@ def test_real_weights(name):
 def test_a_classifier_named_for_keras_hub_keeps_its_trained_head():
     model = seeded.recorded()["sst2"]
     ours, cases = InProcess(f"hf://{model['source']}"), model["texts"][:4]
-    assert ours.manifest.encoder["architecture"] == "DistilBertBackbone"
+    assert ours.manifest.encoder.architecture == "DistilBertBackbone"
     reply = ours.ask("classify", [case["text"] for case in cases])
     assert_close(reply["probabilities"], [case["probabilities"] for case in cases])

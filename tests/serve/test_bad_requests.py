@@ -11,7 +11,7 @@ from tfexport.format import signatures as contract
 
 NOT_IN_GPT2 = {"tokenize_plain", "classify", "classify_pair", "predict", "encode"}
 NOT_IN_GPT2 |= {"tag", "tag_document", "answer", "answer_document", "fill_mask"}
-SIGNATURES = sorted(set(contract.INPUTS) - NOT_IN_GPT2)
+SIGNATURES = sorted(set(contract.SIGNATURES) - NOT_IN_GPT2)
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])

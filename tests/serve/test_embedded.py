@@ -116,7 +116,7 @@ def test_a_deadline_stops_the_graph(tiny_client):
     tiny_client.generate(["a"], max_new_tokens=1)
     request = contract.request("generate", ["a"] * 64, max_new_tokens=1000)
     with pytest.raises(ServerError) as failure:
-        tiny_client._transport._model.call("generate", request, timeout=0.01)
+        tiny_client.model.transport._model.call("generate", request, timeout=0.01)
     assert failure.value.code == "DEADLINE_EXCEEDED"
 
 

@@ -56,7 +56,7 @@ def test_parallel_clients_get_the_answers_they_would_get_alone(server, tiny_clie
 def test_verify_against_a_live_server(server, tiny_out, protocol, monkeypatch):
     monkeypatch.setattr("tfexport.exporting.verification.verify.find_drift", lambda *_: None)
     report = tfexport.verify(tiny_out, server=f"{getattr(server, protocol)}/versions/1")
-    assert report.texts == report.manifest.verification["texts"]
+    assert report.texts == report.manifest.verification.texts
 
 
 @pytest.mark.slow
@@ -68,11 +68,11 @@ def test_verify_allows_a_gpus_rounding_only_when_told(embedded, tiny_out, monkey
             reply = call(*arguments)
             return reply | ({"logprobs": reply["logprobs"] - error} if "logprobs" in reply else {})
 
-        monkeypatch.setattr(client._transport, "call", rounded)
+        monkeypatch.setattr(client.model.transport, "call", rounded)
         return tfexport.verify(tiny_out, server=client, gpu=gpu)
 
     with tfexport.Client(embedded.grpc) as client:
-        call = client._transport.call
+        call = client.model.transport.call
         with pytest.raises(tfexport.VerificationError, match="If the server has a GPU, give --gpu"):
             verify(0.02, gpu=False)
         assert verify(0.02, gpu=True).texts

@@ -24,7 +24,7 @@ SIZES = [0, 0, 1, 1, 2, 3, 65, 2**20, 2**22 + 1, 2**26, 2**31 - 2, 2**33]
 def odd_request(signature, random):
     """Each input has the right rank more often than not, and at most a few values."""
     rows, tensors = random.choice([0, 0, 1, 2]), {}
-    for name, spec in contract.INPUTS[signature].items():
+    for name, spec in contract.SIGNATURES[signature].inputs.items():
         rank = spec.rank if random.random() < 0.9 else random.integers(4)
         shape = [rows, *random.choice(SIZES, 3)][:rank]
         if np.prod(shape, dtype=float) > 1000:
@@ -42,7 +42,7 @@ def test_odd_shapes_get_an_answer_or_a_refusal(tiny_client):
             tensors = odd_request(signature, random)
             is_huge = any(max(x.shape[1:], default=0) > 2**22 for x in tensors.values())
             try:
-                reply = tiny_client._transport.call(signature, tensors)
+                reply = tiny_client.model.transport.call(signature, tensors)
             except ServerError as error:
                 assert "invalid_shape" in error.message, (signature, tensors)
                 outcomes.add("refused")
@@ -61,7 +61,7 @@ def test_no_rows_and_a_huge_width(server, signature, name, width):
     tensors[name] = np.empty((0, width), tensors[name].dtype)
     with tfexport.Client(server.grpc, retries=0) as client:
         with pytest.raises(ServerError, match=r"invalid_shape|unpacks to"):
-            client._transport.call(signature, tensors)
+            client.model.transport.call(signature, tensors)
         assert client.tokenize(["a"])
 
 
@@ -115,7 +115,7 @@ def test_what_has_begun_outlasts_a_new_version_and_a_signal(engine, tiny_copy, t
         pieces = client.stream("Hi", **options)
         first = next(pieces)
         shutil.copytree(tiny_copy / "1", tiny_copy / "next").rename(tiny_copy / "2")
-        commands.until(lambda: client._pinned().version == 2)
+        commands.until(lambda: client.model.pinned().version == 2)
         time.sleep(1)
         assert first + "".join(pieces) == whole.completion
         # A job names its version as a stream does.

@@ -30,7 +30,7 @@ def test_rows_that_join_and_leave_get_the_models_own_tokens(server, tiny_model):
 
 
 def test_a_reply_is_what_it_would_be_alone(server):
-    call = tfexport.Client(server.grpc, retries=0)._transport.call
+    call = tfexport.Client(server.grpc, retries=0).model.transport.call
     requests = [
         (name, request(name, rows, max_new_tokens=len(rows[0])))
         for name in ("serving_default", "generate", "score", "embed", "inspect")
@@ -89,5 +89,5 @@ def test_the_client_splits_what_the_limits_refuse(server, protocol, monkeypatch)
     client = tfexport.Client(getattr(server, protocol), batch_size=5000)
     monkeypatch.setattr("tfexport.format.signatures.batches", lambda x, *_: [slice(0, len(x))])
     rows = ["a"] * 200 + ["\x01" * 20_000]
-    assert client._transport.call("align", request("align", rows))["error"][-1]
+    assert client.model.transport.call("align", request("align", rows))["error"][-1]
     assert [len(row.student_ids) for row in client.align(rows)] == [1] * 200 + [20_000]

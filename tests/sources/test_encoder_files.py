@@ -129,7 +129,7 @@ def test_shards_bfloat16_and_old_names(tmp_path):
 
 
 def test_the_window(folder):
-    assert read(folder, 9).manifest.encoder["window"] == 9
+    assert read(folder, 9).manifest.encoder.window == 9
     with pytest.raises(InputError, match="at most 24"):
         read(folder, 25)
     with pytest.raises(InputError, match="at least 4"):
@@ -139,7 +139,7 @@ def test_the_window(folder):
 def test_a_random_head_is_never_silent(folder, tmp_path):
     task = encoders.classifier()
     assert "looks untrained" in read(task).cautions[0]
-    assert not read(task).manifest.classifier["looks_trained"]
+    assert not read(task).manifest.classifier.looks_trained
     assert read(tiny.randomized(task)).cautions == []
 
     task.save_to_preset(preset := tmp_path / "preset")
@@ -192,7 +192,7 @@ def test_a_classifier_without_probabilities_serves_predict():
         InProcess(task, graph="tuned")
     ours = read(task)
     assert "classify" not in ours.manifest.signatures
-    (name,) = ours.manifest.predictor["outputs"]
+    (name,) = ours.manifest.predictor.outputs
     encoders.assert_close(ours.ask("predict", texts)[name], task(task.preprocessor(texts)))
 
 

@@ -126,7 +126,7 @@ def test_ids_and_features(kind, tmp_path):
     python = AutoTokenizer.from_pretrained(tmp_path)
     rows = TEXTS + hard_texts(python.all_special_tokens)[:-1]
     assert ours.ids(rows) == python(rows, add_special_tokens=False)["input_ids"]
-    assert ours.manifest.tokenizer["transformers_class"] == type(python).__name__
+    assert ours.manifest.tokenizer.transformers_class == type(python).__name__
 
     got = ours.ask("preprocess", TEXTS)
     wanted = python(TEXTS, truncation=True, padding="max_length" if python.pad_token else False)

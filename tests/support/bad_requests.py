@@ -30,8 +30,10 @@ def _bad_ids(name):
 
 
 def check(client, name):
-    call = client._transport.call
-    tensors, wanted, last = (_bad_texts if "text" in contract.INPUTS[name] else _bad_ids)(name)
+    call = client.model.transport.call
+    tensors, wanted, last = (
+        _bad_texts if "text" in contract.SIGNATURES[name].inputs else _bad_ids
+    )(name)
     reply = call(name, tensors)
     assert codes(reply) == wanted
     for key, (alone,) in call(name, request(name, [last])).items():

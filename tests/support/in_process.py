@@ -13,8 +13,8 @@ from tfexport.exporting.signatures.base import tasks_of, tensor_spec
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.verification.verify import checks_of
 from tfexport.format import signatures as contract
+from tfexport.format.export_options import ExportOptions
 from tfexport.format.limits import Limits
-from tfexport.format.options import ExportOptions
 from tfexport.ops.batching.thread import BatchThread
 from tfexport.sources.opening import open_source
 from tfexport.sources.references.expected import Expected
@@ -98,7 +98,7 @@ class InProcess(Transport):
     def as_every_export(self):
         """While this is open, a `Client` of any folder calls these signatures."""
         stand_in = type("StandIn", (), {"__new__": lambda *_: self})
-        return patch("tfexport.client.api.LocalTransport", stand_in)
+        return patch("tfexport.client.model.LocalTransport", stand_in)
 
     def client(self, **options):
         with self.as_every_export():

@@ -60,12 +60,12 @@ def check_export(task, out, **options):
         is_faulty = any("KerasHub's generate()" in warning for warning in report.warnings)
         greedy = greedy_by_forward_passes if is_faulty else greedy_in_python
         # KerasHub has a forced first token in its prompt.
-        forced = report.manifest.model["forced_first_id"] is not None
+        forced = report.manifest.model.forced_first_id is not None
         rows = client.generate(TEXTS, max_new_tokens=NEW_TOKENS + forced)
         for text, row in zip(TEXTS, rows, strict=True):
             wanted, got = greedy(task, text, NEW_TOKENS), row.token_ids[forced:]
             assert got == wanted[: len(got)], (got, wanted)
-            assert got == wanted or wanted[len(got)] in report.manifest.model["end_ids"]
+            assert got == wanted or wanted[len(got)] in report.manifest.model.end_ids
     elif kind == "TextClassifier":
         got = [row.logits for row in client.classify(TEXTS)]
         np.testing.assert_allclose(got, task(as_in_training(task.preprocessor, TEXTS)), atol=1e-4)

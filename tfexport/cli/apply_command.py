@@ -66,8 +66,8 @@ def run(
     """Run one signature over a dataset, and write its outputs in shards."""
     given = locals()
     with working(verbose):
+        from tfexport.data.jobs.job_model import JobModel
         from tfexport.data.jobs.running import work_named
-        from tfexport.data.jobs.target import PinnedModel
 
         beam = job.beam_arguments(runner, context.args)
         options.require_chat(chat, system, template_argument)
@@ -81,7 +81,7 @@ def run(
             )
         columns = dict(text.split("=", 1) for text in input_column or ())
         turn = options.named_values("template-argument", template_argument) | {"system": system}
-        model = PinnedModel.open(target, ca_cert)
+        model = JobModel.open(target, ca_cert)
         work = work_named(model, signature, values, columns, turn if chat else None, out)
         summary = job.run_job(work, given, beam)
     job.print_summary(summary, out, as_json)

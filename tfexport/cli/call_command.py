@@ -13,17 +13,11 @@ from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say_json, worki
 from tfexport.errors import InputError
 from tfexport.files import read_standard_input
 
-# The options of each method of `Client`.
-_OPTIONS = {
-    "generate": shared.GENERATING,
-    "generate_ids": shared.GENERATING,
-    "entities": ("aggregation", "overlap"),
-    "answer": ("overlap",),
-    "chunks": ("max_tokens", "overlap"),
-    "encode": ("prompt_name", "truncate_dim"),
-    "rerank": ("top_n",),
-    "top_logprobs": ("k",),
-}
+# The parameters of `run` that go to a signature or a method.
+_OPTIONS = (
+    *shared.GENERATING,
+    *("aggregation", "overlap", "max_tokens", "prompt_name", "truncate_dim", "top_n", "k"),
+)
 # `Client` chooses among these signatures itself.
 _ALIASES = {
     "tag": "entities",
@@ -91,23 +85,26 @@ def run(
     """Call one signature of an export or a served model."""
     given = locals()
     method = _ALIASES.get(signature, signature)
-    names = dict.fromkeys(name for own in _OPTIONS.values() for name in own)
-    options: dict[str, Any] = {name: given[name] for name in names if given[name] is not None}
+    options: dict[str, Any] = {name: given[name] for name in _OPTIONS if given[name] is not None}
     with working(verbose), tfexport.Client(target, timeout=timeout, ca_cert=ca_cert) as client:
-        from tfexport.format.signatures import INPUTS
+        from tfexport.client.method_options import OTHER_METHODS
+        from tfexport.format.signatures import SIGNATURES
 
-        if signature not in INPUTS and signature not in _OPTIONS:
+        if signature not in SIGNATURES and signature not in OTHER_METHODS:
             known = ", ".join(client.signatures())
             raise InputError(f"There is no signature {signature}. {target} has {known}.")
         for name in ["chat"] * chat + ["stream"] * stream + list(options):
             _require_option(signature, method, name)
         shared.require_chat(chat, system, template_argument)
-        if method != "rerank" and bool(text_pair) != (method in ("classify_pair", "answer")):
+        inputs_taken = SIGNATURES[method].inputs if method in SIGNATURES else ["text"]
+        # A signature with no method of its own goes through `Client.call`.
+        has_method = hasattr(client, method)
+        if method != "rerank" and bool(text_pair) != ("text_pair" in inputs_taken):
             raise InputError(f"{signature} {'takes no' if text_pair else 'needs'} --text-pair.")
-        if model_input and signature != "predict":
+        if model_input and has_method and signature != "predict":
             raise InputError(f"{signature} takes no --input. That is an option of predict.")
         options |= shared.named_values("input", model_input)
-        if stop:
+        if stop and has_method:
             options["stop_strings"] = options.pop("stop")
         inputs: list[Any] = []
         if chat:
@@ -115,13 +112,17 @@ def run(
             inputs = [[[*opening, {"role": "user", "content": row}] for row in text or _stdin()]]
             options |= shared.named_values("template-argument", template_argument)
         elif method != "info":
-            takes_ids = "text" not in INPUTS.get(method, ["text"])
+            takes_ids = "text" not in inputs_taken
             inputs = _inputs(method, takes_ids, text or _stdin(), text_pair or [])
         if stream:
             for row in inputs[0]:
                 print_stream(client.stream(row, **options), as_json)
             return
-        result = getattr(client, "chat" if chat else method)(*inputs, **options)
+        if has_method:
+            result = getattr(client, "chat" if chat else method)(*inputs, **options)
+        else:
+            pairs = {"text_pair": inputs[1]} if text_pair else {}
+            result = client.call(method, inputs[0], **pairs, **options)
     if as_json or method == "info":
         say_json(plain(result))
     else:
@@ -129,11 +130,13 @@ def run(
 
 
 def _require_option(signature: str, method: str, name: str) -> None:
-    owners = [
-        key
-        for key, own in _OPTIONS.items()
-        if name in own or (name in ("chat", "stream") and "seed" in own)
-    ]
+    from tfexport.client.method_options import OTHER_METHODS, options_of
+    from tfexport.format.signatures import SIGNATURES
+
+    # These two go with generation.
+    wanted = "max_new_tokens" if name in ("chat", "stream") else name
+    methods = (x for x in (*OTHER_METHODS, *SIGNATURES) if x not in _ALIASES)
+    owners = [other for other in methods if wanted in options_of(other)]
     if method not in owners:
         flag = name.replace("_", "-")
         raise InputError(f"{signature} takes no --{flag}. That is an option of {owners[0]}.")

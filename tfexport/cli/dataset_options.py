@@ -1,21 +1,16 @@
 """The options that choose a dataset's texts, and the progress of reading them."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tfexport.cli.terminal import console
 from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError
-from tfexport.progress import count, log, step
+from tfexport.progress import count, progress
 
 if TYPE_CHECKING:
     from tfexport.data.readers.opening import Corpus
-
-_LINE_SECONDS = 30
 
 Dataset = Annotated[
     str | None,
@@ -63,33 +58,8 @@ def selection_among(given: Mapping[str, Any]) -> Selection:
     )
 
 
-@contextmanager
-def progress(work: str, noun: str) -> Iterator[Callable[[int, float | None], None]]:
-    """It takes how many are done, and their share: a bar on a terminal, or else a few lines."""
-    from rich import progress
-
-    step(work, draws_its_own_bar=True)
-    stderr, told = console(stderr=True), time.monotonic()
-    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(
-        *columns, "{task.description}", console=stderr, disable=not stderr.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None)
-
-        def update(done: int, share: float | None) -> None:
-            nonlocal told
-            total = None if share is None else 1
-            bar.update(task, description=count(done, noun), completed=share, total=total)
-            if bar.disable and time.monotonic() > told + _LINE_SECONDS:
-                told = time.monotonic()
-                log.info("%s%s", count(done, noun), "" if share is None else f" ({share:.0%})")
-
-        yield update
-        bar.update(task, completed=1, total=1)
-
-
 def compare_with_progress(counts: Iterable[int], corpus: "Corpus") -> None:
     """`counts` does the work, and yields how many texts are done."""
-    with progress("Comparing", "text") as update:
+    with progress("Comparing") as update:
         for done in counts:
-            update(done, corpus.share_done(done))
+            update(count(done, "text"), corpus.share_done(done))

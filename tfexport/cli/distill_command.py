@@ -47,10 +47,10 @@ def run(
     given = locals()
     with working(verbose):
         from tfexport.data.jobs.distill import Distilling
-        from tfexport.data.jobs.target import PinnedModel
+        from tfexport.data.jobs.job_model import JobModel
 
         beam = job.beam_arguments(runner, context.args)
         arguments = options.named_values("template-argument", template_argument)
-        sides = PinnedModel.open(student, ca_cert), PinnedModel.open(teacher, ca_cert)
+        sides = JobModel.open(student, ca_cert), JobModel.open(teacher, ca_cert)
         summary = job.run_job(Distilling(*sides, top_k, completion_column, arguments), given, beam)
     job.print_summary(summary, out, as_json)

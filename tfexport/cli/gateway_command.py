@@ -11,7 +11,6 @@ from tfexport.cli import serve_command
 from tfexport.cli.terminal import CaCert, Json, Verbose, end_step, say, working
 from tfexport.client.address import endpoint
 from tfexport.errors import InputError
-from tfexport.format.manifest import Manifest
 from tfexport.serve.gateway.settings import (
     DEFAULT_MAX_BODY_BYTES,
     DEFAULT_MAX_IN_FLIGHT,
@@ -107,7 +106,7 @@ def run(
 
 def _example(backend: "Backend", url: str) -> list[str]:
     manifest, route = backend.default.manifest, backend.default.route.removeprefix("/v1")
-    _, row = serve_command.example(Manifest(**manifest))
+    _, row = serve_command.example(manifest)
     text = row["text"]
     bodies: dict[str, dict[str, Any]] = {
         "/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
@@ -119,7 +118,7 @@ def _example(backend: "Backend", url: str) -> list[str]:
         "/predict": {"inputs": [row]},
         "/tokenize": {"prompt": text},
     }
-    if route == "/completions" and manifest["chat"]:
+    if route == "/completions" and manifest.chat:
         route = "/chat/completions"
     body = {"model": backend.name} | bodies.get(route, {"inputs": text})
     return ["curl", "-s", url + route, "-d", json.dumps(body)]

@@ -8,7 +8,7 @@ from typer import Exit, Option
 from tfexport.cli import dataset_options as data
 from tfexport.cli.terminal import say, say_json
 from tfexport.errors import InputError
-from tfexport.progress import count
+from tfexport.progress import count, progress
 
 if TYPE_CHECKING:
     from tfexport.data.jobs.job import JobSummary, Work
@@ -63,8 +63,12 @@ def run_job(work: "Work", given: Mapping[str, Any], beam: list[str]) -> "JobSumm
     from tfexport.data.jobs import running
 
     options = given["out"], given["format"], given["keep"] or (), given["shard_rows"], beam
-    with data.progress("Working through the rows", "row") as update:
-        return running.run(work, given["dataset"], data.selection_among(given), *options, update)
+    with progress("Working through the rows") as update:
+
+        def report(rows: int, share: float | None) -> None:
+            update(count(rows, "row"), share)
+
+        return running.run(work, given["dataset"], data.selection_among(given), *options, report)
 
 
 def print_summary(summary: "JobSummary", out: str, as_json: bool) -> None:

@@ -65,10 +65,10 @@ def example(manifest: Manifest | None) -> tuple[str, dict[str, Any]]:
     if manifest and manifest.predictor:
         text = "The film was a joy to watch."
         row: dict[str, Any] = {}
-        for name, port in manifest.predictor["inputs"].items():
-            usual = text if port["dtype"] == "string" else np.zeros((), port["dtype"]).item()
-            value, *_ = manifest.predictor.get("examples", {}).get(name, [usual])
-            row[name] = np.full(port["shape"], value).tolist()
+        for name, port in manifest.predictor.inputs.items():
+            usual = text if port.dtype == "string" else np.zeros((), port.dtype).item()
+            value, *_ = manifest.predictor.examples.get(name, [usual])
+            row[name] = np.full(port.shape, value).tolist()
         return "predict", row
     if manifest and manifest.sentence:
         return "encode", {"text": "The ferry leaves at seven.", "prompt_name": ""}
@@ -76,16 +76,16 @@ def example(manifest: Manifest | None) -> tuple[str, dict[str, Any]]:
         rows = {
             "tag": {"text": "Ada Lovelace took the ferry to Oslo."},
             "answer": {"text": "When does it leave?", "text_pair": "The ferry leaves at seven."},
-            "fill_mask": {"text": f"The ferry leaves at {head.get('mask_token')}."},
+            "fill_mask": {"text": f"The ferry leaves at {head.mask_token}."},
         }
-        return head["kind"], rows[head["kind"]]
+        return head.kind, rows[head.kind]
     if not manifest or manifest.model:
-        is_seq2seq = manifest and (manifest.model or {}).get("decoder_start_id") is not None
+        is_seq2seq = manifest and manifest.model and manifest.model.is_seq2seq
         whole = "summarize: The ferry leaves at seven, unless the fog is too thick to sail."
         return "serving_default", {"text": whole if is_seq2seq else "Hello, my name is"}
     if not manifest.classifier:
         return "embed" if manifest.encoder else "tokenize", {"text": "The ferry leaves at seven."}
-    labels = [label.lower() for label in manifest.classifier["labels"]]
+    labels = [label.lower() for label in manifest.classifier.labels]
     # A reranker has one score, and an inference model this label.
     if "classify_pair" in manifest.signatures and (len(labels) == 1 or "entailment" in labels):
         pair = {"text": "When does the ferry leave?", "text_pair": "The ferry leaves at seven."}

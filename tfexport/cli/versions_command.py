@@ -69,5 +69,5 @@ def _row(number: int, folder: Path, state: str) -> dict[str, Any]:
     }
     with suppress(InputError):
         manifest = Manifest.read(folder)
-        row |= {"source": manifest.source["used"], "signatures": manifest.signatures}
+        row |= {"source": manifest.source.used, "signatures": manifest.signatures}
     return row

@@ -10,7 +10,8 @@ import numpy as np
 
 from tfexport.errors import InputError
 from tfexport.format.options import INT32_MAX
-from tfexport.format.signatures import INPUTS, Input
+from tfexport.format.signature_record import Input, Signature
+from tfexport.format.signatures import record_of
 
 
 def _is_whole(most: int, value: Any) -> bool:
@@ -56,16 +57,36 @@ def id_lists(rows: Any) -> list[list[int]]:
     return checked
 
 
-def per_row(signature: str, options: Mapping[str, Any], rows: int) -> dict[str, list[Any]]:
-    """One value a row for each option."""
-    columns = {}
+def first_input(record: Signature, rows: Any) -> tuple[list[Any], list[int]]:
+    """Returns checked texts, lists of ids or pairs of such lists, and the size of each row."""
+    if "student_ids" not in record.inputs:
+        checked = texts(rows) if "text" in record.inputs else id_lists(rows)
+        return checked, [len(row) for row in checked]
+    pairs = [id_lists(pair) for pair in listed(rows, "pairs of lists of ids")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise InputError("Give each row as a pair: the student's ids and the teacher's.")
+    return pairs, [max(map(len, pair)) for pair in pairs]
+
+
+def per_row(
+    signature: str | Signature, options: Mapping[str, Any], rows: int
+) -> dict[str, list[Any]]:
+    """Returns one value a row for each option."""
+    record, columns = record_of(signature), {}
+    # The first input, and the lengths of ids, come from the rows.
+    takes = [
+        name for name in record.inputs if name != "text" and not name.endswith(("_ids", "length"))
+    ]
+    if lacking := [x for x in takes if x not in options and x not in record.options]:
+        raise InputError(f"{record.name} needs the input {lacking[0]}. Give one for each row.")
     for name, value in options.items():
-        if name not in INPUTS[signature]:
-            known = ", ".join([*list(INPUTS["generate"])[1:], "stop_strings"])
-            raise InputError(f"{signature} has no option {name}. The options are {known}.")
+        if name not in takes:
+            known = [*takes, "stop_strings"] if "stop" in takes else takes
+            fix = f"The options are {', '.join(known)}." if known else "Leave it out."
+            raise InputError(f"{record.name} has no option {name}. {fix}")
         columns[name] = values = list(value) if _is_list(value) else [value] * rows
-        fits, kind = _KINDS[INPUTS[signature][name].dtype]
-        each = values if INPUTS[signature][name].rank == 1 else chain.from_iterable(values)
+        fits, kind = _KINDS[record.inputs[name].dtype]
+        each = values if record.inputs[name].rank == 1 else chain.from_iterable(values)
         if len(values) != rows or not all(map(fits, each)):
             raise InputError(f"{name} must be {kind}, or a list with one for each of {rows} rows.")
     return columns

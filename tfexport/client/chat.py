@@ -7,26 +7,34 @@ from typing import Any
 from tfexport.client import arguments
 from tfexport.client.results import token_ids_of
 from tfexport.client.sender import Sender
-from tfexport.errors import RowError
+from tfexport.errors import InputError, RowError
 from tfexport.format.chat_template import ChatTemplate
+from tfexport.format.manifest import Manifest
 
 
-def turn_stops(manifest: Mapping[str, Any]) -> list[str]:
+def turn_stops(manifest: Manifest) -> list[str]:
     """Returns the template's end of a turn as a stop string, unless generation ends there anyway.
 
     A base model that was tuned on chats often keeps its old end token.
     """
-    chat = manifest["chat"]
-    marker = ChatTemplate(chat).end_of_turn()
-    is_end = chat["special_tokens"].get(marker) in manifest["model"]["end_ids"]
-    return [marker] if marker and not is_end else []
+    if not (manifest.chat and manifest.model):
+        return []
+    marker = ChatTemplate(manifest.chat).end_of_turn()
+    if marker is None or manifest.chat.special_tokens.get(marker) in manifest.model.end_ids:
+        return []
+    return [marker]
 
 
 class ChatPrompter:
-    """`chat` is the manifest's entry."""
+    """This turns conversations into the ids of their prompts."""
 
-    def __init__(self, sender: Sender, chat: Mapping[str, Any]) -> None:
-        self._sender, self.template = sender, ChatTemplate(chat)
+    def __init__(self, sender: Sender, manifest: Manifest) -> None:
+        if not manifest.chat:
+            raise InputError(
+                f"{sender.target} has no chat template, or was exported without generate_ids. Use "
+                "generate instead."
+            )
+        self._sender, self.template = sender, ChatTemplate(manifest.chat)
 
     def take_arguments(self, options: dict[str, Any], others: Collection[str]) -> dict[str, Any]:
         """Moves the template's own arguments out of `options`. No name in `others` is one."""

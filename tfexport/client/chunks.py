@@ -13,6 +13,7 @@ import regex
 from tfexport.client.results import in_characters, trim
 from tfexport.client.sender import Sender, is_error
 from tfexport.errors import InputError, RowError
+from tfexport.format.manifest import Manifest
 from tfexport.format.signatures import Tensors
 
 _SENTENCE_END = regex.compile(
@@ -31,14 +32,14 @@ class Span(NamedTuple):
     end: int
 
 
-def room_of(manifest: dict[str, Any]) -> int:
+def room_of(manifest: Manifest) -> int:
     """The tokens that a text may have beside its special tokens and the longest prompt."""
-    if not (encoder := manifest["encoder"]):
+    if not (encoder := manifest.encoder):
         raise InputError(
             "This export has no model whose window could size a chunk. Give max_tokens."
         )
-    prompt = (manifest["sentence"] or {}).get("prompt_tokens", 0)
-    return encoder["window"] - len(encoder["prefix"]) - len(encoder["suffix"]) - prompt
+    prompt = manifest.sentence.prompt_tokens if manifest.sentence else 0
+    return encoder.window - len(encoder.prefix) - len(encoder.suffix) - prompt
 
 
 def chunks(sender: Sender, texts: Sequence[Any], most: int, overlap: int) -> list[Any]:

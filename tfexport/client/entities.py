@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from tfexport.client.results import in_characters, text_of, trim
 from tfexport.client.sender import Sender, is_error
+from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.signatures import Tensors
 
 Aggregation = Literal["simple", "first"]
@@ -35,11 +36,11 @@ class _Token(NamedTuple):
 
 
 def entities(
-    sender: Sender, rows: Sequence[Any], head: dict[str, Any], aggregation: Aggregation
+    sender: Sender, rows: Sequence[Any], head: TokenHeadInfo, aggregation: Aggregation
 ) -> list[Any]:
     """`rows` are those of `tag_document`, and `head` is the manifest's `token_head`."""
     sizes: dict[int, int] = {}
-    if aggregation == "first" and head["marks_subwords"]:
+    if aggregation == "first" and head.marks_subwords:
         ids = list({id_ for row in rows if not is_error(row) for id_ in trim(row, "token_ids")})
         (pieces,) = sender.strict.each(lambda row: trim(row, "pieces"), "pieces", [ids])
         sizes = {id_: len(text_of(piece)) for id_, piece in zip(ids, pieces, strict=True)}
@@ -48,9 +49,9 @@ def entities(
         text, found = text_of(row["text"]), list[Entity]()
 
         def continues(token: _Token) -> bool:
-            if aggregation == "simple" or token.id == head["unknown_id"]:
+            if aggregation == "simple" or token.id == head.unknown_id:
                 return False
-            if head["marks_subwords"]:
+            if head.marks_subwords:
                 return sizes[token.id] != token.end - token.start
             return token.start > 0 and " " not in text[token.start - 1 : token.start + 1]
 
@@ -65,9 +66,9 @@ def entities(
     return [row if is_error(row) else of_row(row) for row in rows]
 
 
-def _tokens(row: Tensors, head: dict[str, Any]) -> Iterator[_Token]:
+def _tokens(row: Tensors, head: TokenHeadInfo) -> Iterator[_Token]:
     start, end = (in_characters(row["text"], trim(row, name)) for name in ("start", "end"))
-    labels = [head["labels"][id_] for id_ in trim(row, "label_id")]
+    labels = [head.labels[id_] for id_ in trim(row, "label_id")]
     ids, scores, windows = (trim(row, name) for name in ("token_ids", "probability", "window"))
     return map(_Token, ids, start, end, labels, scores, windows)
 

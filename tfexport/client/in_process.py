@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class LocalTransport(Transport):
     def __init__(self, path: Path, timeout: float) -> None:
         self._folder, self._timeout = find_version(path), timeout
-        self.manifest = Manifest.read(self._folder)
+        self.manifest = self.local_manifest = Manifest.read(self._folder)
         self.number = int(self._folder.name) if self._folder.name.isdecimal() else None
         self._model: ModelSession | None = None
         self._lock = threading.Lock()

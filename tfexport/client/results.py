@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tfexport.format.signature_record import Output, Signature
 from tfexport.format.signatures import Tensors
 
 
@@ -251,3 +252,18 @@ def plain(values: Any, dtype: str) -> Any:
     if dtype == "string":
         return np.vectorize(text_of, [object])(np.array(values, object)).tolist()
     return np.asarray(values, dtype).tolist()
+
+
+def unpadded(record: Signature, row: Tensors) -> dict[str, Any]:
+    """Returns a row's outputs as Python's own values, with no padding. `row` has its inputs too."""
+    outputs = {}
+    for name in sorted(row):
+        if name == "error" or (name in record.inputs and name not in record.outputs):
+            continue
+        values = np.asarray(row[name], object if isinstance(row[name], bytes) else None)
+        output = record.outputs.get(name, Output("string" if values.dtype == object else ""))
+        sizes = [None if length is None else row[length] for length in output.lengths]
+        # JSON cannot give a row with no tokens its later axes.
+        values = values[tuple(slice(size) for size in sizes[: values.ndim])] if sizes else values
+        outputs[name] = plain(values, "string") if output.dtype == "string" else values.tolist()
+    return outputs

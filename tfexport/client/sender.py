@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from tfexport.client import arguments
 from tfexport.client.results import text_of
 from tfexport.client.transport import Transport
 from tfexport.errors import InputError, RowError, ServerError
 from tfexport.format import signatures as contract
+from tfexport.format.signature_record import Signature
 from tfexport.format.signatures import Tensors
 
 Result = TypeVar("Result")
@@ -17,7 +18,7 @@ _TOO_LARGE = b"request_too_large", b"output_too_large"
 _DOCUMENT_BYTES = 2**15
 
 
-def is_error(result: object) -> bool:
+def is_error(result: object) -> TypeGuard[RowError]:
     return isinstance(result, RowError)
 
 
@@ -39,20 +40,25 @@ class Sender:
         return RowError(row, message)
 
     def each(
-        self, result: Callable[[Tensors], Result], signature: str, rows: Any, /, **options: Any
-    ) -> list[Result]:
+        self,
+        result: Callable[[Tensors], Result],
+        signature: str | Signature,
+        rows: Any,
+        /,
+        **options: Any,
+    ) -> list[Result | Any]:
         """`result` gets each row's outputs, over its inputs."""
-        takes_text = "text" in contract.INPUTS[signature]
-        rows = arguments.texts(rows) if takes_text else arguments.id_lists(rows)
-        columns = arguments.per_row(signature, options, len(rows))
+        record = contract.record_of(signature)
+        rows, sizes = arguments.first_input(record, rows)
+        columns = arguments.per_row(record, options, len(rows))
         pairs = columns.get("text_pair", [""] * len(rows))
 
         def request(part: slice) -> Tensors:
             own = {name: column[part] for name, column in columns.items()}
-            return contract.request(signature, rows[part], **own)
+            return contract.request(record, rows[part], **own)
 
-        sizes = [len(row) + len(pair) for row, pair in zip(rows, pairs, strict=True)]
-        return self.send(result, signature, sizes, request)
+        sizes = [size + len(pair) for size, pair in zip(sizes, pairs, strict=True)]
+        return self.send(result, record.name, sizes, request)
 
     def send(
         self,

@@ -1,11 +1,11 @@
 """The bytes that single tokens add to a text, found through an export's `detokenize`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from tfexport.client.results import trim
 from tfexport.client.sender import Sender, is_error
+from tfexport.format.manifest import Manifest
 
 # No tokenizer drops spaces from more tokens than this at the start of a text.
 _OPENING_TOKENS = 8
@@ -14,10 +14,9 @@ _OPENING_TOKENS = 8
 class Speller:
     """It serves one version of a model that generates. Threads may share it."""
 
-    def __init__(self, sender: Sender, manifest: Mapping[str, Any]) -> None:
-        rows = manifest["limits"].get("max_rows", 32)
-        self._sender = replace(sender, returns_errors=True, batch_size=rows)
-        self._skipped = frozenset(manifest["model"].get("skipped_ids", ()))
+    def __init__(self, sender: Sender, manifest: Manifest) -> None:
+        self._sender = replace(sender, returns_errors=True, batch_size=manifest.limits.max_rows)
+        self._skipped = frozenset(manifest.model.skipped_ids if manifest.model else ())
         self._spelled: dict[int, bytes] = {}
         self._anchor: list[int] = []
 

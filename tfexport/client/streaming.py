@@ -15,7 +15,9 @@ from tfexport.client.chat import turn_stops
 from tfexport.client.results import Generation, token_ids_of
 from tfexport.client.sender import Sender
 from tfexport.client.spelling import Speller
-from tfexport.format.options import DEFAULT_MAX_NEW_TOKENS, INT32_MAX
+from tfexport.format.manifest import Manifest
+from tfexport.format.options import INT32_MAX
+from tfexport.format.signatures import DEFAULT_MAX_NEW_TOKENS
 
 # "live" is for a reader, "coarse" for a caller who only may hang up, and "doubling" for an export
 # that starts over at each stretch.
@@ -43,18 +45,18 @@ class Piece(str):
 class Streamer:
     """For one version of a model. Threads may share it."""
 
-    def __init__(self, sender: Sender, manifest: Mapping[str, Any]) -> None:
-        if not manifest["model"]:
+    def __init__(self, sender: Sender, manifest: Manifest) -> None:
+        if not manifest.model:
             raise sender.lacking("generate")
-        self._sender, self._manifest, self._model = sender.strict, manifest, manifest["model"]
-        self._resumes = (manifest["graph"] or {}).get("prefix_cache", False)
+        self._sender, self._manifest, self._model = sender.strict, manifest, manifest.model
+        self._resumes = bool(manifest.graph and manifest.graph.prefix_cache)
         self.speller = Speller(sender, manifest)
 
     def prompt_ids(self, text: str | bytes) -> list[int]:
         """Those that `generate` starts from."""
         (ids,) = self._sender.each(token_ids_of, "tokenize", [text])
-        ids = self._model["prompt_prefix"] + ids + self._model.get("prompt_suffix", [])
-        start = self._model.get("empty_prompt_id")
+        ids = self._model.prompt_prefix + ids + self._model.prompt_suffix
+        start = self._model.empty_prompt_id
         return ids or ([] if start is None else [start])
 
     def reply(self, prompt: list[int], given: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
@@ -80,14 +82,14 @@ class Streamer:
         if options["seed"] < 0:
             options["seed"] = random.randint(0, INT32_MAX)
         room, most = (
-            self._model["context_window"] - size,
-            self._manifest["limits"].get("new_token_limit", left),
+            self._model.context_window - size,
+            self._manifest.limits.new_token_limit,
         )
         # A decoder that has an encoder cannot be given its own tokens back, and a clean-up of
         # spaces changes text that has gone out.
-        is_seq2seq = self._model.get("decoder_start_id") is not None
+        is_seq2seq = self._model.is_seq2seq
         # A request that the export refuses goes whole too, for its message.
-        if is_seq2seq or self._model.get("cleans_spaces") or room < 0 or min(left, room) > most:
+        if is_seq2seq or self._model.cleans_spaces or room < 0 or min(left, room) > most:
             made = self._generate(prompt, left, stops, options)
             yield Piece.of(made.completion, made.token_ids, size, made.finish_reason)
             return
@@ -98,8 +100,8 @@ class Streamer:
             yield Piece.of("", [], size)
 
         ids, held = list(prompt), _HeldBack(stops)
-        count = min(max(_FIRST_WORK // self._model["parameters"], 1), 16) if pace == "coarse" else 1
-        has_stops = len(stops) < 2 or "generate_ids_until" in self._manifest["signatures"]
+        count = min(max(_FIRST_WORK // self._model.parameters, 1), 16) if pace == "coarse" else 1
+        has_stops = len(stops) < 2 or "generate_ids_until" in self._manifest.signatures
         while True:
             # The graph can find a stop string only if none has begun in an earlier stretch.
             is_clear, count, start = has_stops and held.is_empty, min(count, left), time.monotonic()

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from tfexport.client.address import Address
 from tfexport.errors import InputError, ServerError
+from tfexport.format.manifest import Manifest
 from tfexport.format.signatures import Tensors
 
 Result = TypeVar("Result")
@@ -40,6 +41,11 @@ class Tls:
 
 
 class Transport(ABC):
+    """This carries a request's tensors to a model, and brings back the reply's."""
+
+    # The manifest, where the export is a folder on this machine and need not be asked for it.
+    local_manifest: Manifest | None = None
+
     @abstractmethod
     def call(self, signature: str, tensors: Tensors) -> Tensors: ...
 

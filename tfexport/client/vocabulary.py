@@ -16,7 +16,9 @@ _MOST_UNUSED_IDS = 4096
 def read_vocabulary(client: Client, name: str) -> dict[int, tuple[str, bytes]]:
     """For each id, its entry and the bytes that it stands for. The client must raise its errors."""
     step(f"Reading the vocabulary of {name}")
-    pieces = _all_pieces(client, size := client.info()["tokenizer"]["vocabulary_size"])
+    tokenizer = client.model.manifest_with("pieces").tokenizer
+    assert tokenizer
+    pieces = _all_pieces(client, size := tokenizer.vocabulary_size)
     if len(pieces) < size:
         log.warning("The ids of %s are so sparse that some are left out.", name)
     return _entries(client, pieces)

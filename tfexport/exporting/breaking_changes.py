@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from google.protobuf.message import DecodeError
 
 from tfexport.client.runtime.ports import ports_of
 from tfexport.errors import TfexportError, VerificationError
+from tfexport.format.export_options import ExportOptions
 from tfexport.format.manifest import Manifest
-from tfexport.format.options import ExportOptions
+from tfexport.format.manifest_sections import TokenizerInfo
+from tfexport.format.manifest_upgrade import NO_LIMIT
 from tfexport.format.versions import versions
 from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.parity import comparison, differing, excerpt
@@ -111,15 +114,19 @@ def _settings(before: Manifest, now: Manifest, is_embedder: bool) -> Iterator[Ch
             yield Change(text, breaks)
 
     def both(part: str, key: str) -> list[Any]:
-        return [(getattr(manifest, part) or {}).get(key) for manifest in (before, now)]
+        return [getattr(getattr(manifest, part), key, None) for manifest in (before, now)]
 
     yield from changed(
         "what serving_default does", [before.default_signature, now.default_signature]
     )
     for place, meaning in (_VECTOR_SETTINGS | _CONTRACT_SETTINGS).items():
         yield from changed(meaning, both(*place), is_embedder or place in _CONTRACT_SETTINGS)
-    if all(len(labels or ()) == 1 for labels in both("classifier", "labels")):
-        yield from changed("the activation of rerank", both("classifier", "rerank_activation"))
+    activations = both("classifier", "rerank_activation")
+    if (
+        all(len(x or ()) == 1 for x in both("classifier", "labels"))
+        and "unknown" not in activations
+    ):
+        yield from changed("the activation of rerank", activations)
     meaning = "whether a question may have no answer"
     yield from changed(meaning, both("token_head", "no_answer"), False)
     old, new = both("sentence", "prompts")
@@ -130,29 +137,31 @@ def _settings(before: Manifest, now: Manifest, is_embedder: bool) -> Iterator[Ch
         yield from changed("the width of preprocess", both("limits", "sequence_length"), False)
     old, new = both("predictor", "outputs")
     for name in sorted(old.keys() & new.keys()) if old and new else ():
-        yield from changed(
-            f"the shape of the output {name}", [old[name]["shape"], new[name]["shape"]]
-        )
+        yield from changed(f"the shape of the output {name}", [old[name].shape, new[name].shape])
 
     old, new = (
-        one.limits
-        | {"sequence_length": 0, "context_window": (one.model or {}).get("context_window")}
+        asdict(one.limits)
+        | {"sequence_length": 0, "context_window": one.model and one.model.context_window}
         for one in (before, now)
     )
     if lower := [
-        f"{k} {new[k]:,}, not {v:,}" for k, v in old.items() if 0 < (new.get(k) or 0) < (v or 0)
+        f"{k} {new[k]:,}, not {v:,}"
+        for k, v in old.items()
+        if 0 < (new.get(k) or 0) < (v or 0) < NO_LIMIT
     ]:
         yield Change(f"has lower limits than LAST: {'; '.join(lower)}.", breaks=False)
 
 
-def _ids(stored: Expected, fresh: Expected, reference: Encode, *tokenizers: Any) -> Iterator[str]:
+def _ids(
+    stored: Expected, fresh: Expected, reference: Encode, *tokenizers: TokenizerInfo | None
+) -> Iterator[str]:
     opening = "tokenizes differently from LAST"
     closing = "Ids that clients stored or compute themselves will no longer fit."
     now = reference(stored.texts)
     if wrong := differing(stored.texts, now, stored.ids):
         shown = comparison(stored.texts[wrong[0]], before=stored.ids[wrong[0]], now=now[wrong[0]])
         yield f"{opening}, on {len(wrong)} of {len(now)} hard texts. {closing}\n{shown}"
-    elif len({tokenizer.get("fingerprint") for tokenizer in tokenizers} - {None}) > 1:
+    elif len({tokenizer.fingerprint for tokenizer in tokenizers if tokenizer} - {None}) > 1:
         yield f"{opening}: its vocabulary or merges changed. {closing}"
     else:
         old, new = (dict(zip(x.texts, x.teacher_ids or (), strict=False)) for x in (stored, fresh))

@@ -20,7 +20,16 @@ from tfexport.exporting.verification.serving_subprocess import ServingSubprocess
 from tfexport.exporting.verification.verify import check_signatures
 from tfexport.exporting.writer import write_saved_model
 from tfexport.format.manifest import Manifest, checksums
-from tfexport.format.signatures import INPUTS
+from tfexport.format.manifest_sections import (
+    CorpusCheck,
+    ExportLimits,
+    GraphInfo,
+    ModelReferenceInfo,
+    RowMemory,
+    SourceInfo,
+    VerificationInfo,
+)
+from tfexport.format.signatures import SIGNATURES
 from tfexport.ops.buffers import return_freed_memory
 from tfexport.progress import count, step
 from tfexport.sources.references.expected import Expected
@@ -66,14 +75,16 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
         summing = beside.submit(lambda: files or checksums(folder))
         step(f"Verifying {count(len(loaded.signatures), 'signature')}")
         reference = plan.bundle.tokenizer.reference
-        result["distance"] = check_signatures(served, loaded, expected, reference)
+        distance = check_signatures(served, loaded, expected, reference)
         for task in tasks:
             task.check_live(CheckRun(served, loaded, expected))
     except VerificationError as error:
         raise VerificationError(f"{error}\nNothing was published.") from error
     finally:
         beside.shutdown(wait=False)
-    return replace(loaded, ops=ops, files=summing.result(), verification=result), cautions
+    return replace(
+        loaded, ops=ops, files=summing.result(), verification=replace(result, distance=distance)
+    ), cautions
 
 
 def _require_room(folder: Path, size: int) -> None:
@@ -99,57 +110,54 @@ def _record(plan: ExportPlan, tasks: Sequence[Task]) -> Expected:
     return expected
 
 
-def _verification(plan: ExportPlan, expected: Expected) -> dict[str, Any]:
+def _verification(plan: ExportPlan, expected: Expected) -> VerificationInfo:
     """Returns the manifest's `verification`, for an export that gives the stored answers."""
     model = plan.bundle.model
     has_model = bool(model or plan.bundle.user_model)
-    return {
-        "passed": True,
-        "corpus": {"texts": len(plan.corpus), "sampled": len(plan.sample) if has_model else 0},
-        "texts": len(expected.texts),
-        "prompts": len(expected.continuations),
-        "embeddings": len(expected.encoder.get("texts", ())),
-        "predictions": len(expected.encoder.get("predictions", ())),
-        "task_cases": {
+    reference = None
+    if model:
+        reference = ModelReferenceInfo(model.reference.library, model.reference.description)
+    return VerificationInfo(
+        passed=True,
+        corpus=CorpusCheck(len(plan.corpus), len(plan.sample) if has_model else 0),
+        texts=len(expected.texts),
+        prompts=len(expected.continuations),
+        embeddings=len(expected.encoder.get("texts", ())),
+        predictions=len(expected.encoder.get("predictions", ())),
+        task_cases={
             name: len(cases)
             for name, cases in expected.encoder.items()
-            if name in INPUTS and name != "neighbours" and plan.wants(name)
+            if name in SIGNATURES and name != "neighbours" and plan.wants(name)
         },
-        "model_reference": model
-        and {"library": model.reference.library, "description": model.reference.description},
-        "other_matches_differ_on": other_matches(plan),
-    }
+        model_reference=reference,
+        other_matches_differ_on=other_matches(plan),
+    )
 
 
 def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
-    facts: dict[str, Any] = {"tokenizer": {}, "teacher": None, "model": None, "chat": None}
+    facts: dict[str, Any] = dict.fromkeys(("tokenizer", "teacher", "model", "chat"))
     if plan.bundle.model:
-        facts["graph"] = plan.network.facts(plan.bundle.model_template)
+        facts["graph"] = GraphInfo(**plan.network.facts(plan.bundle.model_template))
         generation = plan.bundle.generation
         tokens = max(
             plan.bundle.model_template.length, generation.prompt.length if generation else 0
         )
         cache, activations = plan.network.row_memory(tokens)
-        facts["full_row"] = {
-            "tokens": tokens,
-            "cache_bytes": cache,
-            "activation_bytes": activations,
-        }
+        facts["full_row"] = RowMemory(tokens, cache, activations)
         facts["left_out"] = dict.fromkeys(plan.bundle.model.left_out, "--backbone-only was given")
     for task in reversed(tasks):
         facts |= task.facts()
     return Manifest(
         name=plan.bundle.source.name,
-        source=plan.bundle.source.origin,
+        source=SourceInfo(**plan.bundle.source.origin),  # type: ignore[arg-type]
         match=plan.bundle.tokenizer.match,
         special_tokens=plan.options.special_tokens,
-        limits=asdict(plan.limits) | {"sequence_length": plan.bundle.template.length},
+        limits=ExportLimits(**asdict(plan.limits), sequence_length=plan.bundle.template.length),
         signatures=sorted(
             ["serving_default", *(name for task in tasks for name in task.offered())]
         ),
         default_signature=tasks[0].signatures[0],
         libraries={"tfexport": VERSION} | {name: version(name) for name in _LIBRARIES},
-        verification={"passed": False},
         **facts,
     )
 

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tfexport.format.options import ExportOptions
+from tfexport.format.export_options import ExportOptions
 from tfexport.format.signatures import with_companions
 from tfexport.models.kerashub import tokenizers
 from tfexport.models.network import Network
 from tfexport.ops.batching.thread import BatchThread
 from tfexport.ops.ragged import Runs
 from tfexport.sources.bundle import load_bundle
+from tfexport.sources.chat import read_chat_template
+from tfexport.sources.opening import open_source
 from tfexport.sources.references.hard_texts import PASSAGE, hard_texts, long_text, sample_of
 from tfexport.sources.source import Source
 from tfexport.sources.tokenizer import LoadedTokenizer
@@ -111,6 +114,28 @@ class ExportPlan:
             for length in sorted(lengths)
         ]
         return [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
+
+
+def plan_export(source: Any, options: ExportOptions, corpus: Sequence[str]) -> ExportPlan:
+    """Opens the source and the teacher. All that can be refused is refused before weights load."""
+    template = None
+    if options.chat_template is not None:
+        template = read_chat_template(Path(options.chat_template).expanduser())
+    opened = open_source(
+        source,
+        options.hub,
+        options.with_model,
+        options.revision,
+        options.preprocessor,
+        options.ignore_remote_code,
+    )
+    opened.chat_template = template
+    teacher = None
+    if options.teacher is not None:
+        teacher = open_source(
+            options.teacher, options.hub, ignore_remote_code=options.ignore_remote_code
+        )
+    return ExportPlan(opened, options, teacher, corpus)
 
 
 def graph_tokenizer(tokenizer: LoadedTokenizer, turn_markers: Collection[int] = ()) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from tfexport.exporting.signatures.shared.row_errors import Outputs
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.format.manifest import EXTRA, WARMUP_FILE
+from tfexport.format.signature_record import Signature
+from tfexport.format.signatures import SIGNATURES
 from tfexport.ops.noinline import noinline_function
 from tfexport.progress import step
 
@@ -47,7 +49,8 @@ def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> 
         else:
             is_noinline = plan.is_rebuilt and not task.runs_model and name != "info"
             body = noinline_function(function) if is_noinline else function
-            seen[function] = name, _traced(_with_shape_checks(body, inputs, plan.limits), specs)
+            endpoint = _with_shape_checks(body, inputs, plan.limits)
+            seen[function] = name, _traced(endpoint, specs, SIGNATURES[name])
         archive.add_endpoint(name, seen[function][1], specs)
     step("Writing the SavedModel")
     # Keras 3.7 prints the endpoints whatever `verbose` says.
@@ -62,9 +65,15 @@ def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> 
             records.write(record.SerializeToString())
 
 
-def _traced(function: Callable[..., Outputs], specs: list[tf.TensorSpec]) -> Callable[..., Outputs]:
+def _traced(
+    function: Callable[..., Outputs], specs: list[tf.TensorSpec], record: Signature
+) -> Callable[..., Outputs]:
     """Keras and then TensorFlow each trace an endpoint. This leaves them one call to trace."""
     concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+    unlisted = concrete.structured_outputs.keys() - {"error", *record.outputs}
+    assert record.has_named_outputs or not unlisted, (
+        f"{record.name} gives {sorted(unlisted)}, which its record in format/signatures.py lacks."
+    )
     return lambda *tensors: concrete(*tensors)
 
 
@@ -73,7 +82,7 @@ def _is_padded(spec: contract.Input) -> bool:
 
 
 def _with_shape_checks(
-    function: Callable[..., Outputs], inputs: dict[str, contract.Input], limits: Limits
+    function: Callable[..., Outputs], inputs: Mapping[str, contract.Input], limits: Limits
 ) -> Callable[..., Outputs]:
     """TF-Serving never compares shapes with the signature, and ops would broadcast."""
     sizes = {name: ["B", *(x.shape or "T" * (x.rank - 1))] for name, x in inputs.items()}

@@ -17,6 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tfexport.errors import InputError, brief
+from tfexport.format.manifest_sections import ChatInfo
 
 Message = Mapping[str, Any]
 Encode = Callable[[list[str]], list[list[int]]]
@@ -32,10 +33,10 @@ _INNER_MARKERS = ("<think>", "</think>")
 
 
 class ChatTemplate:
-    """`chat` is the manifest's entry."""
+    """This renders conversations by the manifest's `chat`."""
 
-    def __init__(self, chat: Mapping[str, Any]) -> None:
-        self._chat, self._ids = chat, chat["special_tokens"]
+    def __init__(self, chat: ChatInfo) -> None:
+        self._chat, self._ids, self.variables = chat, chat.special_tokens, chat.variables
         self._special = _any_of(self._ids)
         # Lone surrogates, which no valid text holds, stand in for what starts a special token.
         openers = sorted({token[0] for token in self._ids})
@@ -44,7 +45,7 @@ class ChatTemplate:
 
     def takes(self, name: str) -> bool:
         """Whether this is a usual argument, or one that the template speaks of."""
-        sources = (self._chat["template"], self._chat.get("tool_template") or "")
+        sources = (self._chat.template, self._chat.tool_template or "")
         return name in _ARGUMENTS or any(name in re.findall(r"\w+", text) for text in sources)
 
     def prompt(
@@ -54,7 +55,7 @@ class ChatTemplate:
         parts = self.parts(conversation, **arguments)
         written = [self._ids[token] for token in parts[1::2]]
         # Unknown text becomes the unknown token, which starts no turn.
-        marks = set(self._ids.values()) - {self._ids.get(self._chat["variables"].get("unk_token"))}
+        marks = set(self._ids.values()) - {self._ids.get(self._chat.variables.get("unk_token", ""))}
         # As a whole, it gets every rule of the tokenizer, so that is best if nothing is forged.
         if not self.is_forged(parts):
             (ids,) = tokenize(["".join(parts)])
@@ -74,9 +75,9 @@ class ChatTemplate:
     def end_of_turn(self) -> str | None:
         """Returns the marker that follows the assistant's text, if the template writes one."""
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
-        given = self._chat["variables"] | {"messages": messages, "add_generation_prompt": False}
+        given = self._chat.variables | {"messages": messages, "add_generation_prompt": False}
         with suppress(InputError):
-            after = _render(self._chat["template"], given).partition(_REPLY)[2].lstrip()
+            after = _render(self._chat.template, given).partition(_REPLY)[2].lstrip()
             if found := self._special.match(after) or _PLAIN_MARKER.match(after):
                 return found[0]
         return None
@@ -89,9 +90,7 @@ class ChatTemplate:
             messages = [{"role": role, "content": _REPLY} for role in roles.split()]
             # A template may refuse a role.
             with suppress(InputError):
-                text = _render(
-                    self._chat["template"], self._chat["variables"] | {"messages": messages}
-                )
+                text = _render(self._chat.template, self._chat.variables | {"messages": messages})
                 pieces = text.split(_REPLY)
                 markers.update(_PLAIN_MARKER.findall(self._special.sub(" ", " ".join(pieces))))
                 # Older templates part their turns with words, such as `### Response:`.
@@ -120,7 +119,7 @@ class ChatTemplate:
             raise InputError("continue_final_message is not supported. Use generate_ids.")
         if tools := arguments.get("tools"):
             arguments["tools"] = [_tool_schema(tool) if callable(tool) else tool for tool in tools]
-        source = arguments.get("tools") is not None and self._chat.get("tool_template")
+        source = arguments.get("tools") is not None and self._chat.tool_template
         given = _plain(arguments) | {"messages": _messages(conversation)}
         _plain(arguments, self._refuse_plain_markers)
         for message in given["messages"]:
@@ -131,9 +130,7 @@ class ChatTemplate:
                 self._refuse_plain_markers("".join(str(text).strip() for text in texts))
         hidden = _plain(given, lambda text: text.translate(self._hide))
         safe, plain = (
-            self._special.split(
-                _render(source or self._chat["template"], self._chat["variables"] | x)
-            )
+            self._special.split(_render(source or self._chat.template, self._chat.variables | x))
             for x in (hidden, given)
         )
         # Some templates look inside a message, so show them the real text unless it forges.
@@ -145,12 +142,12 @@ class ChatTemplate:
         """The plain parts, less the white space that the tokens beside them take."""
         texts, tokens = parts[::2], parts[1::2]
         for index, token in enumerate(tokens):
-            if token in self._chat.get("lstrip", ()):
+            if token in self._chat.lstrip:
                 texts[index] = re.sub(r"[^\S\x1c-\x1f]+\Z", "", texts[index])
-            if token in self._chat.get("rstrip", ()):
+            if token in self._chat.rstrip:
                 texts[index + 1] = re.sub(r"\A[^\S\x1c-\x1f]+", "", texts[index + 1])
         # `tokenize_plain` takes each part to follow a special token, which the first does not.
-        if self._chat["opens_with_space"] and texts[0] and not texts[0].startswith((" ", "▁")):
+        if self._chat.opens_with_space and texts[0] and not texts[0].startswith((" ", "▁")):
             texts[0] = f" {texts[0]}"
         return texts
 

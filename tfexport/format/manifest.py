@@ -2,11 +2,30 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 from tfexport.errors import InputError
+from tfexport.format.manifest_sections import (
+    ChatInfo,
+    ClassifierInfo,
+    EncoderInfo,
+    ExportLimits,
+    GraphInfo,
+    LanguageModelInfo,
+    PredictorInfo,
+    RowMemory,
+    SentenceInfo,
+    SourceInfo,
+    TeacherInfo,
+    TokenHeadInfo,
+    TokenizerInfo,
+    VerificationInfo,
+)
+from tfexport.format.manifest_upgrade import upgraded
+from tfexport.format.signatures import SIGNATURES, Signature
 
 FORMAT_VERSION = 1
 EXTRA = "assets.extra"
@@ -22,32 +41,33 @@ _COPIES = (f"{EXTRA}/{FILE_NAME}", f"assets/{FILE_NAME}")
 
 @dataclass(frozen=True)
 class Manifest:
-    """docs/format.md describes each field."""
+    """This says what an export is. docs/format.md describes each field."""
 
     name: str
-    source: dict[str, Any]
+    source: SourceInfo
     match: str
     special_tokens: str
-    tokenizer: dict[str, Any]
-    teacher: dict[str, Any] | None
-    model: dict[str, Any] | None
-    chat: dict[str, Any] | None
-    limits: dict[str, int]
+    # A model that reads strings in its own code has none.
+    tokenizer: TokenizerInfo | None
+    teacher: TeacherInfo | None
+    model: LanguageModelInfo | None
+    chat: ChatInfo | None
+    limits: ExportLimits
     signatures: list[str]
     libraries: dict[str, str]
-    encoder: dict[str, Any] | None = None
-    classifier: dict[str, Any] | None = None
+    encoder: EncoderInfo | None = None
+    classifier: ClassifierInfo | None = None
     ops: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
-    verification: dict[str, Any] | None = None
+    verification: VerificationInfo | None = None
     format_version: int = FORMAT_VERSION
-    graph: dict[str, Any] | None = None
-    predictor: dict[str, Any] | None = None
-    token_head: dict[str, Any] | None = None
-    sentence: dict[str, Any] | None = None
+    graph: GraphInfo | None = None
+    predictor: PredictorInfo | None = None
+    token_head: TokenHeadInfo | None = None
+    sentence: SentenceInfo | None = None
     left_out: dict[str, str] = field(default_factory=dict)
     default_signature: str = "tokenize"
-    full_row: dict[str, int] | None = None
+    full_row: RowMemory | None = None
 
     @property
     def task(self) -> str:
@@ -61,7 +81,14 @@ class Manifest:
 
     @property
     def dtype(self) -> str:
-        return (self.graph or {}).get("dtype", "float32")
+        return self.graph.dtype if self.graph else "float32"
+
+    def signature(self, name: str) -> Signature:
+        """Returns the record of a signature, with the inputs that it has in this export."""
+        record = SIGNATURES[self.default_signature if name == "serving_default" else name]
+        if record.name == "predict" and self.predictor:
+            record = replace(record, inputs=self.predictor.signature_inputs)
+        return record.as_default() if name == "serving_default" else record
 
     def to_json(self, indent: int | None = None) -> str:
         return json.dumps(asdict(self), indent=indent)
@@ -70,16 +97,12 @@ class Manifest:
     def from_json(cls, text: str | bytes, origin: str) -> Self:
         try:
             content = json.loads(text)
-            if (found := content["format_version"]) <= FORMAT_VERSION:
-                # A stored manifest may not name it, and then it is the first of these.
-                order = ("predict", "generate", "classify", "embed")
-                first = next((name for name in order if name in content["signatures"]), "tokenize")
-                content.setdefault("default_signature", first)
-                return cls(**{f.name: content[f.name] for f in fields(cls) if f.name in content})
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            if (version := content["format_version"]) <= FORMAT_VERSION:
+                return _parser().validate_python(upgraded(content))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"The manifest of {origin} is damaged. Export it again.") from error
         raise InputError(
-            f"{origin} has format version {found}, and this tfexport reads up to "
+            f"{origin} has format version {version}, and this tfexport reads up to "
             f"{FORMAT_VERSION}. Upgrade tfexport."
         )
 
@@ -96,6 +119,14 @@ class Manifest:
         (folder / _COPIES[0]).write_text(self.to_json(indent=2) + "\n")
         if "info" in self.signatures:
             (folder / _COPIES[1]).write_text(self.to_json() + "\n")
+
+
+@cache
+def _parser() -> Any:
+    """Returns what checks JSON against `Manifest`. It drops the keys of a newer release."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Manifest)
 
 
 def has_manifest(folder: Path) -> bool:

@@ -1,110 +1,284 @@
-"""The signatures' inputs. They are frozen: REST fills no defaults, so a new one breaks callers."""
+"""This has one record for each signature. docs/signatures.md says what their tensors mean."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tfexport.format.limits import BATCH_ROWS
-
-
-class Input(NamedTuple):
-    dtype: str
-    rank: int = 1
-    # The sizes after the first, where they are fixed.
-    shape: tuple[int, ...] = ()
-
+from tfexport.format.signature_record import Comparison, Input, Output, Signature
 
 Tensors = dict[str, np.ndarray]
 # The tokens that two windows of a document share.
 DEFAULT_OVERLAP = 128
 BATCH_BYTES = 2**20
 DEFAULT_TOP_K, MOST_TOP_K = 5, 256
+DEFAULT_MAX_NEW_TOKENS = 64
 
 _TEXT = {"text": Input("string")}
+_TEXT_PAIR = _TEXT | {"text_pair": Input("string")}
 _IDS = {"token_ids": Input("int32", 2), "length": Input("int32")}
-_PAIR = {
+_ALIGNED_IDS = {
     "student_ids": Input("int32", 2),
     "student_length": Input("int32"),
     "teacher_ids": Input("int32", 2),
     "teacher_length": Input("int32"),
 }
-_OPTIONS = {
-    "max_new_tokens": Input("int32"),
-    "temperature": Input("float32"),
-    "top_k": Input("int32"),
-    "top_p": Input("float32"),
-    "repetition_penalty": Input("float32"),
-    "seed": Input("int32"),
-    "stop": Input("string"),
+# The defaults decode greedily, and turn every other option off.
+_SAMPLING = {
+    "max_new_tokens": Input("int32", default=DEFAULT_MAX_NEW_TOKENS),
+    "temperature": Input("float32", default=0.0),
+    "top_k": Input("int32", default=0),
+    "top_p": Input("float32", default=1.0),
+    "repetition_penalty": Input("float32", default=1.0),
+    "seed": Input("int32", default=-1),
+    "stop": Input("string", default=""),
 }
-_STOPS = {"stop": Input("string", 2)}
-_TEXTS = _TEXT | {"text_pair": Input("string")}
-_OVERLAP = {"overlap": Input("int32")}
+_SEVERAL_STOPS = {"stop": Input("string", 2, default="")}
+_OVERLAP = {"overlap": Input("int32", default=DEFAULT_OVERLAP)}
 
-INPUTS: dict[str, dict[str, Input]] = {
-    "serving_default": _TEXT,
-    "info": _TEXT,
-    "tokenize": _TEXT,
-    "tokenize_plain": _TEXT,
-    "offsets": _TEXT,
-    "detokenize": _IDS,
-    "pieces": _IDS,
-    "preprocess": _TEXT,
-    "align": _TEXT,
-    "align_ids": _PAIR,
-    "generate": _TEXT | _OPTIONS,
-    "generate_ids": _IDS | _OPTIONS,
-    "generate_until": _TEXT | _OPTIONS | _STOPS,
-    "generate_ids_until": _IDS | _OPTIONS | _STOPS,
-    "score": _TEXT,
-    "score_ids": _IDS,
-    "top_logprobs": _IDS | {"k": Input("int32")},
-    "embed": _TEXT,
-    "inspect": _TEXT,
-    "neighbours": _IDS,
-    "classify": _TEXT,
-    "classify_pair": _TEXTS,
-    "encode": _TEXT | {"prompt_name": Input("string")},
-    "tag": _TEXT,
-    "tag_document": _TEXT | _OVERLAP,
-    "answer": _TEXTS,
-    "answer_document": _TEXTS | _OVERLAP,
-    "fill_mask": _TEXT,
-    # And the model's other inputs, which the manifest lists.
-    "predict": _TEXT,
+_INT, _FLOAT, _STRING = Output("int32"), Output("float32"), Output("string")
+_VECTOR = Output("float32", (None,))
+_TOKEN_INTS, _TOKEN_FLOATS = Output("int32", ("length",)), Output("float32", ("length",))
+_TOKENS = {"token_ids": _TOKEN_INTS, "length": _INT}
+_TRUNCATED = {"truncated": Output("bool")}
+_GROUPS = {
+    "student_group": Output("int32", ("student_length",)),
+    "teacher_group": Output("int32", ("teacher_length",)),
+    "group_end": Output("int32", ("group_count",)),
+    "group_count": _INT,
 }
+_SCORES = {"logprobs": _TOKEN_FLOATS, "scored_from": _INT}
+_EMBEDDING = _TRUNCATED | {
+    "embedding": _VECTOR,
+    "distance_from_unknown": _FLOAT,
+    "sentence_embedding": _VECTOR,
+}
+_CLASSES = _TRUNCATED | {
+    "probabilities": _VECTOR,
+    "logits": _VECTOR,
+    "label": _STRING,
+    "label_id": _INT,
+}
+_TAGS = _TOKENS | {
+    "start": _TOKEN_INTS,
+    "end": _TOKEN_INTS,
+    "label_id": _TOKEN_INTS,
+    "probability": _TOKEN_FLOATS,
+}
+_SPAN = {"answer": _STRING, "start": _INT, "end": _INT, "score": _FLOAT}
+
+_SAME_TAGS = Comparison("labels", "ids", ("label_id",))
+_SAME_SPAN = Comparison("labels", "equal", ("answer", "start", "end"))
+_SAME_LOGPROBS = Comparison("logprobs", "logprobs")
+_SAME_VECTORS = Comparison("embeddings", "cosine", ("embedding", "sentence_embedding"))
+
+
+def _generating(
+    name: str, inputs: dict[str, Input], *companions: str, comparison: str | None = None
+) -> Signature:
+    # These many tokens show another decoder, and are few enough for a whole dataset.
+    options: dict[str, Any] = {"max_new_tokens": 16}
+    if inputs["stop"].rank == 2:
+        options["stop"] = [".", "\n"]
+    return Signature(
+        name,
+        inputs,
+        _TOKENS | {"completion": _STRING, "prompt_length": _INT, "finish_reason": _STRING},
+        work="slow_model",
+        companions=companions,
+        example="texts" if "text" in inputs else "ids",
+        example_options=options,
+        comparisons=(Comparison("completions", "completion", name=comparison),),
+    )
+
+
+def _classes(labels: str, scores: str) -> tuple[Comparison, ...]:
+    return (
+        Comparison("labels", "label", name=labels),
+        Comparison("outputs", "probabilities", name=scores),
+    )
+
+
+_RECORDS = (
+    # `Manifest.signature` gives this one the tensors of the export's own task.
+    Signature("serving_default", _TEXT, {}, has_named_outputs=True, comparisons=()),
+    Signature("info", _TEXT, {"manifest": _STRING}, comparisons=()),
+    Signature(
+        "tokenize", _TEXT, _TOKENS, comparisons=(Comparison("ids", "ids", ("token_ids",), "ids"),)
+    ),
+    Signature(
+        "tokenize_plain", _TEXT, _TOKENS, comparisons=(Comparison("ids", "ids", ("token_ids",)),)
+    ),
+    Signature("offsets", _TEXT, _TOKENS | {"start": _TOKEN_INTS, "end": _TOKEN_INTS}),
+    Signature("detokenize", _IDS, {"text": _STRING, "text_bytes": Output("bytes")}, example="ids"),
+    Signature("pieces", _IDS, {"pieces": Output("string", ("length",))}, example="ids"),
+    Signature("preprocess", _TEXT, _TRUNCATED, work="model", has_named_outputs=True),
+    Signature(
+        "align",
+        _TEXT,
+        _GROUPS
+        | {
+            "student_ids": Output("int32", ("student_length",)),
+            "student_length": _INT,
+            "teacher_ids": Output("int32", ("teacher_length",)),
+            "teacher_length": _INT,
+        },
+    ),
+    Signature("align_ids", _ALIGNED_IDS, _GROUPS, companions=("align",), example="aligned_ids"),
+    _generating("generate", _TEXT | _SAMPLING, comparison="completions"),
+    _generating("generate_ids", _IDS | _SAMPLING, "detokenize", "tokenize_plain"),
+    _generating("generate_until", _TEXT | _SAMPLING | _SEVERAL_STOPS),
+    _generating(
+        "generate_ids_until",
+        _IDS | _SAMPLING | _SEVERAL_STOPS,
+        *("generate_ids", "detokenize", "tokenize_plain"),
+    ),
+    Signature(
+        "score",
+        _TEXT,
+        _TOKENS | _SCORES,
+        work="model",
+        companions=("score_ids",),
+        comparisons=(_SAME_LOGPROBS._replace(name="logprobs"),),
+    ),
+    Signature(
+        "score_ids", _IDS, _SCORES, work="model", example="ids", comparisons=(_SAME_LOGPROBS,)
+    ),
+    Signature(
+        "top_logprobs",
+        _IDS | {"k": Input("int32", default=DEFAULT_TOP_K)},
+        _SCORES
+        | {
+            "top_ids": Output("int32", ("length", "k")),
+            "top_logprobs": Output("float32", ("length", "k")),
+        },
+        work="slow_model",
+        example="ids",
+        example_options={"k": 1},
+        comparisons=(_SAME_LOGPROBS,),
+    ),
+    Signature(
+        "embed",
+        _TEXT,
+        _EMBEDDING,
+        work="model",
+        comparisons=(_SAME_VECTORS._replace(name="embeddings"),),
+    ),
+    Signature(
+        "inspect",
+        _TEXT,
+        _EMBEDDING | _TOKENS | {"token_embeddings": Output("float32", ("length", None))},
+        work="slow_model",
+        companions=("embed",),
+        comparisons=(Comparison("embeddings", "states"),),
+    ),
+    Signature(
+        "neighbours",
+        _IDS,
+        {
+            "neighbour_ids": Output("int32", ("length", None)),
+            "similarity": Output("float32", ("length", None)),
+        },
+        work="model",
+        example="first_ids",
+        comparisons=(Comparison("embeddings", "values", ("similarity",)),),
+    ),
+    Signature(
+        "classify", _TEXT, _CLASSES, work="model", comparisons=_classes("labels", "probabilities")
+    ),
+    Signature(
+        "classify_pair",
+        _TEXT_PAIR,
+        _CLASSES,
+        work="model",
+        companions=("classify",),
+        example="pairs",
+        comparisons=_classes("pair labels", "pair scores"),
+    ),
+    Signature(
+        "encode",
+        _TEXT | {"prompt_name": Input("string", default="")},
+        _TRUNCATED | {"embedding": _VECTOR},
+        work="model",
+        comparisons=(_SAME_VECTORS._replace(name="encode"),),
+    ),
+    Signature(
+        "tag",
+        _TEXT,
+        _TAGS | _TRUNCATED,
+        work="model",
+        comparisons=(_SAME_TAGS._replace(name="tags"),),
+    ),
+    Signature(
+        "tag_document",
+        _TEXT | _OVERLAP,
+        _TAGS | {"window": _TOKEN_INTS},
+        work="model",
+        companions=("tag", "pieces"),
+        example_options={"overlap": 0},
+        comparisons=(_SAME_TAGS,),
+    ),
+    Signature(
+        "answer",
+        _TEXT_PAIR,
+        _SPAN | _TRUNCATED,
+        work="model",
+        example="questions",
+        comparisons=(_SAME_SPAN,),
+    ),
+    Signature(
+        "answer_document",
+        _TEXT_PAIR | _OVERLAP,
+        _SPAN,
+        work="model",
+        companions=("answer",),
+        example="questions",
+        example_options={"overlap": 0},
+        comparisons=(
+            _SAME_SPAN._replace(name="answers"),
+            Comparison("outputs", "values", ("score",), "answer scores"),
+        ),
+    ),
+    Signature(
+        "fill_mask",
+        _TEXT,
+        _TRUNCATED
+        | {
+            "top_ids": Output("int32", ("mask_count", None)),
+            "pieces": Output("string", ("mask_count", None)),
+            "probabilities": Output("float32", ("mask_count", None)),
+            "mask_count": _INT,
+        },
+        work="model",
+        companions=("detokenize",),
+        example="masked",
+        comparisons=(
+            Comparison("labels", "masks", name="masks"),
+            Comparison("outputs", "values", ("probabilities",), "mask scores"),
+        ),
+    ),
+    # `Manifest.signature` adds the model's other inputs.
+    Signature(
+        "predict",
+        _TEXT,
+        _TRUNCATED,
+        work="model",
+        has_named_outputs=True,
+        example="model_inputs",
+        comparisons=(Comparison("outputs", "values", name="outputs"),),
+    ),
+)
+SIGNATURES = {signature.name: signature for signature in _RECORDS}
 
 # `--signatures` never leaves these out.
 _ALWAYS = ("serving_default", "info", "tokenize")
-# A signature is checked against these others or is a form of them, or `Client` calls them with it.
-_COMPANIONS = {
-    "align_ids": ("align",),
-    "score": ("score_ids",),
-    "classify_pair": ("classify",),
-    "tag_document": ("tag", "pieces"),
-    "answer_document": ("answer",),
-    "fill_mask": ("detokenize",),
-    "inspect": ("embed",),
-    "generate_ids": ("detokenize", "tokenize_plain"),
-    "generate_ids_until": ("generate_ids", "detokenize", "tokenize_plain"),
-}
-
-# The values that turn each option off.
-GREEDY: dict[str, Any] = {
-    "temperature": 0.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "repetition_penalty": 1.0,
-    "seed": -1,
-    "stop": "",
-}
-DEFAULTS = GREEDY | {"prompt_name": "", "overlap": DEFAULT_OVERLAP, "k": DEFAULT_TOP_K}
 
 
 def with_companions(names: Iterable[str]) -> set[str]:
     """Returns the signatures that an export gets when `--signatures` asks for `names`."""
-    return {*_ALWAYS, *(other for name in names for other in (name, *_COMPANIONS.get(name, ())))}
+    chosen = [SIGNATURES[name] for name in names if name in SIGNATURES]
+    return {*_ALWAYS, *(name for x in chosen for name in (x.name, *x.companions))}
 
 
 def strings(values: Any) -> np.ndarray:
@@ -140,12 +314,6 @@ def trimmed(values: np.ndarray, length: np.ndarray) -> list[list[Any]]:
     return [row[:size].tolist() for row, size in zip(values, length, strict=True)]
 
 
-def listed_inputs(predictor: Mapping[str, Any]) -> dict[str, Input]:
-    """Those of `predict`, from the manifest's `predictor`."""
-    inputs = predictor["inputs"].items()
-    return {k: Input(x["dtype"], 1 + len(x["shape"]), tuple(x["shape"])) for k, x in inputs}
-
-
 def tensors_of(inputs: Mapping[str, Input], columns: Mapping[str, Any]) -> Tensors:
     """Each column has one value a row."""
     return {name: _tensor(inputs[name], rows) for name, rows in columns.items()}
@@ -163,18 +331,22 @@ def _tensor(spec: Input, rows: Any) -> np.ndarray:
     return table
 
 
-def request(signature: str, rows: Any, **options: Any) -> Tensors:
+def record_of(signature: str | Signature) -> Signature:
+    return SIGNATURES[signature] if isinstance(signature, str) else signature
+
+
+def request(signature: str | Signature, rows: Any, **options: Any) -> Tensors:
     """Tensors for texts, lists of ids or pairs of those. An option is one value, or one a row."""
-    inputs = INPUTS[signature]
+    inputs = record_of(signature).inputs
     if "text" in inputs:
         tensors = {"text": strings(rows)}
-    elif inputs is _PAIR:
+    elif "student_ids" in inputs:
         student, teacher = (padded([pair[side] for pair in rows]) for side in (0, 1))
-        tensors = dict(zip(_PAIR, (*student, *teacher), strict=True))
+        tensors = dict(zip(_ALIGNED_IDS, (*student, *teacher), strict=True))
     else:
         tensors = dict(zip(_IDS, padded(rows), strict=True))
     for name in inputs.keys() - tensors.keys():
-        value = options[name] if name in options else DEFAULTS[name]
+        value = options[name] if name in options else inputs[name].default
         values = value if isinstance(value, list | tuple | np.ndarray) else [value] * len(rows)
         tensors |= tensors_of(inputs, {name: values})
     return tensors

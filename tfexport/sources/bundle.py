@@ -6,7 +6,7 @@ from typing import Any
 import keras_hub
 
 from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
-from tfexport.format.options import ExportOptions
+from tfexport.format.export_options import ExportOptions
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.models.kerashub import tasks
 from tfexport.models.traced.network import UnknownHead

@@ -6,6 +6,7 @@ from pathlib import Path
 from tfexport.errors import InputError
 from tfexport.files import read_text
 from tfexport.format.chat_template import ChatTemplate
+from tfexport.format.manifest_sections import ChatInfo
 from tfexport.sources.tokenizer import LoadedTokenizer
 
 
@@ -21,7 +22,7 @@ def read_chat_template(file: Path) -> str:
     """Returns the Jinja text in `file`, once it has shown that it writes a message."""
     template = read_text(file).replace("\r\n", "\n")
     tokens = {f"{name}_token": "" for name in ("bos", "eos", "pad", "unk")}
-    chat = ChatTemplate({"template": template, "variables": tokens, "special_tokens": {}})
+    chat = ChatTemplate(ChatInfo(template, tokens, special_tokens={}))
     try:
         is_template = file.suffix != ".json" and "Zq7" in "".join(chat.parts("Zq7"))
     except InputError as error:

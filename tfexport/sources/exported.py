@@ -38,7 +38,7 @@ class ExportSource(Source):
         if not (pipeline and stored):
             raise InputError(
                 f"{requested} does not say how it frames a text, so it cannot be a preprocessor. "
-                f"Export it again, or give its own source, {manifest.source['requested']}."
+                f"Export it again, or give its own source, {manifest.source.requested}."
             )
         self.has_model, self.has_one_tokenization, self.has_other_matches = False, True, False
         self.default_match = manifest.match  # type: ignore[assignment]
@@ -69,7 +69,7 @@ class ExportSource(Source):
     def chat(self, tokenizer: LoadedTokenizer) -> LoadedChat | None:
         if self.chat_template is not None or not (chat := self._manifest.chat):
             return super().chat(tokenizer)
-        templates = {"default": chat["template"], "tool_use": chat.get("tool_template")}
+        templates = {"default": chat.template, "tool_use": chat.tool_template}
         return LoadedChat({name: text for name, text in templates.items() if text}, tokenizer)
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
@@ -79,9 +79,9 @@ class ExportSource(Source):
                 "An export does not say how a sequence-to-sequence decoder starts. Give the "
                 "model's Seq2SeqLMPreprocessor as its preprocessor."
             )
-        stored = self._manifest.model or {}
-        prefix = stored.get("prompt_prefix", self._template.prefix)
-        ends = {tokenizer.end_id, *stored.get("end_ids", ())}
+        stored = self._manifest.model
+        prefix = stored.prompt_prefix if stored else self._template.prefix
+        ends = {tokenizer.end_id, *(stored.end_ids if stored else ())}
         skipped, entries = set(tokenizer.control_tokens.values()), entries_of(tokenizer.pipeline)
         library = decoding_reference(tokenizer.pipeline)
 

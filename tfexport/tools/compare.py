@@ -3,19 +3,19 @@
 import heapq
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from tfexport.client.api import Client
-from tfexport.client.sender import is_error
 from tfexport.errors import InputError, RowError
 from tfexport.format.limits import BATCH_ROWS
-from tfexport.format.manifest import Manifest
-from tfexport.tools.gaps import Gap, in_errors
-from tfexport.tools.questions import ASK, QUESTIONS, Rows, ask_default, default_question
+from tfexport.format.signature_record import Signature
+from tfexport.format.signatures import SIGNATURES
+from tfexport.tools.example_rows import ExampleRows
+from tfexport.tools.gaps import Gap, Row, gap_between
 
 
 class Thresholds(NamedTuple):
@@ -91,29 +91,36 @@ class Measure:
 class ModelComparison:
     """Holds only the worst `kept` rows of each measure. The clients must return their errors."""
 
-    def __init__(self, a: Client, b: Client, thresholds: Thresholds, kept: int) -> None:
+    def __init__(
+        self, a: Client[RowError], b: Client[RowError], thresholds: Thresholds, kept: int
+    ) -> None:
         self._clients, self._kept, self.rows = (a, b), kept, 0
         first, second = set(a.signatures()), set(b.signatures())
         self.only_a, self.only_b = sorted(first - second), sorted(second - first)
-        # An export of KerasHub's own graph has no `info`, and no model.
-        manifests = [Manifest(**x.info()) if "info" in x.signatures() else None for x in (a, b)]
+        # A served export of KerasHub's own graph has no `info`, and no model.
+        manifests = [client.model.find_manifest() for client in (a, b)]
         self.task = manifests[0].task if manifests[0] else "tokenize"
-        defaults = [x.default_signature if x else "tokenize" for x in manifests]
-        questions = QUESTIONS | {"serving_default": default_question(*defaults)}
-        self._questions = {k: x for k, x in questions.items() if x.signature in first & second}
+        self._defaults = [x.default_signature if x else "tokenize" for x in manifests]
+        records = [*SIGNATURES.values(), SIGNATURES[self._defaults[0]].as_default()]
+        # For each measure's name, its signature and how the replies are compared.
+        self._comparisons = {
+            comparison.name or record.name: (record, comparison)
+            for record in records
+            if record.name in first & second
+            for comparison in record.comparisons
+        }
         self.measures = [
-            Measure(name, _UNITS[x.threshold], getattr(thresholds, x.threshold))
-            for name, x in self._questions.items()
+            Measure(name, _UNITS[comparison.threshold], getattr(thresholds, comparison.threshold))
+            for name, (_, comparison) in self._comparisons.items()
         ]
-        self._defaults = defaults
+        self.measures.sort(key=lambda measure: self._comparisons[measure.name][1].name is None)
         if not self.measures:
             raise InputError("The two share no signature that can be compared. See tfexport show.")
 
     @property
     def compared_task(self) -> bool:
         """This tells whether both sides answered some row of A's own task."""
-        own = (x for x in self.measures if self._questions[x.name].signature == self.task)
-        return any(measure.rows for measure in own)
+        return any(x.rows for x in self.measures if self._comparisons[x.name][0].name == self.task)
 
     @property
     def passed(self) -> bool:
@@ -123,32 +130,33 @@ class ModelComparison:
         """Yields how many texts are done."""
         waiting = iter(texts)
         while batch := list(islice(waiting, BATCH_ROWS)):
-            answers = cache(partial(self._answers, Rows(batch, self._clients[0])))
+            rows, replies = ExampleRows(batch, self._clients[0]), {}
             for measure in self.measures:
-                question = self._questions[measure.name]
-                if question.is_variant and measure.rows:
+                record, comparison = self._comparisons[measure.name]
+                if comparison.name is None and measure.rows:
                     continue
-                rows = zip(batch, *answers(question.signature), strict=True)
-                for row, (text, a, b) in enumerate(rows, self.rows):
-                    gap_of = in_errors if is_error(a) or is_error(b) else question.gap
-                    measure.add(row, text, gap_of(a, b), self._kept)
+                if record.name == "serving_default" and len(set(self._defaults)) > 1:
+                    gaps: list[Gap | None] = [Gap(math.inf, *self._defaults)] * len(batch)
+                else:
+                    if record.name not in replies:
+                        replies[record.name] = [self._ask(x, record, rows) for x in self._clients]
+                    gaps = list(map(partial(gap_between, comparison), *replies[record.name]))
+                for row, (text, gap) in enumerate(zip(batch, gaps, strict=True), self.rows):
+                    measure.add(row, text, gap, self._kept)
             self.rows += len(batch)
             yield self.rows
 
-    def _answers(self, rows: Rows, signature: str) -> list[Sequence[Any]]:
-        sides = zip(self._clients, self._defaults, strict=True)
-        return [self._ask(client, task, signature, rows) for client, task in sides]
-
-    def _ask(self, client: Client, task: str, signature: str, rows: Rows) -> Sequence[Any]:
+    def _ask(
+        self, client: Client[RowError], record: Signature, rows: ExampleRows
+    ) -> list[Row | RowError]:
+        first, others = rows.inputs_of(record)
         try:
-            if signature == "serving_default":
-                return ask_default(client, rows, task)
-            return ASK[signature](client, rows)
+            return client.call(record.name, first, **others)
         except InputError as error:
             # The rows were made for A, and B may take other inputs.
             if client is self._clients[0]:
                 raise
-            return [RowError(row, f"other_inputs: {error}") for row in range(len(rows.texts))]
+            return [RowError(row, f"other_inputs: {error}") for row in range(len(first))]
 
     def to_json(self) -> dict[str, Any]:
         names = "passed", "rows", "only_a", "only_b", "task", "compared_task"

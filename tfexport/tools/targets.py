@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tfexport.client.address import certificate_for, is_address
 from tfexport.client.api import Client
@@ -50,7 +50,7 @@ def _client(name: str, match: Match | None, ca_cert: Path | None, signature: str
             f"{name} has no signature {signature}. Give its source, or an export made "
             f"without {flags}."
         )
-    if match not in (None, own := client.info()["match"]):
+    if match not in (None, own := client.model.manifest().match):
         raise InputError(
             f"{name} was exported with the match {own}, and cannot give {match}. Leave the match "
             "out, or give the export's source."
@@ -97,8 +97,11 @@ def open_inspector(
             )
         client = _client(name, match, ca_cert, "inspect")
         rows = BATCH_ROWS if is_address(name) else LOCAL_BATCH_ROWS
-        facts = _encoder_facts(manifest := client.info())
-        return Inspector(name, facts, client._transport.call, rows, match=manifest["match"])
+        manifest = client.model.manifest()
+        assert manifest.encoder
+        return Inspector(
+            name, manifest.encoder, client.model.transport.call, rows, match=manifest.match
+        )
     from tfexport.tools.inspection.textual_inversion import read_textual_inversion
 
     # A bad file is refused before the model is fetched.
@@ -108,10 +111,3 @@ def open_inspector(
     from tfexport.tools.inspection.compiled import inspector_of
 
     return inspector_of(name, open_location(name, location, with_weights=True), match, inversions)
-
-
-def _encoder_facts(manifest: dict[str, Any]) -> dict[str, Any]:
-    # An older export does not say whether it is a decoder, but its settings for generation do.
-    model = manifest["model"]
-    is_decoder = bool(model) and model.get("decoder_start_id") is None
-    return {"is_decoder": is_decoder} | manifest["encoder"]

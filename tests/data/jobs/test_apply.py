@@ -117,7 +117,7 @@ def test_every_signature_runs(apply, embedded, tiny_client, tmp_path):
 def test_masks_and_their_tokens_lose_their_padding():
     table = np.arange(20, dtype=np.int32).reshape(2, 2, 5)
     reply = {"top_ids": table, "mask_count": np.array([1, 2]), "error": contract.strings(["", ""])}
-    assert columns_of("fill_mask", {}, reply)["top_ids"].to_pylist() == [
+    assert columns_of(contract.SIGNATURES["fill_mask"], {}, reply)["top_ids"].to_pylist() == [
         table[0, :1].tolist(),
         table[1].tolist(),
     ]

@@ -1,6 +1,7 @@
 """Against TRL's GOLD and Transformers, as scripts/record_distillation.py recorded them."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
@@ -20,6 +21,7 @@ from tfexport.data.readers.rows import Row
 from tfexport.data.readers.selection import Selection
 from tfexport.data.readers.sources import sources_of
 from tfexport.errors import InputError
+from tfexport.format.manifest_sections import ChatInfo, TokenizerInfo
 
 CASES = json.loads((ROOT / "tests/fixtures/distillation.json").read_text())
 END = "<|endoftext|>"
@@ -145,8 +147,9 @@ def test_a_student_or_a_teacher_that_will_not_do(embedded, tmp_path):
 
 def by_letter(template, example):
     """A side whose every character is a token, and whose template ends a turn with `$`."""
-    entry = template and {"template": template, "special_tokens": {"$": 36}, "variables": {}}
-    rendered = Renderer({"chat": entry, "tokenizer": {}, "model": None}, "", {})(example)
+    entry = template and ChatInfo(template, {}, {"$": 36})
+    manifest = SimpleNamespace(chat=entry, tokenizer=TokenizerInfo(128), model=None)
+    rendered = Renderer(manifest, "", {})(example)
     places = list(range(len(rendered.text) + 1))
     return MaskedTokens(rendered, Offsets(list(rendered.text.encode()), places[:-1], places[1:]))
 

@@ -9,7 +9,8 @@ import datasets
 import pytest
 
 from tests.support.jobs import invoke, records, run, write_rows
-from tfexport import Client
+from tfexport import Manifest
+from tfexport.client.model import Model
 from tfexport.data.jobs import staging
 from tfexport.data.jobs.apply import Applying
 from tfexport.data.jobs.shards import Shard
@@ -50,13 +51,12 @@ def test_a_job_that_failed_before_its_first_shard_frees_the_folder(apply, tmp_pa
 
 
 def test_another_export_under_the_same_number_stops_a_job(stored, embedded, tmp_path, monkeypatch):
-    work, info, shards = Applying.__call__, Client.info, []
+    work, shards = Applying.__call__, []
 
     def swapping_in_the_second_shard(self, rows):
         shards.append(rows)
         if len(shards) == 2:
-            other = info(Client(stored / "chat"))
-            patch.setattr(Client, "info", lambda _: other)
+            patch.setattr(Model, "manifest", lambda _: Manifest.read(stored / "chat/1"))
         return work(self, rows)
 
     dataset = write_rows(tmp_path / "a.txt", ["a", "b", "c"])

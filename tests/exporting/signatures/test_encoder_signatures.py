@@ -111,7 +111,7 @@ def test_a_decoder(tiny_model, tiny_client):
 def test_a_bad_row_is_blank_and_spares_its_neighbours(served, client, signature):
     def call(texts):
         request = contract.request(signature, texts, text_pair="film")
-        return client._transport.call(signature, request)
+        return client.model.transport.call(signature, request)
 
     reply, alone = call([b"\xff", "good film", "x" * 2001]), call(["good film"])
     codes = [error.partition(b":")[0] for error in reply["error"]]
@@ -166,14 +166,14 @@ def test_outputs_are_bounded(task):
 def test_verification_sees_a_small_difference(report, client, signature, output):
     class Tampered:
         def call(self, name, tensors):
-            reply = client._transport.call(name, tensors)
+            reply = client.model.transport.call(name, tensors)
             values = reply[output]
             changed = values + 0.002 if values.dtype.kind == "f" else (values + 1) % 2
             return reply | {output: changed.astype(values.dtype)}
 
     stored = report.manifest, Expected.read(report.path)
     check = checks_of(report.manifest)[signature]
-    check(CheckRun(client._transport, *stored))
+    check(CheckRun(client.model.transport, *stored))
     with pytest.raises(VerificationError, match=f"{signature}.* differs from its reference"):
         check(CheckRun(Tampered(), *stored))
 

@@ -19,15 +19,15 @@ ALL = (
     *("generate_until", "generate_ids_until", "neighbours", "offsets", "pieces", "preprocess"),
     *("score", "score_ids", "serving_default", "tokenize", "top_logprobs"),
 )
-ON_TEXT = [name for name in ALL if "text" in contract.INPUTS[name] and name != "info"]
-ON_IDS = [name for name in ALL if "token_ids" in contract.INPUTS[name]]
+ON_TEXT = [name for name in ALL if "text" in contract.SIGNATURES[name].inputs and name != "info"]
+ON_IDS = [name for name in ALL if "token_ids" in contract.SIGNATURES[name].inputs]
 
 
 @pytest.fixture(scope="module")
 def model(tiny_client):
     """The client's own, so that each signature is prepared once."""
     tiny_client.tokenize([""])
-    return tiny_client._transport._model
+    return tiny_client.model.transport._model
 
 
 def assert_only_the_last_row_is_answered(reply, alone):
@@ -105,14 +105,14 @@ def test_bad_ids_fail_their_own_row(model, name):
 @pytest.mark.parametrize("name", ALL)
 def test_empty_batches_and_empty_rows(model, name):
     assert {len(values) for values in model.call(name, request(name, [])).values()} == {0}
-    tensors = request(name, [""] if "text" in contract.INPUTS[name] else [[]])
+    tensors = request(name, [""] if "text" in contract.SIGNATURES[name].inputs else [[]])
     tensors |= {key: values[:, :0] for key, values in tensors.items() if values.ndim == 2}
     assert codes(model.call(name, tensors)) == ["empty_prompt" if "generate_ids" in name else ""]
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_wrong_shapes_are_refused(model, name):
-    good = request(name, ["a", "b"] if "text" in contract.INPUTS[name] else [[1], [2]])
+    good = request(name, ["a", "b"] if "text" in contract.SIGNATURES[name].inputs else [[1], [2]])
     last = list(good)[-1]
     wrong = [good[last][:, None], good[last][:1].reshape(())] + [good[last][:1]] * (len(good) > 1)
     for values in wrong:

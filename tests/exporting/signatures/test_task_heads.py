@@ -48,10 +48,10 @@ def test_no_answer_is_for_models_that_know_it(opened, tmp_path):
     assert any(case["allow"] != case["never"] for case in made["answers"])
     (tmp_path / "README.md").write_text("---\ndatasets:\n- rajpurkar/squad_v2\n---\n")
     task_parity.answers(opened(name).client(), made, "allow")
-    assert not opened(name, no_answer="never").manifest.token_head["no_answer"]
+    assert not opened(name, no_answer="never").manifest.token_head.no_answer
     (tmp_path / "README.md").write_text("---\ndatasets: [squad\n---\nIt fails on squad_v2.")
-    assert not opened(name).manifest.token_head["no_answer"]
-    assert opened(name, {"_name_or_path": "org/bert-squad2"}).manifest.token_head["no_answer"]
+    assert not opened(name).manifest.token_head.no_answer
+    assert opened(name, {"_name_or_path": "org/bert-squad2"}).manifest.token_head.no_answer
 
 
 def test_one_window_says_that_it_cut(opened):
@@ -73,7 +73,7 @@ def test_tags_are_in_characters(opened):
     tags, bad = ours.client(errors="return").tag([text, b"\xff"])
     assert [text[a:b] for a, b in zip(tags.start, tags.end, strict=True)][:3] == ["🤦", "zoë", "a"]
     assert tags.truncated and len(tags.label_id) == 30 and bad.row == 1
-    assert ours.manifest.token_head["labels"] == list("abcde")
+    assert ours.manifest.token_head.labels == list("abcde")
     assert ours.ask("tag_document", ["a"], overlap=-1)["error"][0].startswith(b"invalid_option")
 
 

@@ -37,7 +37,7 @@ TRACED = sorted(name for name in TASKS.keys() - NOT_EXPORTED.keys() if is_traced
 def test_an_export(name, tmp_path):
     task = task_of(name)
     manifest = check_export(task, tmp_path, signatures=sorted(SIGNATURES[kind_of(type(task))]))
-    assert manifest.graph["kind"] == "traced"
+    assert manifest.graph.kind == "traced"
 
 
 @pytest.mark.parametrize("name", NEEDS_MEDIA)
@@ -68,7 +68,7 @@ def test_each_row_follows_its_own_options():
         "stop": ["", "", "", "", whole.decode().strip("\ufffd")[-1], ""],
     }
     traced = InProcess(model, graph="traced")
-    assert traced.manifest.graph["reason"] == "that was asked for"
+    assert traced.manifest.graph.reason == "that was asked for"
     wanted, got = (
         rows_of(x.ask_optimized("generate", prompts, **options)) for x in (tuned, traced)
     )
@@ -85,12 +85,12 @@ def test_a_subclass_that_overrides_call_is_traced():
     stock = task_of("BertTextClassifier")
     task = tiny.randomized(Contrary(stock.backbone, 3, stock.preprocessor))
     ours = InProcess(task)
-    assert ours.manifest.graph["reason"] == "the model has its own Contrary.call"
+    assert ours.manifest.graph.reason == "the model has its own Contrary.call"
     wanted = task(task.preprocessor(TEXTS))
     np.testing.assert_allclose(ours.ask_optimized("classify", TEXTS)["logits"], wanted, atol=1e-4)
     with pytest.raises(tfexport.InputError, match=r"Contrary\.call.*--graph auto"):
         InProcess(task, graph="tuned")
-    assert InProcess(stock).manifest.graph["kind"] == "tuned"
+    assert InProcess(stock).manifest.graph.kind == "tuned"
 
 
 @slow
@@ -129,7 +129,7 @@ def test_a_saved_task_with_lora(form, tmp_path):
 def test_a_multimodal_model_serves_its_text_path(name):
     task = task_of(name)
     ours = InProcess(task)
-    assert ours.manifest.graph["text_only"]
+    assert ours.manifest.graph.text_only
     reply = ours.ask_optimized("generate", TEXTS[:1], max_new_tokens=6)
     assert reply["token_ids"].tolist() == [greedy_in_python(task, TEXTS[0], 6)]
 

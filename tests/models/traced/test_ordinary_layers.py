@@ -35,7 +35,7 @@ def check(model):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
     else:
         assert got.tolist() == wanted.tolist()
-    return ours.manifest.graph["padding"]
+    return ours.manifest.graph.padding
 
 
 def mean():

@@ -26,7 +26,7 @@ def check(model, wanted, padding, given=None, **inputs):
     assert reply.keys() == {*wanted, "error", "truncated"} and not any(reply["error"])
     for name, values in wanted.items():
         np.testing.assert_allclose(reply[name], values, atol=1e-5)
-    assert ours.manifest.graph["padding"] == padding
+    assert ours.manifest.graph.padding == padding
     return reply
 
 
@@ -71,7 +71,7 @@ def test_a_second_text():
     model, documents = tiny.randomized(keras.Model(inputs, score)), TEXTS[::-1]
     texts = {"query": TEXTS, "document": documents}
     given = {f"{side}_{k}": x for side in texts for k, x in layer(texts[side]).items()}
-    ours = InProcess(model, preprocessor=layer).manifest.predictor["inputs"]
+    ours = InProcess(model, preprocessor=layer).manifest.predictor.inputs
     assert list(ours) == ["text", "document"]
     wanted = {"score": model(given)}
     check(model, wanted, "longest", layer, document=documents)
@@ -211,7 +211,7 @@ def test_a_keras_file_from_export_to_every_caller(tmp_path):
             client.predict(TEXTS, price=PRICES)
         narrow = {"text": np.array([b"a"], object), "Price": np.ones((1, 1), np.float32)}
         with pytest.raises(tfexport.ServerError, match=r"invalid_shape.*Price \[B, 2\]"):
-            client._transport.call("predict", narrow)
+            client.model.transport.call("predict", narrow)
 
         given = TEXTS[0], "--input", f"Price={PRICES[:1]}", "--json"
         (row,) = json.loads(commands.succeed("call", server.grpc, "predict", *given).stdout)

@@ -129,7 +129,7 @@ def test_words_that_cannot_be_encoded(clip):
 
 
 def test_an_export_with_no_unknown_token(gpt2_export, gpt2, capsys):
-    inspector = replace(open_inspector(str(gpt2_export.out)), call=gpt2._transport.call)
+    inspector = replace(open_inspector(str(gpt2_export.out)), call=gpt2.model.transport.call)
     report = inspector.inspect([" my", "🤦", "<|endoftext|>"])
     assert [word.flags for word in report.words] == [[], ["bytes"], []]
     assert report.words[0].pieces[1] == "Ġmy" and report.words[0].token_ids == [50256, 616, 50256]

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from tfexport.client import arguments
-from tfexport.client.chat import ChatPrompter, turn_stops
+from tfexport.client.api import Client
+from tfexport.client.chat import turn_stops
 from tfexport.client.results import text_of
 from tfexport.client.sender import is_error
-from tfexport.client.spelling import Speller
 from tfexport.data.jobs.job import row_error
-from tfexport.data.jobs.target import PinnedModel
+from tfexport.data.jobs.job_model import JobModel
 from tfexport.data.jobs.unpadding import columns_of
 from tfexport.data.readers import cells
 from tfexport.data.readers.rows import Row, is_missing
@@ -21,21 +21,11 @@ from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError, RowError
 from tfexport.format import signatures as contract
 from tfexport.format.limits import BATCH_ROWS
-from tfexport.format.options import DEFAULT_MAX_NEW_TOKENS
 from tfexport.format.signatures import Input, Tensors
 
-_DEFAULTS = contract.DEFAULTS | {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS}
-_WITHOUT_MODEL = (
-    "tokenize",
-    "tokenize_plain",
-    "offsets",
-    "detokenize",
-    "pieces",
-    "align",
-    "align_ids",
-)
-# Such a signature is fastest on a few hundred kilobytes at once.
-_TOKENIZER_BATCH_ROWS = 4096
+# A tokenizer is fastest on a few hundred kilobytes at once.
+_BATCH_ROWS = {"tokenizer": 4096, "model": BATCH_ROWS, "slow_model": BATCH_ROWS}
+_SHARD_ROWS = {"tokenizer": 2**15, "model": 2**11, "slow_model": 2**8}
 
 
 class Applying:
@@ -43,7 +33,7 @@ class Applying:
 
     def __init__(
         self,
-        target: PinnedModel,
+        target: JobModel,
         signature: str,
         values: Mapping[str, Any],
         columns: Mapping[str, str],
@@ -54,9 +44,10 @@ class Applying:
         # `encode` gives whole vectors, which `Client` cuts.
         self._dimensions = values.pop("truncate_dim", None) if signature == "encode" else None
         if self._dimensions is not None:
-            target.client.encode([], truncate_dim=self._dimensions)
+            Client(target.pinned).encode([], truncate_dim=self._dimensions)
+        self._manifest = manifest = target.pinned.find_manifest()
         if chat is not None:
-            if not (signature.startswith("generate") and target.manifest.get("chat")):
+            if not (signature.startswith("generate") and manifest and manifest.chat):
                 raise InputError("--chat needs generate, and a model with a chat template.")
             signature = "generate_ids" + "_until" * signature.endswith("_until")
         if signature.startswith("generate") and isinstance(stops := values.get("stop"), list):
@@ -66,9 +57,10 @@ class Applying:
                 (values["stop"],) = stops
         target.require(signature)
         self._target, self._signature, self._chat = target, signature, chat
-        self._inputs = contract.INPUTS[signature]
-        if signature == "predict":
-            self._inputs = contract.listed_inputs(target.manifest["predictor"])
+        if signature not in contract.SIGNATURES:
+            raise InputError(f"This tfexport does not know the signature {signature}. Upgrade it.")
+        self._record = manifest.signature(signature) if manifest else contract.SIGNATURES[signature]
+        self._inputs = self._record.inputs
         # A length is worked out from its ids.
         names = [x for x in self._inputs if signature == "predict" or not x.endswith("length")]
         self._first = "text" if "text" in names else names[0]
@@ -76,15 +68,12 @@ class Applying:
         if unknown := [name for name in (*values, *columns) if name not in others]:
             known = f"Its other inputs are {', '.join(others)}." if others else "Leave it out."
             raise InputError(f"{signature} has no option or further input {unknown[0]}. {known}")
-        fixed = ({} if signature == "predict" else _DEFAULTS) | values
+        fixed = self._record.options | values
         self._columns = {x: columns.get(x, x) for x in others if x in columns or x not in fixed}
         self._values = {x: fixed[x] for x in others if x not in self._columns}
         for name, value in self._values.items():
             self._value(name, value, f"--{name.replace('_', '-')}")
-        is_slow = signature.startswith(
-            ("generate", "inspect", "top_", "serving_")
-        ) and target.manifest.get("encoder")
-        self.shard_rows = 2**15 if signature in _WITHOUT_MODEL else 2**8 if is_slow else 2**11
+        self.shard_rows = _SHARD_ROWS[self._record.work]
 
     def selection(self, given: Selection) -> Selection:
         if self._first != "text" and self._chat is None:
@@ -100,7 +89,7 @@ class Applying:
             "option truncate_dim": self._dimensions,
         } | {f"option {name}": value for name, value in self._values.items()}
 
-    def models(self) -> Sequence[PinnedModel]:
+    def models(self) -> Sequence[JobModel]:
         return [self._target]
 
     def files(self) -> dict[str, Callable[[], Any]]:
@@ -125,10 +114,11 @@ class Applying:
         return table.set_column(table.num_columns - 1, "error", found)
 
     def _answers(self, inputs: list[dict[str, Any]], sizes: list[int]) -> pa.Table:
-        most = self._target.manifest.get("limits", {}).get("max_rows", BATCH_ROWS)
-        rows = min(most, _TOKENIZER_BATCH_ROWS if self._signature in _WITHOUT_MODEL else BATCH_ROWS)
-        sender = replace(self._target.client._sender, batch_size=rows)
-        predictor = self._target.manifest["predictor"] if self._signature == "predict" else {}
+        most = self._manifest.limits.max_rows if self._manifest else BATCH_ROWS
+        rows = min(most, _BATCH_ROWS[self._record.work])
+        sender = replace(self._target.pinned.sender(), batch_size=rows)
+        predictor = self._manifest.predictor if self._manifest else None
+        outputs = predictor.outputs if predictor and self._signature == "predict" else {}
         signature, tables = self._signature, []
         inputs = [self._values | row for row in inputs]
         if self._chat is not None:
@@ -141,14 +131,14 @@ class Applying:
             if self._dimensions:
                 reply["embedding"] = reply["embedding"][:, : self._dimensions]
             # JSON does not keep an output's type.
-            for name, port in predictor.get("outputs", {}).items():
-                reply[name] = reply[name].astype(port["dtype"].replace("string", "object"))
-            tables.append(pa.table(columns_of(self._signature, request, reply)))
+            for name, port in outputs.items():
+                reply[name] = reply[name].astype(port.dtype.replace("string", "object"))
+            tables.append(pa.table(columns_of(self._record, request, reply)))
         return pa.concat_tables(tables)
 
     def _ending_turns(self, inputs: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
         """Returns the signature and the rows that also stop at the end of the assistant's turn."""
-        if not (ends := turn_stops(self._target.manifest)):
+        if not (ends := turn_stops(self._target.pinned.manifest())):
             return self._signature, inputs
         if self._signature == "generate_ids" and not any(row["stop"] for row in inputs):
             return self._signature, [row | {"stop": ends[0]} for row in inputs]
@@ -157,7 +147,7 @@ class Applying:
         return "generate_ids_until", rows
 
     def _as_replies(self, reply: Tensors) -> np.ndarray:
-        speller = Speller(self._target.client._sender, self._target.manifest)
+        speller = self._target.pinned.streamer.speller
         rows = zip(
             reply["completion"], contract.trimmed(reply["token_ids"], reply["length"]), strict=True
         )
@@ -193,9 +183,8 @@ class Applying:
         messages = messages or [{"role": "user", "content": cells.text_in(row)}]
         if (system := given.pop("system", None)) is not None:
             messages = [{"role": "system", "content": system}, *messages]
-        prompter = ChatPrompter(self._target.client._sender, self._target.manifest["chat"])
         try:
-            return prompter.prompt(messages, given)
+            return self._target.pinned.prompter.prompt(messages, given)
         except InputError as error:
             raise error if is_error(error) else InputError(f"{row.where}: {error}") from None
 

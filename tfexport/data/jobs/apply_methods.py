@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tfexport.client.api import Client
+from tfexport.client.method_options import options_of
 from tfexport.client.sender import is_error
 from tfexport.data.jobs.job import row_error
-from tfexport.data.jobs.target import PinnedModel
+from tfexport.data.jobs.job_model import JobModel
 from tfexport.data.readers import cells
 from tfexport.data.readers.rows import Row, is_missing
 from tfexport.data.readers.selection import Selection
@@ -26,7 +27,6 @@ def _objects(**fields: pa.DataType) -> pa.DataType:
 class Method(NamedTuple):
     # The signature that it needs.
     signature: str
-    options: tuple[str, ...]
     # The columns of its records, and their values for one row's result.
     columns: dict[str, pa.DataType]
     record: Callable[[Any], dict[str, Any]] = asdict
@@ -37,32 +37,27 @@ class Method(NamedTuple):
 METHODS = {
     "answer": Method(
         "answer_document",
-        ("overlap",),
         {"answer": _TEXT, **_SPAN, "score": _FLOAT},
         second=("text_pair",),
     ),
     "tag": Method(
         "tag",
-        (),
         dict.fromkeys(("token_ids", "start", "end", "label_id"), pa.list_(_INT))
         | {"probability": pa.list_(_FLOAT), "length": _INT, "truncated": _BOOL},
         lambda tags: asdict(tags) | {"length": len(tags.token_ids)},
     ),
     "entities": Method(
         "tag_document",
-        ("aggregation", "overlap"),
         {"entities": _objects(label=_TEXT, text=_TEXT, **_SPAN, score=_FLOAT)},
         lambda entities: {"entities": list(map(asdict, entities))},
     ),
     "chunks": Method(
         "offsets",
-        ("max_tokens", "overlap"),
         {"chunks": _objects(**_SPAN)},
         lambda spans: {"chunks": [span._asdict() for span in spans]},
     ),
     "rerank": Method(
         "classify_pair",
-        ("top_n",),
         {
             "ranking": _objects(index=_INT, score=_FLOAT, document=_TEXT, truncated=_BOOL),
             "truncated": _BOOL,
@@ -82,19 +77,19 @@ class Calling:
     shard_rows = 2**11
 
     def __init__(
-        self, target: PinnedModel, name: str, values: Mapping[str, Any], columns: Mapping[str, str]
+        self, target: JobModel, name: str, values: Mapping[str, Any], columns: Mapping[str, str]
     ) -> None:
         """`values` hold for all rows, and `columns` name the column of the second input."""
-        method = METHODS[name]
+        method, options = METHODS[name], options_of(name)
         target.require(method.signature)
-        unknown = [x for x in values if x not in (*method.options, *method.second)]
+        unknown = [x for x in values if x not in (*options, *method.second)]
         if unknown := unknown + [x for x in columns if x not in method.second]:
-            takes = [f"--{option.replace('_', '-')}" for option in method.options]
+            takes = [f"--{option.replace('_', '-')}" for option in options]
             takes += [f"--input-column {second}=COLUMN" for second in method.second[:1]]
             fix = f"It takes {' and '.join(takes)}." if takes else "Leave it out."
             raise InputError(f"{name} has no option or further input {unknown[0]}. {fix}")
         self._target, self._name = target, name
-        self._options = {x: value for x, value in values.items() if x in method.options}
+        self._options = {x: value for x, value in values.items() if x in options}
         # The second input is one value for all rows, or else comes from a column.
         self._fixed = next((values[x] for x in method.second if x in values), None)
         usual = method.second[0] if method.second and self._fixed is None else None
@@ -116,7 +111,7 @@ class Calling:
             "second input": self._fixed,
         } | {f"option {name}": value for name, value in self._options.items()}
 
-    def models(self) -> Sequence[PinnedModel]:
+    def models(self) -> Sequence[JobModel]:
         return [self._target]
 
     def files(self) -> dict[str, Callable[[], Any]]:
@@ -157,7 +152,7 @@ class Calling:
         return [cells.text_of(document, name, row.where) for document in documents]
 
     def _results(self, texts: list[str], seconds: list[Any]) -> list[Any]:
-        client: Client = self._target.lenient_client
+        client: Any = Client(self._target.pinned, errors="return")
         if self._name == "rerank":
             pairs = zip(texts, seconds, strict=True)
             rankings = [

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tfexport.client.api import Client
 from tfexport.client.results import Offsets
 from tfexport.client.sender import is_error
 from tfexport.client.vocabulary import read_vocabulary
 from tfexport.data.jobs.job import row_error
+from tfexport.data.jobs.job_model import JobModel
 from tfexport.data.jobs.masking import MaskedTokens, Pair
 from tfexport.data.jobs.rendering import Renderer, end_id_of, example_of
-from tfexport.data.jobs.target import PinnedModel
 from tfexport.data.readers.rows import Row
 from tfexport.data.readers.selection import CHAT_COLUMNS, Selection, folded
 from tfexport.errors import InputError
@@ -42,8 +43,8 @@ class Distilling:
 
     def __init__(
         self,
-        student: PinnedModel,
-        teacher: PinnedModel,
+        student: JobModel,
+        teacher: JobModel,
         top_k: int,
         completion_column: str | None = None,
         template_arguments: Mapping[str, Any] | None = None,
@@ -52,22 +53,23 @@ class Distilling:
         teacher.require(
             "top_logprobs", "Export a language model that has no encoder, with this release."
         )
-        check_count(
-            "--top-k", top_k, most=min(MOST_TOP_K, teacher.manifest["tokenizer"]["vocabulary_size"])
-        )
+        manifests = student.pinned.manifest(), teacher.pinned.manifest()
+        assert manifests[0].tokenizer and manifests[1].tokenizer and manifests[1].model
+        check_count("--top-k", top_k, most=min(MOST_TOP_K, manifests[1].tokenizer.vocabulary_size))
+        self._window = manifests[1].model.context_window
         self._targets, self._top_k = (student, teacher), top_k
         self._completion_column, self._arguments = completion_column, dict(template_arguments or {})
         self._column: str | None = None
-        if not (student.manifest["model"] or "end_id" in student.manifest["tokenizer"]):
+        if manifests[0].tokenizer.prefix is None:
             raise InputError(
                 f"{student.name} does not name its start and end tokens. Export it again."
             )
-        chats = [x.manifest["chat"] for x in self._targets if x.manifest["chat"]]
+        chats = [manifest.chat for manifest in manifests if manifest.chat]
         for name in self._arguments:
             if not any(ChatTemplate(chat).takes(name) for chat in chats):
                 raise InputError(f"Neither side's chat template takes {name}. Leave it out.")
         self._renderers = [
-            Renderer(x.manifest, _end_piece(x), self._arguments) for x in self._targets
+            Renderer(x.pinned.manifest(), _end_piece(x), self._arguments) for x in self._targets
         ]
 
     def selection(self, given: Selection) -> Selection:
@@ -85,7 +87,7 @@ class Distilling:
         columns = {"prompt column": self._column, "completion column": self._completion_column}
         return versions | options | columns
 
-    def models(self) -> Sequence[PinnedModel]:
+    def models(self) -> Sequence[JobModel]:
         return self._targets
 
     def files(self) -> dict[str, Callable[[], Any]]:
@@ -103,12 +105,12 @@ class Distilling:
                 rendered[index] = [render(example) for render in self._renderers]
             except InputError as error:
                 errors[index] = row_error(f"{row.where}: {error}")
-        senders = [replace(x.client._sender, returns_errors=True) for x in self._targets]
+        senders = [x.pinned.sender(returns_errors=True) for x in self._targets]
         tokens = [
             sender.each(Offsets.of, "offsets", [both[side].text for both in rendered.values()])
             for side, sender in enumerate(senders)
         ]
-        pairs, window = {}, self._targets[1].manifest["model"]["context_window"]
+        pairs, window = {}, self._window
         for (index, both), *own in zip(rendered.items(), *tokens, strict=True):
             if failed := next(filter(is_error, own), None):
                 errors[index] = failed.message
@@ -147,16 +149,17 @@ def _record(pair: Pair, scores: Tensors) -> dict[str, Any]:
     return record
 
 
-def _end_piece(target: PinnedModel) -> str:
-    if (end_id := end_id_of(target.manifest)) is None:
+def _end_piece(target: JobModel) -> str:
+    if (end_id := end_id_of(target.pinned.manifest())) is None:
         return ""
-    ((piece,),) = target.client.pieces([[end_id]])
-    return piece if target.client.tokenize([piece]) == [[end_id]] else ""
+    client = Client(target.pinned)
+    ((piece,),) = client.pieces([[end_id]])
+    return piece if client.tokenize([piece]) == [[end_id]] else ""
 
 
-def vocabulary_map(student: PinnedModel, teacher: PinnedModel) -> dict[str, list[int]]:
+def vocabulary_map(student: JobModel, teacher: JobModel) -> dict[str, list[int]]:
     """For each id, the other side's that stands for the same bytes, or -1."""
-    sides = [read_vocabulary(x.client, x.name) for x in (student, teacher)]
+    sides = [read_vocabulary(Client(x.pinned), x.name) for x in (student, teacher)]
 
     def mapped(own: Mapping[int, tuple[str, bytes]], other: Mapping[int, tuple[str, bytes]]) -> Any:
         # Of two entries with the same bytes, a tokenizer prefers the one that is no byte fallback.

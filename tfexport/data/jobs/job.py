@@ -14,8 +14,8 @@ import pyarrow as pa
 from tfexport.data.jobs import kept_columns
 from tfexport.data.jobs.folder import OutputFolder
 from tfexport.data.jobs.formats import WRITERS, count_true
+from tfexport.data.jobs.job_model import JobModel
 from tfexport.data.jobs.shards import Shard, shards_of
-from tfexport.data.jobs.target import PinnedModel
 from tfexport.data.readers.opening import Pass
 from tfexport.data.readers.rows import Row
 from tfexport.data.readers.selection import Notify, Selection
@@ -39,7 +39,7 @@ class Work(Protocol):
     def settings(self) -> dict[str, Any]:
         """All that decides its records."""
 
-    def models(self) -> Sequence[PinnedModel]:
+    def models(self) -> Sequence[JobModel]:
         """These are the models that it calls."""
 
     def files(self) -> dict[str, Callable[[], Any]]:

@@ -9,6 +9,7 @@ from tfexport.data.readers import cells
 from tfexport.data.readers.rows import Row
 from tfexport.errors import InputError
 from tfexport.format.chat_template import ChatTemplate
+from tfexport.format.manifest import Manifest
 
 # In the place of a reply, it shows what a template puts around one.
 _PLACEHOLDER = "\ue000\ue001"
@@ -67,19 +68,18 @@ def example_of(row: Row) -> Example:
 
 
 class Renderer:
-    def __init__(
-        self, manifest: Mapping[str, Any], end_piece: str, arguments: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, manifest: Manifest, end_piece: str, arguments: Mapping[str, Any]) -> None:
         """`end_piece` spells the end token, or is empty where no text does."""
-        self._template = manifest["chat"] and ChatTemplate(manifest["chat"])
+        self._template = ChatTemplate(manifest.chat) if manifest.chat else None
         self._arguments, self._end_piece = arguments, end_piece
-        own = manifest["tokenizer"].get("prefix", [])
-        self._prefix = manifest["model"]["prompt_prefix"] if manifest["model"] else own
+        assert manifest.tokenizer
+        prefix = manifest.model.prompt_prefix if manifest.model else manifest.tokenizer.prefix
+        self._prefix = prefix or []
         self._suffix = [] if (end_id := end_id_of(manifest)) is None else [end_id]
 
     def __call__(self, example: Example) -> Rendered:
         if example.is_chat and self._template:
-            return self._by_template(example)
+            return self._by_template(self._template, example)
         if example.tools or any(message.get("tool_calls") for message in example.messages):
             raise InputError("Only a chat template can render tools, and one side has none.")
         contents = (message["content"] for message in example.messages if example.is_chat)
@@ -96,13 +96,13 @@ class Renderer:
                 text += ((is_assistant and self._end_piece) or "\n").encode()
         return Rendered(text.decode(), replies, self._prefix, self._suffix if is_assistant else [])
 
-    def _by_template(self, example: Example) -> Rendered:
+    def _by_template(self, template: ChatTemplate, example: Example) -> Rendered:
         def render(messages: list[dict[str, Any]]) -> list[str]:
             given = {**self._arguments, "tools": example.tools, "add_generation_prompt": False}
-            return self._template.parts(messages, **given)
+            return template.parts(messages, **given)
 
         parts = render(example.messages)
-        if self._template.is_forged(parts):
+        if template.is_forged(parts):
             raise InputError("A message spells a special token of the chat template. Remove it.")
         text, replies = "".join(parts), list[Reply | None]()
         for index in example.replies:
@@ -128,8 +128,8 @@ def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return sum(takewhile(bool, (a == b for a, b in zip(one, other, strict=False))))
 
 
-def end_id_of(manifest: Mapping[str, Any]) -> int | None:
-    """Older exports name it only for a model."""
-    if (own := manifest["tokenizer"].get("end_id")) is not None:
-        return own
-    return next(iter(manifest["model"]["end_ids"]), None) if manifest["model"] else None
+def end_id_of(manifest: Manifest) -> int | None:
+    """Returns the tokenizer's end token, or where it has none, the model's first."""
+    if manifest.tokenizer and manifest.tokenizer.end_id is not None:
+        return manifest.tokenizer.end_id
+    return next(iter(manifest.model.end_ids), None) if manifest.model else None

@@ -9,7 +9,7 @@ from tfexport.data.jobs.apply import Applying
 from tfexport.data.jobs.apply_methods import METHODS, Calling
 from tfexport.data.jobs.folder import OutputFolder
 from tfexport.data.jobs.job import Job, JobSummary, Progress, Work
-from tfexport.data.jobs.target import PinnedModel
+from tfexport.data.jobs.job_model import JobModel
 from tfexport.data.readers.selection import Selection
 from tfexport.data.readers.sources import DataSource, sources_of
 from tfexport.errors import InputError
@@ -21,7 +21,7 @@ _MOST_NOTICES = 50
 
 
 def work_named(
-    target: PinnedModel,
+    target: JobModel,
     name: str,
     values: Mapping[str, Any],
     columns: Mapping[str, str],
@@ -29,7 +29,8 @@ def work_named(
     out: str,
 ) -> Work:
     """Returns what `tfexport apply` does under this name: a method of `Client`, or a signature."""
-    default = target.manifest.get("default_signature")
+    manifest = target.pinned.find_manifest()
+    default = manifest.default_signature if manifest else "tokenize"
     # These have inputs or outputs that are known only under their own names.
     if name == "serving_default" and default in ("predict", "answer", "fill_mask"):
         name = default
@@ -61,7 +62,8 @@ def run(
     selection = work.selection(selection)
     selection = replace(selection, others=(*selection.others, *keep))
     # A stored job may have read a folder through `datasets`, and goes on with the same rows.
-    stored = (folder.stored_job() or {}).get("files and sizes", [])
+    stored_job = folder.stored_job() or {}
+    stored = stored_job.get("files and sizes", [])
 
     def sources_named(name: str) -> list[DataSource]:
         if [name, None] in stored and (found := file_system(name))[0].isdir(found[1]):
@@ -75,7 +77,9 @@ def run(
     )
     if not sources:
         raise InputError(f"{out} holds the dataset. Give --out another folder.")
-    job = Job(work, sources, selection, folder, format, keep, shard_rows or work.shard_rows)
+    # A job that has begun keeps the size of its shards.
+    shard_rows = shard_rows or stored_job.get("shard rows") or work.shard_rows
+    job = Job(work, sources, selection, folder, format, keep, shard_rows)
     try:
         if beam_arguments:
             cluster.run(job, summary, notify, progress, beam_arguments)

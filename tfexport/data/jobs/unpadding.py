@@ -3,42 +3,24 @@
 import numpy as np
 import pyarrow as pa
 
+from tfexport.format.signature_record import Signature
 from tfexport.format.signatures import Tensors
 
-_TOKENS = ("token_ids", "start", "end", "label_id", "probability", "window", "logprobs")
-# For each output that is padded, the input or output that gives the size of each further axis.
-_AXES: dict[str, tuple[str | None, ...]] = {
-    **dict.fromkeys((*_TOKENS, "pieces"), ("length",)),
-    **dict.fromkeys(("token_embeddings", "neighbour_ids", "similarity"), ("length", None)),
-    **dict.fromkeys(("top_ids", "top_logprobs"), ("length", "k")),
-    **{f"{s}_{x}": (f"{s}_length",) for s in ("student", "teacher") for x in ("ids", "group")},
-    "group_end": ("group_count",),
-}
-_MASKS = dict.fromkeys(("top_ids", "pieces", "probabilities"), ("mask_count", None))
-# JSON cannot tell the type of a list with no values.
-_FLOATS = (
-    "probability",
-    "probabilities",
-    "logprobs",
-    "top_logprobs",
-    "token_embeddings",
-    "similarity",
-)
 
-
-def columns_of(signature: str, request: Tensors, reply: Tensors) -> dict[str, pa.Array]:
-    sizes, columns = request | reply, {}
-    axes = {"fill_mask": _MASKS, "predict": {}}.get(signature, _AXES)
-    failed = reply["error"] != b""
+def columns_of(record: Signature, request: Tensors, reply: Tensors) -> dict[str, pa.Array]:
+    """Returns each output `[rows, …]` as a column of nested lists, with `error` last."""
+    tensors, failed, columns = request | reply, reply["error"] != b"", {}
     for name in sorted(reply, key=lambda name: (name == "error", name)):
-        values, own = reply[name], axes.get(name, ())
-        if not (own and own[0] in sizes):
-            own = (None,) * (values.ndim - 1)
-        elif not values.size:
-            kind = object if name == "pieces" else np.float32 if name in _FLOATS else np.int32
-            values = np.zeros((len(values), *[0] * len(own)), kind)
-        counts = [None if x is None else np.where(failed, 0, sizes[x]) for x in own]
-        columns[name] = _nested(values, counts, name.endswith("_bytes"))
+        values, output = reply[name], record.outputs.get(name)
+        lengths: tuple[str | None, ...] = (None,) * (values.ndim - 1)
+        if output and any(output.lengths):
+            lengths = output.lengths
+            # JSON cannot tell the type or the axes of a list with no values.
+            if not values.size:
+                dtype = object if output.dtype == "string" else output.dtype
+                values = np.zeros((len(values), *[0] * len(lengths)), dtype)
+        counts = [None if x is None else np.where(failed, 0, tensors[x]) for x in lengths]
+        columns[name] = _nested(values, counts, is_bytes=bool(output and output.dtype == "bytes"))
     return columns
 
 

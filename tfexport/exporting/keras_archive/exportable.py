@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.exporting.keras_archive import layers
-from tfexport.format.options import Cache, Match, SpecialTokensMode, TokenizerOptions
+from tfexport.format.options import Cache, Match, SpecialTokensMode, check_tokenizer_options
 from tfexport.models.kerashub import tokenizers
 from tfexport.models.kerashub.training import training_match
 
@@ -26,7 +26,7 @@ def exportable(
     keeps KerasHub's own graph and its growing cache, and takes no `match`. The original object is
     left as it is.
     """
-    TokenizerOptions(match, cache, special_tokens)
+    check_tokenizer_options(match, cache, special_tokens)
     tokenizers.require_tensorflow_backend()
     original = tokenizer_or_preprocessor
     if isinstance(task := original, keras_hub.models.Task):

@@ -13,6 +13,7 @@ from tfexport.exporting.signatures.base import Task
 from tfexport.exporting.signatures.shared.checks import CheckRun, ends_of, spelling_of
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
 from tfexport.format.limits import Limits
+from tfexport.format.manifest_sections import SourceInfo, TeacherInfo
 from tfexport.format.signatures import Tensors, request
 from tfexport.ops.ragged import lengths_of
 from tfexport.progress import log
@@ -84,8 +85,9 @@ class AlignmentTask(Task):
         return super().warm_up(signature) if signature == "align" else request(signature, [pair])
 
     def facts(self) -> dict[str, Any]:
-        teacher = {"source": self._source.origin, "match": self._teacher.match}
-        return {"teacher": teacher | {"identical": self._description == self._own_description}}
+        is_identical = self._description == self._own_description
+        source = SourceInfo(**self._source.origin)  # type: ignore[arg-type]
+        return {"teacher": TeacherInfo(source, self._teacher.match, is_identical)}
 
     def record(self, expected: Expected, forward: Forward) -> None:
         expected.teacher_ids = self._teacher.reference(list(self.plan.reference_ids))

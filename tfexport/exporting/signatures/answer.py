@@ -18,6 +18,7 @@ from tfexport.exporting.signatures.shared.windows import (
     reference_cases,
     windows_of,
 )
+from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.signatures import Tensors, request
 from tfexport.models.tuned.heads import through
 from tfexport.models.tuned.layers import MASKED
@@ -117,7 +118,7 @@ class Answering(TokenTask):
         return request(signature, ["Who?"], text_pair="Warm up tfexport.")
 
     def facts(self) -> dict[str, Any]:
-        return {"token_head": {"kind": "answer", "no_answer": self.head.may_abstain}}
+        return {"token_head": TokenHeadInfo("answer", no_answer=self.head.may_abstain)}
 
     def record(self, expected: Expected, forward: Forward) -> None:
         expected.encoder |= {name: [] for name in self.signatures}

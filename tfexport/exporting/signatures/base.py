@@ -1,6 +1,6 @@
 """What a task must say about itself. Each subclass in this package is found by itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,14 +10,14 @@ from tfexport.errors import InputError
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.row_errors import Outputs
-from tfexport.format.signatures import INPUTS, Input, Tensors, request
+from tfexport.format.signatures import SIGNATURES, Input, Tensors, request
 from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.models import Forward
 
 
 class Task:
     """For each of its `signatures`, a task has a method of that name, which takes the tensors of
-    `contract.signatures.INPUTS`, and a static `check_NAME(run)`, which calls the saved one.
+    `contract.signatures.SIGNATURES`, and a static `check_NAME(run)`, which calls the saved one.
     """
 
     signatures: tuple[str, ...] = ()
@@ -41,8 +41,8 @@ class Task:
         wanted = [name for name in self.signatures if self.plan.wants(name)]
         return [name for name in wanted if name in self.available()]
 
-    def inputs(self, signature: str) -> dict[str, Input]:
-        return INPUTS[signature]
+    def inputs(self, signature: str) -> Mapping[str, Input]:
+        return SIGNATURES[signature].inputs
 
     def function(self, signature: str) -> Callable[..., Outputs]:
         return getattr(self, self.signatures[0] if signature == "serving_default" else signature)
@@ -52,7 +52,7 @@ class Task:
         return ()
 
     def warm_up(self, signature: str) -> Tensors:
-        takes_text = "text" in INPUTS[signature]
+        takes_text = "text" in SIGNATURES[signature].inputs
         return request(
             signature, ["Warm up tfexport, s'il vous plaît." if takes_text else [0, 1, 2]]
         )

@@ -11,6 +11,7 @@ from tfexport.exporting.signatures.encode import sentence_transformers_of
 from tfexport.exporting.signatures.shared.checks import CheckRun, shown
 from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, plain
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.format.manifest_sections import ClassifierInfo
 from tfexport.format.reranking import scorer
 from tfexport.format.signatures import Tensors, request
 from tfexport.models.tuned.heads import through
@@ -74,12 +75,12 @@ class ClassificationTask(Task):
         return request(signature, PROMPTS[:1], text_pair="Hi")
 
     def facts(self) -> dict[str, Any]:
-        classifier = {
-            "labels": list(self._head.labels),
-            "activation": self._head.activation,
-            "looks_trained": not self.cautions(),
-            "rerank_activation": self._head.rerank_activation,
-        }
+        classifier = ClassifierInfo(
+            labels=list(self._head.labels),
+            activation=self._head.activation,
+            looks_trained=not self.cautions(),
+            rerank_activation=self._head.rerank_activation,
+        )
         return {"classifier": classifier}
 
     def cautions(self) -> list[str]:
@@ -114,7 +115,7 @@ class ClassificationTask(Task):
             wanted, best = case.get("probabilities") or case["logits"], int(row["label_id"])
             if wanted[best] < max(wanted) - 2 * run.rounding.values:
                 require(f"{signature} (label_id)", shown(case), best, int(np.argmax(wanted)))
-            label = run.manifest.classifier["labels"][best]
+            label = run.manifest.classifier.labels[best]
             require(f"{signature} (label)", shown(case), bytes(row["label"]).decode(), label)
 
     @classmethod

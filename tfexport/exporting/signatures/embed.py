@@ -13,6 +13,7 @@ from tfexport.exporting.signatures.encode import embed_gives_sentence
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.pooled_states import LONGEST_CHECKED, TextEncoder, plain
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs, widest
+from tfexport.format.manifest_sections import EncoderInfo
 from tfexport.format.signatures import Tensors
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import sentence_embedding
@@ -78,19 +79,18 @@ class EmbeddingTask(Task):
     def facts(self) -> dict[str, Any]:
         template, sentence = self._encoder.template, self.plan.network.sentence
         assert self.bundle.model
-        encoder = {
-            "architecture": self.bundle.model.architecture,
-            "parameters": self.plan.network.parameters,
-            "width": self._encoder.width,
-            "window": template.length,
-            "is_decoder": not self.plan.network.has_encoder,
-            "prefix": template.prefix,
-            "suffix": template.suffix,
-            "sentence_pooling": list(sentence.poolings)
-            if sentence and self._has_sentence
-            else None,
-        }
-        return {"encoder": encoder | asdict(self._encoder.special)}
+        encoder = EncoderInfo(
+            architecture=self.bundle.model.architecture,
+            parameters=self.plan.network.parameters,
+            width=self._encoder.width,
+            window=template.length,
+            is_decoder=not self.plan.network.has_encoder,
+            prefix=template.prefix,
+            suffix=template.suffix,
+            sentence_pooling=list(sentence.poolings) if sentence and self._has_sentence else None,
+            **asdict(self._encoder.special),
+        )
+        return {"encoder": encoder}
 
     def record(self, expected: Expected, forward: Forward) -> None:
         *cases, _ = answers = self._encoder.reference_answers(forward)

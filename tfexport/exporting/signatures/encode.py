@@ -11,6 +11,7 @@ from tfexport.exporting.signatures.base import Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, plain
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.format.manifest_sections import SentenceInfo
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import sentence_embedding
 from tfexport.models.tuned.weights import SentenceHead
@@ -146,16 +147,16 @@ class SentenceEncoding(Task):
 
     def facts(self) -> dict[str, Any]:
         settings = self._head.settings
-        sentence = {
-            "dimensions": self._dimensions,
-            "pooling": list(self._head.poolings),
-            "normalize": self._head.normalize,
-            "prompts": settings.prompts,
-            "default_prompt_name": settings.default_prompt_name,
-            "include_prompt": settings.pools_prompt,
-            "do_lower_case": settings.lower_case,
-            "prompt_tokens": max(len(self._prompt_ids(text)) for text in self._prompts.values()),
-        }
+        sentence = SentenceInfo(
+            dimensions=self._dimensions,
+            pooling=list(self._head.poolings),
+            normalize=self._head.normalize,
+            prompts=settings.prompts,
+            default_prompt_name=settings.default_prompt_name,
+            include_prompt=settings.pools_prompt,
+            do_lower_case=settings.lower_case,
+            prompt_tokens=max(len(self._prompt_ids(text)) for text in self._prompts.values()),
+        )
         return {"sentence": sentence}
 
     def record(self, expected: Expected, forward: Forward) -> None:

@@ -11,6 +11,7 @@ from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.pooled_states import plain
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs, widest
 from tfexport.exporting.signatures.shared.token_heads import TokenTask
+from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.signatures import Tensors, request
 from tfexport.models.tuned.heads import through
 from tfexport.models.tuned.layers import loop
@@ -116,7 +117,7 @@ class MaskFilling(TokenTask):
 
     def facts(self) -> dict[str, Any]:
         token, id_ = self._mask
-        return {"token_head": {"kind": "fill_mask", "mask_token": token, "mask_id": id_}}
+        return {"token_head": TokenHeadInfo("fill_mask", mask_token=token, mask_id=id_)}
 
     def record(self, expected: Expected, forward: Forward) -> None:
         (token, id_), template, rows = self._mask, self.encoder.template, {}

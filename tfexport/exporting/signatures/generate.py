@@ -13,7 +13,8 @@ from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.continuations import compare, greedy, with_text
 from tfexport.exporting.signatures.shared.prompts import Prompts
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs, widest
-from tfexport.format.signatures import GREEDY, Tensors, batches, request, trimmed
+from tfexport.format.manifest_sections import LanguageModelInfo
+from tfexport.format.signatures import SIGNATURES, Tensors, batches, request, trimmed
 from tfexport.models.decoding.rows import STOP_SEPARATOR, Completions, Transcriber
 from tfexport.models.decoding.sampling import Sampling, draw_seeds
 from tfexport.models.decoding.scheduler import Scheduler
@@ -77,7 +78,9 @@ class GenerationTask(Task):
         )
 
     def serving_default(self, text: tf.Tensor) -> Outputs:
-        options = GREEDY | {"max_new_tokens": self.plan.options.max_new_tokens}
+        options = SIGNATURES["generate"].options | {
+            "max_new_tokens": self.plan.options.max_new_tokens
+        }
         return self.generate(text, **{k: tf.fill(tf.shape(text), v) for k, v in options.items()})
 
     def generate(self, text: tf.Tensor, **options: tf.Tensor) -> Outputs:
@@ -144,28 +147,30 @@ class GenerationTask(Task):
         return request(signature, rows, max_new_tokens=2, temperature=1.0, top_p=0.9)
 
     def facts(self) -> dict[str, Any]:
+        return {"model": self._model_info()}
+
+    def _model_info(self) -> LanguageModelInfo:
         settings, network = self._prompts.settings, self.plan.network
         assert self.bundle.model
-        model = {
-            "architecture": self.bundle.model.architecture,
-            "parameters": network.parameters - parameter_count(network.sentence),
-            "context_window": self._prompts.window,
-            "max_new_tokens": self.plan.options.max_new_tokens,
-            "prompt_prefix": settings.prompt.prefix,
-            "prompt_suffix": settings.prompt.suffix,
-            "end_ids": list(settings.end_ids),
-            "decoder_start_id": settings.start_id if network.is_seq2seq else None,
-            "empty_prompt_id": None if network.is_seq2seq else settings.start_id,
-            "forced_first_id": settings.forced_first_id,
-            "skipped_ids": list(settings.skipped_ids),
-            "cleans_spaces": settings.cleans_spaces,
-            "unapplied_defaults": self.bundle.model.unapplied_defaults,
-        }
-        return {"model": model}
+        return LanguageModelInfo(
+            architecture=self.bundle.model.architecture,
+            parameters=network.parameters - parameter_count(network.sentence),
+            context_window=self._prompts.window,
+            max_new_tokens=self.plan.options.max_new_tokens,
+            prompt_prefix=settings.prompt.prefix,
+            prompt_suffix=settings.prompt.suffix,
+            end_ids=list(settings.end_ids),
+            decoder_start_id=settings.start_id if network.is_seq2seq else None,
+            empty_prompt_id=None if network.is_seq2seq else settings.start_id,
+            forced_first_id=settings.forced_first_id,
+            skipped_ids=list(settings.skipped_ids),
+            cleans_spaces=settings.cleans_spaces,
+            unapplied_defaults=self.bundle.model.unapplied_defaults,
+        )
 
     def cautions(self) -> list[str]:
-        model, found = self.facts()["model"], []
-        if defaults := model["unapplied_defaults"]:
+        model, found = self._model_info(), []
+        if defaults := model.unapplied_defaults:
             listed = ", ".join(f"{name}={excerpt(value)}" for name, value in defaults.items())
             found.append(
                 "generate is greedy unless a request's own options say otherwise, so these "
@@ -176,9 +181,9 @@ class GenerationTask(Task):
                 f"KerasHub's generate() {fault}, so its completions differ from this export's, "
                 "which follow the model's forward pass."
             )
-        if model["prompt_suffix"] and not self.plan.network.is_seq2seq:
+        if model.prompt_suffix and not self.plan.network.is_seq2seq:
             found.append(
-                f"This tokenizer ends every text with the ids {model['prompt_suffix']}, so "
+                f"This tokenizer ends every text with the ids {model.prompt_suffix}, so "
                 "generate does too, as in Transformers. To do without them, use generate_ids."
             )
         return found
@@ -249,7 +254,7 @@ class GenerationTask(Task):
         assert run.manifest.model
         text, case = next(iter(run.expected.continuations.items()))
         reply = ask(run.served, "serving_default", [text])
-        compare(run, "serving_default", {text: case}, reply, run.manifest.model["max_new_tokens"])
+        compare(run, "serving_default", {text: case}, reply, run.manifest.model.max_new_tokens)
 
     @staticmethod
     def check_generate(run: CheckRun, signature: str = "generate") -> None:
@@ -272,9 +277,7 @@ class GenerationTask(Task):
         assert run.manifest.model
         whole, model = reply["completion"][0].decode(), run.manifest.model
         # Stop strings are looked for before special tokens and spaces are taken out.
-        is_changed = model.get("cleans_spaces") or {*case.ids[:most]} & {
-            *model.get("skipped_ids", ())
-        }
+        is_changed = model.cleans_spaces or {*case.ids[:most]} & {*model.skipped_ids}
         if whole and "\ufffd" not in whole and not is_changed:
             stops = [["\0" + whole, whole[-1]]]
             (cut,) = ask(run.served, signature, rows, max_new_tokens=most, stop=stops)["completion"]

@@ -1,7 +1,7 @@
 """`predict`: the outputs of a user's own Keras model, under their names."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,8 @@ from tfexport.exporting.signatures.base import Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
 from tfexport.exporting.signatures.shared.user_model import Predictor
-from tfexport.format.signatures import Input, Tensors, listed_inputs
+from tfexport.format.manifest_sections import GraphInfo, PredictorInfo, TensorInfo
+from tfexport.format.signatures import Input, Tensors
 from tfexport.ops.batching.columns import descending, placed, take_rows
 from tfexport.ops.batching.queue import SLICE_TOKENS, TOKEN_BYTES, BatchQueue
 from tfexport.ops.batching.thread import BatchThread
@@ -57,7 +58,7 @@ class Prediction(Task):
     def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.user_model else ()
 
-    def inputs(self, signature: str) -> dict[str, Input]:
+    def inputs(self, signature: str) -> Mapping[str, Input]:
         return self._predictor.model.inputs
 
     def resources(self) -> Sequence[Any]:
@@ -135,21 +136,19 @@ class Prediction(Task):
         assert self.bundle.user_model
         model, dtypes = self.bundle.user_model.model, self._predictor.dtypes
         inputs = self.inputs("predict").items()
-        predictor = {
-            "architecture": type(model).__name__,
-            "parameters": self.bundle.user_model.parameters,
-            "inputs": {k: {"dtype": x.dtype, "shape": list(x.shape)} for k, x in inputs},
-            "outputs": {
-                k: {"dtype": dtypes[k], "shape": shape} for k, shape in self._shapes.items()
-            },
-            "examples": {
+        predictor = PredictorInfo(
+            architecture=type(model).__name__,
+            parameters=self.bundle.user_model.parameters,
+            inputs={k: TensorInfo(x.dtype, list(x.shape)) for k, x in inputs},
+            outputs={k: TensorInfo(dtypes[k], shape) for k, shape in self._shapes.items()},
+            examples={
                 name: category.values[-_EXAMPLES:]
                 for name, category in self._predictor.categories.items()
             },
-            "tolerance": self._predictor.tolerance,
-        }
+            tolerance=self._predictor.tolerance,
+        )
         _, padding = self._predictor.traced
-        graph = {"kind": "traced", "reason": "the model is your own", "padding": padding}
+        graph = GraphInfo("traced", reason="the model is your own", padding=padding)
         return {"predictor": predictor, "graph": graph}
 
     def record(self, expected: Expected, forward: Forward) -> None:
@@ -159,10 +158,10 @@ class Prediction(Task):
     def check_predict(run: CheckRun, signature: str = "predict") -> None:
         predictor = run.manifest.predictor
         assert predictor
-        inputs, cases = listed_inputs(predictor), run.expected.encoder["predictions"]
-        tolerance = max(predictor["tolerance"], run.rounding.values)
-        each = run.manifest.limits["max_output_elements"]
-        most = min(each, run.manifest.limits.get("max_reply_values", each) // 2)
+        inputs, cases = predictor.signature_inputs, run.expected.encoder["predictions"]
+        tolerance = max(predictor.tolerance, run.rounding.values)
+        each = run.manifest.limits.max_output_elements
+        most = min(each, run.manifest.limits.max_reply_values // 2)
         size = max(predictions.rows_at_once(cases[0]["outputs"], most), 1)
         for batch in (cases[:1], *(cases[i : i + size] for i in range(0, len(cases), size))):
             reply = run.served.call(

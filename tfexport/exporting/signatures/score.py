@@ -145,8 +145,8 @@ class Scoring(Task):
     def check_score(run: CheckRun) -> None:
         """The first request shows that a text is scored as its ids are."""
         assert run.manifest.model
-        cases, prefix = next(run.continuations()), run.manifest.model["prompt_prefix"]
-        suffix = run.manifest.model.get("prompt_suffix", ())
+        cases, prefix = next(run.continuations()), run.manifest.model.prompt_prefix
+        suffix = run.manifest.model.prompt_suffix
         rows = [case.prompt[: len(case.prompt) - len(suffix)] for case in cases.values()]
         reply = ask(run.served, "score", list(cases))
         by_ids = ask(run.served, "score_ids", rows)["logprobs"]

@@ -17,6 +17,7 @@ from tfexport.exporting.signatures.shared.windows import (
     reference_cases,
     windows_of,
 )
+from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.models.tuned.heads import through
 from tfexport.ops.batching.columns import packed, unpacked
 from tfexport.ops.ragged import lengths_of, row_of, spans, splits_of
@@ -72,12 +73,12 @@ class Tagging(TokenTask):
 
     def facts(self) -> dict[str, Any]:
         own = self.bundle.tokenizer
-        head = {
-            "kind": "tag",
-            "labels": list(self.head.labels),
-            "marks_subwords": bool(own.whole.config["model"].get("continuing_subword_prefix")),
-            "unknown_id": own.transformers.unk_token_id,
-        }
+        head = TokenHeadInfo(
+            kind="tag",
+            labels=list(self.head.labels),
+            marks_subwords=bool(own.whole.config["model"].get("continuing_subword_prefix")),
+            unknown_id=own.transformers.unk_token_id,
+        )
         return {"token_head": head}
 
     def record(self, expected: Expected, forward: Forward) -> None:

@@ -14,6 +14,7 @@ from tfexport.exporting.signatures.base import Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
 from tfexport.format.limits import BATCH_ROWS
+from tfexport.format.manifest_sections import TokenizerInfo
 from tfexport.format.options import Match
 from tfexport.format.signatures import request, trimmed
 from tfexport.ops import utf8
@@ -64,15 +65,18 @@ class Tokenization(Task):
     def facts(self) -> dict[str, Any]:
         own = self.bundle.tokenizer
         if not self.plan.is_rebuilt:
-            layer = {"layer": "TextVectorization"} if own.is_vectorizer else {}
-            return {"tokenizer": {"vocabulary_size": own.keras.vocabulary_size(), **layer}}
-        facts = {
-            "vocabulary_size": len(own.pipeline.ids),
-            "fingerprint": _fingerprint(own.pipeline),
-        }
-        read_by = None if own.transformers is None else type(own.transformers).__name__
-        ends = {"prefix": self.bundle.template.prefix, "end_id": own.end_id}
-        return {"tokenizer": facts | ends | {"transformers_class": read_by}}
+            layer = "TextVectorization" if own.is_vectorizer else None
+            return {"tokenizer": TokenizerInfo(int(own.keras.vocabulary_size()), layer=layer)}
+        tokenizer = TokenizerInfo(
+            vocabulary_size=len(own.pipeline.ids),
+            fingerprint=_fingerprint(own.pipeline),
+            prefix=self.bundle.template.prefix,
+            end_id=own.end_id,
+            transformers_class=None
+            if own.transformers is None
+            else type(own.transformers).__name__,
+        )
+        return {"tokenizer": tokenizer}
 
     def cautions(self) -> list[str]:
         source, own = self.bundle.source, self.bundle.tokenizer

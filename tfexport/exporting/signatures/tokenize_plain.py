@@ -11,6 +11,7 @@ from tfexport.exporting.signatures.base import Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
 from tfexport.format.chat_template import ChatTemplate, turn_markers
+from tfexport.format.manifest_sections import ChatInfo
 from tfexport.sources.chat import LoadedChat
 from tfexport.sources.references.parity import check_ids, require, served_encoder
 from tfexport.sources.references.pipelines import pipeline_reference
@@ -35,8 +36,8 @@ class Chat(Task):
                 "Keras's own graph. Leave it out."
             )
         self._own = source.chat(self.bundle.tokenizer) if plan.is_rebuilt else None
-        self._chat = self._own and _manifest_entry(self._own, self.bundle.tokenizer)
-        plan.turn_markers = self._chat["special_tokens"] if self._chat else {}
+        self._chat = _manifest_entry(self._own, self.bundle.tokenizer) if self._own else None
+        plan.turn_markers = self._chat.special_tokens if self._chat else {}
 
     def available(self) -> Sequence[str]:
         return self.signatures if self._chat else ()
@@ -62,7 +63,7 @@ class Chat(Task):
             try:
                 wanted = reference.apply_chat_template(
                     messages,
-                    chat_template=self._chat["template"],
+                    chat_template=self._chat.template,
                     add_generation_prompt=opens,
                     **options,
                 )
@@ -75,7 +76,7 @@ class Chat(Task):
     @staticmethod
     def check_tokenize_plain(run: CheckRun) -> None:
         assert run.pipeline and run.manifest.chat
-        markers = run.manifest.chat.get("turn_markers", ())
+        markers = run.manifest.chat.turn_markers
         plain = pipeline_reference(
             run.pipeline.without_special_tokens(*markers).after_special_token()
         )
@@ -83,7 +84,7 @@ class Chat(Task):
         check_ids(encode, run.texts, plain(run.texts), plain, "tokenize_plain")
 
 
-def _manifest_entry(chat: LoadedChat, served: LoadedTokenizer) -> dict[str, Any] | None:
+def _manifest_entry(chat: LoadedChat, served: LoadedTokenizer) -> ChatInfo | None:
     templates, original = chat.templates, chat.tokenizer
     if "default" not in templates:
         return None
@@ -94,15 +95,17 @@ def _manifest_entry(chat: LoadedChat, served: LoadedTokenizer) -> dict[str, Any]
     )
     # KerasHub makes every added token special, so `tokenize_plain` would spell those out too.
     special = original.control_tokens | served.control_tokens | {t: added[t]["id"] for t in markers}
-    return {
-        "template": templates["default"],
-        "tool_template": templates.get("tool_use"),
-        "variables": variables,
-        "special_tokens": special,
-        "turn_markers": markers,
-        **{
-            side: [t for t in added if t in special and added[t][side]]
-            for side in ("lstrip", "rstrip")
-        },
-        "opens_with_space": served.whole.after_special_token() != served.whole,
+    stripping = {
+        side: [token for token in added if token in special and added[token][side]]
+        for side in ("lstrip", "rstrip")
     }
+    return ChatInfo(
+        template=templates["default"],
+        tool_template=templates.get("tool_use"),
+        variables=variables,
+        special_tokens=special,
+        turn_markers=markers,
+        lstrip=stripping["lstrip"],
+        rstrip=stripping["rstrip"],
+        opens_with_space=served.whole.after_special_token() != served.whole,
+    )

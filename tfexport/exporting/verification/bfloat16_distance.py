@@ -31,7 +31,8 @@ def measure_distance(run: CheckRun) -> dict[str, float]:
 
 def _of_decoder(run: CheckRun, case: dict[str, Any]) -> dict[str, float]:
     """The KL is over the reference's likeliest tokens, with all others as one more."""
-    k = min(MOST_TOP_K, run.manifest.tokenizer["vocabulary_size"])
+    assert run.manifest.tokenizer
+    k = min(MOST_TOP_K, run.manifest.tokenizer.vocabulary_size)
     reply = ask(run.served, "top_logprobs", [case["token_ids"]], k=k)
     ids, values = (reply[name][0, 1:] for name in ("top_ids", "top_logprobs"))
     wanted = np.array(case["top_ids"])

@@ -111,7 +111,7 @@ def verify(
             raise InputError(f"{base} has no version {server.version} to compare the server with.")
         folder = known[server.version]
     manifest = Manifest.read(folder)
-    texts = read_corpus(corpus, column, encoding, delimiter, manifest.limits["max_text_bytes"])
+    texts = read_corpus(corpus, column, encoding, delimiter, manifest.limits.max_text_bytes)
 
     step(f"Checking the files of {folder}")
     found = checksums(folder)
@@ -167,8 +167,7 @@ def corpus_texts(dataset: str, selection: Selection, max_text_bytes: int) -> Ite
 
 def _require_same_version(server: Client, folder: Path, manifest: Manifest) -> None:
     """Another version would differ on many texts, and none of them would say why."""
-    has_manifest = "info" in server.signatures()
-    served = Manifest(**server.info()) if has_manifest else None
+    served = server.model.manifest() if "info" in server.signatures() else None
     if served == (manifest if "info" in manifest.signatures else None):
         return
     for number, other in (retired(folder.parent) | versions(folder.parent)).items():
@@ -178,7 +177,7 @@ def _require_same_version(server: Client, folder: Path, manifest: Manifest) -> N
                     f"The server answers with version {number} of {folder.parent}, and not with "
                     f"{folder.name}. Wait until it has loaded {folder.name}, or verify {other}."
                 )
-    what = f"another export, of {served.source['used']}" if served else "another model"
+    what = f"another export, of {served.source.used}" if served else "another model"
     raise VerificationError(
         f"The server answers with {what}, and not with {folder}. Deploy this version, or check "
         "the address. `tfexport compare` shows how the two differ."
@@ -211,7 +210,7 @@ def _check(
     with ExitStack() as stack:
         served: Served
         if server:
-            served = server._transport
+            served = server.model.transport
         else:
             step("Loading it as TF-Serving does")
             served = process = stack.enter_context(ServingSubprocess())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfexport.format.manifest import Manifest, has_manifest
+from tfexport.format.manifest_sections import RowMemory
 from tfexport.progress import log
 
 _GIB = 2**30
@@ -33,8 +34,8 @@ def pod_memory(folders: Iterable[Path]) -> PodMemory:
 
 def _working_bytes(folder: Path, manifest: Manifest) -> tuple[int, int]:
     """Returns what generation takes, and what a long row of another signature takes beside it."""
-    row = manifest.full_row or {"cache_bytes": 0, "activation_bytes": 0}
-    long_row = row["cache_bytes"] + row["activation_bytes"]
+    row = manifest.full_row or RowMemory(0, 0, 0)
+    long_row = row.cache_bytes + row.activation_bytes
     if not manifest.model:
         return 0, long_row
     if not manifest.full_row:
@@ -44,8 +45,8 @@ def _working_bytes(folder: Path, manifest: Manifest) -> tuple[int, int]:
             folder,
         )
     # The cache is in memory twice while rows join or leave.
-    cache = max(_GIB, manifest.model["parameters"], row["cache_bytes"])
-    return 2 * cache + row["activation_bytes"], long_row
+    cache = max(_GIB, manifest.model.parameters, row.cache_bytes)
+    return 2 * cache + row.activation_bytes, long_row
 
 
 def _mebibytes(size: int) -> int:

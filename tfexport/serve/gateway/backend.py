@@ -5,16 +5,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Never
 
 from tfexport.client.address import certificate_for, is_address, parse_address
 from tfexport.client.api import Client
 from tfexport.client.chat import ChatPrompter
 from tfexport.client.in_process import LocalTransport
+from tfexport.client.model import PinnedModel, open_model
 from tfexport.client.streaming import Streamer
-from tfexport.client.transport import RemoteTransport, is_busy
+from tfexport.client.transport import RemoteTransport, Tls, is_busy
 from tfexport.errors import ServerError, TfexportError
 from tfexport.format.manifest import Manifest
+from tfexport.format.manifest_sections import (
+    ClassifierInfo,
+    EncoderInfo,
+    LanguageModelInfo,
+    PredictorInfo,
+)
 from tfexport.progress import log
 from tfexport.serve.gateway.errors import ApiError
 from tfexport.serve.gateway.threads import WorkTransport
@@ -36,23 +43,54 @@ _ROUTES = {
 
 @dataclass(frozen=True)
 class Version:
+    """This is one version of a model, under the `name` that callers know it by."""
+
     name: str
     number: int | None
-    client: Client
-    manifest: dict[str, Any]
+    model: PinnedModel
+
+    @cached_property
+    def client(self) -> Client[Never]:
+        return Client(self.model)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.model.manifest()
+
+    # A route reads one of these four only once it has required the task that has it.
+
+    @property
+    def language_model(self) -> LanguageModelInfo:
+        assert self.manifest.model
+        return self.manifest.model
+
+    @property
+    def encoder(self) -> EncoderInfo:
+        assert self.manifest.encoder
+        return self.manifest.encoder
+
+    @property
+    def classifier(self) -> ClassifierInfo:
+        assert self.manifest.classifier
+        return self.manifest.classifier
+
+    @property
+    def predictor(self) -> PredictorInfo:
+        assert self.manifest.predictor
+        return self.manifest.predictor
 
     @cached_property
     def tasks(self) -> list[str]:
         """These are the keys of `_ROUTES` that the model was made for, its main one first."""
-        manifest = Manifest(**self.manifest)
+        manifest = self.manifest
         if manifest.classifier and manifest.task in ("classify", "predict"):
-            scores_pairs = len(manifest.classifier["labels"]) == 1
+            scores_pairs = len(manifest.classifier.labels) == 1
             own = ["rerank"] if scores_pairs and "classify_pair" in manifest.signatures else []
             return [*own, "classify", *(["predict"] if manifest.predictor else [])]
         if manifest.task == "embed" and (encoder := manifest.encoder):
             # sentence-transformers, too, gives the mean of an encoder that never had a head.
-            is_bare = not (manifest.left_out or encoder.get("is_decoder"))
-            return ["encode"] if is_bare or encoder["sentence_pooling"] else []
+            is_bare = not (manifest.left_out or encoder.is_decoder)
+            return ["encode"] if is_bare or encoder.sentence_pooling else []
         return [manifest.task] if manifest.task in _ROUTES else []
 
     @property
@@ -68,13 +106,13 @@ class Version:
     def streamer(self) -> Streamer:
         self.require_task("generate", "generate text")
         self.require("generate_ids", "generate text")
-        return Streamer(self.client._sender, self.manifest)
+        return self.model.streamer
 
     @cached_property
     def prompter(self) -> ChatPrompter:
-        if not self.manifest["chat"]:
+        if not self.manifest.chat:
             raise ApiError(f"{self.name} has no chat template. Use {self.route}.", "model")
-        return ChatPrompter(self.client._sender, self.manifest["chat"])
+        return self.model.prompter
 
     def require_task(self, task: str, purpose: str) -> None:
         if task not in self.tasks:
@@ -82,7 +120,7 @@ class Version:
             raise ApiError(message, "model", "unsupported_model")
 
     def require(self, signature: str, purpose: str, param: str = "model") -> None:
-        if signature not in self.manifest["signatures"]:
+        if signature not in self.manifest.signatures:
             message = f"{self.name} cannot {purpose}: its export has no signature {signature}."
             raise ApiError(message, param, "unsupported_parameter")
 
@@ -93,16 +131,16 @@ class Backend:
     def __init__(self, target: str, name: str | None, ca_cert: Path | None) -> None:
         ca_cert = certificate_for(target, ca_cert)
         # Callers retry by themselves, and must not be kept waiting for a server that is full.
-        self._client = Client(target, timeout=_TIMEOUT_SECONDS, retries=0, ca_cert=ca_cert)
+        self._model = open_model(target, _TIMEOUT_SECONDS, retries=0, tls=Tls(ca_cert))
         self._watcher: RemoteTransport | None = None
         if is_address(target):
             address = parse_address(target)
             self.name, self._pin = name or address.name, (address.version, address.label)
-            watcher = Client(target, timeout=10, retries=0, ca_cert=ca_cert)._transport
+            watcher = open_model(target, timeout=10, retries=0, tls=Tls(ca_cert)).transport
             assert isinstance(watcher, RemoteTransport)
             self._watcher = watcher
         else:
-            transport = self._client._transport
+            transport = self._model.transport
             assert isinstance(transport, LocalTransport)
             self.name, self._pin = name or transport.manifest.name, (transport.number, None)
             transport.model().warm_up()
@@ -156,10 +194,10 @@ class Backend:
             raise
 
     def _open_version(self, number: int | None) -> Version:
-        client = self._client._pinned(number)
-        manifest = client.info()
-        client._sender = replace(client._sender, transport=WorkTransport(client._transport))
-        return Version(self.name, number, client, manifest)
+        model = self._model.pinned(number)
+        # This refuses an export that has no manifest.
+        model.manifest()
+        return Version(self.name, number, replace(model, transport=WorkTransport(model.transport)))
 
     @property
     def default(self) -> Version:

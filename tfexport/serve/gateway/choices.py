@@ -94,7 +94,7 @@ class Choice:
     @property
     def _hidden(self) -> int:
         """This many of the prompt's ids are start tokens that its text does not have."""
-        prefix = self.version.manifest["model"]["prompt_prefix"]
+        prefix = self.version.language_model.prompt_prefix
         return 0 if self.prompt.text is None else len(prefix)
 
     def _offsets(self, ids: list[int], start: int) -> list[int]:
@@ -104,7 +104,7 @@ class Choice:
         if start:
             return made[start - size :]
         text, hidden = self.prompt.text, self._hidden
-        if text is None or "offsets" not in self.version.manifest["signatures"]:
+        if text is None or "offsets" not in self.version.manifest.signatures:
             own = _starts(speller.spell_from_start(self.prompt.ids[hidden:]), 0)
         else:
             # A normalizer may have changed the text, so its tokens need not spell it.
@@ -191,13 +191,13 @@ def choices_of(
     if (top := _top_of(body)) is not None:
         version.require("top_logprobs", "give log-probabilities", "logprobs")
     token_bytes = _TEXT_BYTES + (0 if top is None else (top + 1) * _LOGPROB_BYTES[type(body)])
-    model, found = version.manifest["model"], list[Choice]()
+    model, found = version.language_model, list[Choice]()
     # A choice that names no length is given the longest that the reply has room for.
     fitting = max(budget.left // (len(prompts_in(body)) * body.n * token_bytes), 1)
-    longest = min(version.manifest["limits"].get("new_token_limit", fitting), fitting)
+    longest = min(version.manifest.limits.new_token_limit, fitting)
     for prompt in prompts:
-        window, size = model["context_window"], len(prompt.ids)
-        room = window - (size if model.get("decoder_start_id") is None else 1)
+        window, size = model.context_window, len(prompt.ids)
+        room = window - (1 if model.is_seq2seq else size)
         if size > window or (1 if asked is None else asked) > room:
             raise ApiError(
                 f"This model's maximum context length is {window} tokens. The prompt has {size}, "
@@ -226,7 +226,7 @@ def chat_prompt(
 ) -> list[int]:
     template = version.prompter.template
     # The template writes its own special tokens through variables such as `eos_token`.
-    reserved = {"messages", "tools", *version.manifest["chat"]["variables"]}
+    reserved = {"messages", "tools", *template.variables}
     for name in given:
         if name in reserved or name.endswith("_token") or not template.takes(name):
             raise unsupported("chat_template_kwargs", f"Leave out {name[:100]}.")

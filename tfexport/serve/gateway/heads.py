@@ -31,7 +31,7 @@ def _classified(
 ) -> list[Classification]:
     """Each row is a text or a pair."""
     version.require_task("classify", "classify")
-    budget.spend(len(rows) * len(version.manifest["classifier"]["labels"]) * _ENTRY_BYTES)
+    budget.spend(len(rows) * len(version.classifier.labels) * _ENTRY_BYTES)
     found: list[Classification] = []
     for part in in_parts(rows, lambda row: sum(map(len, row))):
         alone, pairs = ([row for row in part if len(row) == size] for size in (1, 2))
@@ -74,7 +74,7 @@ def predict(version: Version, body: bodies.Predict, budget: ReplyBudget) -> Any:
 
     def ranked(row: Classification) -> list[dict[str, Any]]:
         scores = row.logits if body.raw_scores else row.probabilities or row.logits
-        pairs = zip(scores, version.manifest["classifier"]["labels"], strict=True)
+        pairs = zip(scores, version.classifier.labels, strict=True)
         return [{"score": x, "label": label} for x, label in sorted(pairs, key=lambda x: -x[0])]
 
     found = list(map(ranked, _classified(version, rows, body.truncate, budget)))
@@ -83,16 +83,16 @@ def predict(version: Version, body: bodies.Predict, budget: ReplyBudget) -> Any:
 
 def _own_outputs(version: Version, body: bodies.Predict, budget: ReplyBudget) -> dict[str, Any]:
     """A row is a text, or an object with each of the model's inputs, as in TF-Serving."""
-    predictor = version.manifest["predictor"]
+    predictor = version.predictor
     given = body.inputs if isinstance(body.inputs, list) else [body.inputs]
     rows: list[Any] = [{"text": row} if isinstance(row, str) else row for row in given]
-    names = predictor["inputs"].keys()
+    names = predictor.inputs.keys()
     if not all(
         isinstance(x, dict) and x.keys() == names and isinstance(x["text"], str) for x in rows
     ):
         message = f"Each of inputs must be an object with the keys {', '.join(names)}."
         raise ApiError(message, "inputs", "invalid_value")
-    values = sum(math.prod(output["shape"]) for output in predictor["outputs"].values())
+    values = sum(math.prod(output.shape) for output in predictor.outputs.values())
     budget.spend(len(rows) * values * FLOAT_BYTES)
     found: list[dict[str, Any]] = []
     for part in in_parts(rows, lambda row: len(row["text"])):

@@ -22,7 +22,7 @@ _BASE64_FLOAT_BYTES = 6
 
 def embeddings(version: Version, body: bodies.Embeddings, budget: ReplyBudget) -> dict[str, Any]:
     version.require_task("encode", "embed")
-    sentence = version.manifest["sentence"]
+    sentence = version.manifest.sentence
     version.require(signature := "encode" if sentence else "embed", "embed")
     texts: Any = [body.input] if isinstance(body.input, str) else body.input
     if not (texts and isinstance(texts[0], str)):
@@ -33,21 +33,21 @@ def embeddings(version: Version, body: bodies.Embeddings, budget: ReplyBudget) -
         )
     if body.prompt_name and not sentence:
         raise unsupported("prompt_name", f"{version.name} has no prompts.")
-    options, prompt, width = {}, "", version.manifest["encoder"]["width"]
+    options, prompt, width = {}, "", version.encoder.width
     if sentence:
-        options, width = {"prompt_name": body.prompt_name or ""}, sentence["dimensions"]
-        prompt = sentence["prompts"].get(body.prompt_name or sentence["default_prompt_name"], "")
+        options, width = {"prompt_name": body.prompt_name or ""}, sentence.dimensions
+        prompt = sentence.prompts.get(body.prompt_name or sentence.default_prompt_name or "", "")
     as_text = body.encoding_format == "base64"
     value_bytes = _BASE64_FLOAT_BYTES if as_text else FLOAT_BYTES
     budget.spend(len(texts) * min(body.dimensions or width, width) * value_bytes)
 
     rows, tokens = list[dict[str, Any]](), 0
     for part in in_parts(texts):
-        rows += version.client._sender.each(dict, signature, part, **options)
+        rows += version.model.sender().each(dict, signature, part, **options)
         tokens += token_count(version, [prompt + text for text in part])
         require_uncut(version, [bool(row["truncated"]) for row in rows], body.truncate)
     # Without `encode`, `embed` gives an embedder's own vector beside the mean.
-    has_own = not sentence and version.manifest["encoder"]["sentence_pooling"]
+    has_own = not sentence and version.encoder.sentence_pooling
     vectors = np.array(
         [row["sentence_embedding" if has_own else "embedding"] for row in rows], "<f4"
     )
@@ -55,7 +55,7 @@ def embeddings(version: Version, body: bodies.Embeddings, budget: ReplyBudget) -
         if body.dimensions > vectors.shape[1]:
             raise ApiError(f"dimensions may be at most {vectors.shape[1]}.", "dimensions")
         vectors = vectors[:, : body.dimensions]
-        if sentence and sentence["normalize"]:
+        if sentence and sentence.normalize:
             vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
     values = (base64.b64encode(x.tobytes()).decode() if as_text else x.tolist() for x in vectors)
     return {

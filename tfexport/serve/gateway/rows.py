@@ -39,14 +39,14 @@ def in_parts(rows: Sequence[Any], size_of: Callable[[Any], int] = len) -> Iterat
 
 def token_count(version: Version, texts: list[str], beside: int = 0) -> int:
     """Returns how many tokens the model saw, with its special ones."""
-    encoder = version.manifest["encoder"]
-    beside += len(encoder["prefix"]) + len(encoder["suffix"])
-    return sum(min(len(ids) + beside, encoder["window"]) for ids in version.client.tokenize(texts))
+    encoder = version.encoder
+    beside += len(encoder.prefix) + len(encoder.suffix)
+    return sum(min(len(ids) + beside, encoder.window) for ids in version.client.tokenize(texts))
 
 
 def require_uncut(version: Version, truncated: Sequence[bool], may_truncate: bool) -> None:
     if any(truncated) and not may_truncate:
-        window = (version.manifest["encoder"] or {}).get("window")
+        window = version.manifest.encoder and version.manifest.encoder.window
         raise ApiError(
             f"Input {truncated.index(True)} is past this model's maximum context length"
             f"{f' of {window} tokens' if window else ''}. Split it, or set truncate.",

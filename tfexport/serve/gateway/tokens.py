@@ -15,14 +15,14 @@ _ID_BYTES, _TOKEN_BYTES = 8, 96
 
 def _frame(version: Version, body: bodies.Tokenize) -> tuple[list[int], list[int]]:
     """Returns the special tokens that the model puts before and after a text."""
-    model, encoder = version.manifest["model"], version.manifest["encoder"]
+    tokenizer, encoder = version.manifest.tokenizer, version.manifest.encoder
     if not body.add_special_tokens:
         return [], []
     if "generate" in version.tasks:
-        return model["prompt_prefix"], model.get("prompt_suffix", [])
+        return version.language_model.prompt_prefix, version.language_model.prompt_suffix
     if encoder:
-        return encoder["prefix"], encoder["suffix"]
-    return version.manifest["tokenizer"].get("prefix", []), []
+        return encoder.prefix, encoder.suffix
+    return (tokenizer.prefix or [] if tokenizer else []), []
 
 
 def tokenize(version: Version, body: bodies.Tokenize, budget: ReplyBudget) -> Any:
@@ -39,10 +39,11 @@ def tokenize(version: Version, body: bodies.Tokenize, budget: ReplyBudget) -> An
         prefix, suffix = _frame(version, body)
         ids = prefix + version.client.tokenize([body.prompt or ""])[0] + suffix
     budget.spend(len(ids) * (_TOKEN_BYTES if body.return_token_strs else _ID_BYTES))
-    window = (version.manifest["model"] or {}).get("context_window")
+    model, encoder = version.manifest.model, version.manifest.encoder
+    window = model.context_window if model else encoder and encoder.window
     return {
         "count": len(ids),
-        "max_model_len": window or (version.manifest["encoder"] or {}).get("window"),
+        "max_model_len": window,
         "tokens": ids,
         "token_strs": version.client.pieces([ids])[0] if body.return_token_strs else None,
     }

@@ -15,4 +15,6 @@ def side_of(target: str, client: Client) -> Side:
         rows = [(row.token_ids, row.start, row.end) for row in client.offsets(texts)]
         return [TokenSpans(*np.array(row, np.int64)) for row in rows]
 
-    return Side(target, client.info()["match"], "export", encode, read_vocabulary(client, target))
+    return Side(
+        target, client.model.manifest().match, "export", encode, read_vocabulary(client, target)
+    )

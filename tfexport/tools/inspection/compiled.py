@@ -10,7 +10,8 @@ from tfexport.exporting.signatures.base import Task
 from tfexport.exporting.signatures.embed import EmbeddingTask
 from tfexport.exporting.signatures.neighbours import NeighbourSearch
 from tfexport.exporting.signatures.offsets import PiecesTask
-from tfexport.format.options import ExportOptions, Match
+from tfexport.format.export_options import ExportOptions
+from tfexport.format.options import Match
 from tfexport.format.signatures import Tensors
 from tfexport.sources.source import Source
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Call, Inspector
@@ -26,8 +27,8 @@ def inspector_of(
     try:
         plan = _plan(source, match)
     except UnsupportedError as error:
-        # That advice is for an export.
-        raise UnsupportedError(str(error).partition(" Use --tokenizer-only")[0]) from error
+        # Its fix is for an export.
+        raise UnsupportedError(error.reason, "Inspect another model.") from error
     learned = LearnedTokens(name, plan, embeddings) if embeddings else None
     call = in_this_process(
         embedding := EmbeddingTask(plan), NeighbourSearch(plan), PiecesTask(plan)
@@ -39,9 +40,9 @@ def inspector_of(
 def _plan(source: Source, match: Match | None) -> ExportPlan:
     """Hidden states need no head, so one that cannot be served is left out."""
     try:
-        return ExportPlan(source, ExportOptions(match))
+        return ExportPlan(source, ExportOptions(match=match))
     except UnservableHeadError:
-        return ExportPlan(source, ExportOptions(match, backbone_only=True))
+        return ExportPlan(source, ExportOptions(match=match, backbone_only=True))
 
 
 def in_this_process(*tasks: Task) -> Call:

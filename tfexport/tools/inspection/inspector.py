@@ -11,6 +11,7 @@ import numpy as np
 from tfexport.errors import InputError, TfexportError
 from tfexport.format import signatures as contract
 from tfexport.format.limits import BATCH_ROWS
+from tfexport.format.manifest_sections import EncoderInfo
 from tfexport.format.signatures import Tensors
 from tfexport.progress import count, step
 from tfexport.tokenizer.alphabet import unspell
@@ -34,7 +35,7 @@ Call = Callable[[str, Tensors], Tensors]
 class Inspector:
     name: str
     # The manifest's `encoder`.
-    facts: dict[str, Any]
+    facts: EncoderInfo
     call: Call
     batch_rows: int = BATCH_ROWS
     # Textual inversions. Each is inspected before the words, and a word may hold its token.
@@ -43,7 +44,7 @@ class Inspector:
 
     def inspect(self, words: Iterable[str]) -> Inspection:
         words = list(dict.fromkeys([*(self.learned.tokens if self.learned else ()), *words]))
-        unknown, special = self.facts["unknown_token"], self.facts["special_tokens"]
+        unknown, special = self.facts.unknown_token, self.facts.special_tokens
         step(f"Encoding {count(len(words), 'word')}")
         rows = self._encode(list(dict.fromkeys([unknown, *special, *words])))
         for text in (unknown, *words):
@@ -75,8 +76,8 @@ class Inspector:
         origin = entry(unknown, is_token=True)
         return Inspection(
             self.name,
-            self.facts["architecture"],
-            self.facts["window"],
+            self.facts.architecture,
+            self.facts.window,
             self._notes(origin, lacking, sum(bool(rows[word]["truncated"]) for word in words)),
             origin,
             [entry(text, is_token=True) for text in special if text in rows],
@@ -86,9 +87,9 @@ class Inspector:
 
     def _encode(self, texts: list[str]) -> dict[str, Tensors]:
         # No text has more tokens than bytes, and the reply holds a vector for each.
-        sizes = [min(len(data) + 8, self.facts["window"]) for data in contract.strings(texts)]
+        sizes = [min(len(data) + 8, self.facts.window) for data in contract.strings(texts)]
         rows = {}
-        for part in contract.batches(sizes, self.batch_rows, 2**25 // self.facts["width"]):
+        for part in contract.batches(sizes, self.batch_rows, 2**25 // self.facts.width):
             reply = self.call("inspect", contract.request("inspect", texts[part]))
             for i, text in enumerate(texts[part]):
                 rows[text] = {name: reply[name][i] for name in ("embedding", "truncated", "error")}
@@ -101,7 +102,7 @@ class Inspector:
         return rows
 
     def _own_ids(self, row: Tensors) -> list[int]:
-        ids, suffix = row["token_ids"][len(self.facts["prefix"]) :].tolist(), self.facts["suffix"]
+        ids, suffix = row["token_ids"][len(self.facts.prefix) :].tolist(), self.facts.suffix
         return ids[: -len(suffix)] if suffix and ids[-len(suffix) :] == suffix else ids
 
     def _look_up(self, rows: Iterable[Tensors]) -> tuple[dict[int, Token], dict[int, str]]:
@@ -119,7 +120,7 @@ class Inspector:
         tokens = {}
         for id_, others, values in zip(ids, nearest, cosines, strict=True):
             near = [Neighbour(i, shown[i], value) for i, value in zip(others, values, strict=True)]
-            is_unknown = self.facts["has_unknown"] and id_ == self.facts["unknown_id"]
+            is_unknown = self.facts.has_unknown and id_ == self.facts.unknown_id
             flagged = is_unknown or self._is_byte(id_, stored[id_])
             tokens[id_] = Token(id_, shown[id_], near, flagged)
         return tokens, stored
@@ -141,8 +142,8 @@ class Inspector:
         return self.learned.pieces if self.learned else {}
 
     def _bytes(self, id_: int, piece: str) -> bytes:
-        is_added = id_ in self.facts["added_ids"] or id_ in self._new_pieces
-        return (self.facts["byte_level"] and not is_added and unspell(piece)) or piece.encode()
+        is_added = id_ in self.facts.added_ids or id_ in self._new_pieces
+        return (self.facts.byte_level and not is_added and unspell(piece)) or piece.encode()
 
     def _is_byte(self, id_: int, piece: str) -> bool:
         """Whether it splits a character, or is SentencePiece's fallback."""
@@ -152,29 +153,29 @@ class Inspector:
     def _flags(self, text: str, ids: list[int], pieces: list[str]) -> list[str]:
         if not ids:
             return ["dropped"] if text else []
-        if self.facts["has_unknown"] and self.facts["unknown_id"] in ids:
+        if self.facts.has_unknown and self.facts.unknown_id in ids:
             # SentencePiece puts a lone word marker before an unknown word.
-            known = {p for i, p in zip(ids, pieces, strict=True) if i != self.facts["unknown_id"]}
+            known = {p for i, p in zip(ids, pieces, strict=True) if i != self.facts.unknown_id}
             return ["partly_unknown" if known - {"▁"} else "unknown"]
         parts = [self._bytes(*token) for token in zip(ids, pieces, strict=True)]
         sizes = [len(part.removesuffix(b"</w>").removeprefix(b" ")) for part in parts]
         # Most tokenizers cut around digits and marks, so short pieces say nothing of `3.5`.
         is_word = len(text.split()) == 1 and _TWO_LETTERS.search(text)
-        is_spelled_out = self.facts["byte_level"] and is_word and max(sizes) == 1
+        is_spelled_out = self.facts.byte_level and is_word and max(sizes) == 1
         apart = is_spelled_out or any(map(self._is_byte, ids, pieces))
         return ["bytes"] if apart else []
 
     def _notes(self, unknown: InspectedText, lacking: list[str], cut: int) -> list[str]:
         notes, token = [], quoted(unknown.text)
-        if not self.facts["has_unknown"]:
-            kind = "end-of-text token" if self.facts.get("has_end", True) else "first entry"
+        if not self.facts.has_unknown:
+            kind = "end-of-text token" if self.facts.has_end else "first entry"
             notes.append(f"This model has no unknown token, so its {kind} {token} stands in.")
         if "plain_text" in unknown.flags:
             notes.append(
                 f"This tokenizer reads {token} as plain text, so distances from the unknown token "
                 "are from that text. A Hugging Face source reads it as one token."
             )
-        if self.facts["is_decoder"]:
+        if self.facts.is_decoder:
             notes.append(
                 "This is a causal language model, whose first token has an outsized hidden state. "
                 "So distances mostly reflect how many tokens a text has. Compare texts of equal "
@@ -184,7 +185,7 @@ class Inspector:
             notes.append(f"The model has no embedding for {', '.join(map(quoted, lacking))}.")
         if cut:
             notes.append(
-                f"{count(cut, 'text')} did not fit the window of {self.facts['window']:,} tokens, "
+                f"{count(cut, 'text')} did not fit the window of {self.facts.window:,} tokens, "
                 "and got cut as the model's own tokenizer cuts."
             )
         return notes

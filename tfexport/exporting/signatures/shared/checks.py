@@ -12,7 +12,7 @@ import numpy as np
 from tfexport.exporting.signatures.shared.tolerances import BFLOAT16, FLOAT32, Rounding
 from tfexport.format import signatures as contract
 from tfexport.format.manifest import Manifest
-from tfexport.format.signatures import INPUTS, Tensors
+from tfexport.format.signatures import SIGNATURES, Tensors
 from tfexport.sources.references.expected import Answers, Continuation, Expected
 from tfexport.sources.references.parity import Served, ask, batches, require
 from tfexport.sources.references.pipelines import Encode, entries_of
@@ -69,7 +69,11 @@ class CheckRun:
     def replies(self, signature: str, texts: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
         """Each hard text with its own row of every output."""
         for batch in batches(texts):
-            rows = batch if "text" in INPUTS[signature] else [self.ids[text] for text in batch]
+            rows = (
+                batch
+                if "text" in SIGNATURES[signature].inputs
+                else [self.ids[text] for text in batch]
+            )
             reply = ask(self.served, signature, rows)
             for row, text in enumerate(batch):
                 yield text, {name: values[row] for name, values in reply.items()}
@@ -82,7 +86,7 @@ class CheckRun:
         self, signature: str, cases: Sequence[Answers]
     ) -> Iterator[tuple[Answers, Tensors]]:
         """Sends the cases in as few requests as the limits allow, and yields each with its row."""
-        names = [name for name in INPUTS[signature] if name != "text"]
+        names = [name for name in SIGNATURES[signature].inputs if name != "text"]
         sizes = [len((case["text"] + case.get("text_pair", "")).encode()) for case in cases]
         for part in self.requests(sizes):
             others = {name: [case[name] for case in cases[part]] for name in names}
@@ -95,7 +99,7 @@ class CheckRun:
 
     def requests(self, sizes: Sequence[int]) -> Iterator[slice]:
         """Splits rows of at most `sizes` tokens into requests that the model takes."""
-        most = self.manifest.limits.get("max_model_tokens", _REQUEST_TOKENS)
+        most = self.manifest.limits.max_model_tokens
         return contract.batches(sizes, area=min(most, _REQUEST_TOKENS))
 
     def continuations(self) -> Iterator[dict[str, Continuation]]:

@@ -72,7 +72,7 @@ def compare(
 ) -> None:
     """`reply` has a row for each of `cases`, with at most `most` new tokens."""
     assert run.manifest.model
-    end_ids, rows = run.manifest.model["end_ids"], trimmed(reply["token_ids"], reply["length"])
+    end_ids, rows = run.manifest.model.end_ids, trimmed(reply["token_ids"], reply["length"])
     for row, ((text, case), got) in enumerate(zip(cases.items(), rows, strict=True)):
         require(f"{signature} (prompt_length)", text, reply["prompt_length"][row], len(case.prompt))
         start = got[: len(case.ids)]

@@ -1,6 +1,6 @@
 """A head that reads each token's hidden state: its queue, and its reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from tfexport.exporting.signatures.base import Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.pooled_states import TextEncoder
 from tfexport.exporting.signatures.shared.row_errors import Outputs
-from tfexport.format.signatures import INPUTS, Input
+from tfexport.format.signatures import SIGNATURES, Input
 from tfexport.models.tuned.weights import Dense, TokenHead
 from tfexport.ops.batching.columns import packed, place_rows, take_rows, unpacked
 from tfexport.ops.batching.queue import BatchQueue
@@ -32,8 +32,8 @@ class TokenTask(Task):
         head = self.bundle.model and self.plan.network.token_head
         return self.signatures if head and head.kind in self.signatures else ()
 
-    def inputs(self, signature: str) -> dict[str, Input]:
-        return INPUTS[self.head.kind if signature == "serving_default" else signature]
+    def inputs(self, signature: str) -> Mapping[str, Input]:
+        return SIGNATURES[self.head.kind if signature == "serving_default" else signature].inputs
 
     @classmethod
     def check_serving_default(cls, run: CheckRun) -> None:
