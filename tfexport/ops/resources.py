@@ -117,5 +117,5 @@ def resources_in(part: object) -> Iterator[Any]:
     for value in vars(part).values():
         if isinstance(value, _Trackable):
             yield value
-        elif type(value).__module__.startswith(__package__) and not is_dataclass(value):
+        elif type(value).__module__.startswith("tfexport.") and not is_dataclass(value):
             yield from resources_in(value)
