@@ -14,9 +14,8 @@ from tfexport.ops.resources import ARRAY
 
 
 @pytest.fixture
-def line(monkeypatch):
+def line():
     """Two requests make a batch, and four may wait. Each row learns its batch's size."""
-    monkeypatch.setattr("tfexport.ops.batching.thread.MOST_WAITING", 4)
     with tf.Graph().as_default() as graph:
         started, allowed = (tf.queue.FIFOQueue(99, tf.int32, []) for _ in range(2))
         # As weights on a GPU are, beside a tokenizer's arrays.
@@ -30,12 +29,15 @@ def line(monkeypatch):
                 go = allowed.dequeue()
             return values * weight * array, tf.fill(tf.shape(values), tf.size(values) + go)
 
-        queue = BatchQueue(thread := BatchThread(False, 4, 2), "work", work)
-        given = tf.compat.v1.placeholder(tf.int32, [None])
+        thread = BatchThread(optimize=False, slice_rows=4, batch_requests=2, max_waiting=4)
+        queue = BatchQueue(thread, "work", work)
+        inputs = tf.compat.v1.placeholder(tf.int32, [None])
         is_first = tf.compat.v1.placeholder(tf.bool, [])
-        under_way = tf.compat.v1.placeholder_with_default(0, [])
-        one = tf.function(lambda *x: queue(*x), autograph=False)(given, is_first, 1, under_way)
-        sliced = tf.function(lambda x: queue.in_slices(x, x, 10), autograph=False)(given)
+        in_flight = tf.compat.v1.placeholder_with_default(0, [])
+        single_slice = tf.function(lambda *x: queue(*x), autograph=False)(
+            inputs, is_first, 1, in_flight
+        )
+        sliced = tf.function(lambda x: queue.in_slices(x, x, 10), autograph=False)(inputs)
         wait, allow = started.dequeue(), allowed.enqueue_many([[0] * 20])
         config = tf.compat.v1.ConfigProto(device_count={"CPU": 2}, operation_timeout_in_ms=60_000)
         session = tf.compat.v1.Session(graph=graph, config=config)
@@ -43,8 +45,8 @@ def line(monkeypatch):
 
     def ask(values, first=True, milliseconds=0, others=0):
         options = tf.compat.v1.RunOptions(timeout_in_ms=milliseconds)
-        feeds = {given: values, is_first: first, under_way: others}
-        return [x.tolist() for x in session.run(one, feeds, options)]
+        feeds = {inputs: values, is_first: first, in_flight: others}
+        return [x.tolist() for x in session.run(single_slice, feeds, options)]
 
     with session, ThreadPoolExecutor(12) as pool:
         running = pool.submit(ask, [1])
@@ -59,7 +61,7 @@ def line(monkeypatch):
         yield SimpleNamespace(
             send=send,
             allow=lambda: session.run(allow),
-            in_slices=lambda values: session.run(sliced, {given: values}),
+            in_slices=lambda values: session.run(sliced, {inputs: values}),
             has_started=lambda: session.run(wait),
             submit=pool.submit,
         )
@@ -73,11 +75,11 @@ def test_waiting_requests_share_batches_and_only_newcomers_are_refused(line):
         line.send([9]).result()
     waiting += [line.send([number] * 2, first=False) for number in (4, 5)]
     line.allow()
-    assert [one.result() for one in waiting] == [[[10 * n] * 2, [4, 4]] for n in range(6)]
+    assert [sent.result() for sent in waiting] == [[[10 * n] * 2, [4, 4]] for n in range(6)]
     assert line.send([9]).result() == [[90], [1]]
 
 
-def test_requests_under_way_count_unless_the_queue_is_empty(line):
+def test_requests_in_flight_count_unless_the_queue_is_empty(line):
     first = line.send([2], others=99)
     with pytest.raises(tf.errors.UnavailableError):
         line.send([3], others=99).result()

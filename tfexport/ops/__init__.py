@@ -1,1 +1,1 @@
-"""These are the parts that every graph is made of: ragged rows, tables and queues."""
+"""This package holds the parts that every graph is made of: ragged rows, tables and queues."""

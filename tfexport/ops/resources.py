@@ -1,31 +1,35 @@
-"""What a tokenizer's graph reads: arrays, hash tables and SentencePiece models. None ever changes.
+"""Holds what a tokenizer's graph reads: arrays, hash tables and SentencePiece models.
 
-A server copies the whole graph several times for each signature that it prepares. So large
-arrays are kept out of it, in variables that nothing writes to.
+None of them ever changes. A server copies the whole graph several times for each signature that it
+prepares. So large arrays are kept out of it, in variables that nothing writes to.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import is_dataclass
 from typing import Any
 
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer as ops
 
 from tfexport.ops.noinline import CPU
-from tfexport.ops.ragged import declared
+from tfexport.ops.ragged import Runs, declared
 
 _Trackable = tf.__internal__.tracking.Trackable
-# What the name of each variable here starts with.
+# The name of every variable that `cpu_variable` makes starts with this, unlike those of weights.
 ARRAY = "tokenizer_array"
 _as_constants = ContextVar("as_constants", default=False)
 
 
 @contextmanager
 def as_constants() -> Iterator[None]:
-    """Make no variables: in users' own graphs, they tie a function to the object that holds it."""
+    """Stores the arrays and tables that are made within it as constants, not as variables.
+
+    In users' own graphs, variables would tie a function to the object that holds it.
+    """
     token = _as_constants.set(True)
     try:
         yield
@@ -33,23 +37,28 @@ def as_constants() -> Iterator[None]:
         _as_constants.reset(token)
 
 
-def cpu_variable(values: tf.Tensor, shape: Any = None) -> tf.Variable:
+def cpu_variable(
+    values: tf.Tensor, shape: tf.TensorShape | Sequence[int | None] | None = None
+) -> tf.Variable:
+    """Returns a variable on the CPU that starts as `values`, and is not taken for a weight."""
     with tf.device(CPU):
         return tf.Variable(values, trainable=False, name=ARRAY, shape=shape)
 
 
 class Stored:
-    """An array that reads as a plain tensor, so that the runtime can prune what uses it."""
+    """This array reads as a plain tensor, so that the runtime can prune the ops that use it."""
 
-    def __init__(self, values: Any, dtype: Any = None) -> None:
-        values = tf.constant(values, dtype)
-        self._values = values if _as_constants.get() else cpu_variable(values)
+    def __init__(self, values: ArrayLike | tf.Tensor, dtype: tf.DType | str | None = None) -> None:
+        constant = tf.constant(values, dtype)
+        self._values = constant if _as_constants.get() else cpu_variable(constant)
 
-    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self._values)
 
 
-class _Entries(tf.lookup.KeyValueTensorInitializer):
+class _VariableInitializer(tf.lookup.KeyValueTensorInitializer):
+    """Fills a hash table from two variables, `[entries]`, in place of constants."""
+
     def __init__(self, keys: tf.Tensor, values: tf.Tensor) -> None:
         super().__init__(keys[:0], values[:0])
         # Tracked here, since Keras finds only the variables that an endpoint reads.
@@ -58,7 +67,7 @@ class _Entries(tf.lookup.KeyValueTensorInitializer):
             for name, part in (("keys", keys), ("values", values))
         ]
 
-    def initialize(self, table: Any) -> Any:
+    def initialize(self, table: tf.lookup.StaticHashTable) -> tf.Operation:
         keys, values = self._stored
         return tf.raw_ops.LookupTableImportV2(
             table_handle=table.resource_handle, keys=keys, values=values
@@ -66,30 +75,39 @@ class _Entries(tf.lookup.KeyValueTensorInitializer):
 
 
 class Table:
+    """Maps strings or integers to integers in the graph. A missing key gives `default`."""
+
     def __init__(
         self,
         items: Mapping[Any, int],
         default: int,
-        key_dtype: Any = tf.string,
-        dtype: Any = tf.int32,
+        key_dtype: tf.DType = tf.string,
+        dtype: tf.DType = tf.int32,
     ) -> None:
         # TensorFlow refuses an empty table, which a BPE model with no merges would have.
-        items = items or {"" if key_dtype == tf.string else 0: default}
+        if not items:
+            unused_key = "" if key_dtype == tf.string else 0
+            items = {unused_key: default}
         keys = tf.constant(list(items), key_dtype)
-        initializer = tf.lookup.KeyValueTensorInitializer if _as_constants.get() else _Entries
-        entries = initializer(keys, tf.constant(list(items.values()), dtype))
-        self._table = tf.lookup.StaticHashTable(entries, default)
+        values = tf.constant(list(items.values()), dtype)
+        if _as_constants.get():
+            initializer = tf.lookup.KeyValueTensorInitializer(keys, values)
+        else:
+            initializer = _VariableInitializer(keys, values)
+        self._table = tf.lookup.StaticHashTable(initializer, default)
 
     def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+        """Returns the value of each key, in the shape of `keys`."""
         return self._table.lookup(keys)
 
 
 class Kernel(tf.saved_model.experimental.TrackableResource):
-    """A SentencePiece model in tensorflow-text's kernel."""
+    """Runs a serialized SentencePiece model in tensorflow-text's kernel."""
 
     def __init__(self, proto: bytes) -> None:
         super().__init__()
         self._proto = proto
+        # Reading the handle creates the resource now, outside the functions that will use it.
         _ = self.resource_handle
 
     def _create_resource(self) -> tf.Tensor:
@@ -97,23 +115,37 @@ class Kernel(tf.saved_model.experimental.TrackableResource):
         name = f"tfexport_{hashlib.sha256(self._proto).hexdigest()}"
         return ops.sentencepiece_op(model=self._proto, shared_name=name)
 
-    def tokenize(self, strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The ids, and where each string's start."""
-        return self._run(ops.sentencepiece_tokenize_op, strings)
+    def tokenize(self, strings: tf.Tensor) -> Runs:
+        """Returns the ids, `[tokens]`, and splits, `[strings + 1]`, of `strings`, `[strings]`."""
+        ids, splits = self._run(ops.sentencepiece_tokenize_op, strings)
+        return ids, splits
 
     def with_offsets(self, strings: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """The same, then the bytes of its string where each token starts and ends."""
+        """Returns what `tokenize` does, and then each token's start and end, both `[tokens]`.
+
+        These are byte offsets into the token's own string.
+        """
         ids, splits, start, end = self._run(ops.sentencepiece_tokenize_with_offsets_op, strings)
         return ids, splits, tf.cast(start, tf.int32), tf.cast(end, tf.int32)
 
-    def _run(self, op: Any, strings: tf.Tensor) -> Any:
-        no_sampling, no_framing = (0, 1.0), (False, False, False)
-        ids, splits, *offsets = op(self.resource_handle, strings, *no_sampling, *no_framing)
+    def _run(
+        self, op: Callable[..., Sequence[tf.Tensor]], strings: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
+        """Runs a tokenizing op with no sampling and no BOS or EOS, and makes its splits int32."""
+        ids, splits, *offsets = op(
+            self.resource_handle,
+            strings,
+            nbest_size=0,
+            alpha=1.0,
+            add_bos=False,
+            add_eos=False,
+            reverse=False,
+        )
         return ids, declared(tf.cast(splits, tf.int32)), *offsets
 
 
-def resources_in(part: object) -> Iterator[Any]:
-    """What a SavedModel must track for a compiled part of a tokenizer."""
+def resources_in(part: object) -> Iterator[object]:
+    """Yields what a SavedModel must track for a compiled part of a tokenizer, at any depth."""
     for value in vars(part).values():
         if isinstance(value, _Trackable):
             yield value

@@ -1,19 +1,25 @@
-"""UTF-8 checks and repair in the graph."""
+"""Checks, decodes, encodes and repairs UTF-8 in the graph."""
 
 import tensorflow as tf
 
-from tfexport.ops.ragged import declared
+from tfexport.ops.ragged import Runs, declared
 
-# Spelled as two ranges because RE2's `.` lets surrogates and overlong forms through.
+# Bytes below this one are ASCII characters.
+ASCII_END = 0x80
+# Bytes from this one up start a character of two or more bytes.
+FIRST_MULTIBYTE_LEAD = 0xC0
+MAX_CHARACTER_BYTES = 4
+# This is written as two ranges because RE2's `.` lets surrogates and overlong forms through.
 _WELL_FORMED = r"[\x00-\x{D7FF}\x{E000}-\x{10FFFF}]*"
 
 
 def is_valid(text: tf.Tensor) -> tf.Tensor:
+    """Tells whether each string is valid UTF-8, in the shape of `text`."""
     return tf.strings.regex_full_match(text, _WELL_FORMED)
 
 
-def decode(strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The code points of all strings, and where each string's start."""
+def decode(strings: tf.Tensor) -> Runs:
+    """Returns the code points, `[characters]`, and splits, `[n + 1]`, of `strings`, `[n]`."""
     splits, points = tf.raw_ops.UnicodeDecode(
         input=strings, input_encoding="UTF-8", Tsplits=tf.int32
     )
@@ -21,7 +27,10 @@ def decode(strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def encode(points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-    """Noncharacters such as U+FFFF come out as U+FFFD."""
+    """Returns the strings, `[n]`, of code points, `[characters]`, with `splits`, `[n + 1]`.
+
+    Noncharacters such as U+FFFF come out as U+FFFD.
+    """
     strings = tf.raw_ops.UnicodeEncode(
         input_values=points, input_splits=splits, output_encoding="UTF-8"
     )
@@ -29,10 +38,14 @@ def encode(points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
 
 
 def is_lead(data: tf.Tensor) -> tf.Tensor:
-    """Which bytes start a character."""
-    return tf.bitcast(data, tf.int8) >= -0x40
+    """Tells whether each uint8 byte starts a character, in the shape of `data`."""
+    # As int8, the continuation bytes are the lowest values, so one comparison is enough.
+    return tf.bitcast(data, tf.int8) >= FIRST_MULTIBYTE_LEAD - 256
 
 
 def repair(data: tf.Tensor) -> tf.Tensor:
-    """Replace what is not UTF-8 with U+FFFD, as Python's `errors="replace"` does."""
+    """Returns strings of the same shape with U+FFFD in place of what is not UTF-8.
+
+    Python's `errors="replace"` does the same.
+    """
     return tf.strings.unicode_transcode(data, "UTF-8", "UTF-8", errors="replace")

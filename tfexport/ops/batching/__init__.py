@@ -1,1 +1,1 @@
-"""These gather concurrent requests into batches inside the graph, with no help from the server."""
+"""Gathers concurrent requests into batches inside the graph, with no help from the server."""

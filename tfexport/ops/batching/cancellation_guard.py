@@ -14,19 +14,27 @@ from tensorflow.core.framework.dataset_options_pb2 import Options as DatasetOpti
 from tfexport.ops.noinline import UNOPTIMIZED
 
 
-def shielded(
+def call_with_cancellation_guard(
     function: Callable[..., Sequence[tf.Tensor]], tensors: Sequence[tf.Tensor], optimize: bool
 ) -> list[tf.Tensor]:
-    """`function` captures nothing. Without `optimize`, the graph optimizer passes over it."""
-    specs = [tf.TensorSpec([], tf.int64), *(tf.TensorSpec(x.shape, x.dtype) for x in tensors)]
+    """Returns `function(*tensors)`, which runs to its end even if the request is cancelled.
+
+    The tensors may have any shapes. `function` must capture nothing. Unless `optimize` is set, the
+    graph optimizer skips it.
+    """
+    index_spec = tf.TensorSpec([], tf.int64)
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
     mapper = tf.function(
-        lambda index, *given: function(*given),
+        lambda index, *arguments: function(*arguments),
         autograph=False,
         experimental_attributes=None if optimize else {UNOPTIMIZED: True},
-    ).get_concrete_function(*specs)
-    element = _element(mapper.outputs)
+    ).get_concrete_function(index_spec, *specs)
+    element = _element_attributes(mapper.outputs)
+    single_index = tf.raw_ops.RangeDataset(
+        start=0, stop=1, step=1, **_element_attributes([index_spec])
+    )
     dataset = tf.raw_ops.MapDataset(
-        input_dataset=tf.raw_ops.RangeDataset(start=0, stop=1, step=1, **_element(specs[:1])),
+        input_dataset=single_index,
         other_arguments=tensors,
         f=mapper,
         preserve_cardinality=True,
@@ -38,12 +46,13 @@ def shielded(
     return tf.raw_ops.GetElementAtIndex(dataset=dataset, index=0, **element)
 
 
-def _element(tensors: Sequence[Any]) -> dict[str, Any]:
+def _element_attributes(tensors: Sequence[tf.Tensor | tf.TensorSpec]) -> dict[str, Any]:
+    """Returns the attributes that describe a dataset whose elements are like `tensors`."""
     return {"output_types": [x.dtype for x in tensors], "output_shapes": [x.shape for x in tensors]}
 
 
 def _no_rewrites() -> bytes:
-    """tf.data would otherwise optimize the dataset at every call, which takes 40 ms."""
+    """Returns options that stop tf.data optimizing the dataset, which takes 40 ms a call."""
     options = DatasetOptions(
         autotune_options={"enabled": False},
         optimization_options={"apply_default_optimizations": False},

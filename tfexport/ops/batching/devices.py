@@ -1,21 +1,25 @@
-"""No op may take resources of two devices, and a batch needs both the weights and CPU tables."""
+"""Lets one op call a function that uses both the model's weights and the CPU's tables.
 
-from typing import Any
+No op may take resources of two devices, and the weights may be on a GPU.
+"""
 
 import tensorflow as tf
 
-from tfexport.ops.noinline import CPU
+from tfexport.ops.noinline import CPU, ConcreteFunction
 from tfexport.ops.resources import ARRAY
 
-# The call is replaced by the function's body before any op is placed.
+# With these attributes, a call is replaced by the function's body before any op is placed.
 _INLINED = "_lower_as_multi_device_function", "_disable_call_shape_inference"
 
 
-def on_one_device(function: Any) -> tuple[Any, list[tf.Tensor]]:
-    """The concrete `function` and its captures, with all resources but the weights in a variant."""
+def on_one_device(function: ConcreteFunction) -> tuple[ConcreteFunction, list[tf.Tensor]]:
+    """Returns an equivalent of `function`, and the tensors to pass after its arguments.
+
+    Among those tensors, all resources but the weights are wrapped in one scalar variant.
+    """
     captured = function.captured_inputs
-    weights = {id(x.handle) for x in function.variables if not x.name.startswith(ARRAY)}
-    on_cpu = [x for x in captured if x.dtype == tf.resource and id(x) not in weights]
+    weight_ids = {id(x.handle) for x in function.variables if not x.name.startswith(ARRAY)}
+    on_cpu = [x for x in captured if x.dtype == tf.resource and id(x) not in weight_ids]
     if not on_cpu:
         return function, captured
 
@@ -38,7 +42,7 @@ def on_one_device(function: Any) -> tuple[Any, list[tf.Tensor]]:
         ).outputs
 
     wrapped = tf.raw_ops.OptionalFromValue(components=on_cpu)
-    given = *function.inputs[: -len(captured)], wrapped
-    specs = [tf.TensorSpec(x.shape, x.dtype) for x in given]
+    outer_inputs = [*function.inputs[: -len(captured)], wrapped]
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in outer_inputs]
     outer = tf.function(call, autograph=False).get_concrete_function(*specs)
     return outer, [wrapped, *outer.captured_inputs]

@@ -1,4 +1,4 @@
-"""A bounded queue in front of a function, which gets the rows of all waiting requests at once."""
+"""Puts a bounded queue before a function, which gets the rows of all waiting requests at once."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,56 +6,67 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.ops.batching.cancellation_guard import shielded
-from tfexport.ops.batching.columns import descending, place_rows, slice_rows, take_rows
+from tfexport.ops.batching.cancellation_guard import call_with_cancellation_guard
+from tfexport.ops.batching.columns import descending, pad_rows, place_rows, slice_rows, take_rows
 from tfexport.ops.batching.devices import on_one_device
 from tfexport.ops.batching.thread import BatchThread
+from tfexport.ops.noinline import ConcreteFunction
 from tfexport.ops.ragged import positions
 
-# A request goes through a model in slices, so that others get their turns in between.
+# A request goes through a model in slices of this many tokens, so that others can run in between.
 SLICE_TOKENS = 2048
 # A row cannot be cut into slices, so one that takes more than a quarter of a slice counts as long.
-_LONG_SHARE = 4
-# For a text that has not been tokenized yet.
+_LONG_ROW_DIVISOR = 4
+# A token is taken to have this many bytes, to size a text that has not been tokenized yet.
 TOKEN_BYTES = 4
 
 
 class BatchQueue:
-    """`function` takes columns, and gives columns with the same rows. No row may make it fail."""
+    """Batches concurrent calls of `function`, which no row may make fail.
+
+    `function` takes a nest of columns, each `[rows, ...]`, and returns one with the same rows.
+    """
 
     def __init__(self, thread: BatchThread, name: str, function: Callable[[Any], Any]) -> None:
-        self._thread, self._name, self._function = thread, name, function
+        self._thread = thread
+        self._name = name
+        self._function = function
 
     def __call__(
         self,
         columns: Any,
         is_first: tf.Tensor,
         weight: tf.Tensor | int = 1,
-        under_way: tf.Tensor | int = 0,
+        in_flight: tf.Tensor | int = 0,
         is_long: tf.Tensor | None = None,
     ) -> Any:
-        """Runs one slice, which counts as `weight` requests. Outside a graph there is no queue.
+        """Runs one slice of a request, and returns its outputs. Each column is `[rows, ...]`.
 
-        A slice that `is_long` runs on a thread of its own, beside the others and not before them.
+        The other arguments are scalars. The slice counts as `weight` requests. `is_first` marks a
+        request's first slice, which `BatchThread.admit` may refuse in view of those `in_flight`. A
+        slice that `is_long` runs on a second thread, so that it does not hold up the others.
+        Outside a graph there is no queue.
         """
         if tf.executing_eagerly():
             return self._function(columns)
-        flat, thread = tf.nest.flatten(columns), self._thread
+        thread = self._thread
+        flat = tf.nest.flatten(columns)
         rows = tf.shape(flat[0])[0]
-        with tf.control_dependencies([thread.admit(is_first, under_way)]):
+        with tf.control_dependencies([thread.admit(is_first, in_flight)]):
             weight = tf.clip_by_value(weight, 1, thread.batch_requests)
         size = weight * thread.slice_rows
-        inputs = [tf.range(size) < rows]
-        inputs += [tf.pad(x, [[0, size - rows]] + [[0, 0]] * (x.shape.rank - 1)) for x in flat]
+        is_row = tf.range(size) < rows
+        inputs = [is_row, *(pad_rows(column, 0, size - rows) for column in flat)]
         batch = self._trace(columns)
         function, captured = on_one_device(batch)
 
         def join(
             waiting: tf.Tensor, weight: tf.Tensor, takes_long: tf.Tensor, *tensors: tf.Tensor
         ) -> Sequence[tf.Tensor]:
-            own = self._name, function, tensors[: len(inputs)], tensors[len(inputs) :]
-            on_long, on_short = (partial(thread.join, *own, flag) for flag in (True, False))
-            # Behind the shield, a request that is counted always reaches its batch.
+            arguments = self._name, function, tensors[: len(inputs)], tensors[len(inputs) :]
+            on_long = partial(thread.join, *arguments, True)
+            on_short = partial(thread.join, *arguments, False)
+            # Inside the cancellation guard, a request that is counted always reaches its batch.
             counted = tf.raw_ops.AssignAddVariableOp(resource=waiting, value=weight)
             with tf.control_dependencies([counted]):
                 if is_long is None:
@@ -66,32 +77,38 @@ class BatchQueue:
         for variable in batch.variables:
             tf.compat.v1.get_default_graph().watch_variable(variable)
         takes_long = tf.constant(False) if is_long is None else is_long
-        given = [thread.waiting.handle, weight, takes_long, *inputs, *captured]
-        outputs = shielded(join, given, thread.optimize)
-        for output, like in zip(outputs, batch.outputs, strict=True):
-            output.set_shape([None, *like.shape[1:]])
+        join_inputs = [thread.waiting.handle, weight, takes_long, *inputs, *captured]
+        outputs = call_with_cancellation_guard(join, join_inputs, thread.optimize)
+        for output, traced in zip(outputs, batch.outputs, strict=True):
+            output.set_shape([None, *traced.shape[1:]])
         return slice_rows(tf.nest.pack_sequence_as(batch.structured_outputs, outputs), 0, rows)
 
-    def _trace(self, like: Any) -> Any:
+    def _trace(self, like: Any) -> ConcreteFunction:
+        """Traces the function that runs a batch of padded slices, with columns such as `like`.
+
+        It takes `is_row`, `[padded_rows]`, which is false for padding, and the flattened columns.
+        """
+
         def batch(is_row: tf.Tensor, *flat: tf.Tensor) -> Any:
-            taken = tf.size(is_row) // self._thread.slice_rows
+            requests = tf.size(is_row) // self._thread.slice_rows
             with tf.control_dependencies(
-                [self._thread.waiting.assign_sub(taken, read_value=False)]
+                [self._thread.waiting.assign_sub(requests, read_value=False)]
             ):
-                places = positions(is_row)
-            found = self._function(take_rows(tf.nest.pack_sequence_as(like, flat), places))
-            return place_rows(found, places, tf.size(is_row))
+                indices = positions(is_row)
+            outputs = self._function(take_rows(tf.nest.pack_sequence_as(like, flat), indices))
+            return place_rows(outputs, indices, tf.size(is_row))
 
         specs = [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in tf.nest.flatten(like)]
         is_row = tf.TensorSpec([None], tf.bool)
         return tf.function(batch, autograph=False).get_concrete_function(is_row, *specs)
 
     def in_slices(
-        self, columns: Any, sizes: tf.Tensor, most: int = SLICE_TOKENS
+        self, columns: Any, sizes: tf.Tensor, max_size: int = SLICE_TOKENS
     ) -> tuple[tf.Tensor, Any]:
-        """The indices of the rows whose size is not 0, largest first, and their outputs.
+        """Runs the rows whose size is not 0, largest first, and returns their indices and outputs.
 
-        A slice has one row, or rows whose sizes come to at most `most`.
+        Each column is `[rows, ...]` and `sizes` is `[rows]`. The indices are `[kept]` and each
+        output is `[kept, ...]`. A slice has one row, or rows whose sizes sum to at most `max_size`.
         """
         order = descending(sizes)[: tf.reduce_sum(tf.cast(sizes > 0, tf.int32))]
         columns, sizes = take_rows((columns, sizes), order)
@@ -99,39 +116,49 @@ class BatchQueue:
         if tf.executing_eagerly():
             return order, self._function(columns)
 
-        def from_row(start: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        def slice_from(start: tf.Tensor) -> tuple[tf.Tensor, Any]:
             totals = tf.cumsum(sizes[start : start + self._thread.slice_rows])
-            end = start + tf.maximum(tf.reduce_sum(tf.cast(totals <= most, tf.int32)), 1)
+            end = start + tf.maximum(tf.reduce_sum(tf.cast(totals <= max_size, tf.int32)), 1)
+            # The first row is the longest. The sum gives 0 where there is no row.
             longest = tf.reduce_sum(totals[:1])
-            weight, is_long = (longest + most - 1) // most, longest > most // _LONG_SHARE
+            weight = (longest + max_size - 1) // max_size
+            is_long = longest > max_size // _LONG_ROW_DIVISOR
             rows = slice_rows(columns, start, end)
             return end, self(rows, tf.equal(start, 0), weight, is_long=is_long)
 
         # Traced here, since the loop must know its outputs beforehand.
-        run = tf.function(from_row, autograph=False).get_concrete_function(
+        run = tf.function(slice_from, autograph=False).get_concrete_function(
             tf.TensorSpec([], tf.int32)
         )
         like = run.structured_outputs[1]
 
-        def next_slice(start: tf.Tensor, turn: tf.Tensor, lists: Any) -> tuple[Any, ...]:
-            end, found = run(start)
-            return end, turn + 1, tf.nest.map_structure(lambda a, x: a.write(turn, x), lists, found)
+        def next_slice(start: tf.Tensor, index: tf.Tensor, arrays: Any) -> tuple[Any, ...]:
+            end, outputs = run(start)
+            arrays = tf.nest.map_structure(
+                lambda array, column: array.write(index, column), arrays, outputs
+            )
+            return end, index + 1, arrays
 
-        _, _, lists = tf.while_loop(
+        # One slice runs even if there is no row, so that the arrays are not left unwritten.
+        _, _, arrays = tf.while_loop(
             lambda start, *_: start < tf.maximum(tf.size(order), 1),
             next_slice,
-            (0, 0, tf.nest.map_structure(_list_for, like)),
+            (0, 0, tf.nest.map_structure(_array_for, like)),
             parallel_iterations=1,
         )
-        return order, tf.nest.map_structure(_joined, lists, like)
+        return order, tf.nest.map_structure(_concatenated, arrays, like)
 
 
-def _list_for(like: tf.Tensor) -> tf.TensorArray:
+def _array_for(like: tf.Tensor) -> tf.TensorArray:
+    """Returns an array that collects tensors such as `like`, `[rows, ...]`, with any rows."""
     shape = [None, *like.shape[1:]]
-    return tf.TensorArray(like.dtype, 1, True, infer_shape=False, element_shape=shape)
+    return tf.TensorArray(
+        like.dtype, size=1, dynamic_size=True, infer_shape=False, element_shape=shape
+    )
 
 
-def _joined(parts: tf.TensorArray, like: tf.Tensor) -> tf.Tensor:
+def _concatenated(parts: tf.TensorArray, like: tf.Tensor) -> tf.Tensor:
+    """Returns the tensors that `_array_for(like)` has collected as one, `[rows, ...]`."""
     whole = parts.concat()
     whole.set_shape([None, *like.shape[1:]])
     return whole

@@ -1,41 +1,57 @@
-"""The threads behind `BatchFunction`, and how many requests may wait for them."""
+"""Sets up the threads behind `BatchFunction`, and limits how many requests may wait for them."""
 
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from tfexport.ops.noinline import ConcreteFunction
 from tfexport.ops.resources import cpu_variable
 
+# New requests are refused once this many wait.
 MOST_WAITING = 128
-# Out of reach, since it would also refuse the requests that are under way.
-_WAITING_BATCHES = 2**12
+# `BatchFunction`'s own limit is set out of reach, since it would also refuse requests in flight.
+_MAX_ENQUEUED_BATCHES = 2**12
 
 
 class BatchThread:
-    """Runs the batches of all its queues, one at a time, in turns. Long rows have a second one."""
+    """Runs the batches of all its queues, one at a time. Long rows have a second thread."""
 
-    def __init__(self, optimize: bool, slice_rows: int = 64, batch_requests: int = 32) -> None:
-        """The graph optimizer speeds up Keras's graphs, and only makes ours slower to load.
+    def __init__(
+        self,
+        optimize: bool,
+        slice_rows: int = 64,
+        batch_requests: int = 32,
+        max_waiting: int = MOST_WAITING,
+    ) -> None:
+        """Sets the size of a batch, and whether the graph optimizer goes over its function.
 
-        Each request takes `slice_rows` places in a batch, so that a batch is bounded in requests.
+        The optimizer speeds up Keras's graphs, and only makes ours slower to load. Each request is
+        padded to `slice_rows` rows, so that a batch holds at most `batch_requests` requests.
         """
-        self.optimize, self.slice_rows, self.batch_requests = optimize, slice_rows, batch_requests
+        self.optimize = optimize
+        self.slice_rows = slice_rows
+        self.batch_requests = batch_requests
+        self._max_waiting = max_waiting
         # Two exports in one process must not share a batch.
         self.name = f"tfexport_{uuid.uuid4().hex}"
         with tf.init_scope():
+            # This counts the requests that have joined a queue and whose batch has not started.
             self.waiting = cpu_variable(tf.constant(0))
 
     def join(
         self,
         queue: str,
-        function: Any,
+        function: ConcreteFunction,
         inputs: Sequence[tf.Tensor],
         captured: Sequence[tf.Tensor],
         is_long: bool,
     ) -> list[tf.Tensor]:
-        """A batch runs as soon as the thread is free, so a lone request waits for no company."""
+        """Adds `inputs` to the next batch of `queue`, and returns their rows of its outputs.
+
+        Each input and output is `[rows, ...]`. A batch runs as soon as the thread is free, so a
+        lone request does not wait for others.
+        """
         return tf.raw_ops.BatchFunction(
             in_tensors=inputs,
             captured_tensors=captured,
@@ -44,30 +60,35 @@ class BatchThread:
             num_batch_threads=1,
             max_batch_size=self.slice_rows * self.batch_requests,
             batch_timeout_micros=0,
-            max_enqueued_batches=_WAITING_BATCHES,
+            max_enqueued_batches=_MAX_ENQUEUED_BATCHES,
             shared_name=f"{self.name}_long" if is_long else self.name,
             batching_queue=queue,
         )
 
-    def admit(self, is_first: tf.Tensor, under_way: tf.Tensor | int) -> tf.Tensor:
-        """Fails a new request with UNAVAILABLE when too many wait, or are `under_way`.
+    def admit(self, is_first: tf.Tensor, in_flight: tf.Tensor | int) -> tf.Tensor:
+        """Fails a new request with UNAVAILABLE when too many wait or are `in_flight`.
 
-        Only a batch can find out that those under way have gone, so an empty queue admits anyone.
+        Both arguments are scalars, and a request is new if `is_first`. The result, `[2]`, serves
+        only as a control dependency. Only a batch can find out that requests in flight have gone,
+        so an empty queue admits every request.
         """
         waiting = self.waiting.read_value()
-        is_full = (waiting > 0) & (tf.maximum(waiting, under_way) >= MOST_WAITING)
+        is_full = (waiting > 0) & (tf.maximum(waiting, in_flight) >= self._max_waiting)
         # With constant rows, a server would run the op as it loads, and log its error.
         rows = tf.stack([waiting, waiting])
         return tf.cond(is_first & is_full, lambda: _unavailable(rows), lambda: rows)
 
 
 def _unavailable(rows: tf.Tensor) -> tf.Tensor:
-    """No op raises a chosen error. This one offers two rows to a queue that has room for one."""
-    same = tf.function(lambda rows: rows, autograph=False)
+    """Raises UNAVAILABLE by offering two `rows`, `[2]`, to a queue that has room for one.
+
+    No op raises an error of the caller's choice.
+    """
+    identity = tf.function(lambda rows: rows, autograph=False)
     return tf.raw_ops.BatchFunction(
         in_tensors=[rows],
         captured_tensors=[],
-        f=same.get_concrete_function(tf.TensorSpec([None], rows.dtype)),
+        f=identity.get_concrete_function(tf.TensorSpec([None], rows.dtype)),
         Tout=[rows.dtype],
         num_batch_threads=1,
         max_batch_size=2,
