@@ -1,1 +1,1 @@
-"""These find which tokens of two tokenizers cover the same text."""
+"""Finds which tokens of two tokenizers cover the same text."""

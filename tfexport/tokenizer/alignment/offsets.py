@@ -1,4 +1,4 @@
-"""The rule of `groups.py` in NumPy, for two tokenizers that are not in one graph."""
+"""Applies the rule of `groups.py` in NumPy, for two tokenizers that are not in one graph."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 class TokenSpans(NamedTuple):
-    """One text's tokens, with byte offsets.
+    """Holds one text's tokens with their byte offsets. Each array is `[tokens]`.
 
     Offsets never go backwards, but need not tile the text: bytes may be dropped, a token may
     cover none, and several tokens may share one span.
@@ -18,21 +18,22 @@ class TokenSpans(NamedTuple):
 
 
 def group_ends(student: TokenSpans, teacher: TokenSpans) -> np.ndarray:
-    """Each group's last byte plus one."""
+    """Returns the byte offset at which each group ends, `[groups]`."""
     sides = student, teacher
     # Tokens left over form one last group.
-    reach = max((tokens.end[-1] for tokens in sides if len(tokens.end)), default=-1)
-    closes = np.zeros((2, reach + 1), bool)
-    for own, tokens in zip(closes, sides, strict=True):
-        own[tokens.end[tokens.end > tokens.start]] = True
-    closes[:, -1:] = True
-    return (closes[0] & closes[1]).nonzero()[0]
+    last_end = max((tokens.end[-1] for tokens in sides if len(tokens.end)), default=-1)
+    is_end = np.zeros((2, last_end + 1), bool)
+    for side_ends, tokens in zip(is_end, sides, strict=True):
+        side_ends[tokens.end[tokens.end > tokens.start]] = True
+    is_end[:, -1:] = True
+    return (is_end[0] & is_end[1]).nonzero()[0]
 
 
 def group_bounds(tokens: TokenSpans, end: np.ndarray) -> np.ndarray:
-    """Group `g` holds the tokens `bounds[g]:bounds[g + 1]`.
+    """Returns `bounds`, `[groups + 1]`, where group `g` has tokens `bounds[g]:bounds[g + 1]`.
 
-    A token that covers no byte goes with the next group, or failing that the last.
+    `end` is the result of `group_ends`. A token that covers no byte goes with the next group, or
+    failing that the last.
     """
     bounds = np.zeros(len(end) + 1, np.int64)
     bounds[1:] = tokens.start.searchsorted(end)
