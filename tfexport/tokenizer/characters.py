@@ -1,7 +1,7 @@
-"""A batch's bytes seen as characters, and tables that are looked up by code point."""
+"""Reads a batch's bytes as characters, and looks characters up in tables by code point."""
 
 from functools import cached_property
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -10,79 +10,99 @@ from tfexport.ops import utf8
 from tfexport.ops.ragged import assign, choose, four_bytes, positions, take, to_bytes
 from tfexport.ops.resources import Stored
 
+# Unicode has this many code points.
 CODE_POINTS = 0x110000
-# Stands where an added token stood. No valid UTF-8 holds this byte, so no text can forge it.
+# This byte replaces each added token. No valid UTF-8 holds it, so no text can forge it.
 ADDED = b"\xf8"
+
+# A continuation byte of UTF-8 carries six bits of its code point.
+_PAYLOAD_MASK = 0x3F
+_PAYLOAD_VALUES = 64
+# The low six bits of a first byte start with these marks of a three-byte or four-byte character.
+_THREE_BYTE_MARK = 0x20
+_FOUR_BYTE_MARK = 0x30
+
+# The value of a cached property of `Content`.
+View: TypeAlias = tf.Tensor | tuple[tf.Tensor, ...]
 
 
 class Content:
-    """One string that holds a whole batch. Each view of it is built on first use."""
+    """Holds a whole batch as one scalar string, `joined`. Each view is built on first use."""
 
-    def __init__(self, joined: tf.Tensor, **views: Any) -> None:
+    def __init__(self, joined: tf.Tensor, **views: View) -> None:
         self.joined = joined
         vars(self).update(views)
 
     @property
-    def views(self) -> dict[str, Any]:
-        """Those built so far."""
+    def views(self) -> dict[str, View]:
+        """Returns the cached properties that have been built so far, by name."""
         return {name: view for name, view in vars(self).items() if name != "joined"}
 
     def copy(self) -> "Content":
-        """For a branch of the graph, so that the views that it builds stay in it."""
+        """Returns a copy for a branch of `tf.cond`, so that views built there stay there."""
         return Content(self.joined, **self.views)
 
     @cached_property
     def size(self) -> tf.Tensor:
+        """Returns the number of bytes, a scalar."""
         return tf.strings.length(self.joined)
 
     @cached_property
     def data(self) -> tf.Tensor:
+        """Returns the bytes as uint8, `[bytes]`."""
         return to_bytes(self.joined)
 
     @cached_property
     def starts(self) -> tf.Tensor:
-        """Where each character starts, and then where the last one ends."""
+        """Returns each character's byte offset and then the text's end, `[characters + 1]`."""
         return positions(tf.concat([utf8.is_lead(self.data), [True]], 0))
 
     @cached_property
     def lead(self) -> tf.Tensor:
-        """Each character's first byte."""
+        """Returns each character's first byte, `[characters]`."""
         return take(self.data, self.starts[:-1])
 
     @cached_property
-    def wide(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The characters past ASCII: where they start and end, and their code points."""
-        starts = positions(_leads_wide(self.data))
+    def non_ascii(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Returns the start, end and code point of each non-ASCII character, all `[non_ascii]`."""
+        starts = positions(_starts_non_ascii(self.data))
         packed = four_bytes(self.data, starts)
-        lead, b, c, d = (
-            tf.bitwise.bitwise_and(tf.bitwise.right_shift(packed, 8 * i), 0x3F) for i in range(4)
+        first, second, third, fourth = (
+            tf.bitwise.bitwise_and(tf.bitwise.right_shift(packed, 8 * i), _PAYLOAD_MASK)
+            for i in range(4)
         )
-        two = lead * 64 + b
-        three = (two - 0x800) * 64 + c
-        four = (three - 0x10000) * 64 + d
-        is_two, is_three = lead < 0x20, lead < 0x30
-        ends = starts + 4 - tf.cast(is_two, tf.int32) - tf.cast(is_three, tf.int32)
-        return starts, ends, choose(is_two, two, choose(is_three, three, four))
+        # Decode every character as each length. A longer one drops what is left of its mark.
+        as_two = first * _PAYLOAD_VALUES + second
+        as_three = (as_two - _THREE_BYTE_MARK * _PAYLOAD_VALUES) * _PAYLOAD_VALUES + third
+        rest_of_mark = (_FOUR_BYTE_MARK - _THREE_BYTE_MARK) * _PAYLOAD_VALUES**2
+        as_four = (as_three - rest_of_mark) * _PAYLOAD_VALUES + fourth
+        is_two = first < _THREE_BYTE_MARK
+        is_at_most_three = first < _FOUR_BYTE_MARK
+        ends = starts + 4 - tf.cast(is_two, tf.int32) - tf.cast(is_at_most_three, tf.int32)
+        return starts, ends, choose(is_two, as_two, choose(is_at_most_three, as_three, as_four))
 
 
-def _leads_wide(data: tf.Tensor) -> tf.Tensor:
-    return (data >= 0xC0) & (data < ADDED[0])
+def _starts_non_ascii(data: tf.Tensor) -> tf.Tensor:
+    """Tells whether each byte of `data`, `[bytes]`, starts a character of two or more bytes."""
+    return (data >= utf8.FIRST_MULTIBYTE_LEAD) & (data < ADDED[0])
 
 
 class CodePointTable:
-    """A value for every code point."""
+    """Looks characters up in `values`, `[CODE_POINTS]`, which has one for every code point."""
 
     def __init__(self, values: np.ndarray) -> None:
         # The last run of equal values is stored once.
         self._last = int(np.flatnonzero(values != values[-1]).max(initial=0)) + 1
         self._values = Stored(values[: self._last + 1])
-        self._ascii = Stored(np.pad(values[:128], (0, 128)))
+        # This is indexed by a character's first byte, and is 0 for those past ASCII.
+        self._ascii = Stored(np.pad(values[: utf8.ASCII_END], (0, 256 - utf8.ASCII_END)))
 
     def of_points(self, points: tf.Tensor) -> tf.Tensor:
+        """Returns the value of each code point, in the shape of `points`."""
         return take(self._values, tf.minimum(points, self._last))
 
     def __call__(self, content: Content) -> tf.Tensor:
-        """The value of each character; 0 for an added token."""
-        narrow = take(self._ascii, tf.cast(content.lead, tf.int32))
-        wide = positions(_leads_wide(content.lead))
-        return assign(narrow, wide, self.of_points(content.wide[2]))
+        """Returns the value of each character, `[characters]`, and 0 for an added token."""
+        values = take(self._ascii, tf.cast(content.lead, tf.int32))
+        non_ascii = positions(_starts_non_ascii(content.lead))
+        return assign(values, non_ascii, self.of_points(content.non_ascii[2]))

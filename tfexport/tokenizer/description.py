@@ -1,4 +1,8 @@
-"""What a tokenizer does, as plain data. `reader.py` writes it and `graph.py` compiles it."""
+"""Describes a tokenizer as plain data. `reader.py` writes it and `graph.py` compiles it.
+
+Steps work on segments, which are what `tokenizers` calls splits. Each row starts as one segment,
+steps split it further, and the model takes each final segment as a word.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -10,13 +14,14 @@ Ranges = tuple[tuple[int, int], ...]
 # Code points, each with the text that it becomes.
 Changes = tuple[tuple[int, str], ...]
 
-# What a model gives for text that its vocabulary lacks, until `Unknown` has dealt with it.
+# A model gives this id to text that its vocabulary lacks, until its `Unknown` rule is applied.
 UNKNOWN = -3
-# Ends a word of a BPE model that has a suffix such as `</w>`. No valid UTF-8 holds this byte.
+# This byte ends a word of a BPE model that has a suffix such as `</w>`. No valid UTF-8 holds it.
 WORD_END = b"\xff"
 # `tokenizers` looks a grapheme up whole only if it has at most this many bytes.
 SHORT_GRAPHEME = 5
 
+# Llama 3 and Qwen split text alike but for digits, whose pattern goes in place of `%s`.
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -27,19 +32,21 @@ QWEN_PATTERN = _WORDS % r"\p{N}"
 
 @dataclass(frozen=True)
 class Pattern:
-    """An RE2 expression over the text itself, or over one ASCII symbol for each character."""
+    """Holds an RE2 expression over the text itself, or over one ASCII symbol a character."""
 
     expression: str
-    # From each of these code points up to the next, characters have this symbol.
+    # Pairs of a code point and the symbol of all characters from it up to the next pair's.
     symbols: tuple[tuple[int, int], ...] = ()
     # Whether each byte counts as the character that byte-level BPE spells it with.
     on_bytes: bool = False
-    # Whether it is a fixed text, and not an empty one.
+    # Whether the expression matches just one fixed text, which is not empty.
     is_literal: bool = False
 
 
 @dataclass(frozen=True)
 class AddedToken:
+    """Describes a token that is matched whole, with the flags of `tokenizers.AddedToken`."""
+
     text: str
     id: int
     special: bool
@@ -53,23 +60,30 @@ class FindAdded:
     """Takes the leftmost, then longest, of these tokens, and hides it from all later steps."""
 
     tokens: tuple[AddedToken, ...]
+    # The white space that `lstrip` and `rstrip` take into a token.
     white: Ranges = ()
+    # The characters that a `single_word` token may not touch.
     word: Ranges = ()
 
 
-# What becomes of a match. "kept" removes all else; "contiguous" joins matches that touch.
+# What a split does with a match. "kept" removes all else; "contiguous" joins matches that touch.
 Behavior = Literal["isolated", "removed", "kept", "with-previous", "with-next", "contiguous"]
 
 
 @dataclass(frozen=True)
 class Split:
+    """Splits each segment at the matches of `pattern`."""
+
     pattern: Pattern
     behavior: Behavior = "isolated"
 
 
 @dataclass(frozen=True)
 class RuleSplit:
-    """A split that is written as comparisons, with the character classes of its reference."""
+    """Splits by a well-known pattern that is written as comparisons, in `steps/rules.py`.
+
+    The character classes are those of the reference tokenizer's own regex engine.
+    """
 
     rule: Literal["gpt2", "keras", "llama3", "qwen"]
     letters: Ranges
@@ -87,13 +101,15 @@ class ClassSplit:
 
 @dataclass(frozen=True)
 class Replace:
+    """Replaces each match of `pattern` with `content`."""
+
     pattern: Pattern
     content: str
 
 
 @dataclass(frozen=True)
 class Prefix:
-    """Puts text before each row, each segment, or each segment that opens a row."""
+    """Puts text before each row, each segment, or each segment that starts a row ("opening")."""
 
     text: str
     where: Literal["row", "segment", "opening"]
@@ -102,23 +118,25 @@ class Prefix:
 
 @dataclass(frozen=True)
 class MapCharacters:
+    """Replaces single characters with texts, as lower-casing does."""
+
     changes: Changes
 
 
 @dataclass(frozen=True)
 class Normalize:
-    """A Unicode normal form, in the reference's version of Unicode."""
+    """Applies a Unicode normal form, in the reference tokenizer's version of Unicode."""
 
     decompositions: Changes
     # Each combining mark, with its place in the canonical order, from 1.
     ranks: tuple[tuple[int, int], ...]
-    # For the composed forms: what stays as it is when alone, though it decomposes.
+    # The code points that decompose but stay as they are when alone. None for NFD and NFKD.
     composites: tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
 class Charsmap:
-    """SentencePiece's replacements as `tokenizers` applies them, grapheme by grapheme."""
+    """Applies SentencePiece's replacements as `tokenizers` does, grapheme by grapheme."""
 
     replacements: tuple[tuple[str, str], ...]
     graphemes: Pattern
@@ -126,13 +144,15 @@ class Charsmap:
 
 @dataclass(frozen=True)
 class SentencePieceNormalize:
-    """The normalizer of this SentencePiece model."""
+    """Runs the normalizer of this serialized SentencePiece model."""
 
     proto: bytes
 
 
 @dataclass(frozen=True)
 class DropBytes:
+    """Removes every occurrence of each byte in `dropped`."""
+
     dropped: bytes
 
 
@@ -153,22 +173,26 @@ Step = (
 
 @dataclass(frozen=True)
 class Unknown:
-    """What unknown text becomes: an id for each of its bytes if there are `byte_ids`, else `id`."""
+    """Says what unknown text becomes: one of `byte_ids` a byte if they are set, or else `id`."""
 
     id: int
     # Whether a run of unknown characters is one token.
     fuses: bool
     byte_ids: tuple[int, ...] | None = None
-    # Text that is `id` itself, and so does not fall back to bytes.
+    # The text of the unknown token itself, which becomes `id` and does not fall back to bytes.
     text: str = ""
 
 
 @dataclass(frozen=True)
 class Bpe:
-    """Pieces as bytes, every single byte among them, and merges from first to last."""
+    """Describes a BPE model: pieces with their ids, and merges from first to last.
+
+    Pieces are bytes, and every single byte is among them.
+    """
 
     pieces: tuple[tuple[bytes, int], ...]
     merges: tuple[tuple[bytes, bytes], ...]
+    # Whether `WORD_END` is put after each word.
     marks_word_end: bool = False
     # Whether a word that is a piece is taken whole, whatever the merges would make of it.
     ignores_merges: bool = False
@@ -177,17 +201,24 @@ class Bpe:
 
 @dataclass(frozen=True)
 class WordPiece:
+    """Describes a WordPiece model, whose pieces are listed with their ids."""
+
     pieces: tuple[tuple[str, int], ...]
+    # The prefix of pieces that do not start a word, such as `##`.
     continuation: str
+    # The unknown token, such as `[UNK]`.
     unknown: str
-    # A longer word is unknown.
+    # A word that is longer than this, counted in `unit`, is unknown.
     limit: int
     unit: Literal["BYTE", "UTF8_CHAR"]
 
 
 @dataclass(frozen=True)
 class Unigram:
-    """Rounding decides between paths of equal score, so the arithmetic is part of the model."""
+    """Describes a Unigram model, whose pieces are listed with their ids and scores.
+
+    Rounding decides between paths of equal score, so the arithmetic is part of the model.
+    """
 
     pieces: tuple[tuple[str, int, float], ...]
     unknown_score: float
@@ -199,7 +230,7 @@ class Unigram:
 
 @dataclass(frozen=True)
 class SentencePiece:
-    """A whole model for tensorflow-text's kernel, and the id that each of its ids becomes."""
+    """Holds a whole model for tensorflow-text's kernel, and the id that each of its ids becomes."""
 
     proto: bytes
     ids: tuple[int, ...]
@@ -209,19 +240,23 @@ Model = Bpe | WordPiece | Unigram | SentencePiece
 
 
 class Entry(NamedTuple):
-    """An id's entry as the vocabulary spells it, and the bytes that it decodes to."""
+    """Holds an id's piece as the vocabulary writes it, and the bytes that it decodes to."""
 
     piece: str
     data: bytes
-    # Its bytes at the start of a text, and whether the next token then counts as the start too.
+    # The bytes that it decodes to at the start of a text, where a decoder may drop a space.
     opening: bytes
+    # Whether, at the start of a text, the token after this one counts as the start too.
     stays_open: bool = False
 
 
 @dataclass(frozen=True)
 class Description:
+    """Describes a whole tokenizer: the steps that prepare text, the model and the vocabulary."""
+
     steps: tuple[Step, ...]
     model: Model
+    # The vocabulary by id, with None for an id that is not used.
     entries: tuple[Entry | None, ...]
     # Ids that the tokenizer itself puts before and after every text.
     template: InputTemplate = field(default_factory=InputTemplate)

@@ -1,12 +1,12 @@
-"""A description as stock TensorFlow ops.
+"""Compiles a description into stock TensorFlow ops.
 
 The graph holds no mutable state, so any number of threads may run it. Rows must be valid UTF-8:
 callers check that first, because they differ in how they report it.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import cast
 
 import tensorflow as tf
 
@@ -25,11 +25,15 @@ from tfexport.tokenizer.steps import matching, normalizing
 from tfexport.tokenizer.steps.added import AddedFinder
 from tfexport.tokenizer.steps.rules import ClassSplitter, RuleSplitter
 from tfexport.tokenizer.steps.sentencepiece import SentencePieceNormalizer
-from tfexport.tokenizer.text import Edit, Found, Text, Tokens
+from tfexport.tokenizer.text import Edit, Found, Text, TextStep, Tokens
 
 __all__ = ["GraphTokenizer", "Tokens"]
 
-_COMPILERS: dict[type, Callable[[Any], Any]] = {
+_CompiledModel = BpeModel | WordPieceModel | UnigramModel | SentencePieceModel
+_Compiled = TextStep | _CompiledModel
+
+# The class that builds the ops for each kind of step or model in a description.
+_COMPILERS: dict[type, Callable[..., _Compiled]] = {
     parts.FindAdded: AddedFinder,
     parts.Split: matching.Splitter,
     parts.Replace: matching.Replacer,
@@ -49,59 +53,73 @@ _COMPILERS: dict[type, Callable[[Any], Any]] = {
 
 
 class GraphTokenizer:
+    """Tokenizes batches of strings in the graph, as its `description` says."""
+
     def __init__(
         self,
         description: parts.Description,
         beside: "GraphTokenizer | None" = None,
         turn_markers: Collection[int] = (),
     ) -> None:
-        """Compile `description`, sharing the tables of the parts that `beside` has too."""
-        self.description, self._turn_markers = description, turn_markers
-        self._compiled: dict[object, Any] = dict(beside._compiled) if beside else {}
-        self._steps = [self._compile(step) for step in description.steps]
-        self._model = self._compile(description.model)
-        shares = beside and beside.description.entries == description.entries
-        self.detokenizer: Detokenizer = (
-            beside.detokenizer if beside and shares else Detokenizer(description)
+        """Compiles `description`, and reuses the tables of any part that `beside` has too.
+
+        `turn_markers` are the ids of added tokens that `ids` must not find within a chat turn.
+        """
+        self.description = description
+        self._turn_markers = turn_markers
+        self._compiled: dict[parts.Step | parts.Model, _Compiled] = (
+            dict(beside._compiled) if beside else {}
         )
-        # Each is traced when first asked for, and then shared by all who ask.
-        self._find = cache(
+        self._steps = [cast(TextStep, self._compile(step)) for step in description.steps]
+        self._model = cast(_CompiledModel, self._compile(description.model))
+        self.detokenizer: Detokenizer
+        if beside and beside.description.entries == description.entries:
+            self.detokenizer = beside.detokenizer
+        else:
+            self.detokenizer = Detokenizer(description)
+        # Each function is traced when it is first called, and then shared by all its callers.
+        self._run_function = cache(
             lambda within_turn: noinline_function(partial(self._run, within_turn=within_turn))
         )
-        self._ids = cache(
+        self._ids_function = cache(
             lambda within_turn: noinline_function(partial(self._run_in_shards, within_turn))
         )
-        self._tokens = noinline_function(self._encode)
+        self._encode_function = noinline_function(self._encode)
 
-    def _compile(self, part: object) -> Any:
+    def _compile(self, part: parts.Step | parts.Model) -> _Compiled:
         if (compiled := self._compiled.get(part)) is None:
             compiled = self._compiled[part] = _COMPILERS[type(part)](part)
         return compiled
 
     @property
     def resources(self) -> list[object]:
-        """What a SavedModel must track."""
+        """Returns the variables, tables and kernels that a SavedModel must track."""
         compiled = (*self._steps, self._model, self.detokenizer)
         return [resource for part in compiled for resource in resources_in(part)]
 
     def encode(self, rows: tf.Tensor) -> Tokens:
-        """Tokenize `string[B]`. Offsets are into each token's row, in order, and never overlap."""
-        return self._tokens(rows)
+        """Returns the tokens of the strings `rows`, `[rows]`, with their offsets.
+
+        Offsets count bytes within each token's row. They are in order, and never overlap.
+        """
+        return self._encode_function(rows)
 
     def ids(self, rows: tf.Tensor, within_turn: bool = False) -> Runs:
-        """Just the ids, with more than one core for a large batch.
+        """Returns the ids, `[tokens]`, and splits, `[rows + 1]`, of the strings `rows`, `[rows]`.
 
-        A row `within_turn` of a chat follows a special token, and holds none of its own, nor any
-        of the `turn_markers`.
+        A large batch uses more than one core. A row `within_turn` of a chat follows a special
+        token, and holds none of its own, nor any of the `turn_markers`.
         """
-        return self._ids(within_turn)(rows)
+        return self._ids_function(within_turn)(rows)
 
     def fast_path(self) -> FastPath | None:
+        """Returns the shortcut for short requests, or None if this tokenizer has none."""
         if not isinstance(self._model, BpeModel) or self.description.template.adds_tokens:
             return None
         return FastPath(self._steps, self._model)
 
     def _run(self, rows: tf.Tensor, within_turn: bool) -> tuple[Found, tuple[Edit, ...]]:
+        """Runs the steps and the model on `rows`, `[rows]`. Returns the tokens and the edits."""
         text = Text.of(rows)
         for step in self._steps:
             if isinstance(step, AddedFinder):
@@ -116,7 +134,7 @@ class GraphTokenizer:
 
     @property
     def _has_no_words(self) -> bool:
-        """Whether the steps split only at fixed texts, so that a segment is mostly a whole row."""
+        """Tells whether steps split only at fixed texts, so that most segments are whole rows."""
         return not any(
             isinstance(step, parts.RuleSplit | parts.ClassSplit)
             or (isinstance(step, parts.Split) and not step.pattern.is_literal)
@@ -124,36 +142,64 @@ class GraphTokenizer:
         )
 
     def _run_in_shards(self, within_turn: bool, rows: tf.Tensor) -> Runs:
-        find = self._find(within_turn)
-        ids, splits = in_shards(lambda shard: find(shard)[0][:2], rows)
-        return self._framed(ids, splits)
+        """Builds the body of `ids`."""
+        run = self._run_function(within_turn)
+
+        def ids_of(shard: tf.Tensor) -> Runs:
+            tokens, _ = run(shard)
+            return tokens.ids, tokens.splits
+
+        ids, splits = in_shards(ids_of, rows)
+        return self._with_special_tokens(ids, splits)
 
     def _encode(self, rows: tf.Tensor) -> Tokens:
-        (ids, splits, extents), edits = self._find(False)(rows)
+        """Builds the body of `encode`."""
+        (ids, splits, extents), edits = self._run_function(False)(rows)
         start, end = self._model.spans(*extents)
         for edit in reversed(edits):
             start, end = edit.undo(start, end)
         # Of the tokens that one character became, the last covers it.
         end = tf.minimum(end, following(start, tf.int32.max))
-        sizes, row = tf.strings.length(rows), row_of(splits)
-        base, size = (tf.gather(part, row) for part in (splits_of(sizes), sizes))
-        start, end = (
-            self._framed(tf.clip_by_value(at - base, 0, size), splits, 0, sizes[:, None])[0]
-            for at in (start, end)
-        )
-        return Tokens(*self._framed(ids, splits), start, end)
+        sizes = tf.strings.length(rows)
+        row = row_of(splits)
+        row_start = tf.gather(splits_of(sizes), row)
+        row_size = tf.gather(sizes, row)
 
-    def _framed(self, values: tf.Tensor, splits: tf.Tensor, *around: Any) -> Runs:
-        """With the ids that the tokenizer puts round each row, or with `around` in their place."""
-        if not (template := self.description.template).adds_tokens:
+        def within_row(offsets: tf.Tensor) -> tf.Tensor:
+            offsets = tf.clip_by_value(offsets - row_start, 0, row_size)
+            # Special tokens cover no byte. They stand at the row's start or at its end.
+            offsets, _ = self._framed(offsets, splits, 0, sizes[:, None])
+            return offsets
+
+        start, end = within_row(start), within_row(end)
+        return Tokens(*self._with_special_tokens(ids, splits), start, end)
+
+    def _with_special_tokens(self, ids: tf.Tensor, splits: tf.Tensor) -> Runs:
+        """Returns ragged rows of ids with those that the tokenizer itself puts round each."""
+        template = self.description.template
+        return self._framed(ids, splits, template.prefix, template.suffix)
+
+    def _framed(
+        self,
+        values: tf.Tensor,
+        splits: tf.Tensor,
+        before: Sequence[int] | int,
+        after: Sequence[int] | tf.Tensor,
+    ) -> Runs:
+        """Returns ragged rows with a value for each token of the template's prefix and suffix.
+
+        `before` broadcasts to `[rows, prefix]`, and `after` to `[rows, suffix]`.
+        """
+        template = self.description.template
+        if not template.adds_tokens:
             return values, splits
-        frame = template.prefix, template.suffix
-        first, last = (
-            tf.RaggedTensor.from_tensor(
-                tf.zeros([tf.size(splits) - 1, len(ids)], tf.int32) + own, row_splits_dtype=tf.int32
-            )
-            for ids, own in zip(frame, around or frame, strict=True)
-        )
+
+        def in_every_row(fill: Sequence[int] | int | tf.Tensor, width: int) -> tf.RaggedTensor:
+            dense = tf.zeros([tf.size(splits) - 1, width], tf.int32) + fill
+            return tf.RaggedTensor.from_tensor(dense, row_splits_dtype=tf.int32)
+
+        prefix = in_every_row(before, len(template.prefix))
+        suffix = in_every_row(after, len(template.suffix))
         rows = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
-        framed = tf.concat([first, rows, last], 1)
+        framed = tf.concat([prefix, rows, suffix], 1)
         return framed.values, framed.row_splits

@@ -1,8 +1,8 @@
-"""A tokenizer in the `tokenizer.json` format, the one form that every source is brought to.
+"""Holds a tokenizer in the `tokenizer.json` format, to which every source is converted.
 
-What has no such file is written as one with parts of our own: the pre-tokenizers `KerasPatterns`
-and `KerasWordPiece`, and the model `SentencePiece`. Exports store a pipeline as their reference,
-so these names are part of the format.
+A tokenizer that has no such file is written as one with parts of our own: the pre-tokenizers
+`KerasPatterns` and `KerasWordPiece`, and the model `SentencePiece`. Exports store a pipeline as
+their reference, so these names are part of the format.
 """
 
 import base64
@@ -20,18 +20,21 @@ from tfexport.errors import InputError, UnsupportedError, brief
 KERAS_PATTERNS = "KerasPatterns"
 KERAS_WORD_PIECE = "KerasWordPiece"
 SENTENCE_PIECE = "SentencePiece"
-# Marks Unigram scores that a live tokenizer held, which parsing must not move by a bit.
+# This key marks Unigram scores from a live tokenizer, which parsing must not change by one bit.
 _EXACT_SCORES = "exact_scores"
 # Tables are as long as the highest id, and `models/rounds.py` packs three ranks in 64 bits.
-_MOST_IDS = 2**20
+_MAX_VOCAB_SIZE = 2**20
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Wraps the `text` of a `tokenizer.json`."""
+
     text: str
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """Returns the parsed JSON, which is shared and must not be changed."""
         return json.loads(self.text)
 
     @property
@@ -44,13 +47,13 @@ class Pipeline:
 
     @property
     def is_keras_graph(self) -> bool:
-        """Whether this is what KerasHub runs under `tf.function`, and so in `fit()`."""
+        """Tells whether this is what KerasHub runs under `tf.function`, and so in `fit()`."""
         parts = (self.config["pre_tokenizer"] or {}, self.config["model"])
         return self.has_keras_patterns or any(part.get("engine") == "graph" for part in parts)
 
     @property
     def is_standard(self) -> bool:
-        """Whether Hugging Face `tokenizers` can load it."""
+        """Tells whether Hugging Face `tokenizers` can load this pipeline."""
         kinds = {self.pre_tokenizer_type, self.config["model"]["type"]}
         return not kinds & {KERAS_PATTERNS, KERAS_WORD_PIECE, SENTENCE_PIECE}
 
@@ -61,26 +64,28 @@ class Pipeline:
 
     @cached_property
     def proto(self) -> bytes:
-        """The file of a `SentencePiece` model."""
+        """Returns the serialized model of a `SentencePiece` pipeline."""
         return base64.b64decode(self.config["model"]["proto"])
 
     @property
     def sentence_piece_ids(self) -> list[int]:
-        """The id that each of the file's own ids becomes."""
+        """Returns the id that each id of the model in `proto` becomes."""
         return self.config["model"]["ids"]
 
     @property
     def special_tokens(self) -> dict[str, int]:
+        """Returns the id of each added token that is marked as special."""
         return {t["content"]: t["id"] for t in self.config["added_tokens"] if t["special"]}
 
     @property
     def control_tokens(self) -> dict[str, int]:
-        """The special tokens, and those of SentencePiece, which no text can spell."""
+        """Returns the ids of the special tokens, and of SentencePiece's, which no text spells."""
         names = self.config["model"].get("control_tokens", ())
         return self.special_tokens | {name: self.ids[name] for name in names}
 
     @cached_property
     def ids(self) -> dict[str, int]:
+        """Returns the id of each piece of the vocabulary, and of each added token."""
         added = {token["content"]: token["id"] for token in self.config["added_tokens"]}
         vocabulary = self.config["model"]["vocab"]
         if isinstance(vocabulary, list):
@@ -93,7 +98,10 @@ class Pipeline:
 
     @classmethod
     def from_json(cls, text: str, origin: str) -> Self:
-        """Read a file as `tokenizers` does, which fills defaults and numbers the added tokens."""
+        """Reads a file as `tokenizers` does, which fills defaults and numbers the added tokens.
+
+        `origin` names the file in an error message.
+        """
         try:
             tokenizer = Tokenizer.from_str(text)
         except BaseException as error:
@@ -102,7 +110,8 @@ class Pipeline:
                 raise
             raise InputError(
                 f"{origin} is not a tokenizer that Hugging Face `tokenizers` can load: "
-                f"{brief(error)}. Save or download it again."
+                f"{brief(error)}.",
+                "Save or download it again.",
             ) from error
         tokenizer.no_padding()
         tokenizer.no_truncation()
@@ -118,7 +127,7 @@ class Pipeline:
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Tokenizer) -> Self:
-        """A live tokenizer as it is, less its padding and truncation."""
+        """Returns the pipeline of a live tokenizer, without its padding and truncation."""
         config = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None}
         if isinstance(config["model"]["vocab"], list):
             config["model"][_EXACT_SCORES] = True
@@ -127,8 +136,9 @@ class Pipeline:
         return cls.from_config(config)
 
     def tokenizer(self) -> Tokenizer:
-        """A standard pipeline in Hugging Face `tokenizers`."""
-        tokenizer, model = Tokenizer.from_str(self.text), self.config["model"]
+        """Loads a pipeline that `is_standard` in Hugging Face `tokenizers`."""
+        tokenizer = Tokenizer.from_str(self.text)
+        model = self.config["model"]
         if model.get(_EXACT_SCORES):
             pieces = [(piece, score) for piece, score in model["vocab"]]
             tokenizer.model = Unigram(pieces, model["unk_id"], model["byte_fallback"])
@@ -138,13 +148,13 @@ class Pipeline:
     def from_parts(
         cls, model: Mapping[str, Any], special_tokens: Iterable[str] = (), **sections: Any
     ) -> Self:
-        """A pipeline with the given sections, whose special tokens are entries of `model`."""
+        """Returns a pipeline with these sections, whose special tokens are entries of `model`."""
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = []
         for token in dict.fromkeys(special_tokens):
             if token not in model["vocab"]:
                 raise UnsupportedError(
-                    f"The special token {token!r} has no id. Add it to the vocabulary."
+                    f"The special token {token!r} has no id.", "Add it to the vocabulary."
                 )
             added.append({"id": model["vocab"][token], "content": token, "special": True, **flags})
         empty = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
@@ -153,21 +163,26 @@ class Pipeline:
         )
 
     def without_special_tokens(self, *others: str) -> Self:
-        """With its special tokens, and these `others`, unregistered. Their ids still decode."""
-        config, model = dict(self.config), self.config["model"]
-        gone = {*self.special_tokens, *others}
+        """Returns a pipeline that reads its special tokens, and these `others`, as plain text.
+
+        Their ids still decode.
+        """
+        config = dict(self.config)
+        model = config["model"]
+        removed = {*self.special_tokens, *others}
         if isinstance(model["vocab"], dict):
             config["model"] = model | {"vocab": self.ids}
-        elif beyond := sorted(t for t in gone if self.ids[t] >= len(model["vocab"])):
+        elif outside := sorted(t for t in removed if self.ids[t] >= len(model["vocab"])):
             raise UnsupportedError(
-                f"The special token {beyond[0]!r} is not an entry of this Unigram model, so it "
-                "would lose its id. Use --special-tokens parse."
+                f"The special token {outside[0]!r} is not an entry of this Unigram model, so it "
+                "would lose its id.",
+                "Use --special-tokens parse.",
             )
-        config["added_tokens"] = [t for t in config["added_tokens"] if t["content"] not in gone]
+        config["added_tokens"] = [t for t in config["added_tokens"] if t["content"] not in removed]
         return self.from_config(config)
 
     def after_special_token(self) -> Self:
-        """How it treats text that follows a special token: a first space is not added there."""
+        """Returns the pipeline for text after a special token, where no first space is added."""
         parts = flattened(self.config["pre_tokenizer"], "pretokenizers")
         if not any(part.get("prepend_scheme") == "first" for part in parts):
             return self
@@ -179,19 +194,21 @@ class Pipeline:
 
 
 def check_ids(vocabulary: Mapping[str, int]) -> None:
+    """Raises `InputError` if the vocabulary is empty, or an id is repeated or out of range."""
     owners: dict[int, str] = {}
-    for piece, number in vocabulary.items():
-        if not 0 <= number < _MOST_IDS or owners.setdefault(number, piece) != piece:
+    for piece, id_ in vocabulary.items():
+        if not 0 <= id_ < _MAX_VOCAB_SIZE or owners.setdefault(id_, piece) != piece:
             raise InputError(
-                f"The vocabulary entry {piece!r} has the id {number}, which is already taken or "
-                f"not from 0 to {_MOST_IDS - 1:,}. Give each entry an id of its own."
+                f"The vocabulary entry {piece!r} has the id {id_}, which is already taken or "
+                f"not from 0 to {_MAX_VOCAB_SIZE - 1:,}.",
+                "Give each entry an id of its own.",
             )
     if not owners:
-        raise InputError("The vocabulary is empty. Train or load one first.")
+        raise InputError("The vocabulary is empty.", "Train or load one first.")
 
 
 def flattened(section: dict[str, Any] | None, key: str) -> Iterator[dict[str, Any]]:
-    """The parts of a section, where a `Sequence` lists its own under `key`."""
+    """Yields the parts of a section, going into each `Sequence`, which lists them under `key`."""
     if section and section["type"] == "Sequence":
         for inner in section[key]:
             yield from flattened(inner, key)

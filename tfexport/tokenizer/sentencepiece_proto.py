@@ -1,4 +1,4 @@
-"""The part of SentencePiece's model format that tfexport uses.
+"""Declares the part of SentencePiece's model format that tfexport uses.
 
 The `sentencepiece` package ships these messages, but built for a newer protobuf than older
 TensorFlows allow. Fields that are not listed here survive parsing and serializing.
@@ -8,7 +8,9 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+# These are the values of `trainer_spec.model_type`.
 UNIGRAM_MODEL, BPE_MODEL, CHAR_MODEL = 1, 2, 4
+# These are the values of a piece's `type`.
 NORMAL_PIECE, UNKNOWN_PIECE, CONTROL_PIECE, USER_PIECE, UNUSED_PIECE, BYTE_PIECE = range(1, 7)
 
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -40,9 +42,11 @@ def _model_class() -> Any:
             label = _Field.LABEL_REPEATED if name == "pieces" else _Field.LABEL_OPTIONAL
             field = message.field.add(name=name, number=number, label=label)
             if kind in _MESSAGES:
-                field.type, field.type_name = _Field.TYPE_MESSAGE, kind
+                field.type = _Field.TYPE_MESSAGE
+                field.type_name = kind
             else:
-                field.type, field.default_value = getattr(_Field, f"TYPE_{kind.upper()}"), default
+                field.type = getattr(_Field, f"TYPE_{kind.upper()}")
+                field.default_value = default
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,40 +10,55 @@ from tfexport.ops.ragged import Runs, distinct, lengths_of, splits_of
 
 # Smaller shards share fewer of their words; larger ones fall out of the processor's cache.
 SHARD_BYTES = 1 << 18
-# Bounds the memory of one request, whatever the number of cores.
+# This bounds the memory of one request, whatever the number of cores.
 _SHARDS_AT_ONCE = 8
 
+# Takes strings, `[rows]`, and returns their ids, `[tokens]`, and splits, `[rows + 1]`.
 Encode = Callable[[tf.Tensor], Runs]
 
 
 def in_shards(encode: Encode, rows: tf.Tensor) -> Runs:
-    """`encode` must be noinline, or the graph would hold it once for each shard."""
+    """Returns what `encode` would for the strings `rows`, `[rows]`, sharding a large batch.
+
+    `encode` must be noinline, or the graph would hold it once for each shard.
+    """
     sizes = tf.strings.length(rows)
     is_small = tf.reduce_sum(sizes) < SHARD_BYTES
-    return tf.cond(is_small, lambda: encode(rows), lambda: _in_turns(encode, rows, sizes))
+    return tf.cond(is_small, lambda: encode(rows), lambda: _in_rounds(encode, rows, sizes))
 
 
-def _in_turns(encode: Encode, rows: tf.Tensor, sizes: tf.Tensor) -> Runs:
-    """A loop runs one turn at a time, so each turn starts several shards."""
+def _in_rounds(encode: Encode, rows: tf.Tensor, sizes: tf.Tensor) -> Runs:
+    """Encodes `rows`, which have `sizes` bytes, both `[rows]`, in shards of similar size.
+
+    A loop runs one iteration at a time, so each iteration is a round that starts several shards.
+    """
     total = tf.reduce_sum(sizes)
-    step = total // (total // SHARD_BYTES + 1) + 1
-    cuts = tf.searchsorted(tf.cumsum(sizes) - sizes // 2, tf.range(0, total, step)[1:])
+    shard_bytes = total // (total // SHARD_BYTES + 1) + 1
+    # A row goes to the shard that holds its middle.
+    cuts = tf.searchsorted(tf.cumsum(sizes) - sizes // 2, tf.range(0, total, shard_bytes)[1:])
     cuts = tf.concat([[0], distinct(tf.concat([cuts, [tf.size(rows)]], 0))], 0)
-    turns = (tf.size(cuts) - 2) // _SHARDS_AT_ONCE + 1
+    rounds = (tf.size(cuts) - 2) // _SHARDS_AT_ONCE + 1
+    # Empty shards fill up the last round.
     cuts = tf.concat([cuts, tf.fill([_SHARDS_AT_ONCE], tf.size(rows))], 0)
 
     @noinline_function
-    def shard(own: tf.Tensor) -> Runs:
+    def shard(shard_rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         nothing = tf.zeros([0], tf.int32), tf.zeros([1], tf.int32)
-        ids, splits = tf.cond(tf.size(own) > 0, lambda: encode(own), lambda: nothing)
+        ids, splits = tf.cond(tf.size(shard_rows) > 0, lambda: encode(shard_rows), lambda: nothing)
         return ids, lengths_of(splits)
 
-    def turn(index: tf.Tensor, ids: Any, lengths: Any) -> tuple[Any, ...]:
+    def run_round(
+        index: tf.Tensor, ids: tf.TensorArray, lengths: tf.TensorArray
+    ) -> tuple[tf.Tensor, tf.TensorArray, tf.TensorArray]:
         edges = tf.slice(cuts, [index * _SHARDS_AT_ONCE], [_SHARDS_AT_ONCE + 1])
-        found = [shard(rows[start:end]) for start, end in pairwise(tf.unstack(edges))]
-        own_ids, own_lengths = (tf.concat(parts, 0) for parts in zip(*found, strict=True))
-        return index + 1, ids.write(index, own_ids), lengths.write(index, own_lengths)
+        results = [shard(rows[start:end]) for start, end in pairwise(tf.unstack(edges))]
+        round_ids, round_lengths = (tf.concat(parts, 0) for parts in zip(*results, strict=True))
+        return index + 1, ids.write(index, round_ids), lengths.write(index, round_lengths)
 
-    lists = (tf.TensorArray(tf.int32, turns, infer_shape=False, element_shape=[None]) for _ in "12")
-    _, ids, lengths = tf.while_loop(lambda index, *_: index < turns, turn, (0, *lists))
+    def new_array() -> tf.TensorArray:
+        return tf.TensorArray(tf.int32, rounds, infer_shape=False, element_shape=[None])
+
+    _, ids, lengths = tf.while_loop(
+        lambda index, *_: index < rounds, run_round, (0, new_array(), new_array())
+    )
     return ids.concat(), splits_of(lengths.concat())

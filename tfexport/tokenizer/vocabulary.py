@@ -1,4 +1,4 @@
-"""What each id of a pipeline decodes to. Imports no TensorFlow."""
+"""Finds what each id of a pipeline decodes to. This module imports no TensorFlow."""
 
 import re
 from collections.abc import Callable
@@ -12,13 +12,16 @@ from tfexport.tokenizer.description import Entry
 from tfexport.tokenizer.pipeline import SENTENCE_PIECE, Pipeline, flattened
 from tfexport.tokenizer.reading.refusal import refuse
 
-# Decoders that treat each token on its own, but for the first.
+# These decoders treat each token on its own, though they may treat a text's first differently.
 _DECODERS = ("Metaspace", "WordPiece", "ByteFallback", "Fuse", "Replace", "Strip")
-_BYTE = re.compile("<0x([0-9A-F]{2})>")
+# Byte fallback writes the piece for a byte in this way.
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+_ASCII_END = 0x80
 
 
 @lru_cache(maxsize=2)
 def read_entries(pipeline: Pipeline) -> dict[int, Entry]:
+    """Returns the entry of each id, and refuses a decoder whose output they cannot describe."""
     if pipeline.is_byte_level:
         return _byte_level(pipeline)
     if pipeline.config["model"]["type"] == SENTENCE_PIECE:
@@ -28,12 +31,12 @@ def read_entries(pipeline: Pipeline) -> dict[int, Entry]:
         if part["type"] not in _DECODERS or part.get("stop"):
             refuse(f"the {part['type']} decoder")
     decode = decoder_of(pipeline)
-    has_bytes = any(part["type"] == "ByteFallback" for part in parts)
-    return _by_decoding(pipeline, decode, has_bytes, "▁a")
+    has_byte_fallback = any(part["type"] == "ByteFallback" for part in parts)
+    return _by_decoding(pipeline, decode, has_byte_fallback, "▁a")
 
 
 def decoder_of(pipeline: Pipeline) -> Callable[[list[str]], str]:
-    """The pipeline's `decoder`, from entries to text."""
+    """Returns the pipeline's `decoder` as a function from pieces to text."""
     model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
     bare = Pipeline.from_config({"model": model, "decoder": pipeline.config["decoder"]})
     decoder = Tokenizer.from_str(bare.text).decoder
@@ -45,9 +48,13 @@ def _byte_level(pipeline: Pipeline) -> dict[int, Entry]:
     suffix = pipeline.config["model"].get("end_of_word_suffix") or ""
     entries = {}
     for piece, id_ in pipeline.ids.items():
-        stem = piece if piece in added else piece.removesuffix(suffix)
-        data = (piece not in added and unspell(stem)) or stem.encode()
-        data += b" " if stem != piece else b""
+        if piece in added:
+            data = piece.encode()
+        else:
+            stem = piece.removesuffix(suffix)
+            data = unspell(stem) or stem.encode()
+            if stem != piece:
+                data += b" "
         entries[id_] = Entry(piece, data, data)
     return entries
 
@@ -65,16 +72,20 @@ def _sentence_piece(pipeline: Pipeline) -> dict[int, Entry]:
 
 
 def _by_decoding(
-    pipeline: Pipeline, decode: Callable[[list[str]], str], has_bytes: bool, word: str
+    pipeline: Pipeline, decode: Callable[[list[str]], str], has_byte_fallback: bool, word: str
 ) -> dict[int, Entry]:
-    """Decode each entry alone and after a word."""
-    alone, entries = decode([word]), {}
+    """Returns the entries, by decoding each piece alone and after the piece `word`."""
+    alone = decode([word])
+    entries = {}
     for piece, id_ in pipeline.ids.items():
-        if has_bytes and (found := _BYTE.fullmatch(piece)) and int(found[1], 16) >= 0x80:
-            data = bytes.fromhex(found[1])
+        byte_match = _BYTE_PIECE.fullmatch(piece) if has_byte_fallback else None
+        if byte_match and int(byte_match[1], 16) >= _ASCII_END:
+            # Such a byte is not UTF-8 on its own, so the decoder would replace it.
+            data = bytes.fromhex(byte_match[1])
             entries[id_] = Entry(piece, data, data)
         else:
-            opening, later = decode([piece]), decode([word, piece])[len(alone) :]
+            opening = decode([piece])
+            later = decode([word, piece])[len(alone) :]
             stays_open = not opening and decode([piece, word]) == alone
             entries[id_] = Entry(piece, later.encode(), opening.encode(), stays_open)
     return entries

@@ -1,1 +1,1 @@
-"""The steps that prepare text for a model. Each takes a `Text` and gives one."""
+"""These steps prepare text for a tokenizer's model. Each takes a `Text` and returns one."""

@@ -4,7 +4,6 @@ RE2's Unicode version is the server's, and its large classes are slow. So it run
 symbol for each character, looked up in a table that the reference's own engine filled.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,35 +22,44 @@ from tfexport.ops.ragged import (
 from tfexport.tokenizer.alphabet import ALPHABET
 from tfexport.tokenizer.characters import ADDED, CODE_POINTS, CodePointTable
 from tfexport.tokenizer.description import Pattern, Prefix, Replace, Split
-from tfexport.tokenizer.text import Text
+from tfexport.tokenizer.text import Text, TextStep
 
-# No valid UTF-8 holds these bytes, so no text can collide with them.
+# These bytes mark a segment's bound, a match's start and its end. No valid UTF-8 holds them.
 _BOUND, _OPEN, _CLOSE = 0xFD, 0xFE, 0xFF
 
 
 @dataclass(frozen=True)
 class Marks:
-    """Where segments start, and where matches open and close, in order."""
+    """Lists in order where segments start, and where matches open and close."""
 
+    # Each mark's position in bytes or in characters, `[marks]`.
     at: tf.Tensor
+    # Each mark's byte, `_BOUND`, `_OPEN` or `_CLOSE`, `[marks]`.
     kind: tf.Tensor
-    # The byte offset of each place, if `at` counts characters.
+    # Each character's byte offset, `[characters + 1]`, or None if `at` counts bytes.
     offsets: tf.Tensor | None
 
     def are(self, kind: int) -> tf.Tensor:
+        """Tells whether each mark is of this kind, `[marks]`."""
         return tf.equal(self.kind, kind)
 
     def in_bytes(self, at: tf.Tensor) -> tf.Tensor:
+        """Returns positions such as those of `self.at` as byte offsets, in the same shape."""
         return at if self.offsets is None else tf.gather(self.offsets, at)
 
-    def spans(self, opening: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
-        """From each chosen mark to the next, in bytes. By default, the matches."""
-        index = positions(self.are(_OPEN) if opening is None else opening)
+    def spans(self, is_start: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the byte offsets of the chosen marks and of the next ones, both `[spans]`.
+
+        `is_start`, `[marks]`, chooses them. By default, the spans are the matches.
+        """
+        index = positions(self.are(_OPEN) if is_start is None else is_start)
         start, end = (self.in_bytes(tf.gather(self.at, index + i)) for i in (0, 1))
         return start, end
 
 
 class Matcher:
+    """Finds the matches of a `Pattern` within each segment of a text."""
+
     def __init__(self, pattern: Pattern) -> None:
         self._pattern = pattern
         if pattern.symbols:
@@ -65,7 +73,8 @@ class Matcher:
                 self._of_character = CodePointTable(table)
 
     def __call__(self, text: Text) -> Marks:
-        content, offsets = text.content, None
+        content = text.content
+        offsets = None
         if not self._pattern.symbols:
             segments = text.segments
         elif self._pattern.on_bytes:
@@ -75,33 +84,45 @@ class Matcher:
             offsets = content.starts
             bounds = tf.searchsorted(offsets, text.bounds)
             segments = cut(to_string(self._of_character(content)), bounds)
-        rewrite, bound = bytes([_OPEN, *rb"\0", _CLOSE]), bytes([_BOUND])
+        # No op returns the positions of matches, so marks are written round them and then located.
+        rewrite = bytes([_OPEN, *rb"\0", _CLOSE])
+        bound = bytes([_BOUND])
         marked = tf.strings.regex_replace(segments, self._pattern.expression, rewrite)
         joined = tf.strings.reduce_join(marked, separator=bound)
         data = to_bytes(tf.strings.join([bound, joined, bound]))
-        found = positions(data >= _BOUND)
-        return Marks(found - tf.range(tf.size(found)), tf.gather(data, found), offsets)
+        mark_indices = positions(data >= _BOUND)
+        return Marks(
+            mark_indices - tf.range(tf.size(mark_indices)), tf.gather(data, mark_indices), offsets
+        )
 
 
-def if_found(literals: str, text: Text, step: Callable[[Text], Text]) -> Text:
-    """Take a step only if this choice of fixed texts matches, which is quick to rule out."""
+def if_matches(literals: str, text: Text, step: TextStep) -> Text:
+    """Applies `step` only if the text matches `literals`, an RE2 choice of fixed texts.
+
+    Such a match is quick to rule out.
+    """
     rest = tf.strings.regex_replace(text.content.joined, literals, "", replace_global=False)
     return text.only_if(tf.strings.length(rest) < text.content.size, step)
 
 
 class Splitter:
+    """Runs `Split`: cuts segments at a pattern's matches, as its behavior says."""
+
     def __init__(self, split: Split) -> None:
-        self._matcher, self._behavior = Matcher(split.pattern), split.behavior
-        # What a text must hold for this step to change anything, if that is known.
-        is_known = split.pattern.is_literal and split.behavior != "kept"
-        self.trigger = split.pattern.expression if is_known else None
+        self._matcher = Matcher(split.pattern)
+        self._behavior = split.behavior
+        # A text must match the trigger for this step to change it. None if that is not known.
+        has_trigger = split.pattern.is_literal and split.behavior != "kept"
+        self.trigger = split.pattern.expression if has_trigger else None
 
     def __call__(self, text: Text) -> Text:
-        return if_found(self.trigger, text, self._split) if self.trigger else self._split(text)
+        return if_matches(self.trigger, text, self._split) if self.trigger else self._split(text)
 
     def _split(self, text: Text) -> Text:
         marks = self._matcher(text)
-        at, opens, closes = marks.at, marks.are(_OPEN), marks.are(_CLOSE)
+        at = marks.at
+        opens, closes = marks.are(_OPEN), marks.are(_CLOSE)
+        # Whether each mark is the last of those at its position.
         is_last = tf.not_equal(at, following(at, -1))
         if self._behavior == "with-previous":
             at = select(at, ~opens)
@@ -121,25 +142,31 @@ class Splitter:
 
 
 class Replacer:
+    """Runs `Replace`: puts a fixed text in place of each match."""
+
     def __init__(self, step: Replace) -> None:
-        self._matcher, self._content = Matcher(step.pattern), step.content
+        self._matcher = Matcher(step.pattern)
+        self._content = step.content
         self._literal = step.pattern.expression if step.pattern.is_literal else None
 
     def __call__(self, text: Text) -> Text:
-        return if_found(self._literal, text, self._edit) if self._literal else self._edit(text)
+        return if_matches(self._literal, text, self._edit) if self._literal else self._edit(text)
 
     def _edit(self, text: Text) -> Text:
         return text.edit(*self._matcher(text).spans(), self._content)
 
 
 class Prefixer:
+    """Runs `Prefix`: puts a fixed text before rows or segments."""
+
     def __init__(self, step: Prefix) -> None:
         self._step = step
 
     def __call__(self, text: Text, opens_text: bool = True) -> Text:
+        """Adds the prefix. `opens_text` is false for rows that continue an earlier text."""
         if self._step.where == "opening" and not opens_text:
             return text
-        prefix, joined = self._step.text.encode(), text.content.joined
+        prefix = self._step.text.encode()
         if self._step.where == "row":
             # Empty rows get one too, and no offset tells them from their neighbours.
             rows = text.rows + tf.range(tf.size(text.rows)) * len(prefix)
@@ -149,6 +176,6 @@ class Prefixer:
         wanted = tf.not_equal(tf.gather(text.content.data, starts), ADDED[0])
         if self._step.unless_present:
             sizes = tf.fill(tf.shape(starts), len(prefix))
-            wanted &= tf.not_equal(tf.strings.substr(joined, starts, sizes), prefix)
+            wanted &= tf.not_equal(tf.strings.substr(text.content.joined, starts, sizes), prefix)
         starts = select(starts, wanted)
         return text.edit(starts, starts, prefix)

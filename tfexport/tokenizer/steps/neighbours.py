@@ -1,7 +1,7 @@
-"""A batch's bytes with the class of each one's character, for comparing them with neighbours.
+"""Gives each byte of a batch the class of its character, for comparing it with its neighbours.
 
-Working on bytes spares the gathers that a list of characters would cost. A mask of a class holds
-at every byte of a character. `before` answers at a character's first byte, and `after` at its last.
+Working on bytes spares the gathers that a list of characters would cost. A mask of a class holds at
+every byte of a character. `before` answers at a character's first byte, and `after` at its last.
 """
 
 from functools import reduce
@@ -15,70 +15,96 @@ from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable, Content
 from tfexport.tokenizer.description import Ranges
 from tfexport.tokenizer.text import Text
 
+# No white space character takes more bytes than this in UTF-8.
+_MAX_WHITE_SPACE_BYTES = 3
 
-class Classes:
-    """Which characters are in each class, such as letters. Past ASCII, the later class wins."""
+
+class CharacterClasses:
+    """Tells which characters are in each class, such as letters. Past ASCII, the later wins."""
 
     def __init__(self, *classes: Ranges) -> None:
+        # A character's kind is the number of its class, from 1, or 0 if it is in none.
         kinds = np.zeros(CODE_POINTS, np.uint8)
         for kind, ranges in enumerate(classes, 1):
             for low, high in ranges:
                 kinds[low : high + 1] = kind
         self._kinds = CodePointTable(kinds)
-        self._in_ascii = [[(a, min(b, 0x7F)) for a, b in own if a < 0x80] for own in classes]
+        self._in_ascii = [_ascii_part(ranges) for ranges in classes]
 
     def masks(self, text: Text) -> list[tf.Tensor]:
-        """For each class, its bytes. Comparing is far faster than a gather or sums of bytes."""
-        data, content = text.content.data, text.content
-        wide = tf.cond(
-            tf.reduce_max(data) < 0x80,
-            lambda: tf.zeros_like(data),
-            lambda: self._of_wide(content.copy()),
-        )
-        return [
-            reduce(tf.logical_or, [_within(data, *span) for span in spans], tf.equal(wide, kind))
-            for kind, spans in enumerate(self._in_ascii, 1)
-        ]
+        """Returns for each class whether each byte belongs to one of its characters, `[bytes]`.
 
-    def _of_wide(self, content: Content) -> tf.Tensor:
-        starts, ends, points = content.wide
+        ASCII is found by comparing, which is far faster than a gather or sums of bytes.
+        """
+        content = text.content
+        data = content.data
+        non_ascii_kinds = tf.cond(
+            tf.reduce_max(data) < utf8.ASCII_END,
+            lambda: tf.zeros_like(data),
+            lambda: self._non_ascii_kinds(content.copy()),
+        )
+        masks = []
+        for kind, ranges in enumerate(self._in_ascii, 1):
+            in_ranges = [_within(data, low, high) for low, high in ranges]
+            masks.append(reduce(tf.logical_or, in_ranges, tf.equal(non_ascii_kinds, kind)))
+        return masks
+
+    def _non_ascii_kinds(self, content: Content) -> tf.Tensor:
+        """Returns the kind of each byte's character, `[bytes]`, and 0 for ASCII."""
+        starts, ends, points = content.non_ascii
+        # The first two and last two bytes are all those of a character of two to four.
         every_byte = tf.concat([starts, starts + 1, ends - 2, ends - 1], 0)
         kinds = tf.concat([self._kinds.of_points(points)] * 4, 0)
         return scatter(every_byte, kinds, content.size)
 
 
+def _ascii_part(ranges: Ranges) -> Ranges:
+    last = utf8.ASCII_END - 1
+    return tuple((low, min(high, last)) for low, high in ranges if low <= last)
+
+
 def _within(data: tf.Tensor, low: int, high: int) -> tf.Tensor:
+    """Tells whether each of `data`, `[bytes]`, is from `low` to `high` inclusive."""
     return tf.equal(data, low) if low == high else (data >= low) & (data <= high)
 
 
 class ByteContext:
-    def __init__(self, text: Text, classes: Classes) -> None:
-        self.text, self.data, self.size = text, text.content.data, text.content.size
-        # Where the segments so far start.
-        self.first = scatter(text.bounds[:-1], True, self.size)
+    """Holds masks of a text's bytes, each `[bytes]`, and shifts such masks within segments.
+
+    `classes` must be the letters, the numbers and the white space, in that order.
+    """
+
+    def __init__(self, text: Text, classes: CharacterClasses) -> None:
+        self.text = text
+        self.data = text.content.data
+        self.size = text.content.size
+        self.starts_segment = scatter(text.bounds[:-1], True, self.size)
         self.is_lead = utf8.is_lead(self.data)
-        self._continues, self._is_joined = ~self.is_lead, ~self.first
+        self._continues_character = ~self.is_lead
+        self._continues_segment = ~self.starts_segment
         self.letter, self.number, self.white = classes.masks(text)
         self.other = ~(self.letter | self.number | self.white)
 
     def equal(self, character: str) -> tf.Tensor:
+        """Tells whether each byte is this ASCII character, `[bytes]`."""
         return tf.equal(self.data, ord(character))
 
     def before(self, mask: tf.Tensor) -> tf.Tensor:
-        """Whether `mask` holds for the byte before each one, with no cut between them."""
-        return previous(mask, False) & self._is_joined
+        """Tells whether `mask` holds for the previous byte of each byte's segment, `[bytes]`."""
+        return previous(mask, False) & self._continues_segment
 
     def after(self, mask: tf.Tensor) -> tf.Tensor:
-        return following(mask & self._is_joined, False)
+        """Tells whether `mask` holds for the next byte of each byte's segment, `[bytes]`."""
+        return following(mask & self._continues_segment, False)
 
-    def whole(self, mask: tf.Tensor) -> tf.Tensor:
-        """A mask of first bytes, spread over their characters."""
-        for _ in range(3):
-            mask |= previous(mask, False) & self._continues
+    def spread(self, mask: tf.Tensor) -> tf.Tensor:
+        """Spreads a mask of first bytes, `[bytes]`, over all bytes of their characters."""
+        for _ in range(utf8.MAX_CHARACTER_BYTES - 1):
+            mask |= previous(mask, False) & self._continues_character
         return mask
 
     def to_lead(self, mask: tf.Tensor) -> tf.Tensor:
-        """A mask of white space's last bytes, moved to the first. None has more than three."""
-        for _ in range(2):
-            mask |= following(mask & self._continues, False)
+        """Moves a mask, `[bytes]`, from the last byte of white space characters to their first."""
+        for _ in range(_MAX_WHITE_SPACE_BYTES - 1):
+            mask |= following(mask & self._continues_character, False)
         return mask & self.is_lead

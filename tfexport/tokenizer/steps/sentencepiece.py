@@ -1,4 +1,4 @@
-"""SentencePiece's normalizer alone, run in its own kernel under a model of characters and bytes."""
+"""Runs SentencePiece's normalizer without its model."""
 
 from dataclasses import replace
 
@@ -12,8 +12,17 @@ from tfexport.tokenizer.description import SentencePieceNormalize
 from tfexport.tokenizer.models.sentencepiece import byte_spans, tokenize_rows
 from tfexport.tokenizer.text import Edit, Text
 
+# The model below starts with a piece for each byte, so these ids are the bytes themselves.
+_BYTE_PIECES = 256
+
 
 class SentencePieceNormalizer:
+    """Runs `SentencePieceNormalize` in SentencePiece's own kernel.
+
+    The kernel can only tokenize, so it gets a model of characters and bytes, whose tokens join up
+    to the normalized text.
+    """
+
     def __init__(self, step: SentencePieceNormalize) -> None:
         model = proto.ModelProto.FromString(step.proto)
         # The normalizer leaves these as they are, so it must still know them.
@@ -24,22 +33,22 @@ class SentencePieceNormalizer:
         self._has_byte_tokens = model.trainer_spec.byte_fallback
         model.ClearField("pieces")
         model.ClearField("self_test_data")
-        model.trainer_spec.model_type, model.trainer_spec.byte_fallback = proto.CHAR_MODEL, True
-        for byte in range(256):
+        model.trainer_spec.model_type = proto.CHAR_MODEL
+        model.trainer_spec.byte_fallback = True
+        for byte in range(_BYTE_PIECES):
             model.pieces.add(piece=f"<0x{byte:02X}>", type=proto.BYTE_PIECE)
         for kind, pieces in ((proto.USER_PIECE, symbols), (proto.NORMAL_PIECE, characters)):
             for piece in pieces:
                 model.pieces.add(piece=piece, type=kind)
         model.pieces.add(piece="<unknown to the normalizer>", type=proto.UNKNOWN_PIECE)
         self._kernel = Kernel(model.SerializeToString())
-        self._bytes = Stored(
-            [bytes([b]) for b in range(256)] + [x.encode() for x in symbols + characters]
-        )
+        single_bytes = [bytes([byte]) for byte in range(_BYTE_PIECES)]
+        self._bytes = Stored(single_bytes + [piece.encode() for piece in symbols + characters])
 
     def __call__(self, text: Text) -> Text:
         ids, splits, start, end = tokenize_rows(self._kernel, text)
         if self._has_byte_tokens:
-            start, end = byte_spans(tf.where(ids < 256, ids, 0), start, end)
+            start, end = byte_spans(tf.where(ids < _BYTE_PIECES, ids, 0), start, end)
         parts = tf.gather(self._bytes, ids)
         offsets = splits_of(tf.strings.length(parts))
         rows = tf.gather(offsets, splits)
