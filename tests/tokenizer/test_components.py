@@ -206,7 +206,7 @@ def test_unigram(fallback):
     )
     tokenizer = changed(trained(models.Unigram(), trainer, pre.Metaspace()), byte_fallback=fallback)
     config = json.loads(tokenizer.to_str()) | {"added_tokens": []}
-    # Long words are searched in leaps, in the middle of which some of them end.
+    # Long words are searched in blocks of steps, in the middle of which some of them end.
     long = ["".join(ROWS[size:]).replace(" ", "")[:size] for size in range(1, 400, 2)]
     rows = [*ROWS, *long, "ꙮ<unk>ꙮ <unk>", "-" * 999, "e" * 2001, "ꙮ" * 300]
     assert_equal_to(Tokenizer.from_str(json.dumps(config)), rows)

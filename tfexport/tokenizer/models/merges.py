@@ -13,38 +13,47 @@ from typing import NamedTuple
 from tfexport.tokenizer.alphabet import ALPHABET, spell
 from tfexport.tokenizer.sentencepiece_proto import BPE_MODEL, UNKNOWN_PIECE, ModelProto
 
+# This is the rank of a pair that has no merge. It is above every real rank.
 _NO_MERGE = 1 << 60
 _BYTES = [bytes([byte]) for byte in range(256)]
 
 
 class Merge(NamedTuple):
+    """A merge joins two adjacent pieces into one."""
+
     left: bytes
     right: bytes
 
 
 def last_merges(merges: Sequence[tuple[bytes, bytes]]) -> list[Merge]:
-    """For each piece that encodes to itself, the merge that forms it, from first to last."""
+    """Returns the merge that forms each piece that encodes to itself, in the order of rank."""
     ranks = {pair: rank for rank, pair in enumerate(merges)}
-    last = {_last_rank(piece, ranks) for piece in {left + right for left, right in merges}}
-    return [Merge(*merges[rank]) for rank in sorted(last - {_NO_MERGE})]
+    pieces = {left + right for left, right in merges}
+    last_ranks = {_last_rank(piece, ranks) for piece in pieces}
+    return [Merge(*merges[rank]) for rank in sorted(last_ranks - {_NO_MERGE})]
 
 
 def _last_rank(piece: bytes, ranks: Mapping[tuple[bytes, bytes], int]) -> int:
-    parts, best = [_BYTES[byte] for byte in piece], _NO_MERGE
-    pending = [ranks.get(pair, _NO_MERGE) for pair in pairwise(parts)]
-    while pending and (best := min(pending)) != _NO_MERGE:
-        at = pending.index(best)
-        parts[at] += parts.pop(at + 1)
-        del pending[at]
-        if at < len(pending):
-            pending[at] = ranks.get((parts[at], parts[at + 1]), _NO_MERGE)
-        if at:
-            pending[at - 1] = ranks.get((parts[at - 1], parts[at]), _NO_MERGE)
-    return best
+    """Runs BPE on `piece`. Returns its last merge's rank, or `_NO_MERGE` if it stays in parts."""
+    parts = [_BYTES[byte] for byte in piece]
+    pair_ranks = [ranks.get(pair, _NO_MERGE) for pair in pairwise(parts)]
+    lowest = _NO_MERGE
+    while pair_ranks:
+        lowest = min(pair_ranks)
+        if lowest == _NO_MERGE:
+            break
+        index = pair_ranks.index(lowest)
+        parts[index] += parts.pop(index + 1)
+        del pair_ranks[index]
+        if index < len(pair_ranks):
+            pair_ranks[index] = ranks.get((parts[index], parts[index + 1]), _NO_MERGE)
+        if index > 0:
+            pair_ranks[index - 1] = ranks.get((parts[index - 1], parts[index]), _NO_MERGE)
+    return lowest
 
 
 def sentencepiece_model(pieces: Iterable[bytes]) -> bytes:
-    """A model whose ids are: the 256 bytes, then `pieces` in order, then an unused unknown."""
+    """Returns a serialized model whose ids are the 256 bytes, `pieces`, and an unused unknown."""
     model = ModelProto()
     model.trainer_spec.model_type = BPE_MODEL
     model.normalizer_spec.name = "identity"

@@ -1,4 +1,4 @@
-"""Unigram: the best-scoring path through each word, in the reference's own arithmetic.
+"""Unigram takes the best-scoring path through each word, in the reference's own arithmetic.
 
 Paths such as `--`, `-` and `-`, `--` tie, and rounding picks the winner. SentencePiece's kernel
 in TF-Serving rounds unlike both `tokenizers` and today's `sentencepiece`, so the search is ours.
@@ -12,92 +12,127 @@ from tfexport.ops.ragged import lengths_of, positions, row_of, scatter, select, 
 from tfexport.ops.resources import Stored, Table
 from tfexport.tokenizer.characters import ADDED, CODE_POINTS
 from tfexport.tokenizer.description import UNKNOWN, Unigram
-from tfexport.tokenizer.models.viterbi import NO_PIECE, Search
-from tfexport.tokenizer.models.words import MISS, Pieces, WordModel, each_once, settle_unknown
+from tfexport.tokenizer.models.viterbi import NO_PIECE, Viterbi
+from tfexport.tokenizer.models.words import (
+    MISS,
+    WordModel,
+    WordTokens,
+    resolve_unknown,
+    tokenize_distinct,
+)
 
 _VECTOR = tf.TensorShape([None])
-# Pieces are numbered from 2: 0 stands for no piece, and 1 for an unknown character.
-_UNKNOWN = NO_PIECE + 1
+# Pieces are numbered in this order: no piece, an unknown character, and then the model's pieces.
+_UNKNOWN_PIECE = NO_PIECE + 1
+_FIRST_PIECE = NO_PIECE + 2
+# From each of these code points on, a character takes one more byte in UTF-8.
+_UTF8_THRESHOLDS = (0x80, 0x800, 0x10000)
 
 
 class UnigramModel(WordModel):
+    """This finds the pieces at each character with a trie, and the best path with `Viterbi`."""
+
     def __init__(self, model: Unigram) -> None:
         self._model = model
         texts, ids, scores = zip(*model.pieces, strict=True)
-        number = {text: i for i, text in enumerate(texts, 2)}
+        piece_of_text = {text: number for number, text in enumerate(texts, _FIRST_PIECE)}
         width = max(map(len, texts))
         self._ids = Stored([UNKNOWN, UNKNOWN, *ids])
         self._scores = Stored([-np.inf, model.unknown_score, *scores], model.dtype)
 
-        # A trie of characters, and for each node the longest piece on the way to it.
-        nodes, edges, longest = {"": 0}, {}, [_UNKNOWN]
-        # For each piece, the pieces that it starts with, by length.
-        prefixes = np.full((len(texts) + 2, width), NO_PIECE, np.int32)
-        prefixes[:, 0] = _UNKNOWN
-        for prefix in sorted({text[: i + 1] for text in texts for i in range(len(text))}, key=len):
+        # The trie has a node for each prefix of a piece. An edge's key is a node and a character.
+        nodes = {"": 0}
+        edges = {}
+        # For each node, this holds the longest piece on the way to it.
+        longest_piece = [_UNKNOWN_PIECE]
+        # For each piece, this holds the pieces that it starts with, by length.
+        prefix_pieces = np.full((_FIRST_PIECE + len(texts), width), NO_PIECE, np.int32)
+        prefix_pieces[:, 0] = _UNKNOWN_PIECE
+        prefixes = {text[: i + 1] for text in texts for i in range(len(text))}
+        for node, prefix in enumerate(sorted(prefixes, key=len), 1):
             parent = nodes[prefix[:-1]]
-            nodes[prefix] = edges[parent * CODE_POINTS + ord(prefix[-1])] = len(nodes)
-            longest.append(piece := number.get(prefix, longest[parent]))
-            if prefix in number:
-                prefixes[piece] = prefixes[longest[parent]]
-                prefixes[piece, len(prefix) - 1] = piece
+            nodes[prefix] = node
+            edges[parent * CODE_POINTS + ord(prefix[-1])] = node
+            piece = piece_of_text.get(prefix, longest_piece[parent])
+            longest_piece.append(piece)
+            if prefix in piece_of_text:
+                prefix_pieces[piece] = prefix_pieces[longest_piece[parent]]
+                prefix_pieces[piece, len(prefix) - 1] = piece
         self._edges = Table(edges, -1, tf.int64)
-        self._longest, self._prefixes = Stored(longest), Stored(prefixes)
+        self._longest_piece = Stored(longest_piece)
+        self._prefix_pieces = Stored(prefix_pieces)
 
-    def pieces(self, words: tf.Tensor) -> Pieces:
-        return each_once(words, lambda own: tf.where(tf.equal(own, ADDED), 0, MISS), self._search)
+    def tokenize_words(self, words: tf.Tensor) -> WordTokens:
+        """Returns the tokens of `words`, `[words]`."""
+        return tokenize_distinct(words, _skip_added, self._search)
 
-    def _search(self, words: tf.Tensor) -> Pieces:
-        points, splits = utf8.decode(words)
-        word = row_of(splits)
-        longest = self._longest_at(points, take(splits[1:], word))
+    def _search(self, words: tf.Tensor) -> WordTokens:
+        """Returns the tokens on the best path through each of `words`, `[words]`."""
+        code_points, splits = utf8.decode(words)
+        word_of_character = row_of(splits)
+        longest = self._longest_piece_at(code_points, take(splits[1:], word_of_character))
         # A row of a small table is copied far faster than its scores are looked up one by one.
-        present, row = tf.unique(tf.concat([[NO_PIECE], longest], 0))
-        scores = take(self._scores, tf.gather(self._prefixes, present))
-        cuts = _path(Search(self._model, scores, row[1:], splits, word).last_lengths(), splits)
-        piece = tf.gather_nd(
-            self._prefixes, tf.stack([take(longest, cuts[:-1]), lengths_of(cuts) - 1], 1)
+        present, score_rows = tf.unique(tf.concat([[NO_PIECE], longest], 0))
+        scores = take(self._scores, tf.gather(self._prefix_pieces, present))
+        search = Viterbi(self._model, scores, score_rows[1:], splits, word_of_character)
+        cuts = _backtrack(search.last_lengths(), splits)
+        pieces = tf.gather_nd(
+            self._prefix_pieces, tf.stack([take(longest, cuts[:-1]), lengths_of(cuts) - 1], 1)
         )
-        sizes = 1 + sum(tf.cast(points >= low, tf.int32) for low in (0x80, 0x800, 0x10000))
-        sizes = lengths_of(take(splits_of(sizes), cuts))
-        pieces = Pieces(take(self._ids, piece), sizes, tf.searchsorted(cuts, splits))
-        return settle_unknown(words, pieces, self._model.unknown)
+        character_sizes = 1 + sum(tf.cast(code_points >= low, tf.int32) for low in _UTF8_THRESHOLDS)
+        sizes = lengths_of(take(splits_of(character_sizes), cuts))
+        tokens = WordTokens(take(self._ids, pieces), sizes, tf.searchsorted(cuts, splits))
+        return resolve_unknown(words, tokens, self._model.unknown)
 
-    def _longest_at(self, points: tf.Tensor, word_end: tf.Tensor) -> tf.Tensor:
-        """The longest piece that starts at each character."""
-        count, points = tf.size(points), tf.cast(points, tf.int64)
+    def _longest_piece_at(self, code_points: tf.Tensor, word_end: tf.Tensor) -> tf.Tensor:
+        """Returns the longest piece that starts at each character and ends within its word.
 
-        def descend(depth: tf.Tensor, alive: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            alive = select(alive, alive + depth < take(word_end, alive))
-            parents = tf.cast(take(nodes, alive), tf.int64)
-            found = self._edges.lookup(parents * CODE_POINTS + take(points, alive + depth))
+        `word_end` is where each character's word ends. All are `[characters]`.
+        """
+        num_characters = tf.size(code_points)
+        code_points = tf.cast(code_points, tf.int64)
+
+        # `active` holds the characters whose walk down the trie has not yet ended.
+        def descend(depth: tf.Tensor, active: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            active = select(active, active + depth < take(word_end, active))
+            parents = tf.cast(take(nodes, active), tf.int64)
+            children = self._edges.lookup(parents * CODE_POINTS + take(code_points, active + depth))
             # Deeper nodes have higher numbers.
-            nodes = tf.maximum(nodes, scatter(alive, found, count))
-            return depth + 1, select(alive, found >= 0), nodes
+            nodes = tf.maximum(nodes, scatter(active, children, num_characters))
+            return depth + 1, select(active, children >= 0), nodes
 
-        *_, nodes = tf.while_loop(
-            lambda _, alive, __: tf.size(alive) > 0,
+        _, _, nodes = tf.while_loop(
+            lambda depth, active, nodes: tf.size(active) > 0,
             descend,
-            (0, tf.range(count), tf.zeros([count], tf.int32)),
+            (0, tf.range(num_characters), tf.zeros([num_characters], tf.int32)),
             shape_invariants=(tf.TensorShape([]), _VECTOR, _VECTOR),
         )
-        return take(self._longest, nodes)
+        return take(self._longest_piece, nodes)
 
 
-def _path(last_length: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-    """The tokens' splits, found by going back from each word's end in doubling hops."""
-    places = tf.size(last_length) + 1
-    back = tf.range(places) - tf.concat([[0], last_length], 0)
-    longest = tf.reduce_max(lengths_of(splits))
+def _skip_added(words: tf.Tensor) -> tf.Tensor:
+    """Returns a placeholder id for each added token, and `MISS` for other words, `[words]`."""
+    return tf.where(tf.equal(words, ADDED), 0, MISS)
+
+
+def _backtrack(last_lengths: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """Returns the characters at which tokens start, and then the last one's end, `[tokens + 1]`.
+
+    `last_lengths`, `[characters]`, comes from `Viterbi`, and `splits`, `[words + 1]`, divides it
+    into words. The path is followed back from each word's end in hops that double.
+    """
+    num_places = tf.size(last_lengths) + 1
+    back_pointers = tf.range(num_places) - tf.concat([[0], last_lengths], 0)
+    max_word_length = tf.reduce_max(lengths_of(splits))
 
     def hop(span: tf.Tensor, on_path: tf.Tensor, back: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        on_path |= scatter(select(back, on_path), True, places)
+        on_path |= scatter(select(back, on_path), True, num_places)
         return span * 2, on_path, take(back, back)
 
     _, on_path, _ = tf.while_loop(
-        lambda span, *_: span < longest,
+        lambda span, *_: span < max_word_length,
         hop,
-        (1, scatter(splits, True, places), back),
+        (1, scatter(splits, True, num_places), back_pointers),
         shape_invariants=(tf.TensorShape([]), _VECTOR, _VECTOR),
     )
     return positions(on_path)
