@@ -1,1 +1,1 @@
-"""The parts of `reader.py`: each reads one section of a pipeline."""
+"""These are the parts of `reader.py`. Each reads one section of a pipeline."""

@@ -1,4 +1,4 @@
-"""The `added_tokens` of a pipeline, as steps."""
+"""Reads the `added_tokens` of a pipeline into steps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,32 +9,37 @@ from tfexport.tokenizer.reading.classes import WHITE_SPACE, Transform, rust_word
 from tfexport.tokenizer.reading.refusal import refuse
 
 
-def read_token(config: dict[str, Any]) -> AddedToken:
+def _read_token(config: dict[str, Any]) -> AddedToken:
     flags = {flag: config[flag] for flag in ("special", "lstrip", "rstrip", "single_word")}
     return AddedToken(config["content"], config["id"], **flags)
 
 
 def find(configs: Sequence[dict[str, Any]], normalize: Transform = str) -> Iterator[FindAdded]:
-    """One search for all of these, as `tokenizers` makes."""
+    """Yields one search for all these tokens, as `tokenizers` makes, unless there are none."""
     tokens: dict[str, AddedToken] = {}
-    for token in map(read_token, configs):
-        if not (text := normalize(token.text)) or text in tokens:
+    for token in map(_read_token, configs):
+        text = normalize(token.text)
+        if not text or text in tokens:
             refuse(f"the added token {token.text!r}, which normalizes to nothing or to another")
         tokens[text] = replace(token, text=text)
-    strips_right = any(token.rstrip for token in tokens.values())
-    for text in tokens if strips_right else ():
-        # `tokenizers` would give the same white space to both.
-        if any(low <= ord(text[0]) <= high for low, high in WHITE_SPACE):
-            refuse(f"the added token {text!r} beside one with rstrip")
+    if any(token.rstrip for token in tokens.values()):
+        for text in tokens:
+            # `tokenizers` would give the same white space to both.
+            if any(low <= ord(text[0]) <= high for low, high in WHITE_SPACE):
+                refuse(f"the added token {text!r} beside one with rstrip")
     if tokens:
-        word = rust_word() if any(token.single_word for token in tokens.values()) else ()
-        yield FindAdded(tuple(tokens.values()), WHITE_SPACE, word)
+        has_single_word = any(token.single_word for token in tokens.values())
+        word_characters = rust_word() if has_single_word else ()
+        yield FindAdded(tuple(tokens.values()), WHITE_SPACE, word_characters)
 
 
-def find_in_turn(configs: Sequence[dict[str, Any]]) -> Iterator[FindAdded]:
-    """KerasHub looks for one token after another. Those that cannot overlap can share a search."""
+def find_one_by_one(configs: Sequence[dict[str, Any]]) -> Iterator[FindAdded]:
+    """Yields searches that look for one token after another, as KerasHub does.
+
+    Tokens that cannot overlap share a search.
+    """
     searches: list[list[AddedToken]] = []
-    for token in map(read_token, configs):
+    for token in map(_read_token, configs):
         if not searches or any(_can_overlap(token.text, other.text) for other in searches[-1]):
             searches.append([])
         searches[-1].append(token)
@@ -42,6 +47,7 @@ def find_in_turn(configs: Sequence[dict[str, Any]]) -> Iterator[FindAdded]:
 
 
 def _can_overlap(a: str, b: str) -> bool:
+    """Tells whether a match of `a` and a match of `b` can share a character of some text."""
     if a[0] not in b and b[0] not in a:
         return False
     sizes = range(1, min(len(a), len(b)))

@@ -1,4 +1,4 @@
-"""A BPE `model`, brought to bytes whether its symbols are bytes or characters."""
+"""Reads a BPE `model` into one over bytes, whether its symbols are bytes or characters."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,20 +7,24 @@ from tfexport.errors import InputError
 from tfexport.tokenizer.alphabet import unspell
 from tfexport.tokenizer.description import UNKNOWN, WORD_END, Bpe, DropBytes, Replace, Step, Unknown
 from tfexport.tokenizer.pipeline import Pipeline
-from tfexport.tokenizer.reading.classes import others
-from tfexport.tokenizer.reading.patterns import Atom, build
+from tfexport.tokenizer.reading.classes import complement_of
+from tfexport.tokenizer.reading.patterns import Atom, build_pattern
 from tfexport.tokenizer.reading.refusal import refuse
 
-# What KerasHub's graph gives for a byte with no entry.
+# KerasHub's graph gives this id to a byte with no entry.
 MISSING_ID = -1
 _BYTES = [bytes([byte]) for byte in range(256)]
 _NEVER_IN_UTF8 = frozenset([0xC0, 0xC1, *range(0xF5, 0x100)])
 _IN_UTF8 = [byte for byte in range(256) if byte not in _NEVER_IN_UTF8]
+# These are the entries that `byte_fallback` looks for, by byte.
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+_FIRST_NON_ASCII = 0x80
+
 Merges = list[tuple[bytes, bytes]]
 
 
 def read_bpe(pipeline: Pipeline) -> tuple[list[Step], Bpe]:
-    """The model, and the steps that drop what it would skip."""
+    """Returns the steps that drop what the model would skip, and the model."""
     config = pipeline.config["model"]
     for option in ("dropout", "continuing_subword_prefix"):
         if config.get(option):
@@ -33,39 +37,45 @@ def read_bpe(pipeline: Pipeline) -> tuple[list[Step], Bpe]:
                     f"The merge {left!r} + {right!r} needs {piece!r}, which is not in the "
                     "vocabulary. Use the vocabulary and the merges of one and the same model."
                 )
-    steps, model = _of_bytes(pipeline) if pipeline.is_byte_level else _of_characters(config)
+    if pipeline.is_byte_level:
+        steps, model = _read_byte_level(pipeline)
+    else:
+        steps, model = _read_character_level(config)
     if model.ignores_merges and (steps or model.marks_word_end):
         refuse("ignore_merges, with a word suffix or symbols that are not in the vocabulary")
     return steps, model
 
 
-def _converted(
-    config: dict[str, Any], convert: Callable[[str], bytes | None]
+def _in_bytes(
+    config: dict[str, Any], to_bytes: Callable[[str], bytes | None]
 ) -> tuple[dict[bytes, int], Merges]:
-    data = {piece: found for piece in config["vocab"] if (found := convert(piece))}
+    """Returns the vocabulary and merges in bytes, less the pieces for which `to_bytes` has none."""
+    bytes_of = {piece: data for piece in config["vocab"] if (data := to_bytes(piece))}
     merges = []
     for left, right in config["merges"]:
-        if left in data and right in data:
-            if data.get(left + right) != data[left] + data[right]:
+        if left in bytes_of and right in bytes_of:
+            if bytes_of.get(left + right) != bytes_of[left] + bytes_of[right]:
                 refuse(f"the merge {left!r} + {right!r}, which spells out its word suffix")
-            merges.append((data[left], data[right]))
-    return {found: config["vocab"][piece] for piece, found in data.items()}, merges
+            merges.append((bytes_of[left], bytes_of[right]))
+    return {data: config["vocab"][piece] for piece, data in bytes_of.items()}, merges
 
 
-def _of_bytes(pipeline: Pipeline) -> tuple[list[Step], Bpe]:
+def _read_byte_level(pipeline: Pipeline) -> tuple[list[Step], Bpe]:
     config = pipeline.config["model"]
     suffix = config.get("end_of_word_suffix") or ""
 
-    def convert(piece: str) -> bytes | None:
-        data = unspell(stem := piece.removesuffix(suffix))
+    def to_bytes(piece: str) -> bytes | None:
+        stem = piece.removesuffix(suffix)
+        data = unspell(stem)
         if not data or not _NEVER_IN_UTF8.isdisjoint(data):
             return None
         return data if stem == piece else data + WORD_END
 
-    pieces, merges = _converted(config, convert)
+    pieces, merges = _in_bytes(config, to_bytes)
     # The last byte of a word and its suffix start out as one symbol.
-    endings = [(_BYTES[byte], WORD_END) for byte in _IN_UTF8] if suffix else []
-    symbols = [*(_BYTES[byte] for byte in _IN_UTF8), *(a + b for a, b in endings)]
+    suffix_merges = [(_BYTES[byte], WORD_END) for byte in _IN_UTF8] if suffix else []
+    symbols = [_BYTES[byte] for byte in _IN_UTF8]
+    symbols += [left + right for left, right in suffix_merges]
     missing = [symbol for symbol in symbols if symbol not in pieces]
     steps: list[Step] = []
     missing_id = MISSING_ID
@@ -80,48 +90,62 @@ def _of_bytes(pipeline: Pipeline) -> tuple[list[Step], Bpe]:
             missing_id = unknown_id
     pieces = dict.fromkeys([*_BYTES, *missing], missing_id) | pieces
     ignores_merges = bool(config.get("ignore_merges"))
-    return steps, Bpe(tuple(pieces.items()), (*endings, *merges), bool(suffix), ignores_merges)
+    return steps, Bpe(
+        tuple(pieces.items()), (*suffix_merges, *merges), bool(suffix), ignores_merges
+    )
 
 
-def _of_characters(config: dict[str, Any]) -> tuple[list[Step], Bpe]:
+def _read_character_level(config: dict[str, Any]) -> tuple[list[Step], Bpe]:
     if suffix := config.get("end_of_word_suffix"):
         refuse(f"the word suffix {suffix!r} without ByteLevel")
-    pieces, merges = _converted(config, str.encode)
+    pieces, merges = _in_bytes(config, str.encode)
     characters = [piece for piece in config["vocab"] if len(piece) == 1]
     # Each known character is merged from its bytes before anything else. What is left over
     # is part of an unknown one.
-    spelling = list(dict.fromkeys(merge for c in characters for merge in _spelling(c.encode())))
-    pieces = dict.fromkeys([*_BYTES, *(a + b for a, b in spelling)], UNKNOWN) | pieces
+    byte_merges: Merges = []
+    for character in characters:
+        byte_merges += _merges_that_spell(character.encode())
+    byte_merges = list(dict.fromkeys(byte_merges))
+    partial_characters = [*_BYTES, *(left + right for left, right in byte_merges)]
+    pieces = dict.fromkeys(partial_characters, UNKNOWN) | pieces
 
     steps: list[Step] = []
     unknown = None
-    if fallback := config.get("byte_fallback") and byte_ids(config["vocab"]):
-        unknown = Unknown(0, True, fallback)
-        _require_unmerged(config, {f"<0x{byte:02X}>" for byte in range(256)})
+    fallback_ids = byte_fallback_ids(config["vocab"]) if config.get("byte_fallback") else None
+    if fallback_ids:
+        unknown = Unknown(0, True, fallback_ids)
+        _require_unmerged(config, set(_BYTE_TOKENS))
     elif (unknown_id := _unknown_id(config)) is not None:
         unknown = Unknown(unknown_id, bool(config.get("fuse_unk")))
     else:
-        steps.append(Replace(build([Atom(others(characters)), "+"]), ""))
+        steps.append(Replace(build_pattern([Atom(complement_of(characters)), "+"]), ""))
     ignores_merges = bool(config.get("ignore_merges"))
-    return steps, Bpe(tuple(pieces.items()), (*spelling, *merges), False, ignores_merges, unknown)
+    all_merges = (*byte_merges, *merges)
+    return steps, Bpe(tuple(pieces.items()), all_merges, False, ignores_merges, unknown)
 
 
-def _spelling(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _merges_that_spell(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yields the merges that build `data` up from the left, a byte at a time."""
     return ((data[:size], data[size : size + 1]) for size in range(1, len(data)))
 
 
-def byte_ids(ids: dict[str, int]) -> tuple[int, ...] | None:
-    """The id that each byte falls back to. With no such entry at all, the option does nothing."""
-    if not any(f"<0x{byte:02X}>" in ids for byte in range(256)):
+def byte_fallback_ids(ids: dict[str, int]) -> tuple[int, ...] | None:
+    """Returns the id that each of the 256 bytes falls back to.
+
+    Returns None if the vocabulary has no such entry at all, since the option then does nothing.
+    """
+    if not any(token in ids for token in _BYTE_TOKENS):
         return None
     for byte in _IN_UTF8:
-        if (name := f"<0x{byte:02X}>") not in ids and (byte >= 0x80 or chr(byte) not in ids):
-            refuse(f"byte_fallback with no entry {name}")
-    return tuple(ids.get(f"<0x{byte:02X}>", ids.get(chr(byte), 0)) for byte in range(256))
+        is_known_character = byte < _FIRST_NON_ASCII and chr(byte) in ids
+        if _BYTE_TOKENS[byte] not in ids and not is_known_character:
+            refuse(f"byte_fallback with no entry {_BYTE_TOKENS[byte]}")
+    return tuple(ids.get(token, ids.get(chr(byte), 0)) for byte, token in enumerate(_BYTE_TOKENS))
 
 
 def _unknown_id(config: dict[str, Any]) -> int | None:
-    if not (token := config.get("unk_token")):
+    token = config.get("unk_token")
+    if not token:
         return None
     if token not in config["vocab"]:
         raise InputError(f"The unknown token {token!r} is not in the vocabulary. Add it.")
@@ -129,7 +153,8 @@ def _unknown_id(config: dict[str, Any]) -> int | None:
     return config["vocab"][token]
 
 
-def _require_unmerged(config: dict[str, Any], stand_ins: set[str]) -> None:
+def _require_unmerged(config: dict[str, Any], unknown_tokens: set[str]) -> None:
+    """Refuses a model in which a token that stands for unknown text is part of a merge."""
     for left, right in config["merges"]:
-        if left in stand_ins or right in stand_ins:
+        if left in unknown_tokens or right in unknown_tokens:
             refuse(f"the merge {left!r} + {right!r}, of a token that stands for unknown text")

@@ -1,4 +1,4 @@
-"""The pre-tokenizers of our own that stand for KerasHub's (`pipeline.py`), as steps."""
+"""Reads the pre-tokenizers of our own that stand for KerasHub's (`pipeline.py`) into steps."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -14,22 +14,27 @@ from tfexport.tokenizer.description import (
     RuleSplit,
     Step,
 )
-from tfexport.tokenizer.reading.added_tokens import find, find_in_turn
-from tfexport.tokenizer.reading.classes import Transform
-from tfexport.tokenizer.reading.normal_forms import Engine, mapping, normal_form, transform
+from tfexport.tokenizer.reading.added_tokens import find, find_one_by_one
+from tfexport.tokenizer.reading.normal_forms import (
+    Engine,
+    character_map,
+    normal_form,
+    normalizer_of,
+)
 from tfexport.tokenizer.reading.refusal import refuse
 
-# RE2's \s, and the four spaces that KerasHub adds to it.
+# These are RE2's \s, and the four spaces that KerasHub adds to it.
 _SPACES = "\t\n\f\r \xa0\u2009\u202f\u3000"
 
 
 def keras_patterns(config: dict[str, Any], added: list[dict[str, Any]]) -> Iterator[Step]:
+    """Yields the steps of a `KerasPatterns` pre-tokenizer, which is KerasHub's for BPE."""
     for token in added:
         if set(token["content"]) & set(_SPACES):
             refuse(f"white space in the special token {token['content']!r}")
     if config["add_prefix_space"]:
         yield Prefix(" ", "row")
-    yield from find_in_turn(added)
+    yield from find_one_by_one(added)
     spaces = tuple((ord(space), ord(space)) for space in _SPACES)
     yield RuleSplit("keras", _ranges(config["letters"]), _ranges(config["numbers"]), spaces)
     if config.get("strips_words"):
@@ -37,6 +42,7 @@ def keras_patterns(config: dict[str, Any], added: list[dict[str, Any]]) -> Itera
 
 
 def keras_word_piece(config: dict[str, Any], added: list[dict[str, Any]]) -> Iterator[Step]:
+    """Yields the steps of a `KerasWordPiece` pre-tokenizer, which also normalizes."""
     engine: Engine = "python" if config["engine"] == "python" else "icu"
     texts = [token["content"] for token in added]
     for text in texts:
@@ -49,20 +55,26 @@ def keras_word_piece(config: dict[str, Any], added: list[dict[str, Any]]) -> Ite
     yield from find(added)
     yield ClassSplit(_ranges(config["dropped"]), _ranges(config["isolated"]))
     if config["lowercase"] and engine == "icu":
-        yield from (_case_folding(engine), normal_form(engine, "NFC"))
+        yield _case_folding(engine)
+        yield normal_form(engine, "NFC")
     elif config["lowercase"]:
-        compatible = normal_form(engine, "NFKC")
-        yield from (compatible, _case_folding(engine), compatible, _removal(config["ignorable"]))
+        yield normal_form(engine, "NFKC")
+        yield _case_folding(engine)
+        yield normal_form(engine, "NFKC")
+        yield _removal(config["ignorable"])
 
 
 @cache
 def _case_folding(engine: Engine) -> MapCharacters:
-    fold: Transform = transform(engine, "NFKC_Casefold") if engine == "icu" else str.casefold
-    return mapping(fold)
+    if engine == "icu":
+        return character_map(normalizer_of(engine, "NFKC_Casefold"))
+    return character_map(str.casefold)
 
 
 def _removal(ranges: list[list[int]]) -> MapCharacters:
-    return MapCharacters(tuple((p, "") for low, high in ranges for p in range(low, high + 1)))
+    """Returns a step that removes the characters in these inclusive ranges."""
+    code_points = (point for low, high in ranges for point in range(low, high + 1))
+    return MapCharacters(tuple((point, "") for point in code_points))
 
 
 def _ranges(ranges: list[list[int]]) -> Ranges:

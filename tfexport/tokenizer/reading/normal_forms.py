@@ -1,4 +1,4 @@
-"""Unicode's normal forms as an engine knows them, learnt by calling it."""
+"""Learns Unicode's normal forms as an engine knows them, by calling the engine."""
 
 import unicodedata
 from functools import cache
@@ -8,15 +8,16 @@ from typing import Literal
 from tokenizers import normalizers
 
 from tfexport.tokenizer.description import MapCharacters, Normalize
-from tfexport.tokenizer.reading.classes import Transform, changes
+from tfexport.tokenizer.reading.classes import Transform, changed_characters
 
 Engine = Literal["rust", "python", "icu"]
 
-# The mark that sorts after every other.
+# In the canonical order, this combining mark sorts after every other.
 _LAST_MARK = "\u0345"
 
 
-def transform(engine: Engine, form: str) -> Transform:
+def normalizer_of(engine: Engine, form: str) -> Transform:
+    """Returns the engine's function for a normal form such as "NFC"."""
     if engine == "rust":
         return getattr(normalizers, form)().normalize_str
     if engine == "python":
@@ -34,28 +35,37 @@ def transform(engine: Engine, form: str) -> Transform:
     return in_icu
 
 
-def mapping(each: Transform) -> MapCharacters:
-    """A transform that takes no notice of a character's neighbours."""
-    return MapCharacters(tuple((ord(old), new) for old, new in changes(each)))
+def character_map(transform: Transform) -> MapCharacters:
+    """Returns the step for a transform that takes no notice of a character's neighbours."""
+    return MapCharacters(tuple((ord(old), new) for old, new in changed_characters(transform)))
 
 
 @cache
 def _decompositions(engine: Engine, form: str) -> dict[str, str]:
-    return dict(changes(transform(engine, form)))
+    return dict(changed_characters(normalizer_of(engine, form)))
 
 
 @cache
-def _ranks(engine: Engine) -> tuple[tuple[int, int], ...]:
-    order, decomposes = transform(engine, "NFD"), _decompositions(engine, "NFD")
-    moved = (mark for mark, _ in changes(order, _LAST_MARK) if mark not in decomposes)
-    marks = order("".join(moved) + _LAST_MARK)
+def _mark_ranks(engine: Engine) -> tuple[tuple[int, int], ...]:
+    """Returns each combining mark's code point, with its place in the canonical order, from 1."""
+    nfd = normalizer_of(engine, "NFD")
+    decompositions = _decompositions(engine, "NFD")
+    # A character is a mark if NFD moves it in front of the last mark.
+    changed = changed_characters(nfd, before=_LAST_MARK)
+    moved = "".join(character for character, _ in changed if character not in decompositions)
+    marks = nfd(moved + _LAST_MARK)
     # Marks of one class keep their order, whichever comes first.
-    rises = (order(later + earlier) != later + earlier for earlier, later in pairwise(marks))
-    return tuple(zip(map(ord, marks), accumulate(rises, initial=1), strict=True))
+    starts_class = (nfd(later + earlier) != later + earlier for earlier, later in pairwise(marks))
+    return tuple(zip(map(ord, marks), accumulate(starts_class, initial=1), strict=True))
 
 
 @cache
 def normal_form(engine: Engine, form: str) -> Normalize:
-    parts, normalize = _decompositions(engine, form.replace("C", "D")), transform(engine, form)
-    composites = tuple(ord(c) for c in parts if normalize(c) == c) if "C" in form else None
-    return Normalize(tuple((ord(c), new) for c, new in parts.items()), _ranks(engine), composites)
+    """Returns the step that gives the engine's "NFC", "NFD", "NFKC" or "NFKD"."""
+    decompositions = _decompositions(engine, form.replace("C", "D"))
+    composites = None
+    if "C" in form:
+        normalize = normalizer_of(engine, form)
+        composites = tuple(ord(c) for c in decompositions if normalize(c) == c)
+    by_code_point = tuple((ord(old), new) for old, new in decompositions.items())
+    return Normalize(by_code_point, _mark_ranks(engine), composites)

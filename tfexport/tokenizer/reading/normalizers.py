@@ -1,4 +1,4 @@
-"""The `normalizer` of a `tokenizer.json`, as steps."""
+"""Reads the `normalizer` of a `tokenizer.json` into steps."""
 
 import base64
 from collections.abc import Iterator
@@ -11,12 +11,13 @@ from tfexport.tokenizer.description import MapCharacters, Pattern, Prefix, Repla
 from tfexport.tokenizer.re2 import any_of
 from tfexport.tokenizer.reading.charsmap import read_charsmap
 from tfexport.tokenizer.reading.classes import WHITE_SPACE
-from tfexport.tokenizer.reading.normal_forms import mapping, normal_form
+from tfexport.tokenizer.reading.normal_forms import character_map, normal_form
 from tfexport.tokenizer.reading.patterns import read_pattern
 from tfexport.tokenizer.reading.refusal import refuse
 
 
 def read_normalizer(config: dict[str, Any] | None) -> Iterator[Step]:
+    """Yields the steps that do what the normalizer does, in order."""
     if not config:
         return
     match config["type"]:
@@ -34,9 +35,11 @@ def read_normalizer(config: dict[str, Any] | None) -> Iterator[Step]:
         case "Prepend":
             yield Prefix(config["prepend"], "segment")
         case "Strip":
-            white = any_of(WHITE_SPACE) + "+"
-            sides = {"strip_left": rf"\A{white}", "strip_right": rf"{white}\z"}
-            yield from (Replace(Pattern(sides[side]), "") for side in sides if config[side])
+            white_space = any_of(WHITE_SPACE) + "+"
+            if config["strip_left"]:
+                yield Replace(Pattern(rf"\A{white_space}"), "")
+            if config["strip_right"]:
+                yield Replace(Pattern(rf"{white_space}\z"), "")
         case "Precompiled":
             yield read_charsmap(base64.b64decode(config["precompiled_charsmap"]))
         case kind:
@@ -44,15 +47,22 @@ def read_normalizer(config: dict[str, Any] | None) -> Iterator[Step]:
 
 
 @cache
-def _each_character(kind: str, *options: bool) -> MapCharacters:
-    return mapping(getattr(normalizers, kind)(*options).normalize_str)
+def _each_character(kind: str, **options: bool) -> MapCharacters:
+    """Returns the step for a normalizer of `tokenizers` that maps each character by itself."""
+    return character_map(getattr(normalizers, kind)(**options).normalize_str)
 
 
 def _bert(config: dict[str, Any]) -> Iterator[Step]:
-    clean, chinese, lower = (config[k] for k in ("clean_text", "handle_chinese_chars", "lowercase"))
-    if lower if config["strip_accents"] is None else config["strip_accents"]:
-        yield _each_character("BertNormalizer", clean, chinese, False, False)
-        yield normal_form("rust", "NFD")
-        yield _each_character("BertNormalizer", False, False, True, lower)
-    else:
-        yield _each_character("BertNormalizer", clean, chinese, False, lower)
+    cleaning = {name: config[name] for name in ("clean_text", "handle_chinese_chars")}
+    lowercase = config["lowercase"]
+    strip_accents = lowercase if config["strip_accents"] is None else config["strip_accents"]
+    if not strip_accents:
+        yield _each_character(
+            "BertNormalizer", **cleaning, strip_accents=False, lowercase=lowercase
+        )
+        return
+    # Stripping accents starts with NFD, which reorders marks, and so is a step of its own.
+    yield _each_character("BertNormalizer", **cleaning, strip_accents=False, lowercase=False)
+    yield normal_form("rust", "NFD")
+    no_cleaning = dict.fromkeys(cleaning, False)
+    yield _each_character("BertNormalizer", **no_cleaning, strip_accents=True, lowercase=lowercase)

@@ -1,7 +1,7 @@
-"""The `pre_tokenizer` of a `tokenizer.json`, as steps."""
+"""Reads the `pre_tokenizer` of a `tokenizer.json` into steps."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from tfexport.tokenizer.description import (
     LLAMA3_PATTERN,
@@ -17,10 +17,10 @@ from tfexport.tokenizer.description import (
 )
 from tfexport.tokenizer.pipeline import flattened
 from tfexport.tokenizer.reading import classes
-from tfexport.tokenizer.reading.patterns import Atom, build, literal, read_pattern
+from tfexport.tokenizer.reading.patterns import Atom, build_pattern, literal, read_pattern
 from tfexport.tokenizer.reading.refusal import refuse
 
-# Each behaviour, and what it is when the pattern is inverted.
+# For each `behavior` of `tokenizers`, this holds ours, and then ours when the pattern is inverted.
 _BEHAVIORS: dict[str, tuple[Behavior, Behavior]] = {
     "Isolated": ("isolated", "isolated"),
     "Contiguous": ("contiguous", "contiguous"),
@@ -28,31 +28,36 @@ _BEHAVIORS: dict[str, tuple[Behavior, Behavior]] = {
     "MergedWithPrevious": ("with-previous", "with-next"),
     "MergedWithNext": ("with-next", "with-previous"),
 }
-_RULES = {LLAMA3_PATTERN: "llama3", QWEN_PATTERN: "qwen"}
+_RuleName = Literal["gpt2", "llama3", "qwen"]
+# The graph has these patterns written as comparisons.
+_RULES: dict[str, _RuleName] = {LLAMA3_PATTERN: "llama3", QWEN_PATTERN: "qwen"}
 
 
 def read_pre_tokenizer(config: dict[str, Any] | None) -> Iterator[Step]:
+    """Yields the steps that do what the pre-tokenizer does, in order."""
     # From ByteLevel on, `tokenizers` sees each byte as a character of its own.
     on_bytes = False
     for part in flattened(config, "pretokenizers"):
-        for step in _read(part, on_bytes):
+        for step in _read_part(part, on_bytes):
             if on_bytes and not isinstance(step, Split):
                 refuse(f"the {part['type']} pre-tokenizer after ByteLevel")
             yield step
-        if part["type"] == "ByteLevel" and on_bytes:
-            refuse("ByteLevel twice")
-        on_bytes |= part["type"] == "ByteLevel"
+        if part["type"] == "ByteLevel":
+            if on_bytes:
+                refuse("ByteLevel twice")
+            on_bytes = True
 
 
-def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
+def _read_part(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
     def split(behavior: Behavior, *parts: str | Atom) -> Split:
-        return Split(build(parts, on_bytes), behavior)
+        return Split(build_pattern(parts, on_bytes), behavior)
 
     def at_white_space(isolated: Ranges = ()) -> Iterator[Step]:
         if not on_bytes:
             yield ClassSplit(classes.WHITE_SPACE, isolated)
             return
-        yield from [split("isolated", Atom(isolated))] if isolated else ()
+        if isolated:
+            yield split("isolated", Atom(isolated))
         yield split("removed", Atom(classes.WHITE_SPACE), "+")
 
     match config["type"]:
@@ -62,7 +67,8 @@ def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
             if config["use_regex"]:
                 yield _rule("gpt2")
         case "Split":
-            behavior = _BEHAVIORS[config["behavior"]][config["invert"]]
+            plain, inverted = _BEHAVIORS[config["behavior"]]
+            behavior = inverted if config["invert"] else plain
             rule = _RULES.get(config["pattern"].get("Regex"))
             if rule and behavior == "isolated" and not on_bytes:
                 yield _rule(rule)
@@ -72,7 +78,8 @@ def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
             repeat = "" if config["individual_digits"] else "+"
             yield split("isolated", Atom(classes.rust_numbers()), repeat)
         case "Punctuation":
-            yield split(_BEHAVIORS[config["behavior"]][0], Atom(classes.rust_punctuation()))
+            behavior, _ = _BEHAVIORS[config["behavior"]]
+            yield split(behavior, Atom(classes.rust_punctuation()))
         case "WhitespaceSplit":
             yield from at_white_space()
         case "BertPreTokenizer":
@@ -88,12 +95,16 @@ def _read(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
             refuse(f"the {kind} pre-tokenizer")
 
 
-def _rule(name: Any) -> RuleSplit:
-    return RuleSplit(name, *map(classes.oniguruma_class, (r"\p{L}", r"\p{N}", r"\s")))
+def _rule(name: _RuleName) -> RuleSplit:
+    letters = classes.oniguruma_class(r"\p{L}")
+    numbers = classes.oniguruma_class(r"\p{N}")
+    spaces = classes.oniguruma_class(r"\s")
+    return RuleSplit(name, letters, numbers, spaces)
 
 
 def _metaspace(config: dict[str, Any]) -> Iterator[Step]:
-    space, scheme = config["replacement"], config["prepend_scheme"]
+    space = config["replacement"]
+    scheme = config["prepend_scheme"]
     yield Replace(literal(" "), space)
     # `tokenizers` splits last. The words are the same this way, and often there is no match.
     if config["split"]:
