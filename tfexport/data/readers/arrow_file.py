@@ -5,21 +5,24 @@ from typing import IO
 from tfexport.data.readers.selection import Records, Selection
 from tfexport.errors import InputError, brief
 
+_BUFFER_BYTES = 2**20
+_BATCH_ROWS = 256
+
 
 def read(file: IO[bytes], name: str, selection: Selection, is_parquet: bool) -> Records:
-    """An Arrow file is a stream, as `datasets` saves it."""
+    """Yields the file's records. An Arrow file must be a stream, as `datasets` saves it."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
     try:
         if is_parquet:
             # Without a buffer size, a whole row group is read at once.
-            table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            columns = selection.needed(table.schema_arrow.names, name)
-            batches = table.iter_batches(256, columns=columns, use_threads=False)
+            table = ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            columns = selection.columns_to_read(table.schema_arrow.names, name)
+            batches = table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
         else:
             stream = pyarrow.ipc.open_stream(file)
-            columns = selection.needed(stream.schema.names, name)
+            columns = selection.columns_to_read(stream.schema.names, name)
             batches = (batch.select(columns) for batch in stream)
         rows = (row for batch in batches for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):

@@ -1,4 +1,4 @@
-"""A cell as text, or as a conversation."""
+"""Reads a cell as text, or as a conversation."""
 
 import ast
 import json
@@ -6,24 +6,38 @@ from typing import Any
 
 from tfexport.data.readers.decoding import is_text
 from tfexport.data.readers.rows import Row, is_missing
-from tfexport.data.readers.selection import CHAT_COLUMNS, folded, matches
+from tfexport.data.readers.selection import CHAT_COLUMNS, folded, matching_columns
 from tfexport.errors import InputError
 
-_KINDS = {dict: "an object", list: "a list", bool: "true or false", bytes: "binary data"}
-# ShareGPT's names.
-_KEYS = {"role": "from", "content": "value"}
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
+# Error messages call a value that is not text by these words.
+_KINDS = {
+    int: "a number",
+    float: "a number",
+    dict: "an object",
+    list: "a list",
+    bool: "true or false",
+    bytes: "binary data",
+}
+# ShareGPT has these names for a message's keys, and these for the roles.
+_SHAREGPT_KEYS = {"role": "from", "content": "value"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+}
 
 
 def is_conversation(value: Any) -> bool:
+    """Tells whether `value` is a list that holds at least one chat message."""
     return isinstance(value, list) and any(
-        isinstance(item, dict) and ("role" in item or set(_KEYS.values()) <= item.keys())
+        isinstance(item, dict) and ("role" in item or set(_SHAREGPT_KEYS.values()) <= item.keys())
         for item in value
     )
 
 
 def text_in(row: Row) -> str:
-    """That of the row's first column."""
+    """Returns the text in the row's first text column, or raises the row's error."""
     if row.error:
         raise InputError(row.error)
     column, value = next(iter(row.main.items()))
@@ -31,21 +45,24 @@ def text_in(row: Row) -> str:
 
 
 def text_of(value: Any, column: str, where: str) -> str:
-    """A string as it is, or a conversation's messages with nothing between them."""
-    if (messages := conversation_of(value, column, where)) is not None:
+    """Returns a string as it is, or a conversation's messages with nothing between them."""
+    messages = conversation_of(value, column, where)
+    if messages is not None:
         return "".join(message["content"] for message in messages)
     if is_missing(value):
         return ""
     if not isinstance(value, str):
-        kind = "a number" if type(value) in (int, float) else _KINDS.get(type(value), "a value")
+        kind = _KINDS.get(type(value), "a value")
+        under_column = f" under {column!r}" if column else ""
         raise InputError(
-            f"{where} has {kind}{f' under {column!r}' if column else ''}, not text or a list of "
-            "messages. Correct it, or choose another column with --column."
+            f"{where} has {kind}{under_column}, not text or a list of messages. Correct it, or "
+            "choose another column with --column."
         )
-    return whole(value, where)
+    return checked_text(value, where)
 
 
-def whole(text: str, where: str) -> str:
+def checked_text(text: str, where: str) -> str:
+    """Returns `text`, or raises if it holds undecodable bytes or half of a character."""
     if not is_text(text):
         raise InputError(
             f"{where} has bytes that are not text in the file's encoding, or half of a "
@@ -55,19 +72,23 @@ def whole(text: str, where: str) -> str:
 
 
 def conversation_of(value: Any, column: str, where: str) -> list[dict[str, Any]] | None:
-    """Messages with a `role` and a text as `content`, or None if the cell holds no list of them."""
-    if isinstance(value, str) and folded(column) in CHAT_COLUMNS and value.lstrip()[:1] == "[":
-        value = parsed(value, column, where)
-    if isinstance(value, list) and folded(column) in CHAT_COLUMNS:
-        # `datasets` stores objects of unlike shapes as JSON text.
-        value = [parsed(x, column, where) if isinstance(x, str) else x for x in value]
+    """Returns messages with a `role` and a text as `content`, or None if the cell has no such list.
+
+    Text counts as JSON only in a column whose name is among `CHAT_COLUMNS`.
+    """
+    if isinstance(value, str | list) and folded(column) in CHAT_COLUMNS:
+        if isinstance(value, str) and value.lstrip().startswith("["):
+            value = parsed(value, column, where)
+        if isinstance(value, list):
+            # `datasets` stores objects of unlike shapes as JSON text.
+            value = [parsed(x, column, where) if isinstance(x, str) else x for x in value]
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        return [_message(message, where) for message in value]
+        return [_standard_message(message, where) for message in value]
     return None
 
 
 def parsed(cell: str, column: str, where: str) -> Any:
-    """A list in one cell of a table is JSON, or Python's notation if pandas wrote it."""
+    """Parses a value in one cell of a table: JSON, or Python's notation if pandas wrote it."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(cell.strip())
@@ -76,20 +97,33 @@ def parsed(cell: str, column: str, where: str) -> Any:
     raise InputError(f"{where} is not valid JSON under {column!r}. Correct that cell.")
 
 
-def _message(given: dict[Any, Any], where: str) -> dict[str, Any]:
-    message = {key: value for key, value in given.items() if isinstance(key, str)}
-    for name, other in _KEYS.items():
-        if keys := matches(message, name) or matches(message, other):
+def _standard_message(raw: dict[Any, Any], where: str) -> dict[str, Any]:
+    """Returns a message with the keys and roles that chat templates expect."""
+    message = {key: value for key, value in raw.items() if isinstance(key, str)}
+    for name, sharegpt_name in _SHAREGPT_KEYS.items():
+        keys = matching_columns(message, name) or matching_columns(message, sharegpt_name)
+        if keys:
             message[name] = message.pop(keys[0])
-    content = message.get("content", None if "tool_calls" in message else False)
-    if isinstance(content, list):
-        # Parts such as images have no text.
-        parts = [part.get("text") or "" if isinstance(part, dict) else part for part in content]
-        content = "".join(parts) if all(isinstance(part, str) for part in parts) else False
-    if content is not None and not isinstance(content, str):
+    content = _content_of(message)
+    if content is None:
         raise InputError(
             f"{where} has a message with no text under 'content'. "
             "Correct it, or choose another column with --column."
         )
     role = folded(str(message.get("role") or ""))
-    return message | {"role": _ROLES.get(role, role), "content": whole(content or "", where)}
+    role = _SHAREGPT_ROLES.get(role, role)
+    return message | {"role": role, "content": checked_text(content, where)}
+
+
+def _content_of(message: dict[str, Any]) -> str | None:
+    """Returns a message's text, which may be empty, or None if its content is not valid."""
+    if "content" not in message:
+        return "" if "tool_calls" in message else None
+    content = message["content"]
+    if content is None:
+        return ""
+    if isinstance(content, list):
+        # Parts such as images have no text.
+        texts = [(part.get("text") or "") if isinstance(part, dict) else part for part in content]
+        return "".join(texts) if all(isinstance(text, str) for text in texts) else None
+    return content if isinstance(content, str) else None

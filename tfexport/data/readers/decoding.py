@@ -12,17 +12,20 @@ from xopen import xopen
 
 from tfexport.errors import InputError
 
-# The longest row in characters, so that a file with no line ends cannot fill the memory.
+# A row may have this many characters, so that a file with no line ends cannot fill the memory.
 LONGEST_ROW = 2**25
 _CHUNK_BYTES = 2**16
 
 
 def is_text(text: str) -> bool:
-    """Tells whether this has no lone surrogate, which is what an undecodable byte becomes."""
+    """Tells whether `text` has no lone surrogate, which is what an undecodable byte becomes."""
+    if text.isascii():
+        return True
     try:
-        return text.isascii() or bool(text.encode())
+        text.encode()
     except UnicodeEncodeError:
         return False
+    return True
 
 
 class TextFile:
@@ -33,39 +36,42 @@ class TextFile:
     """
 
     def __init__(self, raw: IO[bytes], name: str, encoding: str | None) -> None:
-        self.name, self._has_named_encoding = name, encoding is not None
-        chunks = iter(partial(xopen(raw, "rb", threads=0).read, _CHUNK_BYTES), b"")
+        self.name = name
+        self._has_named_encoding = encoding is not None
+        decompressed = xopen(raw, "rb", threads=0)
+        chunks = iter(partial(decompressed.read, _CHUNK_BYTES), b"")
         if encoding is None:
             self._chunks, _ = webencodings.iter_decode(chunks, "utf-8", "surrogateescape")
         else:
             self._chunks = codecs.iterdecode(chunks, encoding, "surrogateescape")
 
-    def pieces(self, keeps_line_ends: bool = False) -> Iterator[tuple[int, str]]:
-        """Yields each line with its number. A line that spans chunks comes in several pieces."""
+    def fragments(self, keeps_line_ends: bool = False) -> Iterator[tuple[int, str]]:
+        """Yields each line with its number, in several fragments if the line spans chunks."""
         newlines = io.IncrementalNewlineDecoder(None, translate=not keeps_line_ends)
         number = 1
         for chunk in chain(self._chunks, [""]):
-            for piece in io.StringIO(newlines.decode(chunk, final=not chunk), newline=""):
-                if not (self._has_named_encoding or is_text(piece)):
+            for fragment in io.StringIO(newlines.decode(chunk, final=not chunk), newline=""):
+                if not (self._has_named_encoding or is_text(fragment)):
                     raise InputError(
                         f"Line {number} of {self.name} is not UTF-8. Name the file's encoding with "
                         "--encoding: Excel's plain CSV is cp1252 in Western Europe and the "
                         "Americas. If only that line is damaged, name utf-8."
                     )
-                yield number, piece
-                number += piece.endswith(("\n", "\r"))
+                yield number, fragment
+                if fragment.endswith(("\n", "\r")):
+                    number += 1
 
     def lines(self) -> Iterator[str]:
         """Yields each whole line, with its end as `\\n`."""
         line = ""
-        for number, piece in self.pieces():
-            line += piece
+        for number, fragment in self.fragments():
+            line += fragment
             if len(line) > LONGEST_ROW:
                 raise InputError(
                     f"Line {number} of {self.name} has over {LONGEST_ROW:,} characters. "
                     "Split it into shorter rows."
                 )
-            if piece.endswith("\n"):
+            if fragment.endswith("\n"):
                 # Files that were joined have a byte-order mark at each seam.
                 yield line.lstrip("\ufeff")
                 line = ""

@@ -11,7 +11,7 @@ from json_stream.base import StreamingJSONList
 from tfexport.data.readers.cells import is_conversation
 from tfexport.data.readers.decoding import TextFile
 from tfexport.data.readers.selection import Notify, Records, Selection, Unreadable
-from tfexport.data.readers.text_file import holding_nul
+from tfexport.data.readers.text_file import nul_record, require_encoding_for_nul
 from tfexport.errors import InputError, brief
 
 _decode = json.JSONDecoder().raw_decode
@@ -19,17 +19,18 @@ _decode = json.JSONDecoder().raw_decode
 
 def read_lines(file: TextFile, selection: Selection, notify: Notify) -> Records:
     """Reads a `.jsonl` file. A broken line fails only its own row."""
-    lines = ((number, x.strip()) for number, x in enumerate(file.lines(), 1) if not x.isspace())
+    numbered = enumerate(file.lines(), 1)
+    lines = ((number, line.strip()) for number, line in numbered if not line.isspace())
     head = list(islice(lines, 2))
     first = head[0][1] if head else ""
     # Under this name, people also save indented values, and one long list.
     if first.endswith((",", "[", "{")) or (first.startswith("[") and len(head) == 1):
-        yield from _document((line for _, line in chain(head, lines)), file.name, selection)
+        yield from _read_document((line for _, line in chain(head, lines)), file.name, selection)
         return
     for number, rest in chain(head, lines):
         where = f"Line {number} of {file.name}"
         if "\0" in rest:
-            yield holding_nul(where, selection)
+            yield nul_record(where, selection)
             continue
         # Where files were joined, a line may hold the last row of one and the first of the next.
         while rest:
@@ -47,17 +48,19 @@ def read_lines(file: TextFile, selection: Selection, notify: Notify) -> Records:
 def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
     """Reads a `.json` file, whose list need not fit in memory."""
 
-    def pieces() -> Iterator[str]:
-        for number, piece in file.pieces():
-            if "\0" in piece:
-                holding_nul(f"Line {number} of {file.name}", selection)
-            yield piece if number > 1 else piece.removeprefix("\ufeff")
+    def fragments() -> Iterator[str]:
+        for number, fragment in file.fragments():
+            if "\0" in fragment:
+                require_encoding_for_nul(f"Line {number} of {file.name}", selection)
+            yield fragment if number > 1 else fragment.removeprefix("\ufeff")
 
-    return _document(pieces(), file.name, selection)
+    return _read_document(fragments(), file.name, selection)
 
 
-def _document(pieces: Iterable[str], name: str, selection: Selection) -> Records:
-    values = json_stream.load_many(x.encode(errors="surrogatepass") for x in pieces if x)
+def _read_document(fragments: Iterable[str], name: str, selection: Selection) -> Records:
+    """Parses JSON text as it comes. Unlike in JSON Lines, any error stops the reading."""
+    chunks = (fragment.encode(errors="surrogatepass") for fragment in fragments if fragment)
+    values = json_stream.load_many(chunks)
     number = 0
     try:
         for number, value in enumerate(_rows(values, selection), 1):
@@ -72,17 +75,29 @@ def _document(pieces: Iterable[str], name: str, selection: Selection) -> Records
 
 def _rows(values: Iterator[Any], selection: Selection) -> Iterator[Any]:
     """Yields the rows of a file whose top-level `values` are still to be parsed."""
-    plain = json_stream.to_standard_types
+    parse = json_stream.to_standard_types
+    # Only the first value can hold many rows. It may be null, so a slice tells whether it exists.
     for first in islice(values, 1):
         if isinstance(first, StreamingJSONList):
-            items = map(plain, first)
-            start = list(islice(items, 1))
-            yield from [[*start, *items]] if _is_one_cell(start) else chain(start, items)
-        elif len(start := [plain(first), *map(plain, islice(values, 1))]) == 1:
-            yield from _rows_of_object(start[0], selection)
+            yield from _rows_of_list(map(parse, first))
+            continue
+        first_value = parse(first)
+        following = [parse(value) for value in islice(values, 1)]
+        if following:
+            yield first_value
+            yield from following
         else:
-            yield from start
-    yield from map(plain, values)
+            yield from _rows_of_object(first_value, selection)
+    yield from map(parse, values)
+
+
+def _rows_of_list(items: Iterator[Any]) -> Iterator[Any]:
+    """Yields each item as a row, or the whole list as one if its first item shows it is a cell."""
+    head = list(islice(items, 1))
+    if _is_one_cell(head):
+        yield [*head, *items]
+    else:
+        yield from chain(head, items)
 
 
 def _is_one_cell(value: list[Any]) -> bool:
@@ -91,16 +106,20 @@ def _is_one_cell(value: list[Any]) -> bool:
 
 
 def _rows_of_object(value: Any, selection: Selection) -> list[Any]:
-    """A file's only object is one row, unless it is `{"data": [...]}` or a table by column."""
+    """Returns a file's only object as one row, unless it is `{"data": [...]}` or holds columns."""
     if not (isinstance(value, dict) and value):
         return [value]
-    has_column, columns = selection.is_among(list(value)), list(value.values())
-    if not has_column and isinstance(value.get("data"), list) and not _is_one_cell(value["data"]):
-        return value["data"]
+    has_text_columns = selection.has_text_columns(list(value))
+    data = value.get("data")
+    if not has_text_columns and isinstance(data, list) and not _is_one_cell(data):
+        return data
+
+    columns = list(value.values())
+    first = columns[0]
     # pandas stores each column as an object, under the rows' labels.
-    if has_column and all(isinstance(x, dict) and x.keys() == columns[0].keys() for x in columns):
-        return [{name: x[label] for name, x in value.items()} for label in columns[0]]
-    is_table = all(isinstance(x, list) and len(x) == len(columns[0]) for x in columns)
-    if is_table and any(isinstance(cell, str | list) for x in columns for cell in x):
+    if has_text_columns and all(isinstance(x, dict) and x.keys() == first.keys() for x in columns):
+        return [{name: column[label] for name, column in value.items()} for label in first]
+    is_table = all(isinstance(column, list) and len(column) == len(first) for column in columns)
+    if is_table and any(isinstance(cell, str | list) for cell in chain.from_iterable(columns)):
         return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return [value]

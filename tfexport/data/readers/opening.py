@@ -1,4 +1,4 @@
-"""Texts, files or a dataset's id as a stream of texts."""
+"""Opens a list of texts, files or a Hugging Face dataset as a stream of texts or of rows."""
 
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -9,61 +9,71 @@ from typing import Any
 
 from tfexport.data.readers import cells
 from tfexport.data.readers.rows import Row, rows_of
-from tfexport.data.readers.selection import Selection
-from tfexport.data.readers.sources import DataSource, Reading, sources_of
+from tfexport.data.readers.selection import Notify, Selection
+from tfexport.data.readers.sources import DataSource, SourceReader, sources_of
 from tfexport.errors import InputError
 from tfexport.progress import count, log
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """A corpus is a stream of texts, with a way to tell its progress."""
+
     texts: Iterator[str]
-    # From how many texts are done to the share of the whole, if that can be known.
+    # Given how many texts are done, this returns their share of the whole, or None if unknown.
     share_done: Callable[[int], float | None]
-    # What was left out or guessed. It is whole once the corpus is closed.
+    # Messages about what was left out or guessed. The list is complete once the corpus is closed.
     notices: list[str] = field(default_factory=list)
 
 
 def of_texts(texts: Sequence[str], limit: int | None = None) -> Corpus:
-    for number, text in enumerate(texts := texts[:limit], 1):
+    """Returns a corpus of the first `limit` of these texts."""
+    texts = texts[:limit]
+    for number, text in enumerate(texts, 1):
         if any("\ud800" <= character <= "\udfff" for character in set(text)):
             raise InputError(f"Text {number} is not valid UTF-8. Convert it to UTF-8.")
     return Corpus(iter(texts), lambda done: done / len(texts))
 
 
 class Pass:
-    """One pass over several sources, or over `only` the one at that index."""
+    """This reads the rows of several sources once, or of `only` the source at that index."""
 
     def __init__(
         self,
         sources: Sequence[DataSource],
         selection: Selection,
-        notify: Callable[[str], None],
+        notify: Notify,
         only: int | None = None,
     ) -> None:
-        self._sources, self._selection, self.notify = sources, selection, notify
-        self._index, self._only = 0, only
-        self._reading: Reading | None = None
+        self.notify = notify
+        self._sources = sources
+        self._selection = selection
+        self._only = only
+        # These are the index and the reader of the source that is being read.
+        self._index = 0
+        self._reader: SourceReader | None = None
 
     def rows(self) -> Generator[tuple[int, Row], None, None]:
-        """Each with the index of its source."""
+        """Yields each row after the index of its source."""
         for index, source in enumerate(self._sources):
             if self._only not in (None, index):
                 continue
-            reading = Reading(source, self._selection, self.notify)
-            self._index, self._reading = index, reading
-            with closing(
-                rows_of(reading.records(), self._selection, source.name, self.notify)
-            ) as rows:
+            self._index = index
+            self._reader = SourceReader(source, self._selection, self.notify)
+            rows = rows_of(self._reader.records(), self._selection, source.name, self.notify)
+            with closing(rows):
                 if source.is_columnar:
                     yield from ((index, row._replace(is_columnar=True)) for row in rows)
                 else:
                     yield from ((index, row) for row in rows)
 
     def share_done(self, done: int) -> float | None:
-        sizes, share = [source.size or 1 for source in self._sources], None
-        if self._reading and (own := self._reading.share) is not None:
-            share = (sum(sizes[: self._index]) + own * sizes[self._index]) / sum(sizes)
+        """Returns the share of the work that is behind once `done` rows are, or None if unknown."""
+        share = None
+        if self._reader and self._reader.share is not None:
+            sizes = [source.size or 1 for source in self._sources]
+            bytes_read = sum(sizes[: self._index]) + self._reader.share * sizes[self._index]
+            share = bytes_read / sum(sizes)
         limit = self._selection.limit
         return max(share or 0, done / limit) if limit else share
 
@@ -72,8 +82,9 @@ class Pass:
 def open_dataset(
     dataset: str, selection: Selection, name: str | None = None, hub_only: bool = False
 ) -> Iterator[Corpus]:
-    """Reads the first text at once, so that most bad input fails before a tokenizer loads.
+    """Opens a path, a glob or a Hugging Face dataset's id as a corpus.
 
+    It reads the first text at once, so that most bad input fails before a tokenizer loads.
     `name` is what messages call a file. With `hub_only`, no path is opened.
     """
     notices: list[str] = []
@@ -83,33 +94,46 @@ def open_dataset(
         log.warning("%s", message)
 
     sources = sources_of(dataset, selection, notify, hub_only)
-    reading = Pass([replace(x, name=name or x.name) for x in sources], selection, notify)
-    with closing(_texts(reading, selection)) as every:
-        texts = islice(every, selection.limit and min(selection.limit, sys.maxsize))
-        if (first := next(texts, None)) is None:
+    if name:
+        sources = [replace(source, name=name) for source in sources]
+    reader = Pass(sources, selection, notify)
+    # `islice` takes no number above `sys.maxsize`.
+    limit = None if selection.limit is None else min(selection.limit, sys.maxsize)
+    with closing(_texts(reader, selection)) as all_texts:
+        texts = islice(all_texts, limit)
+        first = next(texts, None)
+        if first is None:
             raise InputError(f"{name or dataset} holds no text. Give a file or a column that does.")
-        yield Corpus(chain([first], texts), reading.share_done, notices)
+        yield Corpus(chain([first], texts), reader.share_done, notices)
 
 
-def _texts(reading: Pass, selection: Selection) -> Generator[str, None, None]:
-    blank = 0
+def _texts(reader: Pass, selection: Selection) -> Generator[str, None, None]:
+    """Yields the rows' texts that are not blank, and at the end reports the rows with none."""
+    num_blank = 0
     try:
-        with closing(reading.rows()) as rows:
+        with closing(reader.rows()) as rows:
             for _, row in rows:
                 if selection.takes_all and len(row.main) > 1:
-                    found = [cells.whole(x, row.where) for x in _strings(row.main)]
+                    texts = [cells.checked_text(text, row.where) for text in _strings(row.main)]
                 else:
-                    found = [cells.text_in(row)]
-                blank += not any(map(str.strip, found))
-                yield from filter(str.strip, found)
+                    texts = [cells.text_in(row)]
+                texts = [text for text in texts if text.strip()]
+                if not texts:
+                    num_blank += 1
+                yield from texts
     finally:
-        if blank:
-            reading.notify(f"Left out {count(blank, 'row')} whose messages or cells hold no text.")
+        if num_blank:
+            reader.notify(
+                f"Left out {count(num_blank, 'row')} whose messages or cells hold no text."
+            )
 
 
 def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    """Yields every string in a value, however deep it lies. Keys do not count."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
             yield from _strings(item)
     elif isinstance(value, str):
         yield value

@@ -1,4 +1,4 @@
-"""Which part of a dataset to read, and which of its columns that means."""
+"""Says which part of a dataset to read, and finds the columns that this means."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,51 +7,67 @@ from typing import Any
 from tfexport.errors import InputError
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
+# A message lists at most this many names, and cuts each to this many characters.
+_MAX_NAMES_SHOWN = 50
+_MAX_NAME_LENGTH = 80
+# A message about a missing column names at most this many of the sets that would have done.
+_MAX_CHOICES_SHOWN = 3
 
 
 class Unreadable(str):
-    """Stands in for a row's value, and goes on from its place: "is not valid JSON"."""
+    """This stands in for a record's value, and goes on from its place: "is not valid JSON"."""
 
 
-# Where each row stands, as in "Line 3 of a.jsonl", and its value.
+# A reader yields each record's place, as in "Line 3 of a.jsonl", and its value.
 Records = Iterator[tuple[str, Any]]
-# Takes what the user must be told, such as a row that was left out.
+# This callback takes what the user must be told, such as that a row was left out.
 Notify = Callable[[str], None]
 
 
 def folded(name: str) -> str:
+    """Returns a name in the form in which it is compared: case-folded, with single spaces."""
     return " ".join(name.split()).casefold()
 
 
-def matches(columns: Iterable[str], name: str) -> list[str]:
-    """Case and white space count only to break a tie."""
-    found = [column for column in columns if folded(column) == folded(name)]
-    return [column for column in found if column == name] or found
+def matching_columns(columns: Iterable[str], name: str) -> list[str]:
+    """Returns the columns called `name`. Case and white space count only to break a tie."""
+    similar = [column for column in columns if folded(column) == folded(name)]
+    exact = [column for column in similar if column == name]
+    return exact or similar
 
 
-def listed(columns: Iterable[str]) -> str:
-    names = list(columns)
-    shown = ", ".join(repr(name[:80]) for name in names[:50]) or "none"
-    return shown + (f" and {len(names) - 50:,} more" if len(names) > 50 else "")
+def format_names(names: Iterable[str]) -> str:
+    """Returns names as a quoted list for a message, cut short if there are many."""
+    names = list(names)
+    shown = ", ".join(repr(name[:_MAX_NAME_LENGTH]) for name in names[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        return f"{shown} and {len(names) - _MAX_NAMES_SHOWN:,} more"
+    return shown or "none"
 
 
 @dataclass(frozen=True)
 class Selection:
+    """A selection holds the options that say what to read from a dataset, and how."""
+
+    # The config and the split of a Hugging Face dataset.
     config: str | None = None
     split: str | None = None
+    # The column that holds the text.
     column: str | None = None
+    # The most rows to read.
     limit: int | None = None
     encoding: str | None = None
     has_header: bool = True
-    # One character. With it, any text file but JSON is a table.
+    # The one character between cells. With it, any text file but JSON is a table.
     delimiter: str | None = None
-    # With no `column`, the first of these sets that a table has.
+    # With no `column`, the text columns are the first of these sets that a table has.
     usual: tuple[tuple[str, ...], ...] = (("text",), *((name,) for name in CHAT_COLUMNS))
-    # Further columns: those that a table must have, and those that it may.
+    # Further columns that a table must have.
     others: tuple[str, ...] = ()
+    # Further columns that are read if a table has them.
     optional: tuple[str, ...] = ()
-    # For checking a tokenizer: plain text comes in passages with its own line ends, and a table
-    # with no usual column gives all of them.
+    # Whether to read all the text there is, to check a tokenizer on it. Plain text then comes in
+    # passages with its own line ends, and a table with none of `usual` gives all its columns.
     takes_all: bool = False
 
     def __post_init__(self) -> None:
@@ -71,37 +87,53 @@ class Selection:
             )
 
     @property
-    def names(self) -> tuple[tuple[str, ...], ...]:
+    def _choices(self) -> tuple[tuple[str, ...], ...]:
+        """Returns the sets of names that the text columns may have, the preferred one first."""
         return self.usual if self.column is None else ((self.column,),)
 
-    def is_among(self, columns: Sequence[str]) -> bool:
-        return any(all(matches(columns, name) for name in names) for names in self.names)
+    def has_text_columns(self, columns: Sequence[str]) -> bool:
+        """Tells whether `columns` include the chosen column, or else a whole set of `usual`."""
+        return any(_has_all(columns, names) for names in self._choices)
 
-    def main(self, columns: Iterable[str], source: str) -> list[str]:
-        """The columns that hold the text."""
+    def text_columns(self, columns: Iterable[str], source: str) -> list[str]:
+        """Returns the columns that hold the text. `source` is what messages call the table.
+
+        Where no name matches, a table's only remaining column is taken for the text.
+        """
         named = [column for column in columns if column.strip()]
-        for names in self.names:
-            if all(matches(named, name) for name in names):
-                return [find(named, name, source) for name in names]
-        taken = {column for name in self.others for column in matches(named, name)}
-        rest = [column for column in named if column not in taken] or named
-        if self.column is None and rest and (len(rest) == 1 or self.takes_all):
-            return rest
-        wanted = " or ".join(" with ".join(map(repr, names)) for names in self.names[:3])
+        for names in self._choices:
+            if _has_all(named, names):
+                return [find_column(named, name, source) for name in names]
+        taken = {column for name in self.others for column in matching_columns(named, name)}
+        remaining = [column for column in named if column not in taken] or named
+        if self.column is None and remaining and (len(remaining) == 1 or self.takes_all):
+            return remaining
+        choices = [" with ".join(map(repr, names)) for names in self._choices[:_MAX_CHOICES_SHOWN]]
         raise InputError(
-            f"{source} has no column {wanted}. Its columns are {listed(named)}. "
-            "Choose one with --column."
+            f"{source} has no column {' or '.join(choices)}. Its columns are "
+            f"{format_names(named)}. Choose one with --column."
         )
 
-    def needed(self, columns: Sequence[str], source: str) -> list[str]:
-        """Other columns may be images or sound, which take long to fetch and decode."""
-        found = [*self.main(columns, source), *(find(columns, x, source) for x in self.others)]
-        return list(dict.fromkeys(found + [x for x in self.optional if x in columns]))
+    def columns_to_read(self, columns: Sequence[str], source: str) -> list[str]:
+        """Returns the columns that the selection uses, or raises if a required one is missing.
+
+        The rest may be images or sound, which take long to fetch and decode.
+        """
+        used = self.text_columns(columns, source)
+        used += [find_column(columns, name, source) for name in self.others]
+        used += [name for name in self.optional if name in columns]
+        return list(dict.fromkeys(used))
 
 
-def find(columns: Sequence[str], name: str, source: str) -> str:
-    if len(found := matches(columns, name)) == 1:
-        return found[0]
-    if found:
-        raise InputError(f"{source} has more than one column {found[0]!r}. Rename all but one.")
-    raise InputError(f"{source} has no column {name!r}. Its columns are {listed(columns)}.")
+def _has_all(columns: Sequence[str], names: Iterable[str]) -> bool:
+    return all(matching_columns(columns, name) for name in names)
+
+
+def find_column(columns: Sequence[str], name: str, source: str) -> str:
+    """Returns the one column called `name`, or raises if there are none or several."""
+    matches = matching_columns(columns, name)
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise InputError(f"{source} has more than one column {matches[0]!r}. Rename all but one.")
+    raise InputError(f"{source} has no column {name!r}. Its columns are {format_names(columns)}.")

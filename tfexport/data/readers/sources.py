@@ -1,4 +1,4 @@
-"""What a dataset's name stands for: files, on any file system, or a Hugging Face dataset."""
+"""Finds what a dataset's name stands for: files on any file system, or a Hugging Face dataset."""
 
 import io
 import os
@@ -6,11 +6,10 @@ import re
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import Any
 
 from tfexport.data.readers import arrow_file, csv_file, hub, json_file, text_file
 from tfexport.data.readers.decoding import TextFile
-from tfexport.data.readers.selection import Notify, Records, Selection, listed
+from tfexport.data.readers.selection import Notify, Records, Selection, format_names
 from tfexport.errors import InputError, TfexportError, brief
 from tfexport.files import file_system
 from tfexport.progress import count
@@ -25,18 +24,30 @@ _JSON_READERS = {
 _COLUMNAR = (".parquet", ".arrow")
 _DATA_SUFFIXES = (*_JSON_READERS, *_COLUMNAR, ".csv", ".tsv", ".txt")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$")
-_FOREIGN = {b"PK\3\4": "a workbook or a ZIP archive", b"\xd0\xcf\x11\xe0": "an Office file"}
+# A file's first bytes show its format, whatever its name says.
+_MAGIC_BYTES = 8
+_PARQUET_MAGIC = b"PAR1\x15"
+_UNREADABLE_FORMATS = {
+    b"PK\3\4": "a workbook or a ZIP archive",
+    b"\xd0\xcf\x11\xe0": "an Office file",
+}
+# The share of a file that has been read is updated once in this many records.
+_PROGRESS_INTERVAL = 16
 # `datasets` saves these beside its data.
 _METADATA = re.compile(r"(^|/)(dataset_infos?|dataset_dict|state)\.json$")
 
 
 @dataclass(frozen=True)
 class DataSource:
-    # What records and messages call it.
+    """A source is one file, or one Hugging Face dataset."""
+
+    # What records and messages call the source.
     name: str
+    # A path or a URL.
     location: str
-    # In bytes. A pipe has 0, and a Hugging Face dataset none.
+    # The size in bytes. It is 0 for a pipe, and None for a Hugging Face dataset.
     size: int | None
+    # Whether a Hugging Face dataset is read with no token, and may name only files on the Hub.
     hub_only: bool = False
 
     @property
@@ -45,38 +56,45 @@ class DataSource:
         return self.size is None or _suffix(self.location) in _COLUMNAR
 
 
-class Reading:
-    """One pass over a source."""
+class SourceReader:
+    """This reads one source once, with the reader for its format."""
 
     def __init__(self, source: DataSource, selection: Selection, notify: Notify) -> None:
-        self._source, self._selection, self._notify = source, selection, notify
-        # How much of it is done, if that can be known.
+        self._source = source
+        self._selection = selection
+        self._notify = notify
+        # The share of the source that has been read, or None if that cannot be known.
         self.share: float | None = None
 
     def records(self) -> Records:
+        """Yields the source's records, and keeps `share` up to date."""
         source = self._source
         if source.size is not None:
-            yield from self._of_file(source.size)
+            yield from self._read_file(source.size)
             return
         records, total = hub.read(source.location, self._selection, source.hub_only)
         for number, record in enumerate(records, 1):
-            self.share = total and number / total
+            self.share = number / total if total else None
             yield record
 
-    def _of_file(self, size: int) -> Records:
-        source, selection, name = self._source, self._selection, self._source.name
+    def _read_file(self, size: int) -> Records:
+        name = self._source.name
+        location = self._source.location
+        selection = self._selection
         with ExitStack() as stack:
             try:
-                raw = stack.enter_context(_opened(source.location))
-                suffix, magic = _suffix(source.location), raw.peek(8)[:8]
-                if kind := _FOREIGN.get(magic[:4]):
-                    raise InputError(f"{name} is {kind}. Unpack it, or save it as CSV.")
-                if suffix in _COLUMNAR or magic.startswith(b"PAR1\x15"):
-                    records = arrow_file.read(raw, name, selection, suffix != ".arrow")
+                raw = stack.enter_context(_open(location))
+                suffix = _suffix(location)
+                magic = raw.peek(_MAGIC_BYTES)
+                for prefix, kind in _UNREADABLE_FORMATS.items():
+                    if magic.startswith(prefix):
+                        raise InputError(f"{name} is {kind}. Unpack it, or save it as CSV.")
+                if suffix in _COLUMNAR or magic.startswith(_PARQUET_MAGIC):
+                    records = arrow_file.read(raw, name, selection, is_parquet=suffix != ".arrow")
                 else:
-                    records = self._of_text(TextFile(raw, name, selection.encoding), suffix)
+                    records = self._read_text(TextFile(raw, name, selection.encoding), suffix)
                 for number, record in enumerate(records):
-                    if size and not number % 16:
+                    if size and number % _PROGRESS_INTERVAL == 0:
                         self.share = 1 if raw.closed else raw.tell() / size
                     yield record
             except TfexportError:
@@ -86,7 +104,7 @@ class Reading:
                 cause = getattr(error, "strerror", None) or brief(error).rstrip(".")
                 raise InputError(f"Cannot read {name}: {cause}. Save or copy it again.") from error
 
-    def _of_text(self, file: TextFile, suffix: str) -> Records:
+    def _read_text(self, file: TextFile, suffix: str) -> Records:
         selection = self._selection
         if suffix == ".tsv":
             selection = replace(selection, delimiter=selection.delimiter or "\t")
@@ -95,7 +113,7 @@ class Reading:
         return read(file, selection, self._notify)
 
 
-def _opened(location: str) -> Any:
+def _open(location: str) -> io.BufferedReader:
     if "://" not in location:
         return open(location, "rb")  # noqa: PTH123
     files, path = file_system(location)
@@ -103,6 +121,7 @@ def _opened(location: str) -> Any:
 
 
 def _suffix(location: str) -> str:
+    """Returns the suffix that names a file's format, which comes before any of compression."""
     return PurePosixPath(_COMPRESSED.sub("", location.lower())).suffix
 
 
@@ -113,58 +132,70 @@ def _is_data(location: str) -> bool:
 def sources_of(
     dataset: str, selection: Selection, notify: Notify, hub_only: bool = False
 ) -> list[DataSource]:
-    """With `hub_only`, no path is opened."""
+    """Returns the sources that a path, a glob or a Hugging Face dataset's id stands for.
+
+    With `hub_only`, no path is opened.
+    """
     repository = dataset.removeprefix(hub.PREFIX)
     is_file_name = _is_data(dataset) or dataset.lower().endswith((".gz", ".xlsx"))
     is_id = HUB_ID.fullmatch(repository) and not is_file_name
     # Unlike `os.path`, `Path` raises for an unknown user, and for a name that is too long.
     if is_id and (hub_only or not os.path.lexists(dataset)):
         return [DataSource(repository, hub.PREFIX + repository, None, hub_only)]
-    if dataset and not hub_only and (found := _files(dataset, selection, notify)):
-        return found
+    if dataset and not hub_only:
+        sources = _file_sources(dataset, selection, notify)
+        if sources:
+            return sources
     raise InputError(
         f"There is no file or folder {dataset!r}. Give a path, a glob, or a Hugging Face dataset "
         "as org/name."
     )
 
 
-def _files(dataset: str, selection: Selection, notify: Notify) -> list[DataSource]:
+def _file_sources(dataset: str, selection: Selection, notify: Notify) -> list[DataSource]:
+    """Returns a source for each file that a path, a folder or a glob stands for."""
     files, path = file_system(dataset)
     is_remote = "://" in dataset
+    is_relative = not (is_remote or dataset.startswith(("/", "~")))
 
-    def source(found: str, size: int, name: str | None = None) -> DataSource:
-        location = files.unstrip_protocol(found) if is_remote else found
-        is_relative = not (is_remote or dataset.startswith(("/", "~")))
-        return DataSource(
-            name or (os.path.relpath(found) if is_relative else location), location, size
-        )
+    def source(file: str, size: int, name: str | None = None) -> DataSource:
+        location = files.unstrip_protocol(file) if is_remote else file
+        if not name:
+            name = os.path.relpath(file) if is_relative else location
+        return DataSource(name, location, size)
 
-    has_parts = selection.config or selection.split
-    if files.isdir(path) and has_parts and not is_remote:
-        found = hub.files_of_split(path, dataset, selection)
+    has_config_or_split = selection.config or selection.split
+    if files.isdir(path) and has_config_or_split and not is_remote:
+        paths = hub.files_of_split(path, dataset, selection)
     elif selection.config or selection.split not in (None, "train"):
         raise InputError(f"{dataset} has no configs or splits. Leave those out.")
     elif files.isdir(path):
-        found = _data_files(files.find(path), path, dataset, notify)
+        paths = _data_files(files.find(path), path, dataset, notify)
     elif files.exists(path):
         return [source(path, files.size(path) or 0, dataset)]
     else:
-        found = sorted(files.glob(path)) if re.search(r"[*?[]", path) else []
-    return [source(x, files.size(x)) for x in found if not files.isdir(x)]
+        is_glob = re.search(r"[*?[]", path)
+        paths = sorted(files.glob(path)) if is_glob else []
+    return [source(file, files.size(file)) for file in paths if not files.isdir(file)]
 
 
 def _data_files(paths: list[str], root: str, dataset: str, notify: Notify) -> list[str]:
     """Returns those of a folder's `paths` that hold rows, in the order of their names."""
-    inside = {path.removeprefix(root).lstrip("/"): path for path in sorted(paths)}
-    visible = [name for name in inside if not re.search(r"(^|/)\.", name)]
+    path_of = {path.removeprefix(root).lstrip("/"): path for path in sorted(paths)}
+    visible = [name for name in path_of if not re.search(r"(^|/)\.", name)]
     # Spark and our own jobs keep their notes under names that start with `_`.
-    data = [x for x in visible if _is_data(x) and not re.search("(^|/)_", x)]
+    data = [name for name in visible if _is_data(name) and not re.search("(^|/)_", name)]
     data = [name for name in data if not _METADATA.search(name)]
     if not data:
         raise InputError(
             f"{dataset} holds no file whose name ends in {', '.join(_DATA_SUFFIXES)}. Name the "
             "files themselves, or give a glob."
         )
-    if (skipped := sorted(set(visible) - set(data))) and "_job.json" not in inside:
-        notify(f"Left out {count(len(skipped), 'file')} that may hold no rows: {listed(skipped)}.")
-    return [inside[name] for name in data]
+    skipped = sorted(set(visible) - set(data))
+    is_job_output = "_job.json" in path_of
+    if skipped and not is_job_output:
+        notify(
+            f"Left out {count(len(skipped), 'file')} that may hold no rows: "
+            f"{format_names(skipped)}."
+        )
+    return [path_of[name] for name in data]
