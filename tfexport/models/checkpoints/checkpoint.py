@@ -1,4 +1,4 @@
-"""A model's weights by name, with the shapes that its config implies."""
+"""Looks up a model's weights by name, and checks them against the shapes of its config."""
 
 import re
 from collections.abc import Callable
@@ -13,99 +13,136 @@ from tfexport.models.checkpoints.lora import Adapter
 from tfexport.models.checkpoints.safetensors import open_weights, weight_files
 from tfexport.models.tuned.weights import LazyWeight, Linear, Norm
 
-# The first BERT checkpoints kept TensorFlow's names.
+# The first BERT checkpoints kept TensorFlow's names. This maps them to PyTorch's.
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 class MissingWeight(InputError):
-    pass
+    """A checkpoint lacks a tensor that its config calls for."""
 
 
 class Checkpoint:
-    """It calls `fetch` for its folder on first use, so a config can be refused before a download.
+    """A checkpoint gives a folder's tensors by name, and records which ones were asked for.
 
-    Names leave out `prefix`, a pattern for what a model with a head puts before its body.
+    It calls `fetch` for its folder on first use, so a config can be refused before a download.
+    Names leave out `prefix`, a pattern for what a model with a head puts before its backbone's
+    names. An `adapter` is merged into each weight that it changes.
     """
 
     def __init__(
         self, fetch: Callable[[], Path], prefix: str = "", adapter: Adapter | None = None
     ) -> None:
-        self._fetch, self._prefix, self._adapter = fetch, prefix, adapter
-        self._given: dict[str, LazyWeight] = {}
+        self._fetch = fetch
+        self._prefix = prefix
+        self._adapter = adapter
+        # These weights have been asked for, and have the adapter merged in.
+        self._requested: dict[str, LazyWeight] = {}
         # These tensors equal the ones that they are tied to, and so are not read.
-        self._copies: set[str] = set()
+        self._tied_names: set[str] = set()
 
     @cached_property
     def folder(self) -> Path:
+        """Returns the folder of the weights, which the first call may download."""
         return self._fetch()
 
-    def _short(self, key: str) -> str:
+    def _canonical_name(self, key: str) -> str:
+        """Returns a file's key without the prefix, and with PyTorch's names for a norm's parts."""
         for old, new in _OLD_NAMES.items():
             key = key.replace(old, new)
         return re.sub(f"^(?:{self._prefix})", "", key)
 
     @cached_property
     def _stored(self) -> dict[str, LazyWeight]:
-        files = map(open_weights, weight_files(self.folder))
-        stored = {self._short(key): weight for file in files for key, weight in file.items()}
+        """Returns every tensor of the base model by name, with no adapter merged in."""
+        stored = {}
+        for file in weight_files(self.folder):
+            for key, weight in open_weights(file).items():
+                stored[self._canonical_name(key)] = weight
         if self._adapter:
-            stored |= self._adapter.open(self._short)
+            stored |= self._adapter.open(self._canonical_name)
         return stored
 
     def get(self, key: str, is_transposed: bool = False) -> LazyWeight | None:
-        """With the adapter merged in. A Conv1D's weight `is_transposed`: `[inputs, outputs]`."""
-        if (name := self._short(key)) not in self._given:
-            found = self._stored.get(name)
+        """Returns a tensor in its stored shape with the adapter merged in, or None if it is absent.
+
+        `is_transposed` says that it is stored as `[inputs, outputs]`, as a Conv1D's weight is.
+        """
+        name = self._canonical_name(key)
+        if name not in self._requested:
+            weight = self._stored.get(name)
             if self._adapter:
-                found = self._adapter.merged(name, found, is_transposed)
-            if found:
-                self._given[name] = found
-        return self._given.get(name)
+                weight = self._adapter.merged(name, weight, is_transposed)
+            if weight:
+                self._requested[name] = weight
+        return self._requested.get(name)
 
     def weight(self, name: str, *shape: int | None, is_transposed: bool = False) -> LazyWeight:
-        """`shape` is what the config implies, with None for a size that it leaves open."""
-        if not (found := self.get(name, is_transposed)):
-            raise MissingWeight(
-                f"The weights in {self.folder} have no {name}, which its config.json calls for. "
-                "Save or download the model again."
-            )
-        found = found.map(np.transpose) if is_transposed else found
-        sizes = zip(shape, found.shape, strict=False)
-        if len(found.shape) != len(shape) or any(want not in (None, got) for want, got in sizes):
-            raise self.misfit(name, found.shape)
-        return found
+        """Returns a tensor that must exist and have `shape`, in which None allows any size.
 
-    def misfit(self, name: str, shape: tuple[int, ...]) -> InputError:
+        With `is_transposed`, the stored tensor is transposed first.
+        """
+        weight = self.get(name, is_transposed)
+        if not weight:
+            raise MissingWeight(
+                f"The weights in {self.folder} have no {name}, which its config.json calls for.",
+                "Save or download the model again.",
+            )
+        if is_transposed:
+            weight = weight.map(np.transpose)
+        if not _fits(weight.shape, shape):
+            raise self.shape_error(name, weight.shape)
+        return weight
+
+    def shape_error(self, name: str, shape: tuple[int, ...]) -> InputError:
+        """Returns the error for a tensor whose `shape` is not what the config implies."""
         return InputError(
-            f"{name} in {self.folder} has the shape {shape}, which does not fit config.json. "
-            "Undo any change to its sizes, or save or download the model again."
+            f"{name} in {self.folder} has the shape {shape}, which does not fit config.json.",
+            "Undo any change to its sizes, or save or download the model again.",
         )
 
     def linear(
         self, name: str, outputs: int | None, inputs: int, bias: bool = True, conv1d: bool = False
     ) -> Linear:
+        """Returns the module `name` as a kernel `[outputs, inputs]` and a bias `[outputs]`.
+
+        `outputs` is None where the config does not give it. `conv1d` is for GPT-2's `Conv1D`,
+        which stores its kernel transposed.
+        """
         kernel = self.weight(f"{name}.weight", outputs, inputs, is_transposed=conv1d)
         return Linear(kernel, self.weight(f"{name}.bias", kernel.shape[0]) if bias else None)
 
     def norm(
         self, name: str, kind: Literal["layer", "rms"], epsilon: float, width: int, bias: bool
     ) -> Norm:
+        """Returns the module `name` as a norm, whose scale and any bias are `[width]`."""
         shift = self.weight(f"{name}.bias", width) if bias else None
         return Norm(kind, epsilon, self.weight(f"{name}.weight", width), shift)
 
-    def tied(self, name: str, table: str, is_tied: bool = True) -> LazyWeight:
-        """The weight `name`: the very same as `table`, where Transformers would tie the two."""
-        tokens, own, stored = self.weight(table, None, None), self._stored.get(name), self._stored
-        # A checkpoint that holds two different tensors is not tied, whatever its config says.
-        if is_tied and table in stored and not (own and _differ(own, stored[table])):
-            # An adapter changes just the module that it names.
-            if not (self._adapter and self._adapter.changes(name, table)):
-                self._copies.add(name)
-                return tokens
-            stored[name] = stored[table]
-        return self.weight(name, *tokens.shape)
+    def tied_weight(self, name: str, embeddings_name: str, is_tied: bool = True) -> LazyWeight:
+        """Returns the weight `name`, `[vocabulary, width]`.
 
-    def table(self, name: str, width: int | None, tied_to: str | None) -> LazyWeight:
+        Where Transformers would tie it to the embeddings, it is the very same object as they are.
+        """
+        embeddings = self.weight(embeddings_name, None, None)
+        if is_tied and self._can_tie(name, embeddings_name):
+            if self._adapter and self._adapter.changes(name, embeddings_name):
+                # An adapter changes just the module that it names, so the two only start out equal.
+                self._stored[name] = self._stored[embeddings_name]
+            else:
+                self._tied_names.add(name)
+                return embeddings
+        return self.weight(name, *embeddings.shape)
+
+    def _can_tie(self, name: str, embeddings_name: str) -> bool:
+        """Tells whether the embeddings are stored, and `name` is either absent or equal to them.
+
+        A checkpoint that holds two different tensors is not tied, whatever its config says.
+        """
+        if embeddings_name not in self._stored:
+            return False
+        return name not in self._stored or _equal(self._stored[name], self._stored[embeddings_name])
+
+    def embeddings(self, name: str, width: int | None, tied_to: str | None) -> LazyWeight:
         """Returns the embeddings `[vocabulary, width]`.
 
         If they are `tied_to` a head, the checkpoint may hold them under that head's name alone.
@@ -116,16 +153,24 @@ class Checkpoint:
 
     def modules_in_use(self) -> set[str]:
         """Returns the first part of each name that has been asked for, such as `layers`."""
-        return {name.partition(".")[0] for name in self._given}
+        return {name.partition(".")[0] for name in self._requested}
 
     def unused(self) -> list[str]:
         """Returns the names of the tensors that nothing has asked for."""
-        return sorted(self._stored.keys() - self._given.keys() - self._copies)
+        return sorted(self._stored.keys() - self._requested.keys() - self._tied_names)
 
     def require_adapter_used(self) -> None:
+        """Refuses an adapter that has weights for a module which the base model lacks."""
         if self._adapter:
-            self._adapter.require_within({*self._stored, *self._given})
+            self._adapter.require_within({*self._stored, *self._requested})
 
 
-def _differ(a: LazyWeight, b: LazyWeight) -> bool:
-    return a.shape != b.shape or not np.array_equal(a.numpy(), b.numpy())
+def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
+    if len(shape) != len(expected):
+        return False
+    return all(wanted in (None, size) for size, wanted in zip(shape, expected, strict=True))
+
+
+def _equal(first: LazyWeight, second: LazyWeight) -> bool:
+    """Tells whether two weights have the same values. It reads both if their shapes agree."""
+    return first.shape == second.shape and np.array_equal(first.numpy(), second.numpy())

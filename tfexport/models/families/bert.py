@@ -1,4 +1,4 @@
-"""BERT, and the layout that DistilBERT and RoBERTa share with it."""
+"""Reads BERT, and holds the layout that DistilBERT, RoBERTa, MPNet and CLIP share with it."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ from tfexport.models.checkpoints.checkpoint import Checkpoint
 from tfexport.models.families.base import (
     Architecture,
     activation,
-    head_dim,
-    labelled,
+    default_head_dim,
+    labelled_classifier,
+    masked_lm_decoder,
     require,
-    token_table,
-    vocabulary_layer,
+    token_embeddings,
 )
 from tfexport.models.kerashub import layers
 from tfexport.models.tuned.spec import Activation, LayerSpec, Spec
@@ -18,6 +18,7 @@ from tfexport.models.tuned.weights import (
     Block,
     Classifier,
     Dense,
+    LazyWeight,
     Model,
     Norm,
     Stack,
@@ -26,104 +27,139 @@ from tfexport.models.tuned.weights import (
     stacked,
 )
 
-_TABLE = "embeddings.word_embeddings.weight"
+_EMBEDDINGS_NAME = "embeddings.word_embeddings.weight"
 
 
 class Bert(Architecture):
+    """This family reads BERT. A subclass that only names things differently sets the names."""
+
     model_types: tuple[str, ...] = ("bert",)
     keras_classes: tuple[str, ...] = ("BertBackbone",)
     prefix = r"bert\."
     is_causal = False
     settings: tuple[str, ...] = (
-        *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-        *("hidden_act", "layer_norm_eps", "type_vocab_size"),
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "hidden_act",
+        "layer_norm_eps",
+        "type_vocab_size",
     )
     # Some converters wrote `embedding_size`. The shapes of the tensors show whether it is true.
     harmless_settings: tuple[str, ...] = ("embedding_size",)
     # A fine-tuned model often keeps the pooler and the heads of its pretraining.
     spare_tensors = r"(pooler|cls|lm_head|vocab_(transform|layer_norm|projector))\..*"
-    activation_setting, inner_setting = "hidden_act", "intermediate_size"
+
+    # These settings of the config give the MLP's activation and its width.
+    activation_setting = "hidden_act"
+    mlp_width_setting = "intermediate_size"
+
+    # The checkpoint names a layer's modules `{layer_name}.{index}.{name}`, with these names.
     layer_name = "encoder.layer"
     qkv_names = ("attention.self.query", "attention.self.key", "attention.self.value")
-    output_name, attention_norm_name = "attention.output.dense", "attention.output.LayerNorm"
-    up_name, down_name, mlp_norm_name = "intermediate.dense", "output.dense", "output.LayerNorm"
-    head: tuple[tuple[str, Activation], ...] = (("pooler.dense", "tanh"), ("classifier", "linear"))
-    masked_lm_name = "cls.predictions.transform.dense"
+    output_name = "attention.output.dense"
+    attention_norm_name = "attention.output.LayerNorm"
+    up_name = "intermediate.dense"
+    down_name = "output.dense"
+    mlp_norm_name = "output.LayerNorm"
+
+    # Each layer of the sequence classifier has its name in the checkpoint, and its activation.
+    classifier_layers: tuple[tuple[str, Activation], ...] = (
+        ("pooler.dense", "tanh"),
+        ("classifier", "linear"),
+    )
+
+    # The masked language model is a dense layer, a norm, and then a decoder to the vocabulary.
+    masked_lm_dense_name = "cls.predictions.transform.dense"
     masked_lm_norm_name = "cls.predictions.transform.LayerNorm"
-    # Transformers ties the last layer's own bias to this one.
-    decoder_name, decoder_bias_name = "cls.predictions.decoder", "cls.predictions.bias"
-    # None stands for the body's.
+    masked_lm_decoder_name = "cls.predictions.decoder"
+    # Transformers ties the decoder's own bias to this one.
+    masked_lm_bias_name = "cls.predictions.bias"
+    # This follows the dense layer. None stands for the activation of the backbone's MLP.
     masked_lm_activation: Activation | None = None
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         require(config, position_embedding_type="absolute", is_decoder=False)
-        spec, width, window = self.spec(config), config.hidden_size, config.max_position_embeddings
+        head_name = f"{self.masked_lm_decoder_name}.weight"
+        positions_shape = (config.max_position_embeddings, config.hidden_size)
         encoder = Stack(
-            spec,
-            token_table(config, checkpoint, _TABLE, f"{self.decoder_name}.weight"),
+            self.spec(config),
+            token_embeddings(config, checkpoint, _EMBEDDINGS_NAME, head_name),
             self.blocks(config, checkpoint),
-            positions=checkpoint.weight("embeddings.position_embeddings.weight", window, width),
-            segments=self.segments(config, checkpoint),
+            positions=checkpoint.weight("embeddings.position_embeddings.weight", *positions_shape),
+            segments=self.segment_embeddings(config, checkpoint),
             embedding_norm=self.norm(config, checkpoint, "embeddings.LayerNorm"),
         )
         return Model(encoder)
 
     def spec(self, config: Any) -> Spec:
+        """Returns the config's choices that change the encoder's maths."""
         heads = config.num_attention_heads
         return Spec(
             layers=(LayerSpec(),) * config.num_hidden_layers,
             heads=heads,
             key_value_heads=heads,
-            head_dim=head_dim(config.hidden_size, heads),
+            head_dim=default_head_dim(config.hidden_size, heads),
             activation=activation(config, self.activation_setting),
             causal=False,
             pre_norm=False,
         )
 
-    def segments(self, config: Any, checkpoint: Checkpoint) -> Any:
+    def segment_embeddings(self, config: Any, checkpoint: Checkpoint) -> LazyWeight | None:
+        """Returns the token type embeddings `[token types, width]`, if the family has them."""
         return checkpoint.weight(
             "embeddings.token_type_embeddings.weight", config.type_vocab_size, config.hidden_size
         )
 
     def norm(self, config: Any, checkpoint: Checkpoint, name: str) -> Norm:
+        """Returns the layer norm `name`, whose scale and bias are `[width]`."""
         return checkpoint.norm(name, "layer", config.layer_norm_eps, config.hidden_size, bias=True)
 
     def blocks(self, config: Any, checkpoint: Checkpoint) -> Block:
-        width, inner = config.hidden_size, getattr(config, self.inner_setting)
+        """Returns the weights of all layers, each stacked as `[layers, ...]`."""
+        width = config.hidden_size
+        mlp_width = getattr(config, self.mlp_width_setting)
 
-        def block(at: str) -> Block:
+        def block(path: str) -> Block:
+            qkv = (checkpoint.linear(f"{path}.{name}", width, width) for name in self.qkv_names)
             return Block(
-                attention_norm=self.norm(config, checkpoint, at + self.attention_norm_name),
-                qkv=fused(*(checkpoint.linear(at + name, width, width) for name in self.qkv_names)),
-                output=checkpoint.linear(at + self.output_name, width, width),
-                mlp_norm=self.norm(config, checkpoint, at + self.mlp_norm_name),
-                up=checkpoint.linear(at + self.up_name, inner, width),
-                down=checkpoint.linear(at + self.down_name, width, inner),
+                attention_norm=self.norm(config, checkpoint, f"{path}.{self.attention_norm_name}"),
+                qkv=fused(*qkv),
+                output=checkpoint.linear(f"{path}.{self.output_name}", width, width),
+                mlp_norm=self.norm(config, checkpoint, f"{path}.{self.mlp_norm_name}"),
+                up=checkpoint.linear(f"{path}.{self.up_name}", mlp_width, width),
+                down=checkpoint.linear(f"{path}.{self.down_name}", width, mlp_width),
             )
 
-        return stacked([block(f"{self.layer_name}.{i}.") for i in range(config.num_hidden_layers)])
+        return stacked([block(f"{self.layer_name}.{i}") for i in range(config.num_hidden_layers)])
 
     def classifier(self, config: Any, checkpoint: Checkpoint) -> Classifier:
-        width = config.hidden_size
-        return labelled(config, [Dense(checkpoint.linear(n, None, width), f) for n, f in self.head])
+        dense_layers = [
+            Dense(checkpoint.linear(name, None, config.hidden_size), activation_name)
+            for name, activation_name in self.classifier_layers
+        ]
+        return labelled_classifier(config, dense_layers)
 
     def masked_lm(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
         hidden = Dense(
-            checkpoint.linear(self.masked_lm_name, config.hidden_size, config.hidden_size),
+            checkpoint.linear(self.masked_lm_dense_name, config.hidden_size, config.hidden_size),
             self.masked_lm_activation or activation(config, self.activation_setting),
             self.norm(config, checkpoint, self.masked_lm_norm_name),
         )
-        biases = f"{self.decoder_name}.bias", self.decoder_bias_name
-        last = vocabulary_layer(config, checkpoint, self.decoder_name, _TABLE, *biases)
-        return TokenHead("fill_mask", (hidden, last))
+        name = self.masked_lm_decoder_name
+        bias_names = (f"{name}.bias", self.masked_lm_bias_name)
+        decoder = masked_lm_decoder(config, checkpoint, name, _EMBEDDINGS_NAME, bias_names)
+        return TokenHead("fill_mask", (hidden, decoder))
 
     def from_keras(self, backbone: Any) -> Model:
         embeddings = getattr(backbone, "embeddings", backbone)
         segments = getattr(embeddings, "segment_embedding", None)
         tokens = layers.lazy(embeddings.token_embedding.embeddings)
-        encoder = layers.stock_stack(backbone.transformer_layers, tokens, causal=False)._replace(
+        plain = layers.transformer_stack(backbone.transformer_layers, tokens, causal=False)
+        encoder = plain._replace(
             positions=layers.lazy(embeddings.position_embedding.position_embeddings),
-            segments=segments and layers.lazy(segments.embeddings),
+            segments=layers.lazy(segments.embeddings) if segments else None,
             embedding_norm=layers.norm(backbone.embeddings_layer_norm),
         )
         return Model(encoder)
@@ -131,7 +167,6 @@ class Bert(Architecture):
     def adapt_converted(self, backbone: Any, model: Model) -> None:
         super().adapt_converted(backbone, model)
         # KerasHub fixes the activation, and gives BERT another GELU than Transformers does.
+        function = layers.ACTIVATIONS[model.body.spec.activation]
         for layer in backbone.transformer_layers:
-            layer._feedforward_intermediate_dense.activation = layers.ACTIVATIONS[
-                model.body.spec.activation
-            ]
+            layer._feedforward_intermediate_dense.activation = function

@@ -1,4 +1,4 @@
-"""CLIP's text encoder: causal and pre-norm, with no language-model head."""
+"""Reads CLIP's text encoder, which is causal and pre-norm, and has no language-model head."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,29 +12,41 @@ from tfexport.models.tuned.weights import Block, Model, Stack, fused, stacked
 
 
 class Clip(Bert):
+    """This family reads the text encoder of CLIP, alone or from a whole model."""
+
     model_types = ("clip", "clip_text_model")
     keras_classes = ("CLIPBackbone", "CLIPTextEncoder")
     prefix = r"text_model\."
     encoder_class = "CLIPTextModel"
-    layer_name = "encoder.layers"
-    qkv_names = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    output_name, attention_norm_name = "self_attn.out_proj", "layer_norm1"
-    up_name, down_name, mlp_norm_name = "mlp.fc1", "mlp.fc2", "layer_norm2"
     is_causal = True
     harmless_settings = (
-        *("projection_dim", "logit_scale_init_value"),
-        *("vision_config", "vision_config_dict", "text_config_dict"),
+        "projection_dim",
+        "logit_scale_init_value",
+        "vision_config",
+        "vision_config_dict",
+        "text_config_dict",
     )
     spare_tensors = r"visual_projection\.weight|logit_scale"
-    classifier, masked_lm = Architecture.classifier, Architecture.masked_lm
+
+    layer_name = "encoder.layers"
+    qkv_names = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    output_name = "self_attn.out_proj"
+    attention_norm_name = "layer_norm1"
+    up_name = "mlp.fc1"
+    down_name = "mlp.fc2"
+    mlp_norm_name = "layer_norm2"
+
+    # CLIP has none of BERT's heads. This makes `classifies` and `has_token_heads` false.
+    classifier = Architecture.classifier
+    masked_lm = Architecture.masked_lm
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
-        width, window = config.hidden_size, config.max_position_embeddings
+        positions_shape = (config.max_position_embeddings, config.hidden_size)
         encoder = Stack(
             replace(self.spec(config), causal=True, pre_norm=True),
-            checkpoint.weight("embeddings.token_embedding.weight", None, width),
+            checkpoint.weight("embeddings.token_embedding.weight", None, config.hidden_size),
             self.blocks(config, checkpoint),
-            positions=checkpoint.weight("embeddings.position_embedding.weight", window, width),
+            positions=checkpoint.weight("embeddings.position_embedding.weight", *positions_shape),
             final_norm=self.norm(config, checkpoint, "final_layer_norm"),
         )
         return Model(encoder)
@@ -51,14 +63,21 @@ class Clip(Bert):
                 down=layers.linear(layer.dense_2),
             )
 
-        own, heads, tables = backbone.encoder_layers, backbone.num_heads, backbone.embedding
-        sizes = heads, heads, backbone.hidden_dim // heads
-        activation = layers.activation(own[0].activation)
+        encoder_layers = backbone.encoder_layers
+        spec = Spec(
+            layers=(LayerSpec(),) * len(encoder_layers),
+            heads=backbone.num_heads,
+            key_value_heads=backbone.num_heads,
+            head_dim=backbone.hidden_dim // backbone.num_heads,
+            activation=layers.activation(encoder_layers[0].activation),
+            causal=True,
+            pre_norm=True,
+        )
         encoder = Stack(
-            Spec((LayerSpec(),) * len(own), *sizes, activation, causal=True, pre_norm=True),
-            layers.lazy(tables.token_embedding.embeddings),
-            stacked([block(layer) for layer in own]),
-            positions=layers.lazy(tables.position_embedding.position_embeddings),
+            spec,
+            layers.lazy(backbone.embedding.token_embedding.embeddings),
+            stacked([block(layer) for layer in encoder_layers]),
+            positions=layers.lazy(backbone.embedding.position_embedding.position_embeddings),
             final_norm=layers.norm(backbone.layer_norm),
         )
         return Model(encoder)

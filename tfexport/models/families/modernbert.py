@@ -1,4 +1,4 @@
-"""ModernBERT: pre-norm, RoPE, a gated MLP, and local layers between the global ones."""
+"""Reads ModernBERT and its heads."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ from tfexport.models.checkpoints.checkpoint import Checkpoint
 from tfexport.models.families.base import (
     Architecture,
     activation,
-    head_dim,
-    labelled,
-    token_table,
-    vocabulary_layer,
+    default_head_dim,
+    labelled_classifier,
+    masked_lm_decoder,
+    token_embeddings,
 )
 from tfexport.models.families.rope import rope
 from tfexport.models.tuned.spec import LayerSpec, Spec
@@ -24,89 +24,112 @@ from tfexport.models.tuned.weights import (
     stacked,
 )
 
-_TABLE = "embeddings.tok_embeddings.weight"
+_EMBEDDINGS_NAME = "embeddings.tok_embeddings.weight"
 
 
 def _norm(config: Any, checkpoint: Checkpoint, name: str) -> Norm:
     return checkpoint.norm(name, "layer", config.norm_eps, config.hidden_size, config.norm_bias)
 
 
+def _layer_spec(config: Any, layer_type: str, head_dim: int) -> LayerSpec:
+    # A local layer sees half of `local_attention` to each side, and a window's bound is exclusive.
+    window = config.local_attention // 2 + 1 if layer_type == "sliding_attention" else None
+    return LayerSpec(rope(config, head_dim, layer_type), window)
+
+
+def _block(config: Any, checkpoint: Checkpoint, index: int) -> Block:
+    path = f"layers.{index}"
+    width = config.hidden_size
+    mlp_width = config.intermediate_size
+    # The first layer has no attention norm, so another norm fills its place in the stack.
+    attention_norm_name = "mlp_norm" if index == 0 else "attn_norm"
+    return Block(
+        attention_norm=_norm(config, checkpoint, f"{path}.{attention_norm_name}"),
+        qkv=checkpoint.linear(f"{path}.attn.Wqkv", 3 * width, width, config.attention_bias),
+        output=checkpoint.linear(f"{path}.attn.Wo", width, width, config.attention_bias),
+        mlp_norm=_norm(config, checkpoint, f"{path}.mlp_norm"),
+        up=checkpoint.linear(f"{path}.mlp.Wi", 2 * mlp_width, width, config.mlp_bias),
+        down=checkpoint.linear(f"{path}.mlp.Wo", width, mlp_width, config.mlp_bias),
+    )
+
+
 class ModernBert(Architecture):
+    """ModernBERT is pre-norm, with RoPE, a gated MLP, and local layers between the global ones."""
+
     model_types = ("modernbert",)
-    answer_name = "classifier"
+    qa_outputs_name = "classifier"
     is_causal = False
     settings = (
-        *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-        *("hidden_activation", "norm_eps", "norm_bias", "attention_bias", "mlp_bias"),
-        *("local_attention", "layer_types", "global_attn_every_n_layers", "rope_parameters"),
-        *("classifier_pooling", "classifier_bias", "classifier_activation", "decoder_bias"),
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "hidden_activation",
+        "norm_eps",
+        "norm_bias",
+        "attention_bias",
+        "mlp_bias",
+        "local_attention",
+        "layer_types",
+        "global_attn_every_n_layers",
+        "rope_parameters",
+        "classifier_pooling",
+        "classifier_bias",
+        "classifier_activation",
+        "decoder_bias",
     )
-    # The published configs have the last two, which its code has never read.
     harmless_settings = (
-        *("deterministic_flash_attn", "reference_compile", "repad_logits_with_grad"),
-        *("sparse_prediction", "sparse_pred_ignore_index"),
-        *("layer_norm_eps", "position_embedding_type"),
+        "deterministic_flash_attn",
+        "reference_compile",
+        "repad_logits_with_grad",
+        "sparse_prediction",
+        "sparse_pred_ignore_index",
+        # The published configs have these two, which ModernBERT's code has never read.
+        "layer_norm_eps",
+        "position_embedding_type",
     )
     # A fine-tuned model may keep the head of its pretraining.
     spare_tensors = r"(head|decoder)\..*"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
-        width, inner, heads = (
-            config.hidden_size,
-            config.intermediate_size,
-            config.num_attention_heads,
-        )
-        size, windows = (
-            head_dim(width, heads),
-            {"sliding_attention": config.local_attention // 2 + 1},
-        )
+        heads = config.num_attention_heads
+        head_dim = default_head_dim(config.hidden_size, heads)
         spec = Spec(
-            layers=tuple(
-                LayerSpec(rope(config, size, t), windows.get(t)) for t in config.layer_types
-            ),
+            layers=tuple(_layer_spec(config, kind, head_dim) for kind in config.layer_types),
             heads=heads,
             key_value_heads=heads,
-            head_dim=size,
+            head_dim=head_dim,
             activation=activation(config, "hidden_activation"),
             causal=False,
             pre_norm=True,
             gated=True,
             skips_first_norm=True,
         )
-
-        def block(index: int) -> Block:
-            at, linear = f"layers.{index}", checkpoint.linear
-            return Block(
-                # The first layer has none, so another norm fills its place in the stack.
-                attention_norm=_norm(config, checkpoint, f"{at}.{'attn' if index else 'mlp'}_norm"),
-                qkv=linear(f"{at}.attn.Wqkv", 3 * width, width, config.attention_bias),
-                output=linear(f"{at}.attn.Wo", width, width, config.attention_bias),
-                mlp_norm=_norm(config, checkpoint, f"{at}.mlp_norm"),
-                up=linear(f"{at}.mlp.Wi", 2 * inner, width, config.mlp_bias),
-                down=linear(f"{at}.mlp.Wo", width, inner, config.mlp_bias),
-            )
-
         encoder = Stack(
             spec,
-            token_table(config, checkpoint, _TABLE, "decoder.weight"),
-            stacked([block(index) for index in range(config.num_hidden_layers)]),
+            token_embeddings(config, checkpoint, _EMBEDDINGS_NAME, "decoder.weight"),
+            stacked([_block(config, checkpoint, i) for i in range(config.num_hidden_layers)]),
             embedding_norm=_norm(config, checkpoint, "embeddings.norm"),
             final_norm=_norm(config, checkpoint, "final_norm"),
         )
         return Model(encoder)
 
-    def token_layers(self, config: Any, checkpoint: Checkpoint) -> tuple[Dense, ...]:
+    def head_hidden_layers(self, config: Any, checkpoint: Checkpoint) -> tuple[Dense, ...]:
+        """Returns the one hidden layer with which each of ModernBERT's heads starts."""
         width = config.hidden_size
-        linear = checkpoint.linear("head.dense", width, width, config.classifier_bias)
-        function = activation(config, "classifier_activation")
-        return (Dense(linear, function, _norm(config, checkpoint, "head.norm")),)
+        hidden = Dense(
+            checkpoint.linear("head.dense", width, width, config.classifier_bias),
+            activation(config, "classifier_activation"),
+            _norm(config, checkpoint, "head.norm"),
+        )
+        return (hidden,)
 
     def classifier(self, config: Any, checkpoint: Checkpoint) -> Classifier:
-        last = Dense(checkpoint.linear("classifier", None, config.hidden_size))
-        layers = *self.token_layers(config, checkpoint), last
-        return labelled(config, layers, pooling=config.classifier_pooling)
+        output = Dense(checkpoint.linear("classifier", None, config.hidden_size))
+        head = labelled_classifier(config, (*self.head_hidden_layers(config, checkpoint), output))
+        return head._replace(pooling=config.classifier_pooling)
 
     def masked_lm(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
-        biases = ["decoder.bias"] * config.decoder_bias
-        last = vocabulary_layer(config, checkpoint, "decoder", _TABLE, *biases)
-        return TokenHead("fill_mask", (*self.token_layers(config, checkpoint), last))
+        bias_names = ["decoder.bias"] if config.decoder_bias else []
+        decoder = masked_lm_decoder(config, checkpoint, "decoder", _EMBEDDINGS_NAME, bias_names)
+        return TokenHead("fill_mask", (*self.head_hidden_layers(config, checkpoint), decoder))

@@ -1,4 +1,4 @@
-"""Phi-3: Llama with fused projections, LongRoPE, and RoPE on part of each head."""
+"""Reads Phi-3, and the Phi-4 models that have its model type."""
 
 from typing import Any
 
@@ -9,10 +9,12 @@ from tfexport.models.families.llama import DECODER_SETTINGS, Llama
 from tfexport.models.families.rope import rope
 from tfexport.models.kerashub import layers
 from tfexport.models.tuned.spec import LayerSpec, Rope, Spec
-from tfexport.models.tuned.weights import Block, fused
+from tfexport.models.tuned.weights import Block, Linear, fused
 
 
 class Phi3(Llama):
+    """Phi-3 is Llama with fused projections, LongRoPE, and RoPE on part of each head."""
+
     model_types = ("phi3",)
     keras_classes = ("Phi3Backbone",)
     keras_stop_tokens = ("<|end|>",)
@@ -20,32 +22,44 @@ class Phi3(Llama):
     # Phi-4's configs have these, and its own code does not read them either.
     harmless_settings = ("full_attn_mod", "interpolate_factor")
 
-    def layer(self, config: Any, index: int, size: int) -> LayerSpec:
-        turned = int(size * config.rope_parameters.get("partial_rotary_factor", 1.0))
-        return LayerSpec(rope(config, turned), config.sliding_window)
+    def layer(self, config: Any, index: int, head_dim: int) -> LayerSpec:
+        rotary_dim = int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))
+        return LayerSpec(rope(config, rotary_dim), config.sliding_window)
 
-    def block(self, config: Any, spec: Spec, checkpoint: Checkpoint, at: str) -> Block:
-        width, inner, linear = config.hidden_size, config.intermediate_size, checkpoint.linear
-        queries, keys = spec.heads * spec.head_dim, spec.key_value_heads * spec.head_dim
+    def block(self, config: Any, spec: Spec, checkpoint: Checkpoint, path: str) -> Block:
+        width = config.hidden_size
+        mlp_width = config.intermediate_size
+        query_width = spec.heads * spec.head_dim
+        key_value_width = spec.key_value_heads * spec.head_dim
+
+        def linear(name: str, outputs: int, inputs: int) -> Linear:
+            return checkpoint.linear(f"{path}.{name}", outputs, inputs, bias=False)
+
         return Block(
-            attention_norm=self.norm(config, checkpoint, f"{at}.input_layernorm", width),
-            qkv=linear(f"{at}.self_attn.qkv_proj", queries + 2 * keys, width, bias=False),
-            output=linear(f"{at}.self_attn.o_proj", width, queries, bias=False),
-            mlp_norm=self.norm(config, checkpoint, f"{at}.post_attention_layernorm", width),
-            up=linear(f"{at}.mlp.gate_up_proj", 2 * inner, width, bias=False),
-            down=linear(f"{at}.mlp.down_proj", width, inner, bias=False),
+            attention_norm=self.norm(config, checkpoint, f"{path}.input_layernorm", width),
+            qkv=linear("self_attn.qkv_proj", query_width + 2 * key_value_width, width),
+            output=linear("self_attn.o_proj", width, query_width),
+            mlp_norm=self.norm(config, checkpoint, f"{path}.post_attention_layernorm", width),
+            up=linear("mlp.gate_up_proj", 2 * mlp_width, width),
+            down=linear("mlp.down_proj", width, mlp_width),
         )
 
-    def keras_layer(self, backbone: Any, layer: Any, size: int) -> LayerSpec:
-        plain = layers.rope(rotary := layer.attention.rotary_embedding_layer, size)
+    def keras_layer(self, backbone: Any, layer: Any, head_dim: int) -> LayerSpec:
+        rotary = layer.attention.rotary_embedding_layer
+        unscaled = layers.rope(rotary, head_dim)
         if not backbone.rope_scaling_type:
-            return LayerSpec(plain)
-        short, long = (
-            layers.floats(np.divide(plain.frequencies, factors, dtype=np.float32))
-            for factors in (backbone.rope_scaling_short_factor, backbone.rope_scaling_long_factor)
+            return LayerSpec(unscaled)
+
+        def divided_by(factors: list[float]) -> tuple[float, ...]:
+            return layers.floats(np.divide(unscaled.frequencies, factors, dtype=np.float32))
+
+        long_rope = Rope(
+            frequencies=divided_by(backbone.rope_scaling_short_factor),
+            scale=rotary.embedding_scaling_factor,
+            long_frequencies=divided_by(backbone.rope_scaling_long_factor),
+            short_length=backbone.pretraining_sequence_length,
         )
-        scale, length = rotary.embedding_scaling_factor, backbone.pretraining_sequence_length
-        return LayerSpec(Rope(short, scale, long, length))
+        return LayerSpec(long_rope)
 
     def keras_block(self, layer: Any) -> Block:
         qkv, output = layers.attention(layer.attention)

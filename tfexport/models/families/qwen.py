@@ -1,10 +1,16 @@
-"""Qwen 2 and 3: Llama with biases on the query, key and value, or with norms on the first two."""
+"""Reads Qwen 2 and Qwen 3."""
 
 from dataclasses import replace
 from typing import Any
 
 from tfexport.models.checkpoints.checkpoint import Checkpoint
-from tfexport.models.families.llama import DECODER_SETTINGS, WINDOW_SETTINGS, Llama, window_by_type
+from tfexport.models.families.llama import (
+    DECODER_SETTINGS,
+    WINDOW_SETTINGS,
+    Biases,
+    Llama,
+    window_by_type,
+)
 from tfexport.models.families.rope import rope
 from tfexport.models.kerashub import layers
 from tfexport.models.tuned.spec import LayerSpec, Spec
@@ -12,45 +18,46 @@ from tfexport.models.tuned.weights import Block
 
 
 class Qwen2(Llama):
+    """Qwen 2 is Llama with biases on the query, key and value."""
+
     model_types = ("qwen2",)
     keras_classes = ("QwenBackbone",)
     settings: tuple[str, ...] = (*DECODER_SETTINGS, *WINDOW_SETTINGS)
     # Qwen 2 has its biases whatever this says, and the tensors show whether they are there.
     harmless_settings: tuple[str, ...] = ("attention_bias",)
 
-    def layer(self, config: Any, index: int, size: int) -> LayerSpec:
-        return LayerSpec(rope(config, size), window_by_type(config, index))
+    def layer(self, config: Any, index: int, head_dim: int) -> LayerSpec:
+        return LayerSpec(rope(config, head_dim), window_by_type(config, index))
 
-    def biases(self, config: Any) -> tuple[bool, bool, bool]:
-        return True, False, False
+    def biases(self, config: Any) -> Biases:
+        return Biases(qkv=True, output=False, mlp=False)
 
-    def keras_layer(self, backbone: Any, layer: Any, size: int) -> LayerSpec:
-        slides = getattr(backbone, "use_sliding_window_attention", True)
-        window = backbone.sliding_window_size if slides else None
-        return replace(super().keras_layer(backbone, layer, size), sliding_window=window)
+    def keras_layer(self, backbone: Any, layer: Any, head_dim: int) -> LayerSpec:
+        has_window = getattr(backbone, "use_sliding_window_attention", True)
+        window = backbone.sliding_window_size if has_window else None
+        return replace(super().keras_layer(backbone, layer, head_dim), sliding_window=window)
 
 
 class Qwen3(Qwen2):
+    """Qwen 3 has norms on the queries and keys, and biases only if its config says so."""
+
     model_types = ("qwen3",)
     keras_classes = ("Qwen3Backbone",)
     settings = (*Qwen2.settings, "attention_bias")
 
-    def biases(self, config: Any) -> tuple[bool, bool, bool]:
-        return config.attention_bias, config.attention_bias, False
+    def biases(self, config: Any) -> Biases:
+        return Biases(qkv=config.attention_bias, output=config.attention_bias, mlp=False)
 
-    def block(self, config: Any, spec: Spec, checkpoint: Checkpoint, at: str) -> Block:
-        query, key = (
-            self.norm(config, checkpoint, f"{at}.self_attn.{x}_norm", spec.head_dim) for x in "qk"
-        )
-        return super().block(config, spec, checkpoint, at)._replace(query_norm=query, key_norm=key)
+    def block(self, config: Any, spec: Spec, checkpoint: Checkpoint, path: str) -> Block:
+        query_norm = self.norm(config, checkpoint, f"{path}.self_attn.q_norm", spec.head_dim)
+        key_norm = self.norm(config, checkpoint, f"{path}.self_attn.k_norm", spec.head_dim)
+        block = super().block(config, spec, checkpoint, path)
+        return block._replace(query_norm=query_norm, key_norm=key_norm)
 
     def keras_block(self, layer: Any) -> Block:
         attention = layer._self_attention_layer
-        return (
-            super()
-            .keras_block(layer)
-            ._replace(
-                query_norm=layers.norm(attention._query_dense_layer_norm),
-                key_norm=layers.norm(attention._key_dense_layer_norm),
-            )
+        block = super().keras_block(layer)
+        return block._replace(
+            query_norm=layers.norm(attention._query_dense_layer_norm),
+            key_norm=layers.norm(attention._key_dense_layer_norm),
         )

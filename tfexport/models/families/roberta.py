@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-R: BERT with positions that count from after the padding id."""
+"""Reads RoBERTa and XLM-R."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,22 +8,26 @@ from tfexport.models.tuned.spec import Spec
 
 
 class Roberta(Bert):
+    """RoBERTa is BERT with positions that count from after the padding id."""
+
     model_types = ("roberta", "xlm-roberta")
     keras_classes = ("RobertaBackbone",)
     prefix = r"roberta\."
-    head = (("classifier.dense", "tanh"), ("classifier.out_proj", "linear"))
-    masked_lm_name, masked_lm_norm_name = "lm_head.dense", "lm_head.layer_norm"
-    decoder_name, decoder_bias_name, masked_lm_activation = (
-        "lm_head.decoder",
-        "lm_head.bias",
-        "gelu",
-    )
+
+    classifier_layers = (("classifier.dense", "tanh"), ("classifier.out_proj", "linear"))
+
+    masked_lm_dense_name = "lm_head.dense"
+    masked_lm_norm_name = "lm_head.layer_norm"
+    masked_lm_decoder_name = "lm_head.decoder"
+    masked_lm_bias_name = "lm_head.bias"
+    masked_lm_activation = "gelu"
 
     def spec(self, config: Any) -> Spec:
         return replace(super().spec(config), uncounted_id=config.pad_token_id)
 
     def converter_config(self, config: Any) -> dict[str, Any]:
-        # Only XLM-R's converter keeps the token type, and both skip two positions.
+        # KerasHub's converters for RoBERTa and XLM-R both skip two positions.
         if config.pad_token_id != 1:
             raise ValueError("its converter takes the padding id to be 1")
+        # Only XLM-R's converter keeps the token type embedding.
         return config.to_dict() | {"model_type": "xlm-roberta"}

@@ -1,4 +1,4 @@
-"""A config's RoPE scaling and relative buckets, worked out in float32 as Transformers does."""
+"""Works out a config's RoPE frequencies and T5's buckets, in float32 as Transformers does."""
 
 import math
 from typing import Any
@@ -8,75 +8,115 @@ import numpy as np
 from tfexport.models.families.base import refuse_setting
 from tfexport.models.tuned.spec import Rope
 
+# These are Transformers' defaults for YaRN. A pair of features that rotates more than `beta_fast`
+# times in the trained length is not scaled, and one that rotates less than `beta_slow` times is
+# scaled in full.
+_YARN_BETA_FAST = 32
+_YARN_BETA_SLOW = 1
+# YaRN's ramp gets this width where it would have none, to avoid a division by zero.
+_YARN_MIN_RAMP = 0.001
+# YaRN's attention factor grows by this much with the logarithm of the scaling factor.
+_YARN_SCALE_SLOPE = 0.1
+
 
 def rope(config: Any, rotary_dim: int, layer_type: str | None = None) -> Rope:
-    settings = config.rope_parameters.get(layer_type, config.rope_parameters)
+    """Returns the RoPE of a layer that rotates the first `rotary_dim` features of each head.
+
+    `layer_type` chooses among the `rope_parameters` of a config that has a set for each type.
+    """
+    parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
     exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
-    periods = (float(settings["rope_theta"]) ** exponents.astype(float)).astype(np.float32)
-    trained = settings.get("original_max_position_embeddings")
-    factor = settings.get("factor") or (trained and config.max_position_embeddings / trained)
-    scale = settings.get("attention_factor")
-    match settings["rope_type"]:
+    # Each pair of features takes this many positions to rotate by one radian.
+    timescales = (float(parameters["rope_theta"]) ** exponents.astype(float)).astype(np.float32)
+    trained_length = parameters.get("original_max_position_embeddings")
+    factor = parameters.get("factor")
+    if not factor and trained_length:
+        factor = config.max_position_embeddings / trained_length
+    attention_factor = parameters.get("attention_factor")
+    match parameters["rope_type"]:
         # Dynamic scaling starts only past the context window, which no row passes.
         case "default" | "dynamic":
-            return Rope(_floats(1 / periods))
+            return Rope(_floats(1 / timescales))
         case "linear":
-            return Rope(_floats(1 / periods / factor))
+            return Rope(_floats(1 / timescales / factor))
         case "llama3":
-            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-            kept = np.clip((trained / (2 * math.pi * periods) - low) / (high - low), 0, 1)
-            return Rope(_blend(periods, factor, kept))
+            low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+            rotations = trained_length / (2 * math.pi * timescales)
+            unscaled_share = np.clip((rotations - low) / (high - low), 0, 1)
+            return Rope(_blend(timescales, factor, unscaled_share))
         case "yarn":
-            kept = _yarn_share(settings, rotary_dim, config.rope_parameters.get("truncate", True))
-            return Rope(_blend(periods, factor, kept), scale or _yarn_scale(settings, factor))
+            truncate = config.rope_parameters.get("truncate", True)
+            unscaled_share = _yarn_unscaled_share(parameters, rotary_dim, truncate)
+            frequencies = _blend(timescales, factor, unscaled_share)
+            return Rope(frequencies, attention_factor or _yarn_attention_factor(parameters, factor))
         case "longrope":
-            short, long = (
-                _floats(1 / (np.array(settings[f"{length}_factor"], np.float32) * periods))
-                for length in ("short", "long")
-            )
-            usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
-            return Rope(short, scale or usual, long, trained)
+            short = _floats(1 / (np.array(parameters["short_factor"], np.float32) * timescales))
+            long = _floats(1 / (np.array(parameters["long_factor"], np.float32) * timescales))
+            default_factor = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained_length))
+            return Rope(short, attention_factor or default_factor, long, trained_length)
         case other:
             refuse_setting("rope_type", other)
 
 
 def _floats(values: np.ndarray) -> tuple[float, ...]:
+    """Returns `values` `[pairs]`, rounded to float32, as a tuple."""
     return tuple(values.astype(np.float32).tolist())
 
 
-def _blend(periods: np.ndarray, factor: float, kept: np.ndarray) -> tuple[float, ...]:
-    """Each frequency between its own, where `kept` is 1, and the slowed one."""
-    return _floats(kept / periods + (1 - kept) / (factor * periods))
+def _blend(timescales: np.ndarray, factor: float, unscaled_share: np.ndarray) -> tuple[float, ...]:
+    """Returns each pair's frequency, as a mix of its unscaled one and that divided by `factor`.
+
+    `timescales` and `unscaled_share` are `[pairs]`. A share of 1 leaves a frequency as it is.
+    """
+    return _floats(unscaled_share / timescales + (1 - unscaled_share) / (factor * timescales))
 
 
-def _yarn_share(settings: dict[str, Any], rotary_dim: int, rounds: bool) -> np.ndarray:
-    def pair_that_turns(times: float) -> float:
-        period = settings["original_max_position_embeddings"] / (2 * math.pi * times)
-        return rotary_dim / 2 * math.log(period, settings["rope_theta"])
+def _yarn_unscaled_share(parameters: dict[str, Any], rotary_dim: int, truncate: bool) -> np.ndarray:
+    """Returns `[rotary_dim // 2]` shares, which ramp from 1 for fast pairs to 0 for slow ones."""
 
-    first = pair_that_turns(settings.get("beta_fast") or 32)
-    last = pair_that_turns(settings.get("beta_slow") or 1)
-    first, last = (math.floor(first), math.ceil(last)) if rounds else (first, last)
-    first, last = max(first, 0), min(last, rotary_dim - 1)
+    def pair_that_rotates(times: float) -> float:
+        timescale = parameters["original_max_position_embeddings"] / (2 * math.pi * times)
+        return rotary_dim / 2 * math.log(timescale, parameters["rope_theta"])
+
+    start = pair_that_rotates(parameters.get("beta_fast") or _YARN_BETA_FAST)
+    end = pair_that_rotates(parameters.get("beta_slow") or _YARN_BETA_SLOW)
+    if truncate:
+        start, end = math.floor(start), math.ceil(end)
+    start, end = max(start, 0), min(end, rotary_dim - 1)
     pairs = np.arange(rotary_dim // 2, dtype=np.float32)
-    return 1 - np.clip((pairs - first) / ((last - first) or 0.001), 0, 1)
+    return 1 - np.clip((pairs - start) / ((end - start) or _YARN_MIN_RAMP), 0, 1)
 
 
-def _yarn_scale(settings: dict[str, Any], factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
-    if (own := settings.get("mscale")) and (overall := settings.get("mscale_all_dim")):
-        return (1 + growth * own) / (1 + growth * overall)
+def _yarn_attention_factor(parameters: dict[str, Any], factor: float) -> float:
+    """Returns what multiplies YaRN's sines and cosines, for a config that does not say."""
+    growth = _YARN_SCALE_SLOPE * math.log(max(factor, 1))
+    mscale = parameters.get("mscale")
+    mscale_all_dim = parameters.get("mscale_all_dim")
+    if mscale and mscale_all_dim:
+        return (1 + growth * mscale) / (1 + growth * mscale_all_dim)
     return 1 + growth
 
 
-def relative_buckets(count: int, max_distance: int, causal: bool) -> tuple[int, ...]:
-    """T5's: one bucket for each near distance, and then ever wider ones."""
-    ahead = np.arange(-max_distance, max_distance + 1)
-    count, distance = (count, np.maximum(-ahead, 0)) if causal else (count // 2, np.abs(ahead))
-    near = count // 2
-    ratios = np.maximum(distance, near).astype(np.float32) / near
-    # Through float64, since NumPy's own float32 logarithm can be a bit off at a bucket's edge.
+def relative_buckets(num_buckets: int, max_distance: int, causal: bool) -> tuple[int, ...]:
+    """Returns T5's bucket for each relative position from `-max_distance` to `max_distance`.
+
+    A relative position is the key's less the query's. Each near distance has a bucket of its own,
+    and the buckets after those get ever wider.
+    """
+    relative_positions = np.arange(-max_distance, max_distance + 1)
+    if causal:
+        distances = np.maximum(-relative_positions, 0)
+    else:
+        # Each direction gets half of the buckets.
+        num_buckets //= 2
+        distances = np.abs(relative_positions)
+    num_exact = num_buckets // 2
+    ratios = np.maximum(distances, num_exact).astype(np.float32) / num_exact
+    # This goes through float64, since NumPy's float32 logarithm can be off at a bucket's edge.
     logs = np.log(ratios.astype(float)).astype(np.float32)
-    far = near + (logs / math.log(max_distance / near) * (count - near)).astype(int)
-    buckets = np.where(distance < near, distance, np.minimum(far, count - 1))
-    return tuple((buckets + (0 if causal else count * (ahead > 0))).tolist())
+    steps = logs / math.log(max_distance / num_exact) * (num_buckets - num_exact)
+    far_buckets = np.minimum(num_exact + steps.astype(int), num_buckets - 1)
+    buckets = np.where(distances < num_exact, distances, far_buckets)
+    if not causal:
+        buckets = np.where(relative_positions > 0, buckets + num_buckets, buckets)
+    return tuple(buckets.tolist())

@@ -1,12 +1,12 @@
-"""T5 and Flan-T5: an encoder and a decoder with relative attention biases."""
+"""Reads T5 and Flan-T5."""
 
 from typing import Any
 
 from tfexport.models.checkpoints.checkpoint import Checkpoint
-from tfexport.models.families.base import Architecture, activation, shared_table
+from tfexport.models.families.base import Architecture, activation, shared_embeddings_name
 from tfexport.models.families.rope import relative_buckets
 from tfexport.models.kerashub import layers
-from tfexport.models.tuned.spec import Activation, LayerSpec, Spec
+from tfexport.models.tuned.spec import LayerSpec, Spec
 from tfexport.models.tuned.weights import (
     Block,
     CrossAttention,
@@ -18,28 +18,36 @@ from tfexport.models.tuned.weights import (
     stacked,
 )
 
-
-def _spec(
-    depth: int, heads: int, size: int, function: Activation, causal: bool, **choices: Any
-) -> Spec:
-    sizes = (LayerSpec(),) * depth, heads, heads, size
-    return Spec(*sizes, function, causal, pre_norm=True, attention_scale=1.0, **choices)
+# T5 does not divide its attention scores by the square root of a head's size.
+_ATTENTION_SCALE = 1.0
 
 
 class T5(Architecture):
+    """T5 is a pre-norm encoder and decoder, with relative attention biases for its positions."""
+
     model_types = ("t5",)
     keras_classes = ("T5Backbone",)
     prefix = r"transformer\."
     encoder_class = "T5EncoderModel"
     is_causal = None
     settings = (
-        *("d_model", "d_kv", "d_ff", "num_layers", "num_decoder_layers", "num_heads"),
-        *("relative_attention_num_buckets", "relative_attention_max_distance"),
-        *("layer_norm_epsilon", "feed_forward_proj", "dense_act_fn", "is_gated_act"),
+        "d_model",
+        "d_kv",
+        "d_ff",
+        "num_layers",
+        "num_decoder_layers",
+        "num_heads",
+        "relative_attention_num_buckets",
+        "relative_attention_max_distance",
+        "layer_norm_epsilon",
+        "feed_forward_proj",
+        "dense_act_fn",
+        "is_gated_act",
         "scale_decoder_outputs",
     )
     harmless_settings = ("n_positions",)
-    # An encoder's checkpoint may keep the decoder's table. No version has applied this bias.
+    # An encoder's checkpoint may keep the decoder's embeddings. No version of Transformers has
+    # applied a relative bias in cross-attention.
     spare_tensors = (
         r"lm_head\.weight|decoder\.embed_tokens\.weight"
         r"|.*EncDecAttention\.relative_attention_bias\.weight"
@@ -50,97 +58,129 @@ class T5(Architecture):
         if "T5EncoderModel" in (config.architectures or ()):
             return Model(encoder)
         decoder = self._stack(config, checkpoint, "decoder", config.num_decoder_layers)
-        head = checkpoint.tied("lm_head.weight", shared_table(checkpoint))
-        return Model(encoder, decoder, Linear(head))
+        kernel = checkpoint.tied_weight("lm_head.weight", shared_embeddings_name(checkpoint))
+        return Model(encoder, decoder, Linear(kernel))
 
-    def _stack(self, config: Any, checkpoint: Checkpoint, side: str, depth: int) -> Stack:
-        causal, width, inner = side == "decoder", config.d_model, config.num_heads * config.d_kv
-        reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
-        spec = _spec(
-            *(depth, config.num_heads, config.d_kv, activation(config, "dense_act_fn"), causal),
+    def _stack(self, config: Any, checkpoint: Checkpoint, side: str, num_layers: int) -> Stack:
+        """Returns the stack that `side` names, which is "encoder" or "decoder"."""
+        is_decoder = side == "decoder"
+        width = config.d_model
+        attention_width = config.num_heads * config.d_kv
+        num_buckets = config.relative_attention_num_buckets
+        max_distance = config.relative_attention_max_distance
+        spec = Spec(
+            layers=(LayerSpec(),) * num_layers,
+            heads=config.num_heads,
+            key_value_heads=config.num_heads,
+            head_dim=config.d_kv,
+            activation=activation(config, "dense_act_fn"),
+            causal=is_decoder,
+            pre_norm=True,
             gated=config.is_gated_act,
+            attention_scale=_ATTENTION_SCALE,
             logit_scale=width**-0.5 if config.scale_decoder_outputs else 1.0,
-            relative_buckets=relative_buckets(*reach, causal),
+            relative_buckets=relative_buckets(num_buckets, max_distance, causal=is_decoder),
         )
 
         def norm(name: str) -> Norm:
             return checkpoint.norm(name, "rms", config.layer_norm_epsilon, width, bias=False)
 
-        def attention(at: str) -> list[Linear]:
-            qkv = [checkpoint.linear(f"{at}.{x}", inner, width, bias=False) for x in "qkv"]
-            return [*qkv, checkpoint.linear(f"{at}.o", width, inner, bias=False)]
+        def linear(name: str, outputs: int, inputs: int) -> Linear:
+            return checkpoint.linear(name, outputs, inputs, bias=False)
 
-        def block(at: str) -> Block:
-            *qkv, output = attention(f"{at}.0.SelfAttention")
-            cross, mlp = None, f"{at}.{1 + causal}"
-            if causal:
-                query, key, value, mixer = attention(f"{at}.1.EncDecAttention")
-                cross = CrossAttention(norm(f"{at}.1.layer_norm"), query, fused(key, value), mixer)
-            dense, names = f"{mlp}.DenseReluDense", ("wi_0", "wi_1") if spec.gated else ("wi",)
-            up = (checkpoint.linear(f"{dense}.{x}", config.d_ff, width, bias=False) for x in names)
+        def projections(path: str) -> list[Linear]:
+            qkv = [linear(f"{path}.{name}", attention_width, width) for name in ("q", "k", "v")]
+            return [*qkv, linear(f"{path}.o", width, attention_width)]
+
+        def cross_attention(path: str) -> CrossAttention:
+            query, key, value, output = projections(f"{path}.EncDecAttention")
+            return CrossAttention(norm(f"{path}.layer_norm"), query, fused(key, value), output)
+
+        def block(path: str) -> Block:
+            # A block numbers its parts: self-attention, cross-attention in a decoder, and the MLP.
+            *qkv, output = projections(f"{path}.0.SelfAttention")
+            cross = cross_attention(f"{path}.1") if is_decoder else None
+            mlp_path = f"{path}.2" if is_decoder else f"{path}.1"
+            dense_path = f"{mlp_path}.DenseReluDense"
+            up_names = ("wi_0", "wi_1") if spec.gated else ("wi",)
+            up = (linear(f"{dense_path}.{name}", config.d_ff, width) for name in up_names)
             return Block(
-                attention_norm=norm(f"{at}.0.layer_norm"),
+                attention_norm=norm(f"{path}.0.layer_norm"),
                 qkv=fused(*qkv),
                 output=output,
-                mlp_norm=norm(f"{mlp}.layer_norm"),
+                mlp_norm=norm(f"{mlp_path}.layer_norm"),
                 up=fused(*up),
-                down=checkpoint.linear(f"{dense}.wo", width, config.d_ff, bias=False),
+                down=linear(f"{dense_path}.wo", width, config.d_ff),
                 cross=cross,
             )
 
-        bias = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        shared_name = shared_embeddings_name(checkpoint)
+        # The first layer holds the relative bias of all.
+        bias_name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         return Stack(
             spec,
-            checkpoint.tied(f"{side}.embed_tokens.weight", shared_table(checkpoint)),
-            stacked([block(f"{side}.block.{i}.layer") for i in range(depth)]),
-            relative_bias=checkpoint.weight(bias, reach[0], spec.heads),
+            checkpoint.tied_weight(f"{side}.embed_tokens.weight", shared_name),
+            stacked([block(f"{side}.block.{i}.layer") for i in range(num_layers)]),
+            relative_bias=checkpoint.weight(bias_name, num_buckets, spec.heads),
             final_norm=norm(f"{side}.final_layer_norm"),
         )
 
     def from_keras(self, backbone: Any) -> Model:
         tokens, head = layers.embedding_and_head(backbone.token_embedding)
 
-        def stack(own: list[Any], final_norm: Any, causal: bool) -> Stack:
-            first = own[0].self_attention
-            reach = first.relative_attention_buckets, first.relative_attention_max_distance
-            function = layers.activation(own[0].input_projector.activation)
-            spec = _spec(
-                *(len(own), first.num_heads, first.key_value_dim, function, causal),
+        def stack(side: str) -> Stack:
+            is_decoder = side == "decoder"
+            transformer_layers = getattr(backbone, f"{side}_transformer_layers")
+            attention = transformer_layers[0].self_attention
+            num_buckets = attention.relative_attention_buckets
+            max_distance = attention.relative_attention_max_distance
+            spec = Spec(
+                layers=(LayerSpec(),) * len(transformer_layers),
+                heads=attention.num_heads,
+                key_value_heads=attention.num_heads,
+                head_dim=attention.key_value_dim,
+                activation=layers.activation(transformer_layers[0].input_projector.activation),
+                causal=is_decoder,
+                pre_norm=True,
                 gated=backbone.use_gated_activation,
+                attention_scale=_ATTENTION_SCALE,
                 logit_scale=backbone.hidden_dim**-0.5 if backbone.tie_embedding_weights else 1.0,
-                relative_buckets=relative_buckets(*reach, causal),
+                relative_buckets=relative_buckets(num_buckets, max_distance, causal=is_decoder),
             )
             return Stack(
                 spec,
                 tokens,
-                stacked([_keras_block(layer) for layer in own]),
-                relative_bias=layers.lazy(first.relative_attention_bias),
-                final_norm=layers.norm(final_norm),
+                stacked([_keras_block(layer) for layer in transformer_layers]),
+                relative_bias=layers.lazy(attention.relative_attention_bias),
+                final_norm=layers.norm(getattr(backbone, f"{side}_layer_norm")),
             )
 
-        encoder = stack(backbone.encoder_transformer_layers, backbone.encoder_layer_norm, False)
-        decoder = stack(backbone.decoder_transformer_layers, backbone.decoder_layer_norm, True)
-        return Model(encoder, decoder, head)
+        return Model(stack("encoder"), stack("decoder"), head)
 
 
 def _keras_block(layer: Any) -> Block:
-    own, cross = layer.self_attention, None
+    """Returns the weights of one layer of KerasHub's encoder or decoder."""
+    cross = None
     if layer.is_decoder:
-        other = layer.cross_attention
+        cross_attention = layer.cross_attention
         cross = CrossAttention(
             layers.norm(layer.cross_attention_layer_norm),
-            layers.linear(other.query_projector),
-            layers.linear(other.key_projector, other.value_projector),
-            layers.linear(other.output_projector),
+            layers.linear(cross_attention.query_projector),
+            layers.linear(cross_attention.key_projector, cross_attention.value_projector),
+            layers.linear(cross_attention.output_projector),
         )
-    # KerasHub's `gate_projector` is the half with no activation.
-    value = [layer.gate_projector] if layer.use_gated_activation else []
+    up_projectors = [layer.input_projector]
+    if layer.use_gated_activation:
+        # Despite its name, KerasHub's `gate_projector` is the half with no activation.
+        up_projectors.append(layer.gate_projector)
+    attention = layer.self_attention
+    qkv = (attention.query_projector, attention.key_projector, attention.value_projector)
     return Block(
         attention_norm=layers.norm(layer.self_attention_layer_norm),
-        qkv=layers.linear(own.query_projector, own.key_projector, own.value_projector),
-        output=layers.linear(own.output_projector),
+        qkv=layers.linear(*qkv),
+        output=layers.linear(attention.output_projector),
         mlp_norm=layers.norm(layer.layer_norm),
-        up=layers.linear(layer.input_projector, *value),
+        up=layers.linear(*up_projectors),
         down=layers.linear(layer.output_projector),
         cross=cross,
     )

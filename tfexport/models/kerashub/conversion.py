@@ -1,4 +1,4 @@
-"""A Transformers checkpoint in KerasHub's own backbone, by KerasHub's own converter.
+"""Loads a Transformers checkpoint into KerasHub's own backbone, with KerasHub's own converter.
 
 The backbone holds no weights. Each is read from the checkpoint when a layer asks for it, so a
 forward pass needs memory for one tensor at a time.
@@ -13,60 +13,90 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras_hub.src.utils.transformers.preset_loader import TransformersPresetLoader
 
+from tfexport.errors import UnsupportedError, brief
 from tfexport.models.checkpoints.checkpoint import Checkpoint
+from tfexport.models.tuned.weights import LazyWeight
 from tfexport.ops.buffers import shared_tensor
 
-_WAITING = "uninitialized_variables"
+# Under this key, Keras's global state lists the variables that have no value yet.
+_UNINITIALIZED = "uninitialized_variables"
 
 
-class _Unrounded(np.ndarray):
-    """Mistral's converter casts to float16, which a reference for float32 weights must not."""
+class NoConverterError(UnsupportedError):
+    """KerasHub has no converter for a checkpoint's model type."""
+
+
+class _NeverCastArray(np.ndarray):
+    """This array ignores `astype`.
+
+    Mistral's converter casts to float16, which a reference for float32 weights must not do.
+    """
 
     def astype(self, *_: Any, **__: Any) -> Any:
         return self
 
 
 def has_converter(config: dict[str, Any]) -> bool:
+    """Tells whether KerasHub has a converter for the contents of a config.json."""
     try:
-        return bool(TransformersPresetLoader("", config).converter)
+        return bool(_converter(config))
     except (ValueError, KeyError):
         return False
 
 
+def _converter(config: dict[str, Any]) -> Any:
+    """Returns the module of KerasHub that converts the config's model type."""
+    try:
+        return TransformersPresetLoader("", config).converter
+    except ValueError as error:
+        # KerasHub has no type of exception for this.
+        if "no converter" in str(error):
+            raise NoConverterError(
+                brief(error), "Use --match original and --graph auto, which need no converter."
+            ) from error
+        raise
+
+
 def converted_backbone(config: dict[str, Any], checkpoint: Checkpoint, exact: bool = False) -> Any:
-    """Raises whatever KerasHub does for a config that it cannot convert."""
-    converter = TransformersPresetLoader("", config).converter
+    """Returns KerasHub's float32 backbone for a checkpoint, with weights that are read on use.
+
+    With `exact`, a converter cannot round the weights to a narrower type. This raises
+    `NoConverterError` if there is no converter, and whatever KerasHub does for any other config
+    that it cannot convert.
+    """
+    converter = _converter(config)
     settings = converter.convert_backbone_config(config) | {"dtype": "float32"}
-    waiting = list(global_state.get_global_attribute(_WAITING) or ())
+    uninitialized = list(global_state.get_global_attribute(_UNINITIALIZED) or ())
     try:
         # In here, a variable keeps its initializer in the place of a value, and calls it when read.
         with keras.StatelessScope(initialize_variables=False) as scope:
             backbone = converter.backbone_cls(**settings)
-            converter.convert_weights(backbone, _Loader(checkpoint, exact), config)
+            converter.convert_weights(backbone, _LazyLoader(checkpoint, exact), config)
         for variable in backbone.variables:
             if (value := scope.get_current_value(variable)) is not None:
                 variable._initialize(value)
     finally:
-        # Or the end of the next such scope would fill them all.
-        global_state.set_global_attribute(_WAITING, waiting)
+        # If the new variables stayed on that list, the end of the next scope would read them all.
+        global_state.set_global_attribute(_UNINITIALIZED, uninitialized)
     return backbone
 
 
 def fill(backbone: Any) -> Any:
-    """Reads a converted backbone's weights into its variables, which a trace needs."""
+    """Reads a converted backbone's weights into its variables, as a trace needs, and returns it."""
     for variable in backbone.variables:
         if variable._value is None:
             variable._deferred_initialize()
     return backbone
 
 
-class _Loader:
-    """Stands in for KerasHub's `SafetensorLoader`."""
+class _LazyLoader:
+    """This stands in for KerasHub's `SafetensorLoader`, and gives each variable an initializer."""
 
     def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
-        self._checkpoint, self._kind = checkpoint, _Unrounded if exact else np.ndarray
+        self._checkpoint = checkpoint
+        self._array_type = _NeverCastArray if exact else np.ndarray
 
-    def _weight(self, key: str) -> Any:
+    def _weight(self, key: str) -> LazyWeight:
         if key == "shared.weight" and not self._checkpoint.get(key):
             key = "decoder.embed_tokens.weight"
         if not (weight := self._checkpoint.get(key)):
@@ -74,27 +104,35 @@ class _Loader:
         return weight
 
     def get_tensor(self, hf_weight_key: str) -> np.ndarray:
+        """Reads a tensor now, and returns it as float32 in its stored shape."""
         return self._weight(hf_weight_key).numpy()
 
     def port_weight(
         self, keras_variable: Any, hf_weight_key: str, hook_fn: Callable[..., Any] | None = None
     ) -> None:
+        """Makes the variable read a tensor on use. `hook_fn` gives it the variable's shape."""
         # Many BERT checkpoints have no pooler, on which no hidden state depends.
         if hf_weight_key.startswith("pooler.") and not self._checkpoint.get(hf_weight_key):
             return
         weight = self._weight(hf_weight_key)
 
         def read(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
-            value = weight.numpy().view(self._kind)
-            value = np.asarray(hook_fn(value, list(shape)) if hook_fn else value, dtype)
+            value = weight.numpy().view(self._array_type)
+            if hook_fn:
+                value = hook_fn(value, list(shape))
+            value = np.asarray(value, dtype)
             if value.shape != tuple(shape):
-                raise self._checkpoint.misfit(hf_weight_key, weight.shape)
-            return _tensor(value)
+                raise self._checkpoint.shape_error(hf_weight_key, weight.shape)
+            return _to_tensor(value)
 
         keras_variable._initializer = read
 
 
-def _tensor(value: np.ndarray) -> tf.Tensor:
-    """A hook mostly gives a transposed view, which TensorFlow copies far faster than NumPy does."""
-    order = np.argsort(value.strides)[::-1]
-    return tf.transpose(shared_tensor(np.transpose(value, order)), np.argsort(order))
+def _to_tensor(array: np.ndarray) -> tf.Tensor:
+    """Returns a tensor with the shape and the values of `array`.
+
+    A hook mostly gives a transposed view, which TensorFlow copies far faster than NumPy does. So
+    the array is handed over in the order of its memory, and TensorFlow transposes it.
+    """
+    memory_order = np.argsort(array.strides)[::-1]
+    return tf.transpose(shared_tensor(np.transpose(array, memory_order)), np.argsort(memory_order))

@@ -1,4 +1,8 @@
-"""The heads of KerasHub's classifiers, sentence embedders and masked language models."""
+"""Reads the heads of KerasHub's classifiers, sentence embedders and masked language models.
+
+An `UnsupportedError` from here has no `fix`. The caller traces the model instead, or quotes the
+reason in an error of its own.
+"""
 
 from typing import Any
 
@@ -12,67 +16,82 @@ from tfexport.models.tuned.weights import (
     Dense,
     LazyWeight,
     Linear,
+    Pooling,
     SentenceHead,
     TokenHead,
 )
 
-_INERT = (keras.layers.InputLayer, keras.layers.Dropout, keras_hub.models.Preprocessor)
+# In inference, these layers of a task do nothing between its token ids and its logits.
+_PASSIVE_LAYERS = (keras.layers.InputLayer, keras.layers.Dropout, keras_hub.models.Preprocessor)
 
 
 def read_classifier(task: Any) -> Classifier:
-    read = [getattr(task, name, None) for name in ("backbone", "pooled_dense", "output_dense")]
-    others = [x for x in task.layers if x not in read and not isinstance(x, _INERT)]
-    if others or not hasattr(task, "output_dense"):
+    """Returns the head of a `TextClassifier`, which must be a pooler and one dense layer."""
+    expected = [getattr(task, name, None) for name in ("backbone", "pooled_dense", "output_dense")]
+    has_other_layers = any(
+        layer not in expected and not isinstance(layer, _PASSIVE_LAYERS) for layer in task.layers
+    )
+    if has_other_layers or not hasattr(task, "output_dense"):
         raise UnsupportedError(f"This {type(task).__name__} has a head of its own.")
-    # BERT keeps the layer before the last in its backbone.
-    pooler = (task if hasattr(task, "pooled_dense") else task.backbone).pooled_dense
-    ending = getattr(task.output_dense.activation, "__name__", "")
-    if ending not in ("linear", "softmax", "log_softmax", "sigmoid"):
-        raise UnsupportedError(f"This classifier ends in {ending or 'a custom activation'}.")
-    dense = (
+    # BERT keeps the pooler in its backbone.
+    pooler = task.pooled_dense if hasattr(task, "pooled_dense") else task.backbone.pooled_dense
+    last_activation = getattr(task.output_dense.activation, "__name__", "")
+    if last_activation not in ("linear", "softmax", "log_softmax", "sigmoid"):
+        name = last_activation or "a custom activation"
+        raise UnsupportedError(f"This classifier ends in {name}.")
+    dense_layers = (
         Dense(layers.linear(pooler), layers.activation(pooler.activation)),
         Dense(layers.linear(task.output_dense)),
     )
-    classes = task.output_dense.units
-    return numbered_classifier(dense, classes, ending)
+    return numbered_classifier(dense_layers, task.output_dense.units, last_activation)
 
 
-def numbered_classifier(layers: tuple[Dense, ...], classes: int, ending: str) -> Classifier:
-    """Returns a head whose labels are numbers. `ending` is the activation of its last layer."""
-    activation: Any = "sigmoid" if ending == "sigmoid" or classes == 1 else "softmax"
-    return Classifier(layers, tuple(map(str, range(classes))), activation)
+def numbered_classifier(
+    dense_layers: tuple[Dense, ...], num_classes: int, last_activation: str
+) -> Classifier:
+    """Returns a classifier whose labels are numbers. `last_activation` is Keras's name for it."""
+    labels = tuple(map(str, range(num_classes)))
+    is_independent = last_activation == "sigmoid" or num_classes == 1
+    return Classifier(dense_layers, labels, "sigmoid" if is_independent else "softmax")
 
 
 def read_sentence_head(task: Any) -> SentenceHead | None:
-    """The pooling of a `TextEmbedder`, or None for another task."""
+    """Returns the pooling of a `TextEmbedder`, or None for another task."""
     if not hasattr(task, "pooling_mode"):
         return None
-    pooling: Any = "lasttoken" if task.pooling_mode == "last" else task.pooling_mode
+    pooling: Pooling = "lasttoken" if task.pooling_mode == "last" else task.pooling_mode
     return SentenceHead((pooling,), (), bool(task.normalize))
 
 
 def read_masked_lm(task: Any) -> TokenHead:
+    """Returns the head of a `MaskedLM`. The reason of a refusal is a clause about the head."""
     head = getattr(task, "masked_lm_head", None)
-    in_body = set(tasks.overrides(task.backbone))
-    if not (head and tasks.is_stock(type(head))) or set(tasks.overrides(task)) - in_body:
+    head_overrides = set(tasks.overrides(task)) - set(tasks.overrides(task.backbone))
+    if not head or not tasks.is_stock(type(head)) or head_overrides:
         raise UnsupportedError("it is code of your own")
     if head.activation not in (None, keras.activations.linear):
         raise UnsupportedError("it ends in an activation")
     bias = layers.lazy(head._bias) if hasattr(head, "_bias") else None
-    # Keras starts it at zero, and the first step of training moves it.
+    # Keras starts the bias at zero, and the first step of training moves it.
     if bias and not bias.numpy().any():
         raise UnsupportedError("it is untrained, as from_preset leaves it")
-    dense = [Dense(Linear(layers.embedding_and_head(head.token_embedding)[1].kernel, bias))]
-    # RoFormer V2's has no layer before the last.
-    if first := getattr(head, "_intermediate_dense", None):
-        norm = layers.norm(head._intermediate_layer_norm)
-        dense.insert(0, Dense(layers.linear(first), layers.activation(first.activation), norm))
-    return TokenHead("fill_mask", tuple(dense))
+    _, to_vocabulary = layers.embedding_and_head(head.token_embedding)
+    decoder = Dense(Linear(to_vocabulary.kernel, bias))
+    dense = getattr(head, "_intermediate_dense", None)
+    if not dense:
+        # RoFormer V2's head has no layer before the last.
+        return TokenHead("fill_mask", (decoder,))
+    norm = layers.norm(head._intermediate_layer_norm)
+    hidden = Dense(layers.linear(dense), layers.activation(dense.activation), norm)
+    return TokenHead("fill_mask", (hidden, decoder))
 
 
 def tied(head: TokenHead, backbone: Any, tokens: LazyWeight) -> TokenHead:
-    """With the body's own `tokens`, so that the export holds them once."""
-    *first, last = head.layers
+    """Returns `head` with `tokens` as its last kernel, if the backbone ties the two.
+
+    `tokens` are the backbone's embeddings `[vocabulary, width]`, which the export then holds once.
+    """
+    *hidden, decoder = head.layers
     if backbone.token_embedding.tie_weights:
-        last = Dense(Linear(tokens, last.linear.bias))
-    return head._replace(layers=(*first, last))
+        decoder = Dense(Linear(tokens, decoder.linear.bias))
+    return head._replace(layers=(*hidden, decoder))

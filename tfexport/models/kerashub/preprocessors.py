@@ -15,11 +15,10 @@ from tfexport.models.kerashub.copies import plain_twin
 from tfexport.models.kerashub.tasks import subclasses
 from tfexport.tokenizer.input_template import FIRST, SECOND, InputTemplate, slots, unchanged
 
-models = keras_hub.models
-
-_PROBE_WIDTH = 24
-# The forms in which preprocessors take a text, with nothing in their other inputs.
-_INPUTS: tuple[Callable[[list[str]], Any], ...] = (
+# A preprocessor is called at this sequence length to learn what it does.
+_PROBE_LENGTH = 24
+# These are the forms in which preprocessors take texts, with nothing in their other inputs.
+_INPUT_FORMS: tuple[Callable[[list[str]], Any], ...] = (
     lambda texts: texts,
     lambda texts: {"encoder_text": texts, "decoder_text": [""] * len(texts)},
     lambda texts: {"prompts": texts, "responses": [""] * len(texts)},
@@ -28,18 +27,33 @@ _INPUTS: tuple[Callable[[list[str]], Any], ...] = (
 
 
 def preprocessor_class(tokenizer: Any) -> Any | None:
-    kinds = ("CausalLM", "TextClassifier", "Seq2SeqLM")
-    known = [cls for kind in kinds for cls in subclasses(getattr(models, f"{kind}Preprocessor"))]
-    known = [cls for cls in known if "audio_converter" not in _required_arguments(cls)]
-    # Some preprocessors name a base class as theirs, which says nothing about its other users.
-    owners = [cls for cls in type(tokenizer).__mro__ if getattr(cls, "backbone_cls", None)]
-    found = [cls for owner in owners for cls in known if cls.tokenizer_cls is owner]
+    """Returns the class of KerasHub's text preprocessor for a tokenizer, or None if it has none."""
+    candidates = _text_preprocessor_classes()
+    # Some preprocessors name a base class as theirs, which says nothing about its other users. So
+    # only the tokenizer classes that belong to a backbone count.
+    for tokenizer_class in type(tokenizer).__mro__:
+        if getattr(tokenizer_class, "backbone_cls", None):
+            for cls in candidates:
+                if cls.tokenizer_cls is tokenizer_class:
+                    return cls
     if tokenizer.backbone_cls:
-        same_model = (cls for cls in known if cls.backbone_cls is tokenizer.backbone_cls)
-        found += [cls for cls in same_model if cls.tokenizer_cls.backbone_cls]
+        for cls in candidates:
+            if cls.backbone_cls is tokenizer.backbone_cls and cls.tokenizer_cls.backbone_cls:
+                return cls
     if hasattr(tokenizer, "cls_token_id"):
-        found.append(models.TextClassifierPreprocessor)
-    return found[0] if found else None
+        return keras_hub.models.TextClassifierPreprocessor
+    return None
+
+
+def _text_preprocessor_classes() -> list[Any]:
+    """Returns the preprocessor classes of text tasks that need no audio, the preferred first."""
+    bases = (
+        keras_hub.models.CausalLMPreprocessor,
+        keras_hub.models.TextClassifierPreprocessor,
+        keras_hub.models.Seq2SeqLMPreprocessor,
+    )
+    classes = [cls for base in bases for cls in subclasses(base)]
+    return [cls for cls in classes if "audio_converter" not in _required_arguments(cls)]
 
 
 def _required_arguments(cls: Any) -> list[str]:
@@ -48,18 +62,19 @@ def _required_arguments(cls: Any) -> list[str]:
 
 
 def default_length(preprocessor: Any) -> int | None:
-    return getattr(preprocessor, _width_name(preprocessor), None)
+    """Returns the length to which a preprocessor pads a text, or the text for its encoder."""
+    return getattr(preprocessor, _length_attribute(preprocessor), None)
 
 
-def _width_name(preprocessor: Any) -> str:
+def _length_attribute(preprocessor: Any) -> str:
     name = "encoder_sequence_length"
     return name if hasattr(preprocessor, name) else "sequence_length"
 
 
 @contextmanager
-def _at_width(preprocessor: Any, length: int) -> Iterator[None]:
-    # Not every preprocessor takes the width as an argument.
-    name = _width_name(preprocessor)
+def _at_length(preprocessor: Any, length: int) -> Iterator[None]:
+    """Sets the sequence length for a while, since not every preprocessor takes it in a call."""
+    name = _length_attribute(preprocessor)
     saved = getattr(preprocessor, name)
     try:
         setattr(preprocessor, name, length)
@@ -73,112 +88,147 @@ def features(
 ) -> dict[str, np.ndarray]:
     """Returns the preprocessor's `x`, each `[texts, length]`, less that for images or audio.
 
-    With `in_graph`, the layer is traced, as it is under `tf.data`.
+    `texts` is a list of texts, or a tuple of two lists for pairs. With `in_graph`, the layer is
+    traced, as it is under `tf.data`.
     """
     arrays = _all_features(preprocessor, texts, length, in_graph)
     return {name: rows for name, rows in arrays.items() if rows.ndim == 2 and rows.size}
 
 
 def media_dummies(preprocessor: Any) -> dict[str, np.ndarray]:
-    """One row of what it gives in the place of images and sound."""
-    arrays = _all_features(preprocessor, ["a"], _PROBE_WIDTH).items()
-    return {
-        name: rows[0]
-        for name, rows in arrays
-        if rows.shape[:1] == (1,) and rows.shape[1:] != (_PROBE_WIDTH,) and "decoder" not in name
-    }
+    """Returns what a preprocessor gives in the place of images and audio, for a text with none.
+
+    Each array is one row, without the batch axis.
+    """
+    placeholders = {}
+    for name, rows in _all_features(preprocessor, ["a"], _PROBE_LENGTH).items():
+        is_batched = rows.shape[:1] == (1,)
+        is_text = rows.shape[1:] == (_PROBE_LENGTH,) or "decoder" in name
+        if is_batched and not is_text:
+            placeholders[name] = rows[0]
+    return placeholders
 
 
 def _all_features(
     preprocessor: Any, texts: Any, length: int, in_graph: bool = False
 ) -> dict[str, np.ndarray]:
-    for as_input in _INPUTS:
+    """Returns all of the preprocessor's `x`, from the first form of input that it takes."""
+    for as_input in _INPUT_FORMS:
         # A wrong form fails inside KerasHub with any type of exception.
-        with suppress(Exception), _at_width(preprocessor, length):
-            # By name, or a pair of texts would be taken for a text and its label.
+        with suppress(Exception), _at_length(preprocessor, length):
+            # `x` goes by name, or a pair of texts would be taken for a text and its label.
             if in_graph:
-                result = tf.function(preprocessor, autograph=False)(x=_tensors(as_input(texts)))
+                result = tf.function(preprocessor, autograph=False)(x=_as_tensors(as_input(texts)))
             else:
                 result = preprocessor(x=as_input(texts))
-            result = result[0] if isinstance(result, tuple) else result
-            return {name: np.asarray(value) for name, value in result.items()}
+            outputs = result[0] if isinstance(result, tuple) else result
+            return {name: np.asarray(value) for name, value in outputs.items()}
     raise _unsupported(preprocessor, "does not take text alone")
 
 
-def _tensors(given: Any) -> Any:
-    """Makes a tensor of each list of texts, as `tf.data` does."""
-    if isinstance(given, dict):
-        return {name: _tensors(value) for name, value in given.items()}
-    if isinstance(given, tuple):
-        return tuple(map(_tensors, given))
-    return None if given is None else tf.constant(given)
+def _as_tensors(inputs: Any) -> Any:
+    """Makes a string tensor `[texts]` of each list of texts in `inputs`, as `tf.data` does."""
+    if isinstance(inputs, dict):
+        return {name: _as_tensors(value) for name, value in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(map(_as_tensors, inputs))
+    return None if inputs is None else tf.constant(inputs)
 
 
-def _unsupported(preprocessor: Any, reason: str) -> UnsupportedError:
+def _unsupported(preprocessor: Any, predicate: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{type(preprocessor).__name__} {reason}. Export its tokenizer, or wrap it with "
-        "tfexport.exportable()."
+        f"{type(preprocessor).__name__} {predicate}.",
+        "Export its tokenizer, or wrap it with tfexport.exportable().",
     )
 
 
 def read_template(preprocessor: Any, length: int) -> InputTemplate:
+    """Returns how a preprocessor adds special tokens, truncates, and pads to `length`.
+
+    It learns that from what the preprocessor makes of an empty, a short and an overlong text.
+    """
     if any(getattr(preprocessor.tokenizer, flag, False) for flag in ("add_bos", "add_eos")):
         raise _unsupported(preprocessor, "has a tokenizer that adds start or end tokens itself")
-    probe = features(preprocessor, ["", "a", "a " * _PROBE_WIDTH], _PROBE_WIDTH)
-    side = "encoder_" if "encoder_token_ids" in probe else ""
-    ids, mask = (probe.pop(side + name, None) for name in ("token_ids", "padding_mask"))
+    outputs = features(preprocessor, ["", "a", "a " * _PROBE_LENGTH], _PROBE_LENGTH)
+    feature_prefix = "encoder_" if "encoder_token_ids" in outputs else ""
+    ids = outputs.pop(f"{feature_prefix}token_ids", None)
+    mask = outputs.pop(f"{feature_prefix}padding_mask", None)
     if ids is not None and mask is None:
+        # The empty text's row ends in padding.
         mask = ids != ids[0, -1]
-    varies = any((rows != rows[0]).any() for rows in probe.values())
-    if ids is None or mask is None or not mask[1, 0] or varies:
+    # A template can give the outputs that remain only if they are the same for every text.
+    others_vary = any((rows != rows[0]).any() for rows in outputs.values())
+    if ids is None or mask is None or not mask[1, 0] or others_vary:
         raise _unsupported(preprocessor, "does not give right-padded token_ids and padding_mask")
     pad_id = int(ids[0, -1])
-    frame, short, cut = (
-        tuple(row[inside.astype(bool)].tolist()) for row, inside in zip(ids, mask, strict=True)
+    empty_ids, short_ids, truncated_ids = (
+        tuple(row[row_mask.astype(bool)].tolist()) for row, row_mask in zip(ids, mask, strict=True)
     )
-    before = next((i for i, id_ in enumerate(frame) if id_ != short[i]), len(frame))
-    prefix, suffix = frame[:before], frame[before:]
+    prefix, suffix = _prefix_and_suffix(empty_ids, short_ids)
+    masks_pad_id = _masks_pad_id(preprocessor, pad_id, f"{feature_prefix}padding_mask")
 
-    # Some mask the padding token even in the middle of a text.
-    spelled = f"{preprocessor.tokenizer.id_to_token(pad_id)} a"
-    seen = features(preprocessor, [spelled], _PROBE_WIDTH).get(side + "padding_mask")
-    # A preprocessor that cannot fit its frame fails here, and the caller says why.
-    fits = length >= len(frame)
-    empty = features(preprocessor, [""], length) if probe and fits else {}
+    constants = {}
+    # A preprocessor would fail here if its special tokens did not fit. The caller reports that.
+    if outputs and length >= len(empty_ids):
+        at_full_length = features(preprocessor, [""], length)
+        constants = {name: rows[0] for name, rows in at_full_length.items() if name in outputs}
     template = InputTemplate(
         slots([*prefix, FIRST, *suffix]),
         length=length,
         pad_id=pad_id,
-        keeps_suffix=cut[len(cut) - len(suffix) :] == suffix,
-        masks_pad_id=seen is not None and not all(np.trim_zeros(seen[0], "b")),
-        feature_prefixes=(side,),
-        constants={name: rows[0] for name, rows in empty.items() if name in probe},
-        prepare=_preparation(preprocessor),
+        keeps_suffix=truncated_ids[len(truncated_ids) - len(suffix) :] == suffix,
+        masks_pad_id=masks_pad_id,
+        feature_prefixes=(feature_prefix,),
+        constants=constants,
+        prepare=_text_preparation(preprocessor),
     )
     packer: Any = getattr(preprocessor, "packer", None)
     if not isinstance(packer, keras_hub.layers.MultiSegmentPacker):
         return template
-    pair = slots([*prefix, FIRST, *packer.sep_value]) + slots([SECOND, *suffix], 1)
+    pair = slots([*prefix, FIRST, *packer.sep_value]) + slots([SECOND, *suffix], segment=1)
     return replace(template, pair=pair, truncation=packer.truncate)
 
 
-def _preparation(preprocessor: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+def _prefix_and_suffix(
+    empty_ids: tuple[int, ...], short_ids: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Splits an empty text's ids, which are all special, where a short text's first differ."""
+    for index, id_ in enumerate(empty_ids):
+        if id_ != short_ids[index]:
+            return empty_ids[:index], empty_ids[index:]
+    return empty_ids, ()
+
+
+def _masks_pad_id(preprocessor: Any, pad_id: int, mask_name: str) -> bool:
+    """Tells whether the preprocessor masks the padding token even in the middle of a text."""
+    text = f"{preprocessor.tokenizer.id_to_token(pad_id)} a"
+    mask = features(preprocessor, [text], _PROBE_LENGTH).get(mask_name)
+    return mask is not None and not all(np.trim_zeros(mask[0], "b"))
+
+
+def _text_preparation(preprocessor: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Returns what the preprocessor does to a string tensor `[texts]` before it tokenizes it."""
     if getattr(preprocessor, "canonicalize_text", False):
         return preprocessor.canonicalize_inputs
     return tf.strings.lower if getattr(preprocessor, "to_lower", False) else unchanged
 
 
 def generation_prompts(preprocessor: Any) -> tuple[InputTemplate, list[int]]:
-    """How `generate` frames a prompt, and the ids that a separate decoder starts from."""
-    with _at_width(preprocessor, _PROBE_WIDTH):
-        found = preprocessor.generate_preprocess(["a"], sequence_length=_PROBE_WIDTH)
+    """Returns the template of a prompt in `generate`, and the ids that a decoder starts from.
 
-    def ids(side: str) -> list[int]:
-        mask = np.asarray(found[f"{side}padding_mask"], bool)
-        return np.asarray(found[f"{side}token_ids"])[mask].tolist()
+    Only an encoder-decoder has such ids.
+    """
+    with _at_length(preprocessor, _PROBE_LENGTH):
+        outputs = preprocessor.generate_preprocess(["a"], sequence_length=_PROBE_LENGTH)
 
-    own = np.asarray(plain_twin(preprocessor.tokenizer)("a")).tolist()
-    framed = ids("encoder_" if (is_seq2seq := "encoder_token_ids" in found) else "")
-    start = next(i for i in range(len(framed)) if framed[i : i + len(own)] == own)
-    template = InputTemplate(slots([*framed[:start], FIRST, *framed[start + len(own) :]]))
-    return template, ids("decoder_") if is_seq2seq else []
+    def unpadded_ids(feature_prefix: str) -> list[int]:
+        mask = np.asarray(outputs[f"{feature_prefix}padding_mask"], bool)
+        return np.asarray(outputs[f"{feature_prefix}token_ids"])[mask].tolist()
+
+    is_seq2seq = "encoder_token_ids" in outputs
+    text_ids = np.asarray(plain_twin(preprocessor.tokenizer)("a")).tolist()
+    prompt_ids = unpadded_ids("encoder_" if is_seq2seq else "")
+    size = len(text_ids)
+    start = next(i for i in range(len(prompt_ids)) if prompt_ids[i : i + size] == text_ids)
+    template = InputTemplate(slots([*prompt_ids[:start], FIRST, *prompt_ids[start + size :]]))
+    return template, unpadded_ids("decoder_") if is_seq2seq else []

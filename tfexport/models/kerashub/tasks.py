@@ -1,4 +1,4 @@
-"""What kind of task a KerasHub model is, and whether its user has changed what it computes."""
+"""Tells what kind of task a KerasHub model is, and whether its user has changed its maths."""
 
 import inspect
 from collections.abc import Iterator
@@ -9,102 +9,143 @@ import keras_hub
 from tfexport.errors import UnsupportedError
 from tfexport.models.kerashub.copies import shallow_copy
 
-_TEXT_KINDS = ("CausalLM", "MaskedLM", "TextClassifier", "TextEmbedder")
-# These have a tokenizer, and give no answer without their other input.
-_NEEDS_MORE = {
+# These are the base classes of the tasks that tfexport serves.
+_TEXT_TASKS = ("CausalLM", "MaskedLM", "TextClassifier", "TextEmbedder")
+# These backbones have a tokenizer, but give no answer without the input that their key names.
+_BACKBONES_BY_REQUIRED_INPUT = {
     "an image": ("BLIP2Backbone", "PaliGemmaBackbone", "PARSeqBackbone"),
     "sound": ("MoonshineBackbone", "WhisperBackbone"),
 }
-# What a subclass may define without changing an answer in inference.
-_HARMLESS = (
-    *("__", "get_", "from_", "save", "load", "summary", "compute_output"),
-    *("compile", "compute_loss", "compute_metrics", "train_", "test_", "fit", "evaluate"),
+# A subclass may override a method whose name starts so, without changing an answer in inference.
+_HARMLESS_METHOD_PREFIXES = (
+    "__",
+    "get_",
+    "from_",
+    "save",
+    "load",
+    "summary",
+    "compute_output",
+    "compile",
+    "compute_loss",
+    "compute_metrics",
+    "train_",
+    "test_",
+    "fit",
+    "evaluate",
 )
+# `generate` is called with this `max_length` to learn where it stops.
+_PROBE_LENGTH = 8
 
 
 def is_a_kind(cls: type, *names: str) -> bool:
-    """By name, since older versions of KerasHub have no `TextEmbedder`."""
+    """Tells whether `cls` is, or derives from, a stock class with one of these names.
+
+    It goes by name, since older versions of KerasHub have no `TextEmbedder`.
+    """
     return any(parent.__name__ in names and is_stock(parent) for parent in cls.__mro__)
 
 
 def is_stock(cls: type) -> bool:
+    """Tells whether a class comes with Keras, KerasHub, TensorFlow or Python, and is no user's."""
     return cls.__module__.partition(".")[0] in ("keras", "keras_hub", "tensorflow", "builtins")
 
 
 def has_head(task: type) -> bool:
+    """Tells whether a task class has a head that classifies or embeds a whole text."""
     return is_a_kind(task, "TextClassifier", "TextEmbedder")
 
 
 def takes_media(backbone: Any) -> bool:
-    return any(getattr(backbone, f"{kind}_encoder", None) for kind in ("vision", "audio"))
+    """Tells whether a backbone has an encoder for images or audio."""
+    return any(getattr(backbone, name, None) for name in ("vision_encoder", "audio_encoder"))
 
 
 def is_user_model(model: type) -> bool:
-    """Whether only its user knows what the model's outputs mean."""
+    """Tells whether only its user knows what the outputs of a model class mean."""
     if not issubclass(model, keras_hub.models.Task):
         return True
+    # A task of a stock model, such as `BertTextClassifier`, names its backbone.
     is_derived = any(is_stock(cls) and getattr(cls, "backbone_cls", None) for cls in model.__mro__)
     return not (is_derived or is_a_kind(model, "CausalLM", "MaskedLM"))
 
 
 def require_text_model(cls: type) -> None:
-    """`cls` is a task or a backbone."""
+    """Refuses a task or backbone class that needs more than text, or is no task that is served."""
     backbone = getattr(cls, "backbone_cls", None) or cls
-    for what, names in _NEEDS_MORE.items():
+    for required_input, names in _BACKBONES_BY_REQUIRED_INPUT.items():
         if is_a_kind(backbone, *names):
             raise UnsupportedError(
-                f"{cls.__name__} needs {what}, and tfexport serves models that read text. Use "
-                "--tokenizer-only to export the tokenizer alone."
+                f"{cls.__name__} needs {required_input}, and tfexport serves models that read "
+                "text.",
+                "Use --tokenizer-only to export the tokenizer alone.",
             )
-    if issubclass(cls, keras_hub.models.Task) and not is_a_kind(cls, *_TEXT_KINDS):
+    if issubclass(cls, keras_hub.models.Task) and not is_a_kind(cls, *_TEXT_TASKS):
         raise UnsupportedError(
             "tfexport serves language models, encoders and classifiers, and this is a "
-            f"{cls.__name__}. Use --tokenizer-only to export the tokenizer alone."
+            f"{cls.__name__}.",
+            "Use --tokenizer-only to export the tokenizer alone.",
         )
 
 
 def overrides(model: Any) -> Iterator[str]:
-    """Each `Class.method` with which a user has replaced one of Keras's or KerasHub's."""
+    """Yields each `Class.method` with which a user has replaced one of Keras's or KerasHub's.
+
+    It leaves out the preprocessor, and methods that change no answer in inference.
+    """
     preprocessor = getattr(model, "preprocessor", None)
-    skipped = {id(layer) for layer in preprocessor._flatten_layers()} if preprocessor else ()
-    for layer in (layer for layer in model._flatten_layers() if id(layer) not in skipped):
-        stock = next(cls for cls in type(layer).__mro__ if is_stock(cls))
-        own = [dict(vars(cls)) for cls in type(layer).__mro__ if not is_stock(cls)]
-        own.append({"call": vars(layer).get("call")})
-        for name, value in (item for members in own for item in members.items()):
-            matters = name == "__call__" or not name.startswith(_HARMLESS)
-            if matters and inspect.isroutine(value) and hasattr(stock, name):
-                yield f"{type(layer).__name__}.{name}"
+    preprocessor_layers = preprocessor._flatten_layers() if preprocessor else []
+    skipped_ids = {id(layer) for layer in preprocessor_layers}
+    for layer in model._flatten_layers():
+        if id(layer) not in skipped_ids:
+            yield from _layer_overrides(layer)
+
+
+def _layer_overrides(layer: Any) -> Iterator[str]:
+    stock_class = next(cls for cls in type(layer).__mro__ if is_stock(cls))
+    members: list[tuple[str, Any]] = []
+    for cls in type(layer).__mro__:
+        if not is_stock(cls):
+            members.extend(vars(cls).items())
+    # A user may also set `call` on the layer itself.
+    members.append(("call", vars(layer).get("call")))
+    for name, value in members:
+        matters = name == "__call__" or not name.startswith(_HARMLESS_METHOD_PREFIXES)
+        if matters and inspect.isroutine(value) and hasattr(stock_class, name):
+            yield f"{type(layer).__name__}.{name}"
 
 
 def default_task(backbone: Any) -> Any:
-    """The task that needs no weights but the backbone's, or else the backbone itself."""
-    kind = "TextEmbedder" if getattr(backbone, "is_embedding_model", False) else "CausalLM"
-    known = [cls for cls in subclasses(getattr(keras_hub.models, kind)) if is_stock(cls)]
+    """Returns the task that needs no weights but the backbone's, or else the backbone itself."""
+    base_name = "TextEmbedder" if getattr(backbone, "is_embedding_model", False) else "CausalLM"
+    candidates = [cls for cls in subclasses(getattr(keras_hub.models, base_name)) if is_stock(cls)]
     for parent in type(backbone).__mro__:
-        for cls in known:
+        for cls in candidates:
             if cls.backbone_cls is parent and cls.preprocessor_cls:
                 return cls(backbone, preprocessor=None)
     return backbone
 
 
 def subclasses(cls: Any) -> list[Any]:
-    return [found for sub in cls.__subclasses__() for found in (sub, *subclasses(sub))]
+    """Returns all classes that derive from `cls`, each before its own subclasses."""
+    descendants = []
+    for child in cls.__subclasses__():
+        descendants += [child, *subclasses(child)]
+    return descendants
 
 
-class _Asked(Exception):
-    pass
+class _StopIdsCaptured(Exception):
+    """This ends `generate` before the model runs. Its `args` are the stop ids."""
 
 
 def stop_ids(task: Any, preprocessor: Any) -> list[int]:
-    """Where the task's own `generate` stops."""
+    """Returns the ids at which the task's own `generate` stops, without running the model."""
 
-    def step(_: Any, stop_token_ids: Any) -> None:
-        raise _Asked(*stop_token_ids)
+    def capture(_: Any, stop_token_ids: Any) -> None:
+        raise _StopIdsCaptured(*stop_token_ids)
 
     try:
-        copy = shallow_copy(task, _preprocessor=preprocessor, generate_function=step)
-        copy.generate(["a"], max_length=8)
-    except _Asked as asked:
-        return [int(id_) for id_ in asked.args if id_ is not None]
+        probe = shallow_copy(task, _preprocessor=preprocessor, generate_function=capture)
+        probe.generate(["a"], max_length=_PROBE_LENGTH)
+    except _StopIdsCaptured as captured:
+        return [int(id_) for id_ in captured.args if id_ is not None]
     return []

@@ -1,4 +1,4 @@
-"""Which of KerasHub's tokenizations a model is given in `fit()` and `predict()`."""
+"""Finds out which of KerasHub's tokenizations a model is given in `fit()` and `predict()`."""
 
 from typing import Any
 
@@ -22,12 +22,14 @@ class _Probe(PipelineModel):
         self.was_traced = False
 
     def preprocess_samples(self, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Returns the task's features for the texts `x`, or raises `_Traced` inside a graph."""
         if not tf.executing_eagerly():
             self.was_traced = True
             raise _Traced
         return self._preprocess(x)
 
     def call(self, features: Any) -> tf.Tensor:
+        """Returns zeros `[1, 1]`, since only the preprocessing matters."""
         return tf.zeros((1, 1))
 
 
@@ -38,7 +40,8 @@ def training_match(task: Any | None = None) -> Match:
     preprocessor gives. Then it calls the layer from Python.
     """
     # Making a `PipelineModel` takes `Functional` out of that class's bases, and so of every task's.
-    bases, probe = PipelineModel.__bases__, _Probe(task)
+    bases = PipelineModel.__bases__
+    probe = _Probe(task)
     try:
         probe.predict(["a"], verbose=0)
     except Exception:

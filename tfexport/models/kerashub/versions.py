@@ -1,14 +1,18 @@
-"""What to tell someone whose KerasHub is older than the newest that tfexport supports."""
+"""Words the advice for someone whose KerasHub is older than a source may need."""
 
 from importlib.metadata import version
 
 from packaging.version import InvalidVersion, Version
 
+# This is the newest version of KerasHub that tfexport supports.
 NEWEST = "0.32"
 
 
 def upgrade_advice(needed: object = NEWEST) -> str:
-    """A sentence with a space before it, or nothing if the installed KerasHub is new enough."""
+    """Returns a sentence with a space before it, or "" if the installed KerasHub is new enough.
+
+    A `needed` that is not a valid version counts as `NEWEST`.
+    """
     installed = version("keras-hub")
     try:
         if Version(installed) >= Version(str(needed)):
