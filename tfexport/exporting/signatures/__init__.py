@@ -1,1 +1,1 @@
-"""Each file here has a signature and its variants: their graph, references and checks."""
+"""Each module here builds one signature and its variants, and checks them against a reference."""

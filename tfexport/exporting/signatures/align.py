@@ -1,6 +1,6 @@
-"""`align` and `align_ids`: which tokens of two tokenizers cover the same text."""
+"""Builds `align` and `align_ids`, which group two tokenizers' tokens by the text they cover."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -24,44 +24,51 @@ from tfexport.sources.references.pipelines import entries_of, pipeline_reference
 from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tokenizer.alignment.groups import align
 from tfexport.tokenizer.alignment.ids import Spelled, align_spelled, compare, first_difference
-from tfexport.tokenizer.description import Description
+from tfexport.tokenizer.description import Description, Entry
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 from tfexport.tokenizer.vocabulary import read_entries
 
 
 class AlignmentTask(Task):
+    """Builds `align` and `align_ids`. The student is the export's own tokenizer."""
+
     signatures = ("align", "align_ids")
 
     def __init__(self, plan: ExportPlan) -> None:
         super().__init__(plan)
-        self._source = plan.teacher or self.bundle.source
+        self._teacher_source = plan.teacher or self.bundle.source
 
     @cached_property
-    def _own_description(self) -> Description:
+    def _student_description(self) -> Description:
         return describe(self.bundle.tokenizer.pipeline)
 
     @cached_property
-    def _description(self) -> Description:
+    def _teacher_description(self) -> Description:
         return describe(self._teacher.pipeline)
 
     @cached_property
     def _teacher(self) -> LoadedTokenizer:
-        match, parses = self.plan.options.teacher_match, self.plan.options.special_tokens == "parse"
-        if self.plan.teacher or match or not self._source.has_other_matches:
-            return self._source.tokenizer(match, parses)
+        """The teacher is the tokenizer asked for, or else this source's original if it has one."""
+        source = self._teacher_source
+        match = self.plan.options.teacher_match
+        parse_special = self.plan.options.special_tokens == "parse"
+        if self.plan.teacher or match or not source.has_other_matches:
+            return source.tokenizer(match, parse_special)
         try:
-            describe((original := self._source.tokenizer("original", parses)).pipeline)
+            original = source.tokenizer("original", parse_special)
+            # This raises if the tokenizer cannot be compiled.
+            describe(original.pipeline)
         except UnsupportedError:
             log.info("No original tokenizer can be rebuilt, so align's teacher is the tf-data one")
-            return self._source.tokenizer("tf-data", parses)
+            return source.tokenizer("tf-data", parse_special)
         return original
 
     @cached_property
     def _graphs(self) -> "AlignmentGraphs":
         student = teacher = self.plan.tokenizer
-        if self._description != self._own_description:
-            teacher = GraphTokenizer(self._description, beside=student)
+        if self._teacher_description != self._student_description:
+            teacher = GraphTokenizer(self._teacher_description, beside=student)
         return AlignmentGraphs(
             Party(student, self.bundle.tokenizer.control_tokens.values()),
             Party(teacher, self._teacher.control_tokens.values()),
@@ -71,8 +78,10 @@ class AlignmentTask(Task):
     def available(self) -> Sequence[str]:
         if not self.plan.is_rebuilt:
             return ()
-        both_spell = self._description.spells_text and self._own_description.spells_text
-        return self.signatures[: 1 + both_spell]
+        # `align_ids` has no text, so it needs both sides' ids to decode to one.
+        if self._teacher_description.spells_text and self._student_description.spells_text:
+            return self.signatures
+        return ("align",)
 
     def function(self, signature: str) -> Callable[..., Outputs]:
         return getattr(self._graphs, signature)
@@ -81,12 +90,13 @@ class AlignmentTask(Task):
         return self._graphs.teacher.tokenizer.resources
 
     def warm_up(self, signature: str) -> Tensors:
-        pair = [0, 1, 2], [0, 1, 2]
-        return super().warm_up(signature) if signature == "align" else request(signature, [pair])
+        if signature == "align":
+            return super().warm_up(signature)
+        return request(signature, [([0, 1, 2], [0, 1, 2])])
 
     def facts(self) -> dict[str, Any]:
-        is_identical = self._description == self._own_description
-        source = SourceInfo(**self._source.origin)  # type: ignore[arg-type]
+        is_identical = self._teacher_description == self._student_description
+        source = SourceInfo(**self._teacher_source.origin)  # type: ignore[arg-type]
         return {"teacher": TeacherInfo(source, self._teacher.match, is_identical)}
 
     def record(self, expected: Expected, forward: Forward) -> None:
@@ -95,11 +105,12 @@ class AlignmentTask(Task):
 
     @staticmethod
     def check_align(run: CheckRun) -> None:
-        texts, pipeline = run.expected.texts, run.expected.teacher_pipeline
+        """Checks both sides' ids, and the groups wherever both sides' bytes are known."""
+        pipeline = run.expected.teacher_pipeline
         assert pipeline and run.expected.teacher_ids
         encode = served_encoder(run.served, "align", "teacher")
         reference = pipeline_reference(pipeline)
-        check_ids(encode, texts, run.expected.teacher_ids, reference, "The teacher")
+        check_ids(encode, run.expected.texts, run.expected.teacher_ids, reference, "The teacher")
 
         entries = {
             "student": run.spelling,
@@ -108,54 +119,73 @@ class AlignmentTask(Task):
         for text, row in run.replies("align", run.texts):
             ids = {side: row[f"{side}_ids"][: row[f"{side}_length"]].tolist() for side in entries}
             require("align", text, ids["student"], run.ids[text])
-            student, teacher = (ends_of(text, ids[side], entries[side]) for side in entries)
+            student_ends = ends_of(text, ids["student"], entries["student"])
+            teacher_ends = ends_of(text, ids["teacher"], entries["teacher"])
             for side in entries:
                 order = [0, *row[f"{side}_group"][: len(ids[side])], row["group_count"]]
                 require("align (in order)", text, order, sorted(order))
-            if student is None or teacher is None:
+            if student_ends is None or teacher_ends is None:
                 continue
-            closes = sorted({*student} & {*teacher})
-            require("align", text, row["group_end"][: row["group_count"]].tolist(), closes)
-            for side, ends in zip(entries, (student, teacher), strict=True):
-                groups = list(accumulate(map({*closes}.__contains__, ends), initial=0))[:-1]
+            # A group ends wherever a token ends on both sides.
+            group_ends = set(student_ends) & set(teacher_ends)
+            served_ends = row["group_end"][: row["group_count"]].tolist()
+            require("align", text, served_ends, sorted(group_ends))
+            for side, ends in (("student", student_ends), ("teacher", teacher_ends)):
+                # A token's group is the number of groups that earlier tokens have closed.
+                groups = list(accumulate((end in group_ends for end in ends), initial=0))[:-1]
                 require("align", text, row[f"{side}_group"][: len(ends)].tolist(), groups)
 
     @staticmethod
     def check_align_ids(run: CheckRun) -> None:
-        """On the tokenizers' own ids, it must group as `align` does."""
+        """Checks that, on the tokenizers' own ids, `align_ids` groups as `align` does."""
         assert run.expected.teacher_ids and run.expected.teacher_pipeline
-        theirs = dict(zip(run.expected.texts, run.expected.teacher_ids, strict=True))
+        teacher_ids = dict(zip(run.expected.texts, run.expected.teacher_ids, strict=True))
         # These only choose the texts, so they need not be independent of the graph.
         entries = {
             "student": read_entries(run.expected.pipeline),
             "teacher": read_entries(run.expected.teacher_pipeline),
         }
         for text, wanted in run.replies("align", run.texts):
-            ids = {"student": run.ids[text], "teacher": theirs[text]}
-            spelled = (b"".join(entries[s].get(i, ("", b"\xff"))[1] for i in ids[s]) for s in ids)
-            # Normalization, unknown text and added spaces give the two signatures different tasks.
-            if text[:1].isspace() or any(
-                own.removeprefix(b" ") != text.encode() for own in spelled
-            ):
+            ids = {"student": run.ids[text], "teacher": teacher_ids[text]}
+            decoded = (_decode(ids[side], entries[side]).removeprefix(b" ") for side in ids)
+            # After normalization, unknown text or added spaces, the two signatures see other texts.
+            if text[:1].isspace() or any(data != text.encode() for data in decoded):
                 continue
             reply = ask(run.served, "align_ids", [(ids["student"], ids["teacher"])])
-            for side, own in ids.items():
+            for side, side_ids in ids.items():
                 name = f"{side}_group"
-                got, groups = reply[name][0, : len(own)], wanted[name][: len(own)]
+                got, groups = reply[name][0, : len(side_ids)], wanted[name][: len(side_ids)]
                 require("align_ids", text, got.tolist(), groups.tolist())
 
 
+def _decode(ids: Sequence[int], entries: Mapping[int, Entry]) -> bytes:
+    """Returns the bytes of `ids`. An unknown id gives a byte that no UTF-8 text has."""
+    return b"".join(entries[id_][1] if id_ in entries else b"\xff" for id_ in ids)
+
+
 class Party(NamedTuple):
+    """Holds one side of an alignment: the student or the teacher."""
+
     tokenizer: GraphTokenizer
-    # The ids that may frame a text.
+    # The ids of the special tokens, which may stand before and after a text's ids.
     special: Collection[int]
 
 
 class AlignmentGraphs:
+    """Holds the graphs of `align` and `align_ids` for one pair of tokenizers."""
+
     def __init__(self, student: Party, teacher: Party, limits: Limits) -> None:
-        self.student, self.teacher, self._limits = student, teacher, limits
+        self.student = student
+        self.teacher = teacher
+        self._limits = limits
 
     def align(self, text: tf.Tensor) -> Outputs:
+        """Tokenizes `text` `[rows]` with both tokenizers, and groups their tokens.
+
+        Returns `student_ids` and `student_group` `[rows, student tokens]`, `student_length`
+        `[rows]`, and the same three for the teacher. `group_end` `[rows, groups]` is where each
+        group ends in bytes, and `group_count` is `[rows]`. Padding has the group -1.
+        """
         errors = Errors(text, self._limits, padded_outputs=5)
         text = errors.checked_text(text)
         student = teacher = self.student.tokenizer.encode(text)
@@ -181,18 +211,25 @@ class AlignmentGraphs:
         teacher_ids: tf.Tensor,
         teacher_length: tf.Tensor,
     ) -> Outputs:
+        """Groups two lists of ids that decode to the same text.
+
+        Each side's ids are `[rows, tokens]`, with a width of their own, and its lengths `[rows]`.
+        Returns `student_group` and `teacher_group`, shaped as their ids and -1 for a token in no
+        group, `group_end` `[rows, groups]` and `group_count` `[rows]`.
+        """
         errors = Errors(student_length, self._limits, padded_outputs=3)
-        sides = [
-            (party, *errors.spellable_ids(ids, length, party.tokenizer.detokenizer))
-            for party, ids, length in (
-                (self.student, student_ids, student_length),
-                (self.teacher, teacher_ids, teacher_length),
-            )
-        ]
-        student, teacher = (Spelled(*party, ids, errors.clear(size)) for party, ids, size in sides)
+        student_ids, student_length = errors.spellable_ids(
+            student_ids, student_length, self.student.tokenizer.detokenizer
+        )
+        teacher_ids, teacher_length = errors.spellable_ids(
+            teacher_ids, teacher_length, self.teacher.tokenizer.detokenizer
+        )
+        # An error on either side empties the row on both.
+        student = Spelled(*self.student, student_ids, errors.clear(student_length))
+        teacher = Spelled(*self.teacher, teacher_ids, errors.clear(teacher_length))
         agrees, reading = compare(student, teacher)
-        at = tf.strings.as_string(first_difference(student, teacher, ~agrees))
-        message = tf.strings.join(["the two sides spell different text, from byte ", at])
+        first_byte = tf.strings.as_string(first_difference(student, teacher, ~agrees))
+        message = tf.strings.join(["the two sides spell different text, from byte ", first_byte])
         errors.add(~agrees, "text_mismatch", message)
         groups = align_spelled(student, teacher, reading, errors.ok)
         return errors.reply(

@@ -1,6 +1,6 @@
-"""`answer` and `answer_document`: the span of a context that best answers a question."""
+"""Builds `answer` and `answer_document`, which find the span that best answers a question."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -29,89 +29,141 @@ from tfexport.sources.references.models import Forward, log_softmax
 from tfexport.sources.references.parity import require
 from tfexport.tokenizer.framing import TokenRows
 
+# A stored case keeps at most this many spans that tie for the best.
 _STORED_SPANS = 32
-# SQuAD's own bound. With none, a span could run from one good answer to the end of another.
+# This is SQuAD's usual bound. With none, a span could run from one good answer to another's end.
 MAX_ANSWER_TOKENS = 30
 
 
-class _Best(NamedTuple):
-    """For each window, its best span and its "no answer": the sum of two logits, and a chance."""
+class _BestSpans(NamedTuple):
+    """Holds each window's best span and its "no answer" (null) span. Each field is `[windows]`.
 
-    # These count from the context's first token in the window.
+    A span's logit is its start logit plus its end logit. Its probability is the product of theirs.
+    """
+
+    # The span's first and last token, counted from the context's first token in the window.
     first: tf.Tensor
     last: tf.Tensor
     logit: tf.Tensor
-    chance: tf.Tensor
+    probability: tf.Tensor
     null_logit: tf.Tensor
-    null_chance: tf.Tensor
+    null_probability: tf.Tensor
+
+
+class _ReferenceSpan(NamedTuple):
+    """Holds a span as the reference scores it."""
+
+    logit: float
+    # The span's start and end in the context, in bytes.
+    edges: list[int]
+    probability: float
 
 
 class Answering(TokenTask):
+    """Builds `answer` and `answer_document`, for a model with a question-answering head."""
+
     signatures = ("answer", "answer_document")
 
     def answer(self, text: tf.Tensor, text_pair: tf.Tensor) -> Outputs:
-        return self._run(text, text_pair, tf.fill(tf.shape(text), CUT), tf.fill(tf.shape(text), ""))
+        """Answers the question `text` from the first window of the context `text_pair`.
+
+        Both inputs are `[rows]`. So are the outputs: `answer`, its `start` and `end` in bytes,
+        `score` and `truncated`.
+        """
+        one_window = tf.fill(tf.shape(text), CUT)
+        no_errors = tf.fill(tf.shape(text), "")
+        return self._run(text, text_pair, one_window, no_errors)
 
     def answer_document(self, text: tf.Tensor, text_pair: tf.Tensor, overlap: tf.Tensor) -> Outputs:
+        """Answers from all of the context, in windows that share `overlap` tokens.
+
+        Each input is `[rows]`. The outputs are those of `answer`, without `truncated`.
+        """
         errors = Errors(text, self.limits)
-        found = self._run(text, text_pair, checked_overlap(errors, overlap), errors.messages)
-        return {name: values for name, values in found.items() if name != "truncated"}
+        outputs = self._run(text, text_pair, checked_overlap(errors, overlap), errors.messages)
+        return {name: values for name, values in outputs.items() if name != "truncated"}
 
     @cached_property
-    def _run(self) -> Any:
+    def _run(self) -> Callable[..., Outputs]:
+        """This is `_answer`, traced once for both signatures."""
         return self.shared_by_signatures(self._answer, tf.string, tf.string, tf.int32, tf.string)
 
     def _answer(
         self, question: tf.Tensor, context: tf.Tensor, overlap: tf.Tensor, messages: tf.Tensor
     ) -> Outputs:
+        """Returns the outputs of `answer`. Inputs are `[rows]`; `messages` are earlier errors."""
         errors = Errors(question, self.limits)
         errors.messages = messages
         windows = windows_of(self.plan, errors, context, overlap, question)
-        found = self.in_batches(windows.framed, self._read, (windows.offset, windows.size))
+        spans = self.in_batches(windows.framed, self._best_spans, (windows.offset, windows.size))
         row = row_of(windows.splits)
         # A row with no window, or an empty one, gets the zeros that are added at the end.
-        found, first = tf.nest.map_structure(lambda x: tf.pad(x, [[0, 1]]), (found, windows.first))
+        spans, window_first = tf.nest.map_structure(
+            lambda column: tf.pad(column, [[0, 1]]), (spans, windows.first)
+        )
         row = tf.where(windows.size > 0, row, -1)
-        at, at_null = (_argmax(x[:-1], row, errors.rows) for x in (found.logit, -found.null_logit))
-        best, null = take_rows(found, at), take_rows(found, at_null)
+        best_window = _argmax_by_row(spans.logit[:-1], row, errors.rows)
+        # "No answer" competes with its lowest logit over the windows.
+        null_window = _argmax_by_row((-spans.null_logit)[:-1], row, errors.rows)
+        best = take_rows(spans, best_window)
+        null = take_rows(spans, null_window)
         abstains = (null.null_logit > best.logit) & self.head.may_abstain
-        has_answer = (at < tf.size(row)) & ~abstains
-        first = tf.gather(first, at)
+        has_answer = (best_window < tf.size(row)) & ~abstains
+        first = tf.gather(window_first, best_window)
         edges = windows.edges(first + best.first, first + best.last, best.first == 0)
         start, end = (tf.where(has_answer, edge, 0) for edge in edges)
         return errors.reply(
             answer=tf.strings.substr(context, start, end - start),
             start=start,
             end=end,
-            score=tf.where(abstains, null.null_chance, best.chance),
+            score=tf.where(abstains, null.null_probability, best.probability),
             truncated=windows.truncated,
         )
 
-    def _read(self, hidden: tf.Tensor, rows: TokenRows, columns: Any) -> _Best:
-        logits, row = through(self.layers(), hidden), row_of(rows.splits)
-        offset, size = take_rows(columns, row)
-        column, count = tf.range(tf.size(row)) - tf.gather(rows.splits, row), tf.size(columns[0])
-        inside = (column >= offset) & (column < offset + size)
-        # The token that opens a row stands for no answer, and shares the softmax.
-        counted = tf.where((inside | (column == 0))[:, None], logits, MASKED)
-        counted -= tf.gather(tf.math.unsorted_segment_max(counted, row, count), row)
-        totals = tf.math.unsorted_segment_sum(tf.exp(counted), row, count)
-        chances = tf.exp(counted) / tf.gather(totals, row)
+    def _best_spans(
+        self, hidden: tf.Tensor, rows: TokenRows, contexts: tuple[tf.Tensor, tf.Tensor]
+    ) -> _BestSpans:
+        """Finds the best span of each window, from its hidden states `[tokens, width]`.
 
-        reach = tf.range(MAX_ANSWER_TOKENS)
-        is_valid = inside[:, None] & (reach < (offset + size - column)[:, None])
-        ends = tf.where(is_valid, tf.range(tf.size(row))[:, None] + reach, 0)
-        sums = tf.where(is_valid, logits[:, :1] + tf.gather(logits[:, 1], ends), MASKED)
-        first = _argmax(tf.reduce_max(sums, 1), row, count)
-        last = first + tf.argmax(tf.gather(sums, first), 1, tf.int32)
+        Each of `rows` is a window. `contexts` has where the context starts in each and how many
+        tokens it has, both `[windows]`.
+        """
+        # `[tokens, 2]`: the logits of starting and of ending at each token.
+        logits = through(self.layers(), hidden)
+        window = row_of(rows.splits)
+        offset, size = take_rows(contexts, window)
+        position = tf.range(tf.size(window)) - tf.gather(rows.splits, window)
+        num_windows = tf.size(contexts[0])
+        in_context = (position >= offset) & (position < offset + size)
 
-        def span(first: tf.Tensor, last: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # A softmax within each window. Its first token stands for no answer, and takes part.
+        shifted = tf.where((in_context | (position == 0))[:, None], logits, MASKED)
+        shifted -= tf.gather(tf.math.unsorted_segment_max(shifted, window, num_windows), window)
+        totals = tf.math.unsorted_segment_sum(tf.exp(shifted), window, num_windows)
+        probabilities = tf.exp(shifted) / tf.gather(totals, window)
+
+        # `[tokens, MAX_ANSWER_TOKENS]`: the spans that start at each token, from the shortest up.
+        distances = tf.range(MAX_ANSWER_TOKENS)
+        is_valid = in_context[:, None] & (distances < (offset + size - position)[:, None])
+        ends = tf.where(is_valid, tf.range(tf.size(window))[:, None] + distances, 0)
+        span_logits = tf.where(is_valid, logits[:, :1] + tf.gather(logits[:, 1], ends), MASKED)
+        first = _argmax_by_row(tf.reduce_max(span_logits, 1), window, num_windows)
+        last = first + tf.argmax(tf.gather(span_logits, first), 1, tf.int32)
+
+        def score(first: tf.Tensor, last: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            """Returns the logit and the probability of one span a window, each `[windows]`."""
             logit = tf.gather(logits[:, 0], first) + tf.gather(logits[:, 1], last)
-            return logit, tf.gather(chances[:, 0], first) * tf.gather(chances[:, 1], last)
+            start_probability = tf.gather(probabilities[:, 0], first)
+            return logit, start_probability * tf.gather(probabilities[:, 1], last)
 
-        opening = rows.splits[:-1]
-        base = opening + columns[0]
-        return _Best(first - base, last - base, *span(first, last), *span(opening, opening))
+        window_start = rows.splits[:-1]
+        context_start = window_start + contexts[0]
+        return _BestSpans(
+            first - context_start,
+            last - context_start,
+            *score(first, last),
+            *score(window_start, window_start),
+        )
 
     def warm_up(self, signature: str) -> Tensors:
         signature = "answer" if signature == "serving_default" else signature
@@ -124,15 +176,16 @@ class Answering(TokenTask):
         expected.encoder |= {name: [] for name in self.signatures}
         for signature, case, windows in reference_cases(self.plan, "answer", "Who?"):
             logits = self.reference_logits(forward, [window.row for window in windows])
-            case["spans"] = _likeliest(windows, logits, self.head.may_abstain)
+            case["spans"] = _likeliest_spans(windows, logits, self.head.may_abstain)
             expected.encoder[signature].append(case)
 
     @staticmethod
     def check_answer(run: CheckRun, signature: str = "answer") -> None:
+        """Checks that the served span is the reference's best, or ties with it within rounding."""
         for case, row in run.answers(signature, signature):
             got = [int(row["start"]), int(row["end"])]
-            most = FLOAT32.values if run.rounding == FLOAT32 else run.rounding.logits
-            near = [span for span in case["spans"] if span.get("gap", 0) <= most]
+            max_gap = FLOAT32.values if run.rounding == FLOAT32 else run.rounding.logits
+            near = [span for span in case["spans"] if span.get("gap", 0) <= max_gap]
             tied = [span for span in near if span["edges"] == got] or near
             wanted = min(tied, key=lambda span: abs(span["score"] - row["score"]))
             require(signature, shown(case), got, wanted["edges"])
@@ -145,34 +198,51 @@ class Answering(TokenTask):
         cls.check_answer(run, "answer_document")
 
 
-def _argmax(values: tf.Tensor, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """For each row, the index of its highest value, or the number of values if it has none."""
-    highest, size = tf.math.unsorted_segment_max(values, row, rows), tf.size(values)
-    at = tf.where(values < tf.gather(highest, tf.maximum(row, 0)), size, tf.range(size))
-    return tf.minimum(tf.math.unsorted_segment_min(at, row, rows), size)
+def _argmax_by_row(values: tf.Tensor, row: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Returns the index of each row's highest value, `[rows]`, or `n` for a row that has none.
+
+    `values` is `[n]`, and `row` `[n]` says which row each belongs to, with -1 for none.
+    """
+    highest = tf.math.unsorted_segment_max(values, row, rows)
+    size = tf.size(values)
+    index = tf.where(values < tf.gather(highest, tf.maximum(row, 0)), size, tf.range(size))
+    return tf.minimum(tf.math.unsorted_segment_min(index, row, rows), size)
 
 
-def _likeliest(
+def _likeliest_spans(
     windows: Sequence[ReferenceWindow], logits: Sequence[np.ndarray], may_abstain: bool
 ) -> list[Answers]:
-    """Every span is tried. The best comes first, and then those within rounding of it."""
-    found, nulls = [], []
-    for window, table in zip(windows, logits, strict=True):
-        own = table[[0, *window.places]].T
-        (starts, ends), chances = own.tolist(), np.exp(log_softmax(own)).tolist()
-        nulls.append((starts[0] + ends[0], [0, 0], chances[0][0] * chances[1][0]))
-        for i in range(1, len(starts)):
-            for j in range(i, min(i + MAX_ANSWER_TOKENS, len(ends))):
+    """Tries every span, and returns the best and then those within rounding of it.
+
+    `logits` has an array `[tokens, 2]` for each window.
+    """
+    spans, nulls = [], []
+    for window, window_logits in zip(windows, logits, strict=True):
+        # `[2, 1 + context tokens]`, where index 0 stands for no answer.
+        context_logits = window_logits[[0, *window.places]].T
+        start_logits, end_logits = context_logits.tolist()
+        start_probs, end_probs = np.exp(log_softmax(context_logits)).tolist()
+        nulls.append(
+            _ReferenceSpan(start_logits[0] + end_logits[0], [0, 0], start_probs[0] * end_probs[0])
+        )
+        for i in range(1, len(start_logits)):
+            for j in range(i, min(i + MAX_ANSWER_TOKENS, len(end_logits))):
                 edges = [window.spans[i - 1][0], window.spans[j - 1][1]]
-                found.append((starts[i] + ends[j], edges, chances[0][i] * chances[1][j]))
-    # No answer competes with its lowest logit over the windows.
-    lowest = min(nulls)[0]
-    best = max([span[0] for span in found] + [lowest] * may_abstain)
-    close = [(best - span[0], span) for span in found]
-    close += [(max(best, null[0]) - lowest, null) for null in nulls if may_abstain]
-    close = sorted(close)[:_STORED_SPANS]
+                logit = start_logits[i] + end_logits[j]
+                spans.append(_ReferenceSpan(logit, edges, start_probs[i] * end_probs[j]))
+
+    # "No answer" competes with its lowest logit over the windows.
+    null_logit = min(nulls).logit
+    competing = [span.logit for span in spans]
+    if may_abstain:
+        competing.append(null_logit)
+    best_logit = max(competing)
+    # A span's gap is how far the logits would have to move for it to win.
+    gaps = [(best_logit - span.logit, span) for span in spans]
+    if may_abstain:
+        gaps += [(max(best_logit, null.logit) - null_logit, null) for null in nulls]
     return [
-        {"edges": edges, "score": round(chance, 7), "gap": round(gap, 6)}
-        for gap, (_, edges, chance) in close
+        {"edges": span.edges, "score": round(span.probability, 7), "gap": round(gap, 6)}
+        for gap, span in sorted(gaps)[:_STORED_SPANS]
         if gap < BFLOAT16.logits
     ]

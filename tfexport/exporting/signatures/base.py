@@ -1,6 +1,7 @@
-"""What a task must say about itself. Each subclass in this package is found by itself."""
+"""Defines the base class of signature builders, and finds its subclasses in this package."""
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 import tensorflow as tf
@@ -15,22 +16,43 @@ from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.models import Forward
 
 
+class DefaultRank(IntEnum):
+    """Orders the builders that can give `serving_default`. The highest in an export gives it."""
+
+    NEVER = 0
+    TOKENIZE = 1
+    EMBED = 2
+    # A head that classifies a text or reads each of its tokens.
+    HEAD = 3
+    GENERATE = 4
+    ENCODE = 5
+    PREDICT = 6
+
+
 class Task:
-    """For each of its `signatures`, a task has a method of that name, which takes the tensors of
-    `contract.signatures.SIGNATURES`, and a static `check_NAME(run)`, which calls the saved one.
+    """Builds, describes and checks a group of related signatures.
+
+    For each NAME in `signatures`, a subclass has two methods. `NAME` is the graph: it takes the
+    input tensors that `SIGNATURES` lists, and returns the outputs, always with `error` `[rows]`.
+    The static `check_NAME(run)` calls the saved signature and compares its reply with the
+    reference's. Defining a subclass in this package is enough to register it.
+
+    Throughout this package, `rows` is the number of rows in a request.
     """
 
     signatures: tuple[str, ...] = ()
-    # Of the tasks in an export, the one with the highest rank gives `serving_default`.
-    default_rank = 0
-    # The signature of another task, whose recorded answers and manifest fields this one reads.
+    # Of an export's builders, the one with the highest `DefaultRank` gives `serving_default`.
+    default_rank: int = DefaultRank.NEVER
+    # The first signature of another builder, whose stored answers and manifest fields this needs.
     builds_on: str | None = None
     # A signature that runs no model is not inlined or optimized, and so loads in half the time.
     runs_model = False
 
     def __init__(self, plan: ExportPlan) -> None:
-        """Refuses what it cannot serve, and reads no weights yet."""
-        self.plan, self.bundle, self.limits = plan, plan.bundle, plan.limits
+        """Raises an error for what cannot be served. It reads no weights yet."""
+        self.plan = plan
+        self.bundle = plan.bundle
+        self.limits = plan.limits
 
     def available(self) -> Sequence[str]:
         """Returns those of its `signatures` that the source can serve."""
@@ -42,60 +64,72 @@ class Task:
         return [name for name in wanted if name in self.available()]
 
     def inputs(self, signature: str) -> Mapping[str, Input]:
+        """Returns the type and shape of each input of `signature`, by name."""
         return SIGNATURES[signature].inputs
 
     def function(self, signature: str) -> Callable[..., Outputs]:
+        """Returns the method to trace. `serving_default` is by default the first signature's."""
         return getattr(self, self.signatures[0] if signature == "serving_default" else signature)
 
     def resources(self) -> Sequence[Any]:
-        """The tables and variables that it reads, besides the plan's."""
+        """Returns the tables and variables that its graphs read, besides the plan's."""
         return ()
 
     def warm_up(self, signature: str) -> Tensors:
-        takes_text = "text" in SIGNATURES[signature].inputs
-        return request(
-            signature, ["Warm up tfexport, s'il vous plaît." if takes_text else [0, 1, 2]]
-        )
+        """Returns a request of one row, which TF-Serving runs when it loads the export."""
+        if "text" in SIGNATURES[signature].inputs:
+            return request(signature, ["Warm up tfexport, s'il vous plaît."])
+        return request(signature, [[0, 1, 2]])
 
     def facts(self) -> dict[str, Any]:
-        """Its fields of the manifest."""
+        """Returns the fields that it adds to the manifest, by name."""
         return {}
 
     def cautions(self) -> list[str]:
+        """Returns the warnings to show the user after the export."""
         return []
 
     def prepare(self) -> None:
-        """Runs while the weights are still in memory."""
+        """Does any work for `record` that needs the export's weights, before they are freed."""
 
     def record(self, expected: Expected, forward: Forward) -> None:
-        """Adds the references' answers. `forward` is only for a task that `runs_model`."""
+        """Stores the references' answers in `expected`, for the checks to compare with.
+
+        `forward` runs the reference model, and may be used only by a builder that `runs_model`.
+        """
 
     def check_live(self, run: CheckRun) -> None:
-        """A check that needs the source, and so runs only at export."""
+        """Runs the checks that need the source, and so are possible only at export."""
 
 
 def tensor_spec(spec: Input, name: str | None = None) -> tf.TensorSpec:
-    return tf.TensorSpec([None, *(spec.shape or [None] * (spec.rank - 1))], spec.dtype, name)
+    """Returns the spec of an input, `[rows, ...]`. An axis with no fixed size is left unknown."""
+    row_shape = spec.shape or [None] * (spec.rank - 1)
+    return tf.TensorSpec([None, *row_shape], spec.dtype, name)
 
 
 def task_classes() -> list[type[Task]]:
-    """The highest `default_rank` first."""
-    found = (task for task in subclasses_in(__package__, Task) if task.signatures)
-    return sorted(found, key=lambda task: -task.default_rank)
+    """Returns every builder class in this package, the highest `default_rank` first."""
+    classes = (cls for cls in subclasses_in(__package__, Task) if cls.signatures)
+    return sorted(classes, key=lambda cls: -cls.default_rank)
 
 
 def tasks_of(plan: ExportPlan) -> list[Task]:
-    """Returns the tasks of an export, and first the one that gives `serving_default`."""
-    every = [cls(plan) for cls in task_classes()]
-    chosen = [task for task in every if task.offered()]
-    offered = {"serving_default", *(name for task in chosen for name in task.offered())}
-    if lacking := [name for name in plan.options.signatures or () if name not in offered]:
-        available = sorted(name for task in every for name in task.available())
+    """Returns the builders of an export. The first gives `serving_default`.
+
+    Last come those that export no signature, but that another `builds_on`.
+    """
+    all_builders = [cls(plan) for cls in task_classes()]
+    chosen = [builder for builder in all_builders if builder.offered()]
+    offered = {"serving_default", *(name for builder in chosen for name in builder.offered())}
+    if missing := [name for name in plan.options.signatures or () if name not in offered]:
+        available = sorted(name for builder in all_builders for name in builder.available())
         raise InputError(
-            f"--signatures asks for {lacking[0]}, which this source does not have with these "
+            f"--signatures asks for {missing[0]}, which this source does not have with these "
             f"options. Choose among {', '.join(available)}."
         )
-    if not any(task.runs_model for task in chosen):
+    if not any(builder.runs_model for builder in chosen):
         plan.leave_model_out()
-    needed = {task.builds_on for task in chosen}
-    return chosen + [task for task in every if task not in chosen and task.signatures[0] in needed]
+    needed = {builder.builds_on for builder in chosen}
+    unchosen = [builder for builder in all_builders if builder not in chosen]
+    return chosen + [builder for builder in unchosen if builder.signatures[0] in needed]

@@ -1,4 +1,4 @@
-"""`classify` and `classify_pair`: a label for a text, or for two."""
+"""Builds `classify` and `classify_pair`, which label a text or a pair of texts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import DefaultRank, Task
 from tfexport.exporting.signatures.encode import sentence_transformers_of
 from tfexport.exporting.signatures.shared.checks import CheckRun, shown
 from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, plain
@@ -32,28 +32,40 @@ _UNTRAINED_HEAD = (
 
 
 class ClassificationTask(Task):
+    """Builds `classify` and `classify_pair`, for a model with a sequence-classification head."""
+
     signatures = ("classify", "classify_pair")
-    default_rank, builds_on, runs_model = 3, "embed", True
+    default_rank = DefaultRank.HEAD
+    builds_on = "embed"
+    runs_model = True
 
     def available(self) -> Sequence[str]:
         if not (self.bundle.model and self.plan.network.classifier):
             return ()
-        return self.signatures if self.bundle.model_template.pair else self.signatures[:1]
+        return self.signatures if self.bundle.model_template.pair else ("classify",)
 
     @property
     def _head(self) -> Classifier:
-        """With its weights unread."""
+        """This describes the head. Its weights are not read yet."""
         assert self.plan.network.classifier
         return self.plan.network.classifier
 
     def classify(self, text: tf.Tensor) -> Outputs:
+        """Labels each of `text` `[rows]`.
+
+        Returns `logits` and `probabilities` `[rows, labels]`, and `label`, `label_id` and
+        `truncated` `[rows]`. A head with no activation gives no `probabilities`.
+        """
         return self._classify(text)
 
     def classify_pair(self, text: tf.Tensor, text_pair: tf.Tensor) -> Outputs:
+        """Labels each pair of `text` and `text_pair`, both `[rows]`, with `classify`'s outputs."""
         return self._classify(text, text_pair)
 
     def _classify(self, *texts: tf.Tensor) -> Outputs:
-        head, encoder = self.plan.network.heads().classifier, self.plan.shared(TextEncoder)
+        """Returns the outputs of `classify` for one or two tensors of texts, each `[rows]`."""
+        head = self.plan.network.heads().classifier
+        encoder = self.plan.shared(TextEncoder)
         assert head
         errors = Errors(texts[0], self.limits, padded_outputs=2)
         checked = [errors.checked_text(text) for text in texts]
@@ -63,11 +75,11 @@ class ClassificationTask(Task):
         if head.activation != "none":
             activation = tf.sigmoid if head.activation == "sigmoid" else tf.nn.softmax
             scores["probabilities"] = activation(logits)
-        best = placed(tf.argmax(logits, 1, tf.int32), states.order, errors.rows)
+        label_id = placed(tf.argmax(logits, 1, tf.int32), states.order, errors.rows)
         return errors.reply(
             **{name: encoder.by_row(errors, states, values) for name, values in scores.items()},
-            label=errors.clear(tf.gather(self._head.labels, best)),
-            label_id=best,
+            label=errors.clear(tf.gather(self._head.labels, label_id)),
+            label_id=label_id,
             truncated=truncated,
         )
 
@@ -84,27 +96,34 @@ class ClassificationTask(Task):
         return {"classifier": classifier}
 
     def cautions(self) -> list[str]:
-        """Keras and Transformers start a bias at zero, and the first step of training moves it."""
-        # But for a ranking loss, with which published rerankers are trained.
+        """Warns if the head looks untrained.
+
+        Keras and Transformers start a bias at zero, and the first step of training moves it.
+        """
+        # A ranking loss, with which published rerankers are trained, leaves the bias at zero.
         may_rank = isinstance(self.bundle.source, HFSource) and len(self._head.labels) == 1
         bias = self.plan.network.last_bias()
-        return [] if may_rank or bias is None or bias.any() else [_UNTRAINED_HEAD]
+        if may_rank or bias is None or bias.any():
+            return []
+        return [_UNTRAINED_HEAD]
 
     def record(self, expected: Expected, forward: Forward) -> None:
         encoder = self.plan.shared(TextEncoder)
         pairs = encoder.reference_answers(forward, pairs=True) if encoder.template.pair else []
-        for answer, row, found in encoder.reference_answers(forward) + pairs:
-            answer |= plain(heads.classification(self._head, row, found))
+        # The texts' cases are the ones that `embed` stores, so this adds to them in place.
+        for answer, row, states in encoder.reference_answers(forward) + pairs:
+            answer |= plain(heads.classification(self._head, row, states))
         cases = expected.encoder["pairs"] = [answer for answer, _, _ in pairs]
         library = sentence_transformers_of(self.plan, forward)
         if library and cases and len(self._head.labels) == 1:
-            given = [(case["text"], case["text_pair"]) for case in cases]
-            scores = library.rerank(given, self.plan.options.sequence_length)
+            text_pairs = [(case["text"], case["text_pair"]) for case in cases]
+            scores = library.rerank(text_pairs, self.plan.options.sequence_length)
             for case, score in zip(cases, scores, strict=True):
                 case |= plain({"rerank_score": score})
 
     @staticmethod
     def check_classify(run: CheckRun, signature: str = "classify", kind: str = "texts") -> None:
+        """Checks the scores and the label on the stored cases of one `kind`."""
         assert run.manifest.classifier
         for case, row in run.answers(signature, kind):
             for name in case.keys() & {"logits", "probabilities"}:
@@ -112,10 +131,12 @@ class ClassificationTask(Task):
             if "rerank_score" in case:
                 score = scorer(run.manifest.classifier)(float(row["logits"][0]))
                 run.require_close(signature, "rerank_score", case, np.array(score))
-            wanted, best = case.get("probabilities") or case["logits"], int(row["label_id"])
-            if wanted[best] < max(wanted) - 2 * run.rounding.values:
-                require(f"{signature} (label_id)", shown(case), best, int(np.argmax(wanted)))
-            label = run.manifest.classifier.labels[best]
+            wanted = case.get("probabilities") or case["logits"]
+            label_id = int(row["label_id"])
+            # Any label that ties for the best within rounding will do.
+            if wanted[label_id] < max(wanted) - 2 * run.rounding.values:
+                require(f"{signature} (label_id)", shown(case), label_id, int(np.argmax(wanted)))
+            label = run.manifest.classifier.labels[label_id]
             require(f"{signature} (label)", shown(case), bytes(row["label"]).decode(), label)
 
     @classmethod

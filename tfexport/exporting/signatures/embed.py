@@ -1,4 +1,4 @@
-"""`embed` and `inspect`: the hidden states of a text, pooled or for each token."""
+"""Builds `embed` and `inspect`, which give a text's hidden states, pooled or for each token."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import DefaultRank, Task
 from tfexport.exporting.signatures.encode import embed_gives_sentence
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.pooled_states import LONGEST_CHECKED, TextEncoder, plain
@@ -25,12 +25,15 @@ from tfexport.sources.references.models import Forward
 from tfexport.sources.references.parity import require
 
 # How many features of each token's hidden state are stored. The embedding covers them all.
-_FEATURES = 8
+_STORED_FEATURES = 8
 
 
 class EmbeddingTask(Task):
+    """Builds `embed` and `inspect`, and stores the cases that other encoder signatures build on."""
+
     signatures = ("embed", "inspect")
-    default_rank, runs_model = 2, True
+    default_rank = DefaultRank.EMBED
+    runs_model = True
 
     def __init__(self, plan: ExportPlan) -> None:
         super().__init__(plan)
@@ -45,28 +48,45 @@ class EmbeddingTask(Task):
         return embed_gives_sentence(self.plan)
 
     def embed(self, text: tf.Tensor) -> Outputs:
+        """Returns the mean hidden state of each of `text` `[rows]`, as `embedding` `[rows, width]`.
+
+        `distance_from_unknown` and `truncated` are `[rows]`. If `embed_gives_sentence`, there is
+        also `sentence_embedding` `[rows, dimensions]`.
+        """
         errors = Errors(text, self.limits, padded_outputs=2)
-        return self._embeddings(errors, *self._encoder.encode(errors, [errors.checked_text(text)]))
+        states, truncated = self._encoder.encode(errors, [errors.checked_text(text)])
+        return self._embeddings(errors, states, truncated)
 
     def inspect(self, text: tf.Tensor) -> Outputs:
-        errors, width = Errors(text, self.limits), self._encoder.width
-        framed = self._encoder.framed(errors, text := errors.checked_text(text))
+        """Returns the outputs of `embed` for `text` `[rows]`, and each token's hidden state.
+
+        It adds `token_ids` `[rows, tokens]`, with any start and end tokens, `length` `[rows]` and
+        `token_embeddings` `[rows, tokens, width]`.
+        """
+        errors = Errors(text, self.limits)
+        width = self._encoder.width
+        text = errors.checked_text(text)
+        framed = self._encoder.framed(errors, text)
+        # The cap keeps `length * width` from overflowing.
         length = tf.minimum(framed.length, tf.int32.max // (2 * width))
         errors.check_width(length * width, beside=length + 2 * width)
         states, truncated = self._encoder.encode(errors, [text], keep_tokens=True)
-        rows, length = framed.rows(errors.ok), errors.clear(framed.length)
-        columns = widest(length)
+        rows = framed.rows(errors.ok)
+        length = errors.clear(framed.length)
+        max_length = widest(length)
 
-        starts = states.order * columns
-        places = spans(starts, starts + tf.gather(length, states.order))
-        tokens = placed(states.tokens, places, errors.rows * columns)
+        # The states come end to end, longest row first. This moves them to their padded rows.
+        starts = states.order * max_length
+        positions = spans(starts, starts + tf.gather(length, states.order))
+        tokens = placed(states.tokens, positions, errors.rows * max_length)
         return self._embeddings(errors, states, truncated) | {
             "token_ids": errors.dense(rows.ids, rows.splits),
             "length": length,
-            "token_embeddings": tf.reshape(tokens, [errors.rows, columns, width]),
+            "token_embeddings": tf.reshape(tokens, [errors.rows, max_length, width]),
         }
 
     def _embeddings(self, errors: Errors, states: HiddenStates, truncated: tf.Tensor) -> Outputs:
+        """Returns the outputs of `embed`, in the request's order. `truncated` is `[rows]`."""
         vectors = {"embedding": states.pools["mean"]}
         if self._has_sentence and (head := self.plan.network.heads().sentence):
             vectors["sentence_embedding"] = sentence_embedding(head, states.pools)
@@ -77,7 +97,8 @@ class EmbeddingTask(Task):
         )
 
     def facts(self) -> dict[str, Any]:
-        template, sentence = self._encoder.template, self.plan.network.sentence
+        template = self._encoder.template
+        sentence = self.plan.network.sentence
         assert self.bundle.model
         encoder = EncoderInfo(
             architecture=self.bundle.model.architecture,
@@ -93,21 +114,24 @@ class EmbeddingTask(Task):
         return {"encoder": encoder}
 
     def record(self, expected: Expected, forward: Forward) -> None:
-        *cases, _ = answers = self._encoder.reference_answers(forward)
-        *means, unknown = (
-            found["hidden"][row["padding_mask"] > 0].mean(0, "float64") for _, row, found in answers
+        answers = self._encoder.reference_answers(forward)
+        # The last answer is the unknown token's, which is no case of its own.
+        cases = answers[:-1]
+        *means, unknown_mean = (
+            states["hidden"][row["padding_mask"] > 0].mean(0, "float64")
+            for _, row, states in answers
         )
-        for (answer, row, found), mean in zip(cases, means, strict=True):
+        for (answer, row, states), mean in zip(cases, means, strict=True):
             values = {
                 "token_ids": row["token_ids"],
                 "embedding": mean,
-                "distance_from_unknown": np.linalg.norm(mean - unknown),
+                "distance_from_unknown": np.linalg.norm(mean - unknown_mean),
             }
             # The states of a longer row may be more than one reply can hold.
             if len(row["token_ids"]) <= LONGEST_CHECKED:
-                values["token_embeddings"] = found["hidden"][:, :_FEATURES]
+                values["token_embeddings"] = states["hidden"][:, :_STORED_FEATURES]
             if self._has_sentence and (head := self.plan.network.sentence):
-                values["sentence_embedding"] = heads.sentence_embedding(head, row, found)
+                values["sentence_embedding"] = heads.sentence_embedding(head, row, states)
             answer |= plain(values)
         expected.encoder["texts"] = [answer for answer, _, _ in cases]
 
@@ -124,16 +148,18 @@ class EmbeddingTask(Task):
     def check_inspect(run: CheckRun) -> None:
         cases = [case for case in run.expected.encoder["texts"] if "token_embeddings" in case]
         for case, row in run.replies_to("inspect", cases):
-            length, stored = row["length"], len(case["token_embeddings"][0])
+            length = row["length"]
+            num_features = len(case["token_embeddings"][0])
             require("inspect", case["text"], row["token_ids"][:length].tolist(), case["token_ids"])
             _check_embeddings(run, "inspect", case, row)
             states = row["token_embeddings"][:length]
-            run.require_close("inspect", "token_embeddings", case, states[:, :stored], states)
+            run.require_close("inspect", "token_embeddings", case, states[:, :num_features], states)
 
 
 def _check_embeddings(run: CheckRun, signature: str, case: Answers, row: Tensors) -> None:
+    """Compares the outputs of `embed`, in one row of a reply, with a stored case."""
     run.require_close(signature, "embedding", case, row["embedding"])
-    size = np.linalg.norm(row["embedding"])
-    run.require_close(signature, "distance_from_unknown", case, row["distance_from_unknown"], size)
+    norm = np.linalg.norm(row["embedding"])
+    run.require_close(signature, "distance_from_unknown", case, row["distance_from_unknown"], norm)
     if "sentence_embedding" in case:
         run.require_close(signature, "sentence_embedding", case, row["sentence_embedding"])

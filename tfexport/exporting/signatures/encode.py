@@ -1,4 +1,4 @@
-"""`encode`: the embedding that `SentenceTransformer.encode` gives, prompts and all."""
+"""Builds `encode`, which gives the embedding of `SentenceTransformer.encode`, prompts included."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import DefaultRank, Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, plain
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
@@ -24,25 +24,29 @@ from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline, flattened
 from tfexport.tokenizer.reader import describe
 
-# Some models have a prompt for each of dozens of tasks.
+# Only this many named prompts are checked, since some models have dozens.
 _CHECKED_PROMPTS = 6
 
 
 def lower_cases(plan: ExportPlan) -> bool:
-    """Whether the folder's `do_lower_case` does something that its tokenizer does not."""
-    parts = flattened(plan.bundle.tokenizer.pipeline.config["normalizer"], "normalizers")
-    is_done = any(part["type"] == "Lowercase" or part.get("lowercase") for part in parts)
-    return bool(plan.network.sentence and plan.network.sentence.settings.lower_case and not is_done)
+    """Tells whether the model's `do_lower_case` is set, and its tokenizer does not lower-case."""
+    normalizers = flattened(plan.bundle.tokenizer.pipeline.config["normalizer"], "normalizers")
+    tokenizer_does = any(
+        part["type"] == "Lowercase" or part.get("lowercase") for part in normalizers
+    )
+    return bool(
+        plan.network.sentence and plan.network.sentence.settings.lower_case and not tokenizer_does
+    )
 
 
 def embed_gives_sentence(plan: ExportPlan) -> bool:
-    """Tells whether the model's own embedding is one of the very ids that `embed` runs."""
+    """Tells whether `embed` runs the same ids as `encode`, and so can give its embedding too."""
     head = plan.network.sentence
     return bool(head and not (head.settings.default_prompt or lower_cases(plan)))
 
 
 def sentence_transformers_of(plan: ExportPlan, forward: Forward) -> SentenceReference | None:
-    """Returns that library as a reference, if it is there and reads text as the export does."""
+    """Returns sentence-transformers as a reference, if it is there and tokenizes as we do."""
     reads_alike = (
         plan.bundle.tokenizer.match == "original" and plan.options.special_tokens == "parse"
     )
@@ -50,8 +54,12 @@ def sentence_transformers_of(plan: ExportPlan, forward: Forward) -> SentenceRefe
 
 
 class SentenceEncoding(Task):
+    """Builds `encode`, for a model that has a pooling of its own, as in sentence-transformers."""
+
     signatures = ("encode",)
-    default_rank, builds_on, runs_model = 5, "embed", True
+    default_rank = DefaultRank.ENCODE
+    builds_on = "embed"
+    runs_model = True
 
     def function(self, signature: str) -> Callable[..., Outputs]:
         return getattr(self, signature)
@@ -61,13 +69,16 @@ class SentenceEncoding(Task):
 
     @property
     def _head(self) -> SentenceHead:
-        """With its weights unread."""
+        """This describes the head. Its weights are not read yet."""
         assert self.plan.network.sentence
         return self.plan.network.sentence
 
     @cached_property
     def _lower_tokenizer(self) -> GraphTokenizer | None:
-        """sentence-transformers adds this normalizer, so special tokens keep their case."""
+        """This is the tokenizer with lower-casing added, if the model needs that.
+
+        sentence-transformers adds it as a normalizer, so special tokens keep their case.
+        """
         if not lower_cases(self.plan):
             return None
         config = self.bundle.tokenizer.pipeline.config
@@ -77,70 +88,94 @@ class SentenceEncoding(Task):
 
     @cached_property
     def _encoder(self) -> TextEncoder:
-        own = self._lower_tokenizer
-        return TextEncoder(self.plan, own) if own else self.plan.shared(TextEncoder)
+        if self._lower_tokenizer:
+            return TextEncoder(self.plan, self._lower_tokenizer)
+        return self.plan.shared(TextEncoder)
 
     def resources(self) -> Sequence[Any]:
         return self._lower_tokenizer.resources if self._lower_tokenizer else ()
 
     @cached_property
     def _prompts(self) -> dict[str, str]:
-        """The empty name stands for the default."""
+        """This maps each prompt's name to its text. The empty name stands for the default."""
         return self._head.settings.prompts | {"": self._head.settings.default_prompt}
 
-    def _as_read(self, text: str) -> str:
-        """For the references, and only for texts with no special token."""
+    def _with_model_case(self, text: str) -> str:
+        """Lower-cases `text`, which has no special token, for the references if the graph does."""
         return "".join(map(str.lower, text)) if lower_cases(self.plan) else text
 
     def _prompt_ids(self, prompt: str) -> list[int]:
-        return self.bundle.tokenizer.reference([self._as_read(prompt)])[0]
+        return self.bundle.tokenizer.reference([self._with_model_case(prompt)])[0]
 
-    def _skipped(self, prompt: str) -> int:
-        """sentence-transformers counts the prompt's tokens alone, less a special last one."""
+    def _num_unpooled_tokens(self, prompt: str) -> int:
+        """Returns how many leading tokens the pooling leaves out for `prompt`.
+
+        sentence-transformers tokenizes the prompt alone, and does not count a special last token.
+        """
         if self._head.settings.pools_prompt or not prompt:
             return 0
         template = self.bundle.model_template
         ids = [*template.prefix, *self._prompt_ids(prompt)[: template.room()], *template.suffix]
-        return len(ids) - (ids[-1] in self.bundle.tokenizer.control_tokens.values())
+        ends_in_special = ids[-1] in self.bundle.tokenizer.control_tokens.values()
+        return len(ids) - 1 if ends_in_special else len(ids)
 
     def encode(self, text: tf.Tensor, prompt_name: tf.Tensor) -> Outputs:
+        """Embeds each of `text` after the prompt that `prompt_name` names. Both are `[rows]`.
+
+        Returns `embedding` `[rows, dimensions]` and `truncated` `[rows]`.
+        """
         errors = Errors(text, self.limits)
         _, vectors, truncated = self._run(errors, text, prompt_name)
         return errors.reply(embedding=vectors[:, : self._dimensions], truncated=truncated)
 
     def serving_default(self, text: tf.Tensor) -> Outputs:
-        """Gives the outputs of `embed`, with `encode`'s vector `[B, D]` as the `embedding`."""
+        """Embeds `text` `[rows]` with the default prompt.
+
+        Returns the outputs of `embed`, with `encode`'s vector `[rows, dimensions]` as `embedding`.
+        """
         errors = Errors(text, self.limits, padded_outputs=2)
         states, vectors, truncated = self._run(errors, text, tf.zeros_like(text))
+        optional = {"sentence_embedding": vectors} if embed_gives_sentence(self.plan) else {}
         return errors.reply(
             embedding=vectors[:, : self._dimensions],
             distance_from_unknown=self._encoder.distance_from_unknown(errors, states),
             truncated=truncated,
-            **{"sentence_embedding": vectors} if embed_gives_sentence(self.plan) else {},
+            **optional,
         )
 
     def _run(
         self, errors: Errors, text: tf.Tensor, prompt_name: tf.Tensor
     ) -> tuple[HiddenStates, tf.Tensor, tf.Tensor]:
-        """Returns the states, the uncut vectors `[B, D]`, and which texts were truncated, `[B]`."""
-        head, prompts = self.plan.network.heads(), self._prompts
+        """Runs the model on each prompt and text. `text` and `prompt_name` are `[rows]`.
+
+        Returns the hidden states, the vectors `[rows, width]` before `truncate_dim` cuts them, and
+        which texts were truncated, `[rows]`.
+        """
+        head = self.plan.network.heads().sentence
+        prompts = self._prompts
         text = errors.checked_text(text)
-        is_named = tf.equal(prompt_name[:, None], list(prompts))
-        names = ", ".join(filter(None, prompts))
-        message = f"prompt_name must be empty{f', or one of {names}' * bool(names)}"
-        errors.add(~tf.reduce_any(is_named, 1), "invalid_option", message)
-        which = tf.argmax(tf.cast(is_named, tf.int32), 1)
-        text = errors.clear(tf.gather(list(prompts.values()), which) + text)
+        matches_name = tf.equal(prompt_name[:, None], list(prompts))
+        message = "prompt_name must be empty"
+        if names := [name for name in prompts if name]:
+            message += f", or one of {', '.join(names)}"
+        errors.add(~tf.reduce_any(matches_name, 1), "invalid_option", message)
+        prompt_index = tf.argmax(tf.cast(matches_name, tf.int32), 1)
+        text = errors.clear(tf.gather(list(prompts.values()), prompt_index) + text)
+        # The tokenizers that these two use must be built and run outside the trace.
         with tf.init_scope():
-            counts, encoder = [self._skipped(prompt) for prompt in prompts.values()], self._encoder
-        states, truncated = encoder.encode(errors, [text], skipped=tf.gather(counts, which))
-        assert head.sentence
-        vectors = sentence_embedding(head.sentence, states.pools)
+            unpooled = [self._num_unpooled_tokens(prompt) for prompt in prompts.values()]
+            encoder = self._encoder
+        skipped = tf.gather(unpooled, prompt_index)
+        states, truncated = encoder.encode(errors, [text], skipped=skipped)
+        assert head
+        vectors = sentence_embedding(head, states.pools)
         return states, encoder.by_row(errors, states, vectors), truncated
 
     @property
     def _dimensions(self) -> int:
-        head, network = self._head, self.plan.network
+        """This is the size of `encode`'s vector, after any dense layers and `truncate_dim`."""
+        head = self._head
+        network = self.plan.network
         width = network.own_width or network.width * len(head.poolings)
         width = head.dense_widths[-1] if head.dense_widths else width
         return min(width, head.settings.truncate_dim or width)
@@ -167,27 +202,34 @@ class SentenceEncoding(Task):
             tokens = self.bundle.tokenizer.control_tokens
             texts = [text for text in texts if not any(token in text for token in tokens)]
         named = [name for name, prompt in self._prompts.items() if prompt and name]
-        asked = [(text, "") for text in texts]
-        asked += [(PROMPTS[0], name) for name in named[:_CHECKED_PROMPTS]]
-        cases: dict[Case, tuple[str, str]]
-        cases = {(self._as_read(self._prompts[name] + text),): (text, name) for text, name in asked}
-        skipped = {case: self._skipped(self._prompts[name]) for case, (_, name) in cases.items()}
+        requests = [(text, "") for text in texts]
+        requests += [(PROMPTS[0], name) for name in named[:_CHECKED_PROMPTS]]
+        # This maps the text that the model reads to the request's text and prompt name.
+        cases: dict[Case, tuple[str, str]] = {}
+        for text, name in requests:
+            prompted = self._with_model_case(self._prompts[name] + text)
+            cases[(prompted,)] = text, name
+        skipped = {
+            case: self._num_unpooled_tokens(self._prompts[name])
+            for case, (_, name) in cases.items()
+        }
         rows = encoder.rows_of(list(cases))
+        # The graph refuses a row that has no token left to pool.
         rows = {case: row for case, row in rows.items() if skipped[case] < len(row["token_ids"])}
         if library:
             window = self.plan.options.sequence_length
             vectors = library.embed([cases[case] for case in rows], window)
         else:
-            found = zip(rows.items(), forward.encode(list(rows.values())), strict=True)
+            encoded = zip(rows.items(), forward.encode(list(rows.values())), strict=True)
             vectors = [
                 heads.sentence_embedding(self._head, row, states, skipped[case])[: self._dimensions]
-                for (case, row), states in found
+                for (case, row), states in encoded
             ]
-        expected.encoder["encode"] = [
-            encoder.case(case)
-            | plain({"text": cases[case][0], "prompt_name": cases[case][1], "embedding": vector})
-            for case, vector in zip(rows, vectors, strict=True)
-        ]
+        expected.encoder["encode"] = []
+        for case, vector in zip(rows, vectors, strict=True):
+            text, name = cases[case]
+            answer = plain({"text": text, "prompt_name": name, "embedding": vector})
+            expected.encoder["encode"].append(encoder.case(case) | answer)
 
     @staticmethod
     def check_encode(run: CheckRun) -> None:

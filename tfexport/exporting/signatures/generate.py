@@ -1,4 +1,4 @@
-"""`generate` and `generate_ids`, each with one stop string a row or several."""
+"""Builds `generate` and `generate_ids`, and their `_until` forms with several stop strings."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import InputError
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import DefaultRank, Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.continuations import compare, greedy, with_text
 from tfexport.exporting.signatures.shared.prompts import Prompts
@@ -27,15 +27,21 @@ from tfexport.sources.references.parity import ask, excerpt, require
 from tfexport.sources.references.traced_model import CustomForward
 from tfexport.tokenizer.detokenizer import cleaned_up
 
-MAX_STOP_BYTES, MAX_STOPS = 1024, 16
-# Empty strings may pad a row of stops. Past this many columns, nothing else may stand.
+# A row may have this many stop strings, of this many bytes each.
+MAX_STOPS = 16
+MAX_STOP_BYTES = 1024
+# Empty strings may pad a row of stops. Past this many columns, all must be empty.
 _STOP_COLUMNS = 4 * MAX_STOPS
+# The checks compare at most this many greedy tokens for each prompt.
 _GREEDY_STEPS = 12
 
 
 class GenerationTask(Task):
+    """Builds the signatures that continue a prompt, for a causal or sequence-to-sequence model."""
+
     signatures = ("generate", "generate_ids", "generate_until", "generate_ids_until")
-    default_rank, runs_model = 4, True
+    default_rank = DefaultRank.GENERATE
+    runs_model = True
 
     def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.generation else ()
@@ -62,15 +68,22 @@ class GenerationTask(Task):
 
     @cached_property
     def _run(self) -> Any:
-        """Traced once and shared, so that the archive holds one copy of the loop."""
-        transcriber, scheduler = self._transcriber, self._scheduler
+        """This is the decoding loop, traced once so that the archive holds one copy of it.
+
+        It takes the prompts' ids `[rows, tokens]`, and then their lengths, the most new tokens, the
+        joined stop strings and the sampling options, each `[rows]`.
+        """
+        transcriber = self._transcriber
+        scheduler = self._scheduler
 
         def run(*request: Any) -> Completions:
             rows, source = transcriber.start(*request)
             return transcriber.completions(scheduler.generate(rows, source), rows.length)
 
-        ints, floats = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
-        ids, stop = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.string)
+        ints = tf.TensorSpec([None], tf.int32)
+        floats = tf.TensorSpec([None], tf.float32)
+        ids = tf.TensorSpec([None, None], tf.int32)
+        stop = tf.TensorSpec([None], tf.string)
         return tf.function(
             run,
             input_signature=[ids, ints, ints, stop, Sampling(floats, ints, floats, floats, ints)],
@@ -78,15 +91,23 @@ class GenerationTask(Task):
         )
 
     def serving_default(self, text: tf.Tensor) -> Outputs:
-        options = SIGNATURES["generate"].options | {
-            "max_new_tokens": self.plan.options.max_new_tokens
-        }
-        return self.generate(text, **{k: tf.fill(tf.shape(text), v) for k, v in options.items()})
+        """Runs `generate` greedily on `text` `[rows]`, with the export's `max_new_tokens`."""
+        max_new_tokens = self.plan.options.max_new_tokens
+        defaults = SIGNATURES["generate"].options | {"max_new_tokens": max_new_tokens}
+        options = {name: tf.fill(tf.shape(text), value) for name, value in defaults.items()}
+        return self.generate(text, **options)
 
     def generate(self, text: tf.Tensor, **options: tf.Tensor) -> Outputs:
-        errors, settings = Errors(text, self.limits), self._prompts.settings
+        """Continues each prompt in `text` `[rows]`. Each option is `[rows]` too.
+
+        Returns `token_ids` `[rows, new tokens]`, and `completion`, `length`, `prompt_length` and
+        `finish_reason` `[rows]`.
+        """
+        errors = Errors(text, self.limits)
+        settings = self._prompts.settings
         ids, length = self._prompts.of_text(errors, text, settings.prompt)
         if settings.start_id is not None and not self.plan.network.is_seq2seq:
+            # As in Transformers, an empty prompt becomes the start token.
             ids = tf.where(length[:, None] > 0, tf.pad(ids, [[0, 0], [0, 1]]), settings.start_id)
             length = tf.maximum(length, 1)
         return self._continue(errors, ids, length, **options)
@@ -94,14 +115,20 @@ class GenerationTask(Task):
     def generate_ids(
         self, token_ids: tf.Tensor, length: tf.Tensor, **options: tf.Tensor
     ) -> Outputs:
+        """Continues `token_ids` `[rows, tokens]` of `length` `[rows]`, adding no start token.
+
+        The options and the outputs are those of `generate`.
+        """
         return self._continue(Errors(length, self.limits), token_ids, length, **options)
 
     def generate_until(self, text: tf.Tensor, **options: tf.Tensor) -> Outputs:
+        """Runs `generate` on `text` `[rows]`, with `stop` as `[rows, stops]`."""
         return self.generate(text, **options)
 
     def generate_ids_until(
         self, token_ids: tf.Tensor, length: tf.Tensor, **options: tf.Tensor
     ) -> Outputs:
+        """Runs `generate_ids` on `token_ids` `[rows, tokens]`, with `stop` as `[rows, stops]`."""
         return self.generate_ids(token_ids, length, **options)
 
     def _continue(
@@ -113,30 +140,38 @@ class GenerationTask(Task):
         stop: tf.Tensor,
         **options: tf.Tensor,
     ) -> Outputs:
+        """Checks the request, runs the decoding loop, and returns the outputs of `generate`.
+
+        `ids` is `[rows, tokens]`, `stop` is `[rows]` or `[rows, stops]`, and the rest are `[rows]`.
+        """
         ids, length = self._prompts.checked(errors, ids, length)
         errors.add(tf.equal(length, 0), "empty_prompt", "the prompt needs at least one token")
         sampling = Sampling(**options)
         _check_options(errors, max_new_tokens, sampling)
         stop = _joined_stops(errors, stop)
-        held = 1 if self.plan.network.is_seq2seq else length
-        new_tokens = tf.minimum(max_new_tokens, self._prompts.window - held)
-        most = self.limits.new_token_limit
-        message = f"a row may ask for at most {most} new tokens; lower max_new_tokens"
-        errors.add(new_tokens > most, "too_many_new_tokens", message)
-        errors.check_width(held + new_tokens)
+        # A sequence-to-sequence model's decoder holds only its start token, not the prompt.
+        used_window = 1 if self.plan.network.is_seq2seq else length
+        new_tokens = tf.minimum(max_new_tokens, self._prompts.window - used_window)
+        limit = self.limits.new_token_limit
+        message = f"a row may ask for at most {limit} new tokens; lower max_new_tokens"
+        errors.add(new_tokens > limit, "too_many_new_tokens", message)
+        errors.check_width(used_window + new_tokens)
         errors.check_model_tokens(length + new_tokens)
-        length, new_tokens = errors.clear(length), errors.clear(new_tokens)
+        length = errors.clear(length)
+        new_tokens = errors.clear(new_tokens)
         sampling = sampling._replace(seed=draw_seeds(sampling.seed))
         # Outside an export, tracing would take longer than one call does.
         run = self._run.python_function if tf.executing_eagerly() else self._run
-        made: Completions = run(ids[:, : widest(length)], length, new_tokens, stop, sampling)
-        text = utf8.repair(made.data)
+        completions: Completions = run(ids[:, : widest(length)], length, new_tokens, stop, sampling)
+        text = utf8.repair(completions.data)
         return errors.reply(
             completion=cleaned_up(text) if self._prompts.settings.cleans_spaces else text,
-            token_ids=made.ids[:, : widest(made.length)],
-            length=made.length,
+            token_ids=completions.ids[:, : widest(completions.length)],
+            length=completions.length,
             prompt_length=length,
-            finish_reason=tf.where(errors.ok, tf.where(made.stopped, "stop", "length"), "error"),
+            finish_reason=tf.where(
+                errors.ok, tf.where(completions.stopped, "stop", "length"), "error"
+            ),
         )
 
     def warm_up(self, signature: str) -> Tensors:
@@ -150,7 +185,8 @@ class GenerationTask(Task):
         return {"model": self._model_info()}
 
     def _model_info(self) -> LanguageModelInfo:
-        settings, network = self._prompts.settings, self.plan.network
+        settings = self._prompts.settings
+        network = self.plan.network
         assert self.bundle.model
         return LanguageModelInfo(
             architecture=self.bundle.model.architecture,
@@ -169,69 +205,80 @@ class GenerationTask(Task):
         )
 
     def cautions(self) -> list[str]:
-        model, found = self._model_info(), []
+        model = self._model_info()
+        messages = []
         if defaults := model.unapplied_defaults:
             listed = ", ".join(f"{name}={excerpt(value)}" for name, value in defaults.items())
-            found.append(
+            messages.append(
                 "generate is greedy unless a request's own options say otherwise, so these "
                 f"defaults of the checkpoint do not apply: {listed}."
             )
-        if fault := self.bundle.model and self.bundle.model.generate_fault:
-            found.append(
+        if self.bundle.model and (fault := self.bundle.model.generate_fault):
+            messages.append(
                 f"KerasHub's generate() {fault}, so its completions differ from this export's, "
                 "which follow the model's forward pass."
             )
         if model.prompt_suffix and not self.plan.network.is_seq2seq:
-            found.append(
+            messages.append(
                 f"This tokenizer ends every text with the ids {model.prompt_suffix}, so "
                 "generate does too, as in Transformers. To do without them, use generate_ids."
             )
-        return found
+        return messages
 
     def prepare(self) -> None:
         """Drafts greedy continuations, which a reference can then check in one forward pass."""
-        template, window = self._prompts.settings.prompt, self._prompts.window
-        steps, size = min(_GREEDY_STEPS, window // 4 + 1), self.plan.network.entries
+        template = self._prompts.settings.prompt
+        window = self._prompts.window
+        steps = min(_GREEDY_STEPS, window // 4 + 1)
+        vocab_size = self.plan.network.entries
         room = window - steps - len(template.prefix) - len(template.suffix)
 
-        def framed(texts: Sequence[str]) -> dict[str, list[int]]:
-            """Returns the prompts of those texts that the model can take."""
+        def usable_prompts(texts: Sequence[str]) -> dict[str, list[int]]:
+            """Maps each of the texts that the model can take to its prompt's ids."""
             texts = [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
-            found = {
-                text: [*template.prefix, *ids, *template.suffix]
-                for text, ids in zip(texts, self.bundle.tokenizer.reference(texts), strict=True)
-                if 0 < len(ids) <= room
-            }
-            return {text: ids for text, ids in found.items() if 0 <= min(ids) <= max(ids) < size}
+            usable = {}
+            for text, text_ids in zip(texts, self.bundle.tokenizer.reference(texts), strict=True):
+                ids = [*template.prefix, *text_ids, *template.suffix]
+                if 0 < len(text_ids) <= room and min(ids) >= 0 and max(ids) < vocab_size:
+                    usable[text] = ids
+            return usable
 
-        texts = framed(PROMPTS) or dict(list(framed(sample_texts()).items())[: len(PROMPTS)])
-        if not texts:
+        prompts = usable_prompts(PROMPTS)
+        if not prompts:
+            prompts = dict(list(usable_prompts(sample_texts()).items())[: len(PROMPTS)])
+        if not prompts:
             raise InputError(
-                f"The model has {size:,} embeddings and a window of {window}, and takes none of "
-                "this tokenizer's prompts. Attach the tokenizer that the model was trained with."
+                f"The model has {vocab_size:,} embeddings and a window of {window}, and takes none "
+                "of this tokenizer's prompts. Attach the tokenizer that the model was trained with."
             )
-        texts |= framed([DISPUTED, *self.plan.long_texts(room), *self.plan.sample])
+        prompts |= usable_prompts([DISPUTED, *self.plan.long_texts(room), *self.plan.sample])
+        # This maps each text to its prompt's ids and its draft's.
         self._drafts: dict[str, tuple[list[int], list[int]]] = {}
-        cases = list(texts.items())
-        for part in batches(
-            [len(ids) + steps for _, ids in cases], area=self.limits.max_model_tokens // 4
-        ):
-            prompts = [ids for _, ids in cases[part]]
-            drafts = zip(cases[part], self._draft(prompts, steps), strict=True)
-            self._drafts |= {text: (prompt, draft) for (text, prompt), draft in drafts}
+        cases = list(prompts.items())
+        sizes = [len(ids) + steps for _, ids in cases]
+        for batch in batches(sizes, area=self.limits.max_model_tokens // 4):
+            drafts = self._draft([ids for _, ids in cases[batch]], steps)
+            for (text, prompt), draft in zip(cases[batch], drafts, strict=True):
+                self._drafts[text] = prompt, draft
 
     def _draft(self, prompts: list[list[int]], steps: int) -> list[list[int]]:
+        """Returns the export's greedy ids for each prompt, to check at most `steps` steps.
+
+        A draft is one id short, since the reference's pass gives the step after its last id too.
+        """
         # One pass cannot check the steps on both sides of the length at which LongRoPE changes.
-        short = self.plan.network.short_length or 0
-        counts = [
-            min(steps, max(short - len(ids), 1)) if len(ids) <= short else steps for ids in prompts
+        short_length = self.plan.network.short_length or 0
+        num_steps = [
+            min(steps, max(short_length - len(ids), 1)) if len(ids) <= short_length else steps
+            for ids in prompts
         ]
-        tensors = request("generate_ids", prompts, max_new_tokens=[n - 1 for n in counts])
+        tensors = request("generate_ids", prompts, max_new_tokens=[n - 1 for n in num_steps])
         reply = self.generate_ids(**{k: tf.constant(v) for k, v in tensors.items()})
         return trimmed(reply["token_ids"].numpy(), reply["length"].numpy())
 
     def record(self, expected: Expected, forward: Forward) -> None:
-        settings, rows = self._prompts.settings, []
+        settings = self._prompts.settings
+        rows = []
         for prompt, draft in self._drafts.values():
             if self.plan.network.is_seq2seq:
                 assert settings.start_id is not None
@@ -239,14 +286,18 @@ class GenerationTask(Task):
             else:
                 rows.append(features(prompt + draft))
         counts = [len(draft) + 1 for _, draft in self._drafts.values()]
-        scored = tables = forward.next_tokens(rows, counts)
+        # Both have an array `[steps, vocabulary]` for each row. `score` must give the first, and
+        # decoding chooses by the second.
+        all_logprobs = forward.next_tokens(rows, counts)
+        all_scores = all_logprobs
         if isinstance(forward, CustomForward):
-            tables = forward.generation_steps(rows, counts)
-        cases = zip(self._drafts.items(), tables, scored, strict=True)
-        for (text, (prompt, draft)), table, scores in cases:
+            all_scores = forward.generation_steps(rows, counts)
+        cases = zip(self._drafts.items(), all_scores, all_logprobs, strict=True)
+        for (text, (prompt, draft)), scores, logprobs in cases:
             if settings.forced_first_id is not None:
-                table[0] = np.where(np.arange(table.shape[1]) == settings.forced_first_id, 0, -1e9)
-            case = greedy(prompt, draft, table, scores)
+                is_forced = np.arange(scores.shape[1]) == settings.forced_first_id
+                scores[0] = np.where(is_forced, 0, -1e9)
+            case = greedy(prompt, draft, scores, logprobs)
             expected.continuations[text] = with_text(case, settings, self.plan.network.is_seq2seq)
 
     @staticmethod
@@ -269,19 +320,24 @@ class GenerationTask(Task):
 
     @staticmethod
     def check_generate_until(run: CheckRun, signature: str = "generate_until") -> None:
-        """The checks of `generate` cover the model, so two tokens show that the stops arrive."""
+        """Checks on two tokens that the stops arrive. The checks of `generate` cover the model."""
         text, case = next(iter(run.expected.continuations.items()))
-        rows, most = [case.prompt if "ids" in signature else text], min(len(case.ids), 2)
-        reply = ask(run.served, signature, rows, max_new_tokens=most)
-        compare(run, signature, {text: case}, reply, most)
+        rows = [case.prompt if "ids" in signature else text]
+        steps = min(len(case.ids), 2)
+        reply = ask(run.served, signature, rows, max_new_tokens=steps)
+        compare(run, signature, {text: case}, reply, steps)
         assert run.manifest.model
-        whole, model = reply["completion"][0].decode(), run.manifest.model
+        completion = reply["completion"][0].decode()
+        model = run.manifest.model
         # Stop strings are looked for before special tokens and spaces are taken out.
-        is_changed = model.cleans_spaces or {*case.ids[:most]} & {*model.skipped_ids}
-        if whole and "\ufffd" not in whole and not is_changed:
-            stops = [["\0" + whole, whole[-1]]]
-            (cut,) = ask(run.served, signature, rows, max_new_tokens=most, stop=stops)["completion"]
-            require(f"{signature} (stop)", text, cut.decode(), whole[: whole.index(whole[-1])])
+        is_changed = model.cleans_spaces or {*case.ids[:steps]} & {*model.skipped_ids}
+        if completion and "\ufffd" not in completion and not is_changed:
+            # The first stop never matches, so the second must be the one that cuts the text.
+            stops = [["\0" + completion, completion[-1]]]
+            reply = ask(run.served, signature, rows, max_new_tokens=steps, stop=stops)
+            (cut,) = reply["completion"]
+            wanted = completion[: completion.index(completion[-1])]
+            require(f"{signature} (stop)", text, cut.decode(), wanted)
 
     @classmethod
     def check_generate_ids_until(cls, run: CheckRun) -> None:
@@ -289,31 +345,36 @@ class GenerationTask(Task):
 
 
 def _joined_stops(errors: Errors, stop: tf.Tensor) -> tf.Tensor:
+    """Checks `stop`, which is `[rows]` or `[rows, stops]`, and joins each row's stop strings.
+
+    Returns strings `[rows]`, in which `STOP_SEPARATOR` follows each stop string.
+    """
     stops = stop[:, None] if stop.shape.rank == 1 else stop
     too_many = f"a row may have {MAX_STOPS} stop strings"
     errors.add(
         tf.reduce_any(tf.not_equal(stops[:, _STOP_COLUMNS:], ""), 1), "invalid_option", too_many
     )
     stops = stops[:, :_STOP_COLUMNS]
-    fits = utf8.is_valid(stops) & (tf.strings.length(stops) <= MAX_STOP_BYTES)
+    is_valid = utf8.is_valid(stops) & (tf.strings.length(stops) <= MAX_STOP_BYTES)
     message = f"stop must be valid UTF-8 of at most {MAX_STOP_BYTES} bytes"
-    errors.add(~tf.reduce_all(fits, 1), "invalid_option", message)
-    given = tf.reduce_sum(tf.cast(tf.not_equal(stops, ""), tf.int32), 1)
-    errors.add(given > MAX_STOPS, "invalid_option", too_many)
-    ended = tf.where(tf.equal(stops, ""), stops, stops + STOP_SEPARATOR)
-    return errors.clear(tf.strings.reduce_join(ended, 1))
+    errors.add(~tf.reduce_all(is_valid, 1), "invalid_option", message)
+    num_stops = tf.reduce_sum(tf.cast(tf.not_equal(stops, ""), tf.int32), 1)
+    errors.add(num_stops > MAX_STOPS, "invalid_option", too_many)
+    terminated = tf.where(tf.equal(stops, ""), stops, stops + STOP_SEPARATOR)
+    return errors.clear(tf.strings.reduce_join(terminated, 1))
 
 
 def _check_options(errors: Errors, max_new_tokens: tf.Tensor, sampling: Sampling) -> None:
+    """Fails each row that has an option out of range. Each option is `[rows]`."""
     temperature, top_k, top_p, penalty, _ = sampling
+    infinity = float("inf")
     # Each test is false for NaN.
     rules = {
         "max_new_tokens must be 0 or more": max_new_tokens >= 0,
-        "temperature must be finite and 0 or more": (temperature >= 0)
-        & (temperature < float("inf")),
+        "temperature must be finite and 0 or more": (temperature >= 0) & (temperature < infinity),
         "top_k must be 0 or more": top_k >= 0,
         "top_p must be above 0 and at most 1": (top_p > 0) & (top_p <= 1),
-        "repetition_penalty must be finite and above 0": (penalty > 0) & (penalty < float("inf")),
+        "repetition_penalty must be finite and above 0": (penalty > 0) & (penalty < infinity),
     }
     for message, holds in rules.items():
         errors.add(~holds, "invalid_option", message)

@@ -1,4 +1,4 @@
-"""`info`: the manifest, for a client that has only an address."""
+"""Builds `info`, which gives the manifest to a client that has only a server's address."""
 
 import shutil
 import tempfile
@@ -18,13 +18,18 @@ from tfexport.format.manifest import FILE_NAME, Manifest
 from tfexport.sources.references.parity import ask
 
 
-class _Lines(tf.lookup.TextFileInitializer):
-    # Or the table would be named for the file's path on this machine.
+class _UnnamedFileInitializer(tf.lookup.TextFileInitializer):
+    """Fills a table with a file's lines."""
+
+    # Without this, the table would be named for the file's path on the exporting machine.
     _shared_name = ""
 
 
 class Info(Task):
-    """The manifest is read at load, not built in, since it holds the result of verification."""
+    """Builds `info`.
+
+    The manifest is read at load, not built in, since it holds the result of verification.
+    """
 
     signatures = ("info",)
 
@@ -32,20 +37,26 @@ class Info(Task):
         return self.signatures if self.plan.is_rebuilt or self.bundle.user_model else ()
 
     @cached_property
-    def _table(self) -> Any:
+    def _table(self) -> tf.lookup.StaticHashTable:
+        """This table holds the manifest's JSON, which is one line, under the key 0."""
         # The file must last until the SavedModel has copied it.
         scratch = Path(tempfile.mkdtemp())
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-        (file := scratch / FILE_NAME).write_text("{}\n")
+        file = scratch / FILE_NAME
+        file.write_text("{}\n")
         index = tf.lookup.TextFileIndex
-        lines = _Lines(str(file), tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE)
+        lines = _UnnamedFileInitializer(
+            str(file), tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE
+        )
         return tf.lookup.StaticHashTable(lines, "")
 
     def resources(self) -> Sequence[Any]:
         return [self._table]
 
     def info(self, text: tf.Tensor) -> Outputs:
-        errors, manifest = Errors(text, self.limits), self._table.lookup(tf.constant(0, tf.int64))
+        """Returns the JSON as `manifest` `[rows]`, whatever `text` `[rows]` holds."""
+        errors = Errors(text, self.limits)
+        manifest = self._table.lookup(tf.constant(0, tf.int64))
         size = errors.checked_width(tf.strings.length(manifest))
         return errors.reply(manifest=tf.fill([errors.rows], tf.strings.substr(manifest, 0, size)))
 

@@ -1,4 +1,4 @@
-"""`neighbours`: the entries of the vocabulary whose input embeddings are nearest to a token's."""
+"""Builds `neighbours`, which finds the tokens whose input embeddings are nearest to a token's."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -20,59 +20,77 @@ from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.models import Forward
 from tfexport.sources.references.parity import ask, require
 
+# The check searches for this many tokens of the first stored text.
+_CHECKED_TOKENS = 4
+
 
 class NeighbourSearch(Task):
+    """Builds `neighbours`, which searches the whole vocabulary by cosine similarity."""
+
     signatures = ("neighbours",)
-    builds_on, runs_model = "embed", True
+    builds_on = "embed"
+    runs_model = True
 
     def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.model else ()
 
     @cached_property
-    def _scales(self) -> tf.Variable:
+    def _inverse_norms(self) -> tf.Variable:
+        """This holds one over the norm of each input embedding, `[vocabulary]`."""
         return variable(inverse_norms(self.plan.network.embeddings()))
 
     def resources(self) -> Sequence[Any]:
-        return [self._scales]
+        return [self._inverse_norms]
 
     def neighbours(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
-        errors, entries = Errors(length, self.limits, padded_outputs=2), self.plan.network.entries
+        """Finds the nearest tokens to each of `token_ids` `[rows, tokens]`, of `length` `[rows]`.
+
+        Returns `neighbour_ids` and `similarity`, each `[rows, longest length, COUNT]`.
+        """
+        errors = Errors(length, self.limits, padded_outputs=2)
+        vocab_size = self.plan.network.entries
         is_id = self.plan.tokenizer.detokenizer.is_id
         ids, length = errors.checked_ids(
-            token_ids, length, lambda ids: is_id(ids) & (ids < entries)
+            token_ids, length, lambda ids: is_id(ids) & (ids < vocab_size)
         )
         errors.check_width(length * COUNT)
         errors.check_model_tokens(length)
-        inside = tf.sequence_mask(errors.clear(length))
-        places, asked = positions(tf.reshape(inside, [-1])), tf.gather_nd(ids, tf.where(inside))
-        distinct, back = tf.unique(asked)
+        mask = tf.sequence_mask(errors.clear(length))
+        flat_positions = positions(tf.reshape(mask, [-1]))
+        # Each id is searched for once, however often the request has it.
+        unique_ids, unique_index = tf.unique(tf.gather_nd(ids, tf.where(mask)))
         queue = BatchQueue(self.plan.batch_thread, "neighbours", self._nearest)
-        found = take_rows(queue.in_slices(distinct, tf.ones_like(distinct))[1], back)
-        shape = [errors.rows, tf.shape(inside)[1], COUNT]
-        others, similarity = (tf.reshape(placed(x, places, tf.size(inside)), shape) for x in found)
-        return errors.reply(neighbour_ids=others, similarity=similarity)
+        # Equal sizes keep the ids in their order.
+        _, per_unique_id = queue.in_slices(unique_ids, tf.ones_like(unique_ids))
+        per_token = take_rows(per_unique_id, unique_index)
+        shape = [errors.rows, tf.shape(mask)[1], COUNT]
+        neighbour_ids, similarity = (
+            tf.reshape(placed(values, flat_positions, tf.size(mask)), shape) for values in per_token
+        )
+        return errors.reply(neighbour_ids=neighbour_ids, similarity=similarity)
 
     def _nearest(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        network, is_id = self.plan.network, self.plan.tokenizer.detokenizer.is_id
-        scales = self._scales.read_value()
+        """Returns the nearest ids to `ids` `[n]` and their similarities, each `[n, COUNT]`."""
+        network = self.plan.network
+        is_id = self.plan.tokenizer.detokenizer.is_id
+        scales = self._inverse_norms.read_value()
         return nearest(network.embeddings(), scales, is_id(tf.range(network.entries)), ids)
 
     def record(self, expected: Expected, forward: Forward) -> None:
-        table = self.plan.network.table.numpy()
-        norms = np.maximum(np.sqrt(np.einsum("vd,vd->v", table, table)), 1e-30)
-        entries = np.array(
-            [i for i in self.bundle.tokenizer.pipeline.ids.values() if i < len(table)]
-        )
-        tokens, found, similarity = expected.encoder["texts"][0]["token_ids"][:4], [], []
+        embeddings = self.plan.network.table.numpy()
+        norms = np.maximum(np.sqrt(np.einsum("vd,vd->v", embeddings, embeddings)), 1e-30)
+        tokenizer_ids = self.bundle.tokenizer.pipeline.ids.values()
+        vocabulary = np.array([id_ for id_ in tokenizer_ids if id_ < len(embeddings)])
+        tokens = expected.encoder["texts"][0]["token_ids"][:_CHECKED_TOKENS]
+        neighbour_ids, similarity = [], []
         for token in tokens:
-            cosines, others = (
-                table @ (table[token] / norms[token]) / norms,
-                entries[entries != token],
-            )
-            # One more than is served, to show where the last place is a tie.
-            found.append(others[np.argsort(-cosines[others], kind="stable")[: COUNT + 1]])
-            similarity.append(cosines[found[-1]])
-        answer = {"token_ids": tokens, "neighbour_ids": found, "similarity": similarity}
+            cosines = embeddings @ (embeddings[token] / norms[token]) / norms
+            others = vocabulary[vocabulary != token]
+            # One more than is served is stored, to show where the last place is a tie.
+            closest = others[np.argsort(-cosines[others], kind="stable")[: COUNT + 1]]
+            neighbour_ids.append(closest)
+            similarity.append(cosines[closest])
+        answer = {"token_ids": tokens, "neighbour_ids": neighbour_ids, "similarity": similarity}
         expected.encoder["neighbours"] = [plain(answer)]
 
     @staticmethod
@@ -83,6 +101,8 @@ class NeighbourSearch(Task):
         wanted = np.array(case["similarity"])
         case = case | {"text": case["token_ids"], "similarity": wanted[:, :count]}
         run.require_close("neighbours", "similarity", case, reply["similarity"][0])
+        # Ids are compared up to the first near tie, after which the order is open.
         settled = np.cumprod(-np.diff(wanted) > run.rounding.values, 1, bool)
-        ids = reply["neighbour_ids"][0], np.array(case["neighbour_ids"])[:, :count]
-        require("neighbours", case["token_ids"], *(one[settled].tolist() for one in ids))
+        got_ids = reply["neighbour_ids"][0][settled]
+        wanted_ids = np.array(case["neighbour_ids"])[:, :count][settled]
+        require("neighbours", case["token_ids"], got_ids.tolist(), wanted_ids.tolist())

@@ -1,4 +1,4 @@
-"""`offsets` and `pieces`: where each token lies in its text, and its entry in the vocabulary."""
+"""Builds `offsets` and `pieces`, which give a token's place in its text and its spelling."""
 
 from itertools import chain
 
@@ -11,9 +11,15 @@ from tfexport.sources.references.parity import require
 
 
 class PiecesTask(Task):
+    """Builds `offsets` and `pieces`, which need only the tokenizer."""
+
     signatures = ("offsets", "pieces")
 
     def offsets(self, text: tf.Tensor) -> Outputs:
+        """Tokenizes `text` `[rows]`, and says where each token starts and ends, in bytes.
+
+        Returns `token_ids`, `start` and `end` `[rows, tokens]`, and `length` `[rows]`.
+        """
         errors = Errors(text, self.limits, padded_outputs=3)
         tokens = self.plan.tokenizer.encode(errors.checked_text(text))
         return errors.ids_reply(tokens.ids, tokens.splits) | {
@@ -22,20 +28,23 @@ class PiecesTask(Task):
         }
 
     def pieces(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
+        """Returns each id as the vocabulary spells it, as `pieces` `[rows, tokens]`.
+
+        `token_ids` is `[rows, tokens]`, and `length` is `[rows]`.
+        """
         # A string takes about four times the memory of a number.
-        errors, detokenizer = (
-            Errors(length, self.limits, padded_outputs=4),
-            self.plan.tokenizer.detokenizer,
-        )
+        errors = Errors(length, self.limits, padded_outputs=4)
+        detokenizer = self.plan.tokenizer.detokenizer
         ids, length = errors.spellable_ids(token_ids, length, detokenizer, is_joined=False)
-        inside = tf.sequence_mask(length, tf.shape(ids)[1])
-        return errors.reply(pieces=detokenizer.pieces(tf.where(inside, ids, -1)))
+        mask = tf.sequence_mask(length, tf.shape(ids)[1])
+        return errors.reply(pieces=detokenizer.pieces(tf.where(mask, ids, -1)))
 
     @staticmethod
     def check_offsets(run: CheckRun) -> None:
+        """Checks the ids, the order of the offsets, and their values if the bytes are known."""
         for text, row in run.replies("offsets", run.texts):
             ids, start, end = (
-                row[n][: row["length"]].tolist() for n in ("token_ids", "start", "end")
+                row[name][: row["length"]].tolist() for name in ("token_ids", "start", "end")
             )
             require("offsets", text, ids, run.ids[text])
             edges = [0, *chain(*zip(start, end, strict=True)), len(text.encode())]

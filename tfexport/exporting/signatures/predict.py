@@ -1,4 +1,4 @@
-"""`predict`: the outputs of a user's own Keras model, under their names."""
+"""Builds `predict`, which gives the outputs of a user's own Keras model under their names."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfexport.errors import InputError, VerificationError
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import DefaultRank, Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
 from tfexport.exporting.signatures.shared.user_model import Predictor
@@ -24,23 +24,38 @@ from tfexport.sources.references.models import Forward
 from tfexport.sources.references.parity import comparison, require
 
 # The model runs on groups of rows of like length, so that memory does not grow with a request.
-_GROUP_BYTES, _FEWEST_ROWS, _MOST_ROWS = 8192, 8, 32
-# A slice is padded to a fixed number of rows, so a wide row makes that number smaller.
+# Where rows are padded to the longest, a group has about this much text, within these many rows.
+_GROUP_BYTES = 8192
+_MIN_GROUP_ROWS = 8
+_MAX_GROUP_ROWS = 32
+# Where rows are padded to the model's full length, a group has this many.
+_FULL_LENGTH_GROUP_ROWS = 16
+# A request is queued in slices that are padded to a fixed number of rows. Wide rows make that
+# number smaller, so that no tensor of a slice has many more values than this.
 _SLICE_VALUES = 2**16
+_MAX_SLICE_ROWS = 64
 # The manifest lists this many of an input's categories, for tools that must make up a row.
 _EXAMPLES = 8
 
+# For each output, the values of the groups that have run so far.
+_Arrays = dict[str, tf.TensorArray]
+
 
 class Prediction(Task):
+    """Builds `predict`, which traces a user's own Keras model with the tokenizer in it."""
+
     signatures = ("predict",)
-    default_rank, runs_model = 6, True
+    default_rank = DefaultRank.PREDICT
+    runs_model = True
 
     def __init__(self, plan: ExportPlan) -> None:
         super().__init__(plan)
         if not (self.bundle.user_model and plan.wants("predict")):
             return
         self._predictor = Predictor(plan)
-        self._shapes = {k: x["shape"] for k, x in self._predictor.cases[0]["outputs"].items()}
+        sample_outputs = self._predictor.cases[0]["outputs"]
+        # This is the shape of one row of each output.
+        self._shapes = {name: output["shape"] for name, output in sample_outputs.items()}
         name = max(self._shapes, key=lambda name: math.prod(self._shapes[name]))
         self._widest = math.prod(self._shapes[name])
         if self._widest > self.limits.max_output_elements:
@@ -49,11 +64,14 @@ class Prediction(Task):
                 f"{self.limits.max_output_elements:,}. Raise --max-output-elements, or reduce it "
                 "inside the model."
             )
-        shapes = [spec.shape for spec in self.inputs("predict").values()]
-        rows = min(max(_SLICE_VALUES // max(self._widest, *map(math.prod, shapes)), 1), 64)
-        # A row that makes the model's own ops fail would fail its whole batch.
-        shares = self._predictor.takes_any_row
-        self._thread = BatchThread(True, rows) if shares else BatchThread(True, rows, 1)
+        input_sizes = [math.prod(spec.shape) for spec in self.inputs("predict").values()]
+        row_values = max(self._widest, *input_sizes)
+        slice_rows = min(max(_SLICE_VALUES // row_values, 1), _MAX_SLICE_ROWS)
+        if self._predictor.takes_any_row:
+            self._thread = BatchThread(optimize=True, slice_rows=slice_rows)
+        else:
+            # A row that makes the model's own ops fail would fail the other requests in its batch.
+            self._thread = BatchThread(optimize=True, slice_rows=slice_rows, batch_requests=1)
 
     def available(self) -> Sequence[str]:
         return self.signatures if self.bundle.user_model else ()
@@ -65,7 +83,7 @@ class Prediction(Task):
         return [*self._predictor.resources(), *self._categories.values()]
 
     @cached_property
-    def _categories(self) -> dict[str, Any]:
+    def _categories(self) -> dict[str, tf.lookup.StaticHashTable]:
         """For each input that takes only certain values, this has a table of them."""
         tables = {}
         for name, (values, is_complete) in self._predictor.categories.items():
@@ -76,71 +94,106 @@ class Prediction(Task):
         return tables
 
     def predict(self, /, **tensors: tf.Tensor) -> Outputs:
-        outputs = math.ceil(sum(map(math.prod, self._shapes.values())) / max(self._widest, 1))
-        errors, names = (
-            Errors(tensors["text"], self.limits, outputs),
-            list(self.inputs("predict")),
-        )
-        texts = [errors.checked_text(tensors[k]) for k in names if tensors[k].dtype == tf.string]
+        """Runs the model on `text` `[rows]` and its other inputs, each `[rows, ...]`.
+
+        Returns the model's outputs by name, each `[rows, ...]`, and `truncated` `[rows]`.
+        """
+        # The outputs together take as much room as this many of the widest.
+        row_values = sum(math.prod(shape) for shape in self._shapes.values())
+        padded_outputs = math.ceil(row_values / max(self._widest, 1))
+        errors = Errors(tensors["text"], self.limits, padded_outputs)
+        inputs = [tensors[name] for name in self.inputs("predict")]
+        texts = [errors.checked_text(tensor) for tensor in inputs if tensor.dtype == tf.string]
         for name, table in self._categories.items():
             is_known = table.lookup(tf.cast(tensors[name], table.key_dtype)) > 0
             is_known = tf.reduce_all(is_known, list(range(1, tensors[name].shape.rank)))
             errors.add(
                 ~is_known, "invalid_option", f"{name} is not in the model's vocabulary for it"
             )
-        columns = errors.checked_width(self._widest)
+        width = errors.checked_width(self._widest)
+        # The queue skips a row of size 0, and an empty text must still be run.
         sizes = tf.add_n([tf.strings.length(text) for text in texts]) + 1
         # The model's own code cuts a text, so its tokens are estimated.
         errors.check_model_tokens(tf.minimum(sizes // TOKEN_BYTES + 1, self.bundle.template.length))
         queue = BatchQueue(self._thread, "predict", self._batch)
-        given = [tensors[k] for k in names], sizes
-        order, found = queue.in_slices(given, errors.clear(sizes), SLICE_TOKENS * TOKEN_BYTES)
-        # A reply that would be too large has only errors, and no values.
-        found = {k: x[:, :columns] if x.shape.rank > 1 else x for k, x in found.items()}
-        return errors.reply(**{k: placed(x, order, errors.rows) for k, x in found.items()})
+        order, outputs = queue.in_slices(
+            (inputs, sizes), errors.clear(sizes), SLICE_TOKENS * TOKEN_BYTES
+        )
+        reply = {}
+        for name, values in outputs.items():
+            # A reply that would be too large has a width of 0: only errors, and no values.
+            kept = values[:, :width] if values.shape.rank > 1 else values
+            reply[name] = placed(kept, order, errors.rows)
+        return errors.reply(**reply)
 
     def _batch(self, columns: tuple[list[tf.Tensor], tf.Tensor]) -> Outputs:
-        order = descending(columns[1])
-        found = self._in_groups(*take_rows(columns, order))
-        return take_rows(found, tf.math.invert_permutation(order))
+        """Returns the outputs `[batch, ...]` for inputs `[batch, ...]` and text sizes `[batch]`."""
+        _, sizes = columns
+        order = descending(sizes)
+        outputs = self._in_groups(*take_rows(columns, order))
+        return take_rows(outputs, tf.math.invert_permutation(order))
 
     def _in_groups(self, tensors: list[tf.Tensor], sizes: tf.Tensor) -> Outputs:
+        """Runs the model on a few rows at a time, and returns all outputs, each `[batch, ...]`.
+
+        `tensors` are the inputs `[batch, ...]`, sorted so that their `sizes` `[batch]` descend.
+        """
         function, padding = self._predictor.traced
         dtypes = self._predictor.dtypes | {"truncated": "bool"}
         shapes: dict[str, list[int]] = self._shapes | {"truncated": []}
 
-        def next_group(done: tf.Tensor, turn: tf.Tensor, lists: Any) -> tuple[Any, ...]:
-            rows = _GROUP_BYTES // sizes[done] if padding == "longest" else 2 * _FEWEST_ROWS
-            end = done + (
-                1 if padding == "none" else tf.clip_by_value(rows, _FEWEST_ROWS, _MOST_ROWS)
-            )
-            found = function(*(tensor[done:end] for tensor in tensors))
-            return end, turn + 1, {k: one.write(turn, found[k]) for k, one in lists.items()}
+        def group_rows(start: tf.Tensor) -> tf.Tensor | int:
+            """Returns how many rows the group that begins at row `start` has, as a scalar."""
+            if padding == "none":
+                return 1
+            if padding == "full":
+                return _FULL_LENGTH_GROUP_ROWS
+            return tf.clip_by_value(_GROUP_BYTES // sizes[start], _MIN_GROUP_ROWS, _MAX_GROUP_ROWS)
 
-        def new_list(name: str) -> tf.TensorArray:
+        def has_more(start: tf.Tensor, *_: object) -> tf.Tensor:
+            return start < tf.size(sizes)
+
+        def next_group(
+            start: tf.Tensor, index: tf.Tensor, arrays: _Arrays
+        ) -> tuple[tf.Tensor, tf.Tensor, _Arrays]:
+            """Runs the group that begins at row `start`, and writes its outputs at `index`."""
+            end = start + group_rows(start)
+            outputs = function(*(tensor[start:end] for tensor in tensors))
+            written = {name: array.write(index, outputs[name]) for name, array in arrays.items()}
+            return end, index + 1, written
+
+        def new_array(name: str) -> tf.TensorArray:
+            """Returns an array that starts with `[0, ...]`, so that an empty batch works too."""
             shape = shapes[name]
-            made = tf.TensorArray(
-                dtypes[name], 1, True, infer_shape=False, element_shape=[None, *shape]
+            array = tf.TensorArray(
+                dtypes[name],
+                size=1,
+                dynamic_size=True,
+                infer_shape=False,
+                element_shape=[None, *shape],
             )
-            return made.write(0, tf.zeros([0, *shape], dtypes[name]))
+            return array.write(0, tf.zeros([0, *shape], dtypes[name]))
 
-        lists = {name: new_list(name) for name in dtypes}
-        more = lambda done, *_: done < tf.size(sizes)  # noqa: E731
-        lists = tf.while_loop(more, next_group, (0, 1, lists), parallel_iterations=1)[2]
-        return {k: tf.ensure_shape(one.concat(), [None, *shapes[k]]) for k, one in lists.items()}
+        arrays = {name: new_array(name) for name in dtypes}
+        _, _, arrays = tf.while_loop(has_more, next_group, (0, 1, arrays), parallel_iterations=1)
+        return {
+            name: tf.ensure_shape(array.concat(), [None, *shapes[name]])
+            for name, array in arrays.items()
+        }
 
     def warm_up(self, signature: str) -> Tensors:
         return predictions.batch_of(self.inputs(signature), [self._predictor.cases[0]["inputs"]])
 
     def facts(self) -> dict[str, Any]:
         assert self.bundle.user_model
-        model, dtypes = self.bundle.user_model.model, self._predictor.dtypes
+        model = self.bundle.user_model.model
+        dtypes = self._predictor.dtypes
         inputs = self.inputs("predict").items()
         predictor = PredictorInfo(
             architecture=type(model).__name__,
             parameters=self.bundle.user_model.parameters,
-            inputs={k: TensorInfo(x.dtype, list(x.shape)) for k, x in inputs},
-            outputs={k: TensorInfo(dtypes[k], shape) for k, shape in self._shapes.items()},
+            inputs={name: TensorInfo(spec.dtype, list(spec.shape)) for name, spec in inputs},
+            outputs={name: TensorInfo(dtypes[name], shape) for name, shape in self._shapes.items()},
             examples={
                 name: category.values[-_EXAMPLES:]
                 for name, category in self._predictor.categories.items()
@@ -156,17 +209,19 @@ class Prediction(Task):
 
     @staticmethod
     def check_predict(run: CheckRun, signature: str = "predict") -> None:
+        """Checks the first stored case alone, and then all of them in batches."""
         predictor = run.manifest.predictor
         assert predictor
-        inputs, cases = predictor.signature_inputs, run.expected.encoder["predictions"]
+        inputs = predictor.signature_inputs
+        cases = run.expected.encoder["predictions"]
         tolerance = max(predictor.tolerance, run.rounding.values)
-        each = run.manifest.limits.max_output_elements
-        most = min(each, run.manifest.limits.max_reply_values // 2)
-        size = max(predictions.rows_at_once(cases[0]["outputs"], most), 1)
-        for batch in (cases[:1], *(cases[i : i + size] for i in range(0, len(cases), size))):
-            reply = run.served.call(
-                signature, predictions.batch_of(inputs, [c["inputs"] for c in batch])
-            )
+        limits = run.manifest.limits
+        max_values = min(limits.max_output_elements, limits.max_reply_values // 2)
+        batch_size = max(predictions.rows_at_once(cases[0]["outputs"], max_values), 1)
+        batches = [cases[i : i + batch_size] for i in range(0, len(cases), batch_size)]
+        for batch in (cases[:1], *batches):
+            tensors = predictions.batch_of(inputs, [case["inputs"] for case in batch])
+            reply = run.served.call(signature, tensors)
             for row, case in enumerate(batch):
                 require(f"{signature} (error)", case["inputs"], bytes(reply["error"][row]), b"")
                 got, wanted = predictions.answer_of(reply, row), case["outputs"]

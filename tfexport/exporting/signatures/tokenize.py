@@ -1,4 +1,4 @@
-"""`tokenize` and `detokenize`, in the rebuilt graph or in KerasHub's own."""
+"""Builds `tokenize` and `detokenize`, on the rebuilt tokenizer or on KerasHub's own graph."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import DefaultRank, Task
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
 from tfexport.format.limits import BATCH_ROWS
@@ -27,60 +27,84 @@ from tfexport.sources.references.parity import check_ids, differing, require, se
 from tfexport.sources.references.pipelines import decoding_reference, pipeline_reference
 from tfexport.tokenizer.pipeline import Pipeline
 
+# A request of about this many characters is large enough for the graph to split it into shards.
+_LARGE_REQUEST_CHARACTERS = 600_000
+
 
 class Tokenization(Task):
+    """Builds `tokenize` and `detokenize`, and stores the reference ids that other checks use."""
+
     signatures = ("tokenize", "detokenize")
-    default_rank = 1
+    default_rank = DefaultRank.TOKENIZE
 
     def available(self) -> Sequence[str]:
         if self.bundle.tokenizer.is_absent:
             return ()
-        return self.signatures[:1] if self.bundle.tokenizer.is_vectorizer else self.signatures
+        return ("tokenize",) if self.bundle.tokenizer.is_vectorizer else self.signatures
 
     def tokenize(self, text: tf.Tensor) -> Outputs:
-        def whole_way() -> Outputs:
+        """Returns `token_ids` `[rows, tokens]` and `length` `[rows]` for `text` `[rows]`.
+
+        No start or end token is added.
+        """
+
+        def with_checks() -> Outputs:
             errors = Errors(text, self.limits)
             return errors.ids_reply(*self.plan.tokenizer.ids(errors.checked_text(text)))
 
-        def quickly() -> Outputs:
+        def on_fast_path() -> Outputs:
             ids, splits = fast_path.ids(text)
-            dense = {"token_ids": to_dense(ids, splits), "length": lengths_of(splits)}
-            return dense | {"error": tf.fill(tf.shape(text), "")}
+            return {
+                "token_ids": to_dense(ids, splits),
+                "length": lengths_of(splits),
+                "error": tf.fill(tf.shape(text), ""),
+            }
 
-        if not (fast_path := self.plan.tokenizer.fast_path()):
-            return whole_way()
-        return tf.cond(fast_path.takes(text, self.limits.max_text_bytes), quickly, whole_way)
+        fast_path = self.plan.tokenizer.fast_path()
+        if not fast_path:
+            return with_checks()
+        is_fast = fast_path.takes(text, self.limits.max_text_bytes)
+        return tf.cond(is_fast, on_fast_path, with_checks)
 
     def detokenize(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
-        errors, tokenizer = Errors(length, self.limits), self.plan.tokenizer
+        """Decodes `token_ids` `[rows, tokens]` of `length` `[rows]`.
+
+        Returns `text_bytes` `[rows]`, which is exact, and `text` `[rows]`, which is valid UTF-8.
+        """
+        errors = Errors(length, self.limits)
+        tokenizer = self.plan.tokenizer
         if self.plan.is_rebuilt:
             ids, length = errors.spellable_ids(token_ids, length, tokenizer.detokenizer)
             data = tokenizer.detokenizer.decode(ids, length)
         else:
-            size = tokenizer.layer.vocabulary_size()
-            ids, length = errors.checked_ids(token_ids, length, lambda x: (x >= 0) & (x < size))
+            vocab_size = tokenizer.layer.vocabulary_size()
+            ids, length = errors.checked_ids(
+                token_ids, length, lambda ids: (ids >= 0) & (ids < vocab_size)
+            )
             data = tokenizer.layer.detokenize(tf.RaggedTensor.from_tensor(ids, length))
         return errors.reply(text=utf8.repair(data), text_bytes=data)
 
     def facts(self) -> dict[str, Any]:
-        own = self.bundle.tokenizer
+        tokenizer = self.bundle.tokenizer
         if not self.plan.is_rebuilt:
-            layer = "TextVectorization" if own.is_vectorizer else None
-            return {"tokenizer": TokenizerInfo(int(own.keras.vocabulary_size()), layer=layer)}
-        tokenizer = TokenizerInfo(
-            vocabulary_size=len(own.pipeline.ids),
-            fingerprint=_fingerprint(own.pipeline),
-            prefix=self.bundle.template.prefix,
-            end_id=own.end_id,
-            transformers_class=None
-            if own.transformers is None
-            else type(own.transformers).__name__,
+            layer = "TextVectorization" if tokenizer.is_vectorizer else None
+            return {"tokenizer": TokenizerInfo(int(tokenizer.keras.vocabulary_size()), layer=layer)}
+        class_name = (
+            None if tokenizer.transformers is None else type(tokenizer.transformers).__name__
         )
-        return {"tokenizer": tokenizer}
+        section = TokenizerInfo(
+            vocabulary_size=len(tokenizer.pipeline.ids),
+            fingerprint=_fingerprint(tokenizer.pipeline),
+            prefix=self.bundle.template.prefix,
+            end_id=tokenizer.end_id,
+            transformers_class=class_name,
+        )
+        return {"tokenizer": section}
 
     def cautions(self) -> list[str]:
-        source, own = self.bundle.source, self.bundle.tokenizer
-        if own.is_vectorizer:
+        source = self.bundle.source
+        tokenizer = self.bundle.tokenizer
+        if tokenizer.is_vectorizer:
             return []
         if not self.plan.is_rebuilt:
             return [
@@ -89,20 +113,26 @@ class Tokenization(Task):
             ]
         if source.match_caution and not self.plan.options.match:
             return [source.match_caution]
-        return source.tokenizer_cautions(own)
+        return source.tokenizer_cautions(tokenizer)
 
     def record(self, expected: Expected, forward: Forward) -> None:
-        own, ids = self.bundle.tokenizer, self.plan.reference_ids
-        expected.texts, expected.ids = list(ids), list(ids.values())
-        expected.pipeline = own.pipeline if own.pipeline.ids else None
+        tokenizer = self.bundle.tokenizer
+        expected.texts = list(self.plan.reference_ids)
+        expected.ids = list(self.plan.reference_ids.values())
+        expected.pipeline = tokenizer.pipeline if tokenizer.pipeline.ids else None
         template = self.bundle.template.stored()
         if template and self.plan.is_rebuilt and self.bundle.source.frames_text:
-            tokens = own.special_tokens_map
+            tokens = tokenizer.special_tokens_map
             expected.preprocessor = {"template": template, "special_tokens_map": tokens}
-        if own.keras is not None and own.pipeline.is_byte_level and own.match != "original":
-            expected.keras_hub = keras_hub_recipe(own.keras, own.parse_special)
+        if (
+            tokenizer.keras is not None
+            and tokenizer.pipeline.is_byte_level
+            and tokenizer.match != "original"
+        ):
+            expected.keras_hub = keras_hub_recipe(tokenizer.keras, tokenizer.parse_special)
 
     def check_live(self, run: CheckRun) -> None:
+        """Compares the ids with the reference's on the user's corpus, if one was given."""
         if corpus := self.plan.corpus:
             step(f"Comparing ids on {count(len(corpus), 'text')} of the corpus")
             reference = self.bundle.tokenizer.reference
@@ -110,6 +140,7 @@ class Tokenization(Task):
 
     @staticmethod
     def check_tokenize(run: CheckRun, signature: str = "tokenize") -> None:
+        """Checks the ids of every stored text, and that a bad row does not fail its neighbour."""
         encode = served_encoder(run.served, signature)
         check_ids(encode, run.expected.texts, run.expected.ids, run.reference)
         if run.pipeline and signature == "tokenize":
@@ -134,31 +165,38 @@ class Tokenization(Task):
                 require("detokenize", text, data, decode(ids).encode())
             elif run.pipeline:
                 wanted = b"".join(run.entries[id_][1] for id_ in ids)
-                require(
-                    "detokenize", text, data, wanted if run.spelling else wanted.removesuffix(b" ")
-                )
+                if not run.spelling:
+                    wanted = wanted.removesuffix(b" ")
+                require("detokenize", text, data, wanted)
 
 
 def _check_alone_and_in_shards(run: CheckRun) -> None:
-    """A short request and a large one each take a way of their own through the graph."""
+    """Checks requests of one text and one large request, which take other paths in the graph."""
+    encode_alone = served_encoder(run.served, requests=lambda texts: [[text] for text in texts])
+    check_ids(encode_alone, run.texts, [run.ids[text] for text in run.texts], run.reference)
+
     longest = run.texts[-1]
-    copies = min(600_000 // (len(longest) + 1) + 1, BATCH_ROWS // 2)
-    large = [text for short in run.texts[-1 - copies : -1] for text in (longest, short)]
-    for texts, requests in (
-        (run.texts, lambda all_: [[t] for t in all_]),
-        (large, lambda all_: [all_]),
-    ):
-        encode = served_encoder(run.served, requests=requests)
-        check_ids(encode, texts, [run.ids[text] for text in texts], run.reference)
+    copies = min(_LARGE_REQUEST_CHARACTERS // (len(longest) + 1) + 1, BATCH_ROWS // 2)
+    large_request = []
+    for shorter in run.texts[-1 - copies : -1]:
+        large_request += [longest, shorter]
+    encode_together = served_encoder(run.served, requests=lambda texts: [texts])
+    wanted = [run.ids[text] for text in large_request]
+    check_ids(encode_together, large_request, wanted, run.reference)
 
 
 def other_matches(plan: ExportPlan) -> dict[str, int]:
-    """For each other mode that the source has, on how many of the texts it gives other ids."""
-    counts, texts, own = {}, list(plan.reference_ids), plan.bundle.tokenizer
-    for match in () if own.is_vectorizer or own.is_absent else get_args(Match):
-        with suppress(InputError):
-            if match != own.match:
-                other = plan.bundle.source.tokenizer(match, own.parse_special)
+    """Counts, for each other `--match` that the source has, the texts that get other ids."""
+    texts = list(plan.reference_ids)
+    tokenizer = plan.bundle.tokenizer
+    counts = {}
+    if not (tokenizer.is_vectorizer or tokenizer.is_absent):
+        for match in get_args(Match):
+            if match == tokenizer.match:
+                continue
+            # A source need not have every match.
+            with suppress(InputError):
+                other = plan.bundle.source.tokenizer(match, tokenizer.parse_special)
                 ids = pipeline_reference(other.pipeline)(texts)
                 counts[match] = len(differing(texts, ids, list(plan.reference_ids.values())))
     plan.bundle.source.forget_tokenizers()
@@ -166,7 +204,7 @@ def other_matches(plan: ExportPlan) -> dict[str, int]:
 
 
 def _fingerprint(pipeline: Pipeline) -> str:
-    """Equal for equal entries and merges, whatever order a file lists the entries in."""
+    """Returns a hash of the vocabulary and merges, whatever order a file lists the tokens in."""
     model = pipeline.config["model"]
     scores = model["vocab"] if isinstance(model["vocab"], list) else model.get("proto")
     content = [sorted(pipeline.ids.items()), model.get("merges", scores)]
