@@ -1,13 +1,13 @@
-"""What the checks of all tasks share."""
+"""Holds what the checks of all signatures share."""
 
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tfexport.exporting.signatures.shared.tolerances import BFLOAT16, FLOAT32, Rounding
 from tfexport.format import signatures as contract
@@ -18,6 +18,7 @@ from tfexport.sources.references.parity import Served, ask, batches, require
 from tfexport.sources.references.pipelines import Encode, entries_of
 from tfexport.tokenizer.pipeline import Pipeline
 
+# A check sends the model at most this many tokens in one request, counting the padding.
 _REQUEST_TOKENS = 2**14
 # For each id, its entry in the vocabulary and the bytes that it stands for.
 Entries = dict[int, tuple[str, bytes]]
@@ -25,6 +26,8 @@ Entries = dict[int, tuple[str, bytes]]
 
 @dataclass(frozen=True)
 class _ServingDefault:
+    """Sends every call to `serving_default`, whichever signature it names."""
+
     served: Served
 
     def call(self, signature: str, tensors: Tensors) -> Tensors:
@@ -32,7 +35,7 @@ class _ServingDefault:
 
 
 class CheckRun:
-    """One export that can be called, beside the answers that it must give."""
+    """Pairs an export that can be called with the answers that it must give."""
 
     def __init__(
         self,
@@ -43,10 +46,12 @@ class CheckRun:
         rounding: Rounding = FLOAT32,
     ) -> None:
         self.rounding = BFLOAT16 if manifest.dtype == "bfloat16" else rounding
-        self.served, self.manifest = served, manifest
-        self.expected, self.reference = expected, reference
+        self.served = served
+        self.manifest = manifest
+        self.expected = expected
+        self.reference = reference
         self.ids = dict(zip(expected.texts, expected.ids, strict=True))
-        # Shortest first, so that the first difference is the easiest to read.
+        # The shortest comes first, so that the first difference is the easiest to read.
         self.texts = sorted(expected.texts, key=len)
         self.decodable = [text for text in self.texts if min(self.ids[text], default=0) >= 0]
         # KerasHub's own graph need not follow the pipeline that describes it.
@@ -54,43 +59,42 @@ class CheckRun:
 
     def through_serving_default(self) -> "CheckRun":
         """Returns this run with every request sent to `serving_default`."""
-        twin = copy.copy(self)
-        twin.served = _ServingDefault(self.served)
-        return twin
+        redirected = copy.copy(self)
+        redirected.served = _ServingDefault(self.served)
+        return redirected
 
     @cached_property
     def entries(self) -> Entries:
+        """This is the vocabulary by id. It is empty if the export follows no pipeline."""
         return entries_of(self.pipeline) if self.pipeline else {}
 
     @cached_property
     def spelling(self) -> Entries:
+        """This is `entries` if their bytes are those that their tokens cover, or else empty."""
         return spelling_of(self.pipeline, self.entries)
 
     def replies(self, signature: str, texts: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
-        """Each hard text with its own row of every output."""
+        """Sends hard texts, or their ids, and yields each text with its row of every output."""
         for batch in batches(texts):
-            rows = (
-                batch
-                if "text" in SIGNATURES[signature].inputs
-                else [self.ids[text] for text in batch]
-            )
+            takes_text = "text" in SIGNATURES[signature].inputs
+            rows = batch if takes_text else [self.ids[text] for text in batch]
             reply = ask(self.served, signature, rows)
             for row, text in enumerate(batch):
                 yield text, {name: values[row] for name, values in reply.items()}
 
     def answers(self, signature: str, kind: str) -> Iterator[tuple[Answers, Tensors]]:
-        """Each stored case of the model's, of one `kind`, with its row."""
+        """Sends the model's stored cases of one `kind`, and yields each with its row."""
         return self.replies_to(signature, self.expected.encoder[kind])
 
     def replies_to(
         self, signature: str, cases: Sequence[Answers]
     ) -> Iterator[tuple[Answers, Tensors]]:
         """Sends the cases in as few requests as the limits allow, and yields each with its row."""
-        names = [name for name in SIGNATURES[signature].inputs if name != "text"]
+        other_inputs = [name for name in SIGNATURES[signature].inputs if name != "text"]
         sizes = [len((case["text"] + case.get("text_pair", "")).encode()) for case in cases]
         for part in self.requests(sizes):
-            others = {name: [case[name] for case in cases[part]] for name in names}
-            reply = ask(self.served, signature, [case["text"] for case in cases[part]], **others)
+            columns = {name: [case[name] for case in cases[part]] for name in other_inputs}
+            reply = ask(self.served, signature, [case["text"] for case in cases[part]], **columns)
             for index, case in enumerate(cases[part]):
                 row = {name: values[index] for name, values in reply.items()}
                 was_cut = bool(row.get("truncated"))
@@ -99,8 +103,8 @@ class CheckRun:
 
     def requests(self, sizes: Sequence[int]) -> Iterator[slice]:
         """Splits rows of at most `sizes` tokens into requests that the model takes."""
-        most = self.manifest.limits.max_model_tokens
-        return contract.batches(sizes, area=min(most, _REQUEST_TOKENS))
+        max_tokens = self.manifest.limits.max_model_tokens
+        return contract.batches(sizes, area=min(max_tokens, _REQUEST_TOKENS))
 
     def continuations(self) -> Iterator[dict[str, Continuation]]:
         """Yields the stored continuations by their texts, a request's worth at a time."""
@@ -109,35 +113,46 @@ class CheckRun:
         return (dict(cases[part]) for part in self.requests(sizes))
 
     def require_close(
-        self, signature: str, name: str, case: Answers, got: np.ndarray, whole: Any = None
+        self,
+        signature: str,
+        name: str,
+        case: Answers,
+        got: np.ndarray,
+        whole: ArrayLike | None = None,
     ) -> None:
-        """`whole` is the vector that `got` is part of, or comes from."""
+        """Raises `VerificationError` unless `got` has the shape and the values of `case[name]`.
+
+        The tolerance grows with the largest finite value of `case[name]`, or else of `whole`, which
+        is the vector that `got` is part of or comes from.
+        """
         wanted = np.array(case[name])
-        largest = np.abs(
-            np.nan_to_num(wanted if whole is None else whole, posinf=0, neginf=0)
-        ).max()
+        scale = wanted if whole is None else whole
+        largest = np.abs(np.nan_to_num(scale, posinf=0, neginf=0)).max()
         limit = self.rounding.values * max(1.0, largest)
         if got.shape != wanted.shape:
             require(f"{signature} (the shape of {name})", shown(case), got.shape, wanted.shape)
-        if not (gap := np.abs(got - wanted).max()) <= limit:
+        gap = np.abs(got - wanted).max()
+        # Unlike `gap > limit`, this also holds for NaN.
+        if not gap <= limit:
             what = f"{signature} ({name}, by {gap:.2g})"
             require(what, shown(case), got.tolist(), wanted.tolist())
 
 
 def spelling_of(pipeline: Pipeline | None, entries: Entries) -> Entries:
-    """The entries, if their bytes are just those that their tokens cover."""
+    """Returns `entries` if their bytes are just those that their tokens cover, or else none."""
     if pipeline and pipeline.is_byte_level:
         return {} if pipeline.config["model"].get("end_of_word_suffix") else entries
     return {}
 
 
 def ends_of(text: str, ids: list[int], entries: Entries) -> list[int] | None:
-    """Where each token ends, if together they spell exactly the text."""
+    """Returns the byte at which each token ends, or None unless they spell exactly the text."""
     spelled = [entries[id_][1] if id_ in entries else b"" for id_ in ids]
     if b"".join(spelled) != text.encode() or not all(spelled):
         return None
     return list(accumulate(map(len, spelled)))
 
 
-def shown(case: Answers) -> Any:
+def shown(case: Answers) -> str | tuple[str, str]:
+    """Returns the text of a case, or its pair of texts, to be quoted in an error."""
     return (case["text"], case["text_pair"]) if "text_pair" in case else case["text"]

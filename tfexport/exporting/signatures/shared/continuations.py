@@ -1,4 +1,4 @@
-"""A reference's greedy continuations, and how a reply of `generate` is held to them."""
+"""Records a reference's greedy continuations, and checks replies of `generate` against them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,43 +12,59 @@ from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.sources.references.expected import Continuation
 from tfexport.sources.references.parity import require
 
+# A continuation stores this many of the likeliest tokens at each step.
+_STORED_TOP_K = 4
+
 
 def greedy(
-    prompt: list[int], draft: list[int], table: np.ndarray, scored: np.ndarray
+    prompt: list[int], draft: list[int], choice_scores: np.ndarray, score_logprobs: np.ndarray
 ) -> Continuation:
-    """The choices of `table`, up to and with the first that leaves the draft.
+    """Returns the greedy choices after `prompt`, up to and with the first that leaves `draft`.
 
-    `scored` has the log-probabilities that `score` must give.
+    Both arrays are `[len(draft) + 1, vocabulary]`. Each token is chosen by `choice_scores`, and
+    `score_logprobs` has the log-probabilities that `score` must give.
     """
-    found = Continuation(prompt, [], [], [], [])
-    for scores, logprobs, drafted in zip(table, scored, [*draft, None], strict=True):
+    case = Continuation(prompt, ids=[], logprobs=[], runners_up=[], margins=[])
+    steps = zip(choice_scores, score_logprobs, [*draft, None], strict=True)
+    for scores, logprobs, drafted in steps:
         best, second = np.argsort(-scores, kind="stable")[:2].tolist()
-        found.ids.append(best)
-        found.logprobs.append(float(logprobs[best]))
-        found.runners_up.append(second)
-        found.margins.append(float(scores[best] - scores[second]))
-        found.top_ids.append((top := np.argsort(-logprobs, kind="stable")[:4]).tolist())
-        found.top_logprobs.append(logprobs[top].tolist())
+        top_ids = np.argsort(-logprobs, kind="stable")[:_STORED_TOP_K]
+        case.ids.append(best)
+        case.logprobs.append(float(logprobs[best]))
+        case.runners_up.append(second)
+        case.margins.append(float(scores[best] - scores[second]))
+        case.top_ids.append(top_ids.tolist())
+        case.top_logprobs.append(logprobs[top_ids].tolist())
         if best != drafted:
             break
-    return found
+    return case
 
 
 def agreed_ids(
     wanted: Continuation, got: list[int], end_ids: Sequence[int], rounding: Rounding = FLOAT32
 ) -> list[int]:
-    """The reference's ids, following `got` from a step where the likeliest tie within rounding."""
-    for step, id_ in enumerate(wanted.ids):
-        ours = got[step] if step < len(got) else None
-        if ours != (None if id_ in end_ids else id_):
-            gaps = {wanted.runners_up[step]: wanted.margins[step]}
-            if wanted.top_ids and rounding != FLOAT32:
-                values = np.array(wanted.top_logprobs[step])
-                gaps |= dict(zip(wanted.top_ids[step], values[0] - values, strict=True))
-            tied = (rival for rival, gap in gaps.items() if gap < rounding.logits)
-            if ours in (None if rival in end_ids else rival for rival in tied):
-                return got
-            break
+    """Returns the ids that `got` must equal, which are the reference's without an end token.
+
+    If `got` first leaves them for a token that ties with the reference's within rounding, it is
+    right too, and is returned itself.
+    """
+
+    def as_served(id_: int) -> int | None:
+        # A reply has no end token. It just stops there.
+        return None if id_ in end_ids else id_
+
+    for step, wanted_id in enumerate(wanted.ids):
+        got_id = got[step] if step < len(got) else None
+        if got_id == as_served(wanted_id):
+            continue
+        gaps = {wanted.runners_up[step]: wanted.margins[step]}
+        if wanted.top_ids and rounding != FLOAT32:
+            logprobs = np.array(wanted.top_logprobs[step])
+            gaps |= dict(zip(wanted.top_ids[step], logprobs[0] - logprobs, strict=True))
+        tied = [as_served(rival) for rival, gap in gaps.items() if gap < rounding.logits]
+        if got_id in tied:
+            return got
+        break
     return [id_ for id_ in wanted.ids if id_ not in end_ids]
 
 
@@ -68,15 +84,21 @@ def compare(
     signature: str,
     cases: Mapping[str, Continuation],
     reply: Tensors,
-    most: int | None = None,
+    max_new_tokens: int | None = None,
 ) -> None:
-    """`reply` has a row for each of `cases`, with at most `most` new tokens."""
+    """Raises `VerificationError` unless `reply` has the prompts' lengths, ids and texts.
+
+    `reply` has a row for each of `cases`, and its `token_ids` are `[cases, tokens]`, with at most
+    `max_new_tokens` in a row.
+    """
     assert run.manifest.model
-    end_ids, rows = run.manifest.model.end_ids, trimmed(reply["token_ids"], reply["length"])
+    end_ids = run.manifest.model.end_ids
+    rows = trimmed(reply["token_ids"], reply["length"])
     for row, ((text, case), got) in enumerate(zip(cases.items(), rows, strict=True)):
         require(f"{signature} (prompt_length)", text, reply["prompt_length"][row], len(case.prompt))
         start = got[: len(case.ids)]
-        require(signature, text, start, agreed_ids(case, start, end_ids, run.rounding)[:most])
+        wanted = agreed_ids(case, start, end_ids, run.rounding)[:max_new_tokens]
+        require(signature, text, start, wanted)
         if case.text is not None and got == [id_ for id_ in case.ids if id_ not in end_ids]:
             completion = bytes(reply["completion"][row]).decode()
             require(f"{signature} (completion)", text, completion, case.text)

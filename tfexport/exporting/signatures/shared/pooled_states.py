@@ -1,6 +1,6 @@
-"""Texts to pooled hidden states, for the tasks that embed and classify them."""
+"""Turns texts into pooled hidden states, for the tasks that embed and classify them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -22,39 +22,59 @@ from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS
 from tfexport.sources.references.models import Features, Forward, features
 from tfexport.sources.special_tokens import read_special_tokens
 from tfexport.tokenizer.framing import Templated, TokenRows
+from tfexport.tokenizer.graph import GraphTokenizer
 
-# A text that fills a longer window would take most of an export's time.
+# The longest window that a check fills. A longer one would take most of an export's time.
 LONGEST_CHECKED = 512
+# Tokenizing this many bytes weighs as much in a queue as running the model on one token.
+_TOKENIZED_BYTES_PER_MODEL_TOKEN = 256
+# Stored answers are rounded to this many decimals.
+_STORED_DECIMALS = 7
+
+# The inputs and `truncated` of a case to store, its framed row, and the reference's outputs for it.
+_ReferenceAnswer = tuple[Answers, Features, Features]
 
 
 class TextEncoder:
-    def __init__(self, plan: ExportPlan, tokenizer: Any = None) -> None:
-        """`tokenizer` stands in for the plan's."""
-        self._plan, self.template, network = plan, plan.bundle.model_template, plan.network
-        self._own_tokenizer = tokenizer
+    """Tokenizes, frames and encodes texts in the graph, and runs the reference on test texts."""
+
+    def __init__(self, plan: ExportPlan, tokenizer: GraphTokenizer | None = None) -> None:
+        """Uses `tokenizer`, if there is one, in the place of the plan's."""
+        self._plan = plan
+        self._tokenizer_override = tokenizer
+        self.template = plan.bundle.model_template
+        network = plan.network
         self._skips_prompts = bool(network.sentence and not network.sentence.settings.pools_prompt)
-        self.entries, self.width = network.entries, network.width
+        # The number of ids that the model has an embedding for.
+        self.entries = network.entries
+        self.width = network.width
         self.special = read_special_tokens(
-            plan.bundle.tokenizer, not network.has_encoder, lambda x: self._fits(self._ids_of(x))
+            plan.bundle.tokenizer,
+            not network.has_encoder,
+            lambda token: self._model_accepts(self._ids_of(token)),
         )
-        self._poolings: set[Pooling] = {
-            "mean",
-            *(network.sentence.poolings if network.sentence else ()),
-        }
-        self._poolings.update([network.classifier.pooling] if network.classifier else ())
+        self._poolings: set[Pooling] = {"mean"}
         widths = [self.width, network.own_width]
         if network.sentence:
-            widths += self.width * len(network.sentence.poolings), *network.sentence.dense_widths
+            self._poolings.update(network.sentence.poolings)
+            widths += [self.width * len(network.sentence.poolings), *network.sentence.dense_widths]
         if network.classifier:
-            widths += (layer.linear.kernel.shape[0] for layer in network.classifier.layers)
+            self._poolings.add(network.classifier.pooling)
+            widths += [layer.linear.kernel.shape[0] for layer in network.classifier.layers]
         self._widest_output = max(widths)
-        self._traced, self._shared_model = cache(self._trace), cache(self._share_model)
-        self._answers: dict[bool, list[tuple[Answers, Features, Features]]] = {}
+        self._traced = cache(self._trace)
+        self._shared_model = cache(self._share_model)
+        # The results of `reference_answers`, by its argument `pairs`.
+        self._answers: dict[bool, list[_ReferenceAnswer]] = {}
 
     def framed(self, errors: Errors, *texts: tf.Tensor) -> Templated:
-        """The texts must be checked already."""
-        template, ids = self.template, (self._own_tokenizer or self._plan.tokenizer).ids
-        framed = Templated(template, [ids(template.prepare(text)) for text in texts])
+        """Tokenizes and frames one or two checked `texts`, each `[rows]`.
+
+        A row fails if it has no token, or one that the model has no embedding for.
+        """
+        template = self.template
+        tokenizer = self._tokenizer_override or self._plan.tokenizer
+        framed = Templated(template, [tokenizer.ids(template.prepare(text)) for text in texts])
         errors.add(
             tf.equal(framed.length, 0), "no_tokens", "the text has no token, so it has no embedding"
         )
@@ -63,9 +83,10 @@ class TextEncoder:
         return framed
 
     def check_ids(self, errors: Errors, ids: tf.Tensor, splits: tf.Tensor) -> None:
-        strange = tf.cast((ids < 0) | (ids >= self.entries), tf.int32)
+        """Fails rows with an id that has no embedding, given `[tokens]` and `[rows + 1]`."""
+        out_of_range = tf.cast((ids < 0) | (ids >= self.entries), tf.int32)
         errors.add(
-            tf.math.unsorted_segment_sum(strange, row_of(splits), errors.rows) > 0,
+            tf.math.unsorted_segment_sum(out_of_range, row_of(splits), errors.rows) > 0,
             "invalid_id",
             "the model has no embedding for a token of this text; resize its embeddings to fit "
             "the tokenizer",
@@ -79,27 +100,35 @@ class TextEncoder:
         decoder_start_id: int | None = None,
         skipped: tf.Tensor | None = None,
     ) -> tuple[HiddenStates, tf.Tensor]:
-        """The states of checked texts, and which were cut. It adds the errors that remain.
+        """Returns the hidden states of the good rows, and which rows were cut, `[rows]`.
 
-        The first `skipped` tokens of each row are not pooled, if the model leaves prompts out.
-        Tokenizing a sentence costs half as much as encoding it, so that too is done in the batch.
+        `texts` is one or two checked columns `[rows]`, and the errors that remain are added to
+        `errors`. The first `skipped` `[rows]` tokens of each row are not pooled, if the model
+        leaves prompts out. Tokenizing a sentence costs half as much as encoding it, so that too is
+        done in the batch.
         """
         errors.checked_width(self._widest_output)
         # Outside an export, tracing would take longer than a few calls do.
         traced = self._traced(len(texts), decoder_start_id)
         run = traced.python_function if tf.executing_eagerly() else traced
         skipped = tf.zeros([errors.rows], tf.int32) if skipped is None else skipped
-        given = errors.messages, tf.constant(keep_tokens), skipped
-        errors.messages, states, truncated = run(*given, *texts)
+        keep = tf.constant(keep_tokens)
+        errors.messages, states, truncated = run(errors.messages, keep, skipped, *texts)
         return states, truncated
 
-    def _trace(self, count: int, decoder_start_id: int | None) -> Any:
-        limits, window = self._plan.limits, self.template.length
-        batch = partial(self._batch, decoder_start_id)
-        name = f"encode_{count}_{decoder_start_id}{'_own' * bool(self._own_tokenizer)}"
-        queue = BatchQueue(self._plan.batch_thread, name, batch)
+    def _trace(self, texts_per_row: int, decoder_start_id: int | None) -> Any:
+        """Returns the `tf.function` behind `encode`, which has a queue of its own."""
+        limits = self._plan.limits
+        window = self.template.length
+        name = f"encode_{texts_per_row}_{decoder_start_id}"
+        if self._tokenizer_override:
+            name += "_own"
+        queue = BatchQueue(self._plan.batch_thread, name, partial(self._batch, decoder_start_id))
 
-        def run(messages: tf.Tensor, keep: tf.Tensor, skipped: tf.Tensor, *texts: tf.Tensor) -> Any:
+        def run(
+            messages: tf.Tensor, keep: tf.Tensor, skipped: tf.Tensor, *texts: tf.Tensor
+        ) -> tuple[tf.Tensor, HiddenStates, tf.Tensor]:
+            """Returns the new messages `[rows]`, the states, and which rows were cut, `[rows]`."""
             errors = Errors(messages, limits)
             errors.messages = messages
             # Only a request of many rows can pass the limit, and so has its tokens counted first.
@@ -109,38 +138,58 @@ class TextEncoder:
                 lambda: tf.zeros([errors.rows], tf.int32),
             )
             errors.check_model_tokens(tokens)
-            size = tf.add_n([tf.strings.length(text) for text in texts])
+            row_bytes = tf.add_n([tf.strings.length(text) for text in texts])
             # A text that is cut still has to be tokenized.
-            cost = tf.minimum(size // TOKEN_BYTES + 1, window + size // 256)
+            cost = tf.minimum(
+                row_bytes // TOKEN_BYTES + 1,
+                window + row_bytes // _TOKENIZED_BYTES_PER_MODEL_TOKEN,
+            )
             columns = texts, tf.fill([errors.rows], keep), skipped
-            order, (found, cut, pools, hidden) = queue.in_slices(columns, errors.clear(cost))
-            messages = tf.where(errors.ok, placed(found, order, errors.rows), errors.messages)
-            good, hidden = positions(tf.equal(found, "")), unpacked(hidden, tf.float32, self.width)
-            states = HiddenStates(*take_rows((order, pools), good), hidden[0])
-            return messages, states, placed(cut, order, errors.rows)
+            order, outputs = queue.in_slices(columns, errors.clear(cost))
+            new_messages, truncated, pools, packed_hidden = outputs
+            messages = tf.where(
+                errors.ok, placed(new_messages, order, errors.rows), errors.messages
+            )
+            good = positions(tf.equal(new_messages, ""))
+            hidden, _ = unpacked(packed_hidden, tf.float32, self.width)
+            states = HiddenStates(*take_rows((order, pools), good), hidden)
+            return messages, states, placed(truncated, order, errors.rows)
 
         strings, ints = tf.TensorSpec([None], tf.string), tf.TensorSpec([None], tf.int32)
-        signature = [strings, tf.TensorSpec([], tf.bool), ints, *[strings] * count]
+        signature = [strings, tf.TensorSpec([], tf.bool), ints] + [strings] * texts_per_row
         return tf.function(run, input_signature=signature, autograph=False)
 
-    def _batch(self, decoder_start_id: int | None, columns: Any) -> Any:
+    def _batch(
+        self,
+        decoder_start_id: int | None,
+        columns: tuple[Sequence[tf.Tensor], tf.Tensor, tf.Tensor],
+    ) -> tuple[tf.Tensor, tf.Tensor, dict[Pooling, tf.Tensor], tf.Tensor]:
+        """Encodes one batch of the queue, whose rows may come from several requests.
+
+        `columns` has the texts, whether to keep the tokens' states, and `skipped`, all `[rows]`.
+        Returns the messages `[rows]`, which rows were cut `[rows]`, each pooling `[rows, width]`,
+        and each row's token states packed into a string, `[rows]`.
+        """
         texts, keep, skipped = columns
         errors = Errors(keep, self._plan.limits)
         framed = self.framed(errors, *texts)
-        keeps = tf.reduce_any(keep) | self._skips_prompts
+        needs_tokens = tf.reduce_any(keep) | self._skips_prompts
         if self._skips_prompts:
             errors.add(framed.length <= skipped, "no_tokens", "only the prompt has any token")
-        states = self.states(framed.rows(errors.ok), keeps, decoder_start_id)
-        kept = tf.where(keeps, tf.gather(framed.length, states.order), 0)
+        states = self.states(framed.rows(errors.ok), needs_tokens, decoder_start_id)
+        kept_lengths = tf.where(needs_tokens, tf.gather(framed.length, states.order), 0)
         if self._skips_prompts:
-            states = _pooled_after(states, splits_of(kept), tf.gather(skipped, states.order))
-        found = states.pools, packed(states.tokens, splits_of(kept))
-        pools, hidden = place_rows(found, states.order, errors.rows)
+            states = _pooled_after(
+                states, splits_of(kept_lengths), tf.gather(skipped, states.order)
+            )
+        outputs = states.pools, packed(states.tokens, splits_of(kept_lengths))
+        pools, hidden = place_rows(outputs, states.order, errors.rows)
         return errors.messages, errors.ok & framed.truncated, pools, tf.where(keep, hidden, "")
 
     def states(
         self, rows: TokenRows, keep_tokens: tf.Tensor, decoder_start_id: int | None = None
     ) -> HiddenStates:
+        """Runs the model on framed `rows`. The scalar `keep_tokens` asks for each token's state."""
         settings = self._poolings, self.template, decoder_start_id
         network = self._plan.network
         is_shared = network.token_head or (network.classifier and self.template.pair)
@@ -148,8 +197,10 @@ class TextEncoder:
             return network.hidden_states(rows, keep_tokens, *settings)
         return self._shared_model(decoder_start_id)(rows, keep_tokens)
 
-    def _share_model(self, decoder_start_id: int | None) -> Any:
-        """One copy of the model for all the queues that run it."""
+    def _share_model(
+        self, decoder_start_id: int | None
+    ) -> Callable[[TokenRows, tf.Tensor], HiddenStates]:
+        """Returns the model as a `tf.function`, so that all the queues run one copy of it."""
         ints = tf.TensorSpec([None], tf.int32)
         settings = self._poolings, self.template, decoder_start_id
         return tf.function(
@@ -159,7 +210,10 @@ class TextEncoder:
         )
 
     def by_row(self, errors: Errors, states: HiddenStates, values: tf.Tensor) -> tf.Tensor:
-        """One vector for each row, or none at all if the rows are too many."""
+        """Puts `values` `[good rows, width]`, in the order of `states`, back in the rows' order.
+
+        Returns `[rows, width]` with zeros in the bad rows, or `[rows, 0]` if the rows are too many.
+        """
         return placed(
             values[:, : errors.checked_width(self._widest_output)], states.order, errors.rows
         )
@@ -171,7 +225,10 @@ class TextEncoder:
 
     @cached_property
     def _unknown_mean(self) -> np.ndarray:
-        """This is worked out at once, even while a signature is being traced."""
+        """This is the mean state of the unknown token's text, `[1, width]`.
+
+        It is worked out at once, even while a signature is being traced.
+        """
         with tf.init_scope():
             ids = tf.constant(self.unknown_row()["token_ids"])
             rows = TokenRows.from_padded(ids[None], tf.size(ids)[None])
@@ -180,60 +237,70 @@ class TextEncoder:
     def _ids_of(self, text: str) -> list[int]:
         return self._plan.bundle.tokenizer.reference(prepared(self.template, [text]))[0]
 
-    def _fits(self, ids: Any) -> bool:
+    def _model_accepts(self, ids: Sequence[int] | np.ndarray) -> bool:
+        """Tells whether there are any `ids` `[tokens]`, and the model has an embedding for each."""
         return len(ids) > 0 and min(ids) >= 0 and max(ids) < self.entries
 
     def unknown_row(self) -> Features:
-        """The framed text that `distance_from_unknown` is measured from."""
-        template, ids = self.template, self._ids_of(self.special.unknown_token)
+        """Returns the framed text that `distance_from_unknown` is measured from."""
+        template = self.template
+        ids = self._ids_of(self.special.unknown_token)
         ids = [*template.prefix, *ids[: template.room()], *template.suffix][: template.length]
         return features(ids, padding_mask=[id_ != template.masked_id for id_ in ids])
 
-    def reference_answers(
-        self, forward: Forward, pairs: bool = False
-    ) -> list[tuple[Answers, Features, Features]]:
-        """For each text or pair to check: its start of an answer, its row, and what `forward` gave.
+    def reference_answers(self, forward: Forward, pairs: bool = False) -> list[_ReferenceAnswer]:
+        """Returns each text or pair to check as its `case`, its row, and what `forward` gave.
 
-        The last of the texts is the unknown token's.
+        The last of the texts is the unknown token's, and its case is empty.
         """
         if pairs not in self._answers:
-            rows = self._reference_rows(pairs)
-            given = [*rows.values(), *([] if pairs else [self.unknown_row()])]
+            rows_by_case = self._reference_rows(pairs)
+            rows = list(rows_by_case.values())
+            cases = [self.case(case) for case in rows_by_case]
+            if not pairs:
+                rows.append(self.unknown_row())
+                cases.append({})
             head = self._plan.network.classifier
             if head and head.decoder_start_id is not None:
-                for row in given:
+                for row in rows:
                     row["decoder_ids"] = np.insert(row["token_ids"][:-1], 0, head.decoder_start_id)
-            found = forward.encode(given)
-            cases = [self.case(case) for case in rows] + [{}] * (not pairs)
-            self._answers[pairs] = list(zip(cases, given, found, strict=True))
+            self._answers[pairs] = list(zip(cases, rows, forward.encode(rows), strict=True))
         return self._answers[pairs]
 
     def case(self, case: Case) -> Answers:
+        """Returns the start of a stored answer: `text`, any `text_pair`, and `truncated`."""
         is_cut = sum(len(self._ids_of(text)) for text in case) > self.template.room(len(case))
         return dict(zip(("text", "text_pair"), case, strict=False)) | {"truncated": is_cut}
 
     def overflowing(self) -> list[str]:
-        """A text that is too long for the window, unless checking one would be slow."""
-        text = "One, two. " * ((window := self.template.length) // 4 + 1)
-        return [text] * (
-            window <= LONGEST_CHECKED and len(text) <= self._plan.limits.max_text_bytes
-        )
+        """Returns one text that is too long for the window, or none if checking it is too slow."""
+        window = self.template.length
+        # Each repeat has at least four tokens.
+        text = "One, two. " * (window // 4 + 1)
+        if window <= LONGEST_CHECKED and len(text) <= self._plan.limits.max_text_bytes:
+            return [text]
+        return []
 
     def long_texts(self) -> list[str]:
+        """Returns the plan's long texts for one text in this encoder's window."""
         return self._plan.long_texts(self.template.room())
 
     def _reference_rows(self, pairs: bool) -> dict[Case, Features]:
-        long = self.overflowing()
+        """Chooses the texts or the pairs to check, and returns the framed row of each."""
+        overflowing = self.overflowing()
         special = f"a {''.join(self.special.special_tokens[:3])} b"
-        texts = [*PROMPTS, "", self.special.unknown_token, special, DISPUTED, *long]
+        texts = [*PROMPTS, "", self.special.unknown_token, special, DISPUTED, *overflowing]
         sample = self._plan.sample
         cases: list[Case] = [(text,) for text in (*texts, *self.long_texts(), *sample)]
         if pairs:
-            cases = [PROMPTS[:2], (PROMPTS[2], ""), *((text, f"Three {text}") for text in long)]
+            cases = [
+                PROMPTS[:2],
+                (PROMPTS[2], ""),
+                *((text, f"Three {text}") for text in overflowing),
+            ]
             cases += zip(sample[::2], sample[1::2], strict=False)
-        cases = [
-            c for c in cases if max(len(t.encode()) for t in c) <= self._plan.limits.max_text_bytes
-        ]
+        max_bytes = self._plan.limits.max_text_bytes
+        cases = [case for case in cases if all(len(text.encode()) <= max_bytes for text in case)]
         rows = self.rows_of(cases)
         if not pairs and not any(case[0] for case in rows):
             raise InputError(
@@ -243,27 +310,36 @@ class TextEncoder:
         return rows
 
     def rows_of(self, cases: Sequence[Case]) -> dict[Case, Features]:
-        """As the source's own preprocessor frames them, less the padding and those it cannot."""
+        """Returns each case as the source's own preprocessor frames it, without the padding.
+
+        Each feature is `[tokens]`. A case is left out if the preprocessor cannot frame it, or if it
+        has an id that the model or its reference does not take.
+        """
         template, bundle = self.template, self._plan.bundle
-        rows, prefix = {}, template.feature_prefixes[0]
         assert bundle.model
-        for case, found in bundle.preprocessor.features(cases, template).items():
-            ids = found[f"{prefix}token_ids"]
+        prefix = template.feature_prefixes[0]
+        rows = {}
+        for case, padded in bundle.preprocessor.features(cases, template).items():
+            ids = padded[f"{prefix}token_ids"]
             # With no mask, only the padding at the end is known to be padding.
-            unpadded = np.cumsum((ids != template.pad_id)[::-1])[::-1] > 0
-            mask = found.get(f"{prefix}padding_mask", unpadded)
-            seen = np.flatnonzero(mask)
-            own = slice(
-                seen.min(initial=0 if template.padding_side == "right" else len(ids)),
-                seen.max(initial=-1) + 1,
-            )
-            if self._fits(ids[own]) and bundle.model.reference.avoided_id not in ids[own].tolist():
-                segments = found.get("segment_ids", 0 * ids)[own]
-                rows[case] = features(ids[own], segment_ids=segments, padding_mask=mask[own])
+            before_end_padding = np.cumsum((ids != template.pad_id)[::-1])[::-1] > 0
+            mask = padded.get(f"{prefix}padding_mask", before_end_padding)
+            visible = np.flatnonzero(mask)
+            start = visible.min(initial=0 if template.padding_side == "right" else len(ids))
+            unpadded = slice(start, visible.max(initial=-1) + 1)
+            row_ids = ids[unpadded]
+            avoided_id = bundle.model.reference.avoided_id
+            if self._model_accepts(row_ids) and avoided_id not in row_ids.tolist():
+                segments = padded.get("segment_ids", np.zeros_like(ids))[unpadded]
+                rows[case] = features(row_ids, segment_ids=segments, padding_mask=mask[unpadded])
         return rows
 
 
 def _pooled_after(states: HiddenStates, splits: tf.Tensor, skipped: tf.Tensor) -> HiddenStates:
+    """Pools `states` again, without the first `skipped` `[rows]` tokens of each row.
+
+    `splits` `[rows + 1]` says where each row starts in `states.tokens`.
+    """
     row = row_of(splits)
     visible = tf.range(tf.size(row)) - tf.gather(splits, row) >= tf.gather(skipped, row)
     pools = {kind: pool(kind, states.tokens, splits, visible, skipped) for kind in states.pools}
@@ -271,9 +347,14 @@ def _pooled_after(states: HiddenStates, splits: tf.Tensor, skipped: tf.Tensor) -
 
 
 def plain(values: dict[str, Any]) -> Answers:
-    """As JSON holds it, with no more digits than the checks need."""
+    """Returns `values` as JSON holds them, with no more digits than the checks need."""
 
     def listed(value: np.ndarray) -> Any:
-        return (value.astype(float).round(7) if value.dtype.kind == "f" else value).tolist()
+        if value.dtype.kind == "f":
+            value = value.astype(float).round(_STORED_DECIMALS)
+        return value.tolist()
 
-    return {name: v if isinstance(v, str) else listed(np.asarray(v)) for name, v in values.items()}
+    return {
+        name: value if isinstance(value, str) else listed(np.asarray(value))
+        for name, value in values.items()
+    }

@@ -1,4 +1,4 @@
-"""Prompts as the tasks that run a language model take them: framed, and never cut."""
+"""Prepares prompts for the signatures that run a language model: framed, and never cut."""
 
 import tensorflow as tf
 
@@ -9,15 +9,21 @@ from tfexport.tokenizer.input_template import InputTemplate
 
 
 class Prompts:
+    """Turns a request's texts or ids into prompts, and fails the rows that pass the window."""
+
     def __init__(self, plan: ExportPlan) -> None:
         assert plan.bundle.generation
-        self._plan, self.settings = plan, plan.bundle.generation
+        self._plan = plan
+        self.settings = plan.bundle.generation
         self.window = self.settings.prompt.length
 
     def of_text(
         self, errors: Errors, text: tf.Tensor, template: InputTemplate
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Ids `[B, T]` and their lengths."""
+        """Tokenizes and frames `text` `[rows]`. Returns ids `[rows, tokens]` and lengths `[rows]`.
+
+        A row that has an error gets the length 0.
+        """
         framed = Templated(template, [self._plan.tokenizer.ids(errors.checked_text(text))])
         self._check_window(errors, framed.truncated)
         errors.check_width(framed.length)
@@ -27,11 +33,16 @@ class Prompts:
     def checked(
         self, errors: Errors, ids: tf.Tensor, length: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        size = self._plan.network.entries
-        ids, length = errors.checked_ids(ids, length, lambda ids: (ids >= 0) & (ids < size))
+        """Checks a caller's `ids` `[rows, tokens]` and `length` `[rows]`, and returns both.
+
+        A row that has an error gets the length 0.
+        """
+        vocab_size = self._plan.network.entries
+        ids, length = errors.checked_ids(ids, length, lambda ids: (ids >= 0) & (ids < vocab_size))
         self._check_window(errors, length > self.window)
         return ids, errors.clear(length)
 
     def _check_window(self, errors: Errors, is_long: tf.Tensor) -> None:
+        """Fails the rows where `is_long` `[rows]` holds."""
         message = f"the prompt has more than the model's {self.window} tokens; shorten it"
         errors.add(is_long, "prompt_too_long", message)

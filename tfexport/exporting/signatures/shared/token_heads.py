@@ -1,4 +1,4 @@
-"""A head that reads each token's hidden state: its queue, and its reference."""
+"""Runs a head that reads each token's hidden state, both in a queue and as a reference."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,17 +19,20 @@ from tfexport.sources.references import heads
 from tfexport.sources.references.models import Features, Forward
 from tfexport.tokenizer.framing import TokenRows
 
-# From the hidden states, their rows and further columns, to columns with one entry a row.
-Reader = Callable[[tf.Tensor, TokenRows, Any], Any]
+# Applies a head. It takes the hidden states `[tokens, width]`, the rows of those tokens, and a nest
+# of further columns `[rows, ...]`. It returns a nest of columns `[rows, ...]`.
+HeadFunction = Callable[[tf.Tensor, TokenRows, Any], Any]
 
 
 class TokenTask(Task):
-    """Its first signature is the `kind` of the head that it serves."""
+    """This task serves a token head. Its first signature is the `kind` of that head."""
 
-    default_rank, builds_on, runs_model = 3, "embed", True
+    default_rank = 3
+    builds_on = "embed"
+    runs_model = True
 
     def available(self) -> Sequence[str]:
-        head = self.bundle.model and self.plan.network.token_head
+        head = self.plan.network.token_head if self.bundle.model else None
         return self.signatures if head and head.kind in self.signatures else ()
 
     def inputs(self, signature: str) -> Mapping[str, Input]:
@@ -37,11 +40,12 @@ class TokenTask(Task):
 
     @classmethod
     def check_serving_default(cls, run: CheckRun) -> None:
+        """Runs the check of the first signature through `serving_default`."""
         getattr(cls, f"check_{cls.signatures[0]}")(run.through_serving_default())
 
     @property
     def head(self) -> TokenHead:
-        """With its weights unread."""
+        """This is the head, with its weights not yet read."""
         assert self.plan.network.token_head
         return self.plan.network.token_head
 
@@ -50,34 +54,47 @@ class TokenTask(Task):
         return self.plan.shared(TextEncoder)
 
     def layers(self) -> Sequence[Dense]:
+        """Returns the head's layers, with their weights ready for the graph."""
         head = self.plan.network.heads().token_head
         assert head
         return head.layers
 
     @staticmethod
-    def shared_by_signatures(function: Callable[..., Outputs], *dtypes: Any) -> Any:
-        """Traced once, on columns of these types, so that the archive holds one copy."""
+    def shared_by_signatures(
+        function: Callable[..., Outputs], *dtypes: tf.DType
+    ) -> Callable[..., Outputs]:
+        """Returns `function` traced once, so that the archive holds one copy for all signatures.
+
+        It takes a column `[rows]` of each of `dtypes`.
+        """
         specs = [tf.TensorSpec([None], dtype) for dtype in dtypes]
         traced = tf.function(function, input_signature=specs, autograph=False)
         return lambda *columns: (function if tf.executing_eagerly() else traced)(*columns)
 
-    def in_batches(self, rows: TokenRows, read: Reader, columns: Any = ()) -> Any:
-        """What `read` gives for each row, and zeros for a row with no token."""
+    def in_batches(self, rows: TokenRows, read: HeadFunction, columns: Any = ()) -> Any:
+        """Runs the model and then `read` on `rows`, in batches shared with other requests.
 
-        def batch(given: Any) -> Any:
-            (ids, splits), (segments, _) = (unpacked(x, tf.int32) for x in given[:2])
-            own = TokenRows(ids, segments, splits)
-            states = self.encoder.states(own, tf.constant(True))
-            found = read(states.tokens, own.take(states.order), take_rows(given[2], states.order))
-            return place_rows(found, states.order, tf.size(splits) - 1)
+        `columns` is a nest of `[rows, ...]` that is passed on to `read`. Returns the columns
+        `[rows, ...]` that `read` gives, with zeros for a row that has no token.
+        """
+
+        def batch(inputs: Any) -> Any:
+            packed_ids, packed_segments, batch_columns = inputs
+            ids, splits = unpacked(packed_ids, tf.int32)
+            segments, _ = unpacked(packed_segments, tf.int32)
+            batch_rows = TokenRows(ids, segments, splits)
+            states = self.encoder.states(batch_rows, tf.constant(True))
+            order = states.order
+            outputs = read(states.tokens, batch_rows.take(order), take_rows(batch_columns, order))
+            return place_rows(outputs, order, tf.size(splits) - 1)
 
         queue = BatchQueue(self.plan.batch_thread, self.head.kind, batch)
-        given = packed(rows.ids, rows.splits), packed(rows.segments, rows.splits), columns
-        order, found = queue.in_slices(given, lengths_of(rows.splits))
-        return place_rows(found, order, tf.size(rows.splits) - 1)
+        inputs = packed(rows.ids, rows.splits), packed(rows.segments, rows.splits), columns
+        order, outputs = queue.in_slices(inputs, lengths_of(rows.splits))
+        return place_rows(outputs, order, tf.size(rows.splits) - 1)
 
     def reference_logits(self, forward: Forward, rows: Sequence[Features]) -> list[np.ndarray]:
-        """`[tokens, classes]` for each row."""
-        if own := getattr(forward, "token_logits", None):
-            return own(rows)
+        """Returns the reference's logits `[tokens, classes]` for each row."""
+        if token_logits := getattr(forward, "token_logits", None):
+            return token_logits(rows)
         return [heads.through(self.head.layers, row["hidden"]) for row in forward.encode(rows)]

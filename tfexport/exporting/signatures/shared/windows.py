@@ -1,4 +1,4 @@
-"""A document as overlapping windows of tokens, each with its place in the text."""
+"""Splits documents into overlapping windows of tokens, each with its place in the text."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -26,34 +26,48 @@ from tfexport.tokenizer.input_template import FIRST, SECOND
 from tfexport.tokenizer.pipeline import flattened
 from tfexport.tokenizer.text import Tokens
 
-# In the place of an overlap, this asks for one window alone.
+# In the place of an overlap, this asks for one window alone, with the text cut to fit.
 CUT = -1
+# The checks use these documents, and windows that overlap by this many tokens.
 _DOCUMENTS = ("Ada Lovelace met Zoë in 東京 🤦.", "The ferry to Oslo leaves at seven.")
 _CHECKED_OVERLAP = 2
 
 
 class Windows(NamedTuple):
-    # The documents' tokens, with the offsets that Transformers gives, and which were cut.
+    """Holds the windows of all the documents of a request, in order."""
+
+    # The documents' tokens, with the offsets that Transformers gives.
     tokens: Tokens
+    # Whether each document was cut, `[rows]`.
     truncated: tf.Tensor
-    # Each token's start, if it opens a window.
+    # The byte at which each token starts if it is the first of a window, `[tokens]`.
     opening: tf.Tensor
-    # Where each document's windows start.
+    # Where each document's windows start, `[rows + 1]`.
     splits: tf.Tensor
-    # For each window: its first token in `tokens`, how many it has, and where they start in its
-    # row of `framed`.
+    # The index in `tokens` of each window's first token, `[windows]`.
     first: tf.Tensor
+    # How many of its document's tokens each window has, `[windows]`.
     size: tf.Tensor
+    # Where those tokens start in the window's row of `framed`, `[windows]`.
     offset: tf.Tensor
+    # The model's input: a row for each window, with the special tokens and any question.
     framed: TokenRows
 
-    def edges(self, first: tf.Tensor, last: tf.Tensor, opens: tf.Tensor) -> tuple[Any, Any]:
-        """The bytes of spans of tokens. The place after the last token is an empty span."""
-        opening, start, end = (tf.pad(x, [[0, 1]]) for x in (self.opening, *self.tokens[2:]))
+    def edges(
+        self, first: tf.Tensor, last: tf.Tensor, opens: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the bytes at which spans of tokens start and end, each `[spans]`.
+
+        `first` and `last` index `tokens`, and `opens` tells whether `first` opens its window. All
+        are `[spans]`. The index after the last token gives an empty span.
+        """
+        offsets = self.opening, self.tokens.start, self.tokens.end
+        opening, start, end = (tf.pad(column, [[0, 1]]) for column in offsets)
         return tf.where(opens, *take_rows((opening, start), first)), tf.gather(end, last)
 
 
 def checked_overlap(errors: Errors, overlap: tf.Tensor) -> tf.Tensor:
+    """Returns a caller's `overlap` `[rows]`, after failing the rows where it is negative."""
     errors.add(overlap < 0, "invalid_option", "overlap must be 0 or more")
     return overlap
 
@@ -66,96 +80,119 @@ def windows_of(
     question: tf.Tensor | None = None,
     has_token_outputs: bool = False,
 ) -> Windows:
-    """A `question` opens each window."""
+    """Splits each `document` into windows that share `overlap` tokens, or cuts it for `CUT`.
+
+    `document`, `overlap` and `question` are `[rows]`. A `question` opens each window of its row,
+    and a bad row gets no window. `has_token_outputs` says that the reply has a value for each token
+    of each window, whose number must then fit an output.
+    """
     encoder = plan.shared(TextEncoder)
-    template, document = encoder.template, errors.checked_text(document)
-    tokens, opening = _in_characters(plan, document, plan.tokenizer.encode(document))
+    template = encoder.template
+    document = errors.checked_text(document)
+    tokens, opening = _character_offsets(plan, document, plan.tokenizer.encode(document))
     encoder.check_ids(errors, tokens.ids, tokens.splits)
-    length, asked = lengths_of(tokens.splits), []
+    length = lengths_of(tokens.splits)
+    # This holds the ids and the splits of the questions, or nothing.
+    questions = []
     room = tf.fill([errors.rows], template.room(1 if question is None else 2))
     if question is not None:
-        asked = [plan.tokenizer.ids(errors.checked_text(question))]
-        encoder.check_ids(errors, *asked[0])
-        size = lengths_of(asked[0][1])
+        questions = [plan.tokenizer.ids(errors.checked_text(question))]
+        encoder.check_ids(errors, *questions[0])
+        question_length = lengths_of(questions[0][1])
         errors.add(
-            (size > room // 2) & (size + length > room),
+            (question_length > room // 2) & (question_length + length > room),
             "question_too_long",
             "the question takes more than half of the window, and the context does not fit",
         )
-        room = tf.maximum(room - size, 1)
+        room = tf.maximum(room - question_length, 1)
 
     # With more overlap than this, a short request could ask for any amount of work.
     step = room - tf.clip_by_value(overlap, 0, room // 2)
-    is_cut, more = (overlap == CUT) & (length > room), tf.maximum(length - room, 0)
-    count = tf.where(is_cut, 1, 1 + (more + step - 1) // step)
-    total = tf.where(is_cut, room, length + (count - 1) * (room - step))
-    errors.check_model_tokens(total + count * (template.length - room))
+    is_cut = (overlap == CUT) & (length > room)
+    excess = tf.maximum(length - room, 0)
+    num_windows = tf.where(is_cut, 1, 1 + (excess + step - 1) // step)
+    total_tokens = tf.where(is_cut, room, length + (num_windows - 1) * (room - step))
+    errors.check_model_tokens(total_tokens + num_windows * (template.length - room))
     if has_token_outputs:
-        errors.check_width(total)
+        errors.check_width(total_tokens)
 
-    splits = splits_of(errors.clear(count))
+    splits = splits_of(errors.clear(num_windows))
     row = row_of(splits)
     skipped = (tf.range(tf.size(row)) - tf.gather(splits, row)) * tf.gather(step, row)
     if template.truncation_side == "left":
-        skipped += tf.gather(tf.where(is_cut, more, 0), row)
+        skipped += tf.gather(tf.where(is_cut, excess, 0), row)
     first = tf.gather(tokens.splits, row) + skipped
     size = tf.minimum(tf.gather(length, row) - skipped, tf.gather(room, row))
-    own = tf.gather(tokens.ids, spans(first, first + size)), splits_of(size)
-    framed = Templated(template, [*(gather_runs(ids, rows, row) for ids, rows in asked), own])
-    offset, rows = framed.offset_of(SECOND if asked else FIRST), framed.rows(size > 0)
+    window_tokens = tf.gather(tokens.ids, spans(first, first + size)), splits_of(size)
+    window_questions = [gather_runs(ids, id_splits, row) for ids, id_splits in questions]
+    framed = Templated(template, [*window_questions, window_tokens])
+    offset = framed.offset_of(SECOND if questions else FIRST)
+    rows = framed.rows(size > 0)
     return Windows(tokens, is_cut & errors.ok, opening, splits, first, size, offset, rows)
 
 
-def _in_characters(plan: ExportPlan, text: tf.Tensor, tokens: Tokens) -> tuple[Tokens, tf.Tensor]:
-    """As in Transformers, a token covers all of each character that it has a part of."""
+def _character_offsets(
+    plan: ExportPlan, text: tf.Tensor, tokens: Tokens
+) -> tuple[Tokens, tf.Tensor]:
+    """Gives the tokens of `text` `[rows]` the offsets that Transformers does, but in bytes.
+
+    A token covers all of each character that it has a part of, less any spaces that the
+    post-processor trims. The second result is each token's start if it opens a window, `[tokens]`.
+    """
     data, sizes = to_bytes(tf.strings.reduce_join(text)), tf.strings.length(text)
     row = row_of(tokens.splits)
-    base, size = tf.gather(splits_of(sizes), row), tf.gather(sizes, row)
+    row_start, row_size = tf.gather(splits_of(sizes), row), tf.gather(sizes, row)
     is_lead = tf.concat([utf8.is_lead(data), [True]], 0)
-    start = opening = _previous(is_lead, base + tokens.start)
-    end = _next(is_lead, base + tf.minimum(tf.maximum(tokens.end, tokens.start + 1), size))
+    start = opening = _previous(is_lead, row_start + tokens.start)
+    end = _next(is_lead, row_start + tf.minimum(tf.maximum(tokens.end, tokens.start + 1), row_size))
 
     processors = flattened(plan.bundle.tokenizer.whole.config["post_processor"], "processors")
     if trimming := next((part for part in processors if part.get("trim_offsets")), None):
-        is_solid = tf.not_equal(data, ord(" "))
-        trimmed = tf.minimum(_next(tf.concat([is_solid, [True]], 0), start), end)
+        is_not_space = tf.not_equal(data, ord(" "))
+        trimmed = tf.minimum(_next(tf.concat([is_not_space, [True]], 0), start), end)
         # `tokenizers` takes one space that opens a window for the one that it adds.
-        is_kept = (trimmed == start + 1) & bool(trimming.get("add_prefix_space"))
-        opening = tf.where(is_kept, start, trimmed)
-        start = tf.where(start == base, opening, trimmed)
-        end = tf.maximum(_previous(tf.concat([[True], is_solid], 0), end), start)
-    return tokens._replace(start=start - base, end=end - base), opening - base
+        keeps_space = (trimmed == start + 1) & bool(trimming.get("add_prefix_space"))
+        opening = tf.where(keeps_space, start, trimmed)
+        start = tf.where(start == row_start, opening, trimmed)
+        end = tf.maximum(_previous(tf.concat([[True], is_not_space], 0), end), start)
+    return tokens._replace(start=start - row_start, end=end - row_start), opening - row_start
 
 
 def _next(mask: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
-    """The first place from `at` on where `mask` holds."""
+    """Returns, for each of `at` `[tokens]`, the first index from it on where `mask` holds."""
     return tf.gather(positions(mask), tf.gather(splits_of(tf.cast(mask, tf.int32)), at))
 
 
 def _previous(mask: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
-    """The last place up to `at` where `mask` holds."""
+    """Returns, for each of `at` `[tokens]`, the last index up to it where `mask` holds."""
     return tf.gather(positions(mask), tf.gather(tf.cumsum(tf.cast(mask, tf.int32)), at) - 1)
 
 
 class ReferenceWindow(NamedTuple):
+    """This is one window as the reference tokenizer cuts it."""
+
     row: Features
-    # For each token of the document: its place in the row, and its start and end in bytes.
+    # The index in `row` of each of the document's tokens.
     places: list[int]
+    # The bytes of the document at which each of those tokens starts and ends.
     spans: list[tuple[int, int]]
 
 
 def reference_cases(
     plan: ExportPlan, signature: str, *question: str
 ) -> Iterator[tuple[str, Answers, list[ReferenceWindow]]]:
-    """For `signature` and its form for documents: the start of each answer, and its windows."""
+    """Yields the cases to check for `signature` and for its form for documents.
+
+    Each is the name of the signature, the start of the stored answer, and the reference's windows.
+    """
     encoder, tokenizer = plan.shared(TextEncoder), plan.bundle.tokenizer
     room = encoder.template.room(1 + len(question))
     if sum(map(len, tokenizer.reference(question))) > room // 2:
         question = ("",)
-    asked = sum(map(len, tokenizer.reference(question)))
-    overlap = min(_CHECKED_OVERLAP, (room - asked) // 2)
-    longest = plan.long_texts(room - asked)
-    others = [text for text in (*longest, *plan.sample) if tokenizer.reference([text])[0]]
+    question_length = sum(map(len, tokenizer.reference(question)))
+    overlap = min(_CHECKED_OVERLAP, (room - question_length) // 2)
+    long_texts = plan.long_texts(room - question_length)
+    others = [text for text in (*long_texts, *plan.sample) if tokenizer.reference([text])[0]]
     # A text that overflows is checked in windows alone, since a whole window takes long.
     cases = [(signature, CUT, text) for text in (*_DOCUMENTS, *others)]
     for text in (_DOCUMENTS[0], *encoder.overflowing()):
@@ -168,27 +205,39 @@ def reference_cases(
             yield name, case | {"truncated": case["truncated"] and overlap == CUT}, windows
 
 
-def _backend(plan: ExportPlan) -> Any:
+def _tokenizers_backend(plan: ExportPlan) -> Any:
+    """Returns a `tokenizers.Tokenizer` of the plan's pipeline."""
     return plan.bundle.tokenizer.pipeline.tokenizer()
 
 
 def _reference_windows(plan: ExportPlan, overlap: int, *texts: str) -> list[ReferenceWindow]:
-    """As Transformers' tokenizer cuts the last of `texts`."""
-    template, backend = plan.bundle.model_template, plan.shared(_backend)
+    """Returns the windows into which Transformers' tokenizer cuts the last of `texts`."""
+    template = plan.bundle.model_template
+    backend = plan.shared(_tokenizers_backend)
     strategy = "only_second" if len(texts) == 2 else "longest_first"
     side = template.truncation_side if overlap == CUT else "right"
     backend.enable_truncation(
         template.length, stride=max(overlap, 0), strategy=strategy, direction=side
     )
-    whole, found = backend.encode(*texts), []
+    encodings = [backend.encode(*texts)]
+    if overlap != CUT:
+        encodings += encodings[0].overflowing
+    document = texts[-1]
     has_segments = any(slot.segment for slot in template.pair)
-    for window in [whole, *(() if overlap == CUT else whole.overflowing)]:
-        marks = zip(window.sequence_ids, window.special_tokens_mask, strict=True)
+    windows = []
+    for encoding in encodings:
+        marks = zip(encoding.sequence_ids, encoding.special_tokens_mask, strict=True)
         places = [
-            i for i, (text, added) in enumerate(marks) if text == len(texts) - 1 and not added
+            place
+            for place, (sequence, is_special) in enumerate(marks)
+            if sequence == len(texts) - 1 and not is_special
         ]
-        edges = (window.offsets[place] for place in places)
-        sizes = [(len(texts[-1][:a].encode()), len(texts[-1][:b].encode())) for a, b in edges]
-        segments = [segment * has_segments for segment in window.type_ids]
-        found.append(ReferenceWindow(features(window.ids, segment_ids=segments), places, sizes))
-    return found
+        character_spans = (encoding.offsets[place] for place in places)
+        byte_spans = [
+            (len(document[:start].encode()), len(document[:end].encode()))
+            for start, end in character_spans
+        ]
+        segments = encoding.type_ids if has_segments else [0] * len(encoding.type_ids)
+        row = features(encoding.ids, segment_ids=segments)
+        windows.append(ReferenceWindow(row, places, byte_spans))
+    return windows
