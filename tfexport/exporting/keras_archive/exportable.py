@@ -1,4 +1,4 @@
-"""`tfexport.exportable`."""
+"""`tfexport.exportable` wraps a KerasHub tokenizer so that Keras can export it."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def exportable(
     match: Match | None = None,
     special_tokens: SpecialTokensMode = "parse",
 ) -> Any:
-    """A Keras layer with the same call and outputs, which a SavedModel can hold.
+    """Returns a Keras layer with the same call and outputs, which a SavedModel can hold.
 
     It takes a tokenizer, a preprocessor, or a task, which stands for its preprocessor.
     `cache="strip"` rebuilds the tokenizer without state, to give the ids of `match`. For a task,
@@ -29,8 +29,10 @@ def exportable(
     check_tokenizer_options(match, cache, special_tokens)
     tokenizers.require_tensorflow_backend()
     original = tokenizer_or_preprocessor
-    if isinstance(task := original, keras_hub.models.Task):
-        if (original := task.preprocessor) is None:
+    if isinstance(original, keras_hub.models.Task):
+        task = original
+        original = task.preprocessor
+        if original is None:
             raise InputError(
                 f"This {type(task).__name__} has no preprocessor. Attach the one that it was "
                 "trained with."
@@ -49,12 +51,12 @@ def exportable(
     # Tables belong to the layer, even if this runs inside a traced function.
     with tf.init_scope():
         if cache == "track":
-            stand_in = layers.tracked(tokenizer)
+            stand_in = layers.tracked_stand_in(tokenizer)
         else:
             pipeline = tokenizers.pipeline_of(tokenizer, match or "preset")
             if special_tokens == "text":
                 pipeline = pipeline.without_special_tokens()
-            stand_in = layers.rebuilt(tokenizer, pipeline, match or "preset")
+            stand_in = layers.rebuilt_stand_in(tokenizer, pipeline, match or "preset")
         if not is_preprocessor:
             return stand_in
         config = original.get_config() | {"tokenizer": stand_in, "name": None}

@@ -1,4 +1,4 @@
-"""Keras layers that stand in for a KerasHub tokenizer."""
+"""Defines the Keras layers that stand in for a KerasHub tokenizer."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -32,12 +32,12 @@ class StandIn(keras_hub.tokenizers.Tokenizer):
     ) -> None:
         super().__init__(dtype=original.dtype_policy)
         self.carrier = ResourceCarrier(resources)
-        # Past Keras's attribute tracking, or the original's tables would be exported too.
+        # This bypasses Keras's attribute tracking, which would export the original's tables too.
         object.__setattr__(self, "_parts", _Parts(original, encode, decode, match))
         self.built = True
 
     def __getattr__(self, name: str) -> Any:
-        """Special tokens, their ids, `sequence_length` and the like."""
+        """Returns the original's special tokens, their ids, `sequence_length` and the like."""
         parts = vars(self).get("_parts")
         if parts is None or name.startswith("_") or not hasattr(parts.original, name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -45,6 +45,10 @@ class StandIn(keras_hub.tokenizers.Tokenizer):
 
     @tokenizers.preprocessing_function
     def tokenize(self, inputs: Any) -> Any:
+        """Turns strings `[rows]` into ids `[rows, tokens]`, or one string into `[tokens]`.
+
+        The rows are ragged, unless the original has a `sequence_length`.
+        """
         if tf.is_tensor(inputs) and inputs.dtype != tf.string:
             raise InputError(
                 f"A tokenizer takes strings, not {inputs.dtype.name}. To export a keras.Model "
@@ -54,12 +58,15 @@ class StandIn(keras_hub.tokenizers.Tokenizer):
 
     @tokenizers.preprocessing_function
     def detokenize(self, inputs: Any) -> Any:
+        """Turns ids `[rows, tokens]` into strings `[rows]`, or `[tokens]` into one string."""
         return self._parts.decode(inputs)
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
+        """Does the same as `tokenize`."""
         return self.tokenize(inputs)
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+        """Returns the original's symbolic output for `inputs`."""
         return self._parts.original.compute_output_spec(inputs)
 
     @property
@@ -91,33 +98,42 @@ class StandIn(keras_hub.tokenizers.Tokenizer):
 
 @dataclass(eq=False)
 class _Parts:
+    """Holds what a `StandIn` keeps out of the sight of Keras's attribute tracking."""
+
     original: Any
     encode: Callable[..., Any]
     decode: Callable[..., Any]
     match: Match
 
 
-def tracked(tokenizer: Any) -> StandIn:
-    """KerasHub's own graph, on a copy with a cache of its own."""
-    twin = tokenizers.twin(tokenizer)
-    # In a function, since a direct call may take KerasHub's Python path.
-    encode, decode = (tf.function(f, reduce_retracing=True) for f in (twin.call, twin.detokenize))
-    return StandIn(twin, encode, decode, tokenizers.resources_of(twin), "tf-data")
+def tracked_stand_in(tokenizer: Any) -> StandIn:
+    """Returns a stand-in that runs KerasHub's own graph, on a copy with a cache of its own."""
+    copy = tokenizers.twin(tokenizer)
+    # These are traced, since a direct call may take KerasHub's Python path.
+    encode = tf.function(copy.call, reduce_retracing=True)
+    decode = tf.function(copy.detokenize, reduce_retracing=True)
+    return StandIn(copy, encode, decode, tokenizers.resources_of(copy), "tf-data")
 
 
-def rebuilt(tokenizer: Any, pipeline: Pipeline, match: Match) -> StandIn:
-    """Our graph, shaped as KerasHub's graph or as its Python path shapes the result."""
-    width, dtype = tokenizer.sequence_length, tf.as_dtype(tokenizer.compute_dtype)
+def rebuilt_stand_in(tokenizer: Any, pipeline: Pipeline, match: Match) -> StandIn:
+    """Returns a stand-in that runs our graph of `pipeline`.
+
+    The result is shaped as KerasHub's graph or as its Python path shapes it.
+    """
+    width = tokenizer.sequence_length
+    dtype = tf.as_dtype(tokenizer.compute_dtype)
     if dtype == tf.string and tokenizers.is_a(tokenizer, "SentencePiece"):
         raise UnsupportedError(
             "A SentencePiece tokenizer with dtype='string' gives unknown text as it stands, which "
-            "no id spells. Use an integer dtype, or cache='track'."
+            "no id spells.",
+            "Use an integer dtype, or cache='track'.",
         )
     with as_constants():
         graph = GraphTokenizer(describe(pipeline))
     pad_id = tokenizers.padding_id(tokenizer, pipeline)
 
     def encode(text: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
+        """Turns `[rows]` into `[rows, tokens]`, or a scalar into `[tokens]`."""
         if text.shape.rank not in (0, 1):
             raise InputError(f"Give one string or a list of strings, not the shape {text.shape}.")
         rows = tf.reshape(text, [-1])
@@ -136,13 +152,14 @@ def rebuilt(tokenizer: Any, pipeline: Pipeline, match: Match) -> StandIn:
         return result if text.shape.rank else result[0]
 
     def decode(ids: Any) -> tf.Tensor:
+        """Turns `[rows, tokens]`, dense or ragged, into `[rows]`, or `[tokens]` into a scalar."""
         ids = tf.cast(ids, tf.int32)
         if isinstance(ids, tf.RaggedTensor):
-            data = graph.detokenizer.decode(ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32))
+            text = graph.detokenizer.decode(ids.to_tensor(), tf.cast(ids.row_lengths(), tf.int32))
         else:
             rows = ids if ids.shape.rank == 2 else tf.reshape(ids, [1, -1])
-            data = graph.detokenizer.decode(rows, tf.fill(tf.shape(rows)[:1], tf.shape(rows)[1]))
-            data = data if ids.shape.rank == 2 else data[0]
-        return data if pipeline.has_keras_patterns else utf8.repair(data)
+            text = graph.detokenizer.decode(rows, tf.fill(tf.shape(rows)[:1], tf.shape(rows)[1]))
+            text = text if ids.shape.rank == 2 else text[0]
+        return text if pipeline.has_keras_patterns else utf8.repair(text)
 
     return StandIn(tokenizers.twin(tokenizer), encode, decode, graph.resources, match)

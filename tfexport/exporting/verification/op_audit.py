@@ -27,16 +27,21 @@ TEXT_OPS = frozenset(
         *("TFText>Utf8Binarize", "TFText>WhitespaceTokenizeWithOffsetsV2"),
     ]
 )
-_MUTABLE = re.compile("Mutable.*Table|LookupTable(Insert|Remove)")
+_MUTABLE_TABLE_OP = re.compile("Mutable.*Table|LookupTable(Insert|Remove)")
 
 
 class Audit(NamedTuple):
+    """Lists the ops that a SavedModel uses, and each reason why a server would refuse it."""
+
     ops: list[str]
     problems: list[str]
 
 
 def audit(folder: Path, allow_mutable_tables: bool = False) -> Audit:
-    """Run this before any op library is loaded, so that only core ops count as registered."""
+    """Returns the ops and the problems of the SavedModel in `folder`, without loading it.
+
+    Run this before any op library is loaded, so that only core ops count as registered.
+    """
     try:
         model = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
         (meta_graph,) = model.meta_graphs
@@ -60,15 +65,17 @@ def audit(folder: Path, allow_mutable_tables: bool = False) -> Audit:
 
 
 def _must_compile(item: Any) -> bool:
+    """Tells whether a node or a function was made with `jit_compile=True`."""
     return "_XlaMustCompile" in item.attr and item.attr["_XlaMustCompile"].b
 
 
 def _fault(op: str, allow_mutable_tables: bool) -> str | None:
+    """Returns why a server would refuse `op`, as words that follow its name, or else None."""
     if op.lstrip("_").startswith("Xla"):
         return "needs XLA, which is off"
     if "PyFunc" in op:
         return "needs Python"
-    if _MUTABLE.search(op) and not allow_mutable_tables:
+    if _MUTABLE_TABLE_OP.search(op) and not allow_mutable_tables:
         return "keeps a mutable table"
     if op not in TEXT_OPS and op_def_registry.get(op) is None:
         return "is not linked into TF-Serving"

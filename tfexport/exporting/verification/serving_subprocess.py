@@ -9,11 +9,13 @@ from tfexport.subprocesses import Subprocess
 
 
 class ServingSubprocess(Subprocess):
+    """This is the checking process, which loads one version and calls its signatures."""
+
     def __init__(self, python: str = sys.executable) -> None:
         super().__init__("tfexport.exporting.verification.worker", python)
 
     def open(self, folder: Path, allow_mutable_tables: bool = False) -> list[str]:
-        """Audit, load and warm up a version. Returns its ops."""
+        """Audits, loads and warms up a version. Returns the names of its ops."""
         ops, problems = self.ask("The op audit", "audit", folder, allow_mutable_tables)
         if problems:
             raise VerificationError(
@@ -23,4 +25,5 @@ class ServingSubprocess(Subprocess):
         return ops
 
     def call(self, signature: str, tensors: Tensors) -> Tensors:
+        """Returns a signature's outputs for `tensors`. All have the shape `[rows, ...]`."""
         return self.ask(f"The signature {signature}", "call", signature, tensors)

@@ -1,4 +1,4 @@
-"""`tfexport.verify`, and the checks that it shares with every export."""
+"""Defines `tfexport.verify`, and the checks that it shares with every export."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +23,10 @@ from tfexport.sources.references.parity import Served, check_ids, served_encoder
 from tfexport.sources.references.pipelines import Encode, pipeline_reference
 
 PathLike = str | os.PathLike[str]
+_SERVER_TIMEOUT_SECONDS = 300
+# A longer text of a corpus is checked in pieces of at most this many characters.
+_MAX_PIECE_CHARACTERS = 4000
+_MAX_BYTES_PER_CHARACTER = 4
 _GPU_ADVICE = (
     "If the server has a GPU, give --gpu, which allows for its TensorFloat-32 rounding, or turn "
     "that off with NVIDIA_TF32_OVERRIDE=0 in the server's environment."
@@ -31,7 +35,7 @@ _GPU_ADVICE = (
 
 @dataclass(frozen=True)
 class Report:
-    """An export that passed. One that fails raises `VerificationError` instead."""
+    """Describes an export that passed. One that fails raises `VerificationError` instead."""
 
     path: Path
     manifest: Manifest
@@ -51,7 +55,10 @@ def check_signatures(
     reference: Encode | None,
     has_gpu: bool = False,
 ) -> dict[str, float] | None:
-    """Gives a bfloat16 export's distance. With `has_gpu`, a GPU's rounding passes."""
+    """Runs the check of every signature. Returns a bfloat16 export's distance, or else None.
+
+    With `has_gpu`, a GPU's rounding passes.
+    """
     from tfexport.exporting.signatures.shared.checks import CheckRun
     from tfexport.exporting.signatures.shared.tolerances import FLOAT32, GPU
     from tfexport.exporting.verification.bfloat16_distance import measure_distance
@@ -68,6 +75,10 @@ def check_signatures(
 
 
 def checks_of(manifest: Manifest) -> dict[str, Callable[..., None]]:
+    """Returns, for each signature of an export, its check, which takes a `CheckRun`.
+
+    Raises `TooOldError` if the export has a signature or a match that this tfexport lacks.
+    """
     from tfexport.exporting.signatures.base import task_classes
 
     names = manifest.signatures
@@ -91,7 +102,7 @@ def verify(
     delimiter: str | None = None,
     gpu: bool = False,
 ) -> Report:
-    """Check the newest version under `out`, or the version `out`, against its stored reference.
+    """Checks the newest version under `out`, or the version `out`, against its stored reference.
 
     Each `corpus` is a dataset on which to compare ids too, read by `column`, `encoding` and
     `delimiter`. With `server`, an address or a `Client`, the checks run against that live server.
@@ -100,22 +111,23 @@ def verify(
     if gpu and not server:
         raise InputError("--gpu describes a live server. Give --server, or leave it out.")
     if isinstance(server, str):
-        with Client(parse_address(server).text, timeout=300) as client:
+        with Client(parse_address(server).text, timeout=_SERVER_TIMEOUT_SECONDS) as client:
             return verify(
                 out, corpus, client, column=column, encoding=encoding, delimiter=delimiter, gpu=gpu
             )
     base = Path(out).expanduser()
     folder = find_version(base)
     if server and server.version is not None and folder != base:
-        if server.version not in (known := versions(base)):
+        published = versions(base)
+        if server.version not in published:
             raise InputError(f"{base} has no version {server.version} to compare the server with.")
-        folder = known[server.version]
+        folder = published[server.version]
     manifest = Manifest.read(folder)
     texts = read_corpus(corpus, column, encoding, delimiter, manifest.limits.max_text_bytes)
 
     step(f"Checking the files of {folder}")
-    found = checksums(folder)
-    if changed := [name for name, digest in manifest.files.items() if found.get(name) != digest]:
+    actual = checksums(folder)
+    if changed := [name for name, digest in manifest.files.items() if actual.get(name) != digest]:
         raise VerificationError(
             f"{folder} is damaged: {', '.join(changed)} changed or went missing since the export. "
             f"Restore it, or export again.{_symptom(folder, manifest, changed)}"
@@ -123,7 +135,7 @@ def verify(
     if "saved_model.pb" not in manifest.files:
         raise VerificationError(f"The manifest of {folder} lists no checksums. Export it again.")
     warnings = []
-    if added := sorted(found.keys() - manifest.files.keys()):
+    if added := sorted(actual.keys() - manifest.files.keys()):
         warnings.append(f"{', '.join(added)} did not come with the export, and is not checked.")
     if server:
         _require_same_version(server, folder, manifest)
@@ -143,18 +155,21 @@ def read_corpus(
     delimiter: str | None,
     max_text_bytes: int,
 ) -> list[str]:
+    """Returns the texts of all the datasets in `corpus`, with long ones cut into pieces."""
     files = [corpus] if isinstance(corpus, str | os.PathLike) else list(corpus)
     if (column or encoding or delimiter) and not files:
         raise InputError(
             "--column, --encoding and --delimiter say how to read --corpus. Give that too."
         )
     selection = Selection(column=column, encoding=encoding, delimiter=delimiter, takes_all=True)
-    return [text for x in files for text in corpus_texts(os.fspath(x), selection, max_text_bytes)]
+    return [
+        text for file in files for text in corpus_texts(os.fspath(file), selection, max_text_bytes)
+    ]
 
 
 def corpus_texts(dataset: str, selection: Selection, max_text_bytes: int) -> Iterator[str]:
-    """A long text comes in pieces, which end at a line where one is near."""
-    size = min(4000, max_text_bytes // 4)
+    """Yields a dataset's texts. A long one comes in pieces, which end at a line if one is near."""
+    size = min(_MAX_PIECE_CHARACTERS, max_text_bytes // _MAX_BYTES_PER_CHARACTER)
     with open_dataset(dataset, selection) as corpus:
         for text in corpus.texts:
             start = 0
@@ -166,7 +181,10 @@ def corpus_texts(dataset: str, selection: Selection, max_text_bytes: int) -> Ite
 
 
 def _require_same_version(server: Client, folder: Path, manifest: Manifest) -> None:
-    """Another version would differ on many texts, and none of them would say why."""
+    """Raises `VerificationError` unless the server answers with the version in `folder`.
+
+    Another version would differ on many texts, and none of them would say why.
+    """
     served = server.model.manifest() if "info" in server.signatures() else None
     if served == (manifest if "info" in manifest.signatures else None):
         return
@@ -185,28 +203,39 @@ def _require_same_version(server: Client, folder: Path, manifest: Manifest) -> N
 
 
 def _symptom(folder: Path, manifest: Manifest, changed: list[str]) -> str:
-    """What the damage does to the answers, if the reference is still there to tell."""
+    """Returns a new line that says what the damage does to the answers, or else nothing."""
+    # A damaged reference cannot tell.
+    if any(name.startswith(REFERENCE) for name in changed):
+        return ""
     try:
-        if not any(name.startswith(REFERENCE) for name in changed):
-            _check(folder, manifest, [], None, False)
-    except (VerificationError, TooOldError) as error:
-        return f"\n{error}" * isinstance(error, VerificationError)
+        _check(folder, manifest, corpus=[], server=None, has_gpu=False)
+    except VerificationError as error:
+        return f"\n{error}"
+    except TooOldError:
+        pass
     return ""
 
 
 def _check(
     folder: Path, manifest: Manifest, corpus: list[str], server: Client | None, has_gpu: bool
 ) -> tuple[Expected, dict[str, float] | None]:
+    """Checks a version's answers, on `server` or else in a checking process.
+
+    Returns the stored answers, and a bfloat16 export's distance from them.
+    """
     expected = Expected.read(folder)
-    is_raw_graph = manifest.match == "keras-graph"
+    is_keras_graph = manifest.match == "keras-graph"
     reference = None
-    if expected.pipeline and not is_raw_graph:
+    if expected.pipeline and not is_keras_graph:
         reference = pipeline_reference(expected.pipeline)
-    elif corpus and not (reference := installed_reference(manifest, expected)):
-        raise InputError(
-            "This export reads text with its model's own layer or code, which only that model can "
-            "check on new text. Give --corpus to tfexport export instead."
-        )
+    elif corpus:
+        reference = installed_reference(manifest, expected)
+        if not reference:
+            raise InputError(
+                "This export reads text with its model's own layer or code, which only that model "
+                "can check on new text.",
+                "Give --corpus to tfexport export instead.",
+            )
     with ExitStack() as stack:
         served: Served
         if server:
@@ -214,9 +243,10 @@ def _check(
         else:
             step("Loading it as TF-Serving does")
             served = process = stack.enter_context(ServingSubprocess())
-            # While the child starts, and before a load that an unknown op would fail.
+            # This refuses an export that is too new. It runs while the child starts, and before
+            # the load, which an unknown op would fail.
             checks_of(manifest)
-            process.open(folder, allow_mutable_tables=is_raw_graph)
+            process.open(folder, allow_mutable_tables=is_keras_graph)
         step(f"Calling {count(len(manifest.signatures), 'signature')}")
         try:
             distance = check_signatures(served, manifest, expected, reference, has_gpu)
