@@ -1,4 +1,4 @@
-"""What a new version changes for the callers of the last one. Servers follow the newest."""
+"""Finds what a new version changes for the last one's callers, as servers follow the newest."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,19 +16,22 @@ from tfexport.format.manifest import Manifest
 from tfexport.format.manifest_sections import TokenizerInfo
 from tfexport.format.manifest_upgrade import NO_LIMIT
 from tfexport.format.versions import versions
-from tfexport.sources.references.expected import Expected
+from tfexport.sources.references.expected import Answers, Expected
 from tfexport.sources.references.parity import comparison, differing, excerpt
 from tfexport.sources.references.pipelines import Encode
 
 # Rounding on another machine stays far below this share of a vector's length.
 _SAME_VECTOR = 1e-3
-# These say how a caller must write a request, or read a reply.
+# The text of a change holds this in the place of the last version's name, which is put in later.
+_LAST = "LAST"
+# The manifest's sections and fields that say how a caller must write a request, or read a reply.
 _CONTRACT_SETTINGS = {
     ("classifier", "labels"): "the labels",
     ("classifier", "activation"): "the activation of classify",
     ("token_head", "labels"): "the labels",
     ("token_head", "mask_token"): "the mask token",
 }
+# The manifest's sections and fields that decide which vectors a caller gets.
 _VECTOR_SETTINGS = {
     ("encoder", "width"): "the width of embed",
     ("encoder", "window"): "the window of embed",
@@ -36,9 +39,15 @@ _VECTOR_SETTINGS = {
     ("sentence", "dimensions"): "the width of encode",
 }
 
+# For `inputs` and for `outputs`: the type and shape of each tensor, such as `int32[?, 8]`.
+_Ports = dict[str, dict[str, str]]
+
 
 class Change(NamedTuple):
-    """`text` completes "This version …". A change that `breaks` callers is refused by default."""
+    """This is one difference from the last version, as a caller would notice it.
+
+    `text` completes "This version …". A change that `breaks` callers is refused by default.
+    """
 
     text: str
     breaks: bool = True
@@ -47,32 +56,47 @@ class Change(NamedTuple):
 def changes_since_last(
     base: Path, folder: Path, manifest: Manifest, reference: Encode
 ) -> list[Change]:
-    """`folder` holds the new version, and `reference` gives its ids."""
-    if not (known := versions(base)):
+    """Returns how the new version in `folder` differs from the newest one under `base`.
+
+    `reference` gives the new version's ids. The text of each change is a whole sentence.
+    """
+    published = versions(base)
+    if not published:
         return []
-    last, found = known[max(known)], list[Change]()
+    last_number = max(published)
+    last_folder = published[last_number]
+    changes: list[Change] = []
     # The last version may be someone else's SavedModel, or damaged.
     with suppress(OSError, DecodeError, IndexError):
-        found += _signatures(ports_of(last), ports_of(folder), manifest.task)
+        changes += _signature_changes(ports_of(last_folder), ports_of(folder), manifest.task)
     with suppress(TfexportError):
-        before = Manifest.read(last)
+        old_manifest = Manifest.read(last_folder)
         # Retraining moves any model's hidden states, but only an embedder's are stored by callers.
-        is_embedder = before.task in ("encode", "embed")
-        found += _settings(before, manifest, is_embedder)
-        stored, fresh = Expected.read(last), Expected.read(folder)
-        ids = _ids(stored, fresh, reference, before.tokenizer, manifest.tokenizer)
-        found += (Change(text, breaks=False) for text in ids)
-        found += (Change(text, is_embedder) for text in _embeddings(stored, fresh))
-    name = f"version {max(known)}"
-    return [Change(f"This version {x.text}".replace("LAST", name, 1), x.breaks) for x in found]
+        is_embedder = old_manifest.task in ("encode", "embed")
+        changes += _setting_changes(old_manifest, manifest, is_embedder)
+        changes += _limit_changes(old_manifest, manifest)
+        old, new = Expected.read(last_folder), Expected.read(folder)
+        id_changes = _id_changes(old, new, reference, old_manifest.tokenizer, manifest.tokenizer)
+        changes += (Change(text, breaks=False) for text in id_changes)
+        changes += (Change(text, breaks=is_embedder) for text in _embedding_changes(old, new))
+    last_name = f"version {last_number}"
+    return [
+        Change(f"This version {change.text}".replace(_LAST, last_name, 1), change.breaks)
+        for change in changes
+    ]
 
 
 def require_allowed(changes: list[Change], options: ExportOptions) -> None:
+    """Raises `VerificationError` if there is a change that the options do not allow."""
+    breaking = [change for change in changes if change.breaks]
     if options.require_compatible and changes:
-        refused, fix = changes, "Leave out --require-compatible, or use a new folder."
-        if any(change.breaks for change in changes):
+        refused = changes
+        if breaking:
             fix = "Use a new folder, or give --allow-breaking in the place of --require-compatible."
-    elif not options.allow_breaking and (refused := [x for x in changes if x.breaks]):
+        else:
+            fix = "Leave out --require-compatible, or use a new folder."
+    elif breaking and not options.allow_breaking:
+        refused = breaking
         fix = "Use a new folder, or give --allow-breaking if the callers are ready for that."
     else:
         return
@@ -80,116 +104,165 @@ def require_allowed(changes: list[Change], options: ExportOptions) -> None:
     raise VerificationError("\n".join([*lines, f"Nothing was published. {fix}"]))
 
 
-def _signatures(before: dict[str, Any], now: dict[str, Any], task: str) -> Iterator[Change]:
+def _signature_changes(
+    before: dict[str, _Ports], now: dict[str, _Ports], task: str
+) -> Iterator[Change]:
+    """Yields the signatures and tensors that went missing, or changed in type or shape."""
     if lost := [name for name in before if name not in now]:
-        yield Change(f"lacks signatures that LAST has: {', '.join(lost)}.")
-    for name in (name for name in before if name in now):
-        old, new = before[name], now[name]
+        yield Change(f"lacks signatures that {_LAST} has: {', '.join(lost)}.")
+    for name, old in before.items():
+        if name not in now:
+            continue
+        new = now[name]
         if lost := sorted(old["outputs"].keys() - new["outputs"].keys()):
-            yield Change(f"lacks outputs of {name} that LAST has: {', '.join(lost)}.")
+            yield Change(f"lacks outputs of {name} that {_LAST} has: {', '.join(lost)}.")
         if old["inputs"].keys() != new["inputs"].keys():
-            was, given = (", ".join(sorted(ports["inputs"])) for ports in (old, new))
-            yield Change(f"differs from LAST in the inputs of {name}: {given}, not {was}.")
+            old_inputs, new_inputs = (", ".join(sorted(ports["inputs"])) for ports in (old, new))
+            yield Change(
+                f"differs from {_LAST} in the inputs of {name}: {new_inputs}, not {old_inputs}."
+            )
         for side in old:
-            for key, was in sorted(old[side].items()):
-                if not _fits(was, given := new[side].get(key, was)):
+            for key, old_port in sorted(old[side].items()):
+                new_port = new[side].get(key, old_port)
+                if not _ports_match(old_port, new_port):
                     # A wider backbone changes the size of `embed`, and no caller of the task minds.
                     breaks = side == "inputs" or name in (task, "serving_default")
-                    text = f"differs from LAST in {key} of {name}: {given}, not {was}."
+                    text = f"differs from {_LAST} in {key} of {name}: {new_port}, not {old_port}."
                     yield Change(text, breaks)
 
 
-def _fits(a: str, b: str) -> bool:
-    """A size that one version leaves open fits any."""
-    parts = [port.replace("[", ", ").rstrip("]").split(", ") for port in (a, b)]
-    same = (x == y or "?" in (x, y) for x, y in zip(*parts, strict=False))
-    return len(parts[0]) == len(parts[1]) and all(same)
+def _ports_match(old: str, new: str) -> bool:
+    """Tells whether two ports have one type and shape. A size that is left open matches any."""
+    old_parts, new_parts = (port.replace("[", ", ").rstrip("]").split(", ") for port in (old, new))
+    if len(old_parts) != len(new_parts):
+        return False
+    return all(a == b or "?" in (a, b) for a, b in zip(old_parts, new_parts, strict=True))
 
 
-def _settings(before: Manifest, now: Manifest, is_embedder: bool) -> Iterator[Change]:
+def _setting_changes(before: Manifest, now: Manifest, is_embedder: bool) -> Iterator[Change]:
+    """Yields the settings that both manifests have, with different values."""
+
     def changed(meaning: str, values: list[Any], breaks: bool = True) -> Iterator[Change]:
         old, new = values
         if old != new and None not in values:
-            text = f"differs from LAST in {meaning}: {excerpt(new)}, not {excerpt(old)}."
+            text = f"differs from {_LAST} in {meaning}: {excerpt(new)}, not {excerpt(old)}."
             yield Change(text, breaks)
 
-    def both(part: str, key: str) -> list[Any]:
-        return [getattr(getattr(manifest, part), key, None) for manifest in (before, now)]
+    def old_and_new(section: str, key: str) -> list[Any]:
+        return [getattr(getattr(manifest, section), key, None) for manifest in (before, now)]
 
     yield from changed(
         "what serving_default does", [before.default_signature, now.default_signature]
     )
-    for place, meaning in (_VECTOR_SETTINGS | _CONTRACT_SETTINGS).items():
-        yield from changed(meaning, both(*place), is_embedder or place in _CONTRACT_SETTINGS)
-    activations = both("classifier", "rerank_activation")
-    if (
-        all(len(x or ()) == 1 for x in both("classifier", "labels"))
-        and "unknown" not in activations
-    ):
+    for setting, meaning in _VECTOR_SETTINGS.items():
+        yield from changed(meaning, old_and_new(*setting), breaks=is_embedder)
+    for setting, meaning in _CONTRACT_SETTINGS.items():
+        yield from changed(meaning, old_and_new(*setting))
+
+    activations = old_and_new("classifier", "rerank_activation")
+    are_rerankers = all(len(labels or ()) == 1 for labels in old_and_new("classifier", "labels"))
+    if are_rerankers and "unknown" not in activations:
         yield from changed("the activation of rerank", activations)
-    meaning = "whether a question may have no answer"
-    yield from changed(meaning, both("token_head", "no_answer"), False)
-    old, new = both("sentence", "prompts")
+
+    no_answer = old_and_new("token_head", "no_answer")
+    yield from changed("whether a question may have no answer", no_answer, breaks=False)
+
+    old_prompts, new_prompts = old_and_new("sentence", "prompts")
     # A prompt under a new name harms nobody.
-    if old and new and not old.items() <= new.items():
-        yield from changed("the prompts of encode", [old, new])
-    if all("preprocess" in one.signatures for one in (before, now)):
-        yield from changed("the width of preprocess", both("limits", "sequence_length"), False)
-    old, new = both("predictor", "outputs")
-    for name in sorted(old.keys() & new.keys()) if old and new else ():
-        yield from changed(f"the shape of the output {name}", [old[name].shape, new[name].shape])
+    if old_prompts and new_prompts and not old_prompts.items() <= new_prompts.items():
+        yield from changed("the prompts of encode", [old_prompts, new_prompts])
 
-    old, new = (
-        asdict(one.limits)
-        | {"sequence_length": 0, "context_window": one.model and one.model.context_window}
-        for one in (before, now)
-    )
-    if lower := [
-        f"{k} {new[k]:,}, not {v:,}"
-        for k, v in old.items()
-        if 0 < (new.get(k) or 0) < (v or 0) < NO_LIMIT
-    ]:
-        yield Change(f"has lower limits than LAST: {'; '.join(lower)}.", breaks=False)
+    if "preprocess" in before.signatures and "preprocess" in now.signatures:
+        lengths = old_and_new("limits", "sequence_length")
+        yield from changed("the width of preprocess", lengths, breaks=False)
+
+    old_outputs, new_outputs = old_and_new("predictor", "outputs")
+    if old_outputs and new_outputs:
+        for name in sorted(old_outputs.keys() & new_outputs.keys()):
+            shapes = [old_outputs[name].shape, new_outputs[name].shape]
+            yield from changed(f"the shape of the output {name}", shapes)
 
 
-def _ids(
-    stored: Expected, fresh: Expected, reference: Encode, *tokenizers: TokenizerInfo | None
+def _limit_changes(before: Manifest, now: Manifest) -> Iterator[Change]:
+    """Yields one change that lists the limits that became lower, if any did."""
+    new_limits = _limits_of(now)
+    lowered = [
+        f"{name} {new_limits[name]:,}, not {old_limit:,}"
+        for name, old_limit in _limits_of(before).items()
+        if 0 < new_limits[name] < old_limit < NO_LIMIT
+    ]
+    if lowered:
+        yield Change(f"has lower limits than {_LAST}: {'; '.join(lowered)}.", breaks=False)
+
+
+def _limits_of(manifest: Manifest) -> dict[str, int]:
+    """Returns the limits on a request by name, with 0 for one that the export does not have."""
+    limits = asdict(manifest.limits)
+    # This is the width of `preprocess`, which is compared with the settings.
+    del limits["sequence_length"]
+    limits["context_window"] = manifest.model.context_window if manifest.model else 0
+    return {name: limit or 0 for name, limit in limits.items()}
+
+
+def _id_changes(
+    old: Expected, new: Expected, reference: Encode, *tokenizers: TokenizerInfo | None
 ) -> Iterator[str]:
-    opening = "tokenizes differently from LAST"
+    """Yields how the ids changed: the tokenizer's, or else the teacher's and `preprocess`'s."""
+    opening = f"tokenizes differently from {_LAST}"
     closing = "Ids that clients stored or compute themselves will no longer fit."
-    now = reference(stored.texts)
-    if wrong := differing(stored.texts, now, stored.ids):
-        shown = comparison(stored.texts[wrong[0]], before=stored.ids[wrong[0]], now=now[wrong[0]])
-        yield f"{opening}, on {len(wrong)} of {len(now)} hard texts. {closing}\n{shown}"
-    elif len({tokenizer.fingerprint for tokenizer in tokenizers if tokenizer} - {None}) > 1:
+    new_ids = reference(old.texts)
+    if wrong := differing(old.texts, new_ids, old.ids):
+        shortest = wrong[0]
+        example = comparison(old.texts[shortest], before=old.ids[shortest], now=new_ids[shortest])
+        yield f"{opening}, on {len(wrong)} of {len(new_ids)} hard texts. {closing}\n{example}"
+        return
+    fingerprints = {tokenizer.fingerprint for tokenizer in tokenizers if tokenizer} - {None}
+    if len(fingerprints) > 1:
         yield f"{opening}: its vocabulary or merges changed. {closing}"
-    else:
-        old, new = (dict(zip(x.texts, x.teacher_ids or (), strict=False)) for x in (stored, fresh))
-        if any(ids != new.get(text, ids) for text, ids in old.items()):
-            yield "gives other teacher ids in align than LAST."
-        for text in (text for text in stored.features if text in fresh.features):
-            a, b = (x.features[text].get("token_ids", ()) for x in (stored, fresh))
-            if len(a) == len(b) and a != b:
-                shown = comparison(text, before=a, now=b)
-                yield f"frames texts in preprocess otherwise than LAST.\n{shown}"
-                break
+        return
+
+    old_teacher = dict(zip(old.texts, old.teacher_ids or (), strict=False))
+    new_teacher = dict(zip(new.texts, new.teacher_ids or (), strict=False))
+    if any(ids != new_teacher.get(text, ids) for text, ids in old_teacher.items()):
+        yield f"gives other teacher ids in align than {_LAST}."
+    for text in old.features:
+        if text not in new.features:
+            continue
+        old_row = old.features[text].get("token_ids", ())
+        new_row = new.features[text].get("token_ids", ())
+        if len(old_row) == len(new_row) and old_row != new_row:
+            example = comparison(text, before=old_row, now=new_row)
+            yield f"frames texts in preprocess otherwise than {_LAST}.\n{example}"
+            return
 
 
-def _embeddings(stored: Expected, fresh: Expected) -> Iterator[str]:
+def _embedding_changes(old: Expected, new: Expected) -> Iterator[str]:
+    """Yields the first output whose vectors changed, for texts that both versions stored."""
     closing = "Vectors that clients stored cannot be compared with new ones."
-    kinds = ("texts", "sentence_embedding"), ("texts", "embedding"), ("encode", "embedding")
-    for kind, name in kinds:
-        old, new = (
-            {(case["text"], case.get("prompt_name")): case for case in x.encoder.get(kind, ())}
-            for x in (stored, fresh)
-        )
-        shared = [text for text in old if name in old[text] and name in new.get(text, ())]
-        vectors = [(np.array(old[text][name]), np.array(new[text][name])) for text in shared]
+    outputs = ("texts", "sentence_embedding"), ("texts", "embedding"), ("encode", "embedding")
+    for kind, name in outputs:
+        old_cases, new_cases = _cases_by_input(old, kind), _cases_by_input(new, kind)
+        vectors = [
+            (np.array(case[name]), np.array(new_cases[key][name]))
+            for key, case in old_cases.items()
+            if name in case and name in new_cases.get(key, ())
+        ]
         if any(a.shape != b.shape for a, b in vectors):
-            was, now = map(len, vectors[0])
-            yield f"gives a {name} of {now} values, where LAST gives {was}. {closing}"
+            old_width, new_width = map(len, vectors[0])
+            yield (
+                f"gives a {name} of {new_width} values, where {_LAST} gives {old_width}. {closing}"
+            )
             return
         if any(np.linalg.norm(a - b) > _SAME_VECTOR * np.linalg.norm(a) for a, b in vectors):
             cosine = min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in vectors)
-            yield f"gives another {name} than LAST, with a cosine as low as {cosine:.4f}. {closing}"
+            yield (
+                f"gives another {name} than {_LAST}, with a cosine as low as {cosine:.4f}. "
+                f"{closing}"
+            )
             return
+
+
+def _cases_by_input(expected: Expected, kind: str) -> dict[tuple[str, str | None], Answers]:
+    """Returns the stored cases of one `kind` by their text and the name of their prompt."""
+    cases = expected.encoder.get(kind, ())
+    return {(case["text"], case.get("prompt_name")): case for case in cases}

@@ -35,74 +35,85 @@ from tfexport.progress import count, step
 from tfexport.sources.references.expected import Expected
 from tfexport.version import VERSION
 
+# The manifest records the installed version of each of these.
 _LIBRARIES = (
     *("tensorflow", "tensorflow-text", "keras", "keras-hub"),
     *("tokenizers", "sentencepiece", "transformers"),
 )
-# Up to this size, the checking process loads the weights while a reference holds them too.
+# Below this size, the checking process loads the weights while a reference holds them too.
 _FEW_PARAMETERS = 250_000_000
 
 
 def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Manifest, list[str]]:
-    """The manifest of the verified version, and what the user must be told."""
+    """Writes a version into `folder`, and verifies it in the checking process `served`.
+
+    Returns the version's final manifest, and the warnings that the user must be shown.
+    """
     tasks = tasks_of(plan)
-    _require_room(folder, plan.weight_bytes)
+    _require_disk_space(folder, plan.weight_bytes)
     with writing():
         write_saved_model(folder, plan, [task for task in tasks if task.offered()])
-        (loaded := _manifest(plan, tasks)).write(folder)
+        manifest = _manifest(plan, tasks)
+        manifest.write(folder)
 
     def load() -> list[str]:
         return served.open(folder, allow_mutable_tables=plan.options.cache == "track")
 
-    # Not waited for on the way out: after a failure, ending the child ends what waits for it.
-    beside = ThreadPoolExecutor(1)
+    # This thread is not joined. After a failure it may be waiting for the checking process, and
+    # that wait ends only when our caller ends the process.
+    background = ThreadPoolExecutor(1)
     try:
-        loading = beside.submit(load) if plan.bundle.parameters < _FEW_PARAMETERS else None
-        expected = _record(plan, tasks)
+        loading = background.submit(load) if plan.bundle.parameters < _FEW_PARAMETERS else None
+        expected = _record_references(plan, tasks)
         stored = expected.without(plan.private_texts)
-        result = _verification(plan, stored)
+        verification = _verification(plan, stored)
         cautions = [
             *plan.bundle.source.cautions,
             *(text for task in tasks for text in task.cautions()),
         ]
         with writing():
             stored.write(folder)
-        files = checksums(folder) if loading else None
-        if not loading:
+        if loading:
+            files = checksums(folder)
+        else:
+            files = None
             return_freed_memory()
         step("Loading it as TF-Serving does")
         ops = loading.result() if loading else load()
-        summing = beside.submit(lambda: files or checksums(folder))
-        step(f"Verifying {count(len(loaded.signatures), 'signature')}")
+        checksumming = background.submit(lambda: files or checksums(folder))
+        step(f"Verifying {count(len(manifest.signatures), 'signature')}")
         reference = plan.bundle.tokenizer.reference
-        distance = check_signatures(served, loaded, expected, reference)
+        distance = check_signatures(served, manifest, expected, reference)
         for task in tasks:
-            task.check_live(CheckRun(served, loaded, expected))
+            task.check_live(CheckRun(served, manifest, expected))
     except VerificationError as error:
         raise VerificationError(f"{error}\nNothing was published.") from error
     finally:
-        beside.shutdown(wait=False)
-    return replace(
-        loaded, ops=ops, files=summing.result(), verification=replace(result, distance=distance)
-    ), cautions
+        background.shutdown(wait=False)
+    verification = replace(verification, distance=distance)
+    verified = replace(manifest, ops=ops, files=checksumming.result(), verification=verification)
+    return verified, cautions
 
 
-def _require_room(folder: Path, size: int) -> None:
+def _require_disk_space(folder: Path, size: int) -> None:
     if (free := shutil.disk_usage(folder).free) < size:
         raise InputError(
             f"The weights take {size / 1e6:,.0f} MB, and the disk that holds "
-            f"{folder.parents[1]} has {free / 1e6:,.0f} MB free. Make room, or choose "
-            "another folder."
+            f"{folder.parents[1]} has {free / 1e6:,.0f} MB free.",
+            "Make room, or choose another folder.",
         )
 
 
-def _record(plan: ExportPlan, tasks: Sequence[Task]) -> Expected:
+def _record_references(plan: ExportPlan, tasks: Sequence[Task]) -> Expected:
+    """Runs the references, and returns the answers that the export must give."""
     step("Running the references")
-    expected, model = Expected(), plan.bundle.model
+    expected = Expected()
+    model = plan.bundle.model
     if model:
         for task in tasks:
             task.prepare()
         plan.network.release()
+    # With no model this is None, which no task then reads.
     forward: Any
     with model.reference.open(plan.bundle.model_template) if model else nullcontext() as forward:
         for task in tasks:
@@ -135,16 +146,17 @@ def _verification(plan: ExportPlan, expected: Expected) -> VerificationInfo:
 
 
 def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
+    """Returns the manifest as it is before verification, with no ops or checksums yet."""
     facts: dict[str, Any] = dict.fromkeys(("tokenizer", "teacher", "model", "chat"))
     if plan.bundle.model:
         facts["graph"] = GraphInfo(**plan.network.facts(plan.bundle.model_template))
         generation = plan.bundle.generation
-        tokens = max(
-            plan.bundle.model_template.length, generation.prompt.length if generation else 0
-        )
+        prompt_window = generation.prompt.length if generation else 0
+        tokens = max(plan.bundle.model_template.length, prompt_window)
         cache, activations = plan.network.row_memory(tokens)
         facts["full_row"] = RowMemory(tokens, cache, activations)
         facts["left_out"] = dict.fromkeys(plan.bundle.model.left_out, "--backbone-only was given")
+    # Where two tasks give the same field, the earlier task wins.
     for task in reversed(tasks):
         facts |= task.facts()
     return Manifest(
@@ -164,10 +176,11 @@ def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
 
 @contextmanager
 def writing() -> Iterator[None]:
+    """Turns a failure to write the export's files into a `TfexportError`."""
     try:
         yield
     except (OSError, tf.errors.OpError) as error:
         raise TfexportError(
-            f"Writing the export failed: {brief(error)}. Nothing was published. Check the free "
-            "disk space."
+            f"Writing the export failed: {brief(error)}. Nothing was published.",
+            "Check the free disk space.",
         ) from error

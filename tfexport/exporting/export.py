@@ -22,8 +22,9 @@ def _with_keywords_of(
     def decorate(function: Any) -> Any:
         source, out, _ = signature(function).parameters.values()
         fields = signature(options).parameters.values()
-        plain = [field.replace(annotation=field.annotation.__origin__) for field in fields]
-        function.__signature__ = signature(function).replace(parameters=[source, out, *plain])
+        # Each field is `Annotated`, and `__origin__` is the type alone.
+        keywords = [field.replace(annotation=field.annotation.__origin__) for field in fields]
+        function.__signature__ = signature(function).replace(parameters=[source, out, *keywords])
         return function
 
     return decorate
@@ -41,7 +42,8 @@ def export(source: Any, out: PathLike, **keywords: Any) -> Report:
     Each `corpus` is a dataset of your own texts, read by `column`, `encoding` and `delimiter`. The
     ids of all are checked, and the answers to a sample. None of them is stored.
     """
-    options, base = ExportOptions(**keywords), Path(out).expanduser()
+    options = ExportOptions(**keywords)
+    base = Path(out).expanduser()
     texts = read_corpus(
         options.corpus or (),
         options.column,
@@ -68,5 +70,5 @@ def export(source: Any, out: PathLike, **keywords: Any) -> Report:
     for warning in warnings:
         log.warning("%s", warning)
     assert manifest.verification
-    compared = len(plan.reference_ids) + len(texts)
-    return Report(path, manifest, compared, None, warnings, manifest.verification.distance)
+    texts_compared = len(plan.reference_ids) + len(texts)
+    return Report(path, manifest, texts_compared, None, warnings, manifest.verification.distance)

@@ -3,7 +3,7 @@
 For every signature, a server copies the whole graph several times and optimizes its share.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,11 @@ from tfexport.ops.resources import ARRAY
 
 
 def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:
-    """`aliases` names, for a signature, another that does the same."""
+    """Rewrites the SavedModel in `folder` so that a server loads it sooner.
+
+    `aliases` names, for a signature, another that does the same. Unless `optimize` is set, the
+    server's graph optimizer is turned off.
+    """
     file = folder / "saved_model.pb"
     model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
     (meta_graph,) = model.meta_graphs
@@ -27,9 +31,9 @@ def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:
         if node.op == "VarHandleOp" and node.name.startswith(ARRAY):
             node.device = CPU
     functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
-    _hide_callees(functions)
+    _mark_callees_unoptimized(functions)
     for function in functions.values():
-        _drop_notes(function, functions)
+        _drop_output_shapes(function, functions)
         _share_constants(function)
     if not optimize:
         # The optimizer reads even the functions that it passes over, which is most of a load.
@@ -40,7 +44,11 @@ def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:
 
 
 def _inline_calls(nodes: Iterable[Any]) -> None:
-    """Inlining is the optimizer's job by default, and a call that remains starts one of its own."""
+    """Has the runtime inline every call, with no optimizer.
+
+    Inlining is the optimizer's job by default, and a call that remains starts an optimizer of its
+    own.
+    """
     for node in nodes:
         if node.op.endswith("PartitionedCall"):
             node.attr["_lower_as_multi_device_function"].b = True
@@ -49,20 +57,31 @@ def _inline_calls(nodes: Iterable[Any]) -> None:
             node.attr["config_proto"].s = config.SerializeToString()
 
 
-def _hide_callees(functions: Mapping[str, Any]) -> None:
-    """The optimizer passes this mark on by itself, but forgets it after any other function."""
+def _mark_callees_unoptimized(functions: Mapping[str, Any]) -> None:
+    """Passes the `UNOPTIMIZED` mark on to every function that a marked one calls.
+
+    The optimizer passes this mark on by itself, but forgets it after any other function.
+    """
     waiting = [function for function in functions.values() if UNOPTIMIZED in function.attr]
     while waiting:
         for node in waiting.pop().node_def:
-            named = (f.name for value in node.attr.values() for f in (value.func, *value.list.func))
-            for callee in filter(None, map(functions.get, (node.op, *named))):
-                if UNOPTIMIZED not in callee.attr:
+            for name in _possible_callees(node):
+                callee = functions.get(name)
+                if callee is not None and UNOPTIMIZED not in callee.attr:
                     callee.attr[UNOPTIMIZED].b = True
                     waiting.append(callee)
 
 
-def _drop_notes(function: Any, functions: Container[str]) -> None:
-    """Shapes that the runtime works out for itself."""
+def _possible_callees(node: Any) -> Iterator[str]:
+    """Yields the names by which a node may call a function: its op, and those in its attributes."""
+    yield node.op
+    for value in node.attr.values():
+        for function in (value.func, *value.list.func):
+            yield function.name
+
+
+def _drop_output_shapes(function: Any, functions: Container[str]) -> None:
+    """Deletes the stored shapes that the runtime works out for itself. A call keeps its own."""
     for node in function.node_def:
         calls = node.op in functions or any(value.HasField("func") for value in node.attr.values())
         if "_output_shapes" in node.attr and not calls:
@@ -70,22 +89,26 @@ def _drop_notes(function: Any, functions: Container[str]) -> None:
 
 
 def _share_constants(function: Any) -> None:
-    """Half of all nodes are constants, and most of those are 0, 1 or -1."""
-    first: dict[bytes, str] = {}
-    twins = {}
+    """Keeps one node for each distinct constant of a function.
+
+    Half of all nodes are constants, and most of those are 0, 1 or -1.
+    """
+    first_with_value: dict[bytes, str] = {}
+    replacements: dict[str, str] = {}
     for node in function.node_def:
         if node.op == "Const" and not node.input:
             value = node.attr["value"].SerializeToString(deterministic=True)
-            if (name := first.setdefault(value, node.name)) != node.name:
-                twins[node.name] = name
+            if (name := first_with_value.setdefault(value, node.name)) != node.name:
+                replacements[node.name] = name
 
     def shared(reference: str) -> str:
-        """A reference is NAME:OUTPUT:INDEX, or ^NAME."""
+        """Points a reference, NAME:OUTPUT:INDEX or ^NAME, at the constant that is kept."""
         name = reference.lstrip("^").partition(":")[0]
-        return reference.replace(name, twins[name], 1) if name in twins else reference
+        return reference.replace(name, replacements[name], 1) if name in replacements else reference
 
     for index in reversed(range(len(function.node_def))):
-        if (node := function.node_def[index]).name in twins:
+        node = function.node_def[index]
+        if node.name in replacements:
             del function.node_def[index]
         else:
             node.input[:] = [shared(reference) for reference in node.input]

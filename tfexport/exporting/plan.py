@@ -1,4 +1,4 @@
-"""What the tasks of one export share."""
+"""Holds what the tasks of one export share: the source, the options and parts of the graph."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ Shared = TypeVar("Shared")
 
 
 class ExportPlan:
-    """A source's bundle and the options. The graph's parts are made when first asked for."""
+    """This is a source's bundle with the options. Parts of the graph are made on first use."""
 
     def __init__(
         self,
@@ -36,12 +36,17 @@ class ExportPlan:
         teacher: Source | None = None,
         corpus: Sequence[str] = (),
     ) -> None:
-        # The user's own texts, whose ids are checked, and those on which the answers are too.
-        self.corpus, self.sample = corpus, sample_of(corpus)
+        # The user's own texts. The ids of all of them are checked.
+        self.corpus = corpus
+        # The texts of the corpus on which the model's answers are checked too.
+        self.sample = sample_of(corpus)
         # The export stores no answer to these. A task adds those that it makes from the sample.
         self.private_texts = set(self.sample)
-        self.options, self.limits, self.teacher = options, options.limits, teacher
+        self.options = options
+        self.limits = options.limits
+        self.teacher = teacher
         self.bundle = load_bundle(source, options)
+        # Whether the tokenizer is our own graph, and not the graph of a Keras layer.
         self.is_rebuilt = self.bundle.tokenizer.match != "keras-graph"
         # The markers that no message of a chat may spell. `Chat` names them.
         self.turn_markers: dict[str, int] = {}
@@ -61,10 +66,15 @@ class ExportPlan:
 
     @property
     def weight_bytes(self) -> int:
+        """This is the size of the model's weights in the export's dtype."""
         return tf.as_dtype(self.options.dtype).size * self.bundle.parameters
 
     @cached_property
     def tokenizer(self) -> Any:
+        """This is a `GraphTokenizer` if `is_rebuilt`, and otherwise a `KerasGraphTokenizer`.
+
+        The signatures that need more than the latter has are offered only with the former.
+        """
         return graph_tokenizer(self.bundle.tokenizer, set(self.turn_markers.values()))
 
     @property
@@ -74,41 +84,60 @@ class ExportPlan:
 
     @property
     def has_keras_graph(self) -> bool:
-        """Whether any part is traced from Keras's code."""
+        """Tells whether any part is traced from Keras's code."""
         is_traced = self.bundle.user_model or (self.bundle.model and self.network.is_traced)
         return bool(is_traced) or not self.is_rebuilt
 
     @cached_property
     def batch_thread(self) -> BatchThread:
-        """For all that runs the model but generation, whose turns must stay short."""
+        """This thread runs the model for every signature but those that generate.
+
+        Generation has a thread of its own, since its rounds must stay short.
+        """
         return BatchThread(self.network.is_traced)
 
     def shared(self, make: Callable[["ExportPlan"], Shared]) -> Shared:
-        """One of these for all tasks, so that the archive holds one copy of what it traces."""
+        """Returns `make(plan)`, made once for all tasks, so that the archive holds one trace."""
         if make not in self._shared:
             self._shared[make] = make(self)
         return self._shared[make]
 
     @cached_property
     def reference_ids(self) -> dict[str, list[int]]:
-        """The hard texts, each with the ids that Python gives."""
-        if (own := self.bundle.tokenizer).is_absent:
+        """This maps each of the hard texts to the ids that Python gives for it."""
+        tokenizer = self.bundle.tokenizer
+        if tokenizer.is_absent:
             return {}
-        special = own.control_tokens if self.is_rebuilt else tokenizers.special_tokens(own.keras)
-        added = [t["content"] for t in own.whole.config["added_tokens"] if not t["special"]]
+        special: Collection[str]
+        if self.is_rebuilt:
+            special = tokenizer.control_tokens
+        else:
+            special = tokenizers.special_tokens(tokenizer.keras)
+        added_tokens = tokenizer.whole.config["added_tokens"]
+        added = [token["content"] for token in added_tokens if not token["special"]]
         texts = hard_texts(special, added)
         texts = [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
-        return dict(zip(texts, own.reference(texts), strict=True))
+        return dict(zip(texts, tokenizer.reference(texts), strict=True))
 
     def long_texts(self, room: int) -> list[str]:
         """Returns a text past each of the network's `switches` that `room` tokens can pass."""
         # A few tokens past a long window would change too little to be seen.
-        lengths = {min(x + x // 4 + 8, room) for x in self.network.switches if x < room}
+        lengths = {
+            min(threshold + threshold // 4 + 8, room)
+            for threshold in self.network.switches
+            if threshold < room
+        }
         if not lengths:
             return []
-        encode, words = self.bundle.tokenizer.reference, PASSAGE.split()
-        known = zip(words, encode([f"{word} {word}" for word in words]), strict=True)
-        words = [word for word, ids in known if all(0 <= x < self.network.entries for x in ids)]
+        encode = self.bundle.tokenizer.reference
+        words = PASSAGE.split()
+        # Only words that the model has embeddings for will do, at the start and after a space.
+        word_ids = encode([f"{word} {word}" for word in words])
+        words = [
+            word
+            for word, ids in zip(words, word_ids, strict=True)
+            if all(0 <= id_ < self.network.entries for id_ in ids)
+        ]
         texts = [
             long_text(length, lambda text: len(encode([text])[0]), words or ["a"])
             for length in sorted(lengths)
@@ -138,22 +167,28 @@ def plan_export(source: Any, options: ExportOptions, corpus: Sequence[str]) -> E
     return ExportPlan(opened, options, teacher, corpus)
 
 
-def graph_tokenizer(tokenizer: LoadedTokenizer, turn_markers: Collection[int] = ()) -> Any:
-    """A `GraphTokenizer`, or the layer's own graph behind the same `ids`."""
+def graph_tokenizer(
+    tokenizer: LoadedTokenizer, turn_markers: Collection[int] = ()
+) -> "GraphTokenizer | KerasGraphTokenizer":
+    """Returns the tokenizer compiled to our graph, or else its Keras layer's own graph."""
     if tokenizer.match == "keras-graph":
         return KerasGraphTokenizer(tokenizer.keras)
     return GraphTokenizer(describe(tokenizer.pipeline), turn_markers=turn_markers)
 
 
 class KerasGraphTokenizer:
+    """Runs a Keras tokenizer's own graph behind the same `ids` that `GraphTokenizer` has."""
+
     def __init__(self, original: Any) -> None:
         """`original` is None for a model that has no tokenizer."""
         self.layer = original and tokenizers.plain_twin(original)
         self.resources = tokenizers.resources_of(self.layer) if original else []
 
     def fast_path(self) -> None:
+        """Returns None, since only our own graph has a fast path."""
         return None
 
     def ids(self, text: tf.Tensor) -> Runs:
+        """Tokenizes `text` `[rows]` into ids `[tokens]` and their row splits `[rows + 1]`."""
         tokens = self.layer.call(text)
         return tf.cast(tokens.values, tf.int32), tf.cast(tokens.row_splits, tf.int32)

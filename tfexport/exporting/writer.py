@@ -26,38 +26,44 @@ from tfexport.progress import step
 
 
 def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> None:
-    """The first task gives `serving_default`."""
-    owners = {name: task for task in tasks for name in task.offered()} | {
-        "serving_default": tasks[0]
-    }
-    resources = [
-        *plan.tokenizer.resources,
-        *(plan.network.variables() if plan.bundle.model else ()),
-    ]
+    """Traces and saves the signatures of `tasks`. The first task gives `serving_default`."""
+    owners = {name: task for task in tasks for name in task.offered()}
+    owners["serving_default"] = tasks[0]
+    resources = list(plan.tokenizer.resources)
+    if plan.bundle.model:
+        resources += plan.network.variables()
     step("Compiling the graph")
     resources += [resource for task in tasks for resource in task.resources()]
     archive = keras.export.ExportArchive()
-    archive.track(ResourceCarrier({id(x): x for x in resources}.values()))
-    # For each function, its first name and its trace.
-    seen: dict[object, tuple[str, Callable[..., Outputs]]] = {}
+    distinct_resources = {id(resource): resource for resource in resources}.values()
+    archive.track(ResourceCarrier(distinct_resources))
+    # A function is traced once, for the first signature that has it. The others are aliases.
+    first_names: dict[Callable[..., Outputs], str] = {}
+    traces: dict[Callable[..., Outputs], Callable[..., Outputs]] = {}
     aliases = {}
     for name, task in owners.items():
         inputs, function = task.inputs(name), task.function(name)
         specs = [tensor_spec(spec, key) for key, spec in inputs.items()]
-        if function in seen:
-            aliases[name] = seen[function][0]
+        if function in traces:
+            aliases[name] = first_names[function]
         else:
             is_noinline = plan.is_rebuilt and not task.runs_model and name != "info"
             body = noinline_function(function) if is_noinline else function
             endpoint = _with_shape_checks(body, inputs, plan.limits)
-            seen[function] = name, _traced(endpoint, specs, SIGNATURES[name])
-        archive.add_endpoint(name, seen[function][1], specs)
+            first_names[function] = name
+            traces[function] = _traced(endpoint, specs, SIGNATURES[name])
+        archive.add_endpoint(name, traces[function], specs)
     step("Writing the SavedModel")
     # Keras 3.7 prints the endpoints whatever `verbose` says.
     with contextlib.redirect_stdout(io.StringIO()):
         archive.write_out(str(folder), verbose=False)
     (folder / EXTRA).mkdir()
     load_time.shorten(folder, aliases, optimize=plan.has_keras_graph)
+    _write_warm_up_requests(folder, owners)
+
+
+def _write_warm_up_requests(folder: Path, owners: Mapping[str, Task]) -> None:
+    """Writes a request for each signature, with that of `serving_default` first."""
     with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as records:
         for name in dict.fromkeys(["serving_default", *owners]):
             record = prediction_log_pb2.PredictionLog()
@@ -68,7 +74,10 @@ def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> 
 def _traced(
     function: Callable[..., Outputs], specs: list[tf.TensorSpec], record: Signature
 ) -> Callable[..., Outputs]:
-    """Keras and then TensorFlow each trace an endpoint. This leaves them one call to trace."""
+    """Traces `function`, and returns a function that only calls the trace.
+
+    Keras and then TensorFlow each trace an endpoint. This leaves them one call to trace.
+    """
     concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
     unlisted = concrete.structured_outputs.keys() - {"error", *record.outputs}
     assert record.has_named_outputs or not unlisted, (
@@ -81,43 +90,52 @@ def _is_padded(spec: contract.Input) -> bool:
     return spec.rank > 1 and not spec.shape
 
 
+def _describe_input(name: str, spec: contract.Input) -> str:
+    """Returns an input as an error message shows it, such as `token_ids [B, T]`."""
+    sizes = spec.shape or ["T"] * (spec.rank - 1)
+    return f"{name} [{', '.join(map(str, ['B', *sizes]))}]"
+
+
 def _with_shape_checks(
     function: Callable[..., Outputs], inputs: Mapping[str, contract.Input], limits: Limits
 ) -> Callable[..., Outputs]:
-    """TF-Serving never compares shapes with the signature, and ops would broadcast."""
-    sizes = {name: ["B", *(x.shape or "T" * (x.rank - 1))] for name, x in inputs.items()}
-    shapes = ", ".join(f"{name} [{', '.join(map(str, own))}]" for name, own in sizes.items())
-    wrong_shape = f"invalid_shape: send {shapes}"
+    """Wraps `function` so that a request fails if its inputs have wrong or too large shapes.
+
+    TF-Serving never compares shapes with the signature, and ops would broadcast. The wrapper takes
+    the tensors `[rows, ...]` in the order of `inputs`.
+    """
+    wanted = ", ".join(_describe_input(name, spec) for name, spec in inputs.items())
+    wrong_shape = f"invalid_shape: send {wanted}"
     too_many = f"too_many_rows: send at most {limits.max_rows} rows in one request"
     too_wide = f"invalid_shape: send at most {limits.max_width} values in a row of an input"
 
     def endpoint(*tensors: tf.Tensor) -> Outputs:
-        # The raw op, because `tf.shape` and `tf.rank` trust the declared rank.
-        found = [tf.raw_ops.Shape(input=tensor, out_type=tf.int64) for tensor in tensors]
-        right = [
+        # This is the raw op, because `tf.shape` and `tf.rank` trust the declared rank.
+        shapes = [tf.raw_ops.Shape(input=tensor, out_type=tf.int64) for tensor in tensors]
+        conditions = [
             tf.equal(tf.raw_ops.Size(input=shape), spec.rank)
-            for shape, spec in zip(found, inputs.values(), strict=True)
+            for shape, spec in zip(shapes, inputs.values(), strict=True)
         ]
-        right += [
+        conditions += [
             tf.equal(tf.reduce_prod(shape[axis : axis + 1]), size)
-            for shape, spec in zip(found, inputs.values(), strict=True)
+            for shape, spec in zip(shapes, inputs.values(), strict=True)
             for axis, size in enumerate(spec.shape, 1)
         ]
-        # A product, since a scalar's shape has no first element.
-        first, *others = (tf.reduce_prod(shape[:1]) for shape in found)
-        right += [tf.equal(first, rows) for rows in others]
+        # This is a product, since a scalar's shape has no first element.
+        rows, *other_row_counts = (tf.reduce_prod(shape[:1]) for shape in shapes)
+        conditions += [tf.equal(rows, count) for count in other_row_counts]
         checks = [
-            tf.raw_ops.Assert(condition=reduce(tf.logical_and, right), data=[wrong_shape]),
-            tf.raw_ops.Assert(condition=first <= limits.max_rows, data=[too_many]),
+            tf.raw_ops.Assert(condition=reduce(tf.logical_and, conditions), data=[wrong_shape]),
+            tf.raw_ops.Assert(condition=rows <= limits.max_rows, data=[too_many]),
         ]
         # A tensor with no rows, or with one value repeated, is huge in a message of a few bytes.
-        widest = tf.reduce_max(tf.concat([shape[1:] for shape in found], 0))
+        widest = tf.reduce_max(tf.concat([shape[1:] for shape in shapes], 0))
         checks.append(tf.raw_ops.Assert(condition=widest <= limits.max_width, data=[too_wide]))
         with tf.control_dependencies(checks):
             checked = [tf.identity(tensor) for tensor in tensors]
         # Some ops allocate by the width even when there are no rows.
         checked = [
-            tensor[:, : tf.where(first > 0, limits.max_width, 0)] if _is_padded(spec) else tensor
+            tensor[:, : tf.where(rows > 0, limits.max_width, 0)] if _is_padded(spec) else tensor
             for tensor, spec in zip(checked, inputs.values(), strict=True)
         ]
         return function(**dict(zip(inputs, checked, strict=True)))
