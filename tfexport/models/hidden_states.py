@@ -1,7 +1,7 @@
-"""Hidden states of any number of rows in bounded memory, from an encoder or a decoder."""
+"""Computes hidden states for any number of rows in bounded memory, with an encoder or a decoder."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
@@ -14,35 +14,52 @@ from tfexport.ops.batching.columns import descending
 from tfexport.ops.ragged import lengths_of
 from tfexport.tokenizer.framing import TokenRows
 
+# A decoder runs this many tokens in one pass.
 _DECODER_CHUNK = 512
+
+# The results of the groups so far: an array for each pooling, and one for the tokens' states.
+_Arrays = tuple[dict[Pooling, tf.TensorArray], tf.TensorArray]
 
 
 class HiddenStates(NamedTuple):
-    """The rows that have tokens, longest first."""
+    """Holds the hidden states of the rows that have tokens, longest row first."""
 
+    # Each of those rows' index in the input, `[rows]`.
     order: tf.Tensor
-    # [rows, width] for each pooling.
+    # The pooled states `[rows, width]`, for each pooling.
     pools: dict[Pooling, tf.Tensor]
-    # [tokens, width], if asked for.
+    # Every token's state `[tokens, width]`, or `[0, width]` if they were not asked for.
     tokens: tf.Tensor
 
 
 class RowEncoder(Protocol):
-    # Rows times the longest of them in one pass, and how many passes may run side by side.
+    """Runs a model over one group of rows."""
+
+    # This bounds a group's rows times the longest of them.
     group_tokens: int
+    # How many groups may run side by side.
     groups_at_once: int
+    # The size of a hidden state.
     width: int
 
-    def __call__(self, rows: TokenRows, visible: tf.Tensor) -> Any:
-        """Hidden states `[tokens, width]`, alone or in a pair with the model's own output."""
+    def __call__(
+        self, rows: TokenRows, visible: tf.Tensor
+    ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns the hidden states `[tokens, width]`. `visible` `[tokens]` is the attention mask.
+
+        A traced model returns a pair, with the output of its head `[rows, outputs]` or None.
+        """
 
 
 def row_encoder(model: Model, decoder_start_id: int | None = None) -> RowEncoder:
-    """A sequence-to-sequence model gives its encoder's states, or with `decoder_start_id` its
+    """Returns what computes the model's hidden states.
+
+    A sequence-to-sequence model gives its encoder's states. With `decoder_start_id` it gives its
     decoder's, over each row shifted right.
     """
-    is_encoder = model.encoder and decoder_start_id is None
-    return Encoder(model.body) if is_encoder else _Decoding(model, decoder_start_id)
+    if model.encoder and decoder_start_id is None:
+        return Encoder(model.encoder)
+    return _DecoderAsEncoder(model, decoder_start_id)
 
 
 def hidden_states(
@@ -51,64 +68,86 @@ def hidden_states(
     keep_tokens: tf.Tensor | bool,
     poolings: Collection[Pooling] = (),
     masked_id: int = -1,
-    own_width: int = 0,
+    head_output_width: int = 0,
 ) -> HiddenStates:
     """Runs the rows in groups of like length. No token attends to `masked_id`.
 
-    `own_width` is that of the pooling "own", which the model does itself.
+    `keep_tokens`, a scalar, says whether to return every token's state. `head_output_width` is the
+    width of the pooling "own", which is the output of a traced model's head.
     """
     lengths = lengths_of(rows.splits)
     order = descending(lengths)[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
 
-    def next_group(done: tf.Tensor, turn: tf.Tensor, lists: Any) -> tuple[Any, ...]:
-        which = order[done : done + tf.maximum(forward.group_tokens // lengths[order[done]], 1)]
-        group = rows.take(which)
+    def next_group(
+        start: tf.Tensor, array_index: tf.Tensor, arrays: _Arrays
+    ) -> tuple[tf.Tensor, tf.Tensor, _Arrays]:
+        max_rows = tf.maximum(forward.group_tokens // lengths[order[start]], 1)
+        indices = order[start : start + max_rows]
+        group = rows.take(indices)
         visible = tf.not_equal(group.ids, masked_id)
-        found = forward(group, visible)
-        hidden, own = found if isinstance(found, tuple) else (found, None)
-        pools = {k: own if k == "own" else pool(k, hidden, group.splits, visible) for k in poolings}
-        parts = pools, hidden[: tf.where(keep_tokens, tf.size(visible), 0)]
-        lists = tf.nest.map_structure(lambda one, part: one.write(turn, part), lists, parts)
-        return done + tf.size(which), turn + 1, lists
+        outputs = forward(group, visible)
+        hidden, head_output = outputs if isinstance(outputs, tuple) else (outputs, None)
+        pools = {
+            kind: head_output if kind == "own" else pool(kind, hidden, group.splits, visible)
+            for kind in poolings
+        }
+        token_states = hidden[: tf.where(keep_tokens, tf.size(visible), 0)]
+        arrays = tf.nest.map_structure(
+            lambda array, part: array.write(array_index, part), arrays, (pools, token_states)
+        )
+        return start + tf.size(indices), array_index + 1, arrays
 
-    def new_list(kind: Pooling | None = None) -> tf.TensorArray:
-        width = own_width if kind == "own" else forward.width
-        made = tf.TensorArray(tf.float32, 1, True, infer_shape=False, element_shape=[None, width])
-        return made.write(0, tf.zeros([0, width]))
-
-    _, _, lists = tf.while_loop(
-        lambda done, *_: done < tf.size(order),
+    pool_arrays = {
+        kind: _new_array(head_output_width if kind == "own" else forward.width)
+        for kind in sorted(poolings)
+    }
+    _, _, arrays = tf.while_loop(
+        lambda start, *_: start < tf.size(order),
         next_group,
-        (0, 1, ({kind: new_list(kind) for kind in sorted(poolings)}, new_list())),
+        (0, 1, (pool_arrays, _new_array(forward.width))),
         parallel_iterations=forward.groups_at_once,
     )
-    return HiddenStates(order, *tf.nest.map_structure(lambda one: one.concat(), lists))
+    return HiddenStates(order, *tf.nest.map_structure(lambda array: array.concat(), arrays))
 
 
-class _Decoding:
-    """A decoder, called as an encoder is."""
+def _new_array(width: int) -> tf.TensorArray:
+    """Returns an array whose first element is `[0, width]`, so that it can always be joined."""
+    array = tf.TensorArray(
+        tf.float32, size=1, dynamic_size=True, infer_shape=False, element_shape=[None, width]
+    )
+    return array.write(0, tf.zeros([0, width]))
 
-    group_tokens, groups_at_once = 2048, 1
+
+class _DecoderAsEncoder:
+    """Implements `RowEncoder` with a decoder."""
+
+    group_tokens = 2048
+    groups_at_once = 1
 
     def __init__(self, model: Model, start_id: int | None) -> None:
-        self._decoder, self._start_id = Decoder(model), start_id
-        self._encoder, self.width = model.encoder and Encoder(model.encoder), self._decoder.width
+        self._decoder = Decoder(model)
+        self._encoder = Encoder(model.encoder) if model.encoder else None
+        self._start_id = start_id
+        self.width = self._decoder.width
 
     def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tf.Tensor:
-        decoder, lengths = self._decoder, lengths_of(rows.splits)
+        """Returns the last hidden state `[tokens, width]` of `rows`, which come longest first."""
+        decoder = self._decoder
+        lengths = lengths_of(rows.splits)
         inside = tf.sequence_mask(lengths)
-        ids = tf.gather(
-            rows.ids, tf.where(inside, rows.splits[:-1, None] + tf.range(lengths[0]), 0)
-        )
+        token_index = tf.where(inside, rows.splits[:-1, None] + tf.range(lengths[0]), 0)
+        ids = tf.gather(rows.ids, token_index)
         memory: tuple[tf.Tensor, ...] = ()
         if self._encoder:
             memory = decoder.memory(self._encoder(rows, visible), rows.splits)
             ids = tf.pad(ids, [[0, 0], [1, 0]], constant_values=self._start_id)
 
-        def keep(hidden: tf.Tensor, _: tf.Tensor, __: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
-            ended = tf.size(lengths) - tf.shape(hidden)[0]
-            return tf.concat([kept, tf.pad(hidden, [[0, ended], [0, 0], [0, 0]])], 1)
+        def append_chunk(
+            chunk: tf.Tensor, start: tf.Tensor, end: tf.Tensor, hidden: tf.Tensor
+        ) -> tf.Tensor:
+            num_ended = tf.size(lengths) - tf.shape(chunk)[0]
+            return tf.concat([hidden, tf.pad(chunk, [[0, num_ended], [0, 0], [0, 0]])], 1)
 
-        nothing = tf.zeros([tf.size(lengths), 0, decoder.width])
-        hidden = prefill(decoder, ids, lengths, _DECODER_CHUNK, keep, nothing, memory)[1]
+        empty = tf.zeros([tf.size(lengths), 0, decoder.width])
+        _, hidden = prefill(decoder, ids, lengths, _DECODER_CHUNK, append_chunk, empty, memory)
         return decoder.final(tf.gather_nd(hidden, tf.where(inside)))

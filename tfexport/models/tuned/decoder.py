@@ -1,10 +1,15 @@
-"""A stack run over a KV cache, any number of tokens at a time."""
+"""Runs a stack of layers over a KV cache, any number of tokens at a time."""
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.models.tuned.attention import QueryKeyTransform, attention_bias, mix, mix_one_token
+from tfexport.models.tuned.attention import (
+    QueryKeyTransform,
+    attention_bias,
+    decode_attention,
+    dot_product_attention,
+)
 from tfexport.models.tuned.layers import (
     MASKED,
     linear,
@@ -21,51 +26,65 @@ from tfexport.models.tuned.transformer import embed, run_layers
 from tfexport.models.tuned.weights import Block, Linear, Model, Stack, read
 from tfexport.ops.ragged import lengths_of
 
+# With bfloat16 weights, this many of a row's highest logits are worked out again in float32.
 _REFINED_LOGITS = 64
-# Reading this many masked columns costs less than copying all the others.
+# Reading this many masked columns of the cache costs less than copying all the others.
 _SPARE_COLUMNS = 64
-# A turn of the loop over layers adds more ops than a layer has, which shows in a step of one token.
-_STEP_UNROLL = 6
+# An iteration of the loop over layers adds more ops than a layer has, which shows in a step of one
+# token. So there, one iteration runs up to this many layers.
+_DECODE_UNROLL = 6
 
 
 class Cache(NamedTuple):
-    """Each tensor has the rows on its second axis."""
+    """Holds the keys and values that a decoder attends to. The rows are on the second axis."""
 
-    # [layers, rows, key_value_heads, capacity, head_dim]
+    # Each is `[layers, rows, kv_heads, capacity, head_dim]`.
     keys: tf.Tensor
     values: tf.Tensor
-    # For cross-attention: the keys and values of the encoder's states, and their padding mask.
+    # What `Decoder.memory` gives for cross-attention, or `()` if the model has no encoder.
     memory: tuple[tf.Tensor, ...]
 
 
 def cache_bytes_per_token(spec: Spec) -> int:
-    return len(spec.layers) * spec.key_value_heads * spec.head_dim * 8
+    """Returns the size of one token's keys and values, in all layers."""
+    return 2 * len(spec.layers) * spec.key_value_heads * spec.head_dim * tf.float32.size
 
 
 def memory_mask(lengths: tf.Tensor) -> tf.Tensor:
+    """Returns the bias `[1, rows, 1, 1, longest]` that hides padding past `lengths` `[rows]`."""
     return tf.where(tf.sequence_mask(lengths), 0.0, MASKED)[None, :, None, None]
 
 
 class Decoder:
-    """Make one inside each traced function: it reads the variables once, outside any loop."""
+    """Runs a model's decoder and its language-model head.
+
+    Make one inside each traced function: it reads the variables once, outside any loop.
+    """
 
     def __init__(self, model: Model) -> None:
         assert model.decoder
         self._stack, self._head = read((model.decoder, model.lm_head))
-        self.spec, self.width = self._stack.spec, model.decoder.width
+        self.spec = self._stack.spec
+        self.width = model.decoder.width
 
     def empty_cache(
         self, rows: tf.Tensor, capacity: tf.Tensor, memory: tuple[tf.Tensor, ...]
     ) -> Cache:
+        """Returns a cache of zeros for a number of `rows`, with room for `capacity` tokens each."""
         spec = self.spec
         shape = [len(spec.layers), rows, spec.key_value_heads, capacity, spec.head_dim]
         # Not `tf.zeros`: the optimizer would merge the two, and both are written in place.
-        keys, values = (tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True) for _ in "kv")
+        keys = tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True)
+        values = tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True)
         return Cache(keys, values, memory)
 
     def memory(self, states: tf.Tensor, splits: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """A cache's `memory`, from the encoder's `states` `[tokens, width]`."""
-        spec, lengths = self.spec, lengths_of(splits)
+        """Returns the keys, the values and the `memory_mask` for cross-attention.
+
+        `states` `[tokens, width]` are the encoder's, and `splits` `[rows + 1]` divides them into
+        rows. The keys and the values are each `[layers, rows, heads, longest, head_dim]`.
+        """
+        spec = self.spec
         assert self._stack.blocks.cross
         kernel, bias = self._stack.blocks.cross.key_value
         every_layer = Linear(
@@ -73,9 +92,13 @@ class Decoder:
             None if bias is None else tf.reshape(bias, [-1]),
         )
         shape = [-1, len(spec.layers), 2, spec.heads, spec.head_dim]
+        projected = tf.reshape(linear(states, every_layer), shape)
+
+        lengths = lengths_of(splits)
         inside = tf.sequence_mask(lengths)
-        at = tf.where(inside, splits[:-1, None] + tf.range(tf.shape(inside)[1]), 0)
-        padded = tf.gather(tf.reshape(linear(states, every_layer), shape), at)
+        token_index = tf.where(inside, splits[:-1, None] + tf.range(tf.shape(inside)[1]), 0)
+        # This is `[rows, longest, layers, 2, heads, head_dim]`.
+        padded = tf.gather(projected, token_index)
         keys, values = tf.unstack(tf.transpose(padded, [3, 2, 0, 4, 1, 5]))
         return keys, values, memory_mask(lengths)
 
@@ -85,46 +108,59 @@ class Decoder:
         positions: tf.Tensor,
         lengths: tf.Tensor,
         cache: Cache,
-        visible: tf.Tensor | None = None,
+        num_keys: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, Cache]:
-        """Hidden states `[rows * tokens, width]` for `ids` and `positions` of `[rows, tokens]`.
+        """Returns the hidden states `[rows * tokens, width]` before `final`, and the cache.
 
-        The rows are the cache's first ones. `lengths` `[rows]` are those of the whole sequences, by
-        which LongRoPE chooses. Several tokens a row need `visible`: how many columns they can see.
+        `ids` and `positions` are `[rows, tokens]`, and the rows are the cache's first ones.
+        `lengths` `[rows]` are those of the whole sequences, by which LongRoPE chooses. Several
+        tokens a row need `num_keys`: how many of the cache's first columns they attend to.
         """
-        attention = _CachedAttention(self._stack, positions, lengths, cache, visible)
-        x = embed(self._stack, tf.reshape(ids, [-1]), tf.reshape(positions, [-1]))
-        flat = tuple(tf.reshape(part, [-1, self.spec.head_dim]) for part in cache[:2])
-        unroll = _STEP_UNROLL if visible is None else 1
-        x, flat = run_layers(self._stack, x, attention, flat, attention.to_encoder, unroll)
-        keys, values = (tf.reshape(part, attention.shape) for part in flat)
-        return x, Cache(keys, values, cache.memory)
+        attention = _CachedAttention(self._stack, positions, lengths, cache, num_keys)
+        hidden = embed(self._stack, tf.reshape(ids, [-1]), tf.reshape(positions, [-1]))
+        flat_cache = tuple(
+            tf.reshape(part, [-1, self.spec.head_dim]) for part in (cache.keys, cache.values)
+        )
+        unroll = _DECODE_UNROLL if num_keys is None else 1
+        hidden, flat_cache = run_layers(
+            self._stack, hidden, attention, flat_cache, attention.cross_attend, unroll
+        )
+        keys, values = (tf.reshape(part, attention.cache_shape) for part in flat_cache)
+        return hidden, Cache(keys, values, cache.memory)
 
     def final(self, hidden: tf.Tensor) -> tf.Tensor:
-        """The last hidden state, as the model hands it to a head."""
+        """Applies the final norm to `hidden` `[tokens, width]`, as the model does before a head."""
         return normalize(hidden, self._stack.final_norm)
 
     def logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        """Returns the logits `[tokens, vocab_size]`, from `forward`'s states `[tokens, width]`."""
         assert self._head
-        rows = tf.shape(hidden)[0]
-        hidden = pad_rows_to_multiple(scaled(self.final(hidden), self.spec.logit_scale), rows)
-        logits = linear(hidden, self._head)[:rows]
+        tokens = tf.shape(hidden)[0]
+        hidden = pad_rows_to_multiple(scaled(self.final(hidden), self.spec.logit_scale), tokens)
+        logits = linear(hidden, self._head)[:tokens]
         if self._head.kernel.dtype == tf.bfloat16:
-            logits = _refined(logits, hidden[:rows], self._head)
+            logits = _refined(logits, hidden[:tokens], self._head)
         return softcap(logits, self.spec.logit_softcap)
 
 
 def _refined(logits: tf.Tensor, hidden: tf.Tensor, head: Linear) -> tf.Tensor:
-    """Works the highest logits out again in float32. In bfloat16, those near 100 step by 0.5."""
-    best = tf.math.top_k(logits, min(_REFINED_LOGITS, head.kernel.shape[0]), sorted=False).indices
-    found = tf.linalg.matvec(tf.cast(tf.gather(head.kernel, best), tf.float32), hidden)
-    found += 0 if head.bias is None else tf.gather(head.bias, best)
-    row = tf.broadcast_to(tf.range(tf.shape(best)[0])[:, None], tf.shape(best))
-    return tf.tensor_scatter_nd_update(logits, tf.stack([row, best], 2), found)
+    """Works the highest `logits` `[tokens, vocab_size]` out again in float32.
+
+    In bfloat16, those near 100 step by 0.5. `hidden` `[tokens, width]` is the head's input.
+    """
+    top = tf.math.top_k(logits, min(_REFINED_LOGITS, head.kernel.shape[0]), sorted=False).indices
+    exact = tf.linalg.matvec(tf.cast(tf.gather(head.kernel, top), tf.float32), hidden)
+    if head.bias is not None:
+        exact += tf.gather(head.bias, top)
+    row = tf.broadcast_to(tf.range(tf.shape(top)[0])[:, None], tf.shape(top))
+    return tf.tensor_scatter_nd_update(logits, tf.stack([row, top], 2), exact)
 
 
 class _CachedAttention:
-    """Holds all that the layers share in one pass, since each op in a layer costs every step."""
+    """Attends over the KV cache in one pass. Its arguments are as for `Decoder.forward`.
+
+    It works out beforehand all that the layers share, since each op in a layer costs every step.
+    """
 
     def __init__(
         self,
@@ -132,72 +168,100 @@ class _CachedAttention:
         positions: tf.Tensor,
         lengths: tf.Tensor,
         cache: Cache,
-        visible: tf.Tensor | None,
+        num_keys: tf.Tensor | None,
     ) -> None:
-        self._spec = spec = stack.spec
-        self._memory, self.shape = cache.memory, tf.shape(cache.keys)
-        rows, tokens = tf.shape(positions)[0], tf.size(positions)
-        self._rows, self._padding = rows, row_padding(tokens)
-        self._own_tokens = slicer(0, tokens)
-        shared, size, capacity = spec.key_value_heads, spec.head_dim, self.shape[3]
-        self._visible = visible
-        if visible is not None:
-            self._visible = tf.where(visible + _SPARE_COLUMNS < capacity, visible, capacity)
-        ahead = tf.range(capacity if visible is None else self._visible) - positions[:, :, None]
-        self._bias = attention_bias(stack, ahead, group=spec.heads // shared)
+        spec = self._spec = stack.spec
+        kv_heads = spec.key_value_heads
+        self._memory = cache.memory
+        self.cache_shape = tf.shape(cache.keys)
+        capacity = self.cache_shape[3]
+        rows = self._rows = tf.shape(positions)[0]
+        tokens = tf.size(positions)
+        # The dense layers work on padded tokens, and attention does not.
+        self._padding = row_padding(tokens)
+        self._unpadded = slicer(0, tokens)
+
+        if num_keys is None:
+            key_positions = tf.range(capacity)
+        else:
+            num_keys = tf.where(num_keys + _SPARE_COLUMNS < capacity, num_keys, capacity)
+            key_positions = tf.range(num_keys)
+        self._num_keys = num_keys
+        relative_position = key_positions - positions[:, :, None]
+        self._bias = attention_bias(stack, relative_position, group_size=spec.heads // kv_heads)
         self._transform = QueryKeyTransform(
             spec,
             tf.reshape(positions, [-1, 1, 1]),
             lambda: tf.reshape(lengths[:, None] + tf.zeros_like(positions), [-1, 1, 1]),
         )
-        # Where each row, token and head goes among the first layer's vectors.
-        lanes = tf.range(rows)[:, None, None] * shared + tf.range(shared)
-        self._slots = tf.reshape(lanes * capacity + positions[:, :, None], [-1])
-        self._layer_slots, self._own_slots = (
-            self.shape[1] * shared * capacity,
-            rows * shared * capacity,
-        )
-        self._by_heads = {n: tf.stack([rows, n, -1, size]) for n in (shared, spec.heads)}
-        self._by_tokens = tf.stack([rows, -1, spec.heads, size])
+
+        # The flat cache is `[vectors, head_dim]`. This is where each row, token and head goes among
+        # the first layer's vectors.
+        head_index = tf.range(rows)[:, None, None] * kv_heads + tf.range(kv_heads)
+        self._write_indices = tf.reshape(head_index * capacity + positions[:, :, None], [-1])
+        # How many vectors a layer has, and how many of those belong to the rows of this pass.
+        self._layer_vectors = self.cache_shape[1] * kv_heads * capacity
+        self._pass_vectors = rows * kv_heads * capacity
+        # These are shapes to reshape to, the first for each number of heads.
+        self._heads_first = {
+            heads: tf.stack([rows, heads, -1, spec.head_dim]) for heads in (kv_heads, spec.heads)
+        }
+        self._tokens_first = tf.stack([rows, -1, spec.heads, spec.head_dim])
 
     def __call__(
         self, qkv: tf.Tensor, block: Block, layer: tf.Tensor, cache: tuple[tf.Tensor, ...]
     ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
-        """`cache` has the keys and the values as `[vectors, head_dim]`."""
-        heads, shared, size = self._spec.heads, self._spec.key_value_heads, self._spec.head_dim
-        qkv = tf.reshape(self._own_tokens(qkv), [-1, heads + 2 * shared, size])
-        both, value = tf.split(qkv, [heads + shared, shared], axis=1)
-        query, key = self._transform.fused(both, block, layer)
+        """Caches the new keys and values, and attends. The shapes are as in `run_layers`.
 
-        first = layer * self._layer_slots
-        slots, own = self._slots + first, slicer(first, first + self._own_slots)
+        `cache` has the keys and the values of all layers, each as `[vectors, head_dim]`.
+        """
+        spec = self._spec
+        heads, kv_heads, head_dim = spec.heads, spec.key_value_heads, spec.head_dim
+        qkv = tf.reshape(self._unpadded(qkv), [-1, heads + 2 * kv_heads, head_dim])
+        query_key, value = tf.split(qkv, [heads + kv_heads, kv_heads], axis=1)
+        query, key = self._transform.fused(query_key, block, layer)
+
+        layer_start = layer * self._layer_vectors
+        indices = self._write_indices + layer_start
         # In place: a scatter op would copy the whole cache whenever a loop still holds it.
         cache = tuple(
-            tf.raw_ops.InplaceUpdate(x=old, i=slots, v=tf.reshape(new, [-1, size]))
+            tf.raw_ops.InplaceUpdate(x=old, i=indices, v=tf.reshape(new, [-1, head_dim]))
             for old, new in zip(cache, (key, value), strict=True)
         )
-        keys, values = (tf.reshape(own(part), self._by_heads[shared]) for part in cache)
-        if self._visible is not None:
-            keys, values = (x[:, :, : self._visible] for x in (keys, values))
-        return self._attend(query, keys, values, self._bias(layer), shared), cache
 
-    def to_encoder(self, query: tf.Tensor, layer: tf.Tensor) -> tf.Tensor:
-        keys, values, mask = self._memory[0][layer], self._memory[1][layer], self._memory[2][0]
-        query = scaled(self._own_tokens(query), self._spec.query_scale)
-        keys, values, mask = map(slicer(0, self._rows), (keys, values, mask))
-        return self._attend(query, keys, values, mask, self._spec.heads)
+        of_layer = slicer(layer_start, layer_start + self._pass_vectors)
+        keys, values = (tf.reshape(of_layer(part), self._heads_first[kv_heads]) for part in cache)
+        if self._num_keys is not None:
+            keys = keys[:, :, : self._num_keys]
+            values = values[:, :, : self._num_keys]
+        return self._attend(query, keys, values, self._bias(layer), kv_heads), cache
+
+    def cross_attend(self, query: tf.Tensor, layer: tf.Tensor) -> tf.Tensor:
+        """Attends to the encoder. `query` and the result are `[padded, heads * head_dim]`."""
+        all_keys, all_values, mask = self._memory
+        query = scaled(self._unpadded(query), self._spec.query_scale)
+        of_pass = slicer(0, self._rows)
+        keys = of_pass(all_keys[layer])
+        values = of_pass(all_values[layer])
+        return self._attend(query, keys, values, of_pass(mask[0]), self._spec.heads)
 
     def _attend(
-        self, query: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, bias: tf.Tensor, shared: int
+        self, query: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, bias: tf.Tensor, kv_heads: int
     ) -> tf.Tensor:
-        """In GQA, the heads that share a key are rows of one product."""
-        heads, is_step = self._spec.heads, self._visible is None
-        if not is_step:
-            query = transposed(tf.reshape(query, self._by_tokens), [0, 2, 1, 3])
-        query = tf.reshape(query, self._by_heads[shared])
-        if is_step:
-            mixed = mix_one_token(self._spec, query, keys, bias, values)
+        """Returns attention's output `[padded, heads * head_dim]`.
+
+        `query` has `heads * head_dim` values a token. `keys` and `values` are
+        `[rows, kv_heads, keys, head_dim]`. In GQA, the heads that share a key are rows of one
+        product.
+        """
+        spec = self._spec
+        if self._num_keys is None:
+            # With one token a row, there is nothing to transpose.
+            query = tf.reshape(query, self._heads_first[kv_heads])
+            output = decode_attention(spec, query, keys, values, bias)
         else:
-            mixed = mix(self._spec, tf.matmul(query, keys, transpose_b=True), bias, values)
-            mixed = transposed(tf.reshape(mixed, self._by_heads[heads]), [0, 2, 1, 3])
-        return tf.pad(tf.reshape(mixed, [-1, heads * self._spec.head_dim]), self._padding)
+            query = transposed(tf.reshape(query, self._tokens_first), [0, 2, 1, 3])
+            query = tf.reshape(query, self._heads_first[kv_heads])
+            output = dot_product_attention(spec, query, keys, values, bias)
+            output = transposed(tf.reshape(output, self._heads_first[spec.heads]), [0, 2, 1, 3])
+        return tf.pad(tf.reshape(output, [-1, spec.heads * spec.head_dim]), self._padding)

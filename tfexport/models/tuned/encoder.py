@@ -1,4 +1,4 @@
-"""A stack run over whole rows, with no KV cache.
+"""Runs a stack of layers over whole rows, with no KV cache.
 
 The rows lie end to end, so the dense layers, which are nearly all the work, see no padding. Only
 attention pads, to the longest row.
@@ -8,7 +8,12 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfexport.models.tuned.attention import QueryKeyTransform, attention_bias, mix, queries_at_once
+from tfexport.models.tuned.attention import (
+    QueryKeyTransform,
+    attention_bias,
+    dot_product_attention,
+    queries_at_once,
+)
 from tfexport.models.tuned.layers import loop, normalize, pad_rows_to_multiple
 from tfexport.models.tuned.transformer import embed, run_layers
 from tfexport.models.tuned.weights import Block, Stack, read
@@ -20,77 +25,114 @@ _QUERY_CHUNK = 1024
 
 
 class Encoder:
-    """Make one inside each traced function: it reads the variables once, outside any loop."""
+    """Implements `RowEncoder` with a stack of layers.
 
-    # Rows times the longest of them, in one pass. Attention's small products use one core each,
-    # so two small passes side by side beat one large one.
-    group_tokens, groups_at_once = 384, 2
+    Make one inside each traced function: it reads the variables once, outside any loop.
+    """
+
+    # This bounds the rows of one pass times the longest of them. Attention's small products use one
+    # core each, so two small passes side by side beat one large one.
+    group_tokens = 384
+    groups_at_once = 2
 
     def __init__(self, stack: Stack) -> None:
-        self._stack, self.width = read(stack), stack.width
+        self._stack = read(stack)
+        self.width = stack.width
 
     def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tf.Tensor:
-        """The last hidden state `[tokens, width]`. Tokens attend only to `visible` ones."""
-        stack, row = self._stack, row_of(rows.splits)
-        position = column = tf.range(tf.size(rows.ids)) - tf.gather(rows.splits, row)
-        if (uncounted := stack.spec.uncounted_id) is not None:
-            counted = tf.cast(tf.not_equal(rows.ids, uncounted), tf.int32)
-            before = tf.cumsum(counted, exclusive=True)
-            before -= tf.gather(before, tf.gather(rows.splits, row))
-            position = uncounted + (before + 1) * counted
-        attend = _PaddedAttention(stack, rows.splits, row, column, visible)
-        x, _ = run_layers(stack, embed(stack, rows.ids, position, rows.segments), attend, ())
-        return normalize(x, stack.final_norm)
+        """Returns the last hidden state `[tokens, width]`.
+
+        Tokens attend only to those for which `visible` `[tokens]` holds.
+        """
+        stack = self._stack
+        row = row_of(rows.splits)
+        row_start = tf.gather(rows.splits, row)
+        column = tf.range(tf.size(rows.ids)) - row_start
+        position = column
+        padding_id = stack.spec.uncounted_id
+        if padding_id is not None:
+            # This is Transformers' `create_position_ids_from_input_ids`.
+            is_counted = tf.cast(tf.not_equal(rows.ids, padding_id), tf.int32)
+            counted_before = tf.cumsum(is_counted, exclusive=True)
+            counted_before -= tf.gather(counted_before, row_start)
+            position = padding_id + (counted_before + 1) * is_counted
+        attention = _PaddedAttention(stack, rows.splits, row, column, visible)
+        hidden = embed(stack, rows.ids, position, rows.segments)
+        hidden, _ = run_layers(stack, hidden, attention, ())
+        return normalize(hidden, stack.final_norm)
 
 
 class _PaddedAttention:
-    """Holds what all layers share. One gather both pads and transposes, and one undoes that."""
+    """Attends within each row of one pass, and holds what all layers share.
+
+    One gather both pads and transposes, and one undoes that.
+    """
 
     def __init__(
         self, stack: Stack, splits: tf.Tensor, row: tf.Tensor, column: tf.Tensor, visible: tf.Tensor
     ) -> None:
-        self._stack, spec, lengths = stack, stack.spec, lengths_of(splits)
-        heads, shared, longest = spec.heads, spec.key_value_heads, tf.reduce_max(lengths)
-        self._columns, head = tf.range(longest), tf.range(heads)
+        """Takes `splits` `[rows + 1]`, and each token's `row`, `column` and mask, `[tokens]`."""
+        self._stack = stack
+        spec = stack.spec
+        heads, kv_heads = spec.heads, spec.key_value_heads
+        lengths = lengths_of(splits)
+        longest = tf.reduce_max(lengths)
+        self._columns = tf.range(longest)
         inside = self._columns < lengths[:, None]
-        token = tf.where(inside, splits[:-1, None] + self._columns, 0)
-        key = heads + head // (heads // shared)
-        first = token[:, None] * (heads + 2 * shared)
-        self._spread = [first + part[:, None] for part in (head, key, key + shared)]
-        back = (row[:, None] * heads + head) * longest + column[:, None]
-        self._back = pad_rows_to_multiple(back, tf.size(row))
+        token_index = tf.where(inside, splits[:-1, None] + self._columns, 0)
 
-        self._visible = inside & tf.gather(visible, token)
+        # Each token has a vector for each query head, then each key head, then each value head.
+        query_offset = tf.range(heads)
+        key_offset = heads + query_offset // (heads // kv_heads)
+        value_offset = key_offset + kv_heads
+        token_start = token_index[:, None] * (heads + 2 * kv_heads)
+        # Where the padded queries, keys and values come from, each `[rows, heads, longest]`.
+        self._qkv_indices = [
+            token_start + offset[:, None] for offset in (query_offset, key_offset, value_offset)
+        ]
+        # Where each token's outputs are among the padded ones, `[tokens, heads]`.
+        output_indices = (row[:, None] * heads + query_offset) * longest + column[:, None]
+        self._output_indices = pad_rows_to_multiple(output_indices, tf.size(row))
+
+        self._visible = inside & tf.gather(visible, token_index)
         self._transform = QueryKeyTransform(
             spec, self._columns[:, None], lambda: lengths[:, None, None, None]
         )
-        is_short = (stack.max_length or _QUERY_CHUNK + 1) <= _QUERY_CHUNK
-        self._whole_bias = self._bias(self._columns) if is_short else None
+        fits_one_chunk = stack.max_length is not None and stack.max_length <= _QUERY_CHUNK
+        self._whole_bias = self._bias(self._columns) if fits_one_chunk else None
 
     def _bias(self, queries: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
+        """Returns the `attention_bias` for the queries at the columns `queries` `[queries]`."""
         return attention_bias(self._stack, self._columns - queries[None, :, None], self._visible)
 
     def __call__(
         self, qkv: tf.Tensor, block: Block, layer: tf.Tensor, state: tuple[()]
     ) -> tuple[tf.Tensor, tuple[()]]:
+        """Attends, and passes the empty `state` on. The shapes are as in `run_layers`."""
         spec = self._stack.spec
         vectors = tf.reshape(qkv, [-1, spec.head_dim])
-        query, key, value = (tf.gather(vectors, at) for at in self._spread)
+        query, key, value = (tf.gather(vectors, indices) for indices in self._qkv_indices)
         query, key = self._transform(query, key, block, layer)
-
-        def attend(query: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-            return mix(spec, tf.matmul(query, key, transpose_b=True), bias, value)
-
-        size = tf.size(self._columns)
-
-        def next_chunk(done: tf.Tensor) -> tuple[tf.Tensor]:
-            part = slice(start := tf.shape(done)[2], start + queries_at_once(_QUERY_CHUNK, size))
-            mixed = attend(query[:, :, part], self._bias(self._columns[part])(layer))
-            return (tf.concat([done, mixed], 2),)
-
         if self._whole_bias:
-            mixed = attend(query, self._whole_bias(layer))
+            output = dot_product_attention(spec, query, key, value, self._whole_bias(layer))
         else:
-            (mixed,) = loop(lambda done: tf.shape(done)[2] < size, next_chunk, query[:, :, :0])
-        mixed = tf.gather(tf.reshape(mixed, [-1, spec.head_dim]), self._back)
-        return tf.reshape(mixed, [-1, spec.heads * spec.head_dim]), state
+            output = self._attend_in_chunks(query, key, value, layer)
+        output = tf.gather(tf.reshape(output, [-1, spec.head_dim]), self._output_indices)
+        return tf.reshape(output, [-1, spec.heads * spec.head_dim]), state
+
+    def _attend_in_chunks(
+        self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, layer: tf.Tensor
+    ) -> tf.Tensor:
+        """Attends for some queries at a time. Vectors are `[rows, heads, longest, head_dim]`."""
+        longest = tf.size(self._columns)
+
+        def next_chunk(output: tf.Tensor) -> tuple[tf.Tensor]:
+            start = tf.shape(output)[2]
+            end = start + queries_at_once(_QUERY_CHUNK, longest)
+            bias = self._bias(self._columns[start:end])(layer)
+            queries = query[:, :, start:end]
+            chunk = dot_product_attention(self._stack.spec, queries, key, value, bias)
+            return (tf.concat([output, chunk], 2),)
+
+        (output,) = loop(lambda output: tf.shape(output)[2] < longest, next_chunk, query[:, :, :0])
+        return output

@@ -1,4 +1,4 @@
-"""From hidden states to one vector a row: pooling, and the layers after it."""
+"""Turns hidden states into one vector a row: pooling, and the layers after it."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,9 @@ from tfexport.models.tuned.layers import ACTIVATIONS, MASKED, linear, normalize
 from tfexport.models.tuned.weights import Dense, Norm, Pooling, SentenceHead
 from tfexport.ops.ragged import row_of
 
+# PyTorch's `normalize` divides by a norm of at least 1e-12, and TensorFlow bounds its square.
+_MIN_SQUARED_NORM = 1e-24
+
 
 def pool(
     kind: Pooling,
@@ -16,9 +19,15 @@ def pool(
     visible: tf.Tensor,
     first: tf.Tensor | int = 0,
 ) -> tf.Tensor:
-    """`[rows, width]` from `hidden` `[tokens, width]`. "cls" takes each row's token `first`."""
-    if kind in ("cls", "lasttoken"):
-        return tf.gather(hidden, splits[:-1] + first if kind == "cls" else splits[1:] - 1)
+    """Returns one vector a row, `[rows, width]`, from `hidden` `[tokens, width]`.
+
+    `splits` `[rows + 1]` divides the tokens into rows. The maximum and the means count only the
+    tokens for which `visible` `[tokens]` holds. "cls" takes each row's token at the offset `first`.
+    """
+    if kind == "cls":
+        return tf.gather(hidden, splits[:-1] + first)
+    if kind == "lasttoken":
+        return tf.gather(hidden, splits[1:] - 1)
     row = row_of(splits)
     if kind == "max":
         return tf.math.segment_max(tf.where(visible[:, None], hidden, MASKED), row)
@@ -27,26 +36,32 @@ def pool(
         weight *= tf.range(tf.size(row)) - tf.gather(splits, row) + 1
     weight = tf.cast(weight, tf.float32)[:, None]
     total = tf.math.segment_sum(weight, row)
-    total = tf.sqrt(total) if kind == "mean_sqrt_len_tokens" else total
+    if kind == "mean_sqrt_len_tokens":
+        total = tf.sqrt(total)
     return tf.math.segment_sum(hidden * weight, row) / total
 
 
-def through(layers: Sequence[Dense], x: tf.Tensor) -> tf.Tensor:
+def through(layers: Sequence[Dense], features: tf.Tensor) -> tf.Tensor:
+    """Runs `features` `[rows, inputs]` through the layers, and returns `[rows, outputs]`."""
     for layer in layers:
-        x = normalize(ACTIVATIONS[layer.activation](linear(x, layer.linear)), layer.norm)
-    return x
+        activation = ACTIVATIONS[layer.activation]
+        features = normalize(activation(linear(features, layer.linear)), layer.norm)
+    return features
 
 
 def sentence_embedding(head: SentenceHead, pools: dict[Pooling, tf.Tensor]) -> tf.Tensor:
     """Returns `[rows, dimensions]`, from the pooled states `[rows, width]` of each kind."""
-    x = tf.concat([pools[kind] for kind in head.poolings], 1)
+    embedding = tf.concat([pools[kind] for kind in head.poolings], 1)
     for layer in head.layers:
         if isinstance(layer, Dense):
-            x = through([layer], x)
+            embedding = through([layer], embedding)
+        elif isinstance(layer, Norm):
+            embedding = normalize(embedding, layer)
         else:
-            x = normalize(x, layer) if isinstance(layer, Norm) else _unit(x)
-    return _unit(x) if head.normalize else x
+            embedding = _l2_normalize(embedding)
+    return _l2_normalize(embedding) if head.normalize else embedding
 
 
-def _unit(x: tf.Tensor) -> tf.Tensor:
-    return tf.math.l2_normalize(x, 1, epsilon=1e-24)
+def _l2_normalize(vectors: tf.Tensor) -> tf.Tensor:
+    """Scales each of `vectors` `[rows, dimensions]` to the length 1."""
+    return tf.math.l2_normalize(vectors, 1, epsilon=_MIN_SQUARED_NORM)

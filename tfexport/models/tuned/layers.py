@@ -1,4 +1,4 @@
-"""The small pieces that every model is made of, in stock ops."""
+"""Implements the small pieces that every model is made of, in stock ops."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,70 +8,104 @@ import tensorflow as tf
 
 from tfexport.models.tuned.weights import Linear, Norm
 
-# Added to the attention score of a token that must not be seen.
+# This is added to the attention score of a token that must not be seen.
 MASKED = -1e30
+# Matmul works on this many rows at a time, and takes longer over 2 to 7 rows than over 8.
+_MATMUL_ROWS = 8
+# These are the published constants of GELU's two approximations.
+_GELU_TANH_CUBIC = 0.044715
+_QUICK_GELU_SLOPE = 1.702
 
 
 def loop(condition: Callable[..., tf.Tensor], body: Callable[..., Any], *state: Any) -> Any:
-    """`tf.while_loop` whose tensors may change size. One turn at a time keeps updates in place."""
+    """Runs a `tf.while_loop` whose tensors may change size, and returns its last state.
+
+    It runs one iteration at a time, which keeps updates in place.
+    """
     state = tf.nest.map_structure(tf.convert_to_tensor, state)
-    shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), state)
+    shapes = tf.nest.map_structure(lambda tensor: tf.TensorShape([None] * tensor.shape.rank), state)
     return tf.while_loop(condition, body, state, shapes, parallel_iterations=1)
 
 
 def row_padding(rows: tf.Tensor) -> tf.Tensor:
-    """Matmul works on 8 rows at a time, and takes longer over 2 to 7 rows than over 8."""
-    return tf.convert_to_tensor([[0, tf.where(rows > 1, -rows % 8, 0)], [0, 0]])
+    """Returns the paddings `[2, 2]` that round a number of `rows` up to what matmul is fast at.
+
+    A single row is not padded.
+    """
+    return tf.convert_to_tensor([[0, tf.where(rows > 1, -rows % _MATMUL_ROWS, 0)], [0, 0]])
 
 
-def pad_rows_to_multiple(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    return tf.pad(x, row_padding(rows))
+def pad_rows_to_multiple(matrix: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Adds rows of zeros to `matrix` `[rows, columns]`, as `row_padding` says."""
+    return tf.pad(matrix, row_padding(rows))
 
 
-def product(kernel: tf.Tensor, x: tf.Tensor, transpose: bool = True) -> tf.Tensor:
-    """`[outputs, rows]`, worked out in the kernel's type. All else stays in float32."""
-    # With the weights on the right, TensorFlow's kernel is up to ten times slower.
-    return tf.cast(tf.matmul(kernel, tf.cast(x, kernel.dtype), transpose_b=transpose), tf.float32)
+def kernel_matmul(kernel: tf.Tensor, inputs: tf.Tensor, transpose: bool = True) -> tf.Tensor:
+    """Returns `[outputs, rows]`, from `kernel` `[outputs, features]`, `inputs` `[rows, features]`.
+
+    Without `transpose`, `inputs` is `[features, rows]`. The product is worked out in the kernel's
+    type. All else stays in float32.
+    """
+    # With the weights on the right, TensorFlow's op is up to ten times slower.
+    product = tf.matmul(kernel, tf.cast(inputs, kernel.dtype), transpose_b=transpose)
+    return tf.cast(product, tf.float32)
 
 
-def transposed(x: tf.Tensor, order: Sequence[int] = (1, 0)) -> tf.Tensor:
-    """As integers, since oneDNN takes over floats and wakes other threads for the fewest."""
-    return tf.bitcast(tf.transpose(tf.bitcast(x, tf.uint32), order), tf.float32)
+def transposed(tensor: tf.Tensor, order: Sequence[int] = (1, 0)) -> tf.Tensor:
+    """Returns a float32 tensor with its axes in `order`, as `tf.transpose` does.
+
+    It moves the values as integers, since oneDNN takes over floats, and wakes other threads for
+    even the fewest.
+    """
+    return tf.bitcast(tf.transpose(tf.bitcast(tensor, tf.uint32), order), tf.float32)
 
 
-def linear(x: tf.Tensor, layer: Linear) -> tf.Tensor:
-    y = transposed(product(layer.kernel, x))
-    return y if layer.bias is None else y + layer.bias
+def linear(inputs: tf.Tensor, layer: Linear) -> tf.Tensor:
+    """Applies `layer` to `inputs` `[rows, features]`, and returns `[rows, outputs]`."""
+    outputs = transposed(kernel_matmul(layer.kernel, inputs))
+    return outputs if layer.bias is None else outputs + layer.bias
 
 
 def slicer(start: tf.Tensor, end: tf.Tensor | None = None) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Takes `x[start]` or `x[start:end]` of many tensors in one op each, and not four."""
-    bounds = {"begin": [start], "end": [start + 1 if end is None else end], "strides": [1]}
-    shared = {name: tf.convert_to_tensor(bound) for name, bound in bounds.items()}
-    return lambda x: tf.raw_ops.StridedSlice(input=x, shrink_axis_mask=int(end is None), **shared)
+    """Returns a function that takes `tensor[start]`, or `tensor[start:end]` if there is an `end`.
+
+    All its calls share the bounds, so each takes one op and not four.
+    """
+    drops_axis = end is None
+    begin = tf.convert_to_tensor([start])
+    stop = tf.convert_to_tensor([start + 1 if drops_axis else end])
+    strides = tf.convert_to_tensor([1])
+    return lambda tensor: tf.raw_ops.StridedSlice(
+        input=tensor, begin=begin, end=stop, strides=strides, shrink_axis_mask=int(drops_axis)
+    )
 
 
-def normalize(x: tf.Tensor, norm: Norm | None) -> tf.Tensor:
+def normalize(hidden: tf.Tensor, norm: Norm | None) -> tf.Tensor:
+    """Applies LayerNorm or RMSNorm to `hidden` `[..., features]`, if there is a `norm`."""
     if norm is None:
-        return x
+        return hidden
+    axis = hidden.shape.rank - 1
     if norm.kind == "layer":
-        x -= tf.reduce_mean(x, x.shape.rank - 1, keepdims=True)
-    x *= tf.math.rsqrt(tf.reduce_mean(tf.square(x), x.shape.rank - 1, keepdims=True) + norm.epsilon)
-    return x * norm.scale if norm.bias is None else x * norm.scale + norm.bias
+        hidden -= tf.reduce_mean(hidden, axis, keepdims=True)
+    hidden *= tf.math.rsqrt(tf.reduce_mean(tf.square(hidden), axis, keepdims=True) + norm.epsilon)
+    hidden *= norm.scale
+    return hidden if norm.bias is None else hidden + norm.bias
 
 
-def softcap(x: tf.Tensor, cap: float | None) -> tf.Tensor:
-    return tf.tanh(x / cap) * cap if cap else x
+def softcap(values: tf.Tensor, cap: float | None) -> tf.Tensor:
+    """Squeezes `values` of any shape smoothly to within `cap` of 0, if there is a `cap`."""
+    return tf.tanh(values / cap) * cap if cap else values
 
 
-def scaled(x: tf.Tensor, factor: float) -> tf.Tensor:
-    return x if factor == 1 else x * factor
+def scaled(values: tf.Tensor, factor: float) -> tf.Tensor:
+    """Multiplies `values` of any shape by `factor`, with no op if that is 1."""
+    return values if factor == 1 else values * factor
 
 
 def _gelu_tanh(x: tf.Tensor) -> tf.Tensor:
-    # (1 + tanh(z)) / 2 = sigmoid(2z).
+    """Applies GELU's tanh approximation to each value, by (1 + tanh(z)) / 2 = sigmoid(2z)."""
     slope = 2 * math.sqrt(2 / math.pi)
-    return x * tf.sigmoid(x * (slope + slope * 0.044715 * tf.square(x)))
+    return x * tf.sigmoid(x * (slope + slope * _GELU_TANH_CUBIC * tf.square(x)))
 
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
@@ -81,5 +115,5 @@ ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "silu": lambda x: x * tf.sigmoid(x),
     "gelu": lambda x: x * (0.5 + 0.5 * tf.math.erf(x * math.sqrt(0.5))),
     "gelu-tanh": _gelu_tanh,
-    "quick-gelu": lambda x: x * tf.sigmoid(1.702 * x),
+    "quick-gelu": lambda x: x * tf.sigmoid(_QUICK_GELU_SLOPE * x),
 }

@@ -1,4 +1,4 @@
-"""The choices that make one transformer differ from another. Each is a field of its own."""
+"""Lists the choices that make one transformer differ from another, each as a field."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,9 +8,9 @@ Activation = Literal["linear", "tanh", "relu", "silu", "gelu", "gelu-tanh", "qui
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary position embeddings (RoPE), which turn the first `2 * len(frequencies)` features."""
+    """Describes rotary position embeddings (RoPE), on the first `2 * len(frequencies)` features."""
 
-    # Radians a position, for each pair of features.
+    # By how many radians each pair of features rotates from one position to the next.
     frequencies: tuple[float, ...]
     # YaRN and LongRoPE multiply the sines and cosines by this.
     scale: float = 1.0
@@ -21,6 +21,8 @@ class Rope:
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """Holds the choices that may differ from layer to layer."""
+
     rope: Rope | None = None
     # A token sees only those less than this far away.
     sliding_window: int | None = None
@@ -28,11 +30,12 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class Spec:
-    """One stack of layers. Which norms, biases and tables it has, its weights say."""
+    """Describes one stack of layers. Its weights say which norms, biases and tables it has."""
 
     layers: tuple[LayerSpec, ...]
     heads: int
-    # Fewer than `heads` in grouped-query attention (GQA).
+    # There are fewer of these than `heads` in grouped-query attention (GQA). Shapes in docstrings
+    # call them `kv_heads`.
     key_value_heads: int
     head_dim: int
     activation: Activation
@@ -43,11 +46,15 @@ class Spec:
     gated: bool = False
     # What multiplies the queries, if not `head_dim ** -0.5`.
     attention_scale: float | None = None
+    # Attention scores become `cap * tanh(scores / cap)`, as in Gemma 2.
     attention_softcap: float | None = None
+    # What multiplies the token embeddings.
     embedding_scale: float = 1.0
+    # What multiplies the last hidden state before the language-model head.
     logit_scale: float = 1.0
+    # The logits become `cap * tanh(logits / cap)`.
     logit_softcap: float | None = None
-    # RoBERTa counts positions from after its padding id, and gives that id no place of its own.
+    # RoBERTa's padding id. Positions count from after it, and skip the tokens that have this id.
     uncounted_id: int | None = None
     # The row of `relative_bias` for each key's position less the query's, from -N to N.
     relative_buckets: tuple[int, ...] = ()
@@ -56,9 +63,10 @@ class Spec:
 
     @property
     def query_scale(self) -> float:
+        """Returns what multiplies the queries."""
         return self.attention_scale or self.head_dim**-0.5
 
     @property
     def short_length(self) -> int | None:
-        """The length past which LongRoPE changes its frequencies."""
+        """Returns the length past which LongRoPE changes its frequencies, if the stack has it."""
         return next((layer.rope.short_length for layer in self.layers if layer.rope), None)

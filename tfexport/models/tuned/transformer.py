@@ -1,20 +1,20 @@
-"""The forward pass of every stack, over tokens that lie end to end as `[tokens, width]`.
+"""Runs the forward pass of every stack, over tokens that lie end to end as `[tokens, width]`.
 
 The caller brings the attention, since only that knows which tokens form a row.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tensorflow as tf
 
 from tfexport.models.tuned.layers import (
     ACTIVATIONS,
+    kernel_matmul,
     linear,
     loop,
     normalize,
     pad_rows_to_multiple,
-    product,
     scaled,
     slicer,
     transposed,
@@ -28,68 +28,89 @@ State = TypeVar("State")
 def embed(
     stack: Stack, ids: tf.Tensor, positions: tf.Tensor, segments: tf.Tensor | None = None
 ) -> tf.Tensor:
-    x = scaled(tf.cast(tf.gather(stack.tokens, ids), tf.float32), stack.spec.embedding_scale)
+    """Returns the first layer's input `[tokens, width]`. The tensors given are `[tokens]`."""
+    hidden = scaled(tf.cast(tf.gather(stack.tokens, ids), tf.float32), stack.spec.embedding_scale)
     if stack.segments is not None:
-        x += tf.gather(stack.segments, tf.minimum(segments, stack.segments.shape[0] - 1))
+        hidden += tf.gather(stack.segments, tf.minimum(segments, stack.segments.shape[0] - 1))
     if stack.positions is not None:
-        x += tf.gather(stack.positions, positions)
-    return normalize(x, stack.embedding_norm)
+        hidden += tf.gather(stack.positions, positions)
+    return normalize(hidden, stack.embedding_norm)
 
 
 def run_layers(
     stack: Stack,
-    x: tf.Tensor,
+    hidden: tf.Tensor,
     attend: Callable[[tf.Tensor, Block, tf.Tensor, State], tuple[tf.Tensor, State]],
     state: State,
-    attend_to_encoder: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None = None,
+    cross_attend: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None = None,
     unroll: int = 1,
 ) -> tuple[tf.Tensor, State]:
-    """The hidden states before `final_norm`. `state`, such as a KV cache, passes through `attend`.
+    """Takes `hidden` `[tokens, width]` through all layers, up to but without `final_norm`.
 
-    `attend(qkv, block, layer, state)` and `attend_to_encoder(query, layer)` give the mixed values.
-    Both get and give the rows of `pad_rows_to_multiple`. A turn runs up to `unroll` layers.
+    `attend(qkv, block, layer, state)` gets `[padded, (heads + 2 * kv_heads) * head_dim]`, where
+    `padded` is the tokens after `pad_rows_to_multiple`. It returns `[padded, heads * head_dim]` and
+    the next `state`, such as a KV cache. `cross_attend(query, layer)` gets and returns
+    `[padded, heads * head_dim]`. One iteration of the loop runs up to `unroll` layers.
     """
-    spec, tokens = stack.spec, tf.shape(x)[0]
+    spec = stack.spec
+    num_layers = len(spec.layers)
+    layers_per_iteration = max(n for n in range(1, unroll + 1) if num_layers % n == 0)
 
-    def before(x: tf.Tensor, norm: Norm) -> tf.Tensor:
-        return normalize(x, norm) if spec.pre_norm else x
+    def pre_norm(hidden: tf.Tensor, norm: Norm) -> tf.Tensor:
+        return normalize(hidden, norm) if spec.pre_norm else hidden
 
-    def after(x: tf.Tensor, norm: Norm) -> tf.Tensor:
-        return x if spec.pre_norm else normalize(x, norm)
+    def post_norm(hidden: tf.Tensor, norm: Norm) -> tf.Tensor:
+        return hidden if spec.pre_norm else normalize(hidden, norm)
 
-    def layer(index: tf.Tensor, x: tf.Tensor, state: State) -> tuple[Any, ...]:
-        own = slicer(index)
-        block = tf.nest.map_structure(lambda w: own(w) if tf.is_tensor(w) else w, stack.blocks)
-        y = before(x, block.attention_norm)
-        y = tf.where(index > 0, y, x) if spec.skips_first_norm else y
-        y, state = attend(linear(y, block.qkv), block, index, state)
-        y = normalize(linear(y, block.output), block.attention_output_norm)
-        x = after(x + y, block.attention_norm)
-        if (cross := block.cross) and attend_to_encoder:
-            y = attend_to_encoder(linear(before(x, cross.norm), cross.query), index)
-            x = after(x + linear(y, cross.output), cross.norm)
-        y = normalize(_mlp(before(x, block.mlp_norm), block, spec), block.mlp_output_norm)
-        return index + 1, after(x + y, block.mlp_norm), state
+    def run_layer(layer: tf.Tensor, hidden: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        block = _block_at(stack.blocks, layer)
 
-    def turn(*carried: Any) -> tuple[Any, ...]:
-        for _ in range(max(n for n in range(1, unroll + 1) if len(spec.layers) % n == 0)):
-            carried = layer(*carried)
-        return carried
+        inputs = pre_norm(hidden, block.attention_norm)
+        if spec.skips_first_norm:
+            inputs = tf.where(layer > 0, inputs, hidden)
+        attended, state = attend(linear(inputs, block.qkv), block, layer, state)
+        update = normalize(linear(attended, block.output), block.attention_output_norm)
+        hidden = post_norm(hidden + update, block.attention_norm)
 
-    x = pad_rows_to_multiple(x, tokens)
-    _, x, state = loop(lambda index, *_: index < len(spec.layers), turn, 0, x, state)
-    return x[:tokens], state
+        cross = block.cross
+        if cross and cross_attend:
+            attended = cross_attend(linear(pre_norm(hidden, cross.norm), cross.query), layer)
+            hidden = post_norm(hidden + linear(attended, cross.output), cross.norm)
+
+        update = _mlp(pre_norm(hidden, block.mlp_norm), block, spec)
+        update = normalize(update, block.mlp_output_norm)
+        return post_norm(hidden + update, block.mlp_norm), state
+
+    def iteration(
+        layer: tf.Tensor, hidden: tf.Tensor, state: State
+    ) -> tuple[tf.Tensor, tf.Tensor, State]:
+        for _ in range(layers_per_iteration):
+            hidden, state = run_layer(layer, hidden, state)
+            layer += 1
+        return layer, hidden, state
+
+    tokens = tf.shape(hidden)[0]
+    hidden = pad_rows_to_multiple(hidden, tokens)
+    _, hidden, state = loop(lambda layer, *_: layer < num_layers, iteration, 0, hidden, state)
+    return hidden[:tokens], state
 
 
-def _mlp(x: tf.Tensor, block: Block, spec: Spec) -> tf.Tensor:
-    # The wide middle stays transposed, as the first matmul gives it.
-    wide = product(block.up.kernel, x)
+def _block_at(blocks: Block, layer: tf.Tensor) -> Block:
+    """Returns one layer's weights, from those of all layers `[layers, ...]`."""
+    of_layer = slicer(layer)
+    return tf.nest.map_structure(lambda x: of_layer(x) if tf.is_tensor(x) else x, blocks)
+
+
+def _mlp(hidden: tf.Tensor, block: Block, spec: Spec) -> tf.Tensor:
+    """Returns the MLP's output for `hidden`. Both are `[tokens, width]`."""
+    # This stays transposed, `[features, tokens]`, as the first matmul gives it.
+    intermediate = kernel_matmul(block.up.kernel, hidden)
     if block.up.bias is not None:
-        wide += tf.expand_dims(block.up.bias, 1)
+        intermediate += tf.expand_dims(block.up.bias, 1)
     if spec.gated:
-        gate, value = tf.split(wide, 2)
-        wide = ACTIVATIONS[spec.activation](gate) * value
+        gate, value = tf.split(intermediate, 2)
+        intermediate = ACTIVATIONS[spec.activation](gate) * value
     else:
-        wide = ACTIVATIONS[spec.activation](wide)
-    y = transposed(product(block.down.kernel, wide, transpose=False))
-    return y if block.down.bias is None else y + block.down.bias
+        intermediate = ACTIVATIONS[spec.activation](intermediate)
+    output = transposed(kernel_matmul(block.down.kernel, intermediate, transpose=False))
+    return output if block.down.bias is None else output + block.down.bias

@@ -1,4 +1,4 @@
-"""A model's weights as a tree. Its leaves start as `LazyWeight`s, and `load` makes variables."""
+"""Holds a model's weights as a tree of `LazyWeight`s, which `load` turns into variables."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -6,51 +6,76 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from tfexport.models.tuned.spec import Activation, Spec
 from tfexport.ops.buffers import aligned_array, shared_tensor
 
 Tree = TypeVar("Tree")
-# A `LazyWeight`, a variable or a tensor.
+# A weight is a `LazyWeight` at first, a variable after `load`, and a tensor after `read`. One tree
+# type serves all three stages, so this cannot be a union.
 Weight = Any
+# These are sentence-transformers' pooling modes, except for one.
 # "own" is the output of a traced model, which pools and runs its head itself.
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken", "own"]
 
 
+def _ignore_progress(num_bytes: int) -> None:
+    pass
+
+
 @dataclass(frozen=True, eq=False)
 class LazyWeight:
-    """A float32 tensor that has not been read. Its parts lie end to end, and are read in turn."""
+    """Stands for a float32 tensor that has not been read yet."""
 
     shape: tuple[int, ...]
+    # Each function reads one part of the values. The parts lie end to end.
     parts: tuple[Callable[[], np.ndarray], ...]
 
     def numpy(self) -> np.ndarray:
-        return self.parts[0]().reshape(self.shape) if len(self.parts) == 1 else self.copy()
+        """Reads the values, as an array of `shape` that may be a view of their source."""
+        if len(self.parts) == 1:
+            return self.parts[0]().reshape(self.shape)
+        return self.copy()
 
-    def copy(self, on_read: Callable[[int], object] = int, dtype: Any = np.float32) -> np.ndarray:
-        """Each part is written in place, so that no weight is ever held twice."""
-        whole, done = aligned_array([math.prod(self.shape)], dtype), 0
-        for read in self.parts:
-            part = read()
-            whole[done : done + part.size].reshape(part.shape)[...] = part
-            done += part.size
+    def copy(
+        self, on_read: Callable[[int], object] = _ignore_progress, dtype: npt.DTypeLike = np.float32
+    ) -> np.ndarray:
+        """Reads the values into a new array of `shape`. `on_read` gets each part's size in bytes.
+
+        Each part is written in place, so that no weight is ever held twice.
+        """
+        whole = aligned_array([math.prod(self.shape)], dtype)
+        offset = 0
+        for read_part in self.parts:
+            part = read_part()
+            whole[offset : offset + part.size].reshape(part.shape)[...] = part
+            offset += part.size
             on_read(part.nbytes)
         return whole.reshape(self.shape)
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "LazyWeight":
-        """`change` must only view its argument, or be cheap: it is tried once for the shape."""
+        """Returns a weight that applies `change` to these values when it is read.
+
+        `change` must only view its argument, or be cheap: it is tried once for the shape.
+        """
         shape = change(np.broadcast_to(np.float32(0), self.shape)).shape
         return LazyWeight(shape, (lambda: change(self.numpy()),))
 
 
 class Linear(NamedTuple):
-    # [outputs, inputs]: the layout that streams fastest, and that of a tied embedding table.
+    """Holds the weights of a matrix product."""
+
+    # This is `[outputs, inputs]`: the layout that streams fastest, and a tied embedding table's.
     kernel: Weight
+    # This is `[outputs]`.
     bias: Weight | None = None
 
 
 class Norm(NamedTuple):
+    """Holds a LayerNorm or an RMSNorm. `scale` and `bias` are `[features]`."""
+
     kind: Literal["layer", "rms"]
     epsilon: float
     scale: Weight
@@ -58,6 +83,8 @@ class Norm(NamedTuple):
 
 
 class CrossAttention(NamedTuple):
+    """Holds the weights with which a decoder's layer attends to the encoder's states."""
+
     norm: Norm
     query: Linear
     key_value: Linear
@@ -65,17 +92,18 @@ class CrossAttention(NamedTuple):
 
 
 class Block(NamedTuple):
-    """One layer, or all of them stacked on a first axis.
+    """Holds the weights of one layer, or of all layers stacked on a first axis.
 
-    The graph loops over a stack, so its size and the server's time to optimize it do not grow
+    The graph loops over that axis, so its size and the server's time to optimize it do not grow
     with depth. A slice of a first axis is not a copy.
     """
 
     attention_norm: Norm
+    # Its outputs are the queries, then the keys, then the values.
     qkv: Linear
     output: Linear
     mlp_norm: Norm
-    # In a gated MLP, the gate and then the value.
+    # In a gated MLP, its outputs are the gate and then the value.
     up: Linear
     down: Linear
     query_norm: Norm | None = None
@@ -87,39 +115,45 @@ class Block(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """An encoder or a decoder."""
+    """Holds an encoder or a decoder: its embeddings and its layers."""
 
     spec: Spec
-    # [vocabulary, width]
+    # The token embeddings, `[vocab_size, width]`.
     tokens: Weight
     blocks: Block
+    # The learned position embeddings, `[positions, width]`.
     positions: Weight | None = None
-    # One row for each text of a pair, or one for both.
+    # The segment embeddings `[segments, width]`: one for each text of a pair, or one for both.
     segments: Weight | None = None
-    # [buckets, heads]
+    # The learned relative position bias, as in T5, `[buckets, heads]`.
     relative_bias: Weight | None = None
     embedding_norm: Norm | None = None
     final_norm: Norm | None = None
 
     @property
     def width(self) -> int:
+        """Returns the size of a hidden state."""
         return self.tokens.shape[1]
 
     @property
     def max_length(self) -> int | None:
-        """How many tokens the table of positions has room for."""
+        """Returns how many tokens the table of positions has room for, if there is one."""
+        if self.positions is None:
+            return None
         skipped = 0 if self.spec.uncounted_id is None else self.spec.uncounted_id + 1
-        return None if self.positions is None else self.positions.shape[0] - skipped
+        return self.positions.shape[0] - skipped
 
 
 class Dense(NamedTuple):
+    """Holds one layer of a head: a matrix product, then an activation, then a norm."""
+
     linear: Linear
     activation: Activation = "linear"
     norm: Norm | None = None
 
 
 class Classifier(NamedTuple):
-    """Layers on the pooled hidden states. The last gives the logits."""
+    """Holds the layers on the pooled hidden states. The last gives the logits."""
 
     layers: tuple[Dense, ...]
     labels: tuple[str, ...]
@@ -133,7 +167,7 @@ class Classifier(NamedTuple):
 
 
 class TokenHead(NamedTuple):
-    """Layers on each token's hidden state. `kind` is the signature that serves it."""
+    """Holds the layers on each token's hidden state. `kind` is the signature that serves it."""
 
     kind: Literal["tag", "answer", "fill_mask"]
     layers: tuple[Dense, ...]
@@ -144,16 +178,20 @@ class TokenHead(NamedTuple):
 
 @dataclass(frozen=True)
 class SentenceSettings:
-    """What sentence-transformers does before the model, and after its modules."""
+    """Describes what sentence-transformers does before the model, and after its modules."""
 
+    # Each name has a text that can be put before the input.
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
+    # Whether the prompt's tokens count in the pooling.
     pools_prompt: bool = True
     lower_case: bool = False
+    # Embeddings are cut to this many dimensions.
     truncate_dim: int | None = None
 
     @property
     def default_prompt(self) -> str:
+        """Returns the text of the default prompt, which is empty if there is none."""
         return self.prompts.get(self.default_prompt_name or "", "")
 
 
@@ -162,22 +200,26 @@ SentenceLayer = Dense | Norm | Literal["normalize"]
 
 
 class SentenceHead(NamedTuple):
-    """The poolings side by side, then the layers."""
+    """Describes a sentence embedding: the poolings side by side, then the layers."""
 
     poolings: tuple[Pooling, ...]
     layers: tuple[SentenceLayer, ...]
+    # Whether the result is scaled to the length 1.
     normalize: bool
     settings: SentenceSettings = SentenceSettings()
 
     @property
     def dense_widths(self) -> list[int]:
+        """Returns the number of outputs of each dense layer."""
         return [x.linear.kernel.shape[0] for x in self.layers if isinstance(x, Dense)]
 
 
 class Model(NamedTuple):
+    """Holds all of a model's weights: an encoder, a decoder or both, and any heads."""
+
     encoder: Stack | None = None
     decoder: Stack | None = None
-    # From the decoder's last hidden state to the logits. A tied one holds `tokens` itself.
+    # It turns the decoder's last hidden state into logits. A tied one's kernel is `decoder.tokens`.
     lm_head: Linear | None = None
     classifier: Classifier | None = None
     sentence: SentenceHead | None = None
@@ -185,20 +227,21 @@ class Model(NamedTuple):
 
     @property
     def body(self) -> Stack:
-        """The stack that reads the text."""
+        """Returns the stack that reads the text."""
         stack = self.encoder or self.decoder
         assert stack
         return stack
 
     @property
     def is_seq2seq(self) -> bool:
+        """Tells whether the model has both an encoder and a decoder."""
         return bool(self.encoder and self.decoder)
 
 
 def fused(*layers: Linear) -> Linear:
-    """Lazy layers that read the same input, as one."""
+    """Joins lazy layers that read the same input into one, whose outputs are theirs in order."""
 
-    def join(*weights: Any) -> LazyWeight | None:
+    def join(*weights: Weight) -> LazyWeight | None:
         if weights[0] is None:
             return None
         shape = (sum(weight.shape[0] for weight in weights), *weights[0].shape[1:])
@@ -208,8 +251,12 @@ def fused(*layers: Linear) -> Linear:
 
 
 def stacked(layers: Sequence[Block]) -> Block:
+    """Joins lazy layers into one block, in which each weight is `[layers, ...]`."""
+
     def stack(*leaves: Any) -> Any:
-        if not isinstance(first := leaves[0], LazyWeight):
+        first = leaves[0]
+        if not isinstance(first, LazyWeight):
+            # Such a leaf, like a norm's epsilon, is taken from the first layer.
             return first
         parts = tuple(part for leaf in leaves for part in leaf.parts)
         return LazyWeight((len(leaves), *first.shape), parts)
@@ -217,53 +264,63 @@ def stacked(layers: Sequence[Block]) -> Block:
     return tf.nest.map_structure(stack, *layers)
 
 
-def leaves_of(tree: Any) -> list[Weight]:
-    """Each weight once, however many places hold it."""
-    found = (x for x in tf.nest.flatten(tree) if isinstance(x, LazyWeight | tf.Variable))
-    return list({id(leaf): leaf for leaf in found}.values())
+def leaves_of(tree: object) -> list[Weight]:
+    """Returns each weight of the tree once, however many places hold it."""
+    weights = (x for x in tf.nest.flatten(tree) if isinstance(x, LazyWeight | tf.Variable))
+    return list({id(leaf): leaf for leaf in weights}.values())
 
 
-def parameter_count(tree: Any) -> int:
+def parameter_count(tree: object) -> int:
+    """Returns the number of values in the tree's weights. Tied weights count once."""
     return sum(math.prod(leaf.shape) for leaf in leaves_of(tree))
 
 
-def variable(value: Any, dtype: Any = tf.float32) -> tf.Variable:
+def variable(value: tf.Tensor, dtype: tf.DType = tf.float32) -> tf.Variable:
+    """Returns a variable that holds `value`, of any shape, and is not trained."""
     return tf.Variable(value, dtype=dtype, trainable=False)
 
 
 def kernels_of(model: Model) -> list[Weight]:
-    """The embedding tables and the matrices of the layers, which are nearly all of the weights."""
-    found = [model.lm_head.kernel] if model.lm_head else []
-    for stack in filter(None, (model.encoder, model.decoder)):
-        layers = (*stack.blocks, *(stack.blocks.cross or ()))
-        found += stack.tokens, *(layer.kernel for layer in layers if isinstance(layer, Linear))
-    return found
+    """Returns the token embeddings and the layers' matrices, which are nearly all the weights."""
+    kernels = [model.lm_head.kernel] if model.lm_head else []
+    for stack in (model.encoder, model.decoder):
+        if stack is None:
+            continue
+        kernels.append(stack.tokens)
+        parts = (*stack.blocks, *(stack.blocks.cross or ()))
+        kernels += [part.kernel for part in parts if isinstance(part, Linear)]
+    return kernels
 
 
 def load(
-    tree: Tree, on_read: Callable[[int], object] = int, narrow: Collection[Weight] = ()
+    tree: Tree,
+    on_read: Callable[[int], object] = _ignore_progress,
+    in_bfloat16: Collection[Weight] = (),
 ) -> Tree:
-    """The tree with variables for its weights, in bfloat16 for the `narrow` ones.
+    """Returns the tree with variables for its lazy weights, in float32 unless `in_bfloat16`.
 
-    `on_read` gets the bytes of each part.
+    `on_read` gets each part's size in bytes.
     """
     # A part is in memory twice as it is copied, so the largest go first, while there is room.
     lazy = sorted(leaves_of(tree), key=lambda leaf: -math.prod(leaf.shape) / len(leaf.parts))
     loaded = {}
     for leaf in lazy:
-        dtype = tf.bfloat16 if leaf in narrow else tf.float32
+        dtype = tf.bfloat16 if leaf in in_bfloat16 else tf.float32
         loaded[id(leaf)] = variable(shared_tensor(leaf.copy(on_read, dtype.as_numpy_dtype)), dtype)
     return tf.nest.map_structure(lambda leaf: loaded.get(id(leaf), leaf), tree)
 
 
-def release(tree: Any) -> None:
-    """Free the values now. Traced functions keep the variables themselves alive for longer."""
+def release(tree: object) -> None:
+    """Frees the variables' values now, since traced functions keep the variables alive longer."""
     for leaf in leaves_of(tree):
         tf.raw_ops.AssignVariableOp(resource=leaf.handle, value=tf.zeros([0], leaf.dtype))
 
 
 def read(tree: Tree) -> Tree:
-    """The values as tensors. A gather on a variable would make every later read copy it."""
+    """Returns the tree with tensors for its variables.
+
+    A gather on a variable itself would make every later read copy it.
+    """
     return tf.nest.map_structure(
         lambda leaf: leaf.read_value() if isinstance(leaf, tf.Variable) else leaf, tree
     )
