@@ -1,4 +1,4 @@
-"""Tiny random KerasHub models of each architecture, through our decoder."""
+"""Runs tiny random KerasHub models of each architecture through our decoder."""
 
 from types import SimpleNamespace
 
@@ -88,23 +88,22 @@ def score(decoder, ids, length):
     )
 
 
-def generator_of(model, speculates=True, tokens=150, request_tokens=None):
-    """Greedily, with no end token."""
-    settings, spelling = (
-        GenerationSettings(InputTemplate(), None, ()),
-        SimpleNamespace(bytes=tf.as_string, parts=lambda ids, _: tf.as_string(ids)),
-    )
-    transcriber = Transcriber(settings, spelling, False)
-    stepper = tuned_stepper.Generator(model, transcriber, speculates)
-    # Small enough that the rows take turns in the cache.
-    stepper.tokens, stepper.request_tokens = tokens, request_tokens or 2 * tokens
+def generator_of(model, speculates=True, batch_tokens=150, request_tokens=None):
+    """Returns a function that generates greedily, with no end token."""
+    settings = GenerationSettings(InputTemplate(), None, ())
+    detokenizer = SimpleNamespace(bytes=tf.as_string, parts=lambda ids, _: tf.as_string(ids))
+    output_processor = Transcriber(settings, detokenizer, is_seq2seq=False)
+    stepper = tuned_stepper.Generator(model, output_processor, speculates)
+    # By default the cache is so small that rows must wait for it.
+    stepper.max_batch_tokens = batch_tokens
+    stepper.max_request_tokens = request_tokens or 2 * batch_tokens
     scheduler = Scheduler(stepper, optimize=False)
 
     def generate(ids, length, new_tokens):
         rows = tf.shape(length)
         greedy = Sampling(*(tf.fill(rows, value) for value in (0.0, 0, 1.0, 1.0, 0)))
-        state = transcriber.start(ids, length, new_tokens, tf.fill(rows, ""), greedy)
-        return transcriber.completions(scheduler.generate(*state), length).ids
+        state = output_processor.start(ids, length, new_tokens, tf.fill(rows, ""), greedy)
+        return output_processor.completions(scheduler.generate(*state), length).ids
 
     return generate
 
@@ -119,10 +118,8 @@ def test_greedy_ids_and_scores(name, monkeypatch):
     backbone = tiny.randomized(BACKBONES[name]())
     model = model_of(backbone)
     generate = generator_of(model)
-    ids, length = (
-        np.random.default_rng(0).integers(0, 50, (4, 20), np.int32),
-        np.int32([3, 20, 4 if "longrope" in name else 1, 9]),
-    )
+    ids = np.random.default_rng(0).integers(0, 50, (4, 20), np.int32)
+    length = np.int32([3, 20, 4 if "longrope" in name else 1, 9])
     prompts = [row[:size].tolist() for row, size in zip(ids, length, strict=True)]
 
     @tf.function(autograph=False)
@@ -130,8 +127,10 @@ def test_greedy_ids_and_scores(name, monkeypatch):
     def run(ids, length):
         return generate(ids, length, tf.fill([4], 55)), score(Decoder(model), ids, length)
 
-    made, scores = (tensor.numpy() for tensor in run(ids, length))
-    generations = [SimpleNamespace(token_ids=row.tolist(), finish_reason="length") for row in made]
+    new_ids, scores = (tensor.numpy() for tensor in run(ids, length))
+    generations = [
+        SimpleNamespace(token_ids=row.tolist(), finish_reason="length") for row in new_ids
+    ]
     assert_greedy(backbone, prompts, generations, [])
     for prompt, got, table in zip(
         prompts, scores, log_probabilities(backbone, prompts), strict=True
@@ -178,18 +177,17 @@ class Watched(Decoder):
         return super().logits(hidden)
 
 
-def test_finished_rows_leave_the_batch(monkeypatch):
-    decoder, length = Watched(), tf.ones(3, tf.int32)
-    monkeypatch.setattr(tuned_stepper, "Decoder", lambda _: decoder)
-    generator_of(decoder.model, speculates=False)(length[:, None], length, tf.constant([1, 5, 3]))
-    assert decoder.logit_rows == [3, 2, 2, 1, 1]
-
-
 @pytest.fixture
 def watched(monkeypatch):
     decoder = Watched()
     monkeypatch.setattr(tuned_stepper, "Decoder", lambda _: decoder)
     return decoder
+
+
+def test_finished_rows_leave_the_batch(watched):
+    length = tf.ones(3, tf.int32)
+    generator_of(watched.model, speculates=False)(length[:, None], length, tf.constant([1, 5, 3]))
+    assert watched.logit_rows == [3, 2, 2, 1, 1]
 
 
 def generated(generate, prompts, count):
@@ -201,7 +199,7 @@ def generated(generate, prompts, count):
     )
 
 
-def test_guesses_save_passes_and_change_no_id(watched):
+def test_drafts_save_passes_and_change_no_id(watched):
     plain = generated(generator_of(watched.model, speculates=False), [[3, 4]], 48)
     assert len(watched.passes) == 48
     watched.passes.clear()
@@ -209,18 +207,22 @@ def test_guesses_save_passes_and_change_no_id(watched):
     assert len(watched.passes) < 36 and max(columns for _, columns in watched.passes) == 16
 
 
-def test_guesses_follow_the_longest_and_then_the_latest_match():
+def test_drafts_follow_the_longest_and_then_the_latest_match():
     ids = tf.constant(
         [[1, 2, 3, 4, 9, 3, 5, 2, 3, 0], [7, 8, 7, 6, 7, 0, 0, 0, 0, 0], [5] + [0] * 9]
     )
-    guesses, match = prompt_lookup.guess(ids, tf.constant([9, 5, 1]))
-    assert guesses.numpy()[:2, :4].tolist() == [[4, 9, 3, 5], [6, 7, 6, 7]]
-    assert match.numpy().tolist() == [2, 1, 0]
+    drafts, match_length = prompt_lookup.guess(ids, tf.constant([9, 5, 1]))
+    assert drafts.numpy()[:2, :4].tolist() == [[4, 9, 3, 5], [6, 7, 6, 7]]
+    assert match_length.numpy().tolist() == [2, 1, 0]
 
 
-def test_guessing_backs_off_where_it_fails():
-    bar = prompt_lookup.next_bar(*map(tf.constant, ([3, 3, 3, 8], [3, 5, 2, 8], [0, 9, 0, 0])))
-    assert bar.numpy().tolist() == [5, 2, 3, 8]
+def test_drafting_backs_off_where_it_fails():
+    min_ngram_match = prompt_lookup.next_bar(
+        min_ngram_match=tf.constant([3, 3, 3, 8]),
+        match_length=tf.constant([3, 5, 2, 8]),
+        num_accepted=tf.constant([0, 9, 0, 0]),
+    )
+    assert min_ngram_match.numpy().tolist() == [5, 2, 3, 8]
 
 
 def test_a_shared_prefix_is_run_once_for_a_batch_and_for_the_next_request(watched):
@@ -228,11 +230,11 @@ def test_a_shared_prefix_is_run_once_for_a_batch_and_for_the_next_request(watche
     prompts = [[*system, row, 7] for row in range(4)]
     alone = [generated(generator_of(watched.model, False), [row], 6)[0] for row in prompts]
     watched.passes.clear()
-    generate = generator_of(watched.model, False, tokens=1000)
+    generate = generator_of(watched.model, False, batch_tokens=1000)
     assert generated(generate, prompts, 3) == [row[:3] for row in alone]
     assert watched.passes[:2] == [(1, 42), (3, 2)]
     watched.passes.clear()
-    # Two streams take turns, and each sends all its ids again.
+    # Two streams alternate, and each sends all its ids again.
     for done in 3, 4, 5:
         for row in 0, 1:
             assert generated(generate, [prompts[row] + alone[row][:done]], 1) == [
@@ -244,7 +246,7 @@ def test_a_shared_prefix_is_run_once_for_a_batch_and_for_the_next_request(watche
 def test_rows_that_have_ended_do_not_swell_a_request_s_share_of_the_cache(watched):
     prompts = np.random.default_rng(0).integers(0, 50, (8, 100)).tolist()
     # The share has room for two of these rows, and the cache for all.
-    generate = generator_of(watched.model, False, tokens=2000, request_tokens=310)
+    generate = generator_of(watched.model, False, batch_tokens=2000, request_tokens=310)
     for earlier in [1], [2]:
         generated(generate, [earlier], 1)
     generated(generate, prompts, 2)
@@ -252,5 +254,6 @@ def test_rows_that_have_ended_do_not_swell_a_request_s_share_of_the_cache(watche
 
 
 def test_scoring_holds_logits_for_few_positions():
-    score(decoder := Watched(), tf.ones([8, 200], tf.int32), tf.fill([8], 200))
+    decoder = Watched()
+    score(decoder, tf.ones([8, 200], tf.int32), tf.fill([8], 200))
     assert sum(decoder.logit_rows) == 8 * 199 and max(decoder.logit_rows) <= 256

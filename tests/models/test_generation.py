@@ -1,4 +1,4 @@
-"""The options of `generate`, and `score`, on the tiny LoRA-tuned model."""
+"""Tests the options of `generate`, and `score`, on the tiny LoRA-tuned model."""
 
 import numpy as np
 import pytest
@@ -26,11 +26,11 @@ def test_the_tuning_reached_the_export(tiny_model):
 def test_greedy_in_any_batch(tiny_client, tiny_model, lengths):
     prompts = prompts_of(*lengths)
     steps = [(60, 1, 7, 100)[row % 4] for row in range(len(prompts))]
-    made = tiny_client.generate_ids(prompts, max_new_tokens=steps)
-    assert_greedy(tiny_model.backbone, prompts, made, [END])
-    for one, length, wanted in zip(made, lengths, steps, strict=True):
-        assert one.prompt_length == length
-        assert (len(one.token_ids) == wanted) == (one.finish_reason == "length")
+    results = tiny_client.generate_ids(prompts, max_new_tokens=steps)
+    assert_greedy(tiny_model.backbone, prompts, results, [END])
+    for result, length, wanted in zip(results, lengths, steps, strict=True):
+        assert result.prompt_length == length
+        assert (len(result.token_ids) == wanted) == (result.finish_reason == "length")
 
 
 def test_text_is_framed_as_the_preprocessor_frames_it(tiny_client, tiny_model):
@@ -38,26 +38,25 @@ def test_text_is_framed_as_the_preprocessor_frames_it(tiny_client, tiny_model):
     framed = tiny_model.preprocessor.generate_preprocess(rows)
     ids, masks = (np.asarray(framed[name]) for name in ("token_ids", "padding_mask"))
     prompts = [row[mask].tolist() for row, mask in zip(ids, masks, strict=True)]
-    made = tiny_client.serving_default(rows)
-    assert made == tiny_client.generate_ids(prompts, max_new_tokens=8)
-    wanted = tiny_model.preprocessor.tokenizer.detokenize([one.token_ids for one in made])
-    assert [one.completion for one in made] == wanted
+    results = tiny_client.serving_default(rows)
+    assert results == tiny_client.generate_ids(prompts, max_new_tokens=8)
+    wanted = tiny_model.preprocessor.tokenizer.detokenize([result.token_ids for result in results])
+    assert [result.completion for result in results] == wanted
 
 
 def test_the_window_is_never_cut_silently(tiny_client):
-    made = tiny_client.generate_ids(
+    results = tiny_client.generate_ids(
         prompts_of(WINDOW - 2, WINDOW, 3), max_new_tokens=[2**31 - 1, 5, 0]
     )
-    assert [(len(m.token_ids), m.finish_reason) for m in made] == [
-        (2, "length"),
-        *[(0, "length")] * 2,
-    ]
+    assert [len(result.token_ids) for result in results] == [2, 0, 0]
+    assert {result.finish_reason for result in results} == {"length"}
+    ids = prompts_of(1, WINDOW + 1)
+    texts = ["a", "\x01" * WINDOW]
     for method, rows in [
-        *(
-            (m, prompts_of(1, WINDOW + 1))
-            for m in (tiny_client.generate_ids, tiny_client.score_ids)
-        ),
-        *((m, ["a", "\x01" * WINDOW]) for m in (tiny_client.generate, tiny_client.score)),
+        (tiny_client.generate_ids, ids),
+        (tiny_client.score_ids, ids),
+        (tiny_client.generate, texts),
+        (tiny_client.score, texts),
     ]:
         with pytest.raises(tfexport.RowError, match="Row 1: prompt_too_long"):
             method(rows)
@@ -89,19 +88,21 @@ def test_an_option_out_of_range_fails_its_row(tiny_client, name, bad):
 
 
 def distribution(logits, seen, temperature=1.0, top_k=0, top_p=1.0, repetition_penalty=1.0):
+    """Returns the probabilities `[vocab_size]` with which the next token should be sampled."""
     scores = logits.astype(float)
     for id_ in set(seen):
         scores[id_] *= repetition_penalty if scores[id_] < 0 else 1 / repetition_penalty
     order = np.argsort(-scores)[: top_k or None]
-    chances = np.exp((scores[order] - scores.max()) / temperature)
-    chances /= chances.sum()
-    kept = np.cumsum(chances) - chances < top_p
+    probs = np.exp((scores[order] - scores.max()) / temperature)
+    probs /= probs.sum()
+    kept = np.cumsum(probs) - probs < top_p
     result = np.zeros(len(scores))
-    result[order[kept]] = chances[kept] / chances[kept].sum()
+    result[order[kept]] = probs[kept] / probs[kept].sum()
     return result
 
 
 def next_logits(backbone, ids):
+    """Returns KerasHub's logits `[vocab_size]` for the token after `ids`."""
     hidden = backbone({"token_ids": np.array([ids]), "padding_mask": np.ones((1, len(ids)), int)})
     return backbone.token_embedding(hidden, reverse=True)[0, -1].numpy()
 
@@ -119,29 +120,32 @@ def next_logits(backbone, ids):
     ids=str,
 )
 def test_sampled_frequencies(tiny_client, tiny_model, options):
-    draws, prompt = 4000, [5, 6]
+    draws = 4000
+    prompt = [5, 6]
     prompt += np.argsort(-next_logits(tiny_model.backbone, prompt))[:3].tolist()
-    chances = distribution(next_logits(tiny_model.backbone, prompt), prompt, **options)
-    made = tiny_client.generate_ids(
+    probs = distribution(next_logits(tiny_model.backbone, prompt), prompt, **options)
+    results = tiny_client.generate_ids(
         [prompt] * draws, max_new_tokens=1, seed=range(draws), **options
     )
-    counts = np.bincount([(one.token_ids or [END])[0] for one in made], minlength=len(chances))
-    assert not counts[chances == 0].any()
+    counts = np.bincount(
+        [(result.token_ids or [END])[0] for result in results], minlength=len(probs)
+    )
+    assert not counts[probs == 0].any()
     # Chi-squared, with the rare tokens as one class; the bound is four standard deviations.
-    common = chances * draws >= 5
-    seen, wanted = (np.append(x[common], x[~common].sum()) for x in (counts, chances * draws))
+    common = probs * draws >= 5
+    seen, wanted = (np.append(x[common], x[~common].sum()) for x in (counts, probs * draws))
     statistic = ((seen - wanted) ** 2 / np.maximum(wanted, 1e-9)).sum()
     assert common.sum() > 1 and statistic < common.sum() + 4 * np.sqrt(2 * common.sum())
 
 
 def test_the_penalty_covers_prompt_and_completion(tiny_client, tiny_model):
-    (made,) = tiny_client.generate_ids([[5, 6]], max_new_tokens=12, repetition_penalty=3)
+    (result,) = tiny_client.generate_ids([[5, 6]], max_new_tokens=12, repetition_penalty=3)
     ids = [5, 6]
     for _ in range(12):
         logits = next_logits(tiny_model.backbone, ids)
         ids.append(int(distribution(logits, ids, repetition_penalty=3).argmax()))
-    assert made.token_ids == ids[2 : [*ids, END].index(END)]
-    assert made != tiny_client.generate_ids([[5, 6]], max_new_tokens=12)[0]
+    assert result.token_ids == ids[2 : [*ids, END].index(END)]
+    assert result != tiny_client.generate_ids([[5, 6]], max_new_tokens=12)[0]
 
 
 def test_seeds(tiny_client):
@@ -151,11 +155,11 @@ def test_seeds(tiny_client):
     together = tiny_client.generate(rows, seed=[1, 7, 8, -1, -1], **options)
     assert together[1] == alone
     again = tiny_client.generate(rows, seed=[1, 7, 8, -1, -1], **options)
-    assert len({tuple(one.token_ids) for one in together + again}) == 7
+    assert len({tuple(result.token_ids) for result in together + again}) == 7
 
 
 def test_extreme_options_are_greedy(tiny_client):
-    made = tiny_client.generate(
+    results = tiny_client.generate(
         ["Hi"] * 5,
         temperature=[0, 1e-30, 1, 1, 1e-6],
         top_k=[0, 0, 1, 0, 2**31 - 1],
@@ -163,17 +167,21 @@ def test_extreme_options_are_greedy(tiny_client):
         seed=0,
         max_new_tokens=5,
     )
-    assert made[1:] == [made[0]] * 4
+    assert results[1:] == [results[0]] * 4
 
 
 def test_the_end_token_stops_a_row_and_is_left_out(tiny_client):
-    made = tiny_client.generate(["a"] * 40, temperature=100, seed=range(40), max_new_tokens=100)
-    assert {one.finish_reason for one in made} == {"stop", "length"}
-    assert all((one.finish_reason == "stop") == (len(one.token_ids) < 100) for one in made)
-    assert not any(END in one.token_ids for one in made)
+    results = tiny_client.generate(["a"] * 40, temperature=100, seed=range(40), max_new_tokens=100)
+    assert {result.finish_reason for result in results} == {"stop", "length"}
+    assert all(
+        (result.finish_reason == "stop") == (len(result.token_ids) < 100) for result in results
+    )
+    assert not any(END in result.token_ids for result in results)
     # Random bytes, and so characters that are cut.
-    wanted = tiny_client.detokenize_bytes([one.token_ids for one in made])
-    assert [one.completion for one in made] == [data.decode(errors="replace") for data in wanted]
+    wanted = tiny_client.detokenize_bytes([result.token_ids for result in results])
+    assert [result.completion for result in results] == [
+        data.decode(errors="replace") for data in wanted
+    ]
 
 
 def test_the_first_of_several_stop_strings_ends_a_row(tiny_client):
@@ -183,13 +191,13 @@ def test_the_first_of_several_stop_strings_ends_a_row(tiny_client):
     lists = [letters[:0:-1][-16:], [letters[-1], "\0zz"], [], ["\0zz", "zz\0"]]
     ids = tiny_client.tokenize(["The"])[0]
     prompt = tiny_client.info()["model"]["prompt_prefix"] + ids
-    for made in (
+    for results in (
         tiny_client.generate(["The"] * 4, stop_strings=lists, **options),
         tiny_client.generate_ids([prompt] * 4, stop_strings=lists, **options),
     ):
-        for stops, row in zip(lists, made, strict=True):
-            found = [whole.completion.index(x) for x in stops if x in whole.completion]
-            assert row.completion == whole.completion[: min(found, default=None)]
+        for stops, row in zip(lists, results, strict=True):
+            offsets = [whole.completion.index(x) for x in stops if x in whole.completion]
+            assert row.completion == whole.completion[: min(offsets, default=None)]
     (both,) = tiny_client.generate(["The"], stop=letters[1], stop_strings=letters[2:4], **options)
     assert both.completion == whole.completion.partition(letters[1])[0]
     with pytest.raises(tfexport.RowError, match="may have 16 stop strings"):
@@ -199,30 +207,32 @@ def test_the_first_of_several_stop_strings_ends_a_row(tiny_client):
 def test_stop_strings_at_every_position(gpt2):
     options = {"max_new_tokens": 8}
     (whole,) = gpt2.generate(["The capital of France is"], **options)
-    text, pieces = whole.completion, gpt2.detokenize([[id_] for id_ in whole.token_ids])
+    text = whole.completion
+    pieces = gpt2.detokenize([[id_] for id_ in whole.token_ids])
     stops = [text[i : i + size] for i in range(0, len(text) - 7, 3) for size in (1, 7)]
-    made = gpt2.generate(
+    results = gpt2.generate(
         ["The capital of France is"] * (len(stops) + 1), stop=[*stops, "zz"], **options
     )
-    assert made[-1] == whole
-    for stop, one in zip(stops, made, strict=False):
-        assert (one.completion, one.finish_reason) == (text[: text.index(stop)], "stop")
+    assert results[-1] == whole
+    for stop, result in zip(stops, results, strict=False):
+        assert (result.completion, result.finish_reason) == (text[: text.index(stop)], "stop")
         starts = [len("".join(pieces[:i])) for i in range(len(pieces))]
-        assert one.token_ids == whole.token_ids[: sum(start < text.index(stop) for start in starts)]
+        assert (
+            result.token_ids == whole.token_ids[: sum(start < text.index(stop) for start in starts)]
+        )
 
 
 def test_top_logprobs(tiny_client, tiny_model):
-    rows, ks = prompts_of(1, 2, 300, 5, 40), [3, 1, 7, 256, 2]
-    empty, *found = tiny_client.top_logprobs([[], *rows], k=[1, *ks])
+    rows = prompts_of(1, 2, 300, 5, 40)
+    ks = [3, 1, 7, 256, 2]
+    empty, *results = tiny_client.top_logprobs([[], *rows], k=[1, *ks])
     assert empty.top_ids == []
     for row, k, got, table in zip(
-        rows, ks, found, log_probabilities(tiny_model.backbone, rows), strict=True
+        rows, ks, results, log_probabilities(tiny_model.backbone, rows), strict=True
     ):
-        table, ids, values = (
-            table[: len(row) - 1],
-            np.array(got.top_ids),
-            np.array(got.top_logprobs),
-        )
+        table = table[: len(row) - 1]
+        ids = np.array(got.top_ids)
+        values = np.array(got.top_logprobs)
         assert ids.shape == (len(row), k) and not ids[0].any() and not values[0].any()
         assert values[1:] == pytest.approx(-np.sort(-table)[:, :k], abs=1e-3)
         assert np.take_along_axis(table, ids[1:], 1) == pytest.approx(values[1:], abs=1e-3)

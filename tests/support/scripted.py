@@ -1,4 +1,4 @@
-"""A tiny Llama that follows a script: each token's successor is written into its weights."""
+"""Makes a tiny Llama that follows a script: each token's successor is written into its weights."""
 
 import string
 from itertools import pairwise
@@ -11,7 +11,7 @@ from tests.support.seeded import write_json
 
 
 def space_tokenizer(*special):
-    """As in Llama 2's, a word's first piece holds the space before it."""
+    """Returns a tokenizer like Llama 2's, where a word's first piece holds the space before it."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{i:02X}>" for i in range(256)), "▁", *":.?"]
     pieces += [*string.ascii_letters, *(f"▁{letter}" for letter in string.ascii_letters)]
     tokenizer = LlamaTokenizer(
@@ -24,8 +24,10 @@ def space_tokenizer(*special):
 
 
 def write_folder(folder, tokenizer, script):
-    """After each piece of `script`, the model gives the next. After any other, it ends."""
-    size, width = len(tokenizer), len(tokenizer) + len(tokenizer) % 2
+    """Writes a model that follows each piece of `script` with the next, and ends after others."""
+    size = len(tokenizer)
+    # Each token has a feature to itself, and RoPE needs an even number of them.
+    width = size + size % 2
     successors = np.full(size, tokenizer.eos_token_id)
     for id_, following in pairwise(tokenizer.convert_tokens_to_ids(script)):
         successors[id_] = following

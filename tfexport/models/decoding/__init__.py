@@ -1,1 +1,1 @@
-"""These run a decoder: prefill, sampling, scoring and continuous batching."""
+"""These modules run a decoder: prefill, sampling, scoring and continuous batching."""

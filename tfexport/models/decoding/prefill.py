@@ -13,17 +13,17 @@ from tfexport.ops.ragged import select
 
 State = TypeVar("State")
 
-_GROUP_ROWS = 64
+_MAX_GROUP_ROWS = 64
 
 
 def rows_that_fit(tokens: tf.Tensor, budget: int) -> tf.Tensor:
-    """How many of the first rows, padded to the longest of them, stay within `budget`.
+    """Returns how many of the first rows, padded to the longest of them, stay within `budget`.
 
-    The very first is taken whatever its size.
+    `tokens` `[rows]` is each row's size. The very first row is taken whatever its size.
     """
     counts = tf.range(1, tf.size(tokens) + 1)
-    widest = tf.reduce_max(tf.where(counts[:, None] >= counts, tokens, 0), 1)
-    return tf.reduce_sum(tf.cast((widest <= budget // counts) | (counts < 2), tf.int32))
+    longest_so_far = tf.reduce_max(tf.where(counts[:, None] >= counts, tokens, 0), 1)
+    return tf.reduce_sum(tf.cast((longest_so_far <= budget // counts) | (counts < 2), tf.int32))
 
 
 def in_groups(
@@ -34,21 +34,24 @@ def in_groups(
     state: State,
     spread: int | None = None,
 ) -> State:
-    """Call `run` on groups of row indices, longest first, leaving out rows of length 0.
+    """Calls `run(indices, state)` on groups of rows, longest first, and returns the last state.
 
-    `peaks` is how long each row may grow, and a group's rows times its highest peak stay within
-    `budget`. Its lengths differ by at most `spread`.
+    Rows whose `lengths` `[rows]` are 0 are left out. `peaks` `[rows]` is how long each row may
+    grow, and a group's rows times its highest peak stay within `budget`. A group's lengths differ
+    by at most `spread`.
     """
     order = descending(lengths)[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
 
-    def next_group(waiting: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        near = waiting[:_GROUP_ROWS]
+    def next_group(remaining: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        candidates = remaining[:_MAX_GROUP_ROWS]
         if spread is not None:
-            near = select(near, tf.gather(lengths, near) >= lengths[near[0]] - spread)
-        size = rows_that_fit(tf.gather(peaks, near), budget)
-        return waiting[size:], run(waiting[:size], state)
+            shortest = lengths[candidates[0]] - spread
+            candidates = select(candidates, tf.gather(lengths, candidates) >= shortest)
+        size = rows_that_fit(tf.gather(peaks, candidates), budget)
+        return remaining[size:], run(remaining[:size], state)
 
-    return loop(lambda waiting, _: tf.size(waiting) > 0, next_group, order, state)[1]
+    _, state = loop(lambda remaining, _: tf.size(remaining) > 0, next_group, order, state)
+    return state
 
 
 def prefill(
@@ -56,27 +59,30 @@ def prefill(
     ids: tf.Tensor,
     lengths: tf.Tensor,
     chunk_tokens: int,
-    visit: Callable[[tf.Tensor, tf.Tensor, tf.Tensor, State], State],
+    on_chunk: Callable[[tf.Tensor, tf.Tensor, tf.Tensor, State], State],
     state: State,
     memory: tuple[tf.Tensor, ...] = (),
-    unfed: int = 0,
+    skip_last: int = 0,
 ) -> tuple[Cache, State]:
-    """Feed prompts, sorted longest first, a few columns at a time; rows drop out as they end.
+    """Runs the prompts `ids` `[rows, tokens]` in chunks of columns; rows drop out as they end.
 
-    `visit(hidden, start, end, state)` gets the hidden states `[rows, end - start, width]`. The last
-    `unfed` tokens of each row count towards its length, and are not run.
+    `lengths` `[rows]` must be sorted, longest first. `on_chunk(hidden, start, end, state)` gets the
+    hidden states `[unfinished rows, end - start, width]`, and returns the next state. The last
+    `skip_last` tokens of each row count towards its length, and are not run.
     """
-    whole, lengths = lengths, lengths - unfed
-    longest = lengths[0]
-    most = queries_at_once(chunk_tokens, longest)
+    run_lengths = lengths - skip_last
+    longest = run_lengths[0]
+    max_queries = queries_at_once(chunk_tokens, longest)
 
     def next_chunk(start: tf.Tensor, cache: Cache, state: State) -> tuple[tf.Tensor, Cache, State]:
-        rows = tf.reduce_sum(tf.cast(lengths > start, tf.int32))
-        end = tf.minimum(start + tf.maximum(most // rows, 1), longest)
+        rows = tf.reduce_sum(tf.cast(run_lengths > start, tf.int32))
+        end = tf.minimum(start + tf.maximum(max_queries // rows, 1), longest)
         positions = tf.broadcast_to(tf.range(start, end), [rows, end - start])
-        hidden, cache = decoder.forward(ids[:rows, start:end], positions, whole[:rows], cache, end)
-        return end, cache, visit(tf.reshape(hidden, [rows, -1, decoder.width]), start, end, state)
+        chunk = ids[:rows, start:end]
+        hidden, cache = decoder.forward(chunk, positions, lengths[:rows], cache, end)
+        hidden = tf.reshape(hidden, [rows, -1, decoder.width])
+        return end, cache, on_chunk(hidden, start, end, state)
 
-    cache = decoder.empty_cache(tf.size(lengths), longest, memory)
+    cache = decoder.empty_cache(tf.size(run_lengths), longest, memory)
     _, cache, state = loop(lambda start, *_: start < longest, next_chunk, 0, cache, state)
     return cache, state

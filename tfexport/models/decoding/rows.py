@@ -1,4 +1,4 @@
-"""The rows of a batch as they generate: their tokens, their text and when they stop."""
+"""Tracks the rows of a batch as they generate: their tokens, their text and when they stop."""
 
 from typing import NamedTuple
 
@@ -10,56 +10,70 @@ from tfexport.ops.batching.columns import take_rows
 from tfexport.tokenizer.detokenizer import Detokenizer
 from tfexport.tokenizer.framing import TokenRows
 
-# It ends each of a row's stop strings, since no UTF-8 holds it.
+# This byte ends each of a row's stop strings, since no UTF-8 holds it.
 STOP_SEPARATOR = b"\xff"
 
 
 class Completions(NamedTuple):
-    # [rows, new tokens]
+    """Holds what each row has generated."""
+
+    # The new tokens, padded with 0, `[rows, new tokens]`.
     ids: tf.Tensor
+    # How many new tokens each row has, `[rows]`.
     length: tf.Tensor
+    # The text's bytes, which may not be valid UTF-8, `[rows]`.
     data: tf.Tensor
-    # Whether an end token or the stop string came.
+    # Whether an end token or a stop string came, `[rows]`.
     stopped: tf.Tensor
 
 
 class GenerationState(NamedTuple):
-    """One entry a row."""
+    """Holds the rows that are generating. Each tensor is `[rows]`, except for `ids`."""
 
+    # Where each row belongs in the batch that it was taken from.
     index: tf.Tensor
-    # The decoder's prompt and then the completion: `length` tokens now, `limit` at most.
+    # The decoder's prompt and then the completion, `[rows, width]`.
     ids: tf.Tensor
+    # How many tokens a row has now, and how many it may have. Both count the prompt.
     length: tf.Tensor
-    limit: tf.Tensor
+    max_length: tf.Tensor
     # The completion's bytes, with its special tokens, as stop strings are looked for in them.
-    data: tf.Tensor
+    output_bytes: tf.Tensor
+    # A row's stop strings in one string, each ended by `STOP_SEPARATOR`.
     stop: tf.Tensor
+    # Whether an end token or a stop string came.
     stopped: tf.Tensor
     sampling: Sampling
 
     @property
-    def running(self) -> tf.Tensor:
-        return ~self.stopped & (self.length < self.limit)
+    def is_unfinished(self) -> tf.Tensor:
+        """Tells which rows need more tokens, `[rows]`."""
+        return ~self.stopped & (self.length < self.max_length)
 
-    def take(self, which: tf.Tensor) -> "GenerationState":
-        return take_rows(self, which)
+    def take(self, indices: tf.Tensor) -> "GenerationState":
+        """Returns the rows at `indices` `[taken]`."""
+        return take_rows(self, indices)
 
-    def put(self, part: "GenerationState", places: tf.Tensor | None = None) -> "GenerationState":
-        """By default, each row of `part` goes to its `index`."""
-        at = (part.index if places is None else places)[:, None]
+    def put(self, part: "GenerationState", indices: tf.Tensor | None = None) -> "GenerationState":
+        """Returns a copy with the rows of `part` at `indices`, or else each at its `index`."""
+        if indices is None:
+            indices = part.index
+        targets = indices[:, None]
         return tf.nest.map_structure(
-            lambda whole, new: tf.tensor_scatter_nd_update(whole, at, new), self, part
+            lambda column, new: tf.tensor_scatter_nd_update(column, targets, new), self, part
         )
 
 
 class Transcriber:
-    """Keeps the `GenerationState`, whichever model gives the tokens."""
+    """Turns tokens into text and checks for stops, whichever model gives the tokens."""
 
     def __init__(
         self, settings: GenerationSettings, detokenizer: Detokenizer, is_seq2seq: bool
     ) -> None:
-        self._settings, self._detokenizer, self.is_seq2seq = settings, detokenizer, is_seq2seq
-        self.forced_id = settings.forced_first_id
+        self._settings = settings
+        self._detokenizer = detokenizer
+        self.is_seq2seq = is_seq2seq
+        self.forced_first_id = settings.forced_first_id
 
     def start(
         self,
@@ -69,89 +83,120 @@ class Transcriber:
         stop: tf.Tensor,
         sampling: Sampling,
     ) -> tuple[GenerationState, TokenRows | None]:
-        """Also gives the encoder's rows, if the model has one. Ids past `length` must be valid."""
-        source = None
-        if self.is_seq2seq:
-            source, length = TokenRows.from_padded(ids, length), tf.ones_like(length)
-            ids = length[:, None] * self._settings.start_id
-        limit = length + new_tokens
-        width = tf.reduce_max(tf.concat([limit, [tf.shape(ids)[1]]], 0))
-        ids = tf.pad(ids, [[0, 0], [0, width - tf.shape(ids)[1]]])
-        index, stopped = tf.range(tf.size(length)), tf.zeros_like(length, tf.bool)
-        data = tf.zeros_like(stop)
-        return GenerationState(index, ids, length, limit, data, stop, stopped, sampling), source
+        """Returns the first state, and the encoder's rows if the model has an encoder.
 
-    def advance(self, rows: GenerationState, token: tf.Tensor) -> GenerationState:
+        `ids` `[rows, tokens]` holds the prompts, and its ids past `length` must be valid too. The
+        other tensors are `[rows]`.
+        """
+        encoder_rows = None
+        if self.is_seq2seq:
+            encoder_rows = TokenRows.from_padded(ids, length)
+            length = tf.ones_like(length)
+            ids = length[:, None] * self._settings.start_id
+        max_length = length + new_tokens
+        width = tf.reduce_max(tf.concat([max_length, [tf.shape(ids)[1]]], 0))
+        state = GenerationState(
+            index=tf.range(tf.size(length)),
+            ids=tf.pad(ids, [[0, 0], [0, width - tf.shape(ids)[1]]]),
+            length=length,
+            max_length=max_length,
+            output_bytes=tf.zeros_like(stop),
+            stop=stop,
+            stopped=tf.zeros_like(length, tf.bool),
+            sampling=sampling,
+        )
+        return state, encoder_rows
+
+    def append(self, rows: GenerationState, token: tf.Tensor) -> GenerationState:
+        """Adds `token` `[rows]` to the rows. An end token stops its row, and is not counted."""
         end_ids = tf.constant(self._settings.end_ids, tf.int32)
-        ended = tf.reduce_any(tf.equal(token[:, None], end_ids), 1)
-        piece = tf.where(ended, "", self._spell(token, rows.length))
-        data, found = _cut_at_stop(tf.strings.join([rows.data, piece]), piece, rows.stop)
-        at = tf.stack([tf.range(tf.size(token)), rows.length], 1)
+        is_end = tf.reduce_any(tf.equal(token[:, None], end_ids), 1)
+        new_bytes = tf.where(is_end, "", self._token_bytes(token, rows.length))
+        output_bytes = tf.strings.join([rows.output_bytes, new_bytes])
+        output_bytes, has_stop = _cut_at_stop(output_bytes, new_bytes, rows.stop)
+        next_cell = tf.stack([tf.range(tf.size(token)), rows.length], 1)
         return rows._replace(
-            ids=tf.tensor_scatter_nd_update(rows.ids, at, token),
-            length=rows.length + tf.cast(~ended, tf.int32),
-            data=data,
-            stopped=ended | found,
+            ids=tf.tensor_scatter_nd_update(rows.ids, next_cell, token),
+            length=rows.length + tf.cast(~is_end, tf.int32),
+            output_bytes=output_bytes,
+            stopped=is_end | has_stop,
         )
 
-    def _spell(self, ids: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
-        """A sequence-to-sequence completion is a text of its own, with no space put before it."""
-        if not self.is_seq2seq:
-            return self._detokenizer.bytes(ids)
-        forced = self.forced_id
-        opens = tf.equal(at, 1 if forced is None else 2)
-        data = tf.where(opens, self._detokenizer.opening(ids), self._detokenizer.bytes(ids))
-        return data if forced is None else tf.where(tf.equal(ids, forced), "", data)
+    def _token_bytes(self, ids: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
+        """Returns the bytes of the tokens `ids` at `position`. All three have one shape.
 
-    def completions(self, rows: GenerationState, start: tf.Tensor) -> Completions:
-        made = rows.length - start
-        columns = tf.range(tf.maximum(tf.reduce_max(made), 0))
-        inside = columns < made[:, None]
-        at = tf.where(inside, start[:, None] + columns, 0)
-        ids = tf.gather(rows.ids, at, batch_dims=1)
+        A sequence-to-sequence completion is a text of its own, with no space put before it.
+        """
+        detokenizer = self._detokenizer
+        if not self.is_seq2seq:
+            return detokenizer.bytes(ids)
+        forced_id = self.forced_first_id
+        # The text opens after the decoder's start token, and after the forced one.
+        is_first = tf.equal(position, 1 if forced_id is None else 2)
+        token_bytes = tf.where(is_first, detokenizer.opening(ids), detokenizer.bytes(ids))
+        if forced_id is None:
+            return token_bytes
+        return tf.where(tf.equal(ids, forced_id), "", token_bytes)
+
+    def completions(self, rows: GenerationState, prompt_length: tf.Tensor) -> Completions:
+        """Returns what follows the first `prompt_length` `[rows]` tokens, up to a stop string."""
+        num_new = rows.length - prompt_length
+        columns = tf.range(tf.maximum(tf.reduce_max(num_new), 0))
+        is_kept = columns < num_new[:, None]
+        position = tf.where(is_kept, prompt_length[:, None] + columns, 0)
+        ids = tf.gather(rows.ids, position, batch_dims=1)
+
         # Leave out the tokens that lie wholly within the stop string.
-        sizes = tf.where(inside, tf.strings.length(self._spell(ids, at)), 0)
-        size = tf.strings.length(rows.data)[:, None]
-        was_cut = tf.reduce_sum(sizes, 1, keepdims=True) > size
-        inside &= ~was_cut | (tf.cumsum(sizes, 1, exclusive=True) < size)
-        length = tf.reduce_sum(tf.cast(inside, tf.int32), 1)
-        parts = tf.where(inside, tf.gather(self._visible_parts(rows), at, batch_dims=1), "")
+        token_sizes = tf.where(is_kept, tf.strings.length(self._token_bytes(ids, position)), 0)
+        text_size = tf.strings.length(rows.output_bytes)[:, None]
+        was_cut = tf.reduce_sum(token_sizes, 1, keepdims=True) > text_size
+        is_kept &= ~was_cut | (tf.cumsum(token_sizes, 1, exclusive=True) < text_size)
+        length = tf.reduce_sum(tf.cast(is_kept, tf.int32), 1)
+        parts = tf.where(is_kept, tf.gather(self._visible_parts(rows), position, batch_dims=1), "")
+
         # The last token may reach into the stop string.
-        kept = tf.strings.length(parts) - tf.maximum(tf.cumsum(sizes, 1) - size, 0)
-        parts = tf.strings.substr(parts, tf.zeros_like(kept), tf.maximum(kept, 0))
-        data = tf.strings.reduce_join(parts, axis=1)
-        return Completions(tf.where(inside, ids, 0), length, data, rows.stopped)
+        excess = tf.maximum(tf.cumsum(token_sizes, 1) - text_size, 0)
+        part_sizes = tf.strings.length(parts) - excess
+        parts = tf.strings.substr(parts, tf.zeros_like(part_sizes), tf.maximum(part_sizes, 0))
+        text = tf.strings.reduce_join(parts, axis=1)
+        return Completions(tf.where(is_kept, ids, 0), length, text, rows.stopped)
 
     def _visible_parts(self, rows: GenerationState) -> tf.Tensor:
-        """Returns each token's bytes `[rows, T]` in a text that skips the special ones."""
-        skipped = self._settings.skipped_ids
-        # The end is a fence for the search, which needs a value even if nothing is skipped.
-        table = tf.constant([*sorted(skipped), tf.int32.max])
-        places = tf.searchsorted(table, tf.reshape(rows.ids, [-1]))
-        visible = tf.not_equal(tf.reshape(tf.gather(table, places), tf.shape(rows.ids)), rows.ids)
+        """Returns each token's bytes `[rows, width]` in a text that skips the special tokens."""
+        # The last value is a sentinel for the search, which needs one even if nothing is skipped.
+        skipped = tf.constant([*sorted(self._settings.skipped_ids), tf.int32.max])
+        nearest = tf.gather(skipped, tf.searchsorted(skipped, tf.reshape(rows.ids, [-1])))
+        visible = tf.not_equal(tf.reshape(nearest, tf.shape(rows.ids)), rows.ids)
         if self.is_seq2seq:
             visible &= tf.range(tf.shape(rows.ids)[1]) > 0
         return self._detokenizer.parts(rows.ids, visible)
 
 
 def _cut_at_stop(
-    data: tf.Tensor, piece: tf.Tensor, stops: tf.Tensor
+    text: tf.Tensor, new_bytes: tf.Tensor, stops: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Look for each row's stop strings where they would end in the newest piece, and cut there."""
-    size = tf.strings.length(data)
-    places, stop, _ = tf.raw_ops.StringSplit(input=stops, delimiter=STOP_SEPARATOR)
-    row, own_size = places[:, 0], tf.strings.length(stop)[:, None]
-    back = tf.range(tf.maximum(tf.reduce_max(tf.strings.length(piece)), 0) + 1)
+    """Returns each `text` up to its first stop string, and whether it had one. All are `[rows]`.
+
+    It looks only for stop strings that end within `new_bytes`, the text's latest token.
+    """
+    size = tf.strings.length(text)
+    indices, stop, _ = tf.raw_ops.StringSplit(input=stops, delimiter=STOP_SEPARATOR)
+    row_of_stop = indices[:, 0]
+    stop_size = tf.strings.length(stop)[:, None]
+    # How many bytes before the text's end a stop string may end.
+    back = tf.range(tf.maximum(tf.reduce_max(tf.strings.length(new_bytes)), 0) + 1)
+
     # Substr needs a copy of the text for each place that it looks at, so it gets only the end.
-    skipped = tf.maximum(size - tf.maximum(tf.reduce_max(own_size), 0) - back[-1], 0)
-    tails = tf.gather(tf.strings.substr(data, skipped, size - skipped), row)[:, None]
-    starts = tf.maximum(tf.strings.length(tails) - own_size - back, 0)
+    tail_start = tf.maximum(size - tf.maximum(tf.reduce_max(stop_size), 0) - back[-1], 0)
+    tails = tf.gather(tf.strings.substr(text, tail_start, size - tail_start), row_of_stop)[:, None]
+    starts = tf.maximum(tf.strings.length(tails) - stop_size - back, 0)
     windows = tf.strings.substr(
         tf.broadcast_to(tails, tf.shape(starts)),
         starts,
-        tf.broadcast_to(own_size, tf.shape(starts)),
+        tf.broadcast_to(stop_size, tf.shape(starts)),
     )
-    starts += tf.gather(skipped, row)[:, None]
+    starts += tf.gather(tail_start, row_of_stop)[:, None]
+
     first = tf.reduce_min(tf.where(tf.equal(windows, stop[:, None]), starts, tf.int32.max), 1)
-    kept = tf.minimum(size, tf.math.unsorted_segment_min(first, row, tf.size(size)))
-    return tf.strings.substr(data, tf.zeros_like(kept), kept), kept < size
+    kept_size = tf.minimum(size, tf.math.unsorted_segment_min(first, row_of_stop, tf.size(size)))
+    return tf.strings.substr(text, tf.zeros_like(kept_size), kept_size), kept_size < size

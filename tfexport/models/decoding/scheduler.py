@@ -1,13 +1,16 @@
-"""Continuous batching: the rows of all requests step together, and join or leave between turns.
+"""Continuous batching: the rows of all requests step together, and join or leave between rounds.
 
-A request asks for turn after turn, each time sending its rows as it last saw them. Between turns
-the graph holds every caller's rows and the KV cache. That only saves work: whatever is lost is
-computed again from what its request sends.
+A request asks for round after round, each time sending its rows as it last saw them. In each round
+the scheduler picks the rows that run, and a `Stepper` takes them some tokens further. The other
+rows wait. When the cache is full, a running row that has used up its time slice is preempted.
+
+Between rounds the graph holds every request's rows and the KV cache. That only saves work: whatever
+is lost is computed again from what its request sends.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import tensorflow as tf
 
@@ -30,199 +33,294 @@ from tfexport.ops.ragged import assign, positions, to_dense
 from tfexport.ops.resources import cpu_variable
 from tfexport.tokenizer.framing import TokenRows
 
-_MOST_ROWS = 128
-# A caller that still waits asks again within two turns.
-_MOST_UNASKED_TURNS = 3
-# Callers that still wait ask again at once. After this long with no turn, all of them have gone.
+# What a stepper keeps between rounds, as a nest of tensors.
+StepperCache = TypeVar("StepperCache")
+
+# At most this many rows run in one round.
+_MAX_NUM_SEQS = 128
+# A caller that still waits asks again within two rounds. After more than this many, it has gone.
+_MAX_UNREQUESTED_ROUNDS = 3
+# Callers that still wait ask again at once. After this long with no round, all of them have gone.
 _IDLE_SECONDS = 0.25
-# A row gives way to waiting ones after this many tokens. A longer row gets more, since it costs
-# more to prefill again.
-_SHORTEST_STAY, _LONGEST_STAY = 64, 256
-# The room that a row is given beyond its present length.
+# A time slice is how many tokens a row may generate before a waiting row can preempt it. It is an
+# eighth of the row's length, within these bounds, since a longer row costs more to prefill again.
+_TIME_SLICE_DIVISOR = 8
+_MIN_TIME_SLICE = 64
+_MAX_TIME_SLICE = 256
+# A row is given room in the cache for this many tokens beyond its present length.
 CACHE_GROWTH = 48
 
+# Rows get the cache in the order of these priorities, highest first. Below them come the rows that
+# cannot run in this round (1), and those whose caller has gone (0).
+_PRIORITY_RUNNING = 4
+_PRIORITY_WAITING = 3
+_PRIORITY_PREEMPTIBLE = 2
 
-class Tickets(NamedTuple):
-    """Random names, for each row and for its request."""
+
+class SequenceIds(NamedTuple):
+    """Identifies each row and its request from round to round, by random int64s `[rows]`."""
 
     row: tf.Tensor
     request: tf.Tensor
 
 
-class Stepper(Protocol):
-    """A model that takes rows some way further."""
+class Stepper(Protocol[StepperCache]):
+    """Runs a model for one round."""
 
-    # Rows times the longest of them: for all requests together, and for one.
-    tokens: int
-    request_tokens: int
-    # Whether turns are short enough to spend on rows that no one in the batch has asked for.
+    # These bound the rows times the longest of them: for all requests together, and for one.
+    max_batch_tokens: int
+    max_request_tokens: int
+    # Whether rounds are short enough to spend on rows whose request has not asked for this round.
     runs_ahead: bool
 
-    def empty_cache(self) -> Any:
-        """What it keeps between turns, as a nest of tensors."""
+    def empty_cache(self) -> StepperCache:
+        """Returns what it keeps between rounds, before any row has run."""
 
-    def is_worth_keeping(self, cache: Any, /) -> tf.Tensor:
-        """Whether the cache stays when no row runs, for later rows that start alike."""
+    def is_worth_keeping(self, cache: StepperCache, /) -> tf.Tensor:
+        """Tells whether the cache should be kept for prefix reuse when no row is left to run."""
 
     def __call__(
-        self, rows: GenerationState, source: TokenRows, tickets: Tickets, cache: Any, /
-    ) -> tuple[GenerationState, Any]:
-        """All `rows` are running, and their `index` counts from 0."""
+        self,
+        rows: GenerationState,
+        encoder_rows: TokenRows,
+        seq_ids: SequenceIds,
+        cache: StepperCache,
+        /,
+    ) -> tuple[GenerationState, StepperCache]:
+        """Returns the rows, in the same order and some tokens further, and the new cache.
+
+        All `rows` are unfinished, and their `index` counts from 0. `encoder_rows` have no tokens
+        if the model has no encoder.
+        """
 
 
-class _Rows(NamedTuple):
-    tickets: Tickets
-    # The encoder's ids and `state.ids` are packed.
-    source: tf.Tensor
+class _Sequences(NamedTuple):
+    """Holds rows with what the scheduler knows of them. Each tensor is `[rows]`."""
+
+    seq_ids: SequenceIds
+    # A row's `encoder_ids` and its `state.ids` are each packed into one string.
+    encoder_ids: tf.Tensor
     state: GenerationState
-    unasked_turns: tf.Tensor
-    # The length up to which it keeps its place in the cache, or 0 if it has none.
-    stay: tf.Tensor
+    # How many rounds have run since the row's request last asked for one.
+    unrequested_rounds: tf.Tensor
+    # The length at which a running row's time slice ends, or 0 for a waiting row.
+    time_slice_end: tf.Tensor
 
-    @property
-    def ticket(self) -> tf.Tensor:
-        return self.tickets.row
+    def num_reserved_tokens(self) -> tf.Tensor:
+        """Returns how many tokens of the cache each row needs in order to run, `[rows]`."""
+        num_encoder_tokens = tf.strings.length(self.encoder_ids) // tf.int32.size
+        return self.state.length + CACHE_GROWTH + num_encoder_tokens
 
-    @property
-    def tokens(self) -> tf.Tensor:
-        return self.state.length + CACHE_GROWTH + tf.strings.length(self.source) // tf.int32.size
+    def request_ids(self) -> tf.Tensor:
+        """Returns the id of each request that has a row here, `[requests]`."""
+        return tf.unique(self.seq_ids.request).y
 
-
-def _no_rows() -> _Rows:
-    dtypes = tf.int32, tf.int64, tf.float32, tf.string, tf.bool
-    ints, tickets, floats, strings, flags = (tf.zeros([0], dtype) for dtype in dtypes)
-    sampling = Sampling(floats, ints, floats, floats, ints)
-    state = GenerationState(ints, strings, ints, ints, strings, strings, flags, sampling)
-    return _Rows(Tickets(tickets, tickets), strings, state, ints, ints)
+    def index_in(self, others: "_Sequences") -> tf.Tensor:
+        """Returns where each row is among `others`, or -1, `[rows]`."""
+        return index_in(self.seq_ids.row, others.seq_ids.row)
 
 
-def _requests_of(rows: _Rows) -> tf.Tensor:
-    return tf.unique(rows.tickets.request).y
+def _no_sequences() -> _Sequences:
+    ints = tf.zeros([0], tf.int32)
+    ids = tf.zeros([0], tf.int64)
+    floats = tf.zeros([0], tf.float32)
+    strings = tf.zeros([0], tf.string)
+    state = GenerationState(
+        index=ints,
+        ids=strings,
+        length=ints,
+        max_length=ints,
+        output_bytes=strings,
+        stop=strings,
+        stopped=tf.zeros([0], tf.bool),
+        sampling=Sampling(floats, ints, floats, floats, ints),
+    )
+    return _Sequences(SequenceIds(ids, ids), strings, state, ints, ints)
 
 
-def _packed(rows: GenerationState) -> GenerationState:
+def _new_sequences(rows: GenerationState, encoder_rows: TokenRows | None) -> _Sequences:
+    """Returns one request's rows as waiting sequences, with new ids."""
+    # The raw op, because `tf.random` would bake in the exporting process's global seed.
+    random_ids = tf.raw_ops.RandomUniformInt(
+        shape=[tf.size(rows.length) + 1],
+        minval=tf.constant(0, tf.int64),
+        maxval=tf.constant(tf.int64.max, tf.int64),
+    )
+    zeros = tf.zeros_like(rows.length)
+    seq_ids = SequenceIds(row=random_ids[1:], request=tf.fill(tf.shape(zeros), random_ids[0]))
+    if encoder_rows is None:
+        encoder_ids = tf.zeros_like(rows.stop)
+    else:
+        encoder_ids = packed(encoder_rows.ids, encoder_rows.splits)
+    return _Sequences(seq_ids, encoder_ids, _pack_ids(rows), zeros, zeros)
+
+
+def _pack_ids(rows: GenerationState) -> GenerationState:
+    """Turns `ids` `[rows, width]` into strings `[rows]`, so that any rows can share a batch."""
     tokens = TokenRows.from_padded(rows.ids, rows.length)
     return rows._replace(ids=packed(tokens.ids, tokens.splits))
 
 
-def _padded(rows: GenerationState) -> GenerationState:
-    width = tf.maximum(tf.reduce_max(rows.limit), 0)
+def _unpack_ids(rows: GenerationState) -> GenerationState:
+    """Turns packed `ids` back into `[rows, width]`, with room for the highest `max_length`."""
+    width = tf.maximum(tf.reduce_max(rows.max_length), 0)
     return rows._replace(ids=to_dense(*unpacked(rows.ids, tf.int32), width))
 
 
-def _variable(value: tf.Tensor) -> tf.Variable:
+def _resizable_variable(value: tf.Tensor) -> tf.Variable:
+    """Returns a variable of any size. Only keys and values may lie on another device than a CPU."""
     shape = [None] * value.shape.rank
     if value.shape.rank > 2:
         return tf.Variable(value, trainable=False, shape=shape, name="kv_cache")
     return cpu_variable(value, shape)
 
 
-class Scheduler:
-    def __init__(self, stepper: Stepper, optimize: bool) -> None:
+class Scheduler(Generic[StepperCache]):
+    """Shares one `Stepper` among all requests. `optimize` is as for `BatchThread`."""
+
+    def __init__(self, stepper: Stepper[StepperCache], optimize: bool) -> None:
         self._stepper = stepper
-        thread = BatchThread(optimize, batch_requests=4 * MOST_WAITING)
-        self._queue, self._thread = BatchQueue(thread, "generate", self._turn), thread
+        self._thread = BatchThread(optimize, batch_requests=4 * MOST_WAITING)
+        self._queue = BatchQueue(self._thread, "generate", self._run_round)
         with tf.init_scope():
-            self._held = tf.nest.map_structure(_variable, self._nothing())
-            self._requests = _variable(tf.constant(0))
-            # When the last turn ended, or infinity while one runs.
-            self._idle_since = _variable(tf.constant(0, tf.float64))
-        self.variables = [*tf.nest.flatten(self._held), self._requests, self._idle_since]
+            # Every request's sequences, and the stepper's cache.
+            self._stored = tf.nest.map_structure(_resizable_variable, self._empty_store())
+            self._num_requests = _resizable_variable(tf.constant(0))
+            # When the last round ended, or infinity while one runs.
+            self._idle_since = _resizable_variable(tf.constant(0, tf.float64))
+        self.variables = [*tf.nest.flatten(self._stored), self._num_requests, self._idle_since]
+
+    def generate(self, rows: GenerationState, encoder_rows: TokenRows | None) -> GenerationState:
+        """Runs one request's rows until each stops or reaches its `max_length`."""
+        seqs = _new_sequences(rows, encoder_rows)
+        longest_first = descending(seqs.num_reserved_tokens())
+
+        def needs_round(is_first: tf.Tensor, state: GenerationState) -> tf.Tensor:
+            return is_first | tf.reduce_any(state.is_unfinished)
+
+        def request_round(
+            is_first: tf.Tensor, state: GenerationState
+        ) -> tuple[bool, GenerationState]:
+            is_unfinished = tf.gather(state.is_unfinished, longest_first)
+            unfinished = tf.gather(longest_first, positions(is_unfinished))
+            requested = take_rows(seqs._replace(state=state), unfinished[: self._thread.slice_rows])
+            count = rows_that_fit(requested.num_reserved_tokens(), self._stepper.max_request_tokens)
+            requested = slice_rows(requested, 0, count)
+            under_way = tf.where(self._is_idle(), 0, self._num_requests.read_value())
+            weight = 1
+            return False, state.put(self._queue(requested, is_first, weight, under_way))
+
+        _, state = loop(needs_round, request_round, True, seqs.state)
+        return _unpack_ids(state)
+
+    def _run_round(self, requested: _Sequences) -> GenerationState:
+        """Runs one round for the rows that a batch of requests sent, and returns their state."""
+        seqs, cache = tf.nest.map_structure(lambda variable: variable.read_value(), self._stored)
+        # If this round fails, the next must not find the rows that made it fail.
+        self._store(self._empty_store())
+        seqs = self._add_requests(seqs, requested)
+        indices = requested.index_in(seqs)
+        seqs = seqs._replace(unrequested_rounds=assign(seqs.unrequested_rounds, indices, 0))
+        self._record_load(seqs, idle_since=lambda: tf.constant(math.inf, tf.float64))
+
+        # A row that finished in another batch's round goes back at once.
+        seqs, cache = tf.cond(
+            tf.reduce_all(tf.gather(seqs.state.is_unfinished, indices)),
+            lambda: self._step(seqs, cache),
+            lambda: (seqs, cache),
+        )
+
+        # A finished row is stored until its request comes for it.
+        is_unfinished = seqs.state.is_unfinished
+        remaining = take_rows(seqs, positions(is_unfinished | (seqs.index_in(requested) < 0)))
+        keeps_cache = tf.reduce_any(is_unfinished) | self._stepper.is_worth_keeping(cache)
+        cache = tf.cond(keeps_cache, lambda: cache, self._stepper.empty_cache)
+        self._store((remaining, cache))
+        self._record_load(remaining, idle_since=tf.timestamp)
+        return seqs.state.take(requested.index_in(seqs))
+
+    def _add_requests(self, seqs: _Sequences, requested: _Sequences) -> _Sequences:
+        """Adds the new rows of `requested`. After an idle time, it drops all other requests."""
+        # A caller that was only slow loses no more than work.
+        is_requested = index_in(seqs.seq_ids.request, requested.request_ids()) >= 0
+        seqs = take_rows(seqs, positions(~self._is_idle() | is_requested))
+        is_new = requested.index_in(seqs) < 0
+        return concat_rows(seqs, take_rows(requested, positions(is_new)))
+
+    def _schedule(self, seqs: _Sequences) -> tuple[_Sequences, _Sequences, tf.Tensor]:
+        """Returns the rows that run in this round, those that wait, and how many run.
+
+        Running rows within their time slice go first, then waiting rows, and then running rows past
+        their time slice. Rows whose caller has gone are dropped.
+        """
+        has_caller = seqs.unrequested_rounds <= _MAX_UNREQUESTED_ROUNDS
+        can_run = has_caller if self._stepper.runs_ahead else tf.equal(seqs.unrequested_rounds, 0)
+        can_run &= seqs.state.is_unfinished
+
+        is_running = seqs.time_slice_end > 0
+        has_time_left = seqs.state.length < seqs.time_slice_end
+        priority = tf.where(has_time_left, _PRIORITY_RUNNING, _PRIORITY_PREEMPTIBLE)
+        priority = tf.where(is_running, priority, _PRIORITY_WAITING)
+        priority = tf.where(can_run, priority, tf.cast(has_caller, tf.int32))
+        seqs = take_rows(seqs, descending(priority)[: _count(has_caller)])
+
+        candidates = seqs.num_reserved_tokens()[: tf.minimum(_count(can_run), _MAX_NUM_SEQS)]
+        num_running = rows_that_fit(candidates, self._stepper.max_batch_tokens)
+        return slice_rows(seqs, 0, num_running), slice_rows(seqs, num_running, None), num_running
+
+    def _step(self, seqs: _Sequences, cache: StepperCache) -> tuple[_Sequences, StepperCache]:
+        """Schedules the rows, and has the stepper take the running ones further."""
+        running, waiting, num_running = self._schedule(seqs)
+
+        def run_model() -> tuple[GenerationState, StepperCache]:
+            encoder_ids, splits = unpacked(running.encoder_ids, tf.int32)
+            encoder_rows = TokenRows(encoder_ids, tf.zeros_like(encoder_ids), splits)
+            rows = _unpack_ids(running.state)._replace(index=tf.range(num_running))
+            rows, new_cache = self._stepper(rows, encoder_rows, running.seq_ids, cache)
+            return _pack_ids(rows)._replace(index=running.state.index), new_cache
+
+        state, new_cache = tf.cond(num_running > 0, run_model, lambda: (running.state, cache))
+        seqs = concat_rows(_start_time_slices(running)._replace(state=state), _preempt(waiting))
+        return seqs._replace(unrequested_rounds=seqs.unrequested_rounds + 1), new_cache
 
     def _is_idle(self) -> tf.Tensor:
+        """Tells whether no round has run for so long that all callers have gone."""
         return tf.timestamp() - self._idle_since.read_value() > _IDLE_SECONDS
 
-    def _nothing(self) -> tuple[_Rows, Any]:
-        return _no_rows(), self._stepper.empty_cache()
+    def _record_load(self, seqs: _Sequences, idle_since: Callable[[], tf.Tensor]) -> None:
+        """Records what decides whether new requests are admitted.
 
-    def generate(self, rows: GenerationState, source: TokenRows | None) -> GenerationState:
-        """Runs one request's rows until each stops or reaches its limit."""
-        # The raw op, because `tf.random` would bake in the exporting process's global seed.
-        tickets = tf.raw_ops.RandomUniformInt(
-            shape=[tf.size(rows.length) + 1],
-            minval=tf.constant(0, tf.int64),
-            maxval=tf.constant(tf.int64.max, tf.int64),
-        )
-        zeros = tf.zeros_like(rows.length)
-        sources = packed(source.ids, source.splits) if source else tf.zeros_like(rows.stop)
-        tickets = Tickets(tickets[1:], tf.fill(tf.shape(zeros), tickets[0]))
-        own = _Rows(tickets, sources, _packed(rows), zeros, zeros)
-        order = descending(own.tokens)
-
-        def next_turn(is_first: tf.Tensor, state: GenerationState) -> tuple[Any, GenerationState]:
-            running = tf.gather(order, positions(tf.gather(state.running, order)))
-            asked = take_rows(own._replace(state=state), running[: self._thread.slice_rows])
-            count = rows_that_fit(asked.tokens, self._stepper.request_tokens)
-            asked = slice_rows(asked, 0, count)
-            under_way = tf.where(self._is_idle(), 0, self._requests.read_value())
-            return False, state.put(self._queue(asked, is_first, 1, under_way))
-
-        more = lambda is_first, state: is_first | tf.reduce_any(state.running)  # noqa: E731
-        return _padded(loop(more, next_turn, True, own.state)[1])
-
-    def _turn(self, asked: _Rows) -> GenerationState:
-        table, cache = tf.nest.map_structure(lambda held: held.read_value(), self._held)
-        # If this turn fails, the next must not find the rows that made it fail.
-        self._hold(self._nothing())
-        # A caller that was only slow loses no more than work.
-        is_present = ~self._is_idle() | (index_in(table.tickets.request, _requests_of(asked)) >= 0)
-        table = take_rows(table, positions(is_present))
-        is_new = index_in(asked.ticket, table.ticket) < 0
-        table = concat_rows(table, take_rows(asked, positions(is_new)))
-        at = index_in(asked.ticket, table.ticket)
-        table = table._replace(unasked_turns=assign(table.unasked_turns, at, 0))
-        self._count_requests(table, idle_since=lambda: tf.constant(math.inf, tf.float64))
-        # A row that ended in another batch's turn goes back at once.
-        table, cache = tf.cond(
-            tf.reduce_all(tf.gather(table.state.running, at)),
-            lambda: self._advance(table, cache),
-            lambda: (table, cache),
-        )
-        at = index_in(asked.ticket, table.ticket)
-        running = table.state.running
-        left = take_rows(table, positions(running | (index_in(table.ticket, asked.ticket) < 0)))
-        stays = tf.reduce_any(running) | self._stepper.is_worth_keeping(cache)
-        cache = tf.cond(stays, lambda: cache, self._stepper.empty_cache)
-        self._hold((left, cache))
-        self._count_requests(left, idle_since=tf.timestamp)
-        return table.state.take(at)
-
-    def _count_requests(self, table: _Rows, idle_since: Callable[[], tf.Tensor]) -> None:
-        count = tf.size(_requests_of(table))
-        self._requests.assign(count, read_value=False)
+        `idle_since` is a function so that the clock is read only once `seqs` has been computed.
+        """
+        count = tf.size(seqs.request_ids())
+        self._num_requests.assign(count, read_value=False)
         with tf.control_dependencies([count]):
             self._idle_since.assign(idle_since(), read_value=False)
 
-    def _hold(self, values: tuple[_Rows, Any]) -> None:
+    def _empty_store(self) -> tuple[_Sequences, StepperCache]:
+        return _no_sequences(), self._stepper.empty_cache()
+
+    def _store(self, values: tuple[_Sequences, StepperCache]) -> None:
+        """Writes the variables, but none of them before all the values have been computed."""
         flat = tf.nest.flatten(values)
         with tf.control_dependencies(flat):
-            for variable, value in zip(tf.nest.flatten(self._held), flat, strict=True):
+            for variable, value in zip(tf.nest.flatten(self._stored), flat, strict=True):
                 variable.assign(value, read_value=False)
 
-    def _advance(self, table: _Rows, cache: Any) -> tuple[_Rows, Any]:
-        """Those within their stay go first, then those that wait, then those past their stay."""
-        stepper, is_present = self._stepper, table.unasked_turns <= _MOST_UNASKED_TURNS
-        is_due = is_present if stepper.runs_ahead else tf.equal(table.unasked_turns, 0)
-        is_due &= table.state.running
-        claim = tf.where(table.stay > 0, tf.where(table.state.length < table.stay, 4, 2), 3)
-        claim = tf.where(is_due, claim, tf.cast(is_present, tf.int32))
-        present, due = (tf.reduce_sum(tf.cast(mask, tf.int32)) for mask in (is_present, is_due))
-        table = take_rows(table, descending(claim)[:present])
-        count = rows_that_fit(table.tokens[: tf.minimum(due, _MOST_ROWS)], stepper.tokens)
-        chosen, others = slice_rows(table, 0, count), slice_rows(table, count, None)
 
-        def step() -> tuple[GenerationState, Any]:
-            ids, splits = unpacked(chosen.source, tf.int32)
-            rows = _padded(chosen.state)._replace(index=tf.range(count))
-            source = TokenRows(ids, tf.zeros_like(ids), splits)
-            rows, after = stepper(rows, source, chosen.tickets, cache)
-            return _packed(rows)._replace(index=chosen.state.index), after
+def _start_time_slices(running: _Sequences) -> _Sequences:
+    """Gives a time slice to each row that was waiting until this round."""
+    length = running.state.length
+    time_slice = tf.clip_by_value(length // _TIME_SLICE_DIVISOR, _MIN_TIME_SLICE, _MAX_TIME_SLICE)
+    end = tf.where(running.time_slice_end > 0, running.time_slice_end, length + time_slice)
+    return running._replace(time_slice_end=end)
 
-        state, cache = tf.cond(count > 0, step, lambda: (chosen.state, cache))
-        length = chosen.state.length
-        stay = length + tf.clip_by_value(length // 8, _SHORTEST_STAY, _LONGEST_STAY)
-        table = concat_rows(
-            chosen._replace(state=state, stay=tf.where(chosen.stay > 0, chosen.stay, stay)),
-            others._replace(stay=tf.zeros_like(others.stay)),
-        )
-        return table._replace(unasked_turns=table.unasked_turns + 1), cache
+
+def _preempt(seqs: _Sequences) -> _Sequences:
+    """Marks the rows as waiting. Whatever they lose of the cache is recomputed when they run."""
+    return seqs._replace(time_slice_end=tf.zeros_like(seqs.time_slice_end))
+
+
+def _count(mask: tf.Tensor) -> tf.Tensor:
+    """Returns how many of `mask` `[rows]` are true."""
+    return tf.reduce_sum(tf.cast(mask, tf.int32))

@@ -1,4 +1,4 @@
-"""Each token's log-probability and likeliest rivals, with logits for a few positions at a time."""
+"""Scores each token and its top-k rivals, holding the logits of only a few positions at a time."""
 
 import tensorflow as tf
 
@@ -7,53 +7,73 @@ from tfexport.models.tuned.decoder import Decoder, cache_bytes_per_token
 from tfexport.ops.ragged import lengths_of, positions, to_dense
 from tfexport.tokenizer.framing import TokenRows
 
+# Logits are held for this many tokens at once.
 SCORED_CHUNK = 256
-_GROUP_CACHE_BYTES = 2**29
+# The KV cache of the rows that are scored together stays within this.
+_GROUP_CACHE_BYTES = 512 * 2**20
 
 
 class ScoreTable:
-    """`[tokens, 1 + 2k]`: a token's log-probability, then an id and its own for each of the `k`
-    likeliest. A row's first token has zeros. Every id is exact as a float.
+    """Makes and fills a table of log-probabilities for `rows`, `[tokens, 1 + 2k]`.
+
+    Each token has its log-probability, and then an id and a log-probability for each of the `k`
+    likeliest tokens in its place. A row's first token has zeros. Every id is exact as a float.
     """
 
     def __init__(self, rows: TokenRows, k: tf.Tensor) -> None:
-        self.ids, self.length = to_dense(rows.ids, rows.splits), lengths_of(rows.splits)
-        self._rows, self._k = rows, k
+        # The padded rows `[rows, longest]`, and their lengths `[rows]`.
+        self.ids = to_dense(rows.ids, rows.splits)
+        self.length = lengths_of(rows.splits)
+        self._rows = rows
+        self._k = k
 
     def empty(self) -> tf.Tensor:
+        """Returns a table of zeros, `[tokens, 1 + 2k]`."""
         # Not `tf.zeros`, which may be a constant: this is written in place.
         shape = [tf.size(self._rows.ids), 1 + 2 * self._k]
         return tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True)
 
     def write(
-        self, table: tf.Tensor, which: tf.Tensor, columns: tf.Tensor, logits: tf.Tensor
+        self, table: tf.Tensor, row_indices: tf.Tensor, columns: tf.Tensor, logits: tf.Tensor
     ) -> tf.Tensor:
-        """`logits` `[rows * columns, vocabulary]` predict those `columns` of the rows `which`."""
-        inside = positions(tf.reshape(columns < tf.gather(self.length, which)[:, None], [-1]))
-        at = tf.reshape(tf.gather(self._rows.splits, which)[:, None] + columns, [-1])
-        targets = tf.gather(self._rows.ids, tf.minimum(at, tf.size(self._rows.ids) - 1))
+        """Returns `table` with the tokens at `columns` of the rows `row_indices` filled in.
+
+        `logits` `[len(row_indices) * len(columns), vocab_size]` predict those tokens. Columns past
+        a row's end are ignored.
+        """
+        rows = self._rows
+        is_inside = columns < tf.gather(self.length, row_indices)[:, None]
+        inside = positions(tf.reshape(is_inside, [-1]))
+        token_index = tf.reshape(tf.gather(rows.splits, row_indices)[:, None] + columns, [-1])
+        targets = tf.gather(rows.ids, tf.minimum(token_index, tf.size(rows.ids) - 1))
+
         logprobs = tf.nn.log_softmax(logits)
-        best = tf.math.top_k(logprobs, self._k)
-        pairs = tf.stack([tf.cast(best.indices, tf.float32), best.values], 2)
-        own = tf.gather(logprobs, targets[:, None], batch_dims=1)
-        found = tf.concat([own, tf.reshape(pairs, [tf.size(at), 2 * self._k])], 1)
+        target_logprobs = tf.gather(logprobs, targets[:, None], batch_dims=1)
+        top = tf.math.top_k(logprobs, self._k)
+        top_pairs = tf.stack([tf.cast(top.indices, tf.float32), top.values], 2)
+        top_pairs = tf.reshape(top_pairs, [tf.size(token_index), 2 * self._k])
+        updates = tf.concat([target_logprobs, top_pairs], 1)
         return tf.raw_ops.InplaceUpdate(
-            x=table, i=tf.gather(at, inside), v=tf.gather(found, inside)
+            x=table, i=tf.gather(token_index, inside), v=tf.gather(updates, inside)
         )
 
 
 def log_probabilities(decoder: Decoder, scores: ScoreTable) -> tf.Tensor:
-    def group(which: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-        def score(
+    """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""
+
+    def score_group(row_indices: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+        def score_chunk(
             hidden: tf.Tensor, start: tf.Tensor, end: tf.Tensor, table: tf.Tensor
         ) -> tf.Tensor:
             logits = decoder.logits(tf.reshape(hidden, [-1, decoder.width]))
-            return scores.write(
-                table, which[: tf.shape(hidden)[0]], tf.range(start, end) + 1, logits
-            )
+            unfinished = row_indices[: tf.shape(hidden)[0]]
+            return scores.write(table, unfinished, tf.range(start, end) + 1, logits)
 
-        ids, length = tf.gather(scores.ids, which), tf.gather(scores.length, which)
-        return prefill(decoder, ids, length, SCORED_CHUNK, score, table, unfed=1)[1]
+        ids = tf.gather(scores.ids, row_indices)
+        length = tf.gather(scores.length, row_indices)
+        # A row's last token predicts nothing that is scored.
+        _, table = prefill(decoder, ids, length, SCORED_CHUNK, score_chunk, table, skip_last=1)
+        return table
 
     budget = _GROUP_CACHE_BYTES // cache_bytes_per_token(decoder.spec)
-    return in_groups(budget, scores.length - 1, scores.length, group, scores.empty())
+    return in_groups(budget, scores.length - 1, scores.length, score_group, scores.empty())

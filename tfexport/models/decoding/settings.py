@@ -1,4 +1,4 @@
-"""Where a model's generation starts and stops, and how its tokens become text."""
+"""Describes where a model's generation starts and stops, and how its tokens become text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +8,20 @@ from tfexport.tokenizer.input_template import InputTemplate
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    # Its `length` is the context window. A longer prompt is refused, never cut.
+    """Holds what is fixed for a model's generation, as opposed to a request's options."""
+
+    # How a prompt is framed. Its `length` is the context window: a longer prompt is refused, never
+    # cut.
     prompt: InputTemplate
-    # A sequence-to-sequence decoder's first input. Elsewhere, what stands in for an empty prompt.
+    # A sequence-to-sequence decoder's first input. In other models, it replaces an empty prompt.
     start_id: int | None
+    # Any of these tokens ends a completion.
     end_ids: tuple[int, ...]
     # A sequence-to-sequence model's first new token, whatever the logits say.
     forced_first_id: int | None = None
     # A completion's text leaves these special tokens out, as `skip_special_tokens` does.
     skipped_ids: tuple[int, ...] = ()
-    # Transformers' `clean_up_tokenization_spaces`.
+    # This is Transformers' `clean_up_tokenization_spaces`.
     cleans_spaces: bool = False
-    # Python's own way from ids to text, which completions are checked against.
+    # The source tokenizer's way from ids to text in Python, which completions are checked against.
     decode: Callable[[list[int]], str] | None = None

@@ -1,14 +1,18 @@
-"""Takes rows a few steps further in our decoder, over a KV cache that lasts from turn to turn."""
+"""Runs a scheduler round on the tuned decoder, over a KV cache that lasts from round to round.
 
-from typing import Any, NamedTuple
+A round is a few steps, and a step is one forward pass. A step either prefills a chunk of some rows'
+prompts, or decodes one token for every row, along with any draft tokens.
+"""
+
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfexport.models.decoding import kv_cache, prompt_lookup
-from tfexport.models.decoding.kv_cache import HeldCache, Places
+from tfexport.models.decoding.kv_cache import CacheSlots, PersistentCache
 from tfexport.models.decoding.rows import GenerationState, Transcriber
-from tfexport.models.decoding.sampling import choose
-from tfexport.models.decoding.scheduler import CACHE_GROWTH, Tickets
+from tfexport.models.decoding.sampling import sample
+from tfexport.models.decoding.scheduler import CACHE_GROWTH, SequenceIds
 from tfexport.models.hidden_states import hidden_states, row_encoder
 from tfexport.models.tuned.attention import queries_at_once
 from tfexport.models.tuned.decoder import Cache, Decoder, cache_bytes_per_token, memory_mask
@@ -18,239 +22,344 @@ from tfexport.ops.batching.columns import descending, index_in, take_rows
 from tfexport.ops.ragged import lengths_of, positions, scatter, select
 from tfexport.tokenizer.framing import TokenRows
 
-# The cache is in memory twice as it is rearranged, so one request adds less than 1 GB.
+# One request's share of the cache. The cache is in memory twice as it is rearranged, so one request
+# adds less than 1 GB.
 _REQUEST_CACHE_BYTES = 384 * 2**20
-_LEAST_CACHE_BYTES = 2**30
-# A long prompt gets the smaller chunk while another request's rows are waiting for their tokens.
-_PROMPT_CHUNK, _YIELDING_CHUNK = 512, 128
-# A turn has this many steps. A chunk of prompts counts as several, and so does a pass on guesses.
-_TURN_STEPS, _CHUNK_STEPS, _GUESS_STEPS = 9, 4, 2
-# Rows that start alike for this long wait for the first of them to run that part.
-_SHARED_TOKENS = 16
+# However small the model, all requests together may have this much cache.
+_MIN_CACHE_BYTES = 2**30
+# How many tokens one step prefills. A long prompt gets the smaller chunk while another request's
+# rows are waiting for their tokens.
+_PREFILL_CHUNK = 512
+_SMALL_PREFILL_CHUNK = 128
+# What a round may spend, and what each kind of step costs, counted in plain decode steps.
+_ROUND_BUDGET = 9
+_PREFILL_COST = 4
+_SPECULATION_COST = 2
+_DECODE_COST = 1
+# Rows that start alike for this many tokens wait for the first of them to prefill that part.
+_MIN_SHARED_PREFIX = 16
 
 
-class _Turn(NamedTuple):
+class _RoundState(NamedTuple):
+    """Holds what changes from step to step."""
+
+    # How much of `_ROUND_BUDGET` has been used.
     spent: tf.Tensor
     rows: GenerationState
-    filled: tf.Tensor
-    bar: tf.Tensor
+    # These two are as in `CacheSlots`, for the running rows.
+    num_cached_tokens: tf.Tensor
+    min_ngram_match: tf.Tensor
     cache: Cache
+
+    def num_uncached_tokens(self) -> tf.Tensor:
+        """Returns how many tokens each row has yet to run, `[rows]`. A decoding row has 1."""
+        return self.rows.length - self.num_cached_tokens
 
 
 class Generator:
-    """A `Stepper`."""
+    """Implements `Stepper` for the tuned graph."""
 
     runs_ahead = True
 
-    def __init__(self, model: Model, transcriber: Transcriber, speculates: bool = True) -> None:
+    def __init__(
+        self, model: Model, output_processor: Transcriber, speculates: bool = True
+    ) -> None:
         assert model.decoder
-        self._model, self._transcriber, self._spec = model, transcriber, model.decoder.spec
-        self._shares, self._speculates = shares_prefixes(model), speculates and can_speculate(model)
-        size = cache_bytes_per_token(self._spec)
-        # For a large model, a quarter of what its weights take in float32.
-        self.tokens = max(_LEAST_CACHE_BYTES, parameter_count(model)) // size
-        self.request_tokens = _REQUEST_CACHE_BYTES // size
+        self._model = model
+        self._spec = model.decoder.spec
+        self._output_processor = output_processor
+        self._prefix_caching = shares_prefixes(model)
+        self._speculates = speculates and can_speculate(model)
+        token_bytes = cache_bytes_per_token(self._spec)
+        # A large model gets a byte a parameter: a quarter of what its weights take in float32.
+        self.max_batch_tokens = max(_MIN_CACHE_BYTES, parameter_count(model)) // token_bytes
+        self.max_request_tokens = _REQUEST_CACHE_BYTES // token_bytes
 
-    def empty_cache(self) -> HeldCache:
+    def empty_cache(self) -> PersistentCache:
+        """Returns a cache with one placeholder slot, of one column."""
         spec = self._spec
-        heads = [spec.key_value_heads] * 2 + [spec.heads] * 2 * self._model.is_seq2seq
-        tensors = tuple(tf.zeros([len(spec.layers), 1, n, 1, spec.head_dim]) for n in heads)
-        return HeldCache(kv_cache.no_places(), tensors)
+        head_counts = [spec.key_value_heads, spec.key_value_heads]
+        if self._model.is_seq2seq:
+            head_counts += [spec.heads, spec.heads]
+        shapes = [[len(spec.layers), 1, heads, 1, spec.head_dim] for heads in head_counts]
+        tensors = tuple(tf.zeros(shape) for shape in shapes)
+        return PersistentCache(kv_cache.placeholder_slots(), tensors)
 
-    def is_worth_keeping(self, held: HeldCache) -> tf.Tensor:
-        _, rows, _, capacity, _ = tf.unstack(tf.shape(held.tensors[0]))
-        is_awaited = tf.reduce_any(held.places.turns_left > 0)
-        return self._shares & (is_awaited | (rows * capacity <= self.request_tokens))
+    def is_worth_keeping(self, cached: PersistentCache) -> tf.Tensor:
+        """Tells whether a stream may come back to the cache, or it fits one request's share."""
+        _, num_slots, _, capacity, _ = tf.unstack(tf.shape(cached.tensors[0]))
+        has_kept_slot = tf.reduce_any(cached.slots.rounds_to_keep > 0)
+        is_small = num_slots * capacity <= self.max_request_tokens
+        return self._prefix_caching & (has_kept_slot | is_small)
 
     def __call__(
-        self, everyone: GenerationState, source: TokenRows, tickets: Tickets, held: HeldCache
-    ) -> tuple[GenerationState, HeldCache]:
-        decoder, (_, count, _, capacity, _) = (
-            Decoder(self._model),
-            tf.unstack(tf.shape(held.tensors[0])),
+        self,
+        batch: GenerationState,
+        encoder_rows: TokenRows,
+        seq_ids: SequenceIds,
+        cached: PersistentCache,
+    ) -> tuple[GenerationState, PersistentCache]:
+        """Lays the cache out for `batch` and runs one round. See `Stepper`."""
+        decoder = Decoder(self._model)
+        _, num_slots, _, capacity, _ = tf.unstack(tf.shape(cached.tensors[0]))
+        old_slot, slots, kept_indices = kv_cache.allocate_slots(
+            batch, seq_ids, cached.slots, self._prefix_caching
         )
-        slot, own, idle = kv_cache.find_places(everyone, tickets, held.places, self._shares)
-        # A chunk of prompts runs on the first rows of the cache. The others keep their order.
-        order = descending((everyone.length - own.filled) * (count + 1) - slot)
-        rows, slot, own, own_lengths = take_rows(
-            (everyone, slot, own, lengths_of(source.splits)), order
+
+        # A prefill chunk runs on the first slots, so the rows with the most tokens to run go first.
+        # Rows that tie keep the order of their slots.
+        order = descending((batch.length - slots.num_cached_tokens) * (num_slots + 1) - old_slot)
+        rows, old_slot, slots, encoder_lengths = take_rows(
+            (batch, old_slot, slots, lengths_of(encoder_rows.splits)), order
         )
         longest = tf.reduce_max(rows.length)
-        idle = idle[: self._spare_rows(tickets, longest, take_rows(held.places, idle))]
-        lingering, slots = take_rows(held.places, idle), tf.concat([slot, idle], 0)
-        room = tf.maximum(longest + CACHE_GROWTH, tf.reduce_max(lingering.filled))
+        num_kept = self._num_slots_to_keep(seq_ids, longest, take_rows(cached.slots, kept_indices))
+        kept_indices = kept_indices[:num_kept]
+        kept = take_rows(cached.slots, kept_indices)
+        # For each slot of the new cache, the old slot that it is copied from.
+        layout = tf.concat([old_slot, kept_indices], 0)
+        new_capacity = tf.maximum(longest + CACHE_GROWTH, tf.reduce_max(kept.num_cached_tokens))
 
         def rearranged() -> tuple[tf.Tensor, ...]:
-            found = tuple(
-                kv_cache.gathered(x, tf.maximum(slots, 0), room) for x in held.tensors[:2]
+            tensors = tuple(
+                kv_cache.gather_slots(tensor, tf.maximum(layout, 0), new_capacity)
+                for tensor in cached.tensors[:2]
             )
             if not self._model.is_seq2seq:
-                return found
-            return found + self._memory(decoder, held.tensors[2:], slot, source.take(order))
+                return tensors
+            old_memory = cached.tensors[2:]
+            return tensors + self._memory(decoder, old_memory, old_slot, encoder_rows.take(order))
 
-        is_in_place = tf.reduce_all(tf.equal(slots, tf.range(tf.size(slots))))
-        is_in_place &= tf.equal(tf.size(slots), count)
+        is_in_place = tf.reduce_all(tf.equal(layout, tf.range(tf.size(layout))))
+        is_in_place &= tf.equal(tf.size(layout), num_slots)
+        is_in_place &= longest + prompt_lookup.MAX_ROW_TOKENS < capacity
         # A step reads the whole capacity, so a short row does not inherit a long one's.
-        is_in_place &= (longest + prompt_lookup.MOST_COLUMNS < capacity) & (capacity <= room)
-        keys, values, *memory = tf.cond(is_in_place, lambda: held.tensors, rearranged)
-        cross = (*memory, memory_mask(own_lengths)) if memory else ()
-        start = _Turn(tf.constant(0), rows, own.filled, own.bar, Cache(keys, values, cross))
-        _, rows, filled, bar, cache = self._steps(decoder, start, own.tickets.request)
-        turns_left = tf.where(rows.stopped, 0, own.turns_left)
-        own = own._replace(ids=rows.ids, filled=filled, turns_left=turns_left, bar=bar)
-        tensors = cache.keys, cache.values, *memory
-        return everyone.put(rows), HeldCache(kv_cache.joined(own, lingering), tensors)
+        is_in_place &= capacity <= new_capacity
+        keys, values, *memory = tf.cond(is_in_place, lambda: cached.tensors, rearranged)
+        cache = Cache(keys, values, (*memory, memory_mask(encoder_lengths)) if memory else ())
 
-    def _spare_rows(self, running: Tickets, longest: tf.Tensor, ended: Places) -> tf.Tensor:
-        """How many of `ended` may linger.
+        start = _RoundState(
+            tf.constant(0), rows, slots.num_cached_tokens, slots.min_ngram_match, cache
+        )
+        end = self._run_steps(decoder, start, slots.seq_ids.request)
+        slots = slots._replace(
+            token_ids=end.rows.ids,
+            num_cached_tokens=end.num_cached_tokens,
+            rounds_to_keep=tf.where(end.rows.stopped, 0, slots.rounds_to_keep),
+            min_ngram_match=end.min_ngram_match,
+        )
+        tensors = (end.cache.keys, end.cache.values, *memory)
+        new_cache = PersistentCache(kv_cache.slots_after_round(slots, kept), tensors)
+        return batch.put(end.rows), new_cache
 
-        A running request's rows count towards its share. Any other brings only its own size, so
-        that short rows are not padded to a long one's width for nothing.
+    def _num_slots_to_keep(
+        self, running: SequenceIds, longest: tf.Tensor, candidates: CacheSlots
+    ) -> tf.Tensor:
+        """Returns how many of `candidates` fit beside the running rows, to be kept for reuse.
+
+        The slots of a running request count towards its share. Any other slot adds only its own
+        size to the budget, so that short rows are not padded to a long one's width for nothing.
         """
-        requests, sizes = tf.unique(running.request).y, ended.filled + CACHE_GROWTH
-        brought = tf.where(index_in(ended.tickets.request, requests) < 0, sizes, 0)
-        tokens = tf.size(requests) * self.request_tokens + tf.reduce_sum(brought)
+        requests = tf.unique(running.request).y
+        sizes = candidates.num_cached_tokens + CACHE_GROWTH
+        added = tf.where(index_in(candidates.seq_ids.request, requests) < 0, sizes, 0)
+        budget = tf.size(requests) * self.max_request_tokens + tf.reduce_sum(added)
+        budget = tf.minimum(budget, self.max_batch_tokens)
         width = tf.maximum(longest + CACHE_GROWTH, tf.reduce_max(sizes))
-        return tf.maximum(tf.minimum(tokens, self.tokens) // width - tf.size(running.row), 0)
+        return tf.maximum(budget // width - tf.size(running.row), 0)
 
     def _memory(
-        self, decoder: Decoder, old: tuple[tf.Tensor, ...], slot: tf.Tensor, source: TokenRows
+        self,
+        decoder: Decoder,
+        old_memory: tuple[tf.Tensor, ...],
+        old_slot: tf.Tensor,
+        encoder_rows: TokenRows,
     ) -> tuple[tf.Tensor, ...]:
-        """The keys and values of the encoder's states, computed for the rows that have no slot."""
-        lengths, new = lengths_of(source.splits), positions(slot < 0)
-        # Longest first, as the states come.
+        """Returns the encoder's keys and values, each `[layers, rows, heads, longest, head_dim]`.
+
+        The encoder runs only for the rows whose `old_slot` `[rows]` is -1.
+        """
+        lengths = lengths_of(encoder_rows.splits)
+        new = positions(old_slot < 0)
+        # Longest first, as the hidden states come.
         new = tf.gather(new, descending(tf.gather(lengths, new)))
-        own, width = source.take(new), tf.reduce_max(lengths)
-        states = hidden_states(row_encoder(self._model), own, True).tokens
-        at = scatter(new, tf.shape(old[0])[1] + tf.range(tf.size(new)), tf.size(slot))
+        new_rows = encoder_rows.take(new)
+        states = hidden_states(row_encoder(self._model), new_rows, keep_tokens=True).tokens
+        new_keys, new_values, _ = decoder.memory(states, new_rows.splits)
 
-        def joined(*parts: tf.Tensor) -> tf.Tensor:
-            cut = (x[:, :, :, :width] for x in parts)
-            wide = [tf.pad(x, [[0, 0]] * 3 + [[0, width - tf.shape(x)[3]], [0, 0]]) for x in cut]
-            return tf.gather(tf.concat(wide, 1), at + tf.maximum(slot, 0), axis=1)
+        old_keys, old_values = old_memory
+        new_slots = tf.shape(old_keys)[1] + tf.range(tf.size(new))
+        slots = scatter(new, new_slots, tf.size(old_slot)) + tf.maximum(old_slot, 0)
+        width = tf.reduce_max(lengths)
+        return (
+            kv_cache.gather_memory(old_keys, new_keys, slots, width),
+            kv_cache.gather_memory(old_values, new_values, slots, width),
+        )
 
-        return tuple(map(joined, old, decoder.memory(states, own.splits)))
+    def _run_steps(self, decoder: Decoder, start: _RoundState, requests: tf.Tensor) -> _RoundState:
+        """Steps until a row finishes or the round ends. `requests` `[rows]` holds request ids."""
+        # A long prompt gets one chunk a round, so that new requests and short rows need not wait.
+        uncached = start.num_uncached_tokens()
+        is_long = uncached[0] > _PREFILL_CHUNK
+        is_other_request = tf.not_equal(requests, requests[0])
+        others_wait = tf.reduce_any(is_other_request & (uncached <= _SMALL_PREFILL_CHUNK))
+        chunk_tokens = tf.where(is_long & others_wait, _SMALL_PREFILL_CHUNK, _PREFILL_CHUNK)
+        chunk_tokens = queries_at_once(chunk_tokens, tf.reduce_max(start.rows.length))
+        capacity = tf.shape(start.cache.keys)[3]
+        # The first row then has this round's only step, and the others copy its prefix in the next.
+        first_runs_alone = self._others_share_first_prefix(start)
 
-    def _steps(self, decoder: Decoder, start: _Turn, requests: tf.Tensor) -> _Turn:
-        """Runs until a row ends, or the turn does. `requests` `[rows]` tells whose each row is."""
-        # A long prompt gets one chunk a turn, so that newcomers and short rows need not wait.
-        unfed = start.rows.length - start.filled
-        is_long = unfed[0] > _PROMPT_CHUNK
-        is_awaited = tf.reduce_any(tf.not_equal(requests, requests[0]) & (unfed <= _YIELDING_CHUNK))
-        chunk = tf.where(is_long & is_awaited, _YIELDING_CHUNK, _PROMPT_CHUNK)
-        chunk = queries_at_once(chunk, tf.reduce_max(start.rows.length))
-        capacity, is_leading = tf.shape(start.cache.keys)[3], tf.constant(False)
-        if self._shares:
-            ids, length = start.rows.ids, start.rows.length
-            common = kv_cache.common_lengths(ids, ids[:1])[:, 0]
-            shared = tf.minimum(common, tf.minimum(length, length[0]) - 1) - start.filled
-            is_leading = tf.reduce_any(shared[1:] >= _SHARED_TOKENS)
+        def num_prefill_rows(state: _RoundState) -> tf.Tensor:
+            has_time = state.spent <= tf.where(is_long, 0, _ROUND_BUDGET - _PREFILL_COST)
+            count = tf.reduce_sum(tf.cast(has_time & (state.num_uncached_tokens() > 1), tf.int32))
+            return tf.where(first_runs_alone, 1, count)
 
-        def prompts(turn: _Turn) -> tf.Tensor:
-            """How many rows get a chunk next."""
-            has_time = turn.spent <= tf.where(is_long, 0, _TURN_STEPS - _CHUNK_STEPS)
-            count = tf.reduce_sum(
-                tf.cast(has_time & (turn.rows.length - turn.filled > 1), tf.int32)
-            )
-            return tf.where(is_leading, 1, count)
+        def can_step(state: _RoundState) -> tf.Tensor:
+            uncached = state.num_uncached_tokens()
+            is_sorted = tf.reduce_all(uncached[:-1] >= uncached[1:])
+            has_work = (num_prefill_rows(state) > 0) | tf.equal(uncached[-1], 1)
+            has_time = state.spent < tf.where(first_runs_alone, 1, _ROUND_BUDGET)
+            has_room = tf.reduce_max(state.rows.length) + prompt_lookup.MAX_ROW_TOKENS < capacity
+            none_finished = tf.reduce_all(state.rows.is_unfinished)
+            return has_time & has_room & none_finished & is_sorted & has_work
 
-        def goes_on(turn: _Turn) -> tf.Tensor:
-            unfed = turn.rows.length - turn.filled
-            is_sorted = tf.reduce_all(unfed[:-1] >= unfed[1:])
-            has_work = (prompts(turn) > 0) | tf.equal(unfed[-1], 1)
-            has_time = turn.spent < tf.where(is_leading, 1, _TURN_STEPS)
-            has_room = tf.reduce_max(turn.rows.length) + prompt_lookup.MOST_COLUMNS < capacity
-            return has_time & has_room & tf.reduce_all(turn.rows.running) & is_sorted & has_work
+        def step(state: _RoundState) -> tuple[_RoundState]:
+            return (self._step(decoder, state, num_prefill_rows(state), chunk_tokens),)
 
-        def step(turn: _Turn) -> tuple[_Turn]:
-            return (self._step(decoder, turn, prompts(turn), chunk),)
+        (end,) = loop(can_step, step, start)
+        return end
 
-        return loop(goes_on, step, start)[0]
+    def _others_share_first_prefix(self, state: _RoundState) -> tf.Tensor:
+        """Tells whether another row would gain enough by waiting for the first row's prefill."""
+        if not self._prefix_caching:
+            return tf.constant(False)
+        ids, length = state.rows.ids, state.rows.length
+        common = kv_cache.common_prefix_lengths(ids, ids[:1])[:, 0]
+        gain = tf.minimum(common, tf.minimum(length, length[0]) - 1) - state.num_cached_tokens
+        return tf.reduce_any(gain[1:] >= _MIN_SHARED_PREFIX)
 
-    def _step(self, decoder: Decoder, turn: _Turn, prompts: tf.Tensor, tokens: tf.Tensor) -> _Turn:
-        """Feeds `tokens` to the first `prompts` rows together, or else one and guesses to all."""
-        _, rows, filled, bar, cache = turn
-        size, unfed = tf.size(filled), rows.length - filled
-        guesses, match = self._guesses(rows, (prompts < 1) & tf.equal(unfed[0], 1), bar)
-        guessed, count = tf.shape(guesses)[1], tf.where(prompts > 0, prompts, size)
-        chunk = tf.minimum(tf.maximum(tokens // count, 1), unfed[0])
-        columns = tf.where(prompts > 0, chunk, 1 + guessed)
+    def _step(
+        self,
+        decoder: Decoder,
+        state: _RoundState,
+        num_prefill_rows: tf.Tensor,
+        chunk_tokens: tf.Tensor,
+    ) -> _RoundState:
+        """Runs one forward pass, and samples for the rows that then have all their tokens cached.
+
+        The first `num_prefill_rows` rows share `chunk_tokens`. If there are none, every row runs
+        one token and its drafts.
+        """
+        spent, rows, num_cached, min_ngram_match, cache = state
+        batch_size = tf.size(num_cached)
+        uncached = state.num_uncached_tokens()
+        is_prefill = num_prefill_rows > 0
+        is_decode = num_prefill_rows < 1
+        may_draft = is_decode & tf.equal(uncached[0], 1)
+        drafts, match_length = self._propose_drafts(rows, may_draft, min_ngram_match)
+        num_drafts = tf.shape(drafts)[1]
+
+        # The pass runs `[num_rows, columns]` tokens.
+        num_rows = tf.where(is_prefill, num_prefill_rows, batch_size)
+        prefill_columns = tf.minimum(tf.maximum(chunk_tokens // num_rows, 1), uncached[0])
+        columns = tf.where(is_prefill, prefill_columns, 1 + num_drafts)
         # Past its end, a row writes to a column that no token of its own has yet.
-        last = tf.minimum(rows.length + guessed, rows.limit) - tf.cast(prompts < 1, tf.int32)
-        position = tf.minimum(filled[:count, None] + tf.range(columns), last[:count, None])
-        ids = tf.gather(rows.ids[:count], position[:, : columns - guessed], batch_dims=1)
-        ids, length = tf.concat([ids, guesses[:count]], 1), rows.length[:count]
+        last = tf.minimum(rows.length + num_drafts, rows.max_length) - tf.cast(is_decode, tf.int32)
+        position = num_cached[:num_rows, None] + tf.range(columns)
+        position = tf.minimum(position, last[:num_rows, None])
+        ids = tf.gather(rows.ids[:num_rows], position[:, : columns - num_drafts], batch_dims=1)
+        ids = tf.concat([ids, drafts[:num_rows]], 1)
+        length = rows.length[:num_rows]
         hidden, cache = tf.cond(
             columns > 1,
             lambda: decoder.forward(ids, position, length, cache, tf.reduce_max(position) + 1),
             lambda: decoder.forward(ids, position, length, cache),
         )
-        fed = tf.pad(tf.minimum(unfed[:count], columns), [[0, size - count]])
-        due = positions(tf.equal(fed, unfed))
-        at = (due * columns + tf.gather(fed, due) - 1)[:, None] + tf.range(1 + guessed)
-        logits = decoder.logits(tf.gather(hidden, tf.reshape(at, [-1])))
-        rows, accepted = self._advance(rows, due, logits, guesses)
-        filled += fed + accepted
-        if short := self._spec.short_length:
-            # LongRoPE turns all keys anew once a row is long, so it is prefilled again.
-            filled = tf.where(
-                scatter(due, True, size) & tf.equal(rows.length, short + 1), 0, filled
-            )
-        cost = tf.where(prompts > 0, _CHUNK_STEPS, tf.where(guessed > 0, _GUESS_STEPS, 1))
-        return _Turn(
-            turn.spent + cost, rows, filled, prompt_lookup.next_bar(bar, match, accepted), cache
-        )
 
-    def _guesses(self, rows: GenerationState, may_guess: tf.Tensor, bar: tf.Tensor) -> Any:
-        """As `speculation.guess`, with none where they are not worth a pass."""
-        none = tf.zeros([tf.size(bar), 0], tf.int32), tf.zeros_like(bar)
+        num_run = tf.pad(tf.minimum(uncached[:num_rows], columns), [[0, batch_size - num_rows]])
+        ready = positions(tf.equal(num_run, uncached))
+        # A ready row needs the logits of its last token, and those of its drafts.
+        last_token = ready * columns + tf.gather(num_run, ready) - 1
+        logit_indices = last_token[:, None] + tf.range(1 + num_drafts)
+        logits = decoder.logits(tf.gather(hidden, tf.reshape(logit_indices, [-1])))
+        rows, num_accepted = self._sample_and_verify(rows, ready, logits, drafts)
 
-        def guessing() -> tuple[tf.Tensor, tf.Tensor]:
-            guesses, match = prompt_lookup.guess(
-                rows.ids[:, : tf.reduce_max(rows.length)], rows.length
-            )
-            is_promising = tf.cast(prompt_lookup.is_promising(match, bar), tf.int32)
-            most = tf.reduce_max(rows.limit - rows.length) - 1
-            return guesses[:, : most * is_promising], match * tf.minimum(most, is_promising)
+        num_cached += num_run + num_accepted
+        if short_length := self._spec.short_length:
+            # LongRoPE rotates all keys anew once a row is long, so it is prefilled again.
+            became_long = scatter(ready, True, batch_size) & tf.equal(rows.length, short_length + 1)
+            num_cached = tf.where(became_long, 0, num_cached)
+        decode_cost = tf.where(num_drafts > 0, _SPECULATION_COST, _DECODE_COST)
+        spent += tf.where(is_prefill, _PREFILL_COST, decode_cost)
+        min_ngram_match = prompt_lookup.next_bar(min_ngram_match, match_length, num_accepted)
+        return _RoundState(spent, rows, num_cached, min_ngram_match, cache)
 
-        if not self._speculates:
-            return none
-        return tf.cond(
-            may_guess & (tf.size(bar) <= prompt_lookup.MOST_ROWS), guessing, lambda: none
-        )
+    def _propose_drafts(
+        self, rows: GenerationState, may_draft: tf.Tensor, min_ngram_match: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns draft tokens `[rows, drafts]`, and the length of the match behind them, `[rows]`.
 
-    def _advance(
-        self, rows: GenerationState, due: tf.Tensor, logits: tf.Tensor, guesses: tf.Tensor
-    ) -> tuple[GenerationState, tf.Tensor]:
-        """Each row in `due` takes a token, and then another for each guess that was that token.
-
-        `logits` has, for each of them, one row more than its guesses. Also gives how many held.
+        Where drafts are not worth a pass, there are none, and the lengths are 0.
         """
-        columns, size = tf.shape(guesses)[1] + 1, tf.size(rows.length)
-        guesses = tf.pad(guesses, [[0, 0], [0, 1]], constant_values=-1)
+        batch_size = tf.size(min_ngram_match)
+        no_drafts = tf.zeros([batch_size, 0], tf.int32), tf.zeros_like(min_ngram_match)
+        if not self._speculates:
+            return no_drafts
 
-        def next_token(
-            at: tf.Tensor, going: tf.Tensor, rows: GenerationState, held: tf.Tensor
-        ) -> Any:
-            own = rows.take(which := tf.gather(due, going))
-            token = choose(
-                tf.gather(logits, going * columns + at), own.sampling, own.ids, own.length
+        def look_up() -> tuple[tf.Tensor, tf.Tensor]:
+            ids = rows.ids[:, : tf.reduce_max(rows.length)]
+            drafts, match_length = prompt_lookup.guess(ids, rows.length)
+            is_promising = prompt_lookup.is_promising(match_length, min_ngram_match)
+            num_drafts = tf.where(is_promising, tf.reduce_max(rows.max_length - rows.length) - 1, 0)
+            return drafts[:, :num_drafts], tf.where(num_drafts > 0, match_length, 0)
+
+        is_small_batch = batch_size <= prompt_lookup.MAX_ROWS
+        return tf.cond(may_draft & is_small_batch, look_up, lambda: no_drafts)
+
+    def _sample_and_verify(
+        self, rows: GenerationState, ready: tf.Tensor, logits: tf.Tensor, drafts: tf.Tensor
+    ) -> tuple[GenerationState, tf.Tensor]:
+        """Samples a token for each `ready` row, and one more for as long as its drafts were right.
+
+        `ready` holds row indices, `drafts` is `[rows, drafts]`, and `logits` is
+        `[len(ready) * (1 + drafts), vocab_size]`. Also returns each row's accepted drafts `[rows]`.
+        """
+        output_processor = self._output_processor
+        batch_size = tf.size(rows.length)
+        columns = tf.shape(drafts)[1] + 1
+        # No token matches this last column, so the loop ends there.
+        drafts = tf.pad(drafts, [[0, 0], [0, 1]], constant_values=-1)
+
+        def next_column(
+            column: tf.Tensor, active: tf.Tensor, rows: GenerationState, num_accepted: tf.Tensor
+        ) -> tuple[tf.Tensor, tf.Tensor, GenerationState, tf.Tensor]:
+            # `active` points into `ready`, at the rows whose drafts have all been right so far.
+            indices = tf.gather(ready, active)
+            part = rows.take(indices)
+            part_logits = tf.gather(logits, active * columns + column)
+            token = sample(
+                part_logits, part.sampling, part.ids, part.length, output_processor.forced_first_id
             )
-            if (forced := self._transcriber.forced_id) is not None:
-                token = tf.where(tf.equal(own.length, 1), forced, token)
-            own = self._transcriber.advance(own, token)
-            holds = own.running & tf.equal(token, tf.gather(guesses[:, at], which))
-            held += scatter(which, tf.cast(holds, tf.int32), size)
-            return at + 1, select(going, holds), rows.put(own, which), held
+            part = output_processor.append(part, token)
+            accepted = part.is_unfinished & tf.equal(token, tf.gather(drafts[:, column], indices))
+            num_accepted += scatter(indices, tf.cast(accepted, tf.int32), batch_size)
+            return column + 1, select(active, accepted), rows.put(part, indices), num_accepted
 
-        start = 0, tf.range(tf.size(due)), rows, tf.zeros_like(rows.length)
-        return loop(lambda _, going, *__: tf.size(going) > 0, next_token, *start)[2:]
+        start = 0, tf.range(tf.size(ready)), rows, tf.zeros_like(rows.length)
+        _, _, rows, num_accepted = loop(
+            lambda _, active, *__: tf.size(active) > 0, next_column, *start
+        )
+        return rows, num_accepted
 
 
 def can_speculate(model: Model) -> bool:
-    """Under LongRoPE, a token's keys depend on how long its row has become."""
-    return bool(model.decoder and not model.decoder.spec.short_length)
+    """Tells whether prompt-lookup decoding is exact for this model.
+
+    It is not under LongRoPE, where a token's keys depend on how long its row has become.
+    """
+    return model.decoder is not None and not model.decoder.spec.short_length
 
 
 def shares_prefixes(model: Model) -> bool:
+    """Tells whether prefix caching is exact: a token's keys must depend only on those before it."""
     return can_speculate(model) and not model.is_seq2seq
