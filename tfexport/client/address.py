@@ -1,4 +1,4 @@
-"""`SCHEME://HOST:PORT/NAME[/versions/N | /labels/LABEL]`."""
+"""Parses addresses of the form `SCHEME://HOST:PORT/NAME[/versions/N | /labels/LABEL]`."""
 
 import ipaddress
 import re
@@ -18,9 +18,11 @@ _PATH = re.compile(
 
 @dataclass(frozen=True)
 class Address:
+    """This is the parsed address of a served model. `text` is what the user wrote."""
+
     text: str
     scheme: str
-    # HOST:PORT
+    # The server, as HOST:PORT.
     endpoint: str
     name: str
     version: int | None
@@ -36,17 +38,24 @@ class Address:
 
 
 def is_address(name: str) -> bool:
+    """Tells whether `name` starts with the scheme of a served model, such as `grpc://`."""
     scheme, separator, _ = name.partition("://")
     return bool(separator) and scheme in _DEFAULT_PORTS
 
 
 def is_folder(target: str) -> bool:
-    """A bare HOST:PORT is a slip of an address, unless a folder has that name."""
+    """Tells whether `target` names a folder rather than a server.
+
+    A bare HOST:PORT counts as a mistyped address, unless a folder has that name.
+    """
     return "://" not in target and (not _ENDPOINT.match(target) or Path(target).exists())
 
 
 def certificate_for(target: str, ca_cert: Path | None) -> Path | None:
-    """One `--ca-cert` serves all of a command's targets, though only some may use TLS."""
+    """Returns `ca_cert` if `target` uses TLS, and otherwise None.
+
+    One `--ca-cert` serves all of a command's targets, though only some may use TLS.
+    """
     return ca_cert if is_address(target) and parse_address(target).uses_tls else None
 
 
@@ -75,6 +84,7 @@ def foreign_header(headers: Mapping[str, str], allowed: Collection[str] = ()) ->
 
 
 def endpoint(host: str, port: int) -> str:
+    """Returns HOST:PORT, with an IPv6 host in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -82,12 +92,13 @@ def parse_address(text: str) -> Address:
     try:
         url = urlsplit(text)
         port = url.port or _DEFAULT_PORTS[url.scheme]
-        found = _PATH.fullmatch(url.path)
-        if url.scheme in _DEFAULT_PORTS and url.hostname and found and not url.query:
-            name, version, label = found.groups()
+        path_match = _PATH.fullmatch(url.path)
+        if url.scheme in _DEFAULT_PORTS and url.hostname and path_match and not url.query:
+            name, version, label = path_match.groups()
             number = None if version is None else int(version)
-            where = endpoint(url.hostname, port)
-            return Address(text, url.scheme, where, unquote(name), number, label and unquote(label))
+            host_and_port = endpoint(url.hostname, port)
+            label = unquote(label) if label else None
+            return Address(text, url.scheme, host_and_port, unquote(name), number, label)
     except (ValueError, KeyError):
         pass
     raise InputError(

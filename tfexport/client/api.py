@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Literal, Never, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, Never, Self, TypedDict, Unpack, overload
 
 from tfexport.client import arguments, combined
 from tfexport.client.chat import ChatPrompter
-from tfexport.client.chunks import Span, chunks, room_of
+from tfexport.client.chunks import Span, chunks, max_chunk_tokens
 from tfexport.client.entities import Aggregation, Entity, entities
 from tfexport.client.model import Model, open_model
 from tfexport.client.results import (
@@ -32,6 +32,7 @@ from tfexport.client.results import (
     trim,
     unpadded,
 )
+from tfexport.client.sender import Failure, Sender
 from tfexport.client.streaming import Piece
 from tfexport.client.transport import Tls
 from tfexport.errors import InputError, RowError
@@ -46,8 +47,6 @@ IdLists = Iterable[Iterable[int]]
 Conversations = Iterable[str | Sequence[Message]]
 
 Errors = Literal["raise", "return"]
-# What may stand in the place of a row's result: a `RowError` with `errors="return"`, or nothing.
-Failure = TypeVar("Failure", covariant=True)
 
 
 class Options(TypedDict, total=False):
@@ -60,7 +59,7 @@ class Options(TypedDict, total=False):
     repetition_penalty: float | Sequence[float]
     seed: int | Sequence[int]
     stop: str | Sequence[str]
-    # Several for each row: one list for all rows, or a list of lists.
+    # Several stop strings a row, as one list for all rows or as a list for each row.
     stop_strings: Sequence[str] | Sequence[Sequence[str]]
 
 
@@ -106,7 +105,7 @@ class Client(Generic[Failure]):
         self.model: Model = target
         # This is the version that the address names, if it names one.
         self.version = target.version
-        self._sender = target.sender(returns_errors=errors == "return")
+        self._sender: Sender[Failure] = target.sender(returns_errors=errors == "return")
 
     def __enter__(self) -> Self:
         return self
@@ -135,7 +134,7 @@ class Client(Generic[Failure]):
         `inputs` is one value, or a list with one for each row.
         """
         if signature not in SIGNATURES:
-            raise self._sender.lacking(signature)
+            raise self._sender.missing_signature_error(signature)
         record = SIGNATURES[signature]
         if signature == "serving_default" and (manifest := self.model.find_manifest()):
             signature, record = manifest.default_signature, manifest.signature(signature)
@@ -151,8 +150,8 @@ class Client(Generic[Failure]):
             return self.predict(texts)
         if task == "answer":
             raise InputError(f"{self.model.name} answers questions from contexts. Call answer.")
-        result = _DEFAULT_RESULTS[task].of if task in _DEFAULT_RESULTS else token_ids_of
-        return self._sender.each(result, "serving_default", texts)
+        parse_row = _DEFAULT_RESULTS[task].of if task in _DEFAULT_RESULTS else token_ids_of
+        return self._sender.each(parse_row, "serving_default", texts)
 
     def tokenize(self, texts: Texts) -> list[list[int] | Failure]:
         """Returns each text's ids, with no start or end token added."""
@@ -312,10 +311,11 @@ class Client(Generic[Failure]):
         By default, that is what the model's window has room for. Neighbours share at most
         `overlap` tokens.
         """
-        most = room_of(self.model.manifest()) if max_tokens is None else max_tokens
-        check_count("max_tokens", most)
-        check_count("overlap", overlap, least=0, most=most - 1)
-        return chunks(self._sender, arguments.texts(texts), most, overlap)
+        if max_tokens is None:
+            max_tokens = max_chunk_tokens(self.model.manifest())
+        check_count("max_tokens", max_tokens)
+        check_count("overlap", overlap, least=0, most=max_tokens - 1)
+        return chunks(self._sender, arguments.texts(texts), max_tokens, overlap)
 
     def tag(self, texts: Texts) -> list[Tags | Failure]:
         """Returns each token's label in one window. `entities` reads all of a text."""
@@ -366,4 +366,5 @@ _DEFAULT_RESULTS: dict[str, Any] = {
 
 
 def _pieces(row: Tensors) -> list[str]:
+    """Returns the row's `pieces`, `[tokens]`, as strings."""
     return [text_of(piece) for piece in trim(row, "pieces")]

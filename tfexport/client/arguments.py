@@ -14,20 +14,27 @@ from tfexport.format.signature_record import Input, Signature
 from tfexport.format.signatures import record_of
 
 
-def _is_whole(most: int, value: Any) -> bool:
-    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
-    return is_whole and -most - 1 <= value <= most
+def _is_integer(max_value: int, value: Any) -> bool:
+    """Tells whether `value` fits the signed integer type whose largest value is `max_value`."""
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    return is_integer and -max_value - 1 <= value <= max_value
 
 
-_is_int32 = partial(_is_whole, INT32_MAX)
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real)
 
 
-_KINDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+_is_int32 = partial(_is_integer, INT32_MAX)
+
+
+# For each dtype, the test of one value, and the words for a valid value in an error.
+_DTYPE_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "string": (lambda value: isinstance(value, str | bytes), "a string"),
     "int32": (_is_int32, "a whole number that fits 32 bits"),
-    "int64": (partial(_is_whole, 2**63 - 1), "a whole number that fits 64 bits"),
+    "int64": (partial(_is_integer, 2**63 - 1), "a whole number that fits 64 bits"),
     "bool": (lambda value: isinstance(value, bool | np.bool_), "true or false"),
-    **dict.fromkeys(("float32", "float64"), (lambda value: isinstance(value, Real), "a number")),
+    "float32": (_is_number, "a number"),
+    "float64": (_is_number, "a number"),
 }
 
 
@@ -36,12 +43,14 @@ def _is_list(value: Any) -> bool:
 
 
 def listed(rows: Any, what: str) -> list[Any]:
+    """Returns `rows` as a list, and refuses a single value. `what` names the rows in the error."""
     if not _is_list(rows):
         raise InputError(f"Give a list of {what}, not {type(rows).__name__}. For one, write [it].")
     return list(rows)
 
 
 def texts(rows: Any) -> list[Any]:
+    """Returns `rows` as a list, and checks that each is a `str` or `bytes`."""
     checked = listed(rows, "texts")
     for index, row in enumerate(checked):
         if not isinstance(row, str | bytes):
@@ -50,10 +59,11 @@ def texts(rows: Any) -> list[Any]:
 
 
 def id_lists(rows: Any) -> list[list[int]]:
+    """Returns `rows` as lists of ids, and checks that each id fits an int32."""
     checked = [listed(row, "ids for each row") for row in listed(rows, "lists of ids")]
     for index, row in enumerate(checked):
         if not all(map(_is_int32, row)):
-            raise InputError(f"Row {index} has an id that is not {_KINDS['int32'][1]}.")
+            raise InputError(f"Row {index} has an id that is not {_DTYPE_CHECKS['int32'][1]}.")
     return checked
 
 
@@ -72,53 +82,67 @@ def per_row(
     signature: str | Signature, options: Mapping[str, Any], rows: int
 ) -> dict[str, list[Any]]:
     """Returns one value a row for each option."""
-    record, columns = record_of(signature), {}
+    record = record_of(signature)
+    columns = {}
     # The first input, and the lengths of ids, come from the rows.
-    takes = [
+    option_names = [
         name for name in record.inputs if name != "text" and not name.endswith(("_ids", "length"))
     ]
-    if lacking := [x for x in takes if x not in options and x not in record.options]:
-        raise InputError(f"{record.name} needs the input {lacking[0]}. Give one for each row.")
+    for name in option_names:
+        if name not in options and name not in record.options:
+            raise InputError(f"{record.name} needs the input {name}. Give one for each row.")
     for name, value in options.items():
-        if name not in takes:
-            known = [*takes, "stop_strings"] if "stop" in takes else takes
+        if name not in option_names:
+            known = [*option_names, "stop_strings"] if "stop" in option_names else option_names
             fix = f"The options are {', '.join(known)}." if known else "Leave it out."
             raise InputError(f"{record.name} has no option {name}. {fix}")
-        columns[name] = values = list(value) if _is_list(value) else [value] * rows
-        fits, kind = _KINDS[record.inputs[name].dtype]
-        each = values if record.inputs[name].rank == 1 else chain.from_iterable(values)
-        if len(values) != rows or not all(map(fits, each)):
-            raise InputError(f"{name} must be {kind}, or a list with one for each of {rows} rows.")
+        values = list(value) if _is_list(value) else [value] * rows
+        columns[name] = values
+        is_valid, description = _DTYPE_CHECKS[record.inputs[name].dtype]
+        scalars = values if record.inputs[name].rank == 1 else chain.from_iterable(values)
+        if len(values) != rows or not all(map(is_valid, scalars)):
+            raise InputError(
+                f"{name} must be {description}, or a list with one for each of {rows} rows."
+            )
     return columns
 
 
 def stop_lists(stop: Any, stop_strings: Any, rows: int) -> list[list[Any]]:
-    """All the stop strings of each row."""
-    given = list(stop_strings) if _is_list(stop_strings) else [stop_strings]
-    lists = given if any(map(_is_list, given)) else [given] * rows
+    """Returns all the stop strings of each row: its `stop`, and then its `stop_strings`."""
+    items = list(stop_strings) if _is_list(stop_strings) else [stop_strings]
+    lists = items if any(map(_is_list, items)) else [items] * rows
     if len(lists) != rows or not all(map(_is_list, lists)):
         raise InputError(f"stop_strings must be a list, or one list for each of {rows} rows.")
-    own = per_row("generate", {"stop": stop}, rows)["stop"]
-    return [[x for x in (one, *more) if x != ""] for one, more in zip(own, lists, strict=True)]
+    single_stops = per_row("generate", {"stop": stop}, rows)["stop"]
+    return [
+        [text for text in (single_stop, *others) if text != ""]
+        for single_stop, others in zip(single_stops, lists, strict=True)
+    ]
 
 
-def model_inputs(specs: Mapping[str, Input], given: Mapping[str, Any], rows: int) -> dict[str, Any]:
-    """The inputs of `predict` besides its text."""
-    if set(given) != (names := specs.keys() - {"text"}):
+def model_inputs(
+    specs: Mapping[str, Input], inputs: Mapping[str, Any], rows: int
+) -> dict[str, Any]:
+    """Checks the inputs of `predict` besides its text, and returns each as `[rows, *shape]`."""
+    names = specs.keys() - {"text"}
+    if set(inputs) != names:
         wanted = f"takes {', '.join(sorted(names))}" if names else "takes no input"
         raise InputError(
-            f"Besides its texts, this model {wanted}. It was given {', '.join(given) or 'none'}."
+            f"Besides its texts, this model {wanted}. It was given {', '.join(inputs) or 'none'}."
         )
-    return {name: _column(name, specs[name], values, rows) for name, values in given.items()}
+    return {name: _column(name, specs[name], values, rows) for name, values in inputs.items()}
 
 
-def _column(name: str, spec: Input, given: Any, rows: int) -> np.ndarray:
-    values = np.array(list(given) if _is_list(given) else [given] * rows, object)
+def _column(name: str, spec: Input, argument: Any, rows: int) -> np.ndarray:
+    """Returns one checked input as an object array, `[rows, *spec.shape]`."""
+    values = np.array(list(argument) if _is_list(argument) else [argument] * rows, object)
     # Keras users write a single feature as a column.
     if values.shape == (rows, 1) and not spec.shape:
         values = values[:, 0]
-    fits, kind = _KINDS[spec.dtype]
-    if rows and (values.shape != (rows, *spec.shape) or not all(map(fits, values.flat))):
-        each = f"an array of the shape {list(spec.shape)}, each value " if spec.shape else ""
-        raise InputError(f"{name} must have, for each of {rows} rows, {each}{kind}.")
+    is_valid, description = _DTYPE_CHECKS[spec.dtype]
+    if rows and (values.shape != (rows, *spec.shape) or not all(map(is_valid, values.flat))):
+        shape_clause = (
+            f"an array of the shape {list(spec.shape)}, each value " if spec.shape else ""
+        )
+        raise InputError(f"{name} must have, for each of {rows} rows, {shape_clause}{description}.")
     return values

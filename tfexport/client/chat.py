@@ -1,12 +1,12 @@
-"""Conversations as ids, by an export's chat template and its own tokenizer."""
+"""Turns conversations into ids, with an export's chat template and its own tokenizer."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 from tfexport.client import arguments
 from tfexport.client.results import token_ids_of
-from tfexport.client.sender import Sender
+from tfexport.client.sender import Failure, Sender
 from tfexport.errors import InputError, RowError
 from tfexport.format.chat_template import ChatTemplate
 from tfexport.format.manifest import Manifest
@@ -25,32 +25,41 @@ def turn_stops(manifest: Manifest) -> list[str]:
     return [marker]
 
 
-class ChatPrompter:
+class ChatPrompter(Generic[Failure]):
     """This turns conversations into the ids of their prompts."""
 
-    def __init__(self, sender: Sender, manifest: Manifest) -> None:
+    def __init__(self, sender: Sender[Failure], manifest: Manifest) -> None:
         if not manifest.chat:
             raise InputError(
                 f"{sender.target} has no chat template, or was exported without generate_ids. Use "
                 "generate instead."
             )
-        self._sender, self.template = sender, ChatTemplate(manifest.chat)
+        self._sender = sender
+        self.template = ChatTemplate(manifest.chat)
 
-    def take_arguments(self, options: dict[str, Any], others: Collection[str]) -> dict[str, Any]:
-        """Moves the template's own arguments out of `options`. No name in `others` is one."""
-        names = [name for name in options if name not in others and self.template.takes(name)]
+    def take_arguments(self, options: dict[str, Any], reserved: Collection[str]) -> dict[str, Any]:
+        """Removes the template's arguments from `options`, and returns them.
+
+        A name in `reserved` stays, even if the template mentions it.
+        """
+        names = [name for name in options if name not in reserved and self.template.takes(name)]
         return {name: options.pop(name) for name in names}
 
-    def prompt(self, conversation: Any, given: Mapping[str, Any]) -> list[int]:
+    def prompt(self, conversation: Any, template_arguments: Mapping[str, Any]) -> list[int]:
+        """Returns the ids of one conversation's prompt. A `RowError` is always raised."""
         encode = partial(self._sender.strict.each, token_ids_of)
-        whole, plain = partial(encode, "tokenize"), partial(encode, "tokenize_plain")
-        return self.template.prompt(conversation, whole, plain, **given)
+        tokenize = partial(encode, "tokenize")
+        tokenize_plain = partial(encode, "tokenize_plain")
+        return self.template.prompt(conversation, tokenize, tokenize_plain, **template_arguments)
 
-    def prompts(self, conversations: Any, given: Mapping[str, Any]) -> list[Any]:
-        found: list[Any] = []
-        for conversation in arguments.listed(conversations, "conversations"):
+    def prompts(
+        self, conversations: Any, template_arguments: Mapping[str, Any]
+    ) -> list[list[int] | Failure]:
+        """Returns the ids of each conversation's prompt."""
+        results: list[list[int] | Failure] = []
+        for row, conversation in enumerate(arguments.listed(conversations, "conversations")):
             try:
-                found.append(self.prompt(conversation, given))
+                results.append(self.prompt(conversation, template_arguments))
             except RowError as error:
-                found.append(self._sender.failed(len(found), error.message))
-        return found
+                results.append(self._sender.failed(row, error.message))
+        return results

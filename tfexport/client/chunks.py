@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import regex
 
 from tfexport.client.results import in_characters, trim
-from tfexport.client.sender import Sender, is_error
+from tfexport.client.sender import Failure, Sender, is_error
 from tfexport.errors import InputError, RowError
 from tfexport.format.manifest import Manifest
 from tfexport.format.signatures import Tensors
@@ -22,92 +22,131 @@ _SENTENCE_END = regex.compile(
 _WORD_END = regex.compile(r"(?=\s)|(?<=\s|[、，；])")
 _GRAPHEME = regex.compile(r"\X")
 # Few tokens have more characters than this. Where they do, more of the text is sent.
-_TOKEN_CHARACTERS = 6
+_CHARACTERS_PER_TOKEN = 6
+# Text for this many more tokens is sent, since the tokens at the end of a prefix may be cut short.
+_SPARE_TOKENS = 8
+# The patterns need to see this many characters past a cut.
+_LOOKAHEAD_CHARACTERS = 2
 
 
 class Span(NamedTuple):
-    """The chunk is `text[start:end]`."""
+    """This is the chunk `text[start:end]` of a text."""
 
     start: int
     end: int
 
 
-def room_of(manifest: Manifest) -> int:
-    """The tokens that a text may have beside its special tokens and the longest prompt."""
+def max_chunk_tokens(manifest: Manifest) -> int:
+    """Returns how many tokens fit in the window beside special tokens and the longest prompt."""
     if not (encoder := manifest.encoder):
         raise InputError(
             "This export has no model whose window could size a chunk. Give max_tokens."
         )
-    prompt = manifest.sentence.prompt_tokens if manifest.sentence else 0
-    return encoder.window - len(encoder.prefix) - len(encoder.suffix) - prompt
+    prompt_tokens = manifest.sentence.prompt_tokens if manifest.sentence else 0
+    return encoder.window - len(encoder.prefix) - len(encoder.suffix) - prompt_tokens
 
 
-def chunks(sender: Sender, texts: Sequence[Any], most: int, overlap: int) -> list[Any]:
+def chunks(
+    sender: Sender[Failure], texts: Sequence[str | bytes], max_tokens: int, overlap: int
+) -> list[list[Span] | Failure]:
+    """Returns the spans of each text. Each round tokenizes one part of every unfinished text."""
     results: list[Any] = [None] * len(texts)
     decoded = (x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in texts)
-    plans = {row: _spans(text, most, overlap) for row, text in enumerate(decoded)}
-    replies: dict[int, Any] = dict.fromkeys(plans)
+    splitters = [_split_text(text, max_tokens, overlap) for text in decoded]
+    # A generator is started by sending it None.
+    replies: dict[int, Any] = dict.fromkeys(range(len(splitters)))
     while replies:
-        asked = {}
+        to_tokenize = {}
         for row, reply in replies.items():
             try:
-                asked[row] = plans[row].throw(reply) if is_error(reply) else plans[row].send(reply)
+                if is_error(reply):
+                    to_tokenize[row] = splitters[row].throw(reply)
+                else:
+                    to_tokenize[row] = splitters[row].send(reply)
             except StopIteration as done:
                 results[row] = done.value
             except RowError as error:
                 results[row] = sender.failed(row, error.message)
-        found = replace(sender, returns_errors=True).each(_ends, "offsets", asked.values())
-        replies = dict(zip(asked, found, strict=True))
+        token_ends = replace(sender, returns_errors=True).each(
+            _token_ends, "offsets", to_tokenize.values()
+        )
+        replies = dict(zip(to_tokenize, token_ends, strict=True))
     return results
 
 
-def _ends(row: Tensors) -> list[int]:
+def _token_ends(row: Tensors) -> list[int]:
+    """Returns the character at which each token of a row of `offsets` ends, `[tokens]`."""
     return in_characters(row["text"], trim(row, "end"))
 
 
-def _spans(text: str, most: int, overlap: int) -> Generator[str, list[int], list[Span]]:
-    """It yields a text, and is sent the character at which each of its tokens ends."""
-    found, start, covered = list[Span](), 0, 0
+def _split_text(text: str, max_tokens: int, overlap: int) -> Generator[str, list[int], list[Span]]:
+    """Returns the spans of one text.
+
+    It yields each part that it needs tokenized, and is sent the character at which each of that
+    part's tokens ends.
+    """
+    spans: list[Span] = []
+    # The next chunk starts at `start`, which with an overlap is before the end of the last one.
+    start = covered = 0
     while covered < len(text):
-        reach = _TOKEN_CHARACTERS * (most + 8)
-        while len(ends := (yield text[start : start + reach])) <= most:
-            if start + reach >= len(text):
-                return [*found, Span(start, len(text))]
-            reach *= 2
-        part = text[start : start + reach]
-        for cut in _cuts(part, ends[:most], ends[(most + overlap) // 2], covered - start):
-            if len(own := (yield part[:cut])) <= most:
-                found.append(Span(start, covered := start + cut))
-                start += _opening(part[:cut], own, overlap)
+        prefix_length = _CHARACTERS_PER_TOKEN * (max_tokens + _SPARE_TOKENS)
+        while True:
+            prefix = text[start : start + prefix_length]
+            ends = yield prefix
+            if len(ends) > max_tokens:
+                break
+            if start + prefix_length >= len(text):
+                return [*spans, Span(start, len(text))]
+            prefix_length *= 2
+        halfway = ends[(max_tokens + overlap) // 2]
+        for cut in _ranked_cuts(prefix, ends[:max_tokens], halfway, covered - start):
+            chunk = prefix[:cut]
+            chunk_ends = yield chunk
+            if len(chunk_ends) <= max_tokens:
+                covered = start + cut
+                spans.append(Span(start, covered))
+                start += _next_start(chunk, chunk_ends, overlap)
                 break
         else:
             if start == covered:
-                message = f"one character has more than {most} tokens; raise max_tokens"
+                message = f"one character has more than {max_tokens} tokens; raise max_tokens"
                 raise RowError(0, f"invalid_option: {message}")
             # The overlap left no room for anything new.
             start = covered
-    return found
+    return spans
 
 
-def _cuts(part: str, ends: list[int], late: int, least: int) -> list[int]:
-    """Where a chunk may end, from the best place down. One that is not `late` wastes room."""
+def _ranked_cuts(text: str, token_ends: list[int], halfway: int, covered: int) -> list[int]:
+    """Returns the places in `text` where a chunk may end, the best first.
+
+    Each is past the `covered` characters that the last chunk has. The end of a sentence is
+    preferred only from `halfway` on, since an earlier cut wastes room.
+    """
+    search_end = token_ends[-1] + _LOOKAHEAD_CHARACTERS
     sentences, words, graphemes = (
-        {match.end() for match in pattern.finditer(part, 0, ends[-1] + 2)}
+        {match.end() for match in pattern.finditer(text, 0, search_end)}
         for pattern in (_SENTENCE_END, _WORD_END, _GRAPHEME)
     )
 
-    def merit(cut: int) -> tuple[Any, ...]:
-        is_good = cut in sentences or cut in words
-        return cut in graphemes, is_good, cut >= late and cut in sentences, cut
+    def preference(cut: int) -> tuple[bool, bool, bool, int]:
+        is_boundary = cut in sentences or cut in words
+        return cut in graphemes, is_boundary, cut >= halfway and cut in sentences, cut
 
-    places = {*ends, *sentences, *words, least + 1}
-    return sorted((x for x in places if least < x <= max(ends[-1], least + 1)), key=merit)[::-1]
+    first_cut = covered + 1
+    last_cut = max(token_ends[-1], first_cut)
+    candidates = {*token_ends, *sentences, *words, first_cut}
+    cuts = [cut for cut in candidates if first_cut <= cut <= last_cut]
+    return sorted(cuts, key=preference, reverse=True)
 
 
-def _opening(chunk: str, ends: list[int], overlap: int) -> int:
-    """Where the next chunk starts in this one: at a word, if the shared tokens have one."""
-    shared = [end for end in ends[-overlap - 1 : -1] if 0 < end < len(chunk)] if overlap else []
-    graphemes = {match.end() for match in _GRAPHEME.finditer(chunk)} if shared else set()
-    shared = [end for end in shared if end in graphemes]
-    words = (end for end in shared if _WORD_END.match(chunk, end))
-    return next(words, next(iter(shared), len(chunk)))
+def _next_start(chunk: str, token_ends: list[int], overlap: int) -> int:
+    """Returns where the next chunk starts in this one: at a word, if the overlap has one."""
+    if not overlap:
+        return len(chunk)
+    starts = [end for end in token_ends[-overlap - 1 : -1] if 0 < end < len(chunk)]
+    graphemes = {match.end() for match in _GRAPHEME.finditer(chunk)} if starts else set()
+    starts = [start for start in starts if start in graphemes]
+    for start in starts:
+        if _WORD_END.match(chunk, start):
+            return start
+    return starts[0] if starts else len(chunk)

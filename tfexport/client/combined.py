@@ -16,9 +16,9 @@ from tfexport.client.results import (
     GroupScores,
     Ranked,
     Score,
-    plain,
+    to_python,
 )
-from tfexport.client.sender import Sender, is_error
+from tfexport.client.sender import Failure, Sender, is_error
 from tfexport.client.spelling import Speller
 from tfexport.client.streaming import Piece
 from tfexport.errors import InputError
@@ -32,7 +32,9 @@ from tfexport.format.signatures import SIGNATURES, tensors_of
 _GENERATION_OPTIONS = (*SIGNATURES["generate"].options, "stop_strings")
 
 
-def generate(sender: Sender, signature: str, rows: Any, options: Mapping[str, Any]) -> list[Any]:
+def generate(
+    sender: Sender[Failure], signature: str, rows: Any, options: Mapping[str, Any]
+) -> list[Generation | Failure]:
     """Calls `generate` or `generate_ids`, or its `_until` form for several stop strings a row."""
     rows = arguments.listed(rows, "texts" if signature == "generate" else "lists of ids")
     inputs = dict(options)
@@ -47,8 +49,8 @@ def generate(sender: Sender, signature: str, rows: Any, options: Mapping[str, An
 
 
 def chat(
-    sender: Sender, manifest: Manifest, conversations: Any, options: dict[str, Any]
-) -> list[Any]:
+    sender: Sender[Failure], manifest: Manifest, conversations: Any, options: dict[str, Any]
+) -> list[Generation | Failure]:
     """Returns the assistant's next turn in each conversation."""
     prompter = ChatPrompter(sender, manifest)
     prompts = prompter.prompts(conversations, prompter.take_arguments(options, _GENERATION_OPTIONS))
@@ -59,11 +61,12 @@ def chat(
     ]
     # A prompt that failed goes as an empty one, so that options with one value a row still fit.
     rows: list[Any] = [[] if is_error(ids) else ids for ids in prompts]
-    speller, replies = Speller(sender, manifest), list[Any]()
+    speller = Speller(sender, manifest)
+    replies: list[Generation | Failure] = []
     for ids, reply in zip(prompts, generate(sender, "generate_ids", rows, options), strict=True):
-        if not is_error(reply):
+        if isinstance(reply, Generation):
             reply = replace(reply, completion=speller.as_reply(reply.completion, reply.token_ids))
-        replies.append(ids if is_error(ids) else reply)
+        replies.append(reply if isinstance(ids, list) else ids)
     return replies
 
 
@@ -85,55 +88,75 @@ def stream(
     return (piece for piece in pieces if piece or piece.token_ids or piece.finish_reason)
 
 
-def score_groups(student: Sender, teacher: Sender, texts: Iterable[str]) -> list[Any]:
+def score_groups(
+    student: Sender[Failure], teacher: Sender[Failure], texts: Iterable[str]
+) -> list[GroupScores | Failure]:
     """Returns both models' log-probabilities of each text, by the student's `align` groups."""
     rows = arguments.texts(texts)
     alignments = student.each(Alignment.of, "align", rows)
-    scores = [sender.each(Score.of, "score", rows) for sender in (student, teacher)]
-    results: list[Any] = []
-    for index, (text, groups, ours, theirs) in enumerate(
-        zip(rows, alignments, *scores, strict=True)
+    student_scores = student.each(Score.of, "score", rows)
+    teacher_scores = teacher.each(Score.of, "score", rows)
+    results: list[GroupScores | Failure] = []
+    for index, (text, groups, student_score, teacher_score) in enumerate(
+        zip(rows, alignments, student_scores, teacher_scores, strict=True)
     ):
-        if error := next(filter(is_error, (groups, ours, theirs)), None):
-            results.append(error)
-            continue
-        if (groups.student_ids, groups.teacher_ids) != (ours.token_ids, theirs.token_ids):
+        # A row that failed anywhere gets the first of its errors.
+        if not isinstance(groups, Alignment):
+            results.append(groups)
+        elif not isinstance(student_score, Score):
+            results.append(student_score)
+        elif not isinstance(teacher_score, Score):
+            results.append(teacher_score)
+        elif (
+            groups.student_ids != student_score.token_ids
+            or groups.teacher_ids != teacher_score.token_ids
+        ):
             raise InputError(
                 f"Row {index}: {teacher.target} does not tokenize as the teacher in "
                 f"{student.target} does. Export the student with --teacher and --teacher-match "
                 "set to the teacher's source and match."
             )
-        results.append(GroupScores.of(text, groups, ours, theirs))
+        else:
+            results.append(GroupScores.of(text, groups, student_score, teacher_score))
     return results
 
 
 def rerank(
-    sender: Sender, classifier: ClassifierInfo, query: str, documents: Any, top_n: int | None
-) -> list[Any]:
+    sender: Sender[Failure],
+    classifier: ClassifierInfo,
+    query: str,
+    documents: Any,
+    top_n: int | None,
+) -> list[Ranked | Failure]:
     """Returns the best `top_n` documents, and after them the errors of any that failed."""
-    documents, score = arguments.texts(documents), scorer(classifier)
+    documents = arguments.texts(documents)
+    score_of = scorer(classifier)
     queries = arguments.texts([query]) * len(documents)
     rows = sender.each(Classification.of, "classify_pair", queries, text_pair=documents)
-    ranked = [
-        Ranked(index, score(row.logits[0]), documents[index], row.truncated)
-        for index, row in enumerate(rows)
-        if not is_error(row)
-    ]
-    return [*sorted(ranked, key=lambda row: -row.score)[:top_n], *filter(is_error, rows)]
+    ranked: list[Ranked] = []
+    errors: list[Failure] = []
+    for index, row in enumerate(rows):
+        if isinstance(row, Classification):
+            ranked.append(Ranked(index, score_of(row.logits[0]), documents[index], row.truncated))
+        else:
+            errors.append(row)
+    ranked.sort(key=lambda result: -result.score)
+    return [*ranked[:top_n], *errors]
 
 
 def predict(
-    sender: Sender, predictor: PredictorInfo, texts: Any, inputs: Mapping[str, Any]
-) -> list[Any]:
+    sender: Sender[Failure], predictor: PredictorInfo, texts: Any, inputs: Mapping[str, Any]
+) -> list[dict[str, Any] | Failure]:
     """Returns the outputs of a Keras model, whose inputs only the manifest knows."""
-    rows, specs = arguments.texts(texts), predictor.signature_inputs
+    rows = arguments.texts(texts)
+    specs = predictor.signature_inputs
     columns = arguments.model_inputs(specs, inputs, len(rows)) | {"text": rows}
-    widest = max(math.prod(output.shape) for output in predictor.outputs.values())
+    largest_output = max(math.prod(output.shape) for output in predictor.outputs.values())
     dtypes = {name: output.dtype for name, output in predictor.outputs.items()}
     dtypes["truncated"] = "bool"
     return sender.send(
-        lambda row: {name: plain(row[name], dtype) for name, dtype in dtypes.items()},
+        lambda row: {name: to_python(row[name], dtype) for name, dtype in dtypes.items()},
         "predict",
-        [max(len(row), widest) for row in rows],
-        lambda part: tensors_of(specs, {name: column[part] for name, column in columns.items()}),
+        [max(len(row), largest_output) for row in rows],
+        lambda batch: tensors_of(specs, {name: column[batch] for name, column in columns.items()}),
     )

@@ -1,13 +1,13 @@
-"""Tokens' labels as entities, by the rules of Transformers' token-classification pipeline."""
+"""Groups tokens' labels into entities, as Transformers' token-classification pipeline does."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from tfexport.client.results import in_characters, text_of, trim
-from tfexport.client.sender import Sender, is_error
+from tfexport.client.sender import Failure, Sender
 from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.signatures import Tensors
 
@@ -17,7 +17,10 @@ _OUTSIDE = "O"
 
 @dataclass(frozen=True)
 class Entity:
-    """`text` is `text[start:end]` of the row, and `score` the mean over its tokens or words."""
+    """This is an entity that covers the characters from `start` to `end` of a text.
+
+    `text` is those characters, and `score` is the mean over its tokens or words.
+    """
 
     label: str
     text: str
@@ -36,63 +39,78 @@ class _Token(NamedTuple):
 
 
 def entities(
-    sender: Sender, rows: Sequence[Any], head: TokenHeadInfo, aggregation: Aggregation
-) -> list[Any]:
-    """`rows` are those of `tag_document`, and `head` is the manifest's `token_head`."""
-    sizes: dict[int, int] = {}
+    sender: Sender[Failure],
+    rows: Sequence[Tensors | Failure],
+    head: TokenHeadInfo,
+    aggregation: Aggregation,
+) -> list[list[Entity] | Failure]:
+    """Returns the entities in each row of `tag_document`, whose outputs are `[tokens]`."""
+    piece_lengths: dict[int, int] = {}
     if aggregation == "first" and head.marks_subwords:
-        ids = list({id_ for row in rows if not is_error(row) for id_ in trim(row, "token_ids")})
+        valid_rows = [row for row in rows if isinstance(row, dict)]
+        ids = list({id_ for row in valid_rows for id_ in trim(row, "token_ids")})
         (pieces,) = sender.strict.each(lambda row: trim(row, "pieces"), "pieces", [ids])
-        sizes = {id_: len(text_of(piece)) for id_, piece in zip(ids, pieces, strict=True)}
+        piece_lengths = {id_: len(text_of(piece)) for id_, piece in zip(ids, pieces, strict=True)}
 
-    def of_row(row: Tensors) -> list[Entity]:
-        text, found = text_of(row["text"]), list[Entity]()
+    def continues_word(token: _Token, text: str) -> bool:
+        if aggregation == "simple" or token.id == head.unknown_id:
+            return False
+        if head.marks_subwords:
+            # A mark such as `##` makes a piece longer than the text that it covers.
+            return piece_lengths[token.id] != token.end - token.start
+        return token.start > 0 and " " not in text[token.start - 1 : token.start + 1]
 
-        def continues(token: _Token) -> bool:
-            if aggregation == "simple" or token.id == head.unknown_id:
-                return False
-            if head.marks_subwords:
-                return sizes[token.id] != token.end - token.start
-            return token.start > 0 and " " not in text[token.start - 1 : token.start + 1]
-
-        windows = [list(own) for _, own in groupby(_tokens(row, head), lambda x: x.window)]
+    def entities_of(row: Tensors) -> list[Entity]:
+        text = text_of(row["text"])
+        windows = [list(tokens) for _, tokens in groupby(_tokens(row, head), lambda x: x.window)]
+        row_entities: list[Entity] = []
         for first, *others in windows:
+            # A word has the label and the score of its first token.
             words = [first]
             for token in others:
-                words.append(words.pop()._replace(end=token.end) if continues(token) else token)
-            found += (entity for entity in _grouped(text, words) if entity.label != _OUTSIDE)
-        return _merged(found) if len(windows) > 1 else found
+                if continues_word(token, text):
+                    words[-1] = words[-1]._replace(end=token.end)
+                else:
+                    words.append(token)
+            row_entities += [x for x in _group_words(text, words) if x.label != _OUTSIDE]
+        return _resolve_overlaps(row_entities) if len(windows) > 1 else row_entities
 
-    return [row if is_error(row) else of_row(row) for row in rows]
+    return [entities_of(row) if isinstance(row, dict) else row for row in rows]
 
 
 def _tokens(row: Tensors, head: TokenHeadInfo) -> Iterator[_Token]:
+    """Returns the tokens of a row whose outputs are `[tokens]`, with offsets in characters."""
     start, end = (in_characters(row["text"], trim(row, name)) for name in ("start", "end"))
     labels = [head.labels[id_] for id_ in trim(row, "label_id")]
     ids, scores, windows = (trim(row, name) for name in ("token_ids", "probability", "window"))
     return map(_Token, ids, start, end, labels, scores, windows)
 
 
-def _kind(word: _Token) -> str:
+def _entity_type(word: _Token) -> str:
     return word.label[2:] if word.label.startswith(("B-", "I-")) else word.label
 
 
-def _grouped(text: str, words: Sequence[_Token]) -> Iterator[Entity]:
-    """Neighbours of one kind join, unless the second says that it begins an entity."""
+def _group_words(text: str, words: Sequence[_Token]) -> Iterator[Entity]:
+    """Joins neighbouring words of one type into an entity, unless the second has a `B-` label."""
     groups: list[list[_Token]] = []
     for word in words:
-        if not groups or word.label.startswith("B-") or _kind(word) != _kind(groups[-1][-1]):
+        if (
+            not groups
+            or word.label.startswith("B-")
+            or _entity_type(word) != _entity_type(groups[-1][-1])
+        ):
             groups.append([])
         groups[-1].append(word)
     for group in groups:
-        start, end, label = group[0].start, group[-1].end, group[0].label.split("-", 1)[-1]
+        start, end = group[0].start, group[-1].end
+        label = group[0].label.split("-", 1)[-1]
         yield Entity(label, text[start:end], start, end, fmean(word.score for word in group))
 
 
-def _merged(found: Sequence[Entity]) -> list[Entity]:
-    """Where windows overlap, the longer entity stays, and of two alike the likelier."""
+def _resolve_overlaps(candidates: Sequence[Entity]) -> list[Entity]:
+    """Keeps the longer of two entities that overlap, or the likelier if they are equally long."""
     kept: list[Entity] = []
-    for entity in sorted(found, key=lambda x: x.start):
+    for entity in sorted(candidates, key=lambda x: x.start):
         if kept and entity.start < kept[-1].end:
             entity = max(kept.pop(), entity, key=lambda x: (x.end - x.start, x.score))
         kept.append(entity)

@@ -28,6 +28,7 @@ class Model:
     version: int | None = None
 
     def sender(self, returns_errors: bool = False) -> Sender:
+        """Returns a sender that raises a bad row's error, or returns it with `returns_errors`."""
         return Sender(self.transport, self.name, self.batch_size, returns_errors)
 
     def signatures(self) -> list[str]:
@@ -49,15 +50,15 @@ class Model:
         """Returns the manifest, and refuses an export that lacks `signature`."""
         manifest = self.manifest()
         if signature not in manifest.signatures:
-            raise self.sender().lacking(signature)
+            raise self.sender().missing_signature_error(signature)
         return manifest
 
     def pinned(self, version: int | None = None) -> "PinnedModel":
         """Returns this model held to `version`, or to the version that answers now."""
         transport, version = self.transport.pinned(version)
-        held = Model(self.name, transport, self.batch_size, version)
-        names = held.signatures()
-        manifest = held.manifest() if transport.local_manifest or "info" in names else None
+        fixed = Model(self.name, transport, self.batch_size, version)
+        names = fixed.signatures()
+        manifest = fixed.manifest() if transport.local_manifest or "info" in names else None
         return PinnedModel(self.name, transport, self.batch_size, version, tuple(names), manifest)
 
 
@@ -73,7 +74,7 @@ class PinnedModel(Model):
 
     def manifest(self) -> Manifest:
         if self.pinned_manifest is None:
-            raise self.sender().lacking("info")
+            raise self.sender().missing_signature_error("info")
         return self.pinned_manifest
 
     @cached_property
@@ -85,7 +86,10 @@ class PinnedModel(Model):
         return ChatPrompter(self.sender(), self.manifest())
 
     def reread(self) -> "PinnedModel":
-        """Asks again. A server that restarts may have another export under the same number."""
+        """Returns this version with its signatures and manifest read again.
+
+        A server that restarts may have another export under the same number.
+        """
         return Model(self.name, self.transport, self.batch_size).pinned(self.version)
 
 
@@ -97,7 +101,8 @@ def open_model(
     batch_size: int = BATCH_ROWS,
 ) -> Model:
     """Returns the model at an address or in a folder. Nothing is sent or loaded yet."""
-    name, tls = os.fspath(target), tls or Tls()
+    name = os.fspath(target)
+    tls = tls or Tls()
     address = None if is_folder(name) else parse_address(name)
     if tls != Tls() and not (address and address.uses_tls):
         raise InputError("Certificates need a grpcs:// or https:// address.")

@@ -1,4 +1,4 @@
-"""TF-Serving's gRPC API."""
+"""Calls a model through TF-Serving's gRPC API."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from tfexport.client.transport import RemoteTransport, Tls
 from tfexport.errors import ServerError
 from tfexport.format.signatures import Tensors
 
-_OPTIONS = [
+_CHANNEL_OPTIONS = [
     # The default is 4 MiB.
     ("grpc.max_receive_message_length", -1),
     # Reconnect at the pace of our retries, not after gRPC's own long back-off.
@@ -21,28 +21,32 @@ _OPTIONS = [
 
 
 class GrpcTransport(RemoteTransport):
+    """This sends requests to TF-Serving's `PredictionService` over one gRPC channel."""
+
     def __init__(self, address: Address, timeout: float, retries: int, tls: Tls) -> None:
         super().__init__(address, timeout, retries)
         # gRPC would send even a call to this machine to the proxy that `http_proxy` names.
-        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_loopback))]
+        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_loopback))]
         if address.uses_tls:
             files = (tls.ca_cert, tls.client_key, tls.client_cert)
-            credentials = grpc.ssl_channel_credentials(*(f and f.read_bytes() for f in files))
+            contents = [file.read_bytes() if file else None for file in files]
+            credentials = grpc.ssl_channel_credentials(*contents)
             self._channel = grpc.secure_channel(address.endpoint, credentials, options)
         else:
             self._channel = grpc.insecure_channel(address.endpoint, options)
         self._stub = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
 
     def call(self, signature: str, tensors: Tensors) -> Tensors:
+        """Calls `Predict` on a signature. Its inputs and outputs are `[rows, ...]`."""
         reply = self._send(self._stub.Predict, predict_request(signature, tensors))
         return {name: to_array(proto) for name, proto in reply.outputs.items()}
 
     def _metadata(self) -> tuple[list[str], int]:
         request = get_model_metadata_pb2.GetModelMetadataRequest(metadata_field=["signature_def"])
-        found = get_model_metadata_pb2.SignatureDefMap()
+        signature_map = get_model_metadata_pb2.SignatureDefMap()
         reply = self._send(self._stub.GetModelMetadata, request)
-        reply.metadata["signature_def"].Unpack(found)
-        return list(found.signature_def), reply.model_spec.version.value
+        reply.metadata["signature_def"].Unpack(signature_map)
+        return list(signature_map.signature_def), reply.model_spec.version.value
 
     def close(self) -> None:
         self._channel.close()
@@ -54,10 +58,10 @@ class GrpcTransport(RemoteTransport):
         elif self._address.label:
             request.model_spec.version_label = self._address.label
 
-        def send(left: float) -> Any:
+        def send(seconds_left: float) -> Any:
             try:
-                return method(request, timeout=left)
+                return method(request, timeout=seconds_left)
             except grpc.RpcError as error:
                 raise ServerError(error.code().name, error.details() or "") from error
 
-        return self._attempt(send)
+        return self._with_retries(send)

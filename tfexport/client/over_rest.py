@@ -1,4 +1,4 @@
-"""TF-Serving's REST API, in its column format."""
+"""Calls a model through TF-Serving's REST API, in its columnar format."""
 
 import base64
 import json
@@ -13,7 +13,9 @@ from tfexport.client.transport import RemoteTransport, Tls
 from tfexport.errors import ServerError, brief
 from tfexport.format.signatures import Tensors
 
-_CODES = {
+_MAX_CONNECTIONS = 64
+# The gRPC code that stands for each HTTP status.
+_GRPC_CODES = {
     400: "INVALID_ARGUMENT",
     401: "UNAUTHENTICATED",
     403: "PERMISSION_DENIED",
@@ -28,22 +30,27 @@ _CODES = {
 
 
 class RestTransport(RemoteTransport):
+    """This sends requests to TF-Serving as JSON, over a pool of HTTP connections."""
+
     def __init__(self, address: Address, timeout: float, retries: int, tls: Tls) -> None:
         super().__init__(address, timeout, retries)
         files = {"ca_certs": tls.ca_cert, "cert_file": tls.client_cert, "key_file": tls.client_key}
-        given: dict[str, Any] = {key: str(path) for key, path in files.items() if path}
-        self._pool = urllib3.PoolManager(maxsize=64, retries=False, **given)
+        tls_options: dict[str, Any] = {key: str(path) for key, path in files.items() if path}
+        self._pool = urllib3.PoolManager(maxsize=_MAX_CONNECTIONS, retries=False, **tls_options)
 
     def call(self, signature: str, tensors: Tensors) -> Tensors:
+        """Calls `:predict` on a signature. Its inputs and outputs are `[rows, ...]`."""
         inputs = {name: array.tolist() for name, array in tensors.items()}
-        body = json.dumps({"signature_name": signature, "inputs": inputs}, default=_from_bytes)
-        reply = self._attempt(lambda left: self._send("POST", ":predict", body, left, "outputs"))
+        body = json.dumps({"signature_name": signature, "inputs": inputs}, default=_bytes_to_json)
+        reply = self._with_retries(
+            lambda seconds_left: self._send("POST", ":predict", body, seconds_left, "outputs")
+        )
         if not isinstance(outputs := reply["outputs"], dict):
             raise ServerError("UNKNOWN", f"{self._address.text} is not a model of tfexport's.")
         # JSON does not say what type a number has, and only a user's own model has a choice.
-        doubles = self._float64_outputs(signature) if signature == "predict" else set()
+        float64_names = self._float64_outputs(signature) if signature == "predict" else set()
         return {
-            name: np.array(values, np.float64) if name in doubles else _to_array(values)
+            name: np.array(values, np.float64) if name in float64_names else _to_array(values)
             for name, values in outputs.items()
         }
 
@@ -52,9 +59,11 @@ class RestTransport(RemoteTransport):
         return {name for name, port in ports.items() if port["dtype"] == "DT_DOUBLE"}
 
     def _signatures(self) -> tuple[dict[str, Any], int]:
-        reply = self._attempt(lambda left: self._send("GET", "/metadata", None, left, "metadata"))
-        found = reply["metadata"]["signature_def"]["signature_def"]
-        return found, int(reply["model_spec"]["version"])
+        reply = self._with_retries(
+            lambda seconds_left: self._send("GET", "/metadata", None, seconds_left, "metadata")
+        )
+        definitions = reply["metadata"]["signature_def"]["signature_def"]
+        return definitions, int(reply["model_spec"]["version"])
 
     def _metadata(self) -> tuple[list[str], int]:
         signatures, version = self._signatures()
@@ -71,14 +80,17 @@ class RestTransport(RemoteTransport):
     def close(self) -> None:
         self._pool.clear()
 
-    def _send(self, method: str, suffix: str, body: str | None, left: float, key: str) -> Any:
+    def _send(
+        self, method: str, suffix: str, body: str | None, seconds_left: float, key: str
+    ) -> Any:
+        """Sends one request, and returns its JSON reply, which must have `key`."""
         try:
             response = self._pool.request(
                 method,
                 self._url + suffix,
                 body=body,
                 headers={"Content-Type": "application/json"},
-                timeout=urllib3.Timeout(total=left),
+                timeout=urllib3.Timeout(total=seconds_left),
             )
         except urllib3.exceptions.ReadTimeoutError as error:
             raise ServerError("DEADLINE_EXCEEDED", "no reply in time") from error
@@ -91,10 +103,10 @@ class RestTransport(RemoteTransport):
         if response.status == 200 and key in reply:
             return reply
         message = reply.get("error") or f"HTTP {response.status}, not in TF-Serving's format"
-        raise ServerError(_CODES.get(response.status, "UNKNOWN"), str(message))
+        raise ServerError(_GRPC_CODES.get(response.status, "UNKNOWN"), str(message))
 
 
-def _from_bytes(value: bytes) -> Any:
+def _bytes_to_json(value: bytes) -> Any:
     try:
         return value.decode()
     except UnicodeDecodeError:
@@ -102,7 +114,7 @@ def _from_bytes(value: bytes) -> Any:
 
 
 def _to_array(values: Any) -> np.ndarray:
-    """With the types that gRPC gives."""
+    """Returns nested JSON lists as an array of that shape, with the dtype that gRPC gives."""
     first = values
     while isinstance(first, list) and first:
         first = first[0]

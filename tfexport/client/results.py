@@ -1,4 +1,8 @@
-"""What `Client` returns for one row."""
+"""These classes are what `Client` returns for one row.
+
+Each `of` that takes a `row` reads one row of a reply: its tensors by name, without the rows axis
+and still padded.
+"""
 
 import codecs
 from dataclasses import dataclass, fields
@@ -12,20 +16,23 @@ from tfexport.format.signatures import Tensors
 
 
 def trim(row: Tensors, name: str, length: str = "length") -> list[Any]:
+    """Returns the row's tensor `name`, `[tokens, ...]`, as a list cut to `row[length]` items."""
     return row[name][: row[length]].tolist()
 
 
 def token_ids_of(row: Tensors) -> list[int]:
+    """Returns a row's `token_ids`, `[tokens]`, without padding."""
     return trim(row, "token_ids")
 
 
 def text_of(value: Any) -> str:
+    """Returns one element of a string tensor as a `str`."""
     return bytes(value).decode()
 
 
 @dataclass(frozen=True)
 class Offsets:
-    """Token `i` covers `text.encode()[start[i]:end[i]]`."""
+    """These are a text's tokens. Token `i` covers `text.encode()[start[i]:end[i]]`."""
 
     token_ids: list[int]
     start: list[int]
@@ -33,22 +40,27 @@ class Offsets:
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads a row of `offsets`, whose ids, starts and ends are `[tokens]`."""
         return cls(trim(row, "token_ids"), trim(row, "start"), trim(row, "end"))
 
 
 @dataclass(frozen=True)
 class Alignment:
-    """Group `g` holds the tokens at `student_groups[g]` and `teacher_groups[g]`."""
+    """These are two tokenizers' tokens of one text, in groups that cover the same bytes.
+
+    Group `g` holds the tokens at the indices `student_groups[g]` and `teacher_groups[g]`.
+    """
 
     student_ids: list[int]
     teacher_ids: list[int]
     student_groups: list[list[int]]
     teacher_groups: list[list[int]]
-    # Each group's last byte plus one.
+    # The byte offset at which each group ends, exclusive.
     group_end: list[int]
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads each side's ids and group numbers, `[tokens]`, and `group_end`, `[groups]`."""
         ids, groups = [], []
         for side in ("student", "teacher"):
             members: list[list[int]] = [[] for _ in range(row["group_count"])]
@@ -62,21 +74,27 @@ class Alignment:
 
 @dataclass(frozen=True)
 class Generation:
+    """This is the completion of one prompt. `token_ids` are the new tokens alone."""
+
     completion: str
     token_ids: list[int]
     prompt_length: int
-    # "stop" or "length"
+    # Why generation ended, which is "stop" or "length".
     finish_reason: str
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads a row of `generate`, whose `token_ids` are `[tokens]` and the rest scalars."""
         completion, reason = text_of(row["completion"]), text_of(row["finish_reason"])
         return cls(completion, trim(row, "token_ids"), int(row["prompt_length"]), reason)
 
 
 @dataclass(frozen=True)
 class Score:
-    """`logprobs[i]` is log p(token i | what precedes it), and 0 before `scored_from`."""
+    """These are the log-probabilities of a text's tokens.
+
+    `logprobs[i]` is log p(token i | what precedes it), and 0 before `scored_from`.
+    """
 
     token_ids: list[int]
     logprobs: list[float]
@@ -84,18 +102,20 @@ class Score:
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads a row of `score`, whose ids and log-probabilities are `[tokens]`."""
         return cls(trim(row, "token_ids"), trim(row, "logprobs"), int(row["scored_from"]))
 
 
 @dataclass(frozen=True)
 class TopLogprobs(Score):
-    """`top_ids[i]` are the likeliest tokens at place `i`, likeliest first."""
+    """This is a `Score` with `top_ids[i]`, the likeliest tokens at position `i`, best first."""
 
     top_ids: list[list[int]]
     top_logprobs: list[list[float]]
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads a row of `top_logprobs`, whose two top tensors are `[tokens, k]`."""
         size, k = row["length"], row["k"]
         # JSON cannot give rows with no tokens their last axis.
         ids: Any = row["top_ids"][:size, :k].tolist() if size else []
@@ -105,49 +125,57 @@ class TopLogprobs(Score):
 
 @dataclass(frozen=True)
 class Embedding:
-    """The mean of the last hidden state over a text's tokens, start and end tokens included."""
+    """This is the mean of a text's last hidden states, start and end tokens included."""
 
     embedding: list[float]
     distance_from_unknown: float
     truncated: bool
-    # With the model's own pooling, if it has one.
+    # The embedding by the model's own pooling, or None if it has none.
     sentence_embedding: list[float] | None
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
-        return cls(**_floats(row))
+        """Reads a row of `embed`, whose embeddings are `[width]`."""
+        return cls(**_embedding_fields(row))
 
 
 @dataclass(frozen=True)
 class TokenEmbeddings(Embedding):
+    """This is an `Embedding` with the ids that the model read and the hidden state of each."""
+
     token_ids: list[int]
     token_embeddings: list[list[float]]
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads a row of `inspect`, whose `token_embeddings` are `[tokens, width]`."""
         ids, states = trim(row, "token_ids"), trim(row, "token_embeddings")
-        return cls(**_floats(row), token_ids=ids, token_embeddings=states)
+        return cls(**_embedding_fields(row), token_ids=ids, token_embeddings=states)
 
 
-def _floats(row: Tensors) -> dict[str, Any]:
+def _embedding_fields(row: Tensors) -> dict[str, Any]:
+    """Returns the fields of `Embedding`, with None for each that the row lacks."""
     names = (field.name for field in fields(Embedding))
     return {name: row[name].tolist() if name in row else None for name in names}
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """For each token, the nearest entries of the vocabulary and their cosine similarity to it."""
+    """These are each token's nearest entries of the vocabulary, with their cosine similarity."""
 
     neighbour_ids: list[list[int]]
     similarity: list[list[float]]
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads a row of `neighbours`, whose ids and similarities are `[tokens, neighbours]`."""
         return cls(trim(row, "neighbour_ids"), trim(row, "similarity"))
 
 
 @dataclass(frozen=True)
 class Classification:
+    """This is the label of a text or a pair, with the scores of all labels."""
+
     label: str
     label_id: int
     # A regression has only `logits`.
@@ -157,14 +185,19 @@ class Classification:
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
-        chances = row["probabilities"].tolist() if "probabilities" in row else None
-        label, is_cut = text_of(row["label"]), bool(row["truncated"])
-        return cls(label, int(row["label_id"]), chances, row["logits"].tolist(), is_cut)
+        """Reads a row of `classify`, whose logits and probabilities are `[labels]`."""
+        return cls(
+            label=text_of(row["label"]),
+            label_id=int(row["label_id"]),
+            probabilities=row["probabilities"].tolist() if "probabilities" in row else None,
+            logits=row["logits"].tolist(),
+            truncated=bool(row["truncated"]),
+        )
 
 
 @dataclass(frozen=True)
 class GroupScores:
-    """Two models' log-probabilities of the same spans of a text, one entry a group."""
+    """These are two models' log-probabilities of the same spans of a text, one entry a group."""
 
     spans: list[str]
     student: list[float]
@@ -174,24 +207,36 @@ class GroupScores:
 
     @classmethod
     def of(cls, text: str, groups: Alignment, student: Score, teacher: Score) -> Self:
-        sides = (student, groups.student_groups), (teacher, groups.teacher_groups)
-        sums = [[sum(s.logprobs[i] for i in group) for group in members] for s, members in sides]
-        data, starts = text.encode(), [0, *groups.group_end]
+        """Sums each model's log-probabilities over its tokens in each group."""
+
+        def sums(score: Score, members: list[list[int]]) -> list[float]:
+            return [sum(score.logprobs[index] for index in group) for group in members]
+
+        student_sums = sums(student, groups.student_groups)
+        teacher_sums = sums(teacher, groups.teacher_groups)
+        data = text.encode()
         # A character that is split between groups shows in the group where it ends.
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        spans = [decode(data[start:end]) for start, end in pairwise(starts)]
-        return cls(spans, sums[0], sums[1], max(student.scored_from, teacher.scored_from))
+        spans = [decode(data[start:end]) for start, end in pairwise([0, *groups.group_end])]
+        return cls(spans, student_sums, teacher_sums, max(student.scored_from, teacher.scored_from))
 
 
 def in_characters(text: Any, offsets: Any) -> Any:
-    """Byte offsets as indices of the decoded text. One inside a character goes to its start."""
+    """Returns byte offsets into UTF-8 `text` as indices of characters, in the same shape.
+
+    An offset inside a character goes to that character's start.
+    """
+    # As int8, the continuation bytes 0x80 to 0xBF are just those below -0x40.
     is_lead = np.append(np.frombuffer(bytes(text), np.int8) >= -0x40, True)
     return (np.cumsum(is_lead) - 1)[offsets].tolist()
 
 
 @dataclass(frozen=True)
 class Tags:
-    """Token `i` covers `text[start[i]:end[i]]`. The manifest's `token_head` names the labels."""
+    """These are the labels of a text's tokens, which the manifest's `token_head` names.
+
+    Token `i` covers `text[start[i]:end[i]]`.
+    """
 
     token_ids: list[int]
     start: list[int]
@@ -202,14 +247,21 @@ class Tags:
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads a row of `tag`, whose ids, offsets, labels and probabilities are `[tokens]`."""
         start, end = (in_characters(row["text"], trim(row, name)) for name in ("start", "end"))
-        found = trim(row, "label_id"), trim(row, "probability")
-        return cls(trim(row, "token_ids"), start, end, *found, bool(row["truncated"]))
+        return cls(
+            token_ids=trim(row, "token_ids"),
+            start=start,
+            end=end,
+            label_id=trim(row, "label_id"),
+            probability=trim(row, "probability"),
+            truncated=bool(row["truncated"]),
+        )
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`answer` is `context[start:end]`, and empty for no answer."""
+    """This is the answer to a question: `context[start:end]`, or empty if there is none."""
 
     answer: str
     start: int
@@ -218,13 +270,14 @@ class Answer:
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
+        """Reads a row of `answer` or `answer_document`, whose outputs are scalars."""
         start, end = in_characters(row["text_pair"], [row["start"], row["end"]])
         return cls(text_of(row["answer"]), start, end, float(row["score"]))
 
 
 @dataclass(frozen=True)
 class FilledMasks:
-    """For each mask of a text, its five likeliest tokens, likeliest first."""
+    """These are the five likeliest tokens for each mask of a text, likeliest first."""
 
     top_ids: list[list[int]]
     pieces: list[list[str]]
@@ -233,13 +286,18 @@ class FilledMasks:
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
-        ids, pieces, chances = (trim(row, field.name, "mask_count") for field in fields(cls)[:3])
-        return cls(ids, [list(map(text_of, x)) for x in pieces], chances, bool(row["truncated"]))
+        """Reads a row of `fill_mask`, whose ids, pieces and probabilities are `[masks, 5]`."""
+        return cls(
+            top_ids=trim(row, "top_ids", "mask_count"),
+            pieces=[list(map(text_of, pieces)) for pieces in trim(row, "pieces", "mask_count")],
+            probabilities=trim(row, "probabilities", "mask_count"),
+            truncated=bool(row["truncated"]),
+        )
 
 
 @dataclass(frozen=True)
 class Ranked:
-    """`index` is the document's place among those given."""
+    """This is one document of a ranking. `index` is its place among those given."""
 
     index: int
     score: float
@@ -247,8 +305,8 @@ class Ranked:
     truncated: bool
 
 
-def plain(values: Any, dtype: str) -> Any:
-    """One row of an output, as Python's own values."""
+def to_python(values: Any, dtype: str) -> Any:
+    """Returns one row of an output, of any shape, as a Python scalar or nested lists."""
     if dtype == "string":
         return np.vectorize(text_of, [object])(np.array(values, object)).tolist()
     return np.asarray(values, dtype).tolist()
@@ -265,5 +323,5 @@ def unpadded(record: Signature, row: Tensors) -> dict[str, Any]:
         sizes = [None if length is None else row[length] for length in output.lengths]
         # JSON cannot give a row with no tokens its later axes.
         values = values[tuple(slice(size) for size in sizes[: values.ndim])] if sizes else values
-        outputs[name] = plain(values, "string") if output.dtype == "string" else values.tolist()
+        outputs[name] = to_python(values, "string") if output.dtype == "string" else values.tolist()
     return outputs

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, Generic, Never, TypeGuard, TypeVar, cast
 
 from tfexport.client import arguments
 from tfexport.client.results import text_of
@@ -13,9 +13,12 @@ from tfexport.format.signature_record import Signature
 from tfexport.format.signatures import Tensors
 
 Result = TypeVar("Result")
-_TOO_LARGE = b"request_too_large", b"output_too_large"
+# What may stand in the place of a row's result: `RowError` where errors are returned, and `Never`
+# where they are raised.
+Failure = TypeVar("Failure", covariant=True)
+_TOO_LARGE_CODES = b"request_too_large", b"output_too_large"
 # All of a document goes through the model, and a batch of them has one timeout.
-_DOCUMENT_BYTES = 2**15
+_DOCUMENT_BATCH_BYTES = 2**15
 
 
 def is_error(result: object) -> TypeGuard[RowError]:
@@ -23,85 +26,111 @@ def is_error(result: object) -> TypeGuard[RowError]:
 
 
 @dataclass(frozen=True)
-class Sender:
+class Sender(Generic[Failure]):
+    """This sends any number of rows to a signature in batches, and gives one result a row."""
+
     transport: Transport
+    # The model's address or folder, which errors name.
     target: str
     batch_size: int
     # Whether a bad row's error takes the place of its result, or is raised.
     returns_errors: bool
 
     @property
-    def strict(self) -> "Sender":
-        return replace(self, returns_errors=False)
+    def strict(self) -> "Sender[Never]":
+        """This is a copy that raises a bad row's error."""
+        return cast("Sender[Never]", replace(self, returns_errors=False))
 
-    def failed(self, row: int, message: str) -> Any:
+    def failed(self, row: int, message: str) -> Failure:
+        """Returns the row's `RowError`, or raises it unless `returns_errors` is set."""
         if not self.returns_errors:
             raise RowError(row, message) from None
-        return RowError(row, message)
+        return cast(Failure, RowError(row, message))
 
     def each(
         self,
-        result: Callable[[Tensors], Result],
+        parse_row: Callable[[Tensors], Result],
         signature: str | Signature,
         rows: Any,
         /,
         **options: Any,
-    ) -> list[Result | Any]:
-        """`result` gets each row's outputs, over its inputs."""
+    ) -> list[Result | Failure]:
+        """Checks `rows` and `options`, sends them, and returns `parse_row` of each row.
+
+        `parse_row` gets a row's inputs and outputs by name, without the rows axis. An output hides
+        an input of the same name.
+        """
         record = contract.record_of(signature)
         rows, sizes = arguments.first_input(record, rows)
         columns = arguments.per_row(record, options, len(rows))
         pairs = columns.get("text_pair", [""] * len(rows))
 
-        def request(part: slice) -> Tensors:
-            own = {name: column[part] for name, column in columns.items()}
-            return contract.request(record, rows[part], **own)
+        def request_for(batch: slice) -> Tensors:
+            batch_options = {name: column[batch] for name, column in columns.items()}
+            return contract.request(record, rows[batch], **batch_options)
 
         sizes = [size + len(pair) for size, pair in zip(sizes, pairs, strict=True)]
-        return self.send(result, record.name, sizes, request)
+        return self.send(parse_row, record.name, sizes, request_for)
 
     def send(
         self,
-        result: Callable[[Tensors], Result],
+        parse_row: Callable[[Tensors], Result],
         signature: str,
         sizes: list[int],
         request_for: Callable[[slice], Tensors],
-    ) -> list[Result]:
-        results: list[Result] = []
+    ) -> list[Result | Failure]:
+        """Does what `each` does, for a caller that builds its own requests.
+
+        `sizes` has the size of each row, and `request_for` makes the tensors, `[rows, ...]`, of a
+        slice of the rows.
+        """
+        results: list[Result | Failure] = []
         for request, outputs in self.replies(signature, sizes, request_for):
             reply = request | outputs
             for index, error in enumerate(reply["error"]):
                 row = {name: values[index] for name, values in reply.items()}
-                results.append(self.failed(len(results), text_of(error)) if error else result(row))
+                if error:
+                    results.append(self.failed(len(results), text_of(error)))
+                else:
+                    results.append(parse_row(row))
         return results
 
     def replies(
         self, signature: str, sizes: list[int], request_for: Callable[[slice], Tensors]
     ) -> Iterator[tuple[Tensors, Tensors]]:
-        """Each request with its reply. One too large for the export is sent again in halves."""
-        area = _DOCUMENT_BYTES if signature.endswith("_document") else contract.BATCH_BYTES
-        waiting = list(contract.batches(sizes, self.batch_size, area))[::-1]
+        """Yields each batch's request and reply in order, with tensors of `[rows, ...]`.
+
+        A batch that is too large for the export is sent again in halves.
+        """
+        is_document = signature.endswith("_document")
+        max_bytes = _DOCUMENT_BATCH_BYTES if is_document else contract.BATCH_BYTES
+        # This is a stack, with the next batch last.
+        waiting = list(contract.batches(sizes, self.batch_size, max_bytes))[::-1]
         while waiting:
-            request = request_for(part := waiting.pop())
+            batch = waiting.pop()
+            request = request_for(batch)
             reply = self._call(signature, request)
-            middle = (part.start + part.stop) // 2
-            if middle > part.start and any(bytes(e).startswith(_TOO_LARGE) for e in reply["error"]):
-                waiting += slice(middle, part.stop), slice(part.start, middle)
+            middle = (batch.start + batch.stop) // 2
+            can_split = middle > batch.start
+            if can_split and any(bytes(e).startswith(_TOO_LARGE_CODES) for e in reply["error"]):
+                waiting += [slice(middle, batch.stop), slice(batch.start, middle)]
             else:
                 yield request, reply
 
     def _call(self, signature: str, request: Tensors) -> Tensors:
+        """Returns the reply to one batch. The tensors of both are `[rows, ...]`."""
         try:
             reply = self.transport.call(signature, request)
         except ServerError as error:
             refused = error.code in ("FAILED_PRECONDITION", "INVALID_ARGUMENT")
             if refused and signature not in self.transport.signatures():
-                raise self.lacking(signature) from None
+                raise self.missing_signature_error(signature) from None
             raise
         if "error" not in reply:
             raise InputError(f"{self.target} is not a model that tfexport wrote.")
         return reply
 
-    def lacking(self, signature: str) -> InputError:
+    def missing_signature_error(self, signature: str) -> InputError:
+        """Returns the error to raise for a signature that the model does not have."""
         known = ", ".join(self.transport.signatures())
         return InputError(f"{self.target} has no signature {signature}. It has {known}.")

@@ -1,7 +1,7 @@
-"""A completion in stretches, each a request of its own that sends all the ids so far.
+"""Streams a completion in chunks, each a request of its own that sends all the ids so far.
 
 TF-Serving cannot stream or be told to stop. A row's tokens depend only on its ids, its options and
-its seed, so the stretches add up to the whole reply, and any replica can take the next one.
+its seed, so the chunks add up to the whole reply, and any replica can take the next one.
 """
 
 import codecs
@@ -19,17 +19,28 @@ from tfexport.format.manifest import Manifest
 from tfexport.format.options import INT32_MAX
 from tfexport.format.signatures import DEFAULT_MAX_NEW_TOKENS
 
-# "live" is for a reader, "coarse" for a caller who only may hang up, and "doubling" for an export
-# that starts over at each stretch.
+# How chunks are sized. "live" is for a person who reads along, and "coarse" for a caller who needs
+# chunks only to be able to hang up. "doubling" is for an export with no prefix cache, which reads
+# all the ids again for each chunk.
 Pace = Literal["live", "coarse", "doubling"]
-_STRETCH_SECONDS = {"live": 0.3, "coarse": 1.2}
-_FEWEST_TOKENS, _MOST_TOKENS = 4, 256
-# What a CPU gets through in about a second, as parameters times new tokens, and tokens of a prompt.
-_FIRST_WORK, _PROMPT_STRETCH = 2**31, 512
+# The time that one chunk should take.
+_CHUNK_SECONDS = {"live": 0.3, "coarse": 1.2}
+_MIN_CHUNK_TOKENS = 4
+_MAX_CHUNK_TOKENS = 256
+_MAX_FIRST_CHUNK_TOKENS = 16
+# A chunk has at most twice the tokens of the last one, and this many more.
+_CHUNK_GROWTH_TOKENS = 8
+# What a CPU decodes in about a second, as parameters times new tokens.
+_DECODE_WORK_PER_SECOND = 2**31
+# The tokens of a prompt that a CPU reads in about a second.
+_PREFILL_CHUNK_TOKENS = 512
 
 
 class Piece(str):
-    """New text. `finish_reason` is None until the last piece, which may be empty."""
+    """This is the new text of a stream.
+
+    `finish_reason` is None until the last piece, which may be empty.
+    """
 
     token_ids: list[int]
     prompt_length: int
@@ -38,113 +49,179 @@ class Piece(str):
     @classmethod
     def of(cls, text: str, ids: list[int], prompt_length: int, reason: str | None = None) -> Self:
         piece = cls(text)
-        piece.token_ids, piece.prompt_length, piece.finish_reason = ids, prompt_length, reason
+        piece.token_ids = ids
+        piece.prompt_length = prompt_length
+        piece.finish_reason = reason
         return piece
 
 
 class Streamer:
-    """For one version of a model. Threads may share it."""
+    """This streams the completions of one version of a model. Threads may share it."""
 
     def __init__(self, sender: Sender, manifest: Manifest) -> None:
         if not manifest.model:
-            raise sender.lacking("generate")
-        self._sender, self._manifest, self._model = sender.strict, manifest, manifest.model
-        self._resumes = bool(manifest.graph and manifest.graph.prefix_cache)
+            raise sender.missing_signature_error("generate")
+        self._sender = sender.strict
+        self._manifest = manifest
+        self._model = manifest.model
+        self._has_prefix_cache = bool(manifest.graph and manifest.graph.prefix_cache)
         self.speller = Speller(sender, manifest)
 
     def prompt_ids(self, text: str | bytes) -> list[int]:
-        """Those that `generate` starts from."""
+        """Returns the ids that `generate` starts from for this text."""
         (ids,) = self._sender.each(token_ids_of, "tokenize", [text])
         ids = self._model.prompt_prefix + ids + self._model.prompt_suffix
-        start = self._model.empty_prompt_id
-        return ids or ([] if start is None else [start])
+        if not ids and self._model.empty_prompt_id is not None:
+            return [self._model.empty_prompt_id]
+        return ids
 
-    def reply(self, prompt: list[int], given: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
+    def reply(self, prompt: list[int], options: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
         """Yields the `pieces` of a chat's reply, which is a text of its own and one turn long."""
-        options, ids, text, sent = dict(given), list[int](), "", 0
-        (stops,) = arguments.stop_lists(options.pop("stop", ""), options.pop("stop_strings", []), 1)
+        options = dict(options)
+        stops = _pop_stops(options)
         options["stop_strings"] = stops + turn_stops(self._manifest)
+        ids: list[int] = []
+        text = ""
+        num_sent = 0
         for piece in self.pieces(prompt, options, pace):
             # Only the spaces before the first word can change.
             if not text.strip(" "):
-                ids, text = ids + piece.token_ids, text + piece
+                ids += piece.token_ids
+                text += piece
                 reply = self.speller.as_reply(text, ids)
-                piece = Piece.of(reply[sent:], piece.token_ids, len(prompt), piece.finish_reason)
-                sent = len(reply)
+                piece = Piece.of(
+                    reply[num_sent:], piece.token_ids, len(prompt), piece.finish_reason
+                )
+                num_sent = len(reply)
             yield piece
 
-    def pieces(self, prompt: list[int], given: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
-        """One for each request, so some are empty."""
-        options = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, "seed": -1, **given}
-        (stops,) = arguments.stop_lists(options.pop("stop", ""), options.pop("stop_strings", []), 1)
-        options = {k: x for k, (x,) in arguments.per_row("generate_ids", options, 1).items()}
-        left, size = options.pop("max_new_tokens"), len(prompt)
-        if options["seed"] < 0:
-            options["seed"] = random.randint(0, INT32_MAX)
-        room, most = (
-            self._model.context_window - size,
-            self._manifest.limits.new_token_limit,
-        )
+    def pieces(self, prompt: list[int], options: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
+        """Yields a completion as one piece for each request, so some pieces are empty."""
+        options = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, "seed": -1, **options}
+        stops = _pop_stops(options)
+        columns = arguments.per_row("generate_ids", options, 1)
+        sampling = {name: value for name, (value,) in columns.items()}
+        max_new_tokens = sampling.pop("max_new_tokens")
+        if sampling["seed"] < 0:
+            # All chunks must have the same seed.
+            sampling["seed"] = random.randint(0, INT32_MAX)
+        if self._needs_one_request(len(prompt), max_new_tokens):
+            whole = self._generate(prompt, max_new_tokens, stops, sampling)
+            yield Piece.of(whole.completion, whole.token_ids, len(prompt), whole.finish_reason)
+            return
+        if self._has_prefix_cache:
+            yield from self._prefill(prompt, sampling)
+        else:
+            pace = "doubling"
+        yield from self._decode(prompt, max_new_tokens, stops, sampling, pace)
+
+    def _needs_one_request(self, prompt_length: int, max_new_tokens: int) -> bool:
+        """Tells whether a completion cannot be made in chunks."""
         # A decoder that has an encoder cannot be given its own tokens back, and a clean-up of
         # spaces changes text that has gone out.
-        is_seq2seq = self._model.is_seq2seq
+        if self._model.is_seq2seq or self._model.cleans_spaces:
+            return True
         # A request that the export refuses goes whole too, for its message.
-        if is_seq2seq or self._model.cleans_spaces or room < 0 or min(left, room) > most:
-            made = self._generate(prompt, left, stops, options)
-            yield Piece.of(made.completion, made.token_ids, size, made.finish_reason)
-            return
-        pace = pace if self._resumes else "doubling"
-        stretches = range(_PROMPT_STRETCH, size - _PROMPT_STRETCH // 2, _PROMPT_STRETCH)
-        for end in stretches if self._resumes else ():
-            self._generate(prompt[:end], 1, [], options)
-            yield Piece.of("", [], size)
+        room = self._model.context_window - prompt_length
+        return room < 0 or min(max_new_tokens, room) > self._manifest.limits.new_token_limit
 
-        ids, held = list(prompt), _HeldBack(stops)
-        count = min(max(_FIRST_WORK // self._model.parameters, 1), 16) if pace == "coarse" else 1
-        has_stops = len(stops) < 2 or "generate_ids_until" in self._manifest.signatures
+    def _prefill(self, prompt: list[int], sampling: dict[str, Any]) -> Iterator[Piece]:
+        """Fills the server's prefix cache from a long prompt, with an empty piece a chunk."""
+        step = _PREFILL_CHUNK_TOKENS
+        for end in range(step, len(prompt) - step // 2, step):
+            self._generate(prompt[:end], 1, [], sampling)
+            yield Piece.of("", [], len(prompt))
+
+    def _decode(
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        stops: list[str | bytes],
+        sampling: dict[str, Any],
+        pace: Pace,
+    ) -> Iterator[Piece]:
+        """Generates chunk after chunk, and yields the text that each one makes final."""
+        ids = list(prompt)
+        prompt_length = len(prompt)
+        remaining = max_new_tokens
+        buffer = _StopBuffer(stops)
+        chunk_size = _first_chunk_size(self._model.parameters, pace)
+        export_takes_stops = len(stops) < 2 or "generate_ids_until" in self._manifest.signatures
         while True:
-            # The graph can find a stop string only if none has begun in an earlier stretch.
-            is_clear, count, start = has_stops and held.is_empty, min(count, left), time.monotonic()
-            made = self._generate(ids, count, stops if is_clear else [], options)
-            ids, left = ids + made.token_ids, left - count
-            is_last = made.finish_reason == "stop" or len(made.token_ids) < count or not left
-            if is_last and is_clear:
-                yield Piece.of(made.completion, made.token_ids, size, made.finish_reason)
+            # The graph can find a stop string only if none has begun in an earlier chunk.
+            graph_finds_stops = export_takes_stops and buffer.is_empty
+            chunk_size = min(chunk_size, remaining)
+            started = time.monotonic()
+            chunk = self._generate(ids, chunk_size, stops if graph_finds_stops else [], sampling)
+            new_ids = chunk.token_ids
+            ids = ids + new_ids
+            remaining -= chunk_size
+            is_last = chunk.finish_reason == "stop" or len(new_ids) < chunk_size or not remaining
+            if is_last and graph_finds_stops:
+                yield Piece.of(chunk.completion, new_ids, prompt_length, chunk.finish_reason)
                 return
-            count = _next_count(count, time.monotonic() - start, pace)
-            visible = self.speller.visible(ids, len(ids) - len(made.token_ids))
-            has_stopped = held.add(made.token_ids, self.speller.spell(made.token_ids), visible)
-            reason = "stop" if has_stopped else made.finish_reason if is_last else None
-            yield Piece.of(*held.release(everything=bool(reason)), size, reason)
-            if reason:
+            chunk_size = _next_chunk_size(chunk_size, time.monotonic() - started, pace)
+            visible = self.speller.visible(ids, len(ids) - len(new_ids))
+            finish_reason = chunk.finish_reason if is_last else None
+            if buffer.add(new_ids, self.speller.spell(new_ids), visible):
+                finish_reason = "stop"
+            text, released_ids = buffer.release(everything=bool(finish_reason))
+            yield Piece.of(text, released_ids, prompt_length, finish_reason)
+            if finish_reason:
                 return
 
-    def _generate(self, ids: list[int], count: int, stops: list[Any], options: Any) -> Generation:
-        until = len(stops) > 1
-        given = options | {"max_new_tokens": count, "stop": [stops] if until else stops or [""]}
-        signature = "generate_ids_until" if until else "generate_ids"
-        return self._sender.each(Generation.of, signature, [ids], **given)[0]
+    def _generate(
+        self,
+        ids: list[int],
+        max_new_tokens: int,
+        stops: list[str | bytes],
+        sampling: dict[str, Any],
+    ) -> Generation:
+        """Sends one request of one row."""
+        inputs = sampling | {"max_new_tokens": max_new_tokens}
+        if len(stops) > 1:
+            signature = "generate_ids_until"
+            inputs["stop"] = [stops]
+        else:
+            signature = "generate_ids"
+            inputs["stop"] = stops or [""]
+        return self._sender.each(Generation.of, signature, [ids], **inputs)[0]
 
 
-def _next_count(count: int, seconds: float, pace: Pace) -> int:
+def _pop_stops(options: dict[str, Any]) -> list[Any]:
+    """Removes `stop` and `stop_strings` from one row's options, and returns them as one list."""
+    (stops,) = arguments.stop_lists(options.pop("stop", ""), options.pop("stop_strings", []), 1)
+    return stops
+
+
+def _first_chunk_size(parameters: int, pace: Pace) -> int:
+    if pace != "coarse":
+        return 1
+    return min(max(_DECODE_WORK_PER_SECOND // parameters, 1), _MAX_FIRST_CHUNK_TOKENS)
+
+
+def _next_chunk_size(last_size: int, seconds: float, pace: Pace) -> int:
+    """Returns how many tokens to ask for, after `last_size` tokens took `seconds`."""
     if pace == "doubling":
-        return min(max(2 * count, 2 * _FEWEST_TOKENS), _MOST_TOKENS)
-    # Guessing makes some stretches far quicker than the next will be.
-    fitting = min(int(count * _STRETCH_SECONDS[pace] / max(seconds, 1e-6)), 2 * count + 8)
-    return min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS)
+        return min(max(2 * last_size, 2 * _MIN_CHUNK_TOKENS), _MAX_CHUNK_TOKENS)
+    size = int(last_size * _CHUNK_SECONDS[pace] / max(seconds, 1e-6))
+    # Prompt-lookup decoding makes some chunks far quicker than the next will be.
+    size = min(size, 2 * last_size + _CHUNK_GROWTH_TOKENS)
+    return min(max(size, _MIN_CHUNK_TOKENS), _MAX_CHUNK_TOKENS)
 
 
 class _Token(NamedTuple):
     id: int
-    # Its bytes where stop strings are looked for, and those in the text, which skips special ones.
+    # The bytes in which stop strings are looked for, with a special token spelled out.
     spelled: bytes
+    # The bytes that it adds to the completion, which skips special tokens.
     visible: bytes
 
 
-class _HeldBack:
-    """The tokens that may yet turn out to begin a stop string, or that end inside a character."""
+class _StopBuffer:
+    """This holds back tokens that may yet begin a stop string, or end inside a character."""
 
-    def __init__(self, stops: list[Any]) -> None:
+    def __init__(self, stops: list[str | bytes]) -> None:
         self._stops = [x.encode(errors="surrogatepass") if isinstance(x, str) else x for x in stops]
         self._tokens: list[_Token] = []
 
@@ -157,34 +234,42 @@ class _HeldBack:
         return b"".join(token.spelled for token in self._tokens)
 
     def add(self, ids: list[int], spelled: list[bytes], visible: list[bytes]) -> bool:
-        """Whether a stop string came, in which case all from its start on is dropped."""
+        """Adds tokens, and tells whether a stop string came. All from its start on is dropped."""
         data = self._data
         for token in map(_Token, ids, spelled, visible):
             self._tokens.append(token)
             data += token.spelled
-            if found := [at for stop in self._stops if (at := data.find(stop)) >= 0]:
-                self._drop_last(len(data) - min(found))
+            if stop_starts := [data.find(stop) for stop in self._stops if stop in data]:
+                self._drop_last(len(data) - min(stop_starts))
                 return True
         return False
 
-    def _drop_last(self, size: int) -> None:
-        while self._tokens and len(self._tokens[-1].spelled) <= size:
-            size -= len(self._tokens.pop().spelled)
-        if size:
+    def _drop_last(self, num_bytes: int) -> None:
+        while self._tokens and len(self._tokens[-1].spelled) <= num_bytes:
+            num_bytes -= len(self._tokens.pop().spelled)
+        if num_bytes:
             id_, spelled, visible = self._tokens.pop()
-            self._tokens.append(_Token(id_, spelled[:-size], visible[:-size]))
+            self._tokens.append(_Token(id_, spelled[:-num_bytes], visible[:-num_bytes]))
+
+    def _stop_prefix_start(self) -> int:
+        """Returns the first byte from which the rest may yet become a stop string, or the end."""
+        data = self._data
+        longest_stop = max(map(len, self._stops), default=0)
+        for start in range(max(len(data) - longest_stop, 0), len(data)):
+            if any(stop.startswith(data[start:]) for stop in self._stops):
+                return start
+        return len(data)
 
     def release(self, everything: bool) -> tuple[str, list[int]]:
         """Returns the text and the ids of the tokens that no later one can change."""
-        data, reach = self._data, max(map(len, self._stops), default=0)
-        starts = () if everything else range(max(len(data) - reach, 0), len(data))
-        begun = (at for at in starts if any(x.startswith(data[at:]) for x in self._stops))
-        safe, count = next(begun, len(data)), len(self._tokens)
+        safe_bytes = len(self._data) if everything else self._stop_prefix_start()
+        count = len(self._tokens)
         while True:
-            gone = self._tokens[:count]
-            shown = b"".join(token.visible for token in gone)
-            text, used = codecs.utf_8_decode(shown, "replace", everything)
-            if used == len(shown) and sum(len(token.spelled) for token in gone) <= safe:
+            released = self._tokens[:count]
+            visible = b"".join(token.visible for token in released)
+            text, decoded_bytes = codecs.utf_8_decode(visible, "replace", everything)
+            has_whole_characters = decoded_bytes == len(visible)
+            if has_whole_characters and sum(len(token.spelled) for token in released) <= safe_bytes:
                 del self._tokens[:count]
-                return text, [token.id for token in gone]
+                return text, [token.id for token in released]
             count -= 1

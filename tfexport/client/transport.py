@@ -1,4 +1,4 @@
-"""What carries tensors to a model. Transports are thread-safe, and raise `ServerError`."""
+"""Transports carry tensors to a model. They are thread-safe, and raise `ServerError`."""
 
 import copy
 import random
@@ -24,10 +24,18 @@ _ADVICE = {
 _BUSY = "The model's queue is full. Send fewer requests at once, or add servers."
 # These are the words of an export's queue, of `serve`, of gRPC's thread pool, and our own.
 _SIGNS_OF_BUSY = ("batch scheduling queue", "server is busy", "Threadpool Exhausted", _BUSY)
+# The pause before a retry doubles from the first to the longest, and then gets random jitter.
+_FIRST_PAUSE_SECONDS = 0.1
+_MAX_PAUSE_SECONDS = 2
+_MAX_DOUBLINGS = 5
+_MAX_JITTER = 1.5
+_MIN_TIMEOUT_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
 class Tls:
+    """These are the PEM files of a TLS connection. The client's two are for mutual TLS."""
+
     ca_cert: Path | None = None
     client_cert: Path | None = None
     client_key: Path | None = None
@@ -47,7 +55,8 @@ class Transport(ABC):
     local_manifest: Manifest | None = None
 
     @abstractmethod
-    def call(self, signature: str, tensors: Tensors) -> Tensors: ...
+    def call(self, signature: str, tensors: Tensors) -> Tensors:
+        """Sends one batch to a signature. Its inputs and outputs are `[rows, ...]`."""
 
     @abstractmethod
     def signatures(self) -> list[str]: ...
@@ -56,46 +65,56 @@ class Transport(ABC):
     def close(self) -> None: ...
 
     def pinned(self, version: int | None) -> tuple["Transport", int | None]:
-        """One that stays on `version`, or on the one that answers now, and a server's number."""
+        """Returns a transport that stays on one version, and that version's number.
+
+        With None, it is the version that answers now. A folder has only one, and gives no number.
+        """
         return self, None
 
 
 class RemoteTransport(Transport):
+    """This is what gRPC and REST share: versions, the timeout and retries."""
+
     def __init__(self, address: Address, timeout: float, retries: int) -> None:
         self._address, self._timeout, self._retries = address, timeout, retries
 
     @abstractmethod
     def _metadata(self) -> tuple[list[str], int]:
-        """The names of the signatures, and the version that has them."""
+        """Returns the names of the signatures, and the version that has them."""
 
     def signatures(self) -> list[str]:
         return sorted(name for name in self._metadata()[0] if not name.startswith("__"))
 
     def pinned(self, version: int | None) -> tuple[Transport, int | None]:
-        twin = copy.copy(self)
+        clone = copy.copy(self)
         version = self._metadata()[1] if version is None else version
-        twin._address = replace(self._address, version=version, label=None)
-        return twin, version
+        clone._address = replace(self._address, version=version, label=None)
+        return clone, version
 
     def version_of(self, version: int | None = None, label: str | None = None) -> int:
         """Returns the number of the version that the server has under this number or label."""
-        twin = copy.copy(self)
-        twin._address = replace(self._address, version=version, label=label)
-        return twin._metadata()[1]
+        clone = copy.copy(self)
+        clone._address = replace(self._address, version=version, label=label)
+        return clone._metadata()[1]
 
-    def _attempt(self, send: Callable[[float], Result]) -> Result:
-        """Call `send` with the time left. No signature has effects, so a repeat is always safe."""
-        deadline, tried = time.monotonic() + self._timeout, 0
+    def _with_retries(self, send: Callable[[float], Result]) -> Result:
+        """Calls `send` with the seconds that are left, and again after a transient error.
+
+        No signature has side effects, so a repeat is always safe.
+        """
+        deadline = time.monotonic() + self._timeout
+        failures = 0
         while True:
             try:
-                return send(max(deadline - time.monotonic(), 0.001))
+                return send(max(deadline - time.monotonic(), _MIN_TIMEOUT_SECONDS))
             except ServerError as error:
-                pause = min(0.1 * 2 ** min(tried, 5), 2) * random.uniform(1, 1.5)
-                tried += 1
+                backoff = _FIRST_PAUSE_SECONDS * 2 ** min(failures, _MAX_DOUBLINGS)
+                pause = min(backoff, _MAX_PAUSE_SECONDS) * random.uniform(1, _MAX_JITTER)
+                failures += 1
                 in_time = time.monotonic() + pause < deadline
                 # A full queue is waited for as a slow reply would be.
-                has_tries = tried <= self._retries or (is_busy(error) and self._retries)
-                if not (has_tries and in_time and _may_pass(error)):
+                may_retry = failures <= self._retries or (is_busy(error) and self._retries)
+                if not (may_retry and in_time and _is_transient(error)):
                     detail = f"{error.message.rstrip('. ')}. {_ADVICE.get(error.code, '')}".strip()
                     detail = _BUSY if is_busy(error) else detail
                     message = f"{self._address.text} gave {error.code}: {detail}"
@@ -108,6 +127,6 @@ def is_busy(error: ServerError) -> bool:
     return any(sign in error.message for sign in _SIGNS_OF_BUSY)
 
 
-def _may_pass(error: ServerError) -> bool:
+def _is_transient(error: ServerError) -> bool:
     too_large = "larger than" in error.message
     return error.code == "UNAVAILABLE" or (error.code == "RESOURCE_EXHAUSTED" and not too_large)

@@ -1,4 +1,4 @@
-"""NumPy arrays to and from TF-Serving's messages."""
+"""Converts NumPy arrays to and from TF-Serving's messages."""
 
 import math
 
@@ -22,27 +22,34 @@ DTYPES: dict[int, tuple[type, str]] = {
     types_pb2.DT_UINT32: (np.uint32, "uint32_val"),
     types_pb2.DT_UINT64: (np.uint64, "uint64_val"),
 }
-_CODES = {np.dtype(numpy_type): code for code, (numpy_type, _) in DTYPES.items()}
+_PROTO_DTYPES = {np.dtype(numpy_type): code for code, (numpy_type, _) in DTYPES.items()}
+_VALUES_PER_SLICE = 2**16
 
 
 def fill_proto(proto: tensor_pb2.TensorProto, array: np.ndarray) -> None:
-    """Use the typed fields, as TF-Serving does."""
-    proto.dtype = _CODES[array.dtype]
+    """Writes an array of any shape into the typed fields of `proto`, as TF-Serving does."""
+    proto.dtype = _PROTO_DTYPES[array.dtype]
     proto.tensor_shape.SetInParent()
     for size in array.shape:
         proto.tensor_shape.dim.add(size=size)
-    field, flat = getattr(proto, DTYPES[proto.dtype][1]), array.ravel()
-    # In pieces, since Python's own values take eight times the memory.
-    for start in range(0, flat.size, 2**16):
-        field.extend(flat[start : start + 2**16].tolist())
+    _, field_name = DTYPES[proto.dtype]
+    field = getattr(proto, field_name)
+    flat = array.ravel()
+    # The values go in slices, since Python's own take eight times the memory.
+    for start in range(0, flat.size, _VALUES_PER_SLICE):
+        field.extend(flat[start : start + _VALUES_PER_SLICE].tolist())
 
 
 def shape_of(proto: tensor_pb2.TensorProto) -> list[int]:
+    """Returns the shape that a tensor message declares."""
     return [dim.size for dim in proto.tensor_shape.dim]
 
 
 def to_array(proto: tensor_pb2.TensorProto) -> np.ndarray:
-    """Raises ValueError for a message that does not describe a tensor."""
+    """Returns a tensor message as an array of the shape that it declares.
+
+    It raises `ValueError` for a message that does not describe a tensor.
+    """
     shape = shape_of(proto)
     if proto.dtype not in DTYPES or min(shape, default=0) < 0:
         raise ValueError("unsupported dtype or shape")
@@ -50,15 +57,16 @@ def to_array(proto: tensor_pb2.TensorProto) -> np.ndarray:
     if proto.tensor_content:
         return np.frombuffer(proto.tensor_content, numpy_type).reshape(shape)
     size = math.prod(shape)
-    given: np.ndarray = np.array(getattr(proto, field)[:size], numpy_type)
-    if len(given) < size:
+    values: np.ndarray = np.array(getattr(proto, field)[:size], numpy_type)
+    if len(values) < size:
         # TensorFlow repeats the last value, or with none, the zero of the type.
-        filler = given[-1:] if len(given) else np.array([b"" if numpy_type is object else 0])
-        given = np.concatenate([given, np.repeat(filler.astype(numpy_type), size - len(given))])
-    return given.reshape(shape)
+        filler = values[-1:] if len(values) else np.array([b"" if numpy_type is object else 0])
+        values = np.concatenate([values, np.repeat(filler.astype(numpy_type), size - len(values))])
+    return values.reshape(shape)
 
 
 def predict_request(signature: str, tensors: Tensors) -> predict_pb2.PredictRequest:
+    """Returns a request with these inputs, `[rows, ...]`. It does not yet name a model."""
     request = predict_pb2.PredictRequest()
     request.model_spec.signature_name = signature
     for name, array in tensors.items():

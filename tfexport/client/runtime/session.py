@@ -1,4 +1,4 @@
-"""A SavedModel in a graph-mode `Session`. Any number of threads may call it."""
+"""Runs a SavedModel in a graph-mode `Session`, as TF-Serving does."""
 
 import copy
 import ctypes
@@ -21,12 +21,13 @@ from tfexport.errors import ServerError, TfexportError, brief
 from tfexport.format.manifest import CONFIG_FILE, NO_OPTIMIZER, WARMUP_FILE
 from tfexport.format.signatures import Tensors
 
+# The C++ symbol of `tensorflow::DisableXlaCompilation()`.
 _DISABLE_XLA = "_ZN10tensorflow21DisableXlaCompilationEv"
 _WARM_UP_THREADS = 2
 
 
 def disable_xla() -> None:
-    """Throw the switch that a stock TF-Serving throws. It holds for the rest of the process."""
+    """Turns XLA off for the rest of the process, with the call that a stock TF-Serving makes."""
     for library in sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_*.*")):
         if switch := getattr(ctypes.CDLL(str(library)), _DISABLE_XLA, None):
             switch()
@@ -37,8 +38,10 @@ def disable_xla() -> None:
     )
 
 
-def _overridden(config: tf.compat.v1.ConfigProto | None, folder: Path) -> tf.compat.v1.ConfigProto:
-    """As in TF-Serving, a model may turn the graph optimizer off."""
+def _session_config(
+    config: tf.compat.v1.ConfigProto | None, folder: Path
+) -> tf.compat.v1.ConfigProto:
+    """Returns a copy of `config`, in which a model may turn Grappler off as in TF-Serving."""
     config = copy.deepcopy(config) or tf.compat.v1.ConfigProto()
     if (file := folder / CONFIG_FILE).is_file() and file.read_bytes() == NO_OPTIMIZER:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -46,12 +49,16 @@ def _overridden(config: tf.compat.v1.ConfigProto | None, folder: Path) -> tf.com
 
 
 class ModelSession:
+    """This is a loaded SavedModel. Any number of threads may call it."""
+
     def __init__(self, folder: Path, config: tf.compat.v1.ConfigProto | None = None) -> None:
         # Registers the text ops, which TF-Serving links.
         importlib.import_module("tensorflow_text")
         self._folder = folder
-        self._ports: dict[str, Any] = {}
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_overridden(config, folder))
+        self._graph_tensors: dict[str, Any] = {}
+        self._session = tf.compat.v1.Session(
+            graph=tf.Graph(), config=_session_config(config, folder)
+        )
         # Closed when the last caller lets go, so a version can retire with requests in flight.
         weakref.finalize(self, self._session.close)
         try:
@@ -60,7 +67,7 @@ class ModelSession:
         except Exception as error:
             # A damaged folder fails in the parser, the importer or the restore op.
             raise TfexportError(f"TensorFlow cannot load {folder}: {brief(error)}") from error
-        # Copies, so that the large message that they are part of can be freed.
+        # They are copied, so that the large message that they are part of can be freed.
         self.signatures = {name: copy.deepcopy(s) for name, s in meta_graph.signature_def.items()}
 
     def call(
@@ -70,13 +77,19 @@ class ModelSession:
         outputs: Sequence[str] = (),
         timeout: float | None = None,
     ) -> Tensors:
-        """Raises `ServerError`, with the code that TF-Serving would give."""
+        """Runs a signature on `tensors`, and returns the named `outputs`, or by default all.
+
+        An export's inputs and outputs are `[rows, ...]`. A failure raises `ServerError`, with the
+        code that TF-Serving would give.
+        """
         definition = self.signatures[signature]
         names = list(outputs or definition.outputs)
-        feeds = {self._port(definition.inputs[name]): array for name, array in tensors.items()}
-        fetches = [self._port(definition.outputs[name]) for name in names]
-        limit = 0 if timeout is None else max(int(timeout * 1000), 1)
-        options = tf.compat.v1.RunOptions(timeout_in_ms=limit).SerializeToString()
+        feeds = {
+            self._graph_tensor(definition.inputs[name]): array for name, array in tensors.items()
+        }
+        fetches = [self._graph_tensor(definition.outputs[name]) for name in names]
+        timeout_ms = 0 if timeout is None else max(int(timeout * 1000), 1)
+        options = tf.compat.v1.RunOptions(timeout_in_ms=timeout_ms).SerializeToString()
         # `Session.run` would cast the feeds and check their shapes. TF-Serving does neither.
         try:
             with c_api_util.tf_buffer(options) as buffer:
@@ -91,15 +104,18 @@ class ModelSession:
             for name, value in zip(names, results, strict=True)
         }
 
-    def _port(self, info: Any) -> Any:
+    def _graph_tensor(self, info: Any) -> Any:
+        """Returns the C API's handle of the tensor that a `TensorInfo` names."""
         if ":" not in info.name:
             message = "This signature has a tensor that is ragged, sparse or only an op."
             raise ServerError("INVALID_ARGUMENT", message)
-        if (port := self._ports.get(name := info.name)) is None:
-            port = self._ports[name] = self._session.graph.get_tensor_by_name(name)._as_tf_output()
-        return port
+        name = info.name
+        if name not in self._graph_tensors:
+            self._graph_tensors[name] = self._session.graph.get_tensor_by_name(name)._as_tf_output()
+        return self._graph_tensors[name]
 
     def warm_up(self) -> None:
+        """Replays the model's warm-up requests, if it has any."""
         path = self._folder / WARMUP_FILE
         if not path.exists():
             return
