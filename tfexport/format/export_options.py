@@ -37,6 +37,12 @@ PathLike = str | os.PathLike[str]
 # The command line takes a list of names as one word of CSV.
 NAMES = "A,B"
 
+_MAX_WINDOW_TOKENS = 2**22
+_INT64_MAX = 2**63 - 1
+# The lowest values that these two limits may be given.
+_MIN_MODEL_TOKENS = 2**13
+_MIN_REPLY_VALUES = 2**20
+
 
 class Flag(NamedTuple):
     """This is how an option appears on the command line."""
@@ -212,22 +218,27 @@ class ExportOptions:
         if self.teacher_match is not None:
             check_choice("teacher_match", self.teacher_match, Match)
         if self.sequence_length is not None:
-            check_count("sequence_length", self.sequence_length, least=2, most=2**22)
+            check_count("sequence_length", self.sequence_length, least=2, most=_MAX_WINDOW_TOKENS)
         if self.context_window is not None:
-            check_count("context_window", self.context_window, least=16, most=2**22)
+            check_count("context_window", self.context_window, least=16, most=_MAX_WINDOW_TOKENS)
         if self.model_version is not None:
-            check_count("model_version", self.model_version, least=0, most=2**63 - 1)
+            check_count("model_version", self.model_version, least=0, most=_INT64_MAX)
+        self._check_limits()
+
+    def _check_limits(self) -> None:
         for name, value in self._chosen_limits.items():
             check_count(name, value)
-            if value < (least := getattr(Limits.least_for(self.max_text_bytes), name)):
+            least = getattr(Limits.least_for(self.max_text_bytes), name)
+            if value < least:
                 raise InputError(
                     f"{name} is {value:,}, and must be at least {least:,}: a client's batch of "
                     f"{BATCH_ROWS} texts of max_text_bytes must fit. "
                     f"Raise it{'' if name == 'max_rows' else ', or lower max_text_bytes'}."
                 )
-        for name in ("max_model_tokens", "max_reply_values"):
-            if (value := getattr(self, name)) is not None:
-                check_count(name, value, least=2**20 if name == "max_reply_values" else 2**13)
+        if self.max_model_tokens is not None:
+            check_count("max_model_tokens", self.max_model_tokens, least=_MIN_MODEL_TOKENS)
+        if self.max_reply_values is not None:
+            check_count("max_reply_values", self.max_reply_values, least=_MIN_REPLY_VALUES)
         if self.limits.new_token_limit < self.max_new_tokens:
             raise InputError(
                 f"max_new_tokens is {self.max_new_tokens:,}, past the new_token_limit of "
@@ -241,21 +252,23 @@ class ExportOptions:
 
     @property
     def limits(self) -> Limits:
+        """These are the export's limits: those that were chosen, and defaults for the rest."""
         defaults = Limits.for_text(self.max_text_bytes)
-        reply = defaults.max_reply_values
+        reply_values = defaults.max_reply_values
         if (self.max_output_elements or 0) > defaults.max_output_elements:
             # Whoever asks for larger outputs is not held back by the limit on their sum.
-            reply = INT32_MAX
+            reply_values = INT32_MAX
         defaults = replace(
             defaults,
             new_token_limit=max(defaults.new_token_limit, self.max_new_tokens),
             max_model_tokens=self.max_model_tokens or defaults.max_model_tokens,
-            max_reply_values=self.max_reply_values or reply,
+            max_reply_values=self.max_reply_values or reply_values,
         )
         return replace(defaults, **self._chosen_limits)
 
     @property
     def with_model(self) -> bool:
+        """This tells whether the export gets the source's model as well as its tokenizer."""
         return not self.tokenizer_only and self.cache == "strip"
 
 

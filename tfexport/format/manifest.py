@@ -1,4 +1,4 @@
-"""`assets.extra/tfexport.json`: what an export is, where it came from, and how it was checked."""
+"""The manifest says what an export is, where it came from, and how it was checked."""
 
 import hashlib
 import json
@@ -35,8 +35,10 @@ CONFIG_FILE = f"{EXTRA}/saved_model_config.pb"
 # TF-Serving's `SavedModelConfig` with `session_overrides { disable_meta_optimizer: true }`. Its
 # Python package lacks that message.
 NO_OPTIMIZER = b"\x0a\x02\x18\x01"
-# TF-Serving does not serve `assets.extra`, so the `info` signature reads the copy in `assets`.
-_COPIES = (f"{EXTRA}/{FILE_NAME}", f"assets/{FILE_NAME}")
+_MANIFEST_PATH = f"{EXTRA}/{FILE_NAME}"
+# TF-Serving does not serve `assets.extra`, so the `info` signature reads this copy in `assets`.
+_SERVED_COPY_PATH = f"assets/{FILE_NAME}"
+_COPIES = (_MANIFEST_PATH, _SERVED_COPY_PATH)
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Manifest:
     source: SourceInfo
     match: str
     special_tokens: str
-    # A model that reads strings in its own code has none.
+    # A model that reads strings in its own code has no tokenizer.
     tokenizer: TokenizerInfo | None
     teacher: TeacherInfo | None
     model: LanguageModelInfo | None
@@ -95,6 +97,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, text: str | bytes, origin: str) -> Self:
+        """Parses and upgrades a stored manifest. `origin` names the export in an error."""
         try:
             content = json.loads(text)
             if (version := content["format_version"]) <= FORMAT_VERSION:
@@ -109,16 +112,16 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            return cls.from_json((folder / _COPIES[0]).read_bytes(), str(folder))
+            return cls.from_json((folder / _MANIFEST_PATH).read_bytes(), str(folder))
         except OSError as error:
             raise InputError(
-                f"{folder} has no readable {_COPIES[0]}. Give a folder that tfexport wrote."
+                f"{folder} has no readable {_MANIFEST_PATH}. Give a folder that tfexport wrote."
             ) from error
 
     def write(self, folder: Path) -> None:
-        (folder / _COPIES[0]).write_text(self.to_json(indent=2) + "\n")
+        (folder / _MANIFEST_PATH).write_text(self.to_json(indent=2) + "\n")
         if "info" in self.signatures:
-            (folder / _COPIES[1]).write_text(self.to_json() + "\n")
+            (folder / _SERVED_COPY_PATH).write_text(self.to_json() + "\n")
 
 
 @cache
@@ -135,7 +138,7 @@ def has_manifest(folder: Path) -> bool:
 
 
 def checksums(folder: Path) -> dict[str, str]:
-    """The SHA-256 of every file but the manifest."""
+    """Returns the SHA-256 of every file but the manifest, by its path within `folder`."""
     sums = {}
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()

@@ -47,7 +47,7 @@ class LanguageModelInfo:
     architecture: str
     parameters: int
     context_window: int
-    # What `serving_default` generates.
+    # The most tokens that `serving_default` generates.
     max_new_tokens: int
     prompt_prefix: list[int]
     prompt_suffix: list[int]
@@ -163,8 +163,9 @@ class GraphInfo:
     # These two are for the tuned graph.
     speculation: bool = False
     prefix_cache: bool = False
-    # Why the graph is traced, and whether its rows are padded to the `longest`, `full` or `none`.
+    # Why the graph is traced.
     reason: str | None = None
+    # How a traced graph pads its rows: `longest`, `full` or `none`.
     padding: str | None = None
 
 
@@ -184,7 +185,7 @@ class PredictorInfo:
     parameters: int
     inputs: dict[str, TensorInfo]
     outputs: dict[str, TensorInfo]
-    # Some values of each input that takes only certain ones.
+    # Valid values to try, for each input that accepts only certain values.
     examples: dict[str, list[Any]]
     tolerance: float
 
@@ -198,7 +199,7 @@ class PredictorInfo:
 
 @dataclass(frozen=True)
 class RowMemory:
-    """This is the memory that a row of the most `tokens` takes."""
+    """This is the memory that the longest row takes, which has `tokens` tokens."""
 
     tokens: int
     cache_bytes: int
@@ -238,7 +239,7 @@ class VerificationInfo:
     prompts: int
     embeddings: int
     predictions: int
-    # These are by signature.
+    # The number of cases for each signature.
     task_cases: dict[str, int]
     model_reference: ModelReferenceInfo | None
     # For each other match, on how many of the `texts` it gives other ids.

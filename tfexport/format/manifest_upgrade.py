@@ -5,8 +5,12 @@ from typing import Any
 # An export that does not name a limit has none.
 NO_LIMIT = 2**31 - 1
 _LIMITS = (
-    *("max_output_elements", "max_rows", "max_request_bytes", "new_token_limit"),
-    *("max_model_tokens", "max_reply_values"),
+    "max_output_elements",
+    "max_rows",
+    "max_request_bytes",
+    "new_token_limit",
+    "max_model_tokens",
+    "max_reply_values",
 )
 # For each section, what an export does if its manifest does not say.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -49,8 +53,11 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
 
     model, encoder = content["model"], content.get("encoder")
     if model:
-        ends = {"prefix": model["prompt_prefix"], "end_id": next(iter(model["end_ids"]), None)}
-        content["tokenizer"] = ends | content["tokenizer"]
+        from_model = {
+            "prefix": model["prompt_prefix"],
+            "end_id": next(iter(model["end_ids"]), None),
+        }
+        content["tokenizer"] = from_model | content["tokenizer"]
     if encoder:
         is_decoder = bool(model) and model["decoder_start_id"] is None
         content["encoder"] = {"is_decoder": is_decoder} | encoder

@@ -16,12 +16,14 @@ INT32_MAX = 2**31 - 1
 
 
 def check_choice(name: str, value: object, choices: object) -> None:
+    """Refuses a `value` that is not one of those of the `Literal` type `choices`."""
     if value not in get_args(choices):
         allowed = ", ".join(map(repr, get_args(choices)))
         raise InputError(f"{name} is {value!r}. Choose one of {allowed}.")
 
 
 def check_count(name: str, value: object, least: int = 1, most: int = INT32_MAX) -> None:
+    """Refuses a `value` that is not an int from `least` to `most`, both included."""
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         raise InputError(f"{name} is {value!r}. Give a whole number from {least} to {most:,}.")
 

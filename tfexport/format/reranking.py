@@ -1,8 +1,7 @@
-"""A reranker's score, from its logit and the manifest's `classifier`."""
+"""Computes a reranker's score from its logit and the manifest's `classifier`."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -10,8 +9,20 @@ from tfexport.errors import InputError
 from tfexport.format.manifest_sections import ClassifierInfo
 
 
+def _sigmoid(logit: float) -> float:
+    # This form does not overflow for a very negative logit.
+    return math.exp(-np.logaddexp(0, -logit))
+
+
+_ACTIVATIONS: dict[str, Callable[[float], float]] = {
+    "linear": float,
+    "sigmoid": _sigmoid,
+    "tanh": math.tanh,
+}
+
+
 def scorer(classifier: ClassifierInfo) -> Callable[[float], float]:
-    """From a reranker's logit to its score."""
+    """Returns the function that turns a reranker's logit into its score."""
     if len(classifier.labels) != 1:
         raise InputError(
             f"rerank needs a model with one score, and this has {len(classifier.labels)} "
@@ -24,6 +35,4 @@ def scorer(classifier: ClassifierInfo) -> Callable[[float], float]:
             "This CrossEncoder has a prompt, a module or an activation of its own, which rerank "
             "does not follow. classify_pair gives the bare logits."
         )
-    sigmoid = lambda x: math.exp(-np.logaddexp(0, -x))  # noqa: E731
-    functions: Any = {"linear": float, "sigmoid": sigmoid, "tanh": math.tanh}
-    return functions[classifier.rerank_activation]
+    return _ACTIVATIONS[classifier.rerank_activation]

@@ -10,7 +10,7 @@ from tfexport.format.versions import DELETED, RETIRED, retired, staging, version
 
 
 @contextmanager
-def _changing(base: Path) -> Iterator[None]:
+def _reporting_os_errors(base: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -20,6 +20,7 @@ def _changing(base: Path) -> Iterator[None]:
 
 
 def retire(base: Path, number: int) -> None:
+    """Renames a version's folder so that servers unload it."""
     if number not in (live := versions(base)):
         raise InputError(f"{base} has no version {number} in service. It has {sorted(live)}.")
     if len(live) == 1:
@@ -27,25 +28,29 @@ def retire(base: Path, number: int) -> None:
             f"Version {number} is the only one in {base}, so a server would be left with no model. "
             "Export or restore another first."
         )
-    with _changing(base):
+    with _reporting_os_errors(base):
         live[number].rename(base / f"{RETIRED}{number}")
 
 
 def restore(base: Path, number: int) -> None:
-    if number not in (known := retired(base)):
-        raise InputError(f"{base} has no retired version {number}. It has {sorted(known)}.")
-    with _changing(base):
-        known[number].rename(base / str(number))
+    """Puts a retired version back in service."""
+    if number not in (retired_versions := retired(base)):
+        raise InputError(
+            f"{base} has no retired version {number}. It has {sorted(retired_versions)}."
+        )
+    with _reporting_os_errors(base):
+        retired_versions[number].rename(base / str(number))
 
 
 def prune(base: Path, keep: int) -> list[int]:
     """Deletes what is older than the newest `keep` versions in service, and gives its numbers."""
-    oldest_kept = min(sorted(live := versions(base))[-keep:], default=0)
+    live = versions(base)
+    oldest_kept = min(sorted(live)[-keep:], default=0)
     old = {number: path for number, path in (retired(base) | live).items() if number < oldest_kept}
     for number, folder in old.items():
-        # Moved first, so that no server ever sees half a version.
-        with _changing(base), staging(base) as waste:
+        # The folder is moved first, so that no server ever sees half a version.
+        with _reporting_os_errors(base), staging(base) as trash:
             (base / f"{DELETED}{number}").touch()
-            folder.rename(waste / "version")
-            shutil.rmtree(waste)
+            folder.rename(trash / "version")
+            shutil.rmtree(trash)
     return sorted(old)

@@ -71,8 +71,10 @@ class Signature:
     work: Literal["tokenizer", "model", "slow_model"] = "tokenizer"
     # Whether it also has outputs that the model or its preprocessor names.
     has_named_outputs: bool = False
-    # `--signatures` adds these, which it is checked against or that `Client` calls along with it.
+    # The signatures that `--signatures` adds along with this one, since it is checked against them
+    # or `Client` calls them with it.
     companions: tuple[str, ...] = ()
+    # How `compare` makes this signature's rows from texts.
     example: Example = "texts"
     # The values that `compare` gives the other inputs, where it does not take their defaults.
     example_options: Mapping[str, Any] = field(default_factory=dict)

@@ -11,8 +11,11 @@ from tfexport.format.signature_record import Comparison, Input, Output, Signatur
 Tensors = dict[str, np.ndarray]
 # The tokens that two windows of a document share.
 DEFAULT_OVERLAP = 128
+# The most rows times the size of the largest row that our own callers send at once.
 BATCH_BYTES = 2**20
-DEFAULT_TOP_K, MOST_TOP_K = 5, 256
+# The default and the largest `k` of `top_logprobs`.
+DEFAULT_TOP_K = 5
+MOST_TOP_K = 256
 DEFAULT_MAX_NEW_TOKENS = 64
 
 _TEXT = {"text": Input("string")}
@@ -74,10 +77,10 @@ _SAME_LOGPROBS = Comparison("logprobs", "logprobs")
 _SAME_VECTORS = Comparison("embeddings", "cosine", ("embedding", "sentence_embedding"))
 
 
-def _generating(
+def _generation_signature(
     name: str, inputs: dict[str, Input], *companions: str, comparison: str | None = None
 ) -> Signature:
-    # These many tokens show another decoder, and are few enough for a whole dataset.
+    # This many tokens show that two decoders differ, and are few enough for a whole dataset.
     options: dict[str, Any] = {"max_new_tokens": 16}
     if inputs["stop"].rank == 2:
         options["stop"] = [".", "\n"]
@@ -93,7 +96,7 @@ def _generating(
     )
 
 
-def _classes(labels: str, scores: str) -> tuple[Comparison, ...]:
+def _classifier_comparisons(labels: str, scores: str) -> tuple[Comparison, ...]:
     return (
         Comparison("labels", "label", name=labels),
         Comparison("outputs", "probabilities", name=scores),
@@ -126,13 +129,15 @@ _RECORDS = (
         },
     ),
     Signature("align_ids", _ALIGNED_IDS, _GROUPS, companions=("align",), example="aligned_ids"),
-    _generating("generate", _TEXT | _SAMPLING, comparison="completions"),
-    _generating("generate_ids", _IDS | _SAMPLING, "detokenize", "tokenize_plain"),
-    _generating("generate_until", _TEXT | _SAMPLING | _SEVERAL_STOPS),
-    _generating(
+    _generation_signature("generate", _TEXT | _SAMPLING, comparison="completions"),
+    _generation_signature("generate_ids", _IDS | _SAMPLING, "detokenize", "tokenize_plain"),
+    _generation_signature("generate_until", _TEXT | _SAMPLING | _SEVERAL_STOPS),
+    _generation_signature(
         "generate_ids_until",
         _IDS | _SAMPLING | _SEVERAL_STOPS,
-        *("generate_ids", "detokenize", "tokenize_plain"),
+        "generate_ids",
+        "detokenize",
+        "tokenize_plain",
     ),
     Signature(
         "score",
@@ -185,7 +190,11 @@ _RECORDS = (
         comparisons=(Comparison("embeddings", "values", ("similarity",)),),
     ),
     Signature(
-        "classify", _TEXT, _CLASSES, work="model", comparisons=_classes("labels", "probabilities")
+        "classify",
+        _TEXT,
+        _CLASSES,
+        work="model",
+        comparisons=_classifier_comparisons("labels", "probabilities"),
     ),
     Signature(
         "classify_pair",
@@ -194,7 +203,7 @@ _RECORDS = (
         work="model",
         companions=("classify",),
         example="pairs",
-        comparisons=_classes("pair labels", "pair scores"),
+        comparisons=_classifier_comparisons("pair labels", "pair scores"),
     ),
     Signature(
         "encode",
@@ -272,17 +281,23 @@ _RECORDS = (
 SIGNATURES = {signature.name: signature for signature in _RECORDS}
 
 # `--signatures` never leaves these out.
-_ALWAYS = ("serving_default", "info", "tokenize")
+_ALWAYS_EXPORTED = ("serving_default", "info", "tokenize")
 
 
 def with_companions(names: Iterable[str]) -> set[str]:
     """Returns the signatures that an export gets when `--signatures` asks for `names`."""
-    chosen = [SIGNATURES[name] for name in names if name in SIGNATURES]
-    return {*_ALWAYS, *(name for x in chosen for name in (x.name, *x.companions))}
+    exported = set(_ALWAYS_EXPORTED)
+    for name in names:
+        if name in SIGNATURES:
+            exported.update((name, *SIGNATURES[name].companions))
+    return exported
 
 
 def strings(values: Any) -> np.ndarray:
-    """An object array of bytes. NumPy's own string types would drop trailing NULs."""
+    """Returns texts as an object array of bytes, `[rows]`.
+
+    NumPy's own string types would drop trailing NULs.
+    """
     encoded = [v.encode(errors="surrogatepass") if isinstance(v, str) else v for v in values]
     return np.array(encoded, object)
 
@@ -290,7 +305,10 @@ def strings(values: Any) -> np.ndarray:
 def batches(
     sizes: Sequence[int], rows: int = BATCH_ROWS, area: int = BATCH_BYTES
 ) -> Iterator[slice]:
-    """Runs of at most `rows` rows, whose count times their largest size stays within `area`."""
+    """Yields slices of at most `rows` rows, whose count times largest size is within `area`.
+
+    A row that is larger than `area` gets a slice of its own.
+    """
     start, widest = 0, 0
     for index, size in enumerate(sizes):
         widest = max(widest, size)
@@ -302,7 +320,10 @@ def batches(
 
 
 def padded(rows: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Ids `[B, T]` and their lengths `[B]`. T is at least 1, or JSON would lose the axis."""
+    """Returns lists of ids padded with 0, `[rows, tokens]`, and their lengths, `[rows]`.
+
+    There is at least one column, or JSON would lose the axis.
+    """
     length = np.array([len(row) for row in rows], np.int32)
     ids = np.zeros((len(length), length.max(initial=1)), np.int32)
     for target, row in zip(ids, rows, strict=True):
@@ -311,15 +332,17 @@ def padded(rows: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def trimmed(values: np.ndarray, length: np.ndarray) -> list[list[Any]]:
+    """Returns `values`, `[rows, tokens, ...]`, as lists that are cut to `length`, `[rows]`."""
     return [row[:size].tolist() for row, size in zip(values, length, strict=True)]
 
 
 def tensors_of(inputs: Mapping[str, Input], columns: Mapping[str, Any]) -> Tensors:
-    """Each column has one value a row."""
+    """Returns a tensor, `[rows, ...]`, for each column of one value a row."""
     return {name: _tensor(inputs[name], rows) for name, rows in columns.items()}
 
 
 def _tensor(spec: Input, rows: Any) -> np.ndarray:
+    """Returns one input, `[rows, ...]`. Lists of strings are padded with empty strings."""
     if spec.dtype != "string":
         return np.array(rows, spec.dtype)
     if spec.rank == 1 or spec.shape:
@@ -332,16 +355,22 @@ def _tensor(spec: Input, rows: Any) -> np.ndarray:
 
 
 def record_of(signature: str | Signature) -> Signature:
+    """Returns the record of a signature that is given by name or as a record."""
     return SIGNATURES[signature] if isinstance(signature, str) else signature
 
 
 def request(signature: str | Signature, rows: Any, **options: Any) -> Tensors:
-    """Tensors for texts, lists of ids or pairs of those. An option is one value, or one a row."""
+    """Returns a signature's inputs for texts, lists of ids or pairs of such lists.
+
+    Texts and lengths are `[rows]`, and ids are `[rows, tokens]`. Each option is one value, or one a
+    row, and becomes `[rows]`, or `[rows, stops]` for several stop strings.
+    """
     inputs = record_of(signature).inputs
     if "text" in inputs:
         tensors = {"text": strings(rows)}
     elif "student_ids" in inputs:
-        student, teacher = (padded([pair[side] for pair in rows]) for side in (0, 1))
+        student = padded([pair[0] for pair in rows])
+        teacher = padded([pair[1] for pair in rows])
         tensors = dict(zip(_ALIGNED_IDS, (*student, *teacher), strict=True))
     else:
         tensors = dict(zip(_IDS, padded(rows), strict=True))
