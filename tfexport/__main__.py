@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m tfexport`."""
+
 from tfexport.cli.app import main
 
 main()

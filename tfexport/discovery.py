@@ -8,9 +8,9 @@ from typing import Any
 
 @cache
 def subclasses_in(package: str, base: type) -> tuple[Any, ...]:
-    """The subclasses of `base` that the package's modules define, in the modules' order."""
-    names = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
-    modules = [importlib.import_module(found.name) for found in names]
+    """Returns the subclasses of `base` that the package's modules define, in module order."""
+    module_infos = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+    modules = [importlib.import_module(info.name) for info in module_infos]
     return tuple(
         value
         for module in modules

@@ -1,8 +1,10 @@
-"""The exceptions that tfexport raises on purpose. Each message names the cause and the fix."""
+"""These are the exceptions that tfexport raises. Each message names the cause and the fix."""
 
 from typing import Any
 
 from tfexport.version import VERSION
+
+_MAX_QUOTED_CHARACTERS = 300
 
 
 class TfexportError(Exception):
@@ -24,10 +26,10 @@ class TfexportError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors cross processes, and subclasses take other arguments than `args` holds.
-        return _restored, (type(self), self.args), vars(self)
+        return _unpickle_error, (type(self), self.args), vars(self)
 
 
-def _restored(cls: type[TfexportError], args: tuple[Any, ...]) -> TfexportError:
+def _unpickle_error(cls: type[TfexportError], args: tuple[Any, ...]) -> TfexportError:
     error = cls.__new__(cls)
     error.args = args
     return error
@@ -86,10 +88,12 @@ class RowError(InputError):
 
     def __init__(self, row: int, message: str) -> None:
         super().__init__(f"Row {row}: {message}")
-        self.row, self.message, self.code = row, message, message.partition(":")[0]
+        self.row = row
+        self.message = message
+        self.code = message.partition(":")[0]
 
 
 def brief(error: BaseException) -> str:
     """Returns another library's exception as one line, fit to quote in a message of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return lines[0][:_MAX_QUOTED_CHARACTERS] if lines else type(error).__name__

@@ -19,15 +19,15 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    return _decoded(read_bytes(path), str(path))
+    return _decode(read_bytes(path), str(path))
 
 
 def read_standard_input() -> str:
-    return _decoded(sys.stdin.buffer.read(), "standard input")
+    return _decode(sys.stdin.buffer.read(), "standard input")
 
 
-def _decoded(data: bytes, name: str) -> str:
-    """Returns the text with its own line ends. It is UTF-8, or what its byte-order mark says."""
+def _decode(data: bytes, name: str) -> str:
+    """Decodes UTF-8, or what a byte-order mark says, and leaves line ends as they are."""
     try:
         return webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:
@@ -36,7 +36,7 @@ def _decoded(data: bytes, name: str) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file; empty if there is no such file."""
+    """Returns the object in a JSON file, or an empty dict if there is no such file."""
     if not path.is_file():
         return {}
     try:
@@ -51,7 +51,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def file_system(location: str) -> tuple[Any, str]:
-    """fsspec's, and the path on it."""
+    """Returns the fsspec file system of a path or URL, and the path within it."""
     import fsspec
 
     if "://" not in location:

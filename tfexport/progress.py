@@ -19,25 +19,28 @@ def step(message: str, *, draws_its_own_bar: bool = False) -> None:
 def progress(work: str) -> Iterator[Callable[[str, float | None], None]]:
     """Announces a step that has a bar on a terminal, and otherwise logs a line now and then.
 
-    It yields a function that takes how much is done in words, and as a share if that is known.
+    It yields a function that takes how much is done, in words and as a fraction. The fraction is
+    None if the total is unknown.
     """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
     step(work, draws_its_own_bar=True)
-    console, last_line = Console(stderr=True), time.monotonic()
+    console = Console(stderr=True)
+    last_logged = time.monotonic()
     # A caller that listens to no steps gets no bar.
     has_bar = console.is_terminal and log.isEnabledFor(logging.INFO)
     columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}"
     with Progress(*columns, console=console, disable=not has_bar) as bar:
         task = bar.add_task("", total=None)
 
-        def update(done: str, share: float | None) -> None:
-            nonlocal last_line
-            bar.update(task, description=done, completed=share, total=None if share is None else 1)
-            if not has_bar and time.monotonic() > last_line + _LINE_SECONDS:
-                last_line = time.monotonic()
-                log.info("%s%s", done, "" if share is None else f" ({share:.0%})")
+        def update(done: str, fraction: float | None) -> None:
+            nonlocal last_logged
+            total = None if fraction is None else 1
+            bar.update(task, description=done, completed=fraction, total=total)
+            if not has_bar and time.monotonic() > last_logged + _LINE_SECONDS:
+                last_logged = time.monotonic()
+                log.info("%s%s", done, "" if fraction is None else f" ({fraction:.0%})")
 
         yield update
         bar.update(task, completed=1, total=1)

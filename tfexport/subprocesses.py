@@ -1,4 +1,4 @@
-"""An object in a fresh Python process, called through pickles on its stdin and stdout."""
+"""Runs an object in a fresh Python process, and calls it by pickles on its stdin and stdout."""
 
 import gc
 import importlib
@@ -13,13 +13,20 @@ from typing import Any, Self
 
 from tfexport.errors import VerificationError, brief
 
-_SETTINGS = {"CUDA_VISIBLE_DEVICES": "-1", "KERAS_BACKEND": "tensorflow"}
+_FORCED_ENV = {"CUDA_VISIBLE_DEVICES": "-1", "KERAS_BACKEND": "tensorflow"}
 # With huge pages, gigabytes of weights load in half the time.
-_DEFAULTS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_DEFAULT_ENV = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# The return code after SIGKILL, which is how the kernel ends a process that is out of memory.
+_KILLED_STATUS = -9
+# Only the end of a long TensorFlow message is quoted.
+_MAX_MESSAGE_CHARACTERS = 400
 
 
 class Subprocess:
-    """A context manager, for one thread at a time. Failures raise `VerificationError`."""
+    """This context manager runs a child process, whose failures raise `VerificationError`.
+
+    Only one thread at a time may use it.
+    """
 
     def __init__(self, module: str, python: str = sys.executable) -> None:
         """The child serves the `Worker` class of `module`."""
@@ -27,7 +34,7 @@ class Subprocess:
 
     def __enter__(self) -> Self:
         self._log = tempfile.TemporaryFile()
-        # Appended, so that the child finds this very package but keeps its own libraries.
+        # The path is appended, so that the child finds this package but keeps its own libraries.
         start = "import sys; sys.path.append(sys.argv[1]); from tfexport.subprocesses import serve"
         self._child = subprocess.Popen(
             [
@@ -41,7 +48,7 @@ class Subprocess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=_DEFAULTS | os.environ | _SETTINGS,
+            env=_DEFAULT_ENV | os.environ | _FORCED_ENV,
         )
         return self
 
@@ -52,7 +59,7 @@ class Subprocess:
         self._log.close()
 
     def ask(self, what: str, method: str, *arguments: Any) -> Any:
-        """`what` names the work in an error."""
+        """Calls a method of the child's `Worker`. `what` names the work in an error."""
         assert self._child.stdin and self._child.stdout
         try:
             pickle.dump((method, arguments), self._child.stdin)
@@ -61,8 +68,8 @@ class Subprocess:
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             status = self._child.wait()
             self._log.seek(0)
-            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            cause = "It may have run out of memory." if status == -9 else last
+            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            cause = "It may have run out of memory." if status == _KILLED_STATUS else last_line
             raise VerificationError(
                 f"{what} ended the checking process with status {status}. {cause}"
             ) from error
@@ -72,6 +79,7 @@ class Subprocess:
 
 
 def serve() -> None:
+    """Answers the parent's calls until stdin closes. This is the child's main function."""
     # Keep the pipe to ourselves: a stray print must not land in it.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -87,6 +95,7 @@ def serve() -> None:
         try:
             reply = getattr(worker, method)(*arguments), None
         except Exception as error:
-            reply = None, " ".join(getattr(error, "message", "").split())[-400:] or brief(error)
+            message = " ".join(getattr(error, "message", "").split())
+            reply = None, message[-_MAX_MESSAGE_CHARACTERS:] or brief(error)
         pickle.dump(reply, replies)
         replies.flush()

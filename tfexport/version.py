@@ -1,1 +1,3 @@
+"""This is the version of tfexport."""
+
 VERSION = "0.2.0"
