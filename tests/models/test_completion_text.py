@@ -55,7 +55,7 @@ def test_a_reply_has_no_leading_space_and_ends_with_its_turn(model, tokenizer):
 
 def test_the_tokens_of_a_prompt_add_up_to_its_text(model, tokenizer):
     client = model.client()
-    speller = Speller(client._sender, client.info())
+    speller = Speller(client._sender, client.model.manifest())
     for text in ("a b c d", "  two spaces", "é!"):
         ids = tokenizer(text, add_special_tokens=False).input_ids
         assert b"".join(speller.spell_from_start(ids)).decode() == tokenizer.decode(ids)

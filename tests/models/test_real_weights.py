@@ -104,7 +104,7 @@ def test_chat_follows_the_template_and_ends_with_the_turn(smol):
     (reply,) = smol.chat([messages])
     assert "Paris" in reply.completion and reply.finish_reason == "stop"
     result = commands.succeed(
-        "call", smol._target, "generate", "--chat", "--system", "Be brief.", question
+        "call", smol.model.name, "generate", "--chat", "--system", "Be brief.", question
     )
     assert result.stdout == reply.completion + "\n"
 

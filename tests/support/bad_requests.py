@@ -54,5 +54,5 @@ def check(client, name):
         assert not len(call(name, request(name, []))["error"])
     except ServerError as error:
         # JSON cannot give an empty list a second dimension.
-        assert "http" in client._target and any(x.ndim > 1 for x in tensors.values())
+        assert "http" in client.model.name and any(x.ndim > 1 for x in tensors.values())
         assert "invalid_shape" in error.message
