@@ -1,9 +1,10 @@
-"""A model as the tasks see it, and the one of ours that runs on the tuned graph."""
+"""Defines `Network`, a model as the signatures see it, and the kind that is a tuned graph."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self, cast, get_args
 
 import numpy as np
 import tensorflow as tf
@@ -33,44 +34,81 @@ from tfexport.progress import progress_bar
 from tfexport.tokenizer.framing import TokenRows
 from tfexport.tokenizer.input_template import InputTemplate
 
-# An MLP widens each state about four times, twice over. Logits are held beside their softmax.
-_STATE_COPIES, _LOGIT_COPIES = 12, 2
+# An MLP widens each hidden state about four times, twice over.
+_STATE_COPIES = 12
+# Logits are held beside their softmax.
+_LOGIT_COPIES = 2
+
+Head = Classifier | SentenceHead | TokenHead
+# Each kind has the name of the field of `Model` that holds such a head.
+HeadKind = Literal["classifier", "sentence", "token_head"]
+
+
+def heads_of(model: Model) -> dict[HeadKind, Head]:
+    """Returns the heads that `model` has, other than its LM head."""
+    return {kind: head for kind in get_args(HeadKind) if (head := getattr(model, kind))}
 
 
 class RowMemory(NamedTuple):
-    """This is what one row takes beside the weights, in bytes."""
+    """This is the memory that one row takes beside the weights, in bytes."""
 
-    # Its keys and values, which a decoder holds for as long as the row runs.
+    # The row's KV cache, which a decoder holds for as long as the row runs.
     cache: int
-    # What a pass over it holds for a moment: attention scores, and logits.
+    # What a forward pass over the row holds for a moment: attention scores, and logits.
     activations: int
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Network(ABC):
-    """Its attributes read no weights. Its methods build graphs, or run eagerly."""
+    """A network is a model as the signatures see it, whether its graph is tuned or traced.
 
-    # The input embeddings, `[entries, features]`.
+    Its fields read no weights. Its methods build graphs, or run eagerly.
+    """
+
+    is_traced: ClassVar[bool] = False
+
+    # The input embeddings, `[vocab_size, embedding_dim]`.
     table: LazyWeight
+    # The hidden size.
     width: int
+    # The number of parameters.
     parameters: int
     has_encoder: bool
     generates: bool
     # Whether the source could also take images or sound, which are not served.
     text_only: bool
-    is_traced = False
-    classifier: Classifier | None = None
-    sentence: SentenceHead | None = None
-    token_head: TokenHead | None = None
-    # The width of the pooling "own".
-    own_width = 0
-    # These two are for the tuned graph.
+    # The heads other than the LM head, with lazy weights.
+    heads_by_kind: Mapping[HeadKind, Head]
+    # The width of the pooling "own", which is the output of a traced task's head. It is 0 if
+    # there is no such head.
+    own_width: int = 0
+    # The type that the large weights are stored in. Only the tuned graph has a choice.
     dtype: DType = "float32"
-    speculates = True
-    # How many tokens its table of positions has room for, and where LongRoPE changes.
+    # How many tokens the table of position embeddings has room for.
     max_length: int | None = None
+    # The length past which LongRoPE uses its long factors.
     short_length: int | None = None
     # Past each of these lengths a row is run in another way: sliding windows, and `short_length`.
     switches: Sequence[int] = ()
+
+    @property
+    def classifier(self) -> Classifier | None:
+        return cast(Classifier | None, self.heads_by_kind.get("classifier"))
+
+    @property
+    def sentence(self) -> SentenceHead | None:
+        return cast(SentenceHead | None, self.heads_by_kind.get("sentence"))
+
+    @property
+    def token_head(self) -> TokenHead | None:
+        return cast(TokenHead | None, self.heads_by_kind.get("token_head"))
+
+    def with_head(self, kind: HeadKind, head: Head) -> Self:
+        """Returns a copy that has `head` as its head of this kind.
+
+        This is for a head's settings, such as its labels. It does not change what `heads` gives.
+        """
+        return replace(self, heads_by_kind={**self.heads_by_kind, kind: head})
 
     @property
     def is_seq2seq(self) -> bool:
@@ -78,17 +116,20 @@ class Network(ABC):
 
     @property
     def entries(self) -> int:
+        """Returns the number of ids that have an embedding."""
         return self.table.shape[0]
 
     @abstractmethod
     def facts(self, template: InputTemplate) -> dict[str, Any]:
-        """The manifest's `graph`."""
+        """Returns the manifest's `graph` section."""
 
     @abstractmethod
-    def row_memory(self, tokens: int) -> RowMemory: ...
+    def row_memory(self, tokens: int) -> RowMemory:
+        """Estimates the memory that a row of this many tokens takes."""
 
     @abstractmethod
-    def variables(self) -> Sequence[tf.Variable]: ...
+    def variables(self) -> Sequence[tf.Variable]:
+        """Returns every variable that the graphs read, and loads the weights if need be."""
 
     @abstractmethod
     def release(self) -> None:
@@ -96,16 +137,16 @@ class Network(ABC):
 
     @abstractmethod
     def heads(self) -> Model:
-        """Its `classifier`, `sentence` and `token_head`, with variables for weights."""
+        """Returns a `Model` that has this network's heads, with variables for their weights."""
 
     def last_bias(self) -> np.ndarray | None:
-        """That of the classifier's last layer."""
-        bias = self.classifier and self.classifier.layers[-1].linear.bias
+        """Returns the bias of the classifier's last layer, `[classes]`, if there is one."""
+        bias = self.classifier.layers[-1].linear.bias if self.classifier else None
         return bias.numpy() if bias else None
 
     @abstractmethod
     def embeddings(self) -> tf.Tensor:
-        """The value of `table`."""
+        """Returns the input embeddings in float32, `[vocab_size, embedding_dim]`."""
 
     @abstractmethod
     def hidden_states(
@@ -115,33 +156,56 @@ class Network(ABC):
         poolings: Collection[Pooling],
         template: InputTemplate,
         decoder_start_id: int | None,
-    ) -> HiddenStates: ...
+    ) -> HiddenStates:
+        """Runs the model on `rows`, and returns `[rows, width]` for each of the `poolings`.
+
+        If the scalar `keep_tokens` is true, the result also has each token's state,
+        `[tokens, width]`. With `decoder_start_id`, a tuned sequence-to-sequence model gives the
+        states of its decoder and not of its encoder.
+        """
 
     @abstractmethod
-    def stepper(self, transcriber: Transcriber) -> Stepper: ...
+    def stepper(self, transcriber: Transcriber) -> Stepper:
+        """Returns what the scheduler calls to generate tokens."""
 
     @abstractmethod
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
-        """The table, filled."""
+        """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
 class TunedNetwork(Network):
-    def __init__(self, weights: Model, text_only: bool = False) -> None:
-        self.weights, body, self.text_only = weights, weights.body, text_only
-        self.table, self.width, self.parameters = body.tokens, body.width, parameter_count(weights)
-        self.has_encoder, self.generates = bool(weights.encoder), bool(weights.lm_head)
-        self.classifier, self.sentence = weights.classifier, weights.sentence
-        self.token_head = weights.token_head
-        self.max_length, self.short_length = body.max_length, body.spec.short_length
-        windows = (layer.sliding_window for layer in body.spec.layers)
-        self.switches = sorted({length for length in (*windows, self.short_length) if length})
+    """This runs a covered family's weights on tfexport's own layers, the tuned graph."""
+
+    # These are lazy. They are read when a graph first needs them.
+    weights: Model
+    # Whether generation may use speculative decoding.
+    speculates: bool = True
+
+    @classmethod
+    def from_weights(cls, weights: Model, text_only: bool = False) -> Self:
+        body = weights.body
+        thresholds = {layer.sliding_window for layer in body.spec.layers} | {body.spec.short_length}
+        return cls(
+            weights=weights,
+            table=body.tokens,
+            width=body.width,
+            parameters=parameter_count(weights),
+            has_encoder=bool(weights.encoder),
+            generates=bool(weights.lm_head),
+            text_only=text_only,
+            heads_by_kind=heads_of(weights),
+            max_length=body.max_length,
+            short_length=body.spec.short_length,
+            switches=sorted(length for length in thresholds if length),
+        )
 
     @cached_property
     def _model(self) -> Model:
-        with progress_bar("Reading the weights", 4 * self.parameters) as advance:
-            return load(
-                self.weights, advance, kernels_of(self.weights) if self.dtype == "bfloat16" else ()
-            )
+        """Reads the weights into variables."""
+        in_bfloat16 = kernels_of(self.weights) if self.dtype == "bfloat16" else ()
+        with progress_bar("Reading the weights", tf.float32.size * self.parameters) as advance:
+            return load(self.weights, advance, in_bfloat16)
 
     def facts(self, template: InputTemplate) -> dict[str, Any]:
         return {
@@ -157,7 +221,7 @@ class TunedNetwork(Network):
         # A decoder also holds the keys and values of its encoder's states.
         cache = len(stacks) * cache_bytes_per_token(stacks[-1].spec) if self.weights.decoder else 0
         scores = max(attention_bytes(stack.spec, tokens) for stack in stacks)
-        states = (tokens if self.has_encoder else 0) * self.width * _STATE_COPIES
+        states = tokens * self.width * _STATE_COPIES if self.has_encoder else 0
         logits = min(tokens, SCORED_CHUNK) * self.entries * _LOGIT_COPIES if self.generates else 0
         return RowMemory(tokens * cache, scores + tf.float32.size * (states + logits))
 
@@ -171,6 +235,7 @@ class TunedNetwork(Network):
         return self._model
 
     def embeddings(self) -> tf.Tensor:
+        """Returns the input embeddings in float32, `[vocab_size, width]`."""
         return tf.cast(self._model.body.tokens.read_value(), tf.float32)
 
     def hidden_states(
@@ -181,6 +246,7 @@ class TunedNetwork(Network):
         template: InputTemplate,
         decoder_start_id: int | None,
     ) -> HiddenStates:
+        """Returns the pooled states `[rows, width]`, and if asked `[tokens, width]`."""
         forward = row_encoder(self._model, decoder_start_id)
         return hidden_states(forward, rows, keep_tokens, poolings, template.masked_id)
 
@@ -188,4 +254,5 @@ class TunedNetwork(Network):
         return Generator(self._model, transcriber, self.speculates)
 
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
+        """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""
         return log_probabilities(Decoder(self._model), scores)

@@ -1,11 +1,10 @@
-"""A KerasHub task or backbone, served by tracing its own code."""
+"""Serves a KerasHub task or backbone by tracing its own code."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 from unittest.mock import patch
 
 import keras
@@ -22,7 +21,7 @@ from tfexport.models.hidden_states import HiddenStates, hidden_states
 from tfexport.models.kerashub.heads import numbered_classifier
 from tfexport.models.kerashub.layers import lazy
 from tfexport.models.kerashub.tasks import is_a_kind, is_stock, takes_media
-from tfexport.models.network import Network, RowMemory
+from tfexport.models.network import Network, RowMemory, heads_of
 from tfexport.models.traced.audit import require_servable
 from tfexport.models.traced.features import hidden_of, input_specs, inputs_for
 from tfexport.models.traced.padding import PaddingProbe, ignores_padding
@@ -33,62 +32,117 @@ from tfexport.ops.ragged import lengths_of, to_dense
 from tfexport.tokenizer.framing import TokenRows
 from tfexport.tokenizer.input_template import InputTemplate
 
-_FIX = "Write that in keras.ops for inputs of any length, or use --tokenizer-only."
+_TRACING_FIX = "Write that in keras.ops for inputs of any length, or use --tokenizer-only."
 # `score` holds the logits of this many tokens, or of one whole row.
 _SCORED_TOKENS = 256
+# The names under which KerasHub's backbones keep the size of a sliding window.
 _SLIDING_WINDOWS = ("sliding_window", "sliding_window_size", "local_attention_window")
+# For an estimate of memory: how many copies of its activations a forward pass holds, and the
+# sizes that are assumed where a config names none.
 _ACTIVATION_COPIES = 4
-_PROBE_LENGTH, _PROBE_WIDTH = 3, 24
+_ASSUMED_LAYERS = 32
+_ASSUMED_HEADS = 32
+# A probe is one row of this many tokens, run to learn how the model behaves.
+_PROBE_LENGTH = 3
+# A probe is padded to at most this width.
+_PROBE_WIDTH = 24
 _PROBE_SPEC = tf.TensorSpec([None, None], tf.int32)
+# Values of up to 1 that differ by no more than this count as equal.
+_TOLERANCE = 1e-5
+# An encoder runs this many tokens in one pass, or fewer if every row is padded in full.
+_GROUP_TOKENS = 512
+_GROUP_TOKENS_IF_PADDED = 32
+
+# `token_ids`, `padding_mask` and perhaps `segment_ids`, each `[rows, tokens]`.
+BatchFeatures = Mapping[str, tf.Tensor]
 
 
 class UnknownHead(UnsupportedError):
     """A classifier or an embedder gives something other than its kind of task does."""
 
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, "Use --tokenizer-only to export the tokenizer alone.")
 
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class TracedNetwork(Network):
-    is_traced = True
+    """This runs a Keras model's own `call` inside the export's graphs."""
 
-    def __init__(self, model: Any, reason: str, dummies: Mapping[str, Any], heads: Model) -> None:
-        """`reason` says why it is not tuned. `dummies` is as for `inputs_for`. `heads` are lazy,
-        and run on the hidden states of a model that has none of its own.
+    is_traced: ClassVar[bool] = True
+
+    # The KerasHub task or backbone, and its backbone, which may be the same object.
+    model: Any
+    backbone: Any
+    # The backbone's `keras.layers.Embedding` for tokens.
+    embedding_layer: Any
+    # A clause that says why the model is not on the tuned graph.
+    reason: str
+    # One row of what the preprocessor puts in the place of images and sound.
+    dummies: Mapping[str, Any]
+    # Whether `model` is a classifier or an embedder, which runs its head itself.
+    has_head: bool
+    # What such a classifier does to its logits: "linear", "softmax" or "sigmoid".
+    ending: str = "linear"
+    # The heads, with variables for their weights.
+    loaded_heads: Model = field(default_factory=Model)
+    # The answers of `needs_padding`, by its arguments. Copies of this network share them.
+    _padding_cache: dict[tuple[int, int], bool] = field(default_factory=dict)
+
+    @classmethod
+    def from_model(cls, model: Any, reason: str, dummies: Mapping[str, Any], heads: Model) -> Self:
+        """Probes `model` to learn its sizes, and refuses one that cannot be served.
+
+        `heads` are lazy, and run on the hidden states of a model that has none of its own.
         """
-        self.classifier, self.sentence = heads.classifier, heads.sentence
-        self.token_head = heads.token_head
-        self.model, self._reason, self.dummies = model, reason, dummies
-        self.backbone = model.backbone if isinstance(model, keras_hub.models.Task) else model
-        self.generates = is_a_kind(type(model), "CausalLM")
-        self.has_encoder = "encoder_token_ids" in input_specs(model) or not self.generates
-        self.has_head = is_a_kind(type(model), "TextClassifier", "TextEmbedder")
-        self.text_only = takes_media(self.backbone)
-        self._embedding = _token_embedding(self.backbone)
-        self.table, self.parameters = lazy(self._embedding, "embeddings"), model.count_params()
-        self.needs_padding = cache(self._needs_padding)
-        windows = (getattr(self.backbone, name, None) for name in _SLIDING_WINDOWS)
-        self.switches = sorted({window for window in windows if isinstance(window, int) and window})
+        backbone = model.backbone if isinstance(model, keras_hub.models.Task) else model
+        generates = is_a_kind(type(model), "CausalLM")
+        has_encoder = "encoder_token_ids" in input_specs(model) or not generates
+        embedding_layer = _token_embedding(backbone)
+        windows = (getattr(backbone, name, None) for name in _SLIDING_WINDOWS)
+        network = cls(
+            model=model,
+            backbone=backbone,
+            embedding_layer=embedding_layer,
+            reason=reason,
+            dummies=dummies,
+            has_head=is_a_kind(type(model), "TextClassifier", "TextEmbedder"),
+            table=lazy(embedding_layer, "embeddings"),
+            # The probe below tells.
+            width=0,
+            parameters=model.count_params(),
+            has_encoder=has_encoder,
+            generates=generates,
+            text_only=takes_media(backbone),
+            heads_by_kind=heads_of(heads),
+            switches=sorted({window for window in windows if isinstance(window, int) and window}),
+        )
+        hidden, head_output = network._probe(_PROBE_LENGTH, 0)
+        network = replace(network, width=hidden.shape[-1])
+        if network.has_head:
+            network = network._with_task_head(head_output)
+        network._require_servable()
+        lazy_heads = Model(
+            classifier=network.classifier, sentence=network.sentence, token_head=network.token_head
+        )
+        return replace(network, loaded_heads=load(lazy_heads))
 
-        hidden, own = self._probe(_PROBE_LENGTH, 0)
-        self.width, self.ending = hidden.shape[-1], "linear"
-        if self.has_head:
-            self._read_head(own)
-        self._require_servable()
-        self._heads = load(Model(None, None, None, self.classifier, self.sentence, self.token_head))
-
-    def _read_head(self, own: Any) -> None:
-        if not (tf.is_tensor(own) and own.shape.rank == 2 and own.dtype.is_floating):
+    def _with_task_head(self, output: Any) -> Self:
+        """Returns a copy that describes the task's head, whose `output` must be `[1, width]`."""
+        if not (tf.is_tensor(output) and output.shape.rank == 2 and output.dtype.is_floating):
             raise UnknownHead(f"This {type(self.model).__name__} gives no single vector a text.")
-        self.own_width = classes = own.shape[1]
+        network = replace(self, own_width=output.shape[1])
         if not is_a_kind(type(self.model), "TextClassifier"):
-            self.sentence = SentenceHead(("own",), (), False)
-            return
-        self.ending = _ending(self.model, own.numpy())
-        self.classifier = numbered_classifier((), classes, self.ending)._replace(pooling="own")
+            return network.with_head("sentence", SentenceHead(("own",), (), False))
+        activation = _final_activation(self.model, output.numpy())
+        classifier = numbered_classifier((), output.shape[1], activation)._replace(pooling="own")
+        return replace(network, ending=activation).with_head("classifier", classifier)
 
     def _require_servable(self) -> None:
         if getattr(self.backbone, "rope_scaling_type", None) == "su":
             raise UnsupportedError(
                 "KerasHub's LongRoPE goes by the padded length, so a traced row would depend on "
-                "its neighbours. Export the stock model with --graph tuned."
+                "its neighbours.",
+                "Export the stock model with --graph tuned.",
             )
         if not any(_is_custom(layer) for layer in self.model._flatten_layers()):
             return
@@ -99,78 +153,100 @@ class TracedNetwork(Network):
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
-        with refusing(f"This {type(self.model).__name__} cannot be traced", _FIX), stock_ops():
+        failure = f"This {type(self.model).__name__} cannot be traced"
+        with refusing(failure, _TRACING_FIX), stock_ops():
             yield
 
-    def run(self, given: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, Any]:
-        """The hidden states `[rows, tokens, width]`, and what a classifier or embedder gives."""
-        seen: list[Any] = []
-        own, call = None, self.backbone.call
+    def run(self, features: BatchFeatures) -> tuple[tf.Tensor, Any]:
+        """Returns the hidden states `[rows, tokens, width]`, and the output of the task's head.
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            seen.append(call(*args, **kwargs))
-            return seen[-1]
+        The latter is `[rows, own_width]`, or None for a model with no head of its own.
+        """
+        backbone_outputs: list[Any] = []
+        backbone_call = self.backbone.call
 
+        def recording_call(*args: Any, **kwargs: Any) -> Any:
+            backbone_outputs.append(backbone_call(*args, **kwargs))
+            return backbone_outputs[-1]
+
+        head_output = None
         if self.has_head:
-            with patch.dict(vars(self.backbone), call=watched):
-                own = self.called(self.model, given)
-        return hidden_of(seen[0] if seen else self.called(self.backbone, given)), own
+            # A task gives no hidden states, so they are caught on their way to its head.
+            with patch.dict(vars(self.backbone), call=recording_call):
+                head_output = self._call(self.model, features)
+        outputs = backbone_outputs[0] if backbone_outputs else self._call(self.backbone, features)
+        return hidden_of(outputs), head_output
 
-    def called(self, model: Any, given: Mapping[str, tf.Tensor]) -> Any:
+    def _call(self, model: Any, features: BatchFeatures) -> Any:
+        """Calls the task or its backbone for inference, on features `[rows, tokens]`."""
         with quietly():
-            return model(inputs_for(model, given, self.dummies), training=False)
+            return model(inputs_for(model, features, self.dummies), training=False)
 
-    def logits(self, given: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    def logits(self, features: BatchFeatures) -> tf.Tensor:
+        """Returns a language model's logits, `[rows, tokens, vocab_size]`."""
         if is_a_kind(type(self.model), "Gemma3nCausalLM"):
             # This task's own call has a copy of the embeddings from the moment that it was made.
-            hidden = self.called(self.backbone, given)
+            hidden = self._call(self.backbone, features)
             return self.backbone.language_model.token_embedding(hidden, reverse=True)
-        return self.called(self.model, given)
+        return self._call(self.model, features)
 
     def _probe_inputs(self, width: tf.Tensor | int, pad_id: int) -> dict[str, tf.Tensor]:
         """Returns the features of one short row, each `[1, width]`."""
-        inside = tf.sequence_mask([_PROBE_LENGTH], width)
-        ids = tf.where(inside, (self.entries // 2 + tf.range(width)) % self.entries, pad_id)
-        return {"token_ids": ids, "padding_mask": inside, "segment_ids": 0 * ids}
+        mask = tf.sequence_mask([_PROBE_LENGTH], width)
+        ids = tf.where(mask, (self.entries // 2 + tf.range(width)) % self.entries, pad_id)
+        return {"token_ids": ids, "padding_mask": mask, "segment_ids": 0 * ids}
 
     def _probe(self, width: int, pad_id: int) -> tuple[tf.Tensor, Any]:
-        given = self._probe_inputs(width, pad_id)
+        """Runs one short row that is padded to `width`.
+
+        Returns its states `[1, _PROBE_LENGTH, hidden_size]`, and the output of the task's head.
+        """
+        features = self._probe_inputs(width, pad_id)
         fix = "If it needs an image or sound, use --tokenizer-only."
         with refusing(f"This {type(self.model).__name__} does not run on text alone", fix):
-            hidden, own = self.run(given)
-        return hidden[:, :_PROBE_LENGTH], own
+            hidden, head_output = self.run(features)
+        return hidden[:, :_PROBE_LENGTH], head_output
 
-    def _needs_padding(self, length: int, pad_id: int) -> bool:
-        """Whether padding changes a row's answer, as it does in FNet."""
-        if self.generates or length <= _PROBE_LENGTH:
-            return not self.generates
+    def needs_padding(self, length: int, pad_id: int) -> bool:
+        """Tells whether padding a row to `length` changes its answer, as it does in FNet."""
+        if (length, pad_id) not in self._padding_cache:
+            self._padding_cache[length, pad_id] = self._probe_padding(length, pad_id)
+        return self._padding_cache[length, pad_id]
+
+    def _probe_padding(self, length: int, pad_id: int) -> bool:
+        if self.generates:
+            return False
+        if length <= _PROBE_LENGTH:
+            return True
         with tf.init_scope():
-            bare, padded = (
-                self._probe(n, pad_id) for n in (_PROBE_LENGTH, min(length, _PROBE_WIDTH))
-            )
+            unpadded = self._probe(_PROBE_LENGTH, pad_id)
+            padded = self._probe(min(length, _PROBE_WIDTH), pad_id)
             are_equal = all(
-                a is None or np.allclose(a, b, rtol=0, atol=1e-5 * max(1, np.abs(b).max()))
-                for a, b in zip(bare, padded, strict=True)
+                a is None or np.allclose(a, b, rtol=0, atol=_TOLERANCE * max(1, np.abs(b).max()))
+                for a, b in zip(unpadded, padded, strict=True)
             )
             # KerasHub's own heads are smooth, so the hidden states show what they would do.
-            has_own_head = self.has_head and not is_stock(type(self.model))
-            return not are_equal or (has_own_head and not self._ignores_padding(pad_id))
+            has_custom_head = self.has_head and not is_stock(type(self.model))
+            return not are_equal or (has_custom_head and not self._ignores_padding(pad_id))
 
     def _ignores_padding(self, pad_id: int) -> bool:
+        """Tells whether padding provably changes no value inside the model."""
+
         def run(probe: PaddingProbe) -> None:
-            probe.watch(given := self._probe_inputs(probe.width(_PROBE_LENGTH), pad_id))
+            features = self._probe_inputs(probe.width(_PROBE_LENGTH), pad_id)
+            probe.watch(features)
             with self._tracing():
-                self.run(given)
+                self.run(features)
 
         with suppress(UnsupportedError, tf.errors.OpError):
-            return ignores_padding(run, (), [()], 1e-5)
+            return ignores_padding(run, (), [()], _TOLERANCE)
         return False
 
     def facts(self, template: InputTemplate) -> dict[str, Any]:
         is_full = self.needs_padding(template.length, template.pad_id)
         return {
             "kind": "traced",
-            "reason": self._reason,
+            "reason": self.reason,
             "padding": "full" if is_full else "longest",
             "text_only": self.text_only,
         }
@@ -178,35 +254,41 @@ class TracedNetwork(Network):
     def row_memory(self, tokens: int) -> RowMemory:
         """KerasHub attends over a whole row at once, and gives logits for all of its tokens."""
 
-        def largest(pattern: str, usual: int) -> int:
+        def largest_setting(pattern: str, default: int) -> int:
             config = self.backbone.get_config().items()
             sizes = (x for name, x in config if re.search(pattern, name) and isinstance(x, int))
-            return max(sizes, default=usual)
+            return max(sizes, default=default)
 
-        layers, heads = largest("num_(hidden_)?layers", 32), largest(r"num_(\w+_)?heads", 32)
-        width = max(self.width, heads * largest("head_dim", 0))
-        cache = 2 * layers * width * (2 if self.is_seq2seq else self.generates)
-        values = heads * tokens + self.width + (self.entries if self.generates else 0)
+        layers = largest_setting("num_(hidden_)?layers", _ASSUMED_LAYERS)
+        heads = largest_setting(r"num_(\w+_)?heads", _ASSUMED_HEADS)
+        width = max(self.width, heads * largest_setting("head_dim", 0))
+        # Each layer caches a key and a value for a token, and again for cross-attention.
+        cached = 2 * layers * width if self.generates else 0
+        if self.is_seq2seq:
+            cached *= 2
+        activations = heads * tokens + self.width + (self.entries if self.generates else 0)
         size = tokens * tf.float32.size
-        return RowMemory(size * cache, size * values * _ACTIVATION_COPIES)
+        return RowMemory(size * cached, size * activations * _ACTIVATION_COPIES)
 
     def variables(self) -> Sequence[tf.Variable]:
-        return [*(weight.value for weight in self.model.weights), *leaves_of(self._heads)]
+        return [*(weight.value for weight in self.model.weights), *leaves_of(self.loaded_heads)]
 
     def release(self) -> None:
-        """The weights are the model's own."""
+        """Frees nothing, since the weights belong to the Keras model."""
 
     def heads(self) -> Model:
-        return self._heads
+        return self.loaded_heads
 
     def last_bias(self) -> np.ndarray | None:
+        """Returns the bias of the classifier's last layer, `[classes]`, if there is one."""
         if not self.has_head:
             return super().last_bias()
-        bias = getattr(_last_layer(self.model, "bias"), "bias", None)
+        bias = getattr(_last_head_layer(self.model, "bias"), "bias", None)
         return None if bias is None else bias.numpy()
 
     def embeddings(self) -> tf.Tensor:
-        return tf.cast(self._embedding.embeddings, tf.float32)
+        """Returns the input embeddings in float32, `[vocab_size, embedding_dim]`."""
+        return tf.cast(self.embedding_layer.embeddings, tf.float32)
 
     def hidden_states(
         self,
@@ -216,63 +298,72 @@ class TracedNetwork(Network):
         template: InputTemplate,
         decoder_start_id: int | None,
     ) -> HiddenStates:
-        width = template.length if self.needs_padding(template.length, template.pad_id) else None
-        forward = _PaddedEncoder(self._encode, self.width, template.pad_id, width)
+        """Returns the pooled states `[rows, width]`, and if asked `[tokens, width]`."""
+        length = template.length if self.needs_padding(template.length, template.pad_id) else None
+        # With full padding, short rows cost as much as long ones.
+        group_tokens = _GROUP_TOKENS_IF_PADDED if length else _GROUP_TOKENS
+        forward = _PaddedEncoder(self._encode, self.width, template.pad_id, length, group_tokens)
         with self._tracing():
             return hidden_states(
                 forward, rows, keep_tokens, poolings, template.masked_id, self.own_width
             )
 
-    def _encode(self, given: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, Any]:
-        hidden, own = self.run(given)
+    def _encode(self, features: BatchFeatures) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns what `run` does, but with logits `[rows, classes]` for any probabilities."""
+        hidden, output = self.run(features)
         if self.ending != "linear":
             # Keras keeps the logits on the output of these activations.
-            odds = own / (1 - own) if self.ending == "sigmoid" else own
-            own = getattr(own, "_keras_logits", tf.math.log(odds))
-        return hidden, own
+            odds = output / (1 - output) if self.ending == "sigmoid" else output
+            output = getattr(output, "_keras_logits", tf.math.log(odds))
+        return hidden, output
 
     def stepper(self, transcriber: Transcriber) -> Stepper:
         return TracedGenerator(self.model, transcriber, self.dummies, self._tracing)
 
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
-        def group(which: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-            inside = tf.sequence_mask(tf.gather(scores.length, which) - 1)
-            width = tf.shape(inside)[1]
-            given = {"token_ids": tf.gather(scores.ids, which)[:, :width], "padding_mask": inside}
-            logits = tf.cast(self.logits(given), tf.float32)
+        """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""
+
+        def score_group(indices: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
+            """Returns `table` with the scores of the rows at `indices`, `[group]`, written in."""
+            # A row's last token predicts nothing, so it is not fed.
+            mask = tf.sequence_mask(tf.gather(scores.length, indices) - 1)
+            width = tf.shape(mask)[1]
+            ids = tf.gather(scores.ids, indices)[:, :width]
+            logits = tf.cast(self.logits({"token_ids": ids, "padding_mask": mask}), tf.float32)
             logits = tf.reshape(logits, [-1, tf.shape(logits)[2]])
-            return scores.write(table, which, tf.range(width) + 1, logits)
+            return scores.write(table, indices, tf.range(width) + 1, logits)
 
         with self._tracing():
             length = scores.length
-            return in_groups(_SCORED_TOKENS, length - 1, length, group, scores.empty())
+            return in_groups(_SCORED_TOKENS, length - 1, length, score_group, scores.empty())
 
 
 @dataclass
 class _PaddedEncoder:
-    encode: Callable[[Mapping[str, tf.Tensor]], tuple[tf.Tensor, Any]]
+    """This is a `RowEncoder` over a Keras model, which takes its rows padded."""
+
+    encode: Callable[[BatchFeatures], tuple[tf.Tensor, tf.Tensor | None]]
     width: int
     pad_id: int
-    # What every row is padded to, if not the longest.
+    # The length that every row is padded to, or None for that of the longest row.
     length: int | None
-    group_tokens: int = 512
+    group_tokens: int
     groups_at_once: int = 2
 
-    def __post_init__(self) -> None:
-        if self.length:
-            # Short rows then cost as much as long ones.
-            self.group_tokens = 32
+    def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns the states `[tokens, width]`, and the head's output `[rows, own_width]` if any.
 
-    def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        inside = tf.sequence_mask(lengths_of(rows.splits), self.length)
-        columns = tf.shape(inside)[1]
+        `visible`, `[tokens]`, is false for the tokens that no other may attend to.
+        """
+        is_token = tf.sequence_mask(lengths_of(rows.splits), self.length)
+        columns = tf.shape(is_token)[1]
         flat = {"segment_ids": rows.segments, "padding_mask": tf.cast(visible, tf.int32)}
-        given = {name: to_dense(values, rows.splits, columns) for name, values in flat.items()}
-        given["token_ids"] = to_dense(rows.ids, rows.splits, columns, self.pad_id)
-        given = {name: tf.ensure_shape(x, [None, self.length]) for name, x in given.items()}
-        hidden, own = self.encode(given)
-        flat_hidden = tf.cast(tf.gather_nd(hidden, tf.where(inside)), tf.float32)
-        return flat_hidden, own if own is None else tf.cast(own, tf.float32)
+        features = {name: to_dense(values, rows.splits, columns) for name, values in flat.items()}
+        features["token_ids"] = to_dense(rows.ids, rows.splits, columns, self.pad_id)
+        features = {name: tf.ensure_shape(x, [None, self.length]) for name, x in features.items()}
+        hidden, head_output = self.encode(features)
+        flat_hidden = tf.cast(tf.gather_nd(hidden, tf.where(is_token)), tf.float32)
+        return flat_hidden, None if head_output is None else tf.cast(head_output, tf.float32)
 
 
 def _is_custom(layer: Any) -> bool:
@@ -280,29 +371,30 @@ def _is_custom(layer: Any) -> bool:
 
 
 def _token_embedding(backbone: Any) -> Any:
+    """Returns the layer that embeds tokens: the one of that name, or else the largest."""
     tables = (x for x in backbone._flatten_layers() if isinstance(x, keras.layers.Embedding))
-    found = getattr(backbone, "token_embedding", None) or max(
+    layer = getattr(backbone, "token_embedding", None) or max(
         tables, key=lambda table: (table.name == "token_embedding", table.input_dim), default=None
     )
-    if not isinstance(found, keras.layers.Embedding):
+    if not isinstance(layer, keras.layers.Embedding):
         raise UnknownHead(f"This {type(backbone).__name__} has no token_embedding.")
-    return found
+    return layer
 
 
-def _last_layer(task: Any, attribute: str) -> Any | None:
-    """Of the layers in the head that have this attribute."""
+def _last_head_layer(task: Any, attribute: str) -> Any | None:
+    """Returns the last layer of the task's head that has this attribute."""
     body = {id(layer) for layer in task.backbone._flatten_layers()}
     layers = [task.output_dense] if hasattr(task, "output_dense") else task.layers
     return next((x for x in layers[::-1] if hasattr(x, attribute) and id(x) not in body), None)
 
 
-def _ending(task: Any, output: np.ndarray) -> str:
-    """What a classifier does to its logits."""
-    if output.shape[1] > 1 and output.min() >= 0 and np.allclose(output.sum(1), 1, atol=1e-5):
+def _final_activation(task: Any, output: np.ndarray) -> str:
+    """Returns what a classifier does to its logits, given its `output`, `[rows, classes]`."""
+    is_distribution = output.min() >= 0 and np.allclose(output.sum(1), 1, atol=_TOLERANCE)
+    if output.shape[1] > 1 and is_distribution:
         return "softmax"
-    name = getattr(
-        getattr(_last_layer(task, "activation"), "activation", None), "__name__", "linear"
-    )
+    activation = getattr(_last_head_layer(task, "activation"), "activation", None)
+    name = getattr(activation, "__name__", "linear")
     if name not in ("linear", "log_softmax", "sigmoid"):
         raise UnknownHead(f"This classifier ends in {name}, which gives no probabilities.")
     return "sigmoid" if name == "sigmoid" else "linear"
