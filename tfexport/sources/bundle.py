@@ -1,7 +1,6 @@
-"""All that a source gives an export. Everything that can be refused is refused here."""
+"""Reads all that a source gives an export. Everything that can be refused is refused here."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import keras_hub
 
@@ -9,7 +8,9 @@ from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
 from tfexport.format.options import ExportOptions
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.models.kerashub import tasks
+from tfexport.models.network import Network, TunedNetwork
 from tfexport.models.traced.network import UnknownHead
+from tfexport.models.tuned.weights import TokenHead
 from tfexport.progress import count, step
 from tfexport.sources.keras.model import LoadedModel
 from tfexport.sources.keras.user_model import LoadedUserModel, read_user_model
@@ -22,76 +23,80 @@ from tfexport.tokenizer.reader import describe
 
 @dataclass(frozen=True)
 class ModelBundle:
+    """A bundle has the parts of a source that an export is built from, with the options applied."""
+
     source: Source
     tokenizer: LoadedTokenizer
     preprocessor: Preprocessor
-    # For `preprocess`. Only a decoder's `model_template`, which embeds, can have another length.
+    # The template of `preprocess`.
     template: InputTemplate
+    # The template of the texts that the model embeds. Only for a decoder can it have another
+    # length than `template`.
     model_template: InputTemplate
     model: LoadedModel | None = None
     generation: GenerationSettings | None = None
     user_model: LoadedUserModel | None = None
+    # What the user must be told about how the source and its model were read.
+    cautions: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> int:
-        whole = self.user_model or (self.model and self.model.network)
-        return whole.parameters if whole else 0
+        """Returns the number of parameters. A user's model includes those of its backbone."""
+        if self.user_model:
+            return self.user_model.parameters
+        return self.model.network.parameters if self.model else 0
 
 
 def load_bundle(source: Source, options: ExportOptions) -> ModelBundle:
+    """Reads the source's tokenizer and model, and refuses the options that do not fit them."""
     bundle = _read(source, options)
     if options.context_window and not bundle.model:
         raise InputError("--context-window is for a transformer, and this export has none.")
-    _apply_to_heads(bundle.model.network if bundle.model else None, options)
-    if bundle.model and not (bundle.user_model or bundle.model.network.is_traced):
-        network = bundle.model.network
-        network.dtype, network.speculates = options.dtype, options.speculation
+    network = bundle.model.network if bundle.model else None
+    if options.labels is not None:
+        network = _with_labels(network, tuple(options.labels))
+    if options.no_answer != "auto":
+        network = _with_no_answer(network, options.no_answer == "allow")
+    if isinstance(network, TunedNetwork) and not bundle.user_model:
+        network = replace(network, dtype=options.dtype, speculates=options.speculation)
     elif options.dtype != "float32":
         why = "is traced from its own code" if bundle.parameters else "has no model"
         raise UnsupportedError(
-            f"--dtype {options.dtype} needs the tuned graph, and this export {why}. Leave it out."
+            f"--dtype {options.dtype} needs the tuned graph, and this export {why}.",
+            "Leave it out.",
         )
+    if bundle.model and network:
+        bundle = replace(bundle, model=replace(bundle.model, network=network))
     return bundle
 
 
-def _apply_to_heads(network: Any, options: ExportOptions) -> None:
-    if options.labels is not None:
-        name = "classifier" if network and network.classifier else "token_head"
-        if not ((head := getattr(network, name, None)) and head.labels):
-            raise InputError("--labels names classes, and this export has no classify or tag.")
-        if len(options.labels) != len(head.labels):
-            raise InputError(
-                f"--labels has {count(len(options.labels), 'name')}, and the model has "
-                f"{len(head.labels)}. Give one for each class, in order."
-            )
-        setattr(network, name, head._replace(labels=tuple(options.labels)))
-    if options.no_answer != "auto":
-        if not ((head := network and network.token_head) and head.kind == "answer"):
-            raise InputError("--no-answer is for a model that answers questions. Leave it out.")
-        network.token_head = head._replace(may_abstain=options.no_answer == "allow")
+def _with_labels(network: Network | None, labels: tuple[str, ...]) -> Network:
+    """Applies `--labels` to the classifier, or else to the token head."""
+    head = (network.classifier or network.token_head) if network else None
+    if not (network and head and head.labels):
+        raise InputError("--labels names classes, and this export has no classify or tag.")
+    if len(labels) != len(head.labels):
+        raise InputError(
+            f"--labels has {count(len(labels), 'name')}, and the model has "
+            f"{len(head.labels)}. Give one for each class, in order."
+        )
+    labelled = head._replace(labels=labels)
+    return network.with_head("classifier" if network.classifier else "token_head", labelled)
+
+
+def _with_no_answer(network: Network | None, may_abstain: bool) -> Network:
+    if not (network and network.token_head and network.token_head.kind == "answer"):
+        raise InputError("--no-answer is for a model that answers questions. Leave it out.")
+    return network.with_head("token_head", network.token_head._replace(may_abstain=may_abstain))
 
 
 def _read(source: Source, options: ExportOptions) -> ModelBundle:
-    step("Reading the tokenizer")
-    if options.cache == "track":
-        tokenizer = source.tracked_tokenizer()
-    else:
-        tokenizer = source.tokenizer(options.match, options.special_tokens == "parse")
-        if tokenizer.match != "keras-graph":
-            describe(tokenizer.pipeline)
-    if tokenizer.is_absent and options.tokenizer_only:
-        raise InputError("This model holds no tokenizer. Leave out --tokenizer-only.")
-    preprocessor, asked = source.preprocessor(tokenizer), options.sequence_length
-    template = preprocessor.template(asked or preprocessor.default_length or DEFAULT_LENGTH)
-    if template.length < (frame := len(template.single) - 1):
-        raise InputError(f"--sequence-length must be at least {frame}, for the special tokens.")
-    bundle = ModelBundle(source, tokenizer, preprocessor, template, template)
+    bundle = _read_tokenizer(source, options)
     attached = source.attached
     # A task's own signatures need our tokenizer, and a plain model's `predict` does not.
     is_plain = attached is not None and not isinstance(attached, keras_hub.models.Task)
-    if not source.has_model or not (
-        options.with_model or (is_plain and not options.tokenizer_only)
-    ):
+    wants_model = options.with_model or (is_plain and not options.tokenizer_only)
+    if not (source.has_model and wants_model):
         return bundle
 
     step("Reading the model")
@@ -101,81 +106,130 @@ def _read(source: Source, options: ExportOptions) -> ModelBundle:
                 f"This {type(attached).__name__} is no KerasHub task, so only you know which part "
                 "is its backbone. Export that part, and leave out --backbone-only."
             )
-        return _with_model(bundle, source.model(tokenizer, options.graph, True), options)
-    is_users = attached is not None and tasks.is_user_model(type(attached))
-    if not is_users or (tasks.has_head(type(attached)) and source.frames_text):
+        backbone = source.model(bundle.tokenizer, options.graph, backbone_only=True)
+        return _with_model(bundle, backbone, options)
+    is_user_model = attached is not None and tasks.is_user_model(type(attached))
+    if not is_user_model or (tasks.has_head(type(attached)) and source.frames_text):
         try:
-            bundle = _with_model(bundle, source.model(tokenizer, options.graph), options)
+            bundle = _with_model(bundle, source.model(bundle.tokenizer, options.graph), options)
         except UnknownHead:
             if attached is None:
                 raise
-            is_users = True
-    return _with_user_model(bundle, options) if is_users else bundle
+            # `predict` serves whatever a model gives.
+            is_user_model = True
+    return _with_user_model(bundle, options) if is_user_model else bundle
 
 
-def _obstacle(network: Any, bundle: ModelBundle) -> str | None:
-    """What the tokenizer lacks for the model's token head."""
-    mask, kind = bundle.tokenizer.mask, network.token_head.kind
-    if kind == "fill_mask" and not (mask and mask[1] < network.entries):
-        return "the tokenizer has no mask token that the model knows"
-    if kind == "fill_mask" and not bundle.tokenizer.parse_special:
-        return "--special-tokens text reads a mask as plain text"
-    if kind == "answer" and not (bundle.template.pair and bundle.template.pair[0].id >= 0):
+def _read_tokenizer(source: Source, options: ExportOptions) -> ModelBundle:
+    """Returns the bundle with no model yet."""
+    step("Reading the tokenizer")
+    if options.cache == "track":
+        tokenizer = source.tracked_tokenizer()
+    else:
+        tokenizer = source.tokenizer(options.match, options.special_tokens == "parse")
+        if tokenizer.match != "keras-graph":
+            # This refuses a pipeline that cannot be compiled, before any weights are fetched.
+            describe(tokenizer.pipeline)
+    if tokenizer.is_absent and options.tokenizer_only:
+        raise InputError("This model holds no tokenizer. Leave out --tokenizer-only.")
+    preprocessor = source.preprocessor(tokenizer)
+    length = options.sequence_length or preprocessor.default_length or DEFAULT_LENGTH
+    template = preprocessor.template(length)
+    # One slot is the text's.
+    num_special = len(template.single) - 1
+    if template.length < num_special:
+        raise InputError(
+            f"--sequence-length must be at least {num_special}, for the special tokens."
+        )
+    return ModelBundle(source, tokenizer, preprocessor, template, template)
+
+
+def _token_head_obstacle(head: TokenHead, vocab_size: int, bundle: ModelBundle) -> str | None:
+    """Returns a clause that says what the tokenizer lacks for `head`, if it lacks anything."""
+    if head.kind == "fill_mask":
+        mask = bundle.tokenizer.mask
+        if not (mask and mask[1] < vocab_size):
+            return "the tokenizer has no mask token that the model knows"
+        if not bundle.tokenizer.parse_special:
+            return "--special-tokens text reads a mask as plain text"
+    if head.kind == "answer" and not (bundle.template.pair and bundle.template.pair[0].id >= 0):
         return "the tokenizer opens a question with no special token"
     return None
 
 
 def _context_window(model: LoadedModel, options: ExportOptions) -> int | None:
     """Returns the most tokens that a row may have, if the model or the options say."""
-    own, asked = model.network.max_length or model.context_window, options.context_window
-    if own and (asked or 0) > own:
-        raise InputError(f"--context-window must be at most {own}, which is the model's own.")
-    return asked or own
+    limit = model.network.max_length or model.context_window
+    if limit and (options.context_window or 0) > limit:
+        raise InputError(f"--context-window must be at most {limit}, which is the model's own.")
+    return options.context_window or limit
+
+
+def _model_template(
+    bundle: ModelBundle, model: LoadedModel, context_window: int | None, options: ExportOptions
+) -> InputTemplate:
+    """Returns the template of the texts that the model embeds, at a length that fits it."""
+    network, preprocessor = model.network, bundle.preprocessor
+    if network.has_encoder and context_window and (options.sequence_length or 0) > context_window:
+        raise InputError(
+            f"--sequence-length must be at most {context_window}, the encoder's window."
+        )
+    preferred = options.sequence_length or model.usual_length or preprocessor.default_length
+    length = min(filter(None, (preferred, context_window)), default=DEFAULT_LENGTH)
+    template = bundle.template
+    if length != template.length:
+        template = preprocessor.template(length)
+    answers = network.token_head and network.token_head.kind == "answer"
+    takes_pairs = (network.classifier or answers) and template.pair
+    room = template.room(2 if takes_pairs else 1)
+    if room < 1:
+        raise InputError(
+            f"--sequence-length must be at least {template.length - room + 1}, for the special "
+            "tokens and one more."
+        )
+    return template
 
 
 def _with_model(bundle: ModelBundle, model: LoadedModel, options: ExportOptions) -> ModelBundle:
-    preprocessor, template, network = bundle.preprocessor, bundle.template, model.network
-    if network.token_head and (reason := _obstacle(network, bundle)):
-        raise UnservableHeadError(model.architecture, reason)
-    most, asked = _context_window(model, options), options.sequence_length
-    if network.has_encoder and most and (asked or 0) > most:
-        raise InputError(f"--sequence-length must be at most {most}, the encoder's window.")
-    usual = asked or model.usual_length or preprocessor.default_length
-    window = min(filter(None, (usual, most)), default=DEFAULT_LENGTH)
-    own = template if window == template.length else preprocessor.template(window)
-    answers = network.token_head and network.token_head.kind == "answer"
-    if (room := own.room(1 + bool((network.classifier or answers) and own.pair))) < 1:
-        raise InputError(
-            f"--sequence-length must be at least {own.length - room + 1}, for the special tokens "
-            "and one more."
-        )
+    network = model.network
+    head = network.token_head
+    if head and (obstacle := _token_head_obstacle(head, network.entries, bundle)):
+        raise UnservableHeadError(model.architecture, obstacle)
+    context_window = _context_window(model, options)
+    model_template = _model_template(bundle, model, context_window, options)
     generation = None
     if network.generates:
-        found = bundle.source.generation(bundle.tokenizer, model)
+        generation = bundle.source.generation(bundle.tokenizer, model)
         # With no limit of the model's own, this is the length that it is usually run at.
-        generation = replace(found, prompt=replace(found.prompt, length=most or template.length))
-    template = own if network.has_encoder else template
+        prompt = replace(generation.prompt, length=context_window or bundle.template.length)
+        generation = replace(generation, prompt=prompt)
     return replace(
-        bundle, template=template, model_template=own, model=model, generation=generation
+        bundle,
+        template=model_template if network.has_encoder else bundle.template,
+        model_template=model_template,
+        model=model,
+        generation=generation,
+        cautions=(*bundle.cautions, *model.cautions),
     )
 
 
 def _with_user_model(bundle: ModelBundle, options: ExportOptions) -> ModelBundle:
-    source, kind = bundle.source, type(bundle.source.attached).__name__
+    source = bundle.source
+    class_name = type(source.attached).__name__
     if options.graph == "tuned":
         raise UnsupportedError(
-            f"This {kind} is your own, so only its own code can run it. Use --graph auto."
+            f"This {class_name} is your own, so only its own code can run it.", "Use --graph auto."
         )
-    found = read_user_model(
+    user_model = read_user_model(
         source.attached, source.attached_preprocessor, bundle.tokenizer.is_absent
     )
-    first, asked = found.readings[0], options.sequence_length
-    if asked and (found.preprocessor or first.takes_strings):
+    first = user_model.readings[0]
+    if options.sequence_length and (user_model.preprocessor or first.takes_strings):
         raise InputError(
-            f"This {kind} comes with a layer that sets its length. Set it there, and leave out "
-            "--sequence-length."
+            f"This {class_name} comes with a layer that sets its length. Set it there, and leave "
+            "out --sequence-length."
         )
-    if first.width and not (asked or found.preprocessor or bundle.model):
+    if first.width and not (options.sequence_length or user_model.preprocessor or bundle.model):
         template = bundle.preprocessor.template(first.width)
         bundle = replace(bundle, template=template, model_template=template)
-    return replace(bundle, user_model=found)
+    return replace(bundle, user_model=user_model)

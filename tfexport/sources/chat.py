@@ -1,4 +1,4 @@
-"""A source's chat template, or the one that the user gives it."""
+"""Holds a source's chat template, and reads the one that the user gives it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +8,15 @@ from tfexport.files import read_text
 from tfexport.format.chat_template import ChatTemplate
 from tfexport.sources.tokenizer import LoadedTokenizer
 
+# A message that no template would write by itself.
+_MARKER = "Zq7"
+
 
 @dataclass(frozen=True)
 class LoadedChat:
-    # By name, as Transformers has them: `default`, and perhaps `tool_use`.
+    """This is a source's chat templates, with the tokenizer that they are written for."""
+
+    # The Jinja texts by name, as Transformers has them: `default`, and perhaps `tool_use`.
     templates: dict[str, str]
     # This gives the special tokens that the templates write.
     tokenizer: LoadedTokenizer
@@ -23,7 +28,7 @@ def read_chat_template(file: Path) -> str:
     tokens = {f"{name}_token": "" for name in ("bos", "eos", "pad", "unk")}
     chat = ChatTemplate({"template": template, "variables": tokens, "special_tokens": {}})
     try:
-        is_template = file.suffix != ".json" and "Zq7" in "".join(chat.parts("Zq7"))
+        is_template = file.suffix != ".json" and _MARKER in "".join(chat.parts(_MARKER))
     except InputError as error:
         raise InputError(f"{file} cannot be used. {error}") from error
     if not is_template:

@@ -1,8 +1,9 @@
-"""Fetching model files from Hugging Face and Kaggle, and finding those already on disk."""
+"""Fetches model files from Hugging Face and Kaggle, and finds those already on disk."""
 
 import glob
 from contextlib import suppress
 from errno import EACCES, EDQUOT, ENOSPC, EROFS
+from http import HTTPStatus
 from pathlib import Path
 
 from tfexport.errors import InputError, brief
@@ -14,17 +15,18 @@ PRESET_CONFIGS = (
     *("config.json", "task.json", "preprocessor.json", "tokenizer.json"),
     *("image_converter.json", "audio_converter.json", "video_converter.json"),
 )
-# Those from which Transformers makes a config and a tokenizer.
+# The files from which Transformers makes a config and a tokenizer.
 TRANSFORMERS_FILES = (
     *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "tokenizer.model*", "tekken.json"),
     *("entity_vocab.json", "normalizer.json", "chat_template.jinja"),
     "additional_chat_templates/*.jinja",
 )
+# These are fetched first, so that a model can be refused before its weights are downloaded.
 _SMALL_FILES = [
     *(*PRESET_CONFIGS, "metadata.json", "assets/*tokenizer/*"),
     *(*TRANSFORMERS_FILES, "generation_config.json", "adapter_config.json", "README.md"),
-    # Those of sentence-transformers, and of a Diffusers pipeline.
+    # The files of sentence-transformers, and of a Diffusers pipeline.
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *("tokenizer/*", "text_encoder/config.json"),
 ]
@@ -39,7 +41,7 @@ class UnavailableError(InputError):
 
 
 def hugging_face(repo: str, with_weights: bool, revision: str | None = None) -> Path:
-    """The folder of a repository's snapshot. With no network, the cached one."""
+    """Downloads a repository's snapshot and returns its folder, or offline the cached one."""
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     what = f"the weights of {repo}" if with_weights else repo
@@ -94,13 +96,14 @@ def _require_listing(repo: str, folder: Path) -> None:
 
 
 def _explained(error: Exception, repo: str, revision: str | None) -> str:
+    """Returns the message for a failed download, with the fix that suits its cause."""
     from huggingface_hub import errors
 
     # A refusal with none of the Hub's own headers, as a mirror's, comes as a miss in the cache.
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     if isinstance(cause, errors.HfHubHTTPError):
         status = cause.response.status_code
-        if status == 429 or status >= 500:
+        if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return f"Hugging Face could not serve {repo} (HTTP {status}). Try again later."
         return (
             f"Hugging Face refused {repo} (HTTP {status}). Check the name"
@@ -116,6 +119,7 @@ def _explained(error: Exception, repo: str, revision: str | None) -> str:
 
 
 def cached_hugging_face(repo: str, needed: list[str]) -> Path | None:
+    """Returns the cached snapshot's folder, if it has `config.json` and the `needed` files."""
     from huggingface_hub import try_to_load_from_cache
 
     paths = [try_to_load_from_cache(repo, name) for name in ("config.json", *needed)]
@@ -123,9 +127,13 @@ def cached_hugging_face(repo: str, needed: list[str]) -> Path | None:
 
 
 def kaggle(handle: str, with_weights: bool) -> Path:
-    """The folder of a Kaggle model. Without weights, KerasHub fetches each file it needs."""
+    """Downloads a Kaggle model and returns its folder.
+
+    Without weights only the configs come, and KerasHub fetches each other file as it needs it.
+    """
     import kagglehub
 
+    # A handle may end in a version, as its fifth part.
     if len(handle.split("/")) not in (4, 5):
         raise InputError(
             f"kaggle://{handle} is not a Kaggle model. Use kaggle://ORG/MODEL/keras/VARIANT."
@@ -134,7 +142,7 @@ def kaggle(handle: str, with_weights: bool) -> Path:
     try:
         if with_weights:
             return Path(kagglehub.model_download(handle))
-        # Fetched now, so that they can be screened before KerasHub reads them.
+        # The configs are fetched now, so that they can be screened before KerasHub reads them.
         required, *optional = PRESET_CONFIGS
         folder = Path(kagglehub.model_download(handle, required)).parent
         for name in optional:
@@ -152,16 +160,19 @@ def kaggle(handle: str, with_weights: bool) -> Path:
 
 
 def _is_absent(error: Exception) -> bool:
-    """The answers that KerasHub too takes for a file that the model does not have."""
+    """Tells whether the model has no such file, by the answers that KerasHub too takes so."""
     status = getattr(getattr(error, "response", None), "status_code", None)
-    return status in (403, 404) or "is not present in the model files" in str(error)
+    is_refused = status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+    return is_refused or "is not present in the model files" in str(error)
 
 
 def cached_kaggle(handle: str, needed: list[str]) -> Path | None:
+    """Returns the cached model's folder, if it has `config.json` and the `needed` files."""
     from kagglehub.cache import Cache
     from kagglehub.handle import parse_model_handle
 
-    cache, model = Cache(), parse_model_handle(handle)
+    cache = Cache()
+    model = parse_model_handle(handle)
     if whole := cache.load_from_cache(model):
         return Path(whole)
     paths = [cache.load_from_cache(model, name) for name in ("config.json", *needed)]

@@ -15,6 +15,9 @@ from tfexport.progress import log
 from tfexport.sources import hubs
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
+# How much of a commit's hash is shown, and how many presets are suggested for a misspelt one.
+_SHOWN_HASH_LENGTH = 12
+_MAX_SUGGESTIONS = 5
 # Presets that Keras converted from these checkpoints without further training.
 PUBLISHERS = {
     "gpt2_base_en": "openai-community/gpt2",
@@ -26,6 +29,8 @@ PUBLISHERS = {
 
 @dataclass(frozen=True)
 class Location:
+    """A location says where a source's files are on disk, and where they came from."""
+
     name: str
     path: Path
     # What was really read, for people and for the manifest.
@@ -33,9 +38,9 @@ class Location:
     revision: str | None = None
     # Whether the user named it as KerasHub does, whatever format its files have.
     named_for_keras: bool = False
-    # What `from_preset` takes, where the folder may still lack files.
+    # What to give `from_preset` in the place of `path`, where the folder may still lack files.
     handle: str | None = None
-    # Weights come only once the config has been accepted.
+    # This downloads the weights, which come only once the config has been accepted.
     fetch_weights: Callable[[], object] = lambda: None
 
     @property
@@ -48,21 +53,23 @@ class Location:
 
     @property
     def is_published_preset(self) -> bool:
-        """Whether this is Keras's own, and not a folder or an upload that a user may have tuned."""
+        """Tells whether Keras published this, so that no user can have trained it further."""
         return self.used.startswith(("hf://keras/", "kaggle://keras/")) or self.used in _handles()
 
     @property
     def is_hugging_face(self) -> bool:
-        """Whether its files are in Hugging Face's formats, and not in those of Keras."""
+        """Tells whether its files are in Hugging Face's formats, and not in those of Keras."""
         is_saved_layer = (self.path / "assets/tokenizer").is_dir()
         return not (self.is_keras_file or self.is_preset or is_saved_layer)
 
     def announce(self) -> None:
-        shown = f" (revision {self.revision[:12]})" if self.revision else ""
+        """Tells the user what is being read."""
+        shown = f" (revision {self.revision[:_SHOWN_HASH_LENGTH]})" if self.revision else ""
         log.info("Using %s%s", self.used, shown)
 
 
 def locate(source: str, hub: Hub, with_weights: bool, revision: str | None = None) -> Location:
+    """Finds a preset's name, `org/model`, a hub's address or a path, and fetches what it must."""
     scheme, separator, rest = source.partition("://")
     if separator and scheme == "hf":
         return replace(_from_hugging_face(rest, revision), named_for_keras=True)
@@ -92,11 +99,12 @@ def locate(source: str, hub: Hub, with_weights: bool, revision: str | None = Non
 
 
 def locate_base_model(name: object, revision: str | None, adapter: Path) -> Location:
-    """The model that an adapter names. A relative path may also start at the adapter's folder."""
+    """Finds the model that an adapter names. A relative path may also start at the adapter."""
     text = str(name or "")
-    for path in (Path(text).expanduser(), adapter / text) if text else ():
-        if path.is_dir():
-            return Location(path.name, path.absolute(), text)
+    if text:
+        for path in (Path(text).expanduser(), adapter / text):
+            if path.is_dir():
+                return Location(path.name, path.absolute(), text)
     # Some of the first models, such as gpt2, have no organization in their name.
     if re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text):
         return _from_hugging_face(text, revision)
@@ -122,14 +130,15 @@ def _hugging_face_location(repo: str, folder: Path) -> Location:
 
 def _from_hugging_face(repo: str, revision: str | None = None) -> Location:
     folder = hubs.hugging_face(repo, False, revision)
-    # By its commit, so that the weights go with the files that have been read.
+    # The weights are fetched by this commit, so that they go with the files that have been read.
     weights = cache(partial(hubs.hugging_face, repo, True, folder.name))
     return replace(_hugging_face_location(repo, folder), fetch_weights=weights)
 
 
 def _kaggle_location(handle: str, folder: Path) -> Location:
     used = f"kaggle://{handle}"
-    return Location(handle.split("/")[3], folder, used, folder.name, named_for_keras=True)
+    variant = handle.split("/")[3]
+    return Location(variant, folder, used, folder.name, named_for_keras=True)
 
 
 def _from_kaggle(handle: str, with_weights: bool) -> Location:
@@ -142,7 +151,7 @@ def _from_preset(name: str, hub: Hub, with_weights: bool) -> Location:
     if name not in presets:
         starting = [preset for preset in presets if preset.startswith(name.lower())]
         near = list(dict.fromkeys(difflib.get_close_matches(name.lower(), presets) + starting))
-        hint = f"Did you mean {', '.join(near[:5])}? " if near else ""
+        hint = f"Did you mean {', '.join(near[:_MAX_SUGGESTIONS])}? " if near else ""
         raise InputError(
             f"{name!r} is not a KerasHub preset, a file or a folder. {hint}"
             f"For a Hugging Face model, write org/model.{upgrade_advice()}"
@@ -155,18 +164,26 @@ def _from_preset(name: str, hub: Hub, with_weights: bool) -> Location:
 
 
 def _repositories(name: str, hub: Hub) -> list[str]:
-    repos = [f"keras/{name}", *([PUBLISHERS[name]] if name in PUBLISHERS else [])]
-    return [] if hub == "kaggle" else repos
+    """Returns the Hugging Face repositories to try for a preset: Keras's, then its publisher's."""
+    if hub == "kaggle":
+        return []
+    repos = [f"keras/{name}"]
+    if name in PUBLISHERS:
+        repos.append(PUBLISHERS[name])
+    return repos
 
 
 def _on_disk(name: str, handle: str, hub: Hub, with_weights: bool) -> Location | None:
+    """Returns the preset from a hub's cache, if one has all the files that will be read."""
     assets = ["assets/tokenizer/vocabulary.json", "assets/tokenizer/merges.txt"]
-    keras_files = ["tokenizer.json", *assets, *(["model.weights.h5"] if with_weights else [])]
+    keras_files = ["tokenizer.json", *assets]
+    publisher_files = ["tokenizer.json", "vocab.json", "merges.txt"]
+    if with_weights:
+        keras_files.append("model.weights.h5")
+        publisher_files.append("model.safetensors")
     if name not in PUBLISHERS:
         # KerasHub fetches only what it needs, and without this a task would pass for its backbone.
         keras_files.append("task.json")
-    publisher_files = ["tokenizer.json", "vocab.json", "merges.txt"]
-    publisher_files += ["model.safetensors"] if with_weights else []
     if hub != "hf" and (folder := hubs.cached_kaggle(handle, keras_files)):
         return _kaggle_location(handle, folder)
     for repo, files in zip(_repositories(name, hub), (keras_files, publisher_files), strict=False):
@@ -177,7 +194,8 @@ def _on_disk(name: str, handle: str, hub: Hub, with_weights: bool) -> Location |
 
 def _download(name: str, handle: str, hub: Hub, with_weights: bool) -> Location:
     attempts = [partial(_from_hugging_face, repo) for repo in _repositories(name, hub)]
-    attempts += [] if hub == "hf" else [partial(_from_kaggle, handle, with_weights)]
+    if hub != "hf":
+        attempts.append(partial(_from_kaggle, handle, with_weights))
     failures = []
     for fetch in attempts:
         try:

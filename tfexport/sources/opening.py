@@ -1,6 +1,7 @@
-"""From what the user gave to a `Source`."""
+"""Turns the name, path or object that the user gave into a `Source`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,24 +28,31 @@ def open_source(
     revision: str | None = None,
     preprocessor: Any = None,
     ignore_remote_code: bool = False,
+    chat_template: str | None = None,
 ) -> Source:
+    """Opens a name, a path or a Keras object. The arguments are those of `tfexport.export`.
+
+    `with_weights` says that the model will be read too. `chat_template` is Jinja text.
+    """
     tokenizers.require_tensorflow_backend()
     if isinstance(preprocessor, str | os.PathLike):
         if is_export(Path(preprocessor).expanduser()):
-            preprocessor = ExportSource(os.fspath(preprocessor))
+            preprocessor = ExportSource.from_path(os.fspath(preprocessor))
         else:
             preprocessor = open_source(preprocessor, hub, ignore_remote_code=ignore_remote_code)
-    if not isinstance(source, str | os.PathLike):
-        if revision:
-            raise InputError(
-                "revision is for a Hugging Face name, and this is an object. Leave it out."
-            )
-        return object_source(source, preprocessor)
-    # A path object is always a path, even if it reads like a name.
-    requested = source if isinstance(source, str) else str(Path(source).absolute())
-    location = locate(requested, hub, with_weights, revision)
-    location.announce()
-    return open_location(requested, location, with_weights, preprocessor, ignore_remote_code)
+    if isinstance(source, str | os.PathLike):
+        # A path object is always a path, even if it reads like a name.
+        requested = source if isinstance(source, str) else str(Path(source).absolute())
+        location = locate(requested, hub, with_weights, revision)
+        location.announce()
+        opened = open_location(requested, location, with_weights, preprocessor, ignore_remote_code)
+    elif revision:
+        raise InputError(
+            "revision is for a Hugging Face name, and this is an object. Leave it out."
+        )
+    else:
+        opened = object_source(source, preprocessor)
+    return replace(opened, chat_template=chat_template)
 
 
 def open_location(
@@ -54,25 +62,26 @@ def open_location(
     preprocessor: Any = None,
     ignore_remote_code: bool = False,
 ) -> Source:
+    """Opens the files that `locate` found for the name `requested`."""
     tokenizers.require_tensorflow_backend()
     if location.is_keras_file:
-        held = _load_keras_file(location.path)
+        keras_object = _load_keras_file(location.path)
     elif preprocessor is not None:
         raise InputError(
             f"--preprocessor goes with a .keras file or a model in memory, and {requested} brings "
             "its own tokenizer. Leave it out."
         )
     elif location.is_hugging_face:
-        return HFSource(requested, location, ignore_remote_code)
+        return HFSource.from_location(requested, location, ignore_remote_code)
     elif not location.is_preset:
-        held = saved_layer(location.path)
+        keras_object = saved_layer(location.path)
     else:
-        preset = PresetSource(requested, location)
-        if not (with_weights and (held := preset.user_task())):
+        preset = PresetSource.from_location(requested, location)
+        keras_object = preset.user_task() if with_weights else None
+        if not keras_object:
             return preset
-    found = object_source(held, preprocessor, location.name)
-    found.origin |= {"requested": requested, "used": requested}
-    return found
+    source = object_source(keras_object, preprocessor, location.name)
+    return replace(source, origin=source.origin | {"requested": requested, "used": requested})
 
 
 def _load_keras_file(path: Path) -> Any:

@@ -1,8 +1,8 @@
-"""One interface over every kind of source. Unless a kind says otherwise, KerasHub decides."""
+"""Defines `Source`, the interface to every kind of source. Its defaults follow KerasHub."""
 
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Self
 
 import keras_hub
 
@@ -17,6 +17,7 @@ from tfexport.progress import log
 from tfexport.sources.chat import LoadedChat
 from tfexport.sources.keras.model import LoadedModel, read_keras_model
 from tfexport.sources.preprocessors import (
+    TRIAL_LENGTH,
     KerasPreprocessor,
     PipelinePreprocessor,
     Preprocessor,
@@ -27,80 +28,102 @@ from tfexport.sources.references.pipelines import pipeline_reference
 from tfexport.sources.tokenizer import NO_PIPELINE, LoadedTokenizer
 from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 
+# How a user gets the ids of each match from KerasHub.
 _MADE_BY = {"preset": "by calling the layer from Python", "tf-data": "under tf.data"}
 
 
+def origin_of(requested: str, used: str, revision: str | None = None) -> dict[str, str | None]:
+    """Returns a source's `origin`: what was asked for, and what was really read."""
+    return {"requested": requested, "used": used, "revision": revision}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Source:
-    def __init__(self, name: str, requested: str, used: str, revision: str | None = None) -> None:
-        self.name = name
-        # For the manifest: what was asked for, and what was really read.
-        self.origin = {"requested": requested, "used": used, "revision": revision}
-        self.default_match: Match = "preset"
-        # Whether its tokenizer gives the same ids however it is called, in `fit()` too.
-        self.has_one_tokenization = False
-        # Whether it can be read in any match but its default.
-        self.has_other_matches = True
-        # What the user must be told if the default match is taken, where that is a guess.
-        self.match_caution: str | None = None
-        self.has_model = True
-        self.was_given_preprocessor = False
-        # Whether it is known how a text is framed for the model, as `preprocess` must know.
-        self.frames_text = True
-        # A Keras model in the place of the source's own, and the layer that was given with it.
-        self.attached: Any = None
-        self.attached_preprocessor: Any = None
-        # The one that the user gave, which takes the place of the source's own.
-        self.chat_template: str | None = None
-        # What the user must be told. Reading the model may add to it.
-        self.cautions: list[str] = []
-        self._tokenizers: dict[tuple[Match, bool], LoadedTokenizer] = {}
+    """A source is what the user gave to export. It reads its tokenizer and model on demand."""
+
+    name: str
+    # The manifest's `source` section, from `origin_of`.
+    origin: dict[str, str | None]
+    default_match: Match = "preset"
+    # Whether its tokenizer gives the same ids however it is called, in `fit()` too.
+    has_one_tokenization: bool = False
+    # Whether it can be read in any match but its default.
+    has_other_matches: bool = True
+    # What the user must be told if the default match is taken, where that is a guess.
+    match_caution: str | None = None
+    has_model: bool = True
+    # Whether the user chose the preprocessor, so that no other may take its place.
+    was_given_preprocessor: bool = False
+    # Whether it is known which special tokens go round a text, as `preprocess` must know.
+    frames_text: bool = True
+    # A Keras model in the place of the source's own, and the layer that was given with it.
+    attached: Any = None
+    attached_preprocessor: Any = None
+    # The chat template that the user gave, which takes the place of the source's own.
+    chat_template: str | None = None
 
     @property
     def keras_tokenizer(self) -> Any:
+        """Returns the Keras layer that tokenizes."""
         raise NotImplementedError
 
     @property
     def keras_preprocessor(self) -> Any | None:
+        """Returns the KerasHub preprocessor that goes with `keras_tokenizer`, if there is one."""
         raise NotImplementedError
 
-    def attach(self, model: Any, preprocessor: Any | None, name: str | None) -> None:
-        """The source then gives only the tokenizer."""
-        kind, self.name = type(model).__name__, name or model.name
-        self.origin = {"requested": kind, "used": kind, "revision": None}
-        self.attached, self.attached_preprocessor, self.has_model = model, preprocessor, True
+    def with_attached(self, model: Any, preprocessor: Any | None, name: str | None) -> Self:
+        """Returns a copy that has the Keras `model` as its model, and keeps its tokenizer."""
+        class_name = type(model).__name__
+        source = replace(
+            self,
+            name=name or model.name,
+            origin=origin_of(class_name, class_name),
+            attached=model,
+            attached_preprocessor=preprocessor,
+            has_model=True,
+        )
         if self.default_match == "original" or self.has_one_tokenization:
-            return
+            return source
         if isinstance(model, keras_hub.models.Task):
-            self.follow_training(model if model.preprocessor else None)
-        elif text_layers(model):
+            return source.with_training_match(model if model.preprocessor else None)
+        if text_layers(model):
             # Keras traces the whole model to train it, and the tokenizer with it.
-            self.default_match, self.match_caution = "tf-data", None
-        else:
-            self.follow_training()
-            other = "preset" if self.default_match == "tf-data" else "tf-data"
-            self.match_caution = (
-                f"This {kind} takes ids, so the export has those that KerasHub's fit() would feed "
-                f"it ({self.default_match}). If you made them {_MADE_BY[other]}, use --match "
-                f"{other}."
-            )
+            return replace(source, default_match="tf-data", match_caution=None)
+        match = training_match()
+        other = "preset" if match == "tf-data" else "tf-data"
+        caution = (
+            f"This {class_name} takes ids, so the export has those that KerasHub's fit() would "
+            f"feed it ({match}). If you made them {_MADE_BY[other]}, use --match {other}."
+        )
+        return replace(source, default_match=match, match_caution=caution)
 
-    def follow_training(self, task: Any | None = None) -> None:
-        """Makes the ids of `fit()` and `predict()` the default."""
-        self.default_match = training_match(task)
-        if self.default_match == "preset":
-            self.match_caution = (
-                "With grain installed, fit() calls the preprocessor from Python, and the export "
-                "has those ids. If you gave fit() a tf.data.Dataset, or trained without grain, use "
-                "--match tf-data."
-            )
+    def with_training_match(self, task: Any | None = None) -> Self:
+        """Returns a copy whose default match gives the ids of `fit()` and `predict()`."""
+        match = training_match(task)
+        if match != "preset":
+            return replace(self, default_match=match)
+        caution = (
+            "With grain installed, fit() calls the preprocessor from Python, and the export has "
+            "those ids. If you gave fit() a tf.data.Dataset, or trained without grain, use "
+            "--match tf-data."
+        )
+        return replace(self, default_match=match, match_caution=caution)
+
+    @cached_property
+    def _tokenizers(self) -> dict[tuple[Match, bool], LoadedTokenizer]:
+        """Holds what `tokenizer` has read, by its arguments."""
+        return {}
 
     def tokenizer(self, match: Match | None = None, parse_special: bool = True) -> LoadedTokenizer:
-        if (key := (match or self.default_match, parse_special)) not in self._tokenizers:
+        """Returns the tokenizer in `match`, or in the default match. Each is read once."""
+        key = (match or self.default_match, parse_special)
+        if key not in self._tokenizers:
             self._tokenizers[key] = self._read_tokenizer(*key)
         return self._tokenizers[key]
 
     def forget_tokenizers(self) -> None:
-        """Frees those that no one else holds. A large vocabulary takes 0.2 GB in each mode."""
+        """Frees the tokenizers that no one else holds. A large one takes 0.2 GB in each match."""
         self._tokenizers.clear()
 
     def _read_tokenizer(self, match: Match, parse_special: bool) -> LoadedTokenizer:
@@ -112,18 +135,24 @@ class Source:
         return LoadedTokenizer(match, pipeline, parse_special, reference, self.keras_tokenizer)
 
     def tracked_tokenizer(self) -> LoadedTokenizer:
-        """KerasHub's own graph. Its pipeline is empty for a class that we cannot describe."""
-        own, pipeline = self.keras_tokenizer, NO_PIPELINE
-        if not tokenizers.obstacle(own):
-            pipeline = tokenizers.pipeline_of(own, "tf-data")
-        reference = keras_tokenizers.graph_reference(tokenizers.plain_twin(own))
-        return LoadedTokenizer("keras-graph", pipeline, True, lambda _: reference, own)
+        """Returns the tokenizer as KerasHub's own graph, which `--cache track` exports.
+
+        Its pipeline is empty for a class that tfexport cannot describe.
+        """
+        layer = self.keras_tokenizer
+        pipeline = NO_PIPELINE
+        if not tokenizers.obstacle(layer):
+            pipeline = tokenizers.pipeline_of(layer, "tf-data")
+        reference = keras_tokenizers.graph_reference(tokenizers.plain_twin(layer))
+        return LoadedTokenizer("keras-graph", pipeline, True, lambda _: reference, layer)
 
     def preprocessor(self, tokenizer: LoadedTokenizer) -> Preprocessor:
+        """Returns what adds special tokens to the ids of `tokenizer`, and cuts and pads them."""
         if layer := self.keras_preprocessor:
+            preprocessor = KerasPreprocessor(layer, tokenizer)
             try:
-                (found := KerasPreprocessor(layer, tokenizer)).template(2)
-                return found
+                preprocessor.template(TRIAL_LENGTH)
+                return preprocessor
             except UnsupportedError:
                 if self.was_given_preprocessor:
                     raise
@@ -132,6 +161,7 @@ class Source:
         return PipelinePreprocessor(tokenizer, {}, {})
 
     def tokenizer_cautions(self, tokenizer: LoadedTokenizer) -> list[str]:
+        """Returns what the user must be told about the ids that `tokenizer` gives."""
         return []
 
     def chat(self, tokenizer: LoadedTokenizer) -> LoadedChat | None:
@@ -143,9 +173,10 @@ class Source:
     def model(
         self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool = False
     ) -> LoadedModel:
+        """Reads the attached model, or else the source's own."""
         if self.attached is None:
             return self._read_model(tokenizer, graph, backbone_only)
-        preprocessor = tokenizer.keras and self.keras_preprocessor
+        preprocessor = self.keras_preprocessor if tokenizer.keras else None
         return read_keras_model(self.attached, graph, preprocessor, backbone_only)
 
     def _read_model(
@@ -154,30 +185,34 @@ class Source:
         raise NotImplementedError
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
-        """Its prompt's `length` is for the caller to set."""
-        own = self.keras_tokenizer
-        skipped = tuple(sorted(map(int, own.special_token_ids)))
+        """Returns how generation starts, stops and decodes. The caller sets `prompt.length`."""
+        layer = self.keras_tokenizer
+        skipped = tuple(sorted(map(int, layer.special_token_ids)))
 
         def decode(ids: list[int]) -> str:
             """Does what the preprocessor's `generate_postprocess` does."""
-            return keras_tokenizers.detokenized(own, [x for x in ids if x not in skipped])
+            return keras_tokenizers.detokenized(layer, [x for x in ids if x not in skipped])
 
         return replace(self._start_and_end(tokenizer, model), skipped_ids=skipped, decode=decode)
 
     def _start_and_end(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
-        own, layer = self.keras_tokenizer, self.keras_preprocessor
-        ends = [getattr(own, name, None) for name in ("end_token_id", "end_token2_id")]
+        """Returns the settings that say how a prompt starts and where a reply ends."""
+        layer = self.keras_tokenizer
+        ends = [getattr(layer, name, None) for name in ("end_token_id", "end_token2_id")]
         ends += map(tokenizer.whole.ids.get, model.stop_tokens)
         end_ids = tuple(sorted({id_ for id_ in ends if id_ is not None}))
-        prompt, starts = preprocessors.generation_prompts(layer) if layer else (InputTemplate(), [])
-        if starts:
-            forced = starts[1] if len(starts) > 1 else None
-            return GenerationSettings(prompt, starts[0], end_ids, forced)
+        prompt = InputTemplate()
+        if preprocessor := self.keras_preprocessor:
+            prompt, decoder_ids = preprocessors.generation_prompts(preprocessor)
+            if decoder_ids:
+                forced = decoder_ids[1] if len(decoder_ids) > 1 else None
+                return GenerationSettings(prompt, decoder_ids[0], end_ids, forced)
         if model.network.is_seq2seq:
             raise UnsupportedError(
                 "A sequence-to-sequence model needs its Seq2SeqLMPreprocessor, which says how its "
-                f"decoder starts. Attach one, or use --tokenizer-only.{upgrade_advice()}"
+                "decoder starts.",
+                f"Attach one, or use --tokenizer-only.{upgrade_advice()}",
             )
         if tokenizer.match == "original" and tokenizer.whole.is_standard:
             prompt = InputTemplate(slots([*pipeline_template(tokenizer.whole).prefix, FIRST]))
-        return GenerationSettings(prompt, getattr(own, "start_token_id", None), end_ids)
+        return GenerationSettings(prompt, getattr(layer, "start_token_id", None), end_ids)

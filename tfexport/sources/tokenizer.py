@@ -1,4 +1,4 @@
-"""A source's tokenizer in one mode."""
+"""Holds a source's tokenizer in one match."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,28 +12,41 @@ from tfexport.tokenizer.pipeline import Pipeline
 
 # This stands for a tokenizer that no pipeline describes.
 NO_PIPELINE = Pipeline.from_parts({"type": "WordLevel", "vocab": {}})
+# For each of Transformers' names for a special token, KerasHub's name.
+_KERAS_TOKEN_NAMES = {
+    "bos_token": "start_token",
+    "eos_token": "end_token",
+    "pad_token": "pad_token",
+    "mask_token": "mask_token",
+}
 
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
+    """This is a tokenizer as a pipeline to compile, with the reference to check that against."""
+
+    # A `Match`, or "keras-graph" where the export keeps Keras's own graph.
     match: str
-    # With its special tokens registered.
+    # The pipeline with its special tokens registered, whatever `parse_special` says.
     whole: Pipeline
+    # Whether a special token that is spelt in a text gets its special id.
     parse_special: bool
-    # Given `pipeline`, what Python gives for it. Some references take seconds to set up.
+    # This makes `reference` from `pipeline`. Some references take seconds to set up.
     make_reference: Callable[[Pipeline], Encode]
     # The KerasHub object or the Transformers one that it was read from, if either.
     keras: Any = None
     transformers: Any = None
-    # Where it was read from neither, its `special_tokens_map`.
+    # The `special_tokens_map` of a tokenizer that was read from neither.
     stored_special_tokens: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def pipeline(self) -> Pipeline:
+        """Returns the pipeline that is exported."""
         return self.whole if self.parse_special else self.whole.without_special_tokens()
 
     @cached_property
     def reference(self) -> Encode:
+        """Returns the Python function whose ids the export must give."""
         return self.make_reference(self.pipeline)
 
     @property
@@ -42,38 +55,41 @@ class LoadedTokenizer:
 
     @property
     def is_absent(self) -> bool:
-        """Whether the model reads strings in its own code, with no tokenizer to export."""
+        """Tells whether the model reads strings in its own code, with no tokenizer to export."""
         return self.match == "keras-graph" and self.keras is None
 
     @property
     def control_tokens(self) -> dict[str, int]:
-        """Start and end tokens and their kin, also where the pipeline does not look for them."""
+        """Returns the ids of the start, end and like tokens, also those never sought in a text."""
         return self.whole.control_tokens
 
     @cached_property
     def special_tokens_map(self) -> dict[str, Any]:
-        """This has its special tokens under Transformers' names, such as `eos_token`."""
+        """Returns the special tokens under Transformers' names, such as `eos_token`."""
         if self.transformers is not None:
             return self.transformers.special_tokens_map
-        names = {"bos": "start", "eos": "end", "pad": "pad", "mask": "mask"}
-        tokens = {f"{x}_token": getattr(self.keras, f"{y}_token", None) for x, y in names.items()}
-        return {name: x for name, x in tokens.items() if x} or dict(self.stored_special_tokens)
+        tokens = {
+            name: token
+            for name, keras_name in _KERAS_TOKEN_NAMES.items()
+            if (token := getattr(self.keras, keras_name, None))
+        }
+        return tokens or dict(self.stored_special_tokens)
 
     @property
     def end_id(self) -> int | None:
-        found = getattr(
-            self.transformers, "eos_token_id", getattr(self.keras, "end_token_id", None)
-        )
-        if found is None:
+        """Returns the id of the end-of-sequence token, if there is one."""
+        keras_end_id = getattr(self.keras, "end_token_id", None)
+        end_id = getattr(self.transformers, "eos_token_id", keras_end_id)
+        if end_id is None:
             return self.whole.ids.get(self.stored_special_tokens.get("eos_token", ""))
-        return int(found)
+        return int(end_id)
 
     @cached_property
     def mask(self) -> tuple[str, int] | None:
-        """The mask token and its id."""
+        """Returns the mask token and its id, if there is one."""
         if token := self.stored_special_tokens.get("mask_token"):
             return token, self.whole.ids[token]
-        own = self.keras if self.transformers is None else self.transformers
-        if (id_ := getattr(own, "mask_token_id", None)) is None:
+        tokenizer = self.keras if self.transformers is None else self.transformers
+        if (id_ := getattr(tokenizer, "mask_token_id", None)) is None:
             return None
-        return getattr(own, "mask_token", None) or own.id_to_token(id_), int(id_)
+        return getattr(tokenizer, "mask_token", None) or tokenizer.id_to_token(id_), int(id_)

@@ -1,1 +1,1 @@
-"""These read a folder in Hugging Face's formats."""
+"""This package reads a folder in Hugging Face's formats."""

@@ -8,14 +8,14 @@ from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.models.checkpoints.checkpoint import Checkpoint
 from tfexport.models.families.base import Architecture, refuse_setting
 
-# The loader reads these for every family.
+# The loader reads these settings for every family.
 _FOLLOWED = (
     *("model_type", "architectures", "auto_map", "id2label", "label2id", "num_labels"),
     *("problem_type", "vocab_size", "max_position_embeddings", "tie_word_embeddings"),
     *("is_causal", "quantization_config", "text_config"),
     *("sentence_transformers", "sbert_ce_default_activation_function"),
 )
-# Whatever their values, these change no answer in inference.
+# Whatever their values, these settings change no answer in inference.
 _HARMLESS = re.compile(
     # What wrote the file, and in which precision.
     r"_.*|.*_version|transformers\.js_config|unsloth_.*|(torch_)?dtype|use_bfloat16|tf_legacy_loss"
@@ -30,7 +30,7 @@ _HARMLESS = re.compile(
     # What can be told from the rest, as `n_ctx` from `n_positions`.
     r"|is_encoder_decoder|n_ctx|max_length|model_max_length|max_sequence_length|max_seq_len"
 )
-# Stock classes ignore these, and with these values so does the code that the names come from.
+# Stock classes ignore these settings. At these values, so does the custom code that defines them.
 _NEUTRAL: dict[str, Any] = dict.fromkeys(
     [
         *("attention_bias", "mlp_bias", "lm_head_bias", "use_bidirectional_attention"),
@@ -39,6 +39,7 @@ _NEUTRAL: dict[str, Any] = dict.fromkeys(
     ],
     False,
 ) | {"position_embedding_type": "absolute", "pruned_heads": {}, "partial_rotary_factor": 1.0}
+# The keys of `rope_parameters` that are followed.
 _ROPE_PARAMETERS = (
     *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
     *("attention_factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
@@ -46,11 +47,14 @@ _ROPE_PARAMETERS = (
 )
 # Older checkpoints stored these buffers, which are worked out from the config.
 _BUFFERS = r".*\b(position_ids|token_type_ids|inv_freq|masked_bias)"
-# Only text is served.
+# The tensors for images and sound are left out, since only text is served.
 _OTHER_MEDIA = (
     r"(.*\.)?(vision_(tower|model)|audio_tower|multi_modal_projector|embed_(vision|audio))\..*"
 )
+# Transformers has renamed these classes, and published configs still name them.
 _FORMER_CLASSES = {"T5WithLMHeadModel", "LLaMAForCausalLM"}
+# A message names at most this many tensors.
+_MAX_LISTED = 3
 
 
 def require_known_class(name: str) -> None:
@@ -60,13 +64,14 @@ def require_known_class(name: str) -> None:
     # The classes for TensorFlow and Flax wrote their own names for the same models.
     if re.sub("^(TF|Flax)", "", name) not in {*dir(transformers), *_FORMER_CLASSES}:
         raise UnsupportedError(
-            f"The model's config names the class {name}, which is not in Transformers. If the "
-            "stock class of its model_type is what you mean, export with --ignore-remote-code."
+            f"The model's config names the class {name}, which is not in Transformers.",
+            "If the stock class of its model_type is what you mean, export with "
+            "--ignore-remote-code.",
         )
 
 
 def require_known_settings(config: Any, architecture: Architecture) -> None:
-    """Each value that differs from its class's default must be followed, or change nothing."""
+    """Refuses a setting that is not at its default, unless it is followed or changes nothing."""
     from transformers import GenerationConfig
 
     known = {*_FOLLOWED, *architecture.settings, *architecture.harmless_settings}
@@ -74,13 +79,13 @@ def require_known_settings(config: Any, architecture: Architecture) -> None:
     known |= GenerationConfig().to_dict().keys()
     defaults = _NEUTRAL | type(config)().to_dict()
     for name, value in config.to_dict().items():
-        if value not in (None, defaults.get(name)) and not (
-            name in known or _HARMLESS.fullmatch(name)
-        ):
+        is_default = value in (None, defaults.get(name))
+        if not (is_default or name in known or _HARMLESS.fullmatch(name)):
             raise UnsupportedError(
                 f"The model's config has {name}={value!r}, which tfexport does not know for "
-                f"{config.model_type}. It may change what the model computes. If it does not, "
-                "take it out of config.json. Use --tokenizer-only to export the tokenizer alone."
+                f"{config.model_type}. It may change what the model computes.",
+                "If it does not, take it out of config.json. Use --tokenizer-only to export the "
+                "tokenizer alone.",
             )
     _require_known_rope(getattr(config, "rope_parameters", None) or {}, architecture)
 
@@ -88,7 +93,7 @@ def require_known_settings(config: Any, architecture: Architecture) -> None:
 def _require_known_rope(parameters: Mapping[str, Any], architecture: Architecture) -> None:
     for name, value in parameters.items():
         if isinstance(value, dict):
-            # Each type of layer has its own.
+            # Each type of layer has its own parameters.
             _require_known_rope(value, architecture)
         elif value not in (None, _NEUTRAL.get(name)) and not (
             name in _ROPE_PARAMETERS or name in architecture.settings
@@ -105,11 +110,12 @@ def require_all_used(
     """
     pattern = re.compile("|".join((_BUFFERS, _OTHER_MEDIA, spare)))
     unused = [name for name in checkpoint.unused() if not pattern.fullmatch(name)]
-    if inner := [name for name in unused if name.partition(".")[0] in backbone]:
+    if in_backbone := [name for name in unused if name.partition(".")[0] in backbone]:
         raise UnsupportedError(
-            f"The checkpoint has {_listed(inner)}, for which its config.json has no place, so the "
-            "export would be another model. Correct the config, or save the model again. Use "
-            "--tokenizer-only to export the tokenizer alone."
+            f"The checkpoint has {_listed(in_backbone)}, for which its config.json has no place, "
+            "so the export would be another model.",
+            "Correct the config, or save the model again. Use --tokenizer-only to export the "
+            "tokenizer alone.",
         )
     if unused and not backbone_only:
         reason = (
@@ -120,5 +126,6 @@ def require_all_used(
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return f"the tensor{'s' if len(names) > 1 else ''} {', '.join(names[:3])}{more}"
+    noun = "tensors" if len(names) > 1 else "tensor"
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return f"the {noun} {', '.join(names[:_MAX_LISTED])}{more}"

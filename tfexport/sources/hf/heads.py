@@ -1,4 +1,4 @@
-"""The heads of a Hugging Face model. One that cannot be served stops the export."""
+"""Reads the heads of a Hugging Face model. One that cannot be served stops the export."""
 
 import re
 from collections.abc import Iterator
@@ -19,20 +19,27 @@ from tfexport.sources.hf.sentence_modules import (
     rerank_activation,
 )
 
+# The endings of the names of Transformers' classes, which say what head a checkpoint has.
 CLASSIFIER = "ForSequenceClassification"
-TAGGER, ANSWERER = "ForTokenClassification", "ForQuestionAnswering"
+TAGGER = "ForTokenClassification"
+ANSWERER = "ForQuestionAnswering"
 _MASKED_LMS = ("ForMaskedLM", "ForPreTraining")
 _LANGUAGE_MODELS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-# With these, the checkpoint's decoder is no language model.
-HEADS = (CLASSIFIER, TAGGER, ANSWERER, "ForMultipleChoice")
+# With these heads, a decoder is left out.
+_ENCODER_HEADS = (TAGGER, ANSWERER, "ForMultipleChoice")
+# With these heads, the checkpoint's decoder is no language model.
+TASK_HEADS = (CLASSIFIER, *_ENCODER_HEADS)
 _SQUAD_2 = re.compile(r"squad[-_ ]?v?2(?![0-9])", re.IGNORECASE)
 
 
 def head_names(repo: HFRepo, name: str) -> list[str]:
     """Returns the heads that the class `name` and the folder declare, except an LM head."""
-    has_own = "For" in name and not name.endswith(_LANGUAGE_MODELS)
-    has_modules = len(modules_of(repo.location.path)) > 1
-    return ([name] if has_own else []) + (["SentenceTransformer"] if has_modules else [])
+    names = []
+    if "For" in name and not name.endswith(_LANGUAGE_MODELS):
+        names.append(name)
+    if len(modules_of(repo.location.path)) > 1:
+        names.append("SentenceTransformer")
+    return names
 
 
 def without_heads(model: Model, repo: HFRepo, name: str) -> Model:
@@ -45,21 +52,23 @@ def without_heads(model: Model, repo: HFRepo, name: str) -> Model:
 def with_heads(
     model: Model, repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint
 ) -> Model:
+    """Returns `model` with the heads that its class and sentence-transformers' modules declare."""
     (name,) = config.architectures
-    if name.endswith(HEADS[1:]):
+    if name.endswith(_ENCODER_HEADS):
         model = Model(model.encoder)
-    with _naming(name):
+    with _reading_head(name):
         if name.endswith(CLASSIFIER):
             model = _with_classifier(model, repo, architecture, config, checkpoint)
         elif "For" in name and not model.decoder:
             head = _token_head(repo, architecture, config, checkpoint)
-            model = model._replace(token_head=head and _tied(head, model.body.tokens))
-    with _naming("SentenceTransformer"):
+            model = model._replace(token_head=_tied(head, model.body.tokens) if head else None)
+    with _reading_head("SentenceTransformer"):
         return model._replace(sentence=read_sentence_head(repo.location.path, model.body.width))
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _reading_head(name: str) -> Iterator[None]:
+    """Turns a refusal into one that names the head, and says how to export without it."""
     try:
         yield
     except UnsupportedError as error:
@@ -70,7 +79,8 @@ def _naming(name: str) -> Iterator[None]:
 def _with_classifier(
     model: Model, repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint
 ) -> Model:
-    head, root = architecture.classifier(config, checkpoint), repo.location.path
+    head = architecture.classifier(config, checkpoint)
+    root = repo.location.path
     has_one_score = len(head.labels) == 1
     if has_one_score:
         head = head._replace(rerank_activation=rerank_activation(root, repo.raw_config))
@@ -93,7 +103,7 @@ def _token_head(
             return architecture.tagger(config, checkpoint)
         if name.endswith(ANSWERER):
             head = architecture.answerer(config, checkpoint)
-            return head._replace(may_abstain=_knows_squad_2(repo))
+            return head._replace(may_abstain=_mentions_squad_2(repo))
         return architecture.masked_lm(config, checkpoint)
     except MissingWeight as error:
         # sentence-transformers saves the body alone, under the config that it started from.
@@ -103,17 +113,23 @@ def _token_head(
 
 
 def _tied(head: TokenHead, tokens: LazyWeight) -> TokenHead:
-    """KerasHub's conversion has its own copy of the table, and the export needs only one."""
+    """Ties the head's last kernel to `tokens`, `[vocab_size, width]`, if it is a copy of that.
+
+    KerasHub's conversion has its own copy of the table, and the export needs only one.
+    """
     *first, last = head.layers
     kernel = last.linear.kernel
-    is_copy = kernel is not tokens and kernel.shape == tokens.shape
-    if is_copy and np.array_equal(kernel.numpy(), tokens.numpy()):
+    may_be_copy = kernel is not tokens and kernel.shape == tokens.shape
+    if may_be_copy and np.array_equal(kernel.numpy(), tokens.numpy()):
         return head._replace(layers=(*first, Dense(Linear(tokens, last.linear.bias))))
     return head
 
 
-def _knows_squad_2(repo: HFRepo) -> bool:
-    """No config says whether a model was trained on unanswerable questions. Its names may."""
+def _mentions_squad_2(repo: HFRepo) -> bool:
+    """Tells whether the model's names or datasets mention SQuAD 2.
+
+    No config says whether a model was trained on unanswerable questions, as that dataset has.
+    """
     from huggingface_hub import metadata_load
     from yaml import YAMLError
 

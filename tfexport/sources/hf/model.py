@@ -1,4 +1,4 @@
-"""The model of a Hugging Face folder: its body, its heads and how it generates."""
+"""Reads the model of a Hugging Face folder: its body, its heads and how it generates."""
 
 import re
 from dataclasses import replace
@@ -22,8 +22,8 @@ from tfexport.sources.hf.accounting import (
 from tfexport.sources.hf.heads import (
     ANSWERER,
     CLASSIFIER,
-    HEADS,
     TAGGER,
+    TASK_HEADS,
     head_names,
     with_heads,
     without_heads,
@@ -33,7 +33,7 @@ from tfexport.sources.hf.remote_code import require_stock_model
 from tfexport.sources.hf.repo import HFRepo
 from tfexport.sources.hf.sentence_folder import sentence_window
 from tfexport.sources.keras.model import (
-    ASKED,
+    TRACED_ON_REQUEST,
     LoadedModel,
     reason_to_trace,
     traced_model,
@@ -41,7 +41,7 @@ from tfexport.sources.keras.model import (
 )
 from tfexport.sources.keras.preset import keras_hub_loading
 
-_ADVICE = "Use --match original, which follows Transformers."
+_MATCH_ORIGINAL = "Use --match original, which follows Transformers."
 # What an adapter's `task_type` makes of its base model.
 _ADAPTER_HEADS = {
     "SEQ_CLS": CLASSIFIER,
@@ -59,10 +59,11 @@ _FOLLOWED = re.compile(
 _OLD_DEFAULTS = {"max_length": 20, "top_k": 50}
 
 
-def read_model(
-    repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, cautions: list[str]
-) -> LoadedModel:
-    """With `follows_keras`, the body is the one that KerasHub's converter makes."""
+def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool) -> LoadedModel:
+    """Reads the folder's model, and refuses it if any setting or tensor would be passed over.
+
+    With `follows_keras`, the body is the one that KerasHub's converter makes.
+    """
     if repo.adapter:
         repo.adapter.require_mergeable()
     if not repo.ignore_remote_code:
@@ -70,23 +71,28 @@ def read_model(
     try:
         architecture = for_model_type(repo.model_type)
     except UnsupportedError as error:
-        return _uncovered(repo, follows_keras, graph, backbone_only, error)
+        return _read_uncovered(repo, follows_keras, graph, backbone_only, error)
     config = _checked_config(repo, architecture)
     (name,) = config.architectures
-    if name.endswith(HEADS) and not (architecture.classifies or backbone_only):
-        raise UnservableHeadError(name, "tfexport has no signature for it")
-    if name.endswith(HEADS) and backbone_only:
-        config.architectures = [_with_head(name, "Model")]
+    if name.endswith(TASK_HEADS):
+        if backbone_only:
+            config.architectures = [_class_with_head(name, "Model")]
+        elif not architecture.classifies:
+            raise UnservableHeadError(name, "tfexport has no signature for it")
 
-    checkpoint = Checkpoint(partial(_fetch, repo), architecture.prefix, repo.adapter)
+    checkpoint = Checkpoint(partial(_fetch_weights, repo), architecture.prefix, repo.adapter)
+    cautions: tuple[str, ...] = ()
     if follows_keras:
-        weights = architecture.from_keras(backbone := _by_keras_hub(repo, checkpoint))
-        cautions += _departures(weights, architecture, config, checkpoint)
+        backbone = _keras_hub_backbone(repo, checkpoint)
+        weights = architecture.from_keras(backbone)
+        cautions = _departure_cautions(weights, architecture, config, checkpoint)
     else:
         weights = architecture.from_transformers(config, checkpoint)
     if repo.adapter and repo.adapter.config.get("task_type") == "FEATURE_EXTRACTION":
         weights = weights._replace(lm_head=None)
-    spare, modules = architecture.spare_tensors, checkpoint.modules_in_use()
+    # These are noted before the heads are read, so that they are the backbone's alone.
+    backbone_modules = checkpoint.modules_in_use()
+    spare = architecture.spare_tensors
     if not weights.decoder:
         spare += f"|{_T5_DECODER}"
     if backbone_only:
@@ -94,25 +100,26 @@ def read_model(
     else:
         weights = with_heads(weights, repo, architecture, config, checkpoint)
     checkpoint.require_adapter_used()
-    require_all_used(checkpoint, spare, modules, backbone_only)
+    require_all_used(checkpoint, spare, backbone_modules, backbone_only)
 
+    takes_media = "vision_config" in repo.config
     if graph == "traced":
         if not follows_keras:
             with keras_hub_loading(f"{repo.location.used} to trace it", "Use --graph auto."):
                 backbone = faithful_backbone(architecture, config, checkpoint, weights)
         if weights.classifier and weights.decoder:
-            raise UnsupportedError(f"KerasHub has no {name} to trace. Use --graph auto.")
-        found = traced_model(fill(backbone), ASKED, None, weights)
+            raise UnsupportedError(f"KerasHub has no {name} to trace.", "Use --graph auto.")
+        model = traced_model(fill(backbone), TRACED_ON_REQUEST, None, weights)
     elif follows_keras:
-        found = replace(
-            tuned_model(backbone), network=TunedNetwork(weights, "vision_config" in repo.config)
-        )
+        model = tuned_model(backbone)
+        model = replace(model, network=TunedNetwork.from_weights(weights, takes_media))
     else:
         reference = choose_reference(repo, architecture, config, checkpoint, weights)
-        found = LoadedModel(name, TunedNetwork(weights, "vision_config" in repo.config), reference)
+        model = LoadedModel(name, TunedNetwork.from_weights(weights, takes_media), reference)
     if backbone_only:
-        found = replace(found, left_out=head_names(repo, name))
-    return _as_configured(found, repo, getattr(config, "max_position_embeddings", None))
+        model = replace(model, left_out=head_names(repo, name))
+    model = replace(model, cautions=cautions)
+    return _with_saved_settings(model, repo, getattr(config, "max_position_embeddings", None))
 
 
 def _checked_config(repo: HFRepo, architecture: Architecture) -> Any:
@@ -124,7 +131,7 @@ def _checked_config(repo: HFRepo, architecture: Architecture) -> Any:
     if not repo.ignore_remote_code:
         require_known_class(name)
     if repo.adapter and (head := _ADAPTER_HEADS.get(repo.adapter.config.get("task_type", ""))):
-        name = _with_head(name, head)
+        name = _class_with_head(name, head)
     config.architectures = [name]
     require(config, is_causal=architecture.is_causal)
     require_known_settings(config, architecture)
@@ -133,40 +140,47 @@ def _checked_config(repo: HFRepo, architecture: Architecture) -> Any:
     return config
 
 
-def _with_head(name: str, head: str) -> str:
+def _class_with_head(name: str, head: str) -> str:
+    """Returns the name of the family's class that ends in `head`, such as `BertModel`."""
     return re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", head, name)
 
 
-def _fetch(repo: HFRepo) -> Path:
+def _fetch_weights(repo: HFRepo) -> Path:
     repo.base.location.fetch_weights()
     return repo.base.folder
 
 
-def _as_configured(model: LoadedModel, repo: HFRepo, window: int | None) -> LoadedModel:
+def _with_saved_settings(model: LoadedModel, repo: HFRepo, window: int | None) -> LoadedModel:
+    """Adds the lengths and the generation defaults that the folder's configs give."""
     network = model.network
+    defaults = _unapplied_defaults(repo, network.has_encoder) if network.generates else {}
     return replace(
         model,
         context_window=window,
         usual_length=sentence_window(repo.folder),
-        unapplied_defaults=_unapplied(repo, network.has_encoder) if network.generates else {},
+        unapplied_defaults=defaults,
     )
 
 
-def _uncovered(
+def _read_uncovered(
     repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, error: UnsupportedError
 ) -> LoadedModel:
-    """Only KerasHub can build such a model, and nothing can show that it follows the config."""
+    """Traces a model whose family the tuned graph refused with `error`.
+
+    Only KerasHub can build such a model, and nothing can show that it follows the config.
+    """
     if not has_converter(repo.raw_config):
         raise error
     if not follows_keras:
         raise UnsupportedError(
-            f"{error} Or trace KerasHub's conversion of it, which is not checked against "
-            "Transformers: export hf://ORG/MODEL, or the task that `from_preset` gives in Python."
+            error.reason,
+            f"{error.fix} Or trace KerasHub's conversion of it, which is not checked against "
+            "Transformers: export hf://ORG/MODEL, or the task that `from_preset` gives in Python.",
         ) from error
     reason = reason_to_trace(error, graph)
     require(repo.config, quantization_config=None)
-    checkpoint = Checkpoint(partial(_fetch, repo), r"\w+\.", None)
-    found = traced_model(fill(_by_keras_hub(repo, checkpoint)), reason, None)
+    checkpoint = Checkpoint(partial(_fetch_weights, repo), r"\w+\.", None)
+    model = traced_model(fill(_keras_hub_backbone(repo, checkpoint)), reason, None)
     name, *_ = repo.config.architectures or [""]
     heads = head_names(repo, name)
     if heads and not backbone_only:
@@ -174,29 +188,39 @@ def _uncovered(
     # The names have lost their first part, which leaves `lm_head.weight` as `weight`.
     spare = r"weight|(pooler|predictions|seq_relationship)\..*"
     require_all_used(checkpoint, spare, checkpoint.modules_in_use(), backbone_only)
-    return _as_configured(replace(found, left_out=heads), repo, found.context_window)
+    return _with_saved_settings(replace(model, left_out=heads), repo, model.context_window)
 
 
-def _by_keras_hub(repo: HFRepo, checkpoint: Checkpoint) -> Any:
+def _keras_hub_backbone(repo: HFRepo, checkpoint: Checkpoint) -> Any:
+    """Returns the backbone that KerasHub's converter makes of the checkpoint."""
     used = repo.location.used
     if repo.adapter:
-        raise UnsupportedError(f"{used} has a LoRA adapter, which KerasHub would ignore. {_ADVICE}")
-    with keras_hub_loading(f"the model of {used}", _ADVICE):
+        raise UnsupportedError(
+            f"{used} has a LoRA adapter, which KerasHub would ignore.", _MATCH_ORIGINAL
+        )
+    with keras_hub_loading(f"the model of {used}", _MATCH_ORIGINAL):
         return converted_backbone(repo.raw_config, checkpoint)
 
 
-def _departures(
+def _departure_cautions(
     converted: Model, architecture: Architecture, config: Any, checkpoint: Checkpoint
-) -> list[str]:
+) -> tuple[str, ...]:
+    """Returns a caution if KerasHub's conversion has ignored some of the config."""
     try:
         ignored = differences(architecture.from_transformers(config, checkpoint), converted)
     except UnsupportedError as error:
         ignored = [str(error).partition(" has ")[2].partition(",")[0]]
+    if not ignored:
+        return ()
     text = "This export follows KerasHub's model, which departs from config.json in its"
-    return [f"{text} {', '.join(ignored)}. {_ADVICE}"] if ignored else []
+    return (f"{text} {', '.join(ignored)}. {_MATCH_ORIGINAL}",)
 
 
 class GenerationIds(NamedTuple):
+    """These are the ids that a folder's configs give for generation."""
+
+    # The settings `bos_token_id`, `decoder_start_token_id`, `forced_bos_token_id` and
+    # `eos_token_id`.
     start: int | None
     decoder_start: int | None
     forced_first: int | None
@@ -204,33 +228,47 @@ class GenerationIds(NamedTuple):
 
 
 def _generation_config(repo: HFRepo) -> dict[str, Any]:
-    """As in Transformers, config.json speaks only where there is no file for it."""
+    """Returns `generation_config.json`. As in Transformers, `config.json` stands in for it."""
     files = (read_json(home.folder / "generation_config.json") for home in (repo, repo.base))
     return next(filter(None, files), repo.raw_config)
 
 
 def generation_ids(repo: HFRepo) -> GenerationIds:
-    given = _generation_config(repo)
-    start, decoder_start, ends = (
-        getattr(repo.config, key, None) if given.get(key) is None else given[key]
-        for key in ("bos_token_id", "decoder_start_token_id", "eos_token_id")
+    """Reads the ids from the generation config, or failing that from the model's config."""
+    settings = _generation_config(repo)
+
+    def setting(key: str) -> Any:
+        return getattr(repo.config, key, None) if settings.get(key) is None else settings[key]
+
+    ends = setting("eos_token_id")
+    return GenerationIds(
+        start=setting("bos_token_id"),
+        decoder_start=setting("decoder_start_token_id"),
+        forced_first=settings.get("forced_bos_token_id"),
+        ends=(ends,) if isinstance(ends, int) else tuple(ends or ()),
     )
-    ends = (ends,) if isinstance(ends, int) else tuple(ends or ())
-    return GenerationIds(start, decoder_start, given.get("forced_bos_token_id"), ends)
 
 
-def _unapplied(repo: HFRepo, has_encoder: bool) -> dict[str, Any]:
+def _unapplied_defaults(repo: HFRepo, has_encoder: bool) -> dict[str, Any]:
+    """Returns the generation config's settings that have an effect which the export lacks."""
     from transformers import GenerationConfig
 
-    known = GenerationConfig().to_dict().keys() - {"forced_bos_token_id" if has_encoder else ""}
-
-    def is_off(key: str, value: Any) -> bool:
-        if value is None or value is True or key.endswith("_id"):
-            return value is None
-        return value in (0, [], _OLD_DEFAULTS.get(key)) or (value == 1 and key != "top_k")
-
+    known = set(GenerationConfig().to_dict())
+    if has_encoder:
+        # A sequence-to-sequence export applies this one.
+        known.discard("forced_bos_token_id")
     return {
         key: value
         for key, value in _generation_config(repo).items()
-        if key in known and not _FOLLOWED.fullmatch(key) and not is_off(key, value)
+        if key in known and not _FOLLOWED.fullmatch(key) and not _is_off(key, value)
     }
+
+
+def _is_off(key: str, value: Any) -> bool:
+    """Tells whether a setting of generation has a value at which it does nothing."""
+    if value is None:
+        return True
+    # `True` equals 1 in Python, and 0 is as good an id as any.
+    if value is True or key.endswith("_id"):
+        return False
+    return value in (0, [], _OLD_DEFAULTS.get(key)) or (value == 1 and key != "top_k")

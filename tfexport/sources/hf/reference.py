@@ -24,7 +24,12 @@ from tfexport.subprocesses import Subprocess
 
 # KerasHub folds RoBERTa's token type and first positions into one table, to the same effect.
 _NOT_COMPARED = ("positions", "segments", "uncounted_id", "classifier", "sentence", "token_head")
-_LIBRARY_CALLS = ("embed", "rerank")
+# Two settings that are floats count as equal within this relative tolerance.
+_SETTING_TOLERANCE = 1e-5
+# The methods that the subprocess offers for Transformers, and for sentence-transformers.
+_TRANSFORMERS_CALLS = ("encode", "next_tokens", "token_logits")
+_SENTENCE_CALLS = ("embed", "rerank")
+# For each kind of token head, the ending of its `AutoModelFor…` class.
 _TOKEN_CLASSES = {
     "tag": "TokenClassification",
     "answer": "QuestionAnswering",
@@ -35,17 +40,21 @@ _TOKEN_CLASSES = {
 def choose_reference(
     repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint, model: Model
 ) -> ModelReference:
+    """Returns Transformers if PyTorch is installed, else KerasHub's conversion, else our own."""
     from transformers import is_torch_available
 
     if is_torch_available() and (not repo.adapter or find_spec("peft")):
         described = f"Transformers {version('transformers')} on PyTorch {version('torch')}"
-        described += f" with PEFT {version('peft')}" if repo.adapter else ""
-        if _meets_sentence_transformers(repo, model):
+        if repo.adapter:
+            described += f" with PEFT {version('peft')}"
+        if _uses_sentence_transformers(repo, model):
             described += f" and sentence-transformers {version('sentence-transformers')}"
-        name = _class_name(architecture, model)
-        return ModelReference("transformers", described, lambda _: _transformers(repo, name, model))
+        name = _auto_class(architecture, model)
+        return ModelReference(
+            "transformers", described, lambda _: _open_transformers(repo, name, model)
+        )
     try:
-        return _converted(repo, architecture, config, checkpoint, model)
+        return _keras_hub_reference(repo, architecture, config, checkpoint, model)
     except Exception as error:
         # A config that KerasHub cannot convert fails there with any type of exception.
         why = (
@@ -57,14 +66,18 @@ def choose_reference(
         return ModelReference("tfexport", described, lambda _: own_forward(model))
 
 
-def _converted(
+def _keras_hub_reference(
     repo: HFRepo, architecture: Architecture, config: Any, checkpoint: Checkpoint, model: Model
 ) -> ModelReference:
     backbone = faithful_backbone(architecture, config, checkpoint, model)
-    ours = ["the adapter's merge"] * bool(repo.adapter)
-    ours += ["the head"] * bool(model.classifier or model.sentence or model.token_head)
+    unchecked = []
+    if repo.adapter:
+        unchecked.append("the adapter's merge")
+    if model.classifier or model.sentence or model.token_head:
+        unchecked.append("the head")
     described = f"KerasHub {version('keras-hub')}'s conversion of the checkpoint"
-    described += f", with {' and '.join(ours)} as tfexport reads it" if ours else ""
+    if unchecked:
+        described += f", with {' and '.join(unchecked)} as tfexport reads it"
     forward = KerasForward(backbone, (model.decoder or model.body).spec)
     avoided = model.body.spec.uncounted_id
     return ModelReference("keras-hub", described, lambda _: nullcontext(forward), avoided)
@@ -73,7 +86,7 @@ def _converted(
 def faithful_backbone(
     architecture: Architecture, config: Any, checkpoint: Checkpoint, model: Model
 ) -> Any:
-    """KerasHub's conversion of the checkpoint. It raises if that would not follow the config."""
+    """Returns KerasHub's conversion of the checkpoint, or raises if that departs from `model`."""
     backbone = converted_backbone(architecture.converter_config(config), checkpoint, exact=True)
     architecture.adapt_converted(backbone, model)
     theirs = architecture.from_keras(backbone)
@@ -84,29 +97,33 @@ def faithful_backbone(
 
 
 def differences(a: Any, b: Any, name: str = "") -> list[str]:
-    """The names of the choices and the shapes in which two lazy models differ."""
+    """Returns the names of the settings and the shapes in which two lazy models differ.
+
+    It descends into their parts, and `name` is that of the field which holds `a` and `b`.
+    """
     if isinstance(a, LazyWeight) and isinstance(b, LazyWeight):
-        return [name] * (a.shape != b.shape)
+        return [] if a.shape == b.shape else [name]
     if isinstance(a, float) and isinstance(b, int | float):
-        return [name] * (not math.isclose(a, b, rel_tol=1e-5))
+        return [] if math.isclose(a, b, rel_tol=_SETTING_TOLERANCE) else [name]
     names = [field.name for field in fields(a)] if is_dataclass(a) else getattr(a, "_fields", ())
     if names and type(a) is type(b):
         parts = [(getattr(a, n), getattr(b, n), n) for n in names if n not in _NOT_COMPARED]
     elif isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         parts = [(x, y, name) for x, y in zip(a, b, strict=True)]
     else:
-        return [name] * (a != b)
-    found = [difference for part in parts for difference in differences(*part)]
+        return [] if a == b else [name]
+    differing = [difference for part in parts for difference in differences(*part)]
     if isinstance(a, Model) and _is_tied(a) != _is_tied(b):
-        found.append("tied embeddings")
-    return list(dict.fromkeys(found))
+        differing.append("tied embeddings")
+    return list(dict.fromkeys(differing))
 
 
 def _is_tied(model: Model) -> bool:
     return bool(model.lm_head and model.lm_head.kernel is model.body.tokens)
 
 
-def _class_name(architecture: Architecture, model: Model) -> str:
+def _auto_class(architecture: Architecture, model: Model) -> str:
+    """Returns the name of the class in Transformers that loads the model with its head."""
     if model.classifier:
         return "AutoModelForSequenceClassification"
     if model.token_head:
@@ -116,15 +133,19 @@ def _class_name(architecture: Architecture, model: Model) -> str:
     return architecture.encoder_class
 
 
-def _meets_sentence_transformers(repo: HFRepo, model: Model) -> bool:
-    """That library would look for an adapter's base model by itself, perhaps on the network."""
+def _uses_sentence_transformers(repo: HFRepo, model: Model) -> bool:
+    """Tells whether sentence-transformers is installed, and is a reference for this model.
+
+    It is none for an adapter, whose base model it would look for itself, perhaps on the network.
+    """
     is_reranker = model.classifier and len(model.classifier.labels) == 1
     is_its_kind = (model.sentence or is_reranker) and not repo.adapter
     return bool(is_its_kind and find_spec("sentence_transformers"))
 
 
 @contextmanager
-def _transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
+def _open_transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
+    """Loads the model on PyTorch in a subprocess, and yields a `Forward` that calls it there."""
     options: dict[str, Any] = {}
     if repo.adapter and (head := model.classifier or model.token_head) and head.labels:
         options = {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
@@ -135,13 +156,12 @@ def _transformers(repo: HFRepo, class_name: str, model: Model) -> Iterator[Any]:
         staged_model(repo) as (root, folder),
         Subprocess("tfexport.sources.references.torch_model") as child,
     ):
-        ask, adapter = partial(child.ask, "Transformers' model"), repo.adapter and repo.folder
+        ask = partial(child.ask, "Transformers' model")
+        adapter = repo.folder if repo.adapter else None
         ask("open", class_name, folder, adapter, model.body.tokens.shape[0], options)
-        methods = "encode", "next_tokens", "token_logits"
-        forward = SimpleNamespace(**{name: partial(ask, name) for name in methods})
-        if _meets_sentence_transformers(repo, model):
-            calls = {
-                x: partial(child.ask, "sentence-transformers", x, root) for x in _LIBRARY_CALLS
-            }
+        forward = SimpleNamespace(**{name: partial(ask, name) for name in _TRANSFORMERS_CALLS})
+        if _uses_sentence_transformers(repo, model):
+            ask_library = partial(child.ask, "sentence-transformers")
+            calls = {name: partial(ask_library, name, root) for name in _SENTENCE_CALLS}
             forward.sentence_transformers = SimpleNamespace(**calls)
         yield forward

@@ -11,12 +11,15 @@ from typing import Any, NoReturn
 from tfexport.errors import UnsupportedError
 from tfexport.sources.hf.sentence_folder import MODULES_FILE, modules_of
 
-# These came with their own code, and Transformers has since taken that very code in.
+# These families came with their own code, and Transformers has since taken that very code in.
 _ADOPTED_MODULES = {"phi3": ("configuration_phi3", "modeling_phi3")}
 
 
 def require_stock_model(config: Mapping[str, Any], root: Path, name: str) -> None:
-    """`config` is the content of `config.json`, and `name` is the source's, for the message."""
+    """Refuses a model that the code of its folder `root` defines.
+
+    `config` is the content of `config.json`, and `name` is the source's, for the message.
+    """
     classes = _classes(config.get("auto_map"))
     classes.pop("AutoTokenizer", None)
     for reference in classes.values():
@@ -30,6 +33,7 @@ def require_stock_model(config: Mapping[str, Any], root: Path, name: str) -> Non
 def require_stock_tokenizer(
     tokenizer_config: Mapping[str, Any], config: Mapping[str, Any], name: str
 ) -> None:
+    """Refuses a tokenizer for which either config names code of the folder's own."""
     if reference := _classes(tokenizer_config.get("auto_map")).get("AutoTokenizer"):
         _refuse(name, f"auto_map in tokenizer_config.json names {reference}")
     reference = _classes(config.get("auto_map")).get("AutoTokenizer")
@@ -42,12 +46,16 @@ def _classes(auto_map: Any) -> dict[str, str]:
     """Returns the class for each Auto class. A tokenizer's entry lists a slow and a fast one."""
     if not isinstance(auto_map, dict):
         auto_map = {"AutoTokenizer": auto_map}
-    listed = {auto: x if isinstance(x, list) else [x] for auto, x in auto_map.items()}
-    return {auto: str(name) for auto, names in listed.items() for name in names if name}
+    classes = {}
+    for auto_class, entry in auto_map.items():
+        names = entry if isinstance(entry, list) else [entry]
+        for name in filter(None, names):
+            classes[auto_class] = str(name)
+    return classes
 
 
 def _is_adopted(reference: str, config: Mapping[str, Any]) -> bool:
-    """`reference` is `module.Class`, perhaps after `org/model--`."""
+    """Tells whether Transformers now has `reference`: `module.Class`, maybe after `org/model--`."""
     import transformers
 
     module, _, cls = reference.rpartition("--")[2].rpartition(".")
@@ -58,6 +66,6 @@ def _is_adopted(reference: str, config: Mapping[str, Any]) -> bool:
 def _refuse(name: str, what: str) -> NoReturn:
     raise UnsupportedError(
         f"{name} comes with code of its own: its {what}. tfexport never runs such code, and the "
-        "stock class may give other answers. If the stock class is what you mean, export with "
-        "--ignore-remote-code."
+        "stock class may give other answers.",
+        "If the stock class is what you mean, export with --ignore-remote-code.",
     )

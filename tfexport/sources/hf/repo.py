@@ -1,4 +1,4 @@
-"""A Hugging Face folder, as Transformers reads it. No code from the folder is ever run."""
+"""Reads a Hugging Face folder as Transformers does. No code from the folder is ever run."""
 
 import re
 import tempfile
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from tfexport.errors import InputError, UnsupportedError, brief
 from tfexport.files import read_json, read_text
@@ -22,16 +22,22 @@ from tfexport.sources.hubs import TRANSFORMERS_FILES
 from tfexport.sources.locate import Location, locate_base_model
 from tfexport.tokenizer.pipeline import Pipeline
 
+# The files that can hold a tokenizer's vocabulary, and those that hold its settings.
 _VOCABULARIES = ("tokenizer*.json", "vocab.*", "*.model", "tokenizer.model*", "tekken.json")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _OFFLINE = {"local_files_only": True, "trust_remote_code": False}
+# A tokenizer's setting with such a name can make Transformers read a file elsewhere.
+_NAMES_A_FILE = re.compile("file|^vocab$|merges|init_inputs")
+# Transformers puts the folder's own files in the place of these two settings.
+_OVERRIDDEN = {"special_tokens_map_file", "tokenizer_file"}
 
 
 class HFRepo:
-    """A Transformers, PEFT or Diffusers folder, or a lone `tokenizer.json`."""
+    """This is a Transformers, PEFT or Diffusers folder, or a lone `tokenizer.json`."""
 
     def __init__(self, location: Location, ignore_remote_code: bool = False) -> None:
-        self.location, path = location, location.path
+        path = location.path
+        self.location = location
         self.ignore_remote_code = ignore_remote_code
         # Diffusers keeps the tokenizer's folder beside the model's.
         is_pipeline = (path / "text_encoder").is_dir() and not (path / "config.json").exists()
@@ -39,7 +45,8 @@ class HFRepo:
         beside = self.folder.parent / self.folder.name.replace("text_encoder", "tokenizer")
         self.tokenizer_folder = beside if beside.is_dir() else self.folder
         self.tokenizer_file = self.tokenizer_folder / "tokenizer.json" if path.is_dir() else path
-        self.own_config = read_json(self.folder / "config.json")
+        # This folder's `config.json`. If an adapter has none, `raw_config` is its base's.
+        self.folder_config = read_json(self.folder / "config.json")
         self.tokenizer_config = read_json(self.tokenizer_folder / "tokenizer_config.json")
         self.adapter = None
         if (self.folder / "adapter_config.json").is_file():
@@ -47,7 +54,7 @@ class HFRepo:
             from tfexport.models.checkpoints.lora import Adapter
 
             self.adapter = Adapter(self.folder, location.fetch_weights)
-        self.has_model = bool(self.own_config or self.adapter)
+        self.has_model = bool(self.folder_config or self.adapter)
         has_settings = any((self.tokenizer_folder / name).is_file() for name in _SETTINGS)
         # Whether `tokenizers` reads it, and not Transformers.
         self.is_lone_file = self.tokenizer_file.is_file() and not (self.has_model or has_settings)
@@ -55,7 +62,7 @@ class HFRepo:
     @property
     def default_match(self) -> Match:
         # KerasHub has no converter for CLIP, so there is nothing of its own to follow.
-        is_clip = str(self.own_config.get("model_type")).startswith("clip")
+        is_clip = str(self.folder_config.get("model_type")).startswith("clip")
         return "preset" if self.location.named_for_keras and not is_clip else "original"
 
     @property
@@ -65,26 +72,26 @@ class HFRepo:
         )
 
     def original_pipeline(self) -> tuple[Pipeline, bool]:
-        """The pipeline of the match `original`, and whether it looks for special tokens."""
+        """Returns the pipeline of the match `original`, and whether it finds special tokens."""
         if self.is_lone_file and self.bare_pipeline:
             return self.bare_pipeline, True
-        own = self.tokenizer
-        return Pipeline.from_tokenizer(own.backend_tokenizer), not own.split_special_tokens
+        tokenizer = self.tokenizer
+        pipeline = Pipeline.from_tokenizer(tokenizer.backend_tokenizer)
+        return pipeline, not tokenizer.split_special_tokens
 
     @cached_property
     def base(self) -> "HFRepo":
-        """Where the weights are: here, unless this holds only an adapter that names its base."""
+        """Returns the folder with the weights: this one, unless it holds only an adapter."""
         if not self.adapter:
             return self
-        if self.own_config:
+        if self.folder_config:
             self.location.fetch_weights()
-            if any(self.folder.glob("model*.safetensors")) or any(
-                self.folder.glob("pytorch_model*")
-            ):
+            if any(any(self.folder.glob(x)) for x in ("model*.safetensors", "pytorch_model*")):
                 return self
-        name, revision = map(self.adapter.config.get, ("base_model_name_or_path", "revision"))
+        name = self.adapter.config.get("base_model_name_or_path")
+        revision = self.adapter.config.get("revision")
         base = HFRepo(locate_base_model(name, revision, self.folder), self.ignore_remote_code)
-        if base.adapter or not base.own_config:
+        if base.adapter or not base.folder_config:
             raise InputError(
                 f"The adapter in {self.location.used} names {name} as its base, which is not a "
                 "whole model. Correct base_model_name_or_path in its adapter_config.json."
@@ -93,11 +100,12 @@ class HFRepo:
 
     @property
     def raw_config(self) -> dict[str, Any]:
-        return self.own_config or self.base.own_config
+        """Returns the content of the model's `config.json`."""
+        return self.folder_config or self.base.folder_config
 
     @property
     def model_type(self) -> object:
-        """This is the family that Transformers resolves, which the file may call otherwise."""
+        """Returns the family that Transformers resolves, which the file may call otherwise."""
         from transformers import CONFIG_MAPPING
 
         named = self.raw_config.get("model_type")
@@ -105,11 +113,11 @@ class HFRepo:
 
     @cached_property
     def config(self) -> Any:
+        """Returns the config as `AutoConfig` reads it."""
         from transformers import AutoConfig
 
-        with self.staged(
-            self.folder if self.own_config else self.base.folder, "config.json"
-        ) as clean:
+        folder = self.folder if self.folder_config else self.base.folder
+        with self.staged(folder, "config.json") as clean:
             try:
                 return AutoConfig.from_pretrained(clean, **_OFFLINE)
             except Exception as error:
@@ -121,64 +129,62 @@ class HFRepo:
 
     @property
     def has_vocabulary(self) -> bool:
-        found = (file for name in _VOCABULARIES for file in self.tokenizer_folder.glob(name))
-        return any(file.name != "tokenizer_config.json" for file in found)
+        files = (file for name in _VOCABULARIES for file in self.tokenizer_folder.glob(name))
+        return any(file.name != "tokenizer_config.json" for file in files)
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether it has a `tokenizer.json`, and no setting that can lead to another file."""
-        settings = self.tokenizer_config | read_json(
-            self.tokenizer_folder / "special_tokens_map.json"
-        )
-        # Transformers puts the folder's own files in the place of these two.
-        names = {key for key, value in settings.items() if value} - {
-            "special_tokens_map_file",
-            "tokenizer_file",
-        }
-        leads_out = any(re.search("file|^vocab$|merges|init_inputs", name) for name in names)
+        """Tells whether it has a `tokenizer.json`, and no setting that can lead to another file."""
+        special_tokens = read_json(self.tokenizer_folder / "special_tokens_map.json")
+        settings = self.tokenizer_config | special_tokens
+        names = {key for key, value in settings.items() if value} - _OVERRIDDEN
+        leads_out = any(_NAMES_A_FILE.search(name) for name in names)
         return self.tokenizer_file.is_file() and not (leads_out or self.adapter)
 
     @cached_property
     def bare_pipeline(self) -> Pipeline | None:
-        """What `tokenizers` makes of the `tokenizer.json` alone."""
+        """Returns what `tokenizers` makes of the `tokenizer.json` alone."""
         file = self.tokenizer_file
         return Pipeline.from_json(read_text(file), str(file)) if file.is_file() else None
 
     @cached_property
     def tokenizer(self) -> Any:
-        """`AutoTokenizer`'s. An adapter with no vocabulary of its own uses its base's."""
+        """Returns what `AutoTokenizer` loads. An adapter with no vocabulary uses its base's."""
         from transformers import AutoTokenizer
 
-        repos = [self.base, self] if self.adapter and not self.has_vocabulary else [self]
+        # This is the folder with the vocabulary.
+        home = self.base if self.adapter and not self.has_vocabulary else self
         name = self.tokenizer_config.get("tokenizer_class") or "tokenizer"
         self._require_built_in(name)
-        for repo in () if self.ignore_remote_code else repos:
-            require_stock_tokenizer(repo.tokenizer_config, repo.own_config, repo.location.used)
+        if not self.ignore_remote_code:
+            for repo in dict.fromkeys((home, self)):
+                used = repo.location.used
+                require_stock_tokenizer(repo.tokenizer_config, repo.folder_config, used)
         # With this argument, Transformers never hands a folder over to the mistral-common package.
-        options = {"fix_mistral_regex": repos[0].tokenizer_config.get("fix_mistral_regex")}
-        given = tokenizer_arguments(self.folder)
-        options |= {name: given[name] for name in TOKENIZER_ARGUMENTS & given.keys()}
+        options = {"fix_mistral_regex": home.tokenizer_config.get("fix_mistral_regex")}
+        arguments = tokenizer_arguments(self.folder)
+        options |= {key: arguments[key] for key in TOKENIZER_ARGUMENTS & arguments.keys()}
         with suppress(InputError):
-            if repos[0].own_config:
+            if home.folder_config:
                 options["config"] = self.config
                 # Transformers corrects the class of some repositories by their name.
-                self.config.name_or_path = repos[0].location.used.removeprefix("hf://")
-        with self.staged(repos[0].tokenizer_folder) as clean:
-            if repos[1:]:
+                self.config.name_or_path = home.location.used.removeprefix("hf://")
+        with self.staged(home.tokenizer_folder) as clean:
+            if home is not self:
                 copy_clean(self.tokenizer_folder, clean, TRANSFORMERS_FILES)
             try:
                 loaded = AutoTokenizer.from_pretrained(clean, **_OFFLINE, **options)
             except Exception as error:
                 self._explain_broken_file()
                 raise UnsupportedError(
-                    f"Transformers cannot load the {name} of {self.location.used}: {brief(error)} "
-                    f"Save or download it again.{self._bare_advice}"
+                    f"Transformers cannot load the {name} of {self.location.used}: {brief(error)}",
+                    f"Save or download it again. {self._bare_file_fix}".rstrip(),
                 ) from error
-        self._require_usable(loaded, repos[0])
+        self._require_usable(loaded, home)
         return loaded
 
     def _explain_broken_file(self) -> None:
-        """Our own readers name the file and the line, which Transformers does not."""
+        """Raises if a file is broken, and names the file and line, as Transformers does not."""
         _ = self.bare_pipeline
         for name in (*_SETTINGS, "vocab.json"):
             read_json(self.tokenizer_folder / name)
@@ -186,7 +192,7 @@ class HFRepo:
             bpe_model({}, map(str.strip, read_text(merges).split("\n")))
 
     def _require_built_in(self, name: str) -> None:
-        """Transformers would put another class in the place of one that needs the folder's code."""
+        """Refuses a class that is the folder's code, for which Transformers would use another."""
         import transformers
 
         classes = self.tokenizer_config.get("auto_map") or ()
@@ -195,13 +201,15 @@ class HFRepo:
             self._refuse(name, "is code in the folder, which tfexport never runs")
 
     def _require_usable(self, loaded: Any, home: "HFRepo") -> None:
+        """Refuses a tokenizer that has no pipeline, lacks its files, or takes more than text."""
         from transformers import TokenizersBackend
 
         name = type(loaded).__name__
         if not isinstance(loaded, TokenizersBackend):
             self._refuse(name, "is written in Python, with no pipeline that tfexport can rebuild")
         # Given no files, Transformers makes a tokenizer with no words, or with no merges.
-        folder, names = home.tokenizer_folder, loaded.vocab_files_names
+        folder = home.tokenizer_folder
+        names = loaded.vocab_files_names
         needed = [names[key] for key in ("vocab_file", "merges_file") if key in names]
         if home.tokenizer_file.is_file() or any(folder.glob("*.model*")):
             needed = []
@@ -218,20 +226,21 @@ class HFRepo:
         except Exception:
             self._refuse(name, "takes more than text")
 
-    def _refuse(self, name: str, reason: str) -> None:
+    def _refuse(self, name: str, reason: str) -> NoReturn:
         raise UnsupportedError(
-            f"The {name} of {self.location.used} {reason}."
-            f"{self._bare_advice or ' Choose a model that has a tokenizer.json.'}"
+            f"The {name} of {self.location.used} {reason}.",
+            self._bare_file_fix or "Choose a model that has a tokenizer.json.",
         )
 
     @property
-    def _bare_advice(self) -> str:
+    def _bare_file_fix(self) -> str:
+        """Returns the advice to export the `tokenizer.json` itself, if there is one."""
         file = self.tokenizer_file
-        return f" To follow its tokenizer.json alone, export {file}." if file.is_file() else ""
+        return f"To follow its tokenizer.json alone, export {file}." if file.is_file() else ""
 
     @contextmanager
     def staged(self, folder: Path, *patterns: str) -> Iterator[Path]:
-        """The small files of `folder` in plain UTF-8, which is all that the libraries read."""
+        """Yields a copy of the small files of `folder` in plain UTF-8, as the libraries need."""
         with tempfile.TemporaryDirectory() as clean:
             copy_clean(folder, Path(clean), patterns or TRANSFORMERS_FILES)
             yield Path(clean)
@@ -240,7 +249,8 @@ class HFRepo:
 def copy_clean(folder: Path, clean: Path, patterns: tuple[str, ...]) -> None:
     """Copies the text files that match as plain UTF-8, and links the others."""
     for file in {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}:
-        (copy := clean / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        copy = clean / file.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         copy.unlink(missing_ok=True)
         if file.suffix not in (".json", ".txt", ".jinja"):
             copy.symlink_to(file.absolute())

@@ -1,4 +1,4 @@
-"""The layout of a sentence-transformers folder, and the settings of its first module."""
+"""Reads the layout of a sentence-transformers folder, and the settings of its first module."""
 
 import json
 from pathlib import Path, PurePosixPath
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from tfexport.errors import InputError
 from tfexport.files import read_json, read_text
 
-MODULES_FILE, MODEL_CONFIG = "modules.json", "config_sentence_transformers.json"
-# Transformers applies these to the tokenizer, and none of them names a file.
+MODULES_FILE = "modules.json"
+MODEL_CONFIG = "config_sentence_transformers.json"
+# Transformers applies these arguments to the tokenizer, and none of them names a file.
 TOKENIZER_ARGUMENTS = frozenset(
     [
         *("model_max_length", "padding_side", "truncation_side", "use_fast", "legacy"),
@@ -27,6 +28,7 @@ class Module(NamedTuple):
 
     @property
     def kind(self) -> str:
+        """Returns the name of the module's class, such as `Pooling`."""
         return self.type.rpartition(".")[2]
 
     @property
@@ -66,14 +68,14 @@ def transformer_config(folder: Path) -> dict[str, Any]:
 def tokenizer_arguments(folder: Path) -> dict[str, Any]:
     """Returns what the first module passes to `AutoTokenizer.from_pretrained`."""
     config = transformer_config(folder)
-    given = config.get("processor_kwargs") or config.get("tokenizer_args") or {}
-    if not isinstance(given, dict):
+    arguments = config.get("processor_kwargs") or config.get("tokenizer_args") or {}
+    if not isinstance(arguments, dict):
         raise InputError(f"The tokenizer's arguments in {folder} are no JSON object. Correct them.")
     # sentence-transformers drops this one too.
-    return {name: value for name, value in given.items() if name != "trust_remote_code"}
+    return {name: value for name, value in arguments.items() if name != "trust_remote_code"}
 
 
 def sentence_window(folder: Path) -> int | None:
     """Returns the number of tokens at which sentence-transformers truncates, if it is saved."""
-    own = tokenizer_arguments(folder).get("model_max_length")
-    return own or transformer_config(folder).get("max_seq_length")
+    max_length = tokenizer_arguments(folder).get("model_max_length")
+    return max_length or transformer_config(folder).get("max_seq_length")

@@ -1,11 +1,12 @@
 """Reads what a sentence-transformers folder does with its model's hidden states.
 
-Each function raises `UnsupportedError`, with the reason alone, for what it cannot follow.
+Each function raises `UnsupportedError` for what it cannot follow. Its reason is a clause, and it
+has no fix: `heads.py` names the head and adds one.
 """
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.files import read_json
@@ -28,7 +29,9 @@ from tfexport.sources.hf.sentence_folder import (
     transformer_folder,
 )
 
-# In the order in which sentence-transformers joins them.
+Name = TypeVar("Name", bound=str)
+
+# The flags of the poolings, in the order in which sentence-transformers concatenates them.
 _POOLINGS: dict[str, Pooling] = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -44,8 +47,10 @@ _ACTIVATIONS: dict[str, Activation] = {
     "GELU": "gelu",
     "SiLU": "silu",
 }
-_SCORES = {"Identity": "linear", "Sigmoid": "sigmoid", "Tanh": "tanh"}
-_PORTS = ("module_input_name", "module_output_name")
+# The activations that a `CrossEncoder` may apply to its logit.
+_RERANK_ACTIVATIONS = {"Identity": "linear", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+# These settings name the feature that a module reads, and the one that it writes.
+_FEATURE_SETTINGS = ("module_input_name", "module_output_name")
 # For each file, the settings that are followed or that change no answer. Any other must be off.
 _MODEL_SETTINGS = (
     *("__version__", "model_type", "prompts", "default_prompt_name", "similarity_fn_name"),
@@ -56,18 +61,19 @@ _TRANSFORMER_SETTINGS = (
     *("transformer_task", "modality_config", "module_output_name", "backend"),
     *("model_args", "model_kwargs", "config_args", "config_kwargs"),
 )
+# These arguments say how the model is loaded, and not what it computes.
 _LOADING_ARGUMENTS = ("trust_remote_code", "torch_dtype", "dtype", "attn_implementation")
 _MODULE_SETTINGS = {
     "Pooling": (
         *("word_embedding_dimension", "embedding_dimension", "pooling_mode", "include_prompt"),
         *_POOLINGS,
     ),
-    "Dense": ("in_features", "out_features", "bias", "activation_function", *_PORTS),
+    "Dense": ("in_features", "out_features", "bias", "activation_function", *_FEATURE_SETTINGS),
     "LayerNorm": ("dimension",),
     "Dropout": ("dropout",),
-    "Normalize": _PORTS,
+    "Normalize": _FEATURE_SETTINGS,
 }
-# PyTorch's default, which the module gives no way to change.
+# This is PyTorch's default, which the LayerNorm module gives no way to change.
 _LAYER_NORM_EPSILON = 1e-5
 
 
@@ -88,28 +94,29 @@ def rerank_activation(root: Path, config: Mapping[str, Any]) -> str:
         or config.get("sbert_ce_default_activation_function")
         or "torch.nn.Sigmoid"
     )
-    return _torch_activation(named, _SCORES)
+    return _torch_activation(named, _RERANK_ACTIVATIONS)
 
 
 def read_sentence_head(root: Path, width: int) -> SentenceHead | None:
     """Returns the modules after the Transformer, whose hidden states are `[tokens, width]`."""
     if not (modules := modules_of(root)):
         return None
-    kinds, saved = [module.kind for module in modules], read_json(root / MODEL_CONFIG)
-    model_type = saved.get("model_type", "SentenceTransformer")
+    kinds = [module.kind for module in modules]
+    model_type = read_json(root / MODEL_CONFIG).get("model_type", "SentenceTransformer")
     if (model_type, kinds) == ("CrossEncoder", ["Transformer"]):
         _require_plain_cross_encoder(root)
         return None
     if model_type != "SentenceTransformer":
         raise UnsupportedError(f"it is a {model_type} with the modules {', '.join(kinds)}")
-    later = _MODULE_SETTINGS.keys() - {"Pooling"}
-    if kinds[:2] != ["Transformer", "Pooling"] or not later.issuperset(kinds[2:]):
+    after_pooling = _MODULE_SETTINGS.keys() - {"Pooling"}
+    if kinds[:2] != ["Transformer", "Pooling"] or not after_pooling.issuperset(kinds[2:]):
         raise UnsupportedError(f"its modules are {', '.join(kinds)}")
     _require_plain_transformer(root, "feature-extraction")
 
     pooling = _module_config("Pooling", root / modules[1].path)
     poolings = _poolings(pooling)
-    layers, width = list[SentenceLayer](), width * len(poolings)
+    layers: list[SentenceLayer] = []
+    width *= len(poolings)
     for module in modules[2:]:
         if layer := _layer(module.kind, root / module.path, width):
             layers.append(layer)
@@ -129,14 +136,15 @@ def _require_known(settings: Mapping[str, Any], known: Collection[str], place: s
 
 def _require_plain_transformer(root: Path, task: str) -> None:
     """Refuses a first module that reads a text, or runs its model, in a way of its own."""
-    config = transformer_config(folder := transformer_folder(root))
+    folder = transformer_folder(root)
+    config = transformer_config(folder)
     _require_known(read_json(root / MODEL_CONFIG), _MODEL_SETTINGS, MODEL_CONFIG)
     _require_known(config, _TRANSFORMER_SETTINGS, "its Transformer")
-    for name in tokenizer_arguments(folder).keys() - TOKENIZER_ARGUMENTS:
-        raise UnsupportedError(f"it gives its tokenizer the argument {name}")
+    if unknown := tokenizer_arguments(folder).keys() - TOKENIZER_ARGUMENTS:
+        raise UnsupportedError(f"it gives its tokenizer the argument {unknown.pop()}")
     for setting in ("model_args", "model_kwargs", "config_args", "config_kwargs"):
-        for name in set(config.get(setting) or ()) - set(_LOADING_ARGUMENTS):
-            raise UnsupportedError(f"its Transformer sets {name} in {setting}")
+        if unknown := set(config.get(setting) or ()) - set(_LOADING_ARGUMENTS):
+            raise UnsupportedError(f"its Transformer sets {unknown.pop()} in {setting}")
     if config.get("transformer_task", task) != task:
         raise UnsupportedError(f"its transformer_task is {config['transformer_task']}")
     modalities = config.get("modality_config") or {}
@@ -154,12 +162,14 @@ def _require_plain_cross_encoder(root: Path) -> None:
 
 
 def _settings(root: Path, pooling: Mapping[str, Any]) -> SentenceSettings:
-    saved = read_json(file := root / MODEL_CONFIG)
-    given, default = saved.get("prompts") or {}, saved.get("default_prompt_name")
-    if not isinstance(given, dict) or not all(isinstance(x or "", str) for x in given.values()):
+    file = root / MODEL_CONFIG
+    saved = read_json(file)
+    named = saved.get("prompts") or {}
+    default = saved.get("default_prompt_name")
+    if not isinstance(named, dict) or not all(isinstance(x or "", str) for x in named.values()):
         raise InputError(f"The prompts in {file} are not names with texts. Correct them.")
     # sentence-transformers has these two for every model.
-    prompts = {"query": "", "document": ""} | {name: text or "" for name, text in given.items()}
+    prompts = {"query": "", "document": ""} | {name: text or "" for name, text in named.items()}
     if default is not None and default not in prompts:
         raise InputError(f"{file} has no prompt {default!r} for its default_prompt_name. Add it.")
     if (dimensions := saved.get("truncate_dim")) is not None:
@@ -173,11 +183,12 @@ def _module_config(kind: str, folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     # Normalize has had no file, and some folders give it the path of the model itself.
     if kind == "Normalize":
-        config = {name: config[name] for name in _PORTS if name in config}
+        config = {name: config[name] for name in _FEATURE_SETTINGS if name in config}
     elif not config:
         raise UnsupportedError(f"{folder.name}/config.json is missing")
     _require_known(config, _MODULE_SETTINGS[kind], folder.name)
-    if others := {config.get(port) for port in _PORTS} - {None, "sentence_embedding"}:
+    features = {config.get(name) for name in _FEATURE_SETTINGS}
+    if others := features - {None, "sentence_embedding"}:
         raise UnsupportedError(f"{folder.name} works on {others.pop()}")
     return config
 
@@ -194,7 +205,8 @@ def _poolings(config: Mapping[str, Any]) -> tuple[Pooling, ...]:
 
 def _layer(kind: str, folder: Path, width: int) -> SentenceLayer | None:
     """Reads a module that takes `[rows, width]`. Dropout does nothing, and gives None."""
-    config, checkpoint = _module_config(kind, folder), Checkpoint(lambda: folder)
+    config = _module_config(kind, folder)
+    checkpoint = Checkpoint(lambda: folder)
     layer: SentenceLayer
     if kind == "Dense":
         named = config.get("activation_function") or "torch.nn.Tanh"
@@ -209,7 +221,8 @@ def _layer(kind: str, folder: Path, width: int) -> SentenceLayer | None:
     return layer
 
 
-def _torch_activation(named: object, known: Mapping[str, Any]) -> Any:
+def _torch_activation(named: object, known: Mapping[str, Name]) -> Name:
+    """Returns our name for the PyTorch class `named`, such as `torch.nn.Tanh`."""
     package, _, name = str(named).rpartition(".")
     if not package.startswith("torch.") or name not in known:
         raise UnsupportedError(f"it has the activation {named}")

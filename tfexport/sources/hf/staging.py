@@ -1,4 +1,4 @@
-"""A copy of a model's folder that PyTorch's libraries can load, with no code and no pickle."""
+"""Copies a model's folder for PyTorch's libraries to load, with no code and no pickle."""
 
 import json
 import tempfile
@@ -19,13 +19,16 @@ def staged_model(repo: HFRepo) -> Iterator[tuple[Path, Path]]:
     The weights are links. An adapter is left out, so that it can be loaded on its own.
     """
     with tempfile.TemporaryDirectory() as home:
-        root, source = Path(home), repo.location.path
-        (folder := root / repo.folder.relative_to(source)).mkdir(parents=True, exist_ok=True)
-        config_home = repo.folder if repo.own_config else repo.base.folder
+        root = Path(home)
+        source = repo.location.path
+        folder = root / repo.folder.relative_to(source)
+        folder.mkdir(parents=True, exist_ok=True)
+        config_home = repo.folder if repo.folder_config else repo.base.folder
         copy_clean(config_home, folder, (*TRANSFORMERS_FILES, "sentence_*_config.json"))
         shards: dict[str, str] = {}
         for number, file in enumerate(weight_files(repo.base.folder)):
-            (folder / (name := f"{number}.safetensors")).symlink_to(file.absolute())
+            name = f"{number}.safetensors"
+            (folder / name).symlink_to(file.absolute())
             shards |= dict.fromkeys(open_weights(file), name)
         index = {"metadata": {}, "weight_map": shards}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -34,6 +37,7 @@ def staged_model(repo: HFRepo) -> Iterator[tuple[Path, Path]]:
 
 
 def _stage_modules(source: Path, root: Path) -> None:
+    """Copies sentence-transformers' modules. The first is the Transformer, already in place."""
     copy_clean(source, root, (MODEL_CONFIG,))
     listed = []
     for index, module in enumerate(modules_of(source)):

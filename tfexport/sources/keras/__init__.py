@@ -1,1 +1,1 @@
-"""These read KerasHub presets, `.keras` files and live Keras objects."""
+"""This package reads KerasHub presets, `.keras` files and live Keras objects."""

@@ -1,4 +1,4 @@
-"""A KerasHub task or backbone, on the tuned graph where that is exact and else on the traced."""
+"""Puts a KerasHub task or backbone on the tuned graph if that is exact, and else traces it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,12 +21,18 @@ from tfexport.sources.references.models import ModelReference
 from tfexport.sources.references.traced_model import CustomForward, TracedForward
 from tfexport.tokenizer.input_template import InputTemplate
 
-ASKED = "that was asked for"
+# The manifest's reason for a graph that is traced because of `--graph traced`.
+TRACED_ON_REQUEST = "that was asked for"
+_TRACE_IT = "Use --graph auto, which traces such a model."
+# The names under which KerasHub's backbones keep their context window.
 _WINDOWS = ("max_sequence_length", "max_position_embeddings", "rope_pretraining_sequence_length")
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """This is a model that has been read: its network, its reference, and its saved settings."""
+
+    # The name of its class in KerasHub or Transformers.
     architecture: str
     network: Network
     reference: ModelReference
@@ -41,32 +47,35 @@ class LoadedModel:
     generate_fault: str | None = None
     # The classes whose heads `--backbone-only` has left out.
     left_out: Sequence[str] = ()
+    # What the user must be told about how the model was read.
+    cautions: tuple[str, ...] = ()
 
 
 def read_keras_model(
-    held: Any, graph: Graph, preprocessor: Any | None, backbone_only: bool = False
+    model: Any, graph: Graph, preprocessor: Any | None, backbone_only: bool = False
 ) -> LoadedModel:
-    """`held` is a task, or a backbone that stands for its default task."""
-    is_task = isinstance(held, keras_hub.models.Task)
-    if backbone_only and is_task and not tasks.is_a_kind(type(held), "CausalLM"):
-        tasks.require_text_model(type(held.backbone))
-        return replace(_body(held.backbone, graph, preprocessor), left_out=[type(held).__name__])
-    tasks.require_text_model(type(held))
-    if tasks.is_a_kind(type(held), "MaskedLM"):
-        return _masked_lm(precision.task_in_float32(held), graph, preprocessor)
-    return _body(held, graph, preprocessor)
+    """Reads `model`, which is a task, or a backbone that stands for its default task."""
+    is_task = isinstance(model, keras_hub.models.Task)
+    if backbone_only and is_task and not tasks.is_a_kind(type(model), "CausalLM"):
+        tasks.require_text_model(type(model.backbone))
+        backbone = _tuned_or_traced(model.backbone, graph, preprocessor)
+        return replace(backbone, left_out=[type(model).__name__])
+    tasks.require_text_model(type(model))
+    if tasks.is_a_kind(type(model), "MaskedLM"):
+        return _masked_lm(precision.task_in_float32(model), graph, preprocessor)
+    return _tuned_or_traced(model, graph, preprocessor)
 
 
-def _body(
-    held: Any, graph: Graph, preprocessor: Any | None, head: TokenHead | None = None
+def _tuned_or_traced(
+    model: Any, graph: Graph, preprocessor: Any | None, masked_lm: TokenHead | None = None
 ) -> LoadedModel:
-    own = head and Model(token_head=head)
+    lazy_heads = Model(token_head=masked_lm) if masked_lm else None
     if graph == "traced":
-        return traced_model(held, ASKED, preprocessor, own)
+        return traced_model(model, TRACED_ON_REQUEST, preprocessor, lazy_heads)
     try:
-        return tuned_model(held, head)
+        return tuned_model(model, masked_lm)
     except UnsupportedError as error:
-        return traced_model(held, reason_to_trace(error, graph), preprocessor, own)
+        return traced_model(model, reason_to_trace(error, graph), preprocessor, lazy_heads)
 
 
 def _masked_lm(task: Any, graph: Graph, preprocessor: Any | None) -> LoadedModel:
@@ -75,38 +84,41 @@ def _masked_lm(task: Any, graph: Graph, preprocessor: Any | None) -> LoadedModel
     except UnsupportedError as error:
         reason = str(error).partition(" Use --")[0].rstrip(".")
         raise UnservableHeadError(type(task).__name__, reason) from error
-    found = _body(task.backbone, graph, preprocessor, head)
+    loaded = _tuned_or_traced(task.backbone, graph, preprocessor, head)
 
     @contextmanager
-    def with_head(template: InputTemplate) -> Iterator[Any]:
-        with found.reference.open(template) as forward:
+    def open_with_head(template: InputTemplate) -> Iterator[Any]:
+        with loaded.reference.open(template) as forward:
             yield MaskedLMForward(forward, task.masked_lm_head)
 
-    return replace(found, reference=found.reference._replace(open=with_head))
+    return replace(loaded, reference=loaded.reference._replace(open=open_with_head))
 
 
 def reason_to_trace(error: UnsupportedError, graph: Graph) -> str:
-    """What the tuned graph refused, as a clause. It raises if no other graph is allowed."""
+    """Returns what the tuned graph refused, as a clause, or raises if `graph` forbids tracing."""
     cause = str(error).partition(" Use --tokenizer-only")[0].partition("; it covers")[0].rstrip(".")
     if graph == "tuned":
-        raise UnsupportedError(f"{cause}. Use --graph auto, which traces such a model.") from error
+        raise UnsupportedError(f"{cause}.", _TRACE_IT) from error
     return cause if cause.startswith("tfexport") else cause[0].lower() + cause[1:]
 
 
-def tuned_model(held: Any, masked_lm: TokenHead | None = None) -> LoadedModel:
-    if changed := next(tasks.overrides(held), None):
-        raise UnsupportedError(f"The model has its own {changed}.")
-    task = held if tasks.has_head(type(held)) else None
-    backbone = held.backbone if isinstance(held, keras_hub.models.Task) else held
-    architecture, text_only = for_keras_class(type(backbone)), tasks.takes_media(backbone)
-    if task:
-        backbone = (task := precision.task_in_float32(task)).backbone
+def tuned_model(model: Any, masked_lm: TokenHead | None = None) -> LoadedModel:
+    """Puts a task or a backbone on the tuned graph, or raises `UnsupportedError`."""
+    if override := next(tasks.overrides(model), None):
+        raise UnsupportedError(f"The model has its own {override}.", _TRACE_IT)
+    backbone = model.backbone if isinstance(model, keras_hub.models.Task) else model
+    architecture = for_keras_class(type(backbone))
+    text_only = tasks.takes_media(backbone)
+    task = None
+    if tasks.has_head(type(model)):
+        task = precision.task_in_float32(model)
+        backbone = task.backbone
     else:
         backbone = precision.in_float32(getattr(backbone, "text_encoder", backbone))
     weights = architecture.from_keras(backbone)
     if task and weights.decoder:
         # Its preprocessor may mask a token inside the text, and the tuned decoder has no such mask.
-        raise UnsupportedError(f"tfexport does not cover {type(task).__name__}.")
+        raise UnsupportedError(f"tfexport does not cover {type(task).__name__}.", _TRACE_IT)
     if task:
         sentence = heads.read_sentence_head(task)
         classifier = None if sentence else heads.read_classifier(task)
@@ -116,50 +128,53 @@ def tuned_model(held: Any, masked_lm: TokenHead | None = None) -> LoadedModel:
     forward = KerasForward(backbone, (weights.decoder or weights.body).spec, task)
     return LoadedModel(
         type(task or backbone).__name__,
-        TunedNetwork(weights, text_only),
+        TunedNetwork.from_weights(weights, text_only),
         ModelReference("keras-hub", "KerasHub's model", lambda _: nullcontext(forward)),
-        _window(backbone),
+        _context_window(backbone),
         stop_tokens=architecture.keras_stop_tokens,
     )
 
 
 def traced_model(
-    held: Any, reason: str, preprocessor: Any | None, heads: Model | None = None
+    model: Any, reason: str, preprocessor: Any | None, heads: Model | None = None
 ) -> LoadedModel:
-    """`heads` are a checkpoint's own, to be run on the states of the bare backbone."""
-    if not isinstance(held, keras_hub.models.Task):
-        is_bare = heads and not heads.lm_head
-        held = (
-            precision.in_float32(held)
-            if is_bare
-            else tasks.default_task(precision.in_float32(held))
-        )
+    """Serves a task or a backbone by tracing it. `reason` says why it is not on the tuned graph.
+
+    `heads` are a checkpoint's own, to be run on the states of the bare backbone.
+    """
+    if isinstance(model, keras_hub.models.Task):
+        model = precision.task_in_float32(model)
     else:
-        held = precision.task_in_float32(held)
-    changed = list(tasks.overrides(held))
-    if own := next((name for name in changed if name.endswith(".generate")), None):
+        model = precision.in_float32(model)
+        if heads is None or heads.lm_head:
+            model = tasks.default_task(model)
+    overrides = list(tasks.overrides(model))
+    if generate := next((name for name in overrides if name.endswith(".generate")), None):
         raise UnsupportedError(
-            f"{own} runs in Python, and no graph can follow it. Move that logic to generate_step, "
-            "or export KerasHub's own task over the same backbone."
+            f"{generate} runs in Python, and no graph can follow it.",
+            "Move that logic to generate_step, or export KerasHub's own task over the same "
+            "backbone.",
         )
     dummies = preprocessors.media_dummies(preprocessor) if preprocessor else {}
-    network = TracedNetwork(held, reason, dummies, heads or Model())
-    stops = tasks.stop_ids(held, preprocessor) if network.generates and preprocessor else []
-    forward = partial(CustomForward if changed else TracedForward, network)
+    network = TracedNetwork.from_model(model, reason, dummies, heads or Model())
+    stop_tokens: tuple[str, ...] = ()
+    if network.generates and preprocessor:
+        stop_ids = tasks.stop_ids(model, preprocessor)
+        stop_tokens = tuple(map(preprocessor.tokenizer.id_to_token, stop_ids))
+    forward = partial(CustomForward if overrides else TracedForward, network)
+    reference = ModelReference(
+        "keras", "the Keras model called in Python", lambda template: nullcontext(forward(template))
+    )
+    faults = (text for kind, text in GENERATE_FAULTS.items() if tasks.is_a_kind(type(model), kind))
     return LoadedModel(
-        type(held).__name__,
+        type(model).__name__,
         network,
-        ModelReference(
-            "keras", "the Keras model called in Python", lambda x: nullcontext(forward(x))
-        ),
-        _window(network.backbone),
-        stop_tokens=tuple(preprocessor.tokenizer.id_to_token(id_) for id_ in stops if preprocessor),
-        generate_fault=next(
-            (fault for name, fault in GENERATE_FAULTS.items() if tasks.is_a_kind(type(held), name)),
-            None,
-        ),
+        reference,
+        _context_window(network.backbone),
+        stop_tokens=stop_tokens,
+        generate_fault=next(faults, None),
     )
 
 
-def _window(backbone: Any) -> int | None:
+def _context_window(backbone: Any) -> int | None:
     return next(filter(None, (getattr(backbone, name, None) for name in _WINDOWS)), None)

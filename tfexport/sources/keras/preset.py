@@ -1,11 +1,11 @@
-"""A KerasHub preset folder. Its objects load on first use."""
+"""Opens a KerasHub preset folder. Its objects load on first use."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import keras
 import keras_hub
@@ -20,7 +20,7 @@ from tfexport.models.kerashub.versions import NEWEST, upgrade_advice
 from tfexport.sources.keras.model import LoadedModel, read_keras_model, reason_to_trace
 from tfexport.sources.keras.screening import screen_preset
 from tfexport.sources.locate import Location
-from tfexport.sources.source import Source
+from tfexport.sources.source import Source, origin_of
 from tfexport.sources.tokenizer import LoadedTokenizer
 
 models = keras_hub.models
@@ -28,6 +28,7 @@ models = keras_hub.models
 
 @contextmanager
 def keras_hub_loading(what: str, fix: str, version: object = NEWEST) -> Iterator[None]:
+    """Turns a failure in KerasHub into an error of ours. `version` of KerasHub saved the files."""
     try:
         yield
     except TfexportError:
@@ -36,12 +37,12 @@ def keras_hub_loading(what: str, fix: str, version: object = NEWEST) -> Iterator
         # A broken or foreign folder fails inside KerasHub with any type of exception.
         cause = f"it needs the setting {error}." if isinstance(error, KeyError) else brief(error)
         raise UnsupportedError(
-            f"KerasHub cannot load {what}: {cause} {fix}{upgrade_advice(version)}"
+            f"KerasHub cannot load {what}: {cause}", f"{fix}{upgrade_advice(version)}"
         ) from error
 
 
 def saved_layer(folder: Path) -> Any:
-    """What a preprocessor's or tokenizer's own `save_to_preset` wrote, with no backbone."""
+    """Loads what a preprocessor's or tokenizer's own `save_to_preset` wrote, with no backbone."""
     screen_preset(folder)
     config = read_json(folder / "preprocessor.json") or read_json(folder / "tokenizer.json")
     with keras_hub_loading(f"the tokenizer of {folder}", "Check that the folder is whole."):
@@ -50,18 +51,29 @@ def saved_layer(folder: Path) -> Any:
     return layer
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
 class PresetSource(Source):
-    def __init__(self, requested: str, location: Location) -> None:
-        super().__init__(location.name, requested, location.used, location.revision)
-        self._location, self._path = location, location.path
-        self._preset = location.handle or str(location.path)
-        screen_preset(self._path)
-        if not location.is_published_preset:
-            self.follow_training()
+    """This is a folder that KerasHub's `save_to_preset` wrote, or a hub's copy of one."""
 
-    def _loading(self, part: str, fix: str) -> Any:
-        saved_with = read_json(self._path / "metadata.json").get("keras_hub_version", NEWEST)
-        return keras_hub_loading(f"the {part} of {self._location.used}", fix, saved_with)
+    location: Location
+
+    @classmethod
+    def from_location(cls, requested: str, location: Location) -> Self:
+        screen_preset(location.path)
+        origin = origin_of(requested, location.used, location.revision)
+        source = cls(name=location.name, origin=origin, location=location)
+        # A user may have trained any other preset, on the ids that `fit()` gives.
+        return source if location.is_published_preset else source.with_training_match()
+
+    @property
+    def _preset(self) -> str:
+        """Returns what `from_preset` takes."""
+        return self.location.handle or str(self.location.path)
+
+    def _loading(self, part: str, fix: str) -> AbstractContextManager[None]:
+        metadata = read_json(self.location.path / "metadata.json")
+        saved_with = metadata.get("keras_hub_version", NEWEST)
+        return keras_hub_loading(f"the {part} of {self.location.used}", fix, saved_with)
 
     @cached_property
     def _bare_tokenizer(self) -> Any:
@@ -75,16 +87,19 @@ class PresetSource(Source):
 
     @cached_property
     def keras_preprocessor(self) -> Any | None:
-        if not (cls := preprocessor_class(tokenizer := self._bare_tokenizer)):
+        tokenizer = self._bare_tokenizer
+        if not (cls := preprocessor_class(tokenizer)):
             return None
         # With no such file, `from_preset` would ask for an image converter, which text can lack.
-        is_saved = (self._path / "preprocessor.json").is_file()
+        is_saved = (self.location.path / "preprocessor.json").is_file()
         with self._loading("preprocessor", "If it is a custom class, export it from Python."):
-            is_own = is_saved and cls.backbone_cls is tokenizer.backbone_cls
-            return cls.from_preset(self._preset) if is_own else cls(tokenizer)
+            if is_saved and cls.backbone_cls is tokenizer.backbone_cls:
+                return cls.from_preset(self._preset)
+            return cls(tokenizer)
 
     def _saved_class(self, file: str) -> Any | None:
-        config = read_json(self._path / file)
+        """Returns the registered class that the config `file` names, if there is one."""
+        config = read_json(self.location.path / file)
         return keras.saving.get_registered_object(config["registered_name"]) if config else None
 
     def _read_model(
@@ -93,18 +108,18 @@ class PresetSource(Source):
         with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
             task = self._saved_class("task.json")
             drops_head = backbone_only and task and not issubclass(task, models.CausalLM)
-            held = self._load(None if drops_head else task, graph)
-        found = read_keras_model(held, graph, self.keras_preprocessor)
-        return replace(found, left_out=[task.__name__]) if task and drops_head else found
+            model = self._load(None if drops_head else task, graph)
+        loaded = read_keras_model(model, graph, self.keras_preprocessor)
+        return replace(loaded, left_out=[task.__name__]) if task and drops_head else loaded
 
     def user_task(self) -> Any | None:
-        """The saved task, if it is of a class that the calling program has registered."""
+        """Loads the saved task, if it is of a class that the calling program has registered."""
         with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
             task = self._saved_class("task.json")
             return self._load_task(task) if task and not tasks.is_stock(task) else None
 
     def _load_task(self, task: Any) -> Any:
-        self._location.fetch_weights()
+        self.location.fetch_weights()
         return task.from_preset(self._preset, dtype="float32")
 
     def _load(self, task: Any | None, graph: Graph) -> Any:
@@ -112,14 +127,16 @@ class PresetSource(Source):
         backbone = self._saved_class("config.json")
         for cls in filter(None, (task, backbone)):
             tasks.require_text_model(cls)
-        is_tuned = graph != "traced"
+        is_traced = graph == "traced"
         try:
             for_keras_class(backbone or object)
         except UnsupportedError as error:
-            is_tuned = not reason_to_trace(error, graph)
-        self._location.fetch_weights()
+            # With `--graph tuned`, this refuses the model before its weights are fetched.
+            reason_to_trace(error, graph)
+            is_traced = True
+        self.location.fetch_weights()
         needs_weights = task and tasks.is_a_kind(task, "TextClassifier", "MaskedLM")
-        if task and needs_weights and not (self._path / "task.weights.h5").is_file():
+        if task and needs_weights and not (self.location.path / "task.weights.h5").is_file():
             raise UnservableHeadError(
                 task.__name__,
                 "the preset has no task.weights.h5, so it would be random. Save the trained task "
@@ -128,7 +145,7 @@ class PresetSource(Source):
         if task and (
             needs_weights
             or tasks.has_head(task)
-            or (issubclass(task, models.CausalLM) and not is_tuned)
+            or (issubclass(task, models.CausalLM) and is_traced)
         ):
             return self._load_task(task)
         return models.Backbone.from_preset(self._preset, dtype="float32")

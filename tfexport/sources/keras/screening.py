@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
@@ -18,22 +18,29 @@ from tfexport.errors import InputError, brief
 from tfexport.files import read_json
 from tfexport.sources.hubs import PRESET_CONFIGS
 
-_OWN_MODULE = re.compile(r"keras(_hub|_nlp)?(\.\w+)*")
+_KERAS_MODULE = re.compile(r"keras(_hub|_nlp)?(\.\w+)*")
+# Keras saves plain values under these class names.
 _VALUE = re.compile(r"__(tuple|keras_tensor|numpy|tensor|bytes|slice|ellipsis)__")
-# These hold code, or load it from a file.
+# These layers hold code, or load it from a file.
 _HOLDS_CODE = ("Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
-_FUNCTIONS = (keras.activations, keras.losses, keras.metrics)
+# A config may name the public functions of these modules.
+_FUNCTION_MODULES = (keras.activations, keras.losses, keras.metrics)
+# A message quotes at most this many characters of a name.
+_MAX_QUOTED = 80
 
 
 def screen_preset(folder: Path) -> None:
+    """Refuses a KerasHub preset whose configs name anything that could run code."""
     for name in PRESET_CONFIGS:
         _screen(read_json(folder / name), folder / name)
 
 
 def screen_keras_file(path: Path) -> None:
+    """Refuses a `.keras` file whose config or weights could run code."""
     try:
         with zipfile.ZipFile(path) as archive:
-            config, names = json.loads(archive.read("config.json")), archive.namelist()
+            config = json.loads(archive.read("config.json"))
+            names = archive.namelist()
     except (OSError, zipfile.BadZipFile, zlib.error, KeyError, ValueError, RecursionError) as error:
         raise InputError(
             f"Keras cannot load {path}: {brief(error)}. Save or download it again."
@@ -45,16 +52,19 @@ def screen_keras_file(path: Path) -> None:
 
 
 def _screen(config: Any, path: Path) -> None:
-    for found in _objects(config):
-        if not _is_known(found):
-            name = found.get("config") if found["class_name"] == "function" else found["class_name"]
-            _refuse(path, f"{str(name)[:80]!r} from {str(found.get('module'))[:80]!r}")
+    for entry in _serialized_objects(config):
+        if not _is_known(entry):
+            name = entry.get("config") if entry["class_name"] == "function" else entry["class_name"]
+            module = entry.get("module")
+            _refuse(path, f"{str(name)[:_MAX_QUOTED]!r} from {str(module)[:_MAX_QUOTED]!r}")
 
 
-def _objects(config: Any) -> Iterator[dict[str, Any]]:
+def _serialized_objects(config: Any) -> Iterator[dict[str, Any]]:
+    """Yields each dict, at any depth, from which Keras would build an object."""
     waiting = [config]
     while waiting:
-        if isinstance(value := waiting.pop(), dict):
+        value = waiting.pop()
+        if isinstance(value, dict):
             if "class_name" in value and "config" in value:
                 yield value
             waiting += value.values()
@@ -62,23 +72,25 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
             waiting += value
 
 
-def _is_known(found: dict[str, Any]) -> bool:
-    kind, module = str(found["class_name"]), str(found.get("module") or "keras")
-    if _VALUE.fullmatch(kind):
+def _is_known(entry: dict[str, Any]) -> bool:
+    """Tells whether a serialized object is a value, Keras's own, or registered by the caller."""
+    class_name = str(entry["class_name"])
+    module = str(entry.get("module") or "keras")
+    if _VALUE.fullmatch(class_name):
         return True
-    name = str(found["config"] if kind == "function" else found.get("registered_name"))
-    if kind in _HOLDS_CODE or name in _HOLDS_CODE:
+    name = str(entry["config"] if class_name == "function" else entry.get("registered_name"))
+    if class_name in _HOLDS_CODE or name in _HOLDS_CODE:
         return False
     if keras.saving.get_registered_object(name):
         return True
-    if kind == "function":
-        is_own = module == "builtins" or _OWN_MODULE.fullmatch(module)
-        is_named = not name.startswith("_") and any(hasattr(home, name) for home in _FUNCTIONS)
-        return bool(is_own and is_named and name not in ("get", "deserialize"))
-    return bool(_OWN_MODULE.fullmatch(module)) and kind[:1].isupper()
+    if class_name == "function":
+        is_stock = module == "builtins" or _KERAS_MODULE.fullmatch(module)
+        is_public = not name.startswith("_") and any(hasattr(x, name) for x in _FUNCTION_MODULES)
+        return bool(is_stock and is_public and name not in ("get", "deserialize"))
+    return bool(_KERAS_MODULE.fullmatch(module)) and class_name[:1].isupper()
 
 
-def _refuse(path: Path, what: str) -> None:
+def _refuse(path: Path, what: str) -> NoReturn:
     raise InputError(
         f"{path} names {what}, and loading that could run code. If you trust it, load it in "
         "Python and pass the model to tfexport.export()."
