@@ -47,7 +47,7 @@ def read_user_model(
         )
     holds_tokenizer = bool(text_layers(model)) and not isinstance(model, keras_hub.models.Task)
     return LoadedUserModel(
-        tuple(_readings(model, holds_tokenizer or has_no_tokenizer)), preprocessor
+        tuple(_candidates(model, holds_tokenizer or has_no_tokenizer)), preprocessor
     )
 
 
@@ -55,13 +55,13 @@ def _reads_text(layer: Any) -> bool:
     return isinstance(layer, keras_hub.models.Preprocessor) or layer in text_layers(layer)
 
 
-def _readings(model: Any, encodes_strings: bool) -> Iterator[UserModel]:
+def _candidates(model: Any, encodes_strings: bool) -> Iterator[UserModel]:
     """Yields the ways to feed `model`, the likeliest first.
 
     `encodes_strings` says that the model holds what turns its strings into numbers.
     """
     if not is_functional(model):
-        yield from _subclass_readings(model, encodes_strings)
+        yield from _subclass_candidates(model, encodes_strings)
         return
     is_sequential = isinstance(model, keras.Sequential)
     if is_sequential and encodes_strings:
@@ -75,7 +75,7 @@ def _readings(model: Any, encodes_strings: bool) -> Iterator[UserModel]:
     yield UserModel(model, specs, encodes_strings and has_strings and not takes_features)
 
 
-def _subclass_readings(model: Any, encodes_strings: bool) -> Iterator[UserModel]:
+def _subclass_candidates(model: Any, encodes_strings: bool) -> Iterator[UserModel]:
     """Yields the ways to feed a model that declares no inputs."""
     shapes = (model.get_build_config() or {}).get("input_shape")
     if not isinstance(shapes, dict) or all(map(feature_name, shapes)):
