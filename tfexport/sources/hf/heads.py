@@ -72,8 +72,7 @@ def _reading_head(name: str) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        reason = str(error).partition(" Use --")[0].partition(", or use --")[0].rstrip(".")
-        raise UnservableHeadError(name, reason) from error
+        raise UnservableHeadError(name, error.reason.rstrip(".")) from error
 
 
 def _with_classifier(

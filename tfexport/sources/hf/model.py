@@ -10,7 +10,13 @@ from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.files import read_json
 from tfexport.format.options import Graph
 from tfexport.models.checkpoints.checkpoint import Checkpoint
-from tfexport.models.families.base import Architecture, for_model_type, require
+from tfexport.models.families.base import (
+    Architecture,
+    UnfollowedSettingError,
+    UnknownFamilyError,
+    for_model_type,
+    require,
+)
 from tfexport.models.kerashub.conversion import converted_backbone, fill, has_converter
 from tfexport.models.network import TunedNetwork
 from tfexport.models.tuned.weights import Model
@@ -70,7 +76,7 @@ def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: b
         require_stock_model(repo.raw_config, repo.location.path, repo.location.used)
     try:
         architecture = for_model_type(repo.model_type)
-    except UnsupportedError as error:
+    except UnknownFamilyError as error:
         return _read_uncovered(repo, follows_keras, graph, backbone_only, error)
     config = _checked_config(repo, architecture)
     (name,) = config.architectures
@@ -163,7 +169,7 @@ def _with_saved_settings(model: LoadedModel, repo: HFRepo, window: int | None) -
 
 
 def _read_uncovered(
-    repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, error: UnsupportedError
+    repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, error: UnknownFamilyError
 ) -> LoadedModel:
     """Traces a model whose family the tuned graph refused with `error`.
 
@@ -208,8 +214,8 @@ def _departure_cautions(
     """Returns a caution if KerasHub's conversion has ignored some of the config."""
     try:
         ignored = differences(architecture.from_transformers(config, checkpoint), converted)
-    except UnsupportedError as error:
-        ignored = [str(error).partition(" has ")[2].partition(",")[0]]
+    except UnfollowedSettingError as error:
+        ignored = [error.setting]
     if not ignored:
         return ()
     text = "This export follows KerasHub's model, which departs from config.json in its"

@@ -13,7 +13,7 @@ from typing import Any
 from tfexport.errors import brief
 from tfexport.models.checkpoints.checkpoint import Checkpoint
 from tfexport.models.families.base import Architecture
-from tfexport.models.kerashub.conversion import converted_backbone
+from tfexport.models.kerashub.conversion import NoConverterError, converted_backbone
 from tfexport.models.tuned.weights import LazyWeight, Model
 from tfexport.sources.hf.repo import HFRepo
 from tfexport.sources.hf.staging import staged_model
@@ -55,15 +55,13 @@ def choose_reference(
         )
     try:
         return _keras_hub_reference(repo, architecture, config, checkpoint, model)
+    except NoConverterError:
+        why = "has no converter for it"
     except Exception as error:
         # A config that KerasHub cannot convert fails there with any type of exception.
-        why = (
-            "has no converter for it"
-            if "no converter" in str(error)
-            else f"cannot stand in: {brief(error)}"
-        )
-        described = f"tfexport's own reading of the checkpoint (KerasHub {why})"
-        return ModelReference("tfexport", described, lambda _: own_forward(model))
+        why = f"cannot stand in: {brief(error)}"
+    described = f"tfexport's own reading of the checkpoint (KerasHub {why})"
+    return ModelReference("tfexport", described, lambda _: own_forward(model))
 
 
 def _keras_hub_reference(

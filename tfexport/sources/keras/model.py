@@ -82,8 +82,7 @@ def _masked_lm(task: Any, graph: Graph, preprocessor: Any | None) -> LoadedModel
     try:
         head = heads.read_masked_lm(task)
     except UnsupportedError as error:
-        reason = str(error).partition(" Use --")[0].rstrip(".")
-        raise UnservableHeadError(type(task).__name__, reason) from error
+        raise UnservableHeadError(type(task).__name__, error.reason.rstrip(".")) from error
     loaded = _tuned_or_traced(task.backbone, graph, preprocessor, head)
 
     @contextmanager
@@ -96,9 +95,9 @@ def _masked_lm(task: Any, graph: Graph, preprocessor: Any | None) -> LoadedModel
 
 def reason_to_trace(error: UnsupportedError, graph: Graph) -> str:
     """Returns what the tuned graph refused, as a clause, or raises if `graph` forbids tracing."""
-    cause = str(error).partition(" Use --tokenizer-only")[0].partition("; it covers")[0].rstrip(".")
     if graph == "tuned":
-        raise UnsupportedError(f"{cause}.", _TRACE_IT) from error
+        raise UnsupportedError(error.reason, _TRACE_IT) from error
+    cause = error.reason.rstrip(".")
     return cause if cause.startswith("tfexport") else cause[0].lower() + cause[1:]
 
 

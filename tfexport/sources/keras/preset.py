@@ -13,8 +13,9 @@ import keras_hub
 from tfexport.errors import TfexportError, UnservableHeadError, UnsupportedError, brief
 from tfexport.files import read_json
 from tfexport.format.options import Graph
-from tfexport.models.families.base import for_keras_class
+from tfexport.models.families.base import UnknownFamilyError, for_keras_class
 from tfexport.models.kerashub import tasks
+from tfexport.models.kerashub.conversion import NoConverterError
 from tfexport.models.kerashub.preprocessors import preprocessor_class
 from tfexport.models.kerashub.versions import NEWEST, upgrade_advice
 from tfexport.sources.keras.model import LoadedModel, read_keras_model, reason_to_trace
@@ -31,11 +32,16 @@ def keras_hub_loading(what: str, fix: str, version: object = NEWEST) -> Iterator
     """Turns a failure in KerasHub into an error of ours. `version` of KerasHub saved the files."""
     try:
         yield
-    except TfexportError:
-        raise
     except Exception as error:
-        # A broken or foreign folder fails inside KerasHub with any type of exception.
-        cause = f"it needs the setting {error}." if isinstance(error, KeyError) else brief(error)
+        if isinstance(error, NoConverterError):
+            cause = error.reason
+        elif isinstance(error, TfexportError):
+            raise
+        elif isinstance(error, KeyError):
+            cause = f"it needs the setting {error}."
+        else:
+            # A broken or foreign folder fails inside KerasHub with any type of exception.
+            cause = brief(error)
         raise UnsupportedError(
             f"KerasHub cannot load {what}: {cause}", f"{fix}{upgrade_advice(version)}"
         ) from error
@@ -130,7 +136,7 @@ class PresetSource(Source):
         is_traced = graph == "traced"
         try:
             for_keras_class(backbone or object)
-        except UnsupportedError as error:
+        except UnknownFamilyError as error:
             # With `--graph tuned`, this refuses the model before its weights are fetched.
             reason_to_trace(error, graph)
             is_traced = True
