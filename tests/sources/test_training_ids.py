@@ -71,3 +71,10 @@ def test_keras_hub_is_asked_how_it_preprocesses(task, monkeypatch):
 
     monkeypatch.setattr(keras_hub.src.utils.pipeline_model.PipelineModel, "predict", in_python)
     assert training_match(task) == open_source(task).default_match == "preset"
+
+
+def test_attaching_a_model_leaves_the_source_as_it_was(task):
+    source = open_source(task.preprocessor, chat_template="{{ messages }}")
+    attached = source.with_attached(task, None, "trained")
+    assert (attached.default_match, attached.chat_template) == ("tf-data", "{{ messages }}")
+    assert (source.default_match, source.has_model, source.attached) == ("preset", False, None)
