@@ -67,7 +67,7 @@ class InProcess(Transport):
     @property
     def cautions(self):
         own = [text for task in self.tasks for text in task.cautions()]
-        return self.plan.bundle.source.cautions + own
+        return [*self.plan.bundle.cautions, *own]
 
     def ask(self, signature, rows, **inputs):
         return self.call(signature, contract.request(signature, rows, **inputs))

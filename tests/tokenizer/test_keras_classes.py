@@ -41,7 +41,7 @@ def test_each_class_is_rebuilt_or_listed_with_a_reason(cls):
     assert pipeline_reference(pipeline)(rows) == families.in_python(tokenizer)(rows)
     assert describe(pipeline) and describe(pipeline_of(tokenizer, "tf-data"))
 
-    preprocessor = LayerSource(tokenizer).keras_preprocessor
+    preprocessor = LayerSource.from_layer(tokenizer).keras_preprocessor
     if name == "PaliGemma":
         with pytest.raises(UnsupportedError, match="does not take text alone"):
             read_template(preprocessor, 12)

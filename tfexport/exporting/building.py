@@ -68,7 +68,7 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
         stored = expected.without(plan.private_texts)
         verification = _verification(plan, stored)
         cautions = [
-            *plan.bundle.source.cautions,
+            *plan.bundle.cautions,
             *(text for task in tasks for text in task.cautions()),
         ]
         with writing():

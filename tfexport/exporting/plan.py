@@ -157,8 +157,8 @@ def plan_export(source: Any, options: ExportOptions, corpus: Sequence[str]) -> E
         options.revision,
         options.preprocessor,
         options.ignore_remote_code,
+        template,
     )
-    opened.chat_template = template
     teacher = None
     if options.teacher is not None:
         teacher = open_source(

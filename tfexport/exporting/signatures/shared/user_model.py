@@ -86,13 +86,13 @@ class Predictor:
         return len(self.model.inputs) == 1 and answered >= fitting
 
     def _load_tokenizer(self, layer: Any) -> LoadedTokenizer:
-        source = LayerSource(layer)
+        source = LayerSource.from_layer(layer)
         main_tokenizer = self._plan.bundle.tokenizer
         if source.keras_tokenizer is main_tokenizer.keras:
             return main_tokenizer
         if isinstance(layer, keras.layers.TextVectorization) or self._plan.options.cache == "track":
             return source.tracked_tokenizer()
-        source.attach(self._loaded.model, self._loaded.preprocessor, None)
+        source = source.with_attached(self._loaded.model, self._loaded.preprocessor, None)
         return source.tokenizer(self._plan.options.match, main_tokenizer.parse_special)
 
     def _sample_texts(self) -> list[str]:
