@@ -1,1 +1,1 @@
-"""These give the answers of Python, for an export to be compared with."""
+"""A reference runs a tokenizer or a model in Python, for an export to be compared with."""

@@ -1,4 +1,4 @@
-"""The reference of last resort: our own forward pass, run eagerly and in one piece.
+"""Runs tfexport's own forward pass eagerly and in one piece, as the reference of last resort.
 
 It shows faults of saving, loading, the graph optimizer and the KV cache. It cannot show that a
 checkpoint was misread.
@@ -18,32 +18,42 @@ from tfexport.tokenizer.framing import TokenRows
 
 
 @contextmanager
-def own_forward(lazy: Model) -> Iterator["_Forward"]:
-    yield _Forward(model := load(lazy))
+def own_forward(lazy: Model) -> Iterator["_EagerForward"]:
+    """Loads the weights of `lazy`, yields a `Forward` on them, and then releases them."""
+    model = load(lazy)
+    yield _EagerForward(model)
     release(model)
 
 
-class _Forward:
+class _EagerForward:
     def __init__(self, model: Model) -> None:
         self._model = model
 
     def encode(self, rows: Sequence[Features]) -> list[Features]:
-        found: list[Features] = []
+        """Returns each row's `hidden` and any `decoder_hidden`, both `[tokens, width]`."""
+        results: list[Features] = []
         for row in rows:
             encoded, decoded = self._run(row)
             if decoded is not None:
                 decoded = Decoder(self._model).final(decoded).numpy()
-            found.append({"hidden": decoded if encoded is None else encoded.numpy()})
-            found[-1] |= {"decoder_hidden": decoded} if "decoder_ids" in row else {}
-        return found
+            states = {"hidden": decoded if encoded is None else encoded.numpy()}
+            if "decoder_ids" in row:
+                states["decoder_hidden"] = decoded
+            results.append(states)
+        return results
 
     def next_tokens(self, rows: Sequence[Features], counts: Sequence[int]) -> list[np.ndarray]:
+        """Returns the log-probabilities `[count, vocabulary]` after each row's last tokens."""
         last = (self._run(row)[1][-count:] for row, count in zip(rows, counts, strict=True))
         return [log_softmax(Decoder(self._model).logits(states).numpy()) for states in last]
 
     def _run(self, row: Features) -> tuple[tf.Tensor, tf.Tensor]:
-        """The encoder's states, and the decoder's before its final norm. Either may be None."""
-        model, encoded, ids = self._model, None, row.get("decoder_ids", row["token_ids"])
+        """Returns the encoder's states, and the decoder's before its final norm.
+
+        Each is `[tokens, width]`, or None if that half of the model did not run.
+        """
+        model = self._model
+        encoded = None
         splits = tf.constant([0, len(row["token_ids"])])
         if model.encoder:
             tokens = TokenRows(
@@ -52,8 +62,9 @@ class _Forward:
             encoded = Encoder(model.encoder)(tokens, tf.constant(row["padding_mask"] > 0))
             if "decoder_ids" not in row:
                 return encoded, None
-        decoder, size = Decoder(model), tf.size(ids)
-        cache = decoder.empty_cache(
-            1, size, decoder.memory(encoded, splits) if model.encoder else ()
-        )
+        decoder = Decoder(model)
+        ids = row.get("decoder_ids", row["token_ids"])
+        size = tf.size(ids)
+        memory = decoder.memory(encoded, splits) if model.encoder else ()
+        cache = decoder.empty_cache(1, size, memory)
         return encoded, decoder.forward(ids[None], tf.range(size)[None], size[None], cache, size)[0]

@@ -1,4 +1,4 @@
-"""The references' answers, stored with an export so that `verify` works offline and later."""
+"""Stores the references' answers with an export, so that `verify` works offline and later."""
 
 import json
 from collections.abc import Collection
@@ -12,6 +12,8 @@ from tfexport.tokenizer.pipeline import Pipeline
 
 REFERENCE = f"{EXTRA}/reference"
 PREPROCESSOR = f"{REFERENCE}/preprocessor.json"
+# The fields of `Expected` that are stored apart, and their files.
+_PIPELINE_FILES = {"pipeline": "tokenizer.json", "teacher_pipeline": "teacher.json"}
 
 # A row's inputs and outputs, under their names in a signature.
 Answers = dict[str, Any]
@@ -19,14 +21,16 @@ Answers = dict[str, Any]
 
 @dataclass(frozen=True)
 class Continuation:
-    """Greedy ids, any end token included, and how close each step was to going another way."""
+    """Holds a prompt's greedy continuation, and how close each step was to going another way."""
 
     prompt: list[int]
+    # The generated ids, with any end token.
     ids: list[int]
     logprobs: list[float]
+    # At each step, the second likeliest id, and by how much it lost.
     runners_up: list[int]
     margins: list[float]
-    # At each step, the likeliest few.
+    # At each step, the few likeliest ids and their log-probabilities.
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)
     # What Python's decoder makes of `ids`, if that is valid UTF-8.
@@ -35,7 +39,7 @@ class Continuation:
 
 @dataclass
 class Expected:
-    """Each task adds its own answers."""
+    """Holds what the references answered at export. Each signature adds its own answers."""
 
     texts: list[str] = field(default_factory=list)
     ids: list[list[int]] = field(default_factory=list)
@@ -45,10 +49,11 @@ class Expected:
     continuations: dict[str, Continuation] = field(default_factory=dict)
     # How to rebuild the KerasHub tokenizer that gave `ids`, if one did.
     keras_hub: dict[str, Any] | None = None
-    # None for KerasHub's raw graph of a class that we cannot describe.
+    # The tokenizer that gave `ids`. None for KerasHub's raw graph of a class that tfexport cannot
+    # describe.
     pipeline: Pipeline | None = None
     teacher_pipeline: Pipeline | None = None
-    # For `texts`, `pairs`, `predictions`, and some signatures by name.
+    # The model's answers, under `texts`, `pairs`, `predictions` or a signature's name.
     encoder: dict[str, list[Answers]] = field(default_factory=dict)
     # The `template` and the `special_tokens_map`, with which this export can be a preprocessor.
     preprocessor: dict[str, Any] | None = None
@@ -62,42 +67,45 @@ class Expected:
 
         return replace(
             self,
-            continuations={k: case for k, case in self.continuations.items() if k not in texts},
+            continuations={
+                text: case for text, case in self.continuations.items() if text not in texts
+            },
             encoder={kind: list(filter(is_public, cases)) for kind, cases in self.encoder.items()},
         )
 
     def write(self, folder: Path) -> None:
-        (home := folder / REFERENCE).mkdir(exist_ok=True)
+        """Writes the answers into the export's version `folder`."""
+        reference_folder = folder / REFERENCE
+        reference_folder.mkdir(exist_ok=True)
         content = asdict(self)
-        for key, name in _PIPELINES.items():
+        for key, name in _PIPELINE_FILES.items():
             if pipeline := content.pop(key):
-                (home / name).write_text(pipeline["text"], encoding="utf-8")
+                (reference_folder / name).write_text(pipeline["text"], encoding="utf-8")
         if preprocessor := content.pop("preprocessor"):
             (folder / PREPROCESSOR).write_text(json.dumps(preprocessor))
-        (home / "expected.json").write_text(json.dumps(content, separators=(",", ":")))
+        (reference_folder / "expected.json").write_text(json.dumps(content, separators=(",", ":")))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        home = folder / REFERENCE
+        """Reads the answers from the export's version `folder`."""
+        reference_folder = folder / REFERENCE
         try:
-            content = json.loads((home / "expected.json").read_bytes())
-            for key, name in _PIPELINES.items():
-                file = home / name
+            content = json.loads((reference_folder / "expected.json").read_bytes())
+            for key, name in _PIPELINE_FILES.items():
+                file = reference_folder / name
                 content[key] = Pipeline(file.read_text("utf-8")) if file.exists() else None
             stored = content.pop("continuations").items()
             unknown = [name for name in content if name not in cls.__annotations__]
-            unknown += [
-                k for _, case in stored for k in case if k not in Continuation.__annotations__
-            ]
+            for _, case in stored:
+                unknown += [name for name in case if name not in Continuation.__annotations__]
             if unknown:
                 raise TooOldError(f"answers of the kind {unknown[0]!r}")
-            return cls(continuations={text: Continuation(**c) for text, c in stored}, **content)
+            continuations = {text: Continuation(**case) for text, case in stored}
+            return cls(continuations=continuations, **content)
         except TooOldError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise VerificationError(
-                f"The reference in {home} is missing or damaged. Restore it, or export again."
+                f"The reference in {reference_folder} is missing or damaged.",
+                "Restore it, or export again.",
             ) from error
-
-
-_PIPELINES = {"pipeline": "tokenizer.json", "teacher_pipeline": "teacher.json"}

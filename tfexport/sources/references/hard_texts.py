@@ -1,10 +1,11 @@
-"""Texts on which tokenizers are known to go wrong."""
+"""Lists the texts that exports are checked on, above all those that tokenizers get wrong."""
 
 import random
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 
+# Short starts for a language model to continue.
 PROMPTS = (
     "The quickest way to learn a language is",
     "def add(a, b):\n    return",
@@ -12,7 +13,7 @@ PROMPTS = (
     "Où est la gare? 東京",
 )
 
-# KerasHub's tokenizations disagree on this one, so a model that is given the wrong ids shows it.
+# KerasHub's tokenizations disagree on this text, so a model that is given the wrong ids shows it.
 DISPUTED = "open('data.csv')\n\nBye ......."
 
 # Ordinary text, on which a model's distributions are like those that it gives in use.
@@ -27,9 +28,12 @@ PASSAGE = (
     "bateau part à sept heures, et il revient le soir."
 )
 
-_SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 16, 1000
+# How many of a user's texts are checked, and how much of each.
+_SAMPLED_TEXTS = 16
+_SAMPLED_CHARACTERS = 1000
 
-_PLAIN = (
+# Hard texts that suit any tokenizer, whatever its added tokens.
+_FIXED_TEXTS = (
     *("", "a", "Hello, world!", " leading", "trailing ", "Hi.\n\nBye", "open('data.txt')"),
     # Contractions and quotes.
     *("I'm sure they'll say it's what we've done, isn't it? You'd know you're right.", "DON'T"),
@@ -59,7 +63,7 @@ _PLAIN = (
     "see (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1,3}| "
     "?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+...",
 )
-_WHITE = (
+_WHITE_SPACE = (
     *(" ", "  ", "     ", "\t", "\t\t", "\n", "\n\n", "\n\n\n", "\r\n", "\r\n\r\n", " \n", "\n "),
     *("\n\n  ", " \t ", "\f", "\x85", "\xa0", "\xa0\xa0", " \xa0 ", "\u2003", "\u2028", "\u3000"),
     " \xa0\u2009\u202f\u3000",
@@ -67,13 +71,13 @@ _WHITE = (
 
 
 def sample_texts() -> list[str]:
-    """Short ones, which any model takes quickly."""
-    return [text for text in (*PROMPTS, *_PLAIN) if text.strip()]
+    """Returns short texts, which any model takes quickly."""
+    return [text for text in (*PROMPTS, *_FIXED_TEXTS) if text.strip()]
 
 
 def sample_of(corpus: Sequence[str]) -> list[str]:
     """Returns a seeded few of a user's texts, and none that the fixed checks have already."""
-    fixed = {*PROMPTS, *_PLAIN, DISPUTED}
+    fixed = {*PROMPTS, *_FIXED_TEXTS, DISPUTED}
     starts = dict.fromkeys(text[:_SAMPLED_CHARACTERS] for text in corpus)
     texts = [text for text in starts if text.strip() and text not in fixed]
     return random.Random(0).sample(texts, min(len(texts), _SAMPLED_TEXTS))
@@ -87,13 +91,20 @@ def long_text(tokens: int, count: Callable[[str], int], words: Sequence[str]) ->
 
 
 def hard_texts(special_tokens: Iterable[str], other_added_tokens: Sequence[str] = ()) -> list[str]:
-    texts = [*PROMPTS, *_PLAIN]
-    texts += [a + white + b for white in _WHITE for a, b in product(("", "a"), ("", "b"))]
+    """Returns distinct hard texts for a tokenizer that has these added tokens."""
+    texts = [*PROMPTS, *_FIXED_TEXTS]
+    # Each run of white space stands alone, first, last, and between letters.
+    for space, before, after in product(_WHITE_SPACE, ("", "a"), ("", "b")):
+        texts.append(before + space + after)
+    # A few special tokens stand in several contexts, and are then nearly spelled.
     tokens = sorted(special_tokens)
     for token in tokens[:2] + tokens[-1:]:
         texts += [token * 2, f"a{token}b", f"a {token} b", f"a\n\n{token}  b", f"{token}'s"]
         texts += [token[:-1], token.upper(), token[:2] + token]
     texts.append("".join(tokens[:300]))
-    texts += [f"{t}a {t} b" for t in (*other_added_tokens[:4], *other_added_tokens[-4:])]
-    texts += [*tokens[:20], "ab" * 150, " " * 300, "1 " * 1100, " ".join(_PLAIN[2:30]) * 150]
+    for token in (*other_added_tokens[:4], *other_added_tokens[-4:]):
+        texts.append(f"{token}a {token} b")
+    texts += tokens[:20]
+    # These are a long word, long white space, many words, and a long text.
+    texts += ["ab" * 150, " " * 300, "1 " * 1100, " ".join(_FIXED_TEXTS[2:30]) * 150]
     return list(dict.fromkeys(texts))

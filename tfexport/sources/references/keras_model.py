@@ -1,4 +1,4 @@
-"""A KerasHub backbone or task as a reference: its plain forward pass, with no cache."""
+"""Runs a KerasHub backbone or task as a reference: its plain forward pass, with no cache."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,89 +12,114 @@ import tensorflow as tf
 from tfexport.models.tuned.spec import Spec
 from tfexport.sources.references.models import Features, Forward, log_softmax
 
-# Rows on the two sides of one of these lengths are not padded to one another.
-_LENGTH_BOUNDS = (64, 512)
+# Rows are batched in buckets by their length, and these are the bounds between buckets.
+_BUCKET_BOUNDS = (64, 512)
+# The names under which `_run` may give a backbone's hidden states.
+_HIDDEN_NAMES = ("output", "sequence_output", "encoder_sequence_output")
 
 
 @dataclass(frozen=True)
 class KerasForward:
+    """Implements `Forward` with a KerasHub backbone, and with its task if there is one."""
+
     backbone: Any
     spec: Spec
     # A classifier or a sentence embedder.
     task: Any = None
 
     def encode(self, rows: Sequence[Features]) -> list[Features]:
-        found: list[Features] = [{} for _ in rows]
-        for group in self._groups(rows):
-            own = [rows[index] for index in group]
-            states = _run(self.backbone, own)
-            outputs = {self._task_output: _run(self.task, own)["output"]} if self.task else {}
-            hidden = next(states[k] for k in _HIDDEN if k in states)
-            for place, (index, row) in enumerate(zip(group, own, strict=True)):
-                found[index] = {name: values[place] for name, values in outputs.items()}
-                found[index]["hidden"] = hidden[place, : len(row["token_ids"])]
+        """Returns each row's `hidden` and any `decoder_hidden`, both `[tokens, width]`.
+
+        A task adds `logits` or `probabilities`, `[classes]`, or `sentence_embedding`, `[width]`.
+        """
+        results: list[Features] = [{} for _ in rows]
+        for bucket in self._buckets(rows):
+            batch = [rows[index] for index in bucket]
+            states = _run(self.backbone, batch)
+            outputs = {self._task_output: _run(self.task, batch)["output"]} if self.task else {}
+            hidden = next(states[name] for name in _HIDDEN_NAMES if name in states)
+            for position, (index, row) in enumerate(zip(bucket, batch, strict=True)):
+                result = {name: values[position] for name, values in outputs.items()}
+                result["hidden"] = hidden[position, : len(row["token_ids"])]
                 if "decoder_ids" in row:
                     decoded = states["decoder_sequence_output"]
-                    found[index]["decoder_hidden"] = decoded[place, : len(row["decoder_ids"])]
-        return found
+                    result["decoder_hidden"] = decoded[position, : len(row["decoder_ids"])]
+                results[index] = result
+        return results
 
     def next_tokens(self, rows: Sequence[Features], counts: Sequence[int]) -> list[np.ndarray]:
+        """Returns the log-probabilities `[count, vocabulary]` after each row's last tokens."""
         states = zip(self.encode(rows), counts, strict=True)
         last = np.concatenate([row.get("decoder_hidden", row["hidden"])[-n:] for row, n in states])
         # KerasHub's T5 scales in its task, which a bare backbone lacks.
         logits = self.backbone.token_embedding(last * self.spec.logit_scale, reverse=True)
         return np.split(log_softmax(np.asarray(logits)), np.cumsum(counts)[:-1])
 
-    def _groups(self, rows: Sequence[Features]) -> list[list[int]]:
-        """Padding must not carry a row past the length at which LongRoPE changes."""
-        sizes = [len(row["token_ids"]) for row in rows]
-        bounds = *_LENGTH_BOUNDS, self.spec.short_length or 0
-        order = sorted(range(len(rows)), key=sizes.__getitem__)
-        return [list(g) for _, g in groupby(order, lambda i: [sizes[i] > x for x in bounds])]
+    def _buckets(self, rows: Sequence[Features]) -> list[list[int]]:
+        """Returns the indices of the rows that may be padded to one length, bucket by bucket."""
+        lengths = [len(row["token_ids"]) for row in rows]
+        # Padding must not carry a row past the length at which LongRoPE changes.
+        bounds = *_BUCKET_BOUNDS, self.spec.short_length or 0
+
+        def bucket_of(index: int) -> int:
+            return sum(lengths[index] > bound for bound in bounds)
+
+        shortest_first = sorted(range(len(rows)), key=lengths.__getitem__)
+        return [list(bucket) for _, bucket in groupby(shortest_first, bucket_of)]
 
     @property
     def _task_output(self) -> str:
+        """Returns the name of what the task gives."""
         if hasattr(self.task, "pooling_mode"):
             return "sentence_embedding"
-        is_done = self.task.output_dense.activation.__name__ in ("softmax", "sigmoid")
-        return "probabilities" if is_done else "logits"
+        gives_probabilities = self.task.output_dense.activation.__name__ in ("softmax", "sigmoid")
+        return "probabilities" if gives_probabilities else "logits"
 
 
 @dataclass(frozen=True)
 class MaskedLMForward:
-    """A backbone's reference, with the task's own head."""
+    """Adds a KerasHub masked language model's own head to the reference of its backbone."""
 
     body: Forward
     head: Any
 
     def encode(self, rows: Sequence[Features]) -> list[Features]:
+        """Returns each row's `hidden` states, `[tokens, width]`."""
         return self.body.encode(rows)
 
     def token_logits(self, rows: Sequence[Features]) -> list[np.ndarray]:
-        states = (found["hidden"] for found in self.encode(rows))
-        return [np.asarray(self.head(x[None], np.arange(len(x))[None]))[0] for x in states]
-
-
-_HIDDEN = ("output", "sequence_output", "encoder_sequence_output")
+        """Returns each row's logits, `[tokens, vocabulary]`."""
+        logits = []
+        for outputs in self.encode(rows):
+            hidden = outputs["hidden"]
+            positions = np.arange(len(hidden))
+            logits.append(np.asarray(self.head(hidden[None], positions[None]))[0])
+        return logits
 
 
 def _run(model: Any, rows: Sequence[Features]) -> dict[str, np.ndarray]:
+    """Calls `model` on the rows as one padded batch, and returns its outputs, `[rows, ...]`."""
+
     def padded(name: str) -> tf.Tensor:
+        """Returns one feature of all rows, `[rows, longest]`. A row that lacks it gets a 0."""
         return tf.ragged.stack([row.get(name, np.zeros(1, np.int32)) for row in rows]).to_tensor()
 
-    given = {name: padded(name) for name in ("token_ids", "segment_ids", "padding_mask")}
-    given |= {f"encoder_{name}": value for name, value in given.items()}
-    decoded = padded("decoder_ids")
+    text_inputs = {name: padded(name) for name in ("token_ids", "segment_ids", "padding_mask")}
+    text_inputs |= {f"encoder_{name}": value for name, value in text_inputs.items()}
+    decoder_ids = padded("decoder_ids")
     # A decoder is causal, so no token sees the padding after it.
-    given |= {"decoder_token_ids": decoded, "decoder_padding_mask": tf.ones_like(decoded)}
-    given["vision_mask"] = tf.zeros_like(given["token_ids"])
-    inputs = {
-        # Any other input is for images, of which there are none.
-        name: given[name]
-        if name in given
-        else tf.zeros([len(rows), *(n or 0 for n in x.shape[1:])])
-        for name, x in model.input.items()
+    text_inputs |= {
+        "decoder_token_ids": decoder_ids,
+        "decoder_padding_mask": tf.ones_like(decoder_ids),
     }
+    text_inputs["vision_mask"] = tf.zeros_like(text_inputs["token_ids"])
+    inputs = {}
+    for name, spec in model.input.items():
+        if name in text_inputs:
+            inputs[name] = text_inputs[name]
+        else:
+            # Any other input is for images, of which there are none.
+            inputs[name] = tf.zeros([len(rows), *(size or 0 for size in spec.shape[1:])])
     # Keras warns of a softmax over one value, which is what a text of one token gives.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         result = model(inputs, training=False)

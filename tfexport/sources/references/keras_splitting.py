@@ -1,4 +1,4 @@
-"""The splitting rules of KerasHub's graph in plain Python, with a marker that cannot collide.
+"""Splits text as KerasHub's graph does, in plain Python and with a marker that cannot collide.
 
 This follows KerasHub step by step, and shares no logic with `tokenizer/steps/rules.py`.
 """
@@ -7,34 +7,40 @@ import re
 from collections.abc import Iterator, Sequence
 
 # A lone surrogate, which no valid text holds. KerasHub's marker is a digit, so this counts as one.
-_MARK = "\ud800"
-_WIDE = "\xa0\u2009\u202f\u3000"
-_ASCII = "\t\n\f\r "
+_MARKER = "\ud800"
+# The characters that KerasHub takes for white space, outside ASCII and inside it.
+_WIDE_SPACES = "\xa0\u2009\u202f\u3000"
+_ASCII_SPACES = "\t\n\f\r "
 
 
-def _members(ranges: Sequence[Sequence[int]]) -> str:
+def _character_class(ranges: Sequence[Sequence[int]]) -> str:
+    """Returns ranges of code points as they are written between a pattern's brackets."""
     return "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)
 
 
 class KerasSplitter:
+    """Splits a text into words. `letters` and `numbers` are ranges of code points."""
+
     def __init__(
         self,
         letters: Sequence[Sequence[int]],
         numbers: Sequence[Sequence[int]],
         special_tokens: Sequence[str],
     ) -> None:
-        letter, number, white = _members(letters), _members(numbers) + _MARK, _ASCII + _WIDE
+        letter = _character_class(letters)
+        number = _character_class(numbers) + _MARKER
+        white = _ASCII_SPACES + _WIDE_SPACES
         self._special_tokens = special_tokens
         self._word = re.compile(
-            f"('(?:s|t|re|ve|m|ll|d)|[{white}]+[\n\r\t\f{_MARK}{_WIDE}]"
+            f"('(?:s|t|re|ve|m|ll|d)|[{white}]+[\n\r\t\f{_MARKER}{_WIDE_SPACES}]"
             f"| ?[{letter}]+| ?[{number}]+| ?[^{white}{letter}{number}]+)"
         )
 
     def __call__(self, text: str) -> Iterator[tuple[str, bool]]:
-        """Each word, and whether it is a special token."""
-        text = re.sub(f"(?= [^{_ASCII}{_WIDE}])", _MARK, text)
-        if re.search(f"[{_ASCII}]{_WIDE}\\Z", text):
-            text += _MARK
+        """Yields each word, and whether it is a special token."""
+        text = re.sub(f"(?= [^{_ASCII_SPACES}{_WIDE_SPACES}])", _MARKER, text)
+        if re.search(f"[{_ASCII_SPACES}]{_WIDE_SPACES}\\Z", text):
+            text += _MARKER
         yield from self._split(text, self._special_tokens)
 
     def _split(self, text: str, special_tokens: Sequence[str]) -> Iterator[tuple[str, bool]]:
@@ -46,5 +52,7 @@ class KerasSplitter:
                 yield from self._split(part, present[1:])
             return
         for word in filter(None, self._word.split(text)):
-            parts = (word[:-1], word[-1]) if word[-1] in f" \t\r\f\v{_MARK}{_WIDE}" else (word,)
-            yield from ((part, False) for part in parts if part not in ("", _MARK))
+            # KerasHub's second pattern splits off a last space or marker.
+            ends_in_space = word[-1] in f" \t\r\f\v{_MARKER}{_WIDE_SPACES}"
+            parts = (word[:-1], word[-1]) if ends_in_space else (word,)
+            yield from ((part, False) for part in parts if part not in ("", _MARKER))

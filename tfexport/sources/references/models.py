@@ -1,4 +1,4 @@
-"""What an export's model is compared with. Imports no TensorFlow."""
+"""Defines the references that an export's model is compared with. It imports no TensorFlow."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,29 +8,32 @@ import numpy as np
 
 from tfexport.tokenizer.input_template import InputTemplate
 
-# One unpadded row: `token_ids`, `segment_ids` and `padding_mask`, and for a decoder that has an
-# encoder, `decoder_ids`.
+# The arrays of one unpadded row. Its inputs, each `[tokens]`, are `token_ids`, `segment_ids` and
+# `padding_mask`, and for a decoder that has an encoder, `decoder_ids`. `Forward.encode` lists its
+# outputs.
 Features = dict[str, np.ndarray]
 
 
 class Forward(Protocol):
-    """One that has the model's own token head also has `token_logits(rows)`, and one that can
-    run sentence-transformers has a `SentenceReference` as its `sentence_transformers`.
+    """Runs a model's forward pass in Python.
+
+    A reference that has the model's own token head also has `token_logits(rows)`. One that can run
+    sentence-transformers has a `SentenceReference` as its `sentence_transformers`.
     """
 
     def encode(self, rows: Sequence[Features]) -> list[Features]:
-        """Each row's `hidden` states `[T, width]`, and `decoder_hidden` for its `decoder_ids`.
+        """Returns each row's `hidden` states, and `decoder_hidden` for its `decoder_ids`.
 
-        A reference with the model's own heads adds `logits`, `probabilities` or
-        `sentence_embedding`.
+        Both are `[tokens, width]`. A reference with the model's own heads adds `logits` or
+        `probabilities`, `[classes]`, or `sentence_embedding`, `[dimensions]`.
         """
 
     def next_tokens(self, rows: Sequence[Features], counts: Sequence[int]) -> list[np.ndarray]:
-        """The log-probabilities `[count, vocabulary]` after each of a row's last tokens."""
+        """Returns the log-probabilities `[count, vocabulary]` after each row's last tokens."""
 
 
 class SentenceReference(Protocol):
-    """This is sentence-transformers itself. `window` replaces the folder's `max_seq_length`."""
+    """Runs sentence-transformers itself. `window` replaces the folder's `max_seq_length`."""
 
     def embed(self, cases: Sequence[tuple[str, str]], window: int | None) -> list[np.ndarray]:
         """Returns `SentenceTransformer.encode`'s `[dimensions]` for each text and prompt's name."""
@@ -40,20 +43,24 @@ class SentenceReference(Protocol):
 
 
 class ModelReference(NamedTuple):
+    """Describes a model's reference, and opens it on demand."""
+
     library: Literal["transformers", "keras-hub", "keras", "tfexport"]
-    # For the last lines of an export, and its manifest.
+    # What the manifest and the last lines of `tfexport export` call the reference.
     description: str
-    # It is given the template that frames the model's texts.
+    # Loads the reference, given the template that frames the model's texts.
     open: Callable[[InputTemplate], AbstractContextManager[Forward]]
     # Texts with this id are left out, since the reference treats it in a way of its own.
     avoided_id: int | None = None
 
 
 def features(ids: Sequence[int] | np.ndarray, **others: Sequence[int] | np.ndarray) -> Features:
+    """Returns one row's inputs, each `[tokens]`. `others` add to the defaults or replace them."""
     row = {"token_ids": ids, "segment_ids": [0] * len(ids), "padding_mask": [1] * len(ids)}
     return {name: np.array(values, np.int32) for name, values in (row | others).items()}
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Returns the log-probabilities of `logits`, `[..., classes]`, in float64."""
     shifted = np.asarray(logits, np.float64) - np.max(logits, -1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

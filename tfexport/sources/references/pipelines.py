@@ -1,4 +1,4 @@
-"""Tokenizers to compare an export with. None of them runs any of our graph code."""
+"""Builds the tokenizers that an export is compared with. None runs any of our graph code."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,11 +10,12 @@ from tfexport.tokenizer.alphabet import ALPHABET, spell
 from tfexport.tokenizer.pipeline import KERAS_WORD_PIECE, SENTENCE_PIECE, Pipeline
 from tfexport.tokenizer.vocabulary import decoder_of
 
+# Returns the ids of each text.
 Encode = Callable[[Sequence[str]], list[list[int]]]
 
 
 def pipeline_reference(pipeline: Pipeline) -> Encode:
-    """Runs a pipeline in the library that it stands for."""
+    """Returns a function that runs a pipeline in the library that it stands for."""
     if pipeline.has_keras_patterns:
         return _keras_patterns(pipeline)
     if pipeline.pre_tokenizer_type == KERAS_WORD_PIECE:
@@ -28,7 +29,7 @@ def pipeline_reference(pipeline: Pipeline) -> Encode:
 
 
 def decoding_reference(pipeline: Pipeline) -> Callable[[list[int]], str] | None:
-    """The library's own decoder. None for byte-level BPE, where entries are plain bytes."""
+    """Returns the library's own decoder, or None for byte-level BPE, whose entries are bytes."""
     if pipeline.is_byte_level:
         return None
     pieces = {id_: piece for piece, id_ in pipeline.ids.items()}
@@ -40,15 +41,16 @@ def decoding_reference(pipeline: Pipeline) -> Callable[[list[int]], str] | None:
 
 
 def _sentence_piece(pipeline: Pipeline) -> Encode:
-    config, ids = pipeline.config["model"], pipeline.sentence_piece_ids
-    frame = {option: config[option] for option in ("add_bos", "add_eos")}
+    config = pipeline.config["model"]
+    ids = pipeline.sentence_piece_ids
+    options = {option: config[option] for option in ("add_bos", "add_eos")}
     if config["engine"] == "python":
-        model = sentencepiece.SentencePieceProcessor(model_proto=pipeline.proto, **frame)
+        model = sentencepiece.SentencePieceProcessor(model_proto=pipeline.proto, **options)
         return lambda texts: [[ids[i] for i in row] for row in model.encode(list(texts))]
 
     import tensorflow_text as tf_text
 
-    kernel = tf_text.SentencepieceTokenizer(pipeline.proto, **frame)
+    kernel = tf_text.SentencepieceTokenizer(pipeline.proto, **options)
     return lambda texts: [[ids[i] for i in row] for row in kernel.tokenize(list(texts)).to_list()]
 
 
@@ -60,7 +62,7 @@ def _keras_word_piece(pipeline: Pipeline) -> Encode:
         word_piece_graph_reference,
     )
 
-    step, model = pipeline.config["pre_tokenizer"], pipeline.config["model"]
+    pre_tokenizer, model = pipeline.config["pre_tokenizer"], pipeline.config["model"]
     ids = list(model["vocab"].values())
     tokenizer = keras_hub.tokenizers.WordPieceTokenizer(
         list(model["vocab"]),
@@ -68,24 +70,30 @@ def _keras_word_piece(pipeline: Pipeline) -> Encode:
         oov_token=model["unk_token"],
         special_tokens=list(pipeline.special_tokens),
         special_tokens_in_strings=bool(pipeline.special_tokens),
-        **{option: step[option] for option in ("lowercase", "strip_accents", "split_on_cjk")},
+        **{
+            option: pre_tokenizer[option]
+            for option in ("lowercase", "strip_accents", "split_on_cjk")
+        },
     )
-    run = word_piece_graph_reference if pipeline.is_keras_graph else python_reference
-    encode = run(tokenizer)
+    reference_of = word_piece_graph_reference if pipeline.is_keras_graph else python_reference
+    encode = reference_of(tokenizer)
     return lambda texts: [[ids[i] for i in row] for row in encode(texts)]
 
 
 def _keras_patterns(pipeline: Pipeline) -> Encode:
-    step, ids = pipeline.config["pre_tokenizer"], pipeline.ids
-    split = KerasSplitter(step["letters"], step["numbers"], list(pipeline.special_tokens))
+    pre_tokenizer = pipeline.config["pre_tokenizer"]
+    ids = pipeline.ids
+    split = KerasSplitter(
+        pre_tokenizer["letters"], pre_tokenizer["numbers"], list(pipeline.special_tokens)
+    )
     # KerasHub's graph keeps a byte that has no entry, as -1; `tokenizers` would drop it.
-    spare = max(ids.values()) + 1
+    first_spare_id = max(ids.values()) + 1
     suffix = pipeline.config["model"].get("end_of_word_suffix", "")
     symbols = [*ALPHABET, *(byte + suffix for byte in ALPHABET)]
-    missing = {symbol: spare + i for i, symbol in enumerate(symbols) if symbol not in ids}
+    missing = {symbol: first_spare_id + i for i, symbol in enumerate(symbols) if symbol not in ids}
     merges = [(left, right) for left, right in pipeline.config["model"]["merges"]]
     bpe = models.BPE(ids | missing, merges, end_of_word_suffix=suffix)
-    prefix = " " if step["add_prefix_space"] else ""
+    prefix = " " if pre_tokenizer["add_prefix_space"] else ""
 
     def encode(text: str) -> list[int]:
         row = []
@@ -93,15 +101,16 @@ def _keras_patterns(pipeline: Pipeline) -> Encode:
             if is_special:
                 row.append(ids[word])
             else:
-                data = word.encode().strip() if step.get("strips_words") else word.encode()
-                row += [t.id if t.id < spare else -1 for t in bpe.tokenize(spell(data))]
+                data = word.encode().strip() if pre_tokenizer.get("strips_words") else word.encode()
+                tokens = bpe.tokenize(spell(data))
+                row += [token.id if token.id < first_spare_id else -1 for token in tokens]
         return row
 
     return lambda texts: [encode(text) for text in texts]
 
 
 def entries_of(pipeline: Pipeline) -> dict[int, tuple[str, bytes]]:
-    """For each id, its entry in the vocabulary and, in byte-level BPE, the bytes it stands for."""
+    """Returns each id's piece and, in byte-level BPE, the bytes that it stands for."""
     if not pipeline.is_byte_level:
         return {id_: (piece, b"") for piece, id_ in pipeline.ids.items()}
     byte_of = _byte_alphabet()
@@ -119,7 +128,11 @@ def entries_of(pipeline: Pipeline) -> dict[int, tuple[str, bytes]]:
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """From `tokenizers`: a character below 256 is its own byte, and the rest go in order."""
+    """Returns the byte that each character of the byte-level alphabet of `tokenizers` stands for.
+
+    A character below 256 is its own byte, and the others stand for the remaining bytes in order.
+    """
     characters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    own = [ord(character) for character in characters if ord(character) < 256]
-    return dict(zip(characters, own + sorted(set(range(256)) - set(own)), strict=True))
+    printable = [ord(character) for character in characters if ord(character) < 256]
+    remaining = sorted(set(range(256)) - set(printable))
+    return dict(zip(characters, printable + remaining, strict=True))

@@ -1,4 +1,4 @@
-"""Inputs for a user's own model, made up from texts. This imports no TensorFlow."""
+"""Makes up inputs for a user's own model from texts. It imports no TensorFlow."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +8,8 @@ import numpy as np
 from tfexport.format.signatures import Input
 from tfexport.sources.references.expected import Answers
 
+_FLOAT_DECIMALS = 3
+
 
 def sample_rows(
     inputs: Mapping[str, Input], texts: Sequence[str], choices: Mapping[str, Sequence[Any]]
@@ -16,17 +18,18 @@ def sample_rows(
 
     Other whole numbers are 0 or 1, since they may index a table.
     """
-    random, rows = np.random.default_rng(0), [dict[str, Any]() for _ in texts]
-    for place, (name, spec) in enumerate(inputs.items()):
-        for index, row in enumerate(rows):
+    random = np.random.default_rng(0)
+    rows: list[Answers] = [{} for _ in texts]
+    for input_index, (name, spec) in enumerate(inputs.items()):
+        for row_index, row in enumerate(rows):
             if name in choices:
-                row[name] = random.choice(
-                    np.array(choices[name], object), spec.shape or (1,)
-                ).tolist()
-                row[name] = row[name] if spec.shape else row[name][0]
+                chosen = random.choice(np.array(choices[name], object), spec.shape or (1,)).tolist()
+                row[name] = chosen if spec.shape else chosen[0]
             elif spec.dtype == "string":
-                row[name] = texts[(index + place) % len(texts)]
+                # Each string input of a row gets another text.
+                row[name] = texts[(row_index + input_index) % len(texts)]
             else:
                 drawn = np.asarray(random.random(spec.shape))
-                row[name] = drawn.round(3 * ("float" in spec.dtype)).astype(spec.dtype).tolist()
+                decimals = _FLOAT_DECIMALS if "float" in spec.dtype else 0
+                row[name] = drawn.round(decimals).astype(spec.dtype).tolist()
     return rows
