@@ -1,1 +1,1 @@
-"""This is the traced graph: a Keras model's own code, in ops that a stock TF-Serving runs."""
+"""The traced graph runs a Keras model's own code, in ops that a stock TF-Serving has."""

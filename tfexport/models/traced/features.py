@@ -8,28 +8,36 @@ import tensorflow as tf
 from tfexport.errors import UnsupportedError
 
 # The names under which KerasHub's backbones give the states of the text.
-_HIDDEN = ("sequence_output", "encoder_sequence_output")
-_TOKEN_FLAGS = ("vision_mask", "audio_mask")
+_HIDDEN_NAMES = ("sequence_output", "encoder_sequence_output")
+# The inputs that mark which tokens stand for an image or a sound. In a text, none does.
+_MEDIA_MASKS = ("vision_mask", "audio_mask")
 
 
 def inputs_for(
-    model: Any, given: Mapping[str, tf.Tensor], dummies: Mapping[str, Any]
+    model: Any, features: Mapping[str, tf.Tensor], dummies: Mapping[str, Any]
 ) -> dict[str, tf.Tensor]:
-    """`given` has `token_ids`, `padding_mask` and `segment_ids`, and may have `decoder_ids`.
+    """Returns every input that `model` declares, each `[rows, ...]`.
 
-    `dummies` is one row of what the preprocessor puts in the place of images and sound.
+    `features` has `token_ids`, `padding_mask` and `segment_ids`, each `[rows, tokens]`, and may
+    have `decoder_ids`, `[rows, decoder tokens]`. `dummies` is one row of what the preprocessor puts
+    in the place of images and sound.
     """
-    ids = given["token_ids"]
-    rows, decoded = tf.shape(ids)[0], given.get("decoder_ids", tf.zeros_like(ids[:, :1]))
-    known = {**given, **{f"encoder_{name}": value for name, value in given.items()}}
+    ids = features["token_ids"]
+    rows = tf.shape(ids)[0]
+    decoder_ids = features.get("decoder_ids", tf.zeros_like(ids[:, :1]))
+    text_inputs = {**features, **{f"encoder_{name}": value for name, value in features.items()}}
     # A decoder is causal, so no token sees the padding after it.
-    known |= {"decoder_token_ids": decoded, "decoder_padding_mask": tf.ones_like(decoded)}
-    known |= dict.fromkeys(_TOKEN_FLAGS, tf.zeros_like(ids))
-    known["position_ids"] = tf.zeros_like(ids) + tf.range(tf.shape(ids)[1])
+    text_inputs |= {
+        "decoder_token_ids": decoder_ids,
+        "decoder_padding_mask": tf.ones_like(decoder_ids),
+    }
+    text_inputs |= dict.fromkeys(_MEDIA_MASKS, tf.zeros_like(ids))
+    text_inputs["position_ids"] = tf.zeros_like(ids) + tf.range(tf.shape(ids)[1])
 
     def value(name: str, spec: Any) -> tf.Tensor:
-        if name in known:
-            return tf.cast(known[name], spec.dtype)
+        """Returns one input, `[rows, ...]`. An unknown one is zeros, and empty on its open axes."""
+        if name in text_inputs:
+            return tf.cast(text_inputs[name], spec.dtype)
         if name in dummies:
             return tf.repeat(tf.cast(dummies[name], spec.dtype)[None], rows, 0)
         return tf.zeros([rows, *(size or 0 for size in spec.shape[1:])], spec.dtype)
@@ -38,21 +46,25 @@ def inputs_for(
 
 
 def input_specs(model: Any) -> dict[str, Any]:
-    """A subclass with no functional graph of its own takes what its backbone takes."""
-    # Gemma 3n declares a list, and is called with this.
+    """Returns the model's inputs by name, as `keras.KerasTensor`s.
+
+    A subclass with no functional graph of its own takes what its backbone takes.
+    """
+    # Gemma 3n declares a list, but is called with the dict that it keeps in this attribute.
     specs = getattr(model, "_model_inputs_dict", None) or getattr(model, "input", None)
     if specs is None and hasattr(model, "backbone"):
         return input_specs(model.backbone)
     if not (isinstance(specs, dict) and {"token_ids", "encoder_token_ids"} & specs.keys()):
         raise UnsupportedError(
             f"This {type(model).__name__} takes no token_ids, so tfexport cannot tell how it reads "
-            "a text. Export a keras.Model that calls it, or use --tokenizer-only."
+            "a text.",
+            "Export a keras.Model that calls it, or use --tokenizer-only.",
         )
     return specs
 
 
-def hidden_of(outputs: Any) -> tf.Tensor:
-    """From what a backbone gives."""
-    return (
-        next(outputs[k] for k in _HIDDEN if k in outputs) if isinstance(outputs, dict) else outputs
-    )
+def hidden_of(outputs: tf.Tensor | dict[str, tf.Tensor]) -> tf.Tensor:
+    """Returns the hidden states, `[rows, tokens, width]`, among a backbone's outputs."""
+    if isinstance(outputs, dict):
+        return next(outputs[name] for name in _HIDDEN_NAMES if name in outputs)
+    return outputs

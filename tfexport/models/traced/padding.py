@@ -13,9 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-_ADDED_COLUMNS, _NOISE = 16, 10.0
+# How many tokens of padding the padded run has.
+_ADDED_COLUMNS = 16
+# The standard deviation of the noise in the padding's embeddings.
+_NOISE_STDDEV = 10.0
+# Ops that read a tensor's shape, and none of its values.
 SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
-# These turn floats into steps, behind which a difference can hide.
+# Ops that are step functions of floats. A small difference in their input may not show after them.
 _STEP_OPS = frozenset(
     [
         *("Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "NotEqual", "ApproximateEqual"),
@@ -26,28 +30,31 @@ _STEP_OPS = frozenset(
 
 
 class PaddingProbe:
-    """The traced code asks this how wide to pad, and shows it the padded tensors."""
+    """Tells the traced code how wide to pad, and records the tensors that it pads and embeds."""
 
     def __init__(self, added_columns: tf.Tensor) -> None:
-        self._added_columns, self._longest = added_columns, tf.constant(0)
+        """`added_columns` is a scalar: how much padding follows the longest row."""
+        self._added_columns = added_columns
+        self._longest = tf.constant(0)
         self.padded: list[tf.Tensor] = []
         self.embedded: list[tf.Tensor] = []
 
     def width(self, longest: tf.Tensor | int) -> tf.Tensor:
+        """Returns the width to pad to, a scalar, given the length of the longest row."""
         self._longest = tf.maximum(self._longest, longest)
         return longest + self._added_columns
 
     def watch(self, padded: Any) -> None:
+        """Records a padded tensor, `[rows, tokens]`, or a structure of them."""
         self.padded += tf.nest.flatten(padded)
 
     def with_noise(self, vectors: tf.Tensor) -> tf.Tensor:
         """Adds noise to the padding of `vectors`, `[rows, tokens, features]`."""
         is_padding = tf.range(tf.shape(vectors)[1]) >= self._longest
-        noise = _NOISE * tf.random.stateless_normal(tf.shape(vectors), (0, 0))
-        self.embedded.append(
-            vectors + tf.cast(tf.where(is_padding[:, None], noise, 0.0), vectors.dtype)
-        )
-        return self.embedded[-1]
+        noise = _NOISE_STDDEV * tf.random.stateless_normal(tf.shape(vectors), (0, 0))
+        noisy = vectors + tf.cast(tf.where(is_padding[:, None], noise, 0.0), vectors.dtype)
+        self.embedded.append(noisy)
+        return noisy
 
 
 def ignores_padding(
@@ -61,7 +68,7 @@ def ignores_padding(
     Each sample has a tensor for each of `specs`. `tolerance` is for values up to 1.
     """
     compared: list[tf.Tensor] = []
-    stepped: list[tf.Tensor] = []
+    step_inputs: list[tf.Tensor] = []
     probes: list[PaddingProbe] = []
     embed = keras.layers.Embedding.call
 
@@ -71,16 +78,20 @@ def ignores_padding(
         return probes[0].with_noise(vectors) if is_dense else vectors
 
     def inner_values(added_columns: tf.Tensor, *tensors: tf.Tensor) -> list[list[tf.Tensor]]:
-        probes.append(probe := PaddingProbe(added_columns))
+        """Returns the values to compare, and the shape of each input of a step function."""
+        probe = PaddingProbe(added_columns)
+        probes.append(probe)
         with patch.object(keras.layers.Embedding, "call", noisy_embed):
             run(probe, *tensors)
         # A width is a whole number that differs by design. One that reaches a float is compared.
         compared.extend(x for x in _downstream(probe.padded) if x.dtype.is_floating)
         from_values = _downstream(probe.padded, SHAPE_OPS)
-        compared.extend(x for x in from_values if x.shape.rank and _is_whole(x.dtype))
+        compared.extend(x for x in from_values if x.shape.rank and _is_discrete(x.dtype))
         from_embeddings = _downstream(probe.embedded, SHAPE_OPS)
-        stepped.extend(x for x in from_embeddings if any(_steps(op, x) for op in x.consumers()))
-        return [compared, [tf.shape(x) for x in stepped]]
+        for tensor in from_embeddings:
+            if any(_applies_step(op, tensor) for op in tensor.consumers()):
+                step_inputs.append(tensor)
+        return [compared, [tf.shape(x) for x in step_inputs]]
 
     function = tf.function(inner_values, autograph=False)
     traced = function.get_concrete_function(tf.TensorSpec([], tf.int32), *specs)
@@ -89,43 +100,46 @@ def ignores_padding(
     if not probes[0].embedded:
         return False
     for tensors in samples:
-        (bare, bare_shapes), (padded, padded_shapes) = (
-            traced(tf.constant(columns), *tensors) for columns in (0, _ADDED_COLUMNS)
-        )
+        unpadded, unpadded_shapes = traced(tf.constant(0), *tensors)
+        padded, padded_shapes = traced(tf.constant(_ADDED_COLUMNS), *tensors)
         # A step on each token's own value would hide what the padding did to that token.
-        if not all(map(np.array_equal, bare_shapes, padded_shapes)):
+        if not all(map(np.array_equal, unpadded_shapes, padded_shapes)):
             return False
         # A value that keeps its shape has no axis of tokens any more.
-        pairs = ((a, b) for a, b in zip(bare, padded, strict=True) if a.shape == b.shape)
+        pairs = ((a, b) for a, b in zip(unpadded, padded, strict=True) if a.shape == b.shape)
         if not all(_are_close(a.numpy(), b.numpy(), tolerance) for a, b in pairs):
             return False
     return True
 
 
-def _is_whole(dtype: tf.DType) -> bool:
+def _is_discrete(dtype: tf.DType) -> bool:
     return dtype.is_integer or dtype.is_bool
 
 
-def _are_close(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
-    a, b = np.asarray(a, float), np.asarray(b, float)
-    largest = np.abs(a[np.isfinite(a)]).max(initial=1)
-    return np.allclose(a, b, rtol=0, atol=tolerance * largest, equal_nan=True)
+def _are_close(unpadded: np.ndarray, padded: np.ndarray, tolerance: float) -> bool:
+    """Tells whether two arrays of one shape agree. `tolerance` is for values up to 1."""
+    unpadded, padded = np.asarray(unpadded, float), np.asarray(padded, float)
+    largest = np.abs(unpadded[np.isfinite(unpadded)]).max(initial=1)
+    return np.allclose(unpadded, padded, rtol=0, atol=tolerance * largest, equal_nan=True)
 
 
 def _downstream(sources: Iterable[tf.Tensor], barriers: Collection[str] = ()) -> list[tf.Tensor]:
     """Returns `sources` and all that is computed from them, but not through ops of these types."""
-    found, waiting = {}, list(sources)
+    reached = {}
+    waiting = list(sources)
     while waiting:
-        if (tensor := waiting.pop()).ref() not in found:
-            found[tensor.ref()] = tensor
-            waiting += (
-                x for op in tensor.consumers() if op.type not in barriers for x in op.outputs
-            )
-    return list(found.values())
+        tensor = waiting.pop()
+        if tensor.ref() in reached:
+            continue
+        reached[tensor.ref()] = tensor
+        for op in tensor.consumers():
+            if op.type not in barriers:
+                waiting += op.outputs
+    return list(reached.values())
 
 
-def _steps(op: tf.Operation, operand: tf.Tensor) -> bool:
-    """Tells whether `op`, or a loop or a branch inside it, turns floats into steps."""
+def _applies_step(op: tf.Operation, operand: tf.Tensor) -> bool:
+    """Tells whether `op`, or a loop or a branch inside it, applies a step function to floats."""
     if not (operand.dtype.is_floating or operand.dtype == tf.variant):
         return False
     library = op.graph._functions
@@ -133,14 +147,18 @@ def _steps(op: tf.Operation, operand: tf.Tensor) -> bool:
 
 
 def _nodes(node: Any, library: Any) -> Iterator[Any]:
+    """Yields a `NodeDef`, and those of the functions that it calls, at any depth."""
     yield node
-    for value in node.attr.values():
-        for name in filter(None, (function.name for function in (value.func, *value.list.func))):
-            for inner in library[name].definition.node_def:
-                yield from _nodes(inner, library)
+    for attribute in node.attr.values():
+        for function in (attribute.func, *attribute.list.func):
+            if function.name:
+                for inner in library[function.name].definition.node_def:
+                    yield from _nodes(inner, library)
 
 
 def _is_step(node: Any) -> bool:
+    """Tells whether a `NodeDef` is a step function of floats."""
+
     def is_float(attribute: str) -> bool:
         return attribute in node.attr and tf.as_dtype(node.attr[attribute].type).is_floating
 
@@ -151,5 +169,9 @@ def _is_step(node: Any) -> bool:
 
 def _has_open_axis(graph: tf.Graph) -> bool:
     """Tells whether a float tensor may be padded to the longest row by the model's own code."""
-    floats = (x for op in graph.get_operations() for x in op.outputs if x.dtype.is_floating)
-    return any(not x.shape[1:].is_fully_defined() for x in floats if x.shape.rank != 0)
+    for op in graph.get_operations():
+        for tensor in op.outputs:
+            is_float_array = tensor.dtype.is_floating and tensor.shape.rank != 0
+            if is_float_array and not tensor.shape[1:].is_fully_defined():
+                return True
+    return False

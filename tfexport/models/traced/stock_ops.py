@@ -16,6 +16,7 @@ from keras.src import backend
 from tfexport.errors import TfexportError, UnsupportedError, brief
 from tfexport.models.kerashub.copies import shallow_copy
 
+# The modules of KerasHub that are patched, if they have been imported.
 _DELTA_NET = "keras_hub.src.models.qwen3_5.qwen3_5_gated_delta_net"
 _NEOX = "keras_hub.src.models.gpt_neo_x.gpt_neo_x_attention"
 # Where KerasHub's `generate` departs from the model's forward pass, which an export follows.
@@ -25,11 +26,17 @@ GENERATE_FAULTS = {
         ("Qwen3_5CausalLM", "Qwen3_5MoeCausalLM"), "lets padding decay the recurrent state"
     ),
 }
+# Finds a layer's class and the cause in an error of Keras's, which sets the cause in bold.
 _FAILED_CALL = re.compile(r"when calling (\w+)\.call\(\)\.\s*(?:\x1b\[1m)?(.*)")
+_END_OF_BOLD = "\x1b[0m"
+_MAX_CAUSE_CHARACTERS = 300
+# What the gated delta rule adds to the squared norm of a query or a key.
+_L2_EPSILON = 1e-6
 
 
 @contextmanager
 def stock_ops() -> Iterator[None]:
+    """Patches Keras and KerasHub, so that a trace has only ops that a stock TF-Serving runs."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(backend.core, "slice_update", _slice_update))
         stack.enter_context(patch.object(backend.numpy, "squeeze", _squeeze))
@@ -38,8 +45,10 @@ def stock_ops() -> Iterator[None]:
             patch.object(keras.layers.RNN, "_maybe_config_dropout_masks", _no_masks)
         )
         if module := sys.modules.get(_DELTA_NET):
-            for way in ("chunk", "recurrent"):
-                stack.enter_context(patch.object(module, f"_{way}_gated_delta_rule", _delta_rule))
+            for variant in ("chunk", "recurrent"):
+                stack.enter_context(
+                    patch.object(module, f"_{variant}_gated_delta_rule", _delta_rule)
+                )
             layer = module.Qwen3_5GatedDeltaNet
             stack.enter_context(patch.object(layer, "call", _with_graph_branches(layer.call)))
         if module := sys.modules.get(_NEOX):
@@ -49,26 +58,32 @@ def stock_ops() -> Iterator[None]:
 
 
 def quietly() -> AbstractContextManager[None]:
-    """Keras warns of a softmax over one value, and of each mask that a layer drops."""
+    """Silences Keras, which warns of a softmax over one value and of each mask that is dropped."""
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
 @contextmanager
 def refusing(what: str, fix: str) -> Iterator[None]:
-    """A model's own code can fail in any way. Keras names the innermost layer in its message."""
+    """Turns any failure of a model's code into an `UnsupportedError` that starts with `what`."""
     try:
         with quietly():
             yield
     except TfexportError:
         raise
     except Exception as error:
-        layer, cause = (_FAILED_CALL.findall(str(error)) or [("", brief(error))])[-1]
-        cause = cause.removesuffix("\x1b[0m")[:300].rstrip(". ")
-        where = f" in {layer}.call()" if layer else ""
-        raise UnsupportedError(f"{what}{where}: {cause}. {fix}") from error
+        if failed_calls := _FAILED_CALL.findall(str(error)):
+            # Keras names the innermost layer last.
+            layer, cause = failed_calls[-1]
+            where = f" in {layer}.call()"
+        else:
+            cause = brief(error)
+            where = ""
+        cause = cause.removesuffix(_END_OF_BOLD)[:_MAX_CAUSE_CHARACTERS].rstrip(". ")
+        raise UnsupportedError(f"{what}{where}: {cause}.", fix) from error
 
 
 def _slice_update(inputs: Any, start_indices: Any, updates: Any) -> tf.Tensor:
+    """Does `keras.ops.slice_update` without XLA. The result has the shape of `inputs`."""
     inputs, updates = tf.convert_to_tensor(inputs), tf.convert_to_tensor(updates)
     size = tf.shape(updates)
     start = tf.stack([tf.cast(index, tf.int32) for index in _listed(start_indices)])
@@ -85,17 +100,18 @@ def _no_masks(*_: Any) -> None:
 
 
 def _listed(values: Any) -> list[Any]:
+    """Returns a sequence, or a tensor `[n]`, as a list of its items."""
     return tf.unstack(values) if tf.is_tensor(values) else list(values)
 
 
 def _squeeze(x: Any, axis: Any = None) -> tf.Tensor:
-    """Keras refuses an axis whose size is not known until the graph runs."""
+    """Does `keras.ops.squeeze`, which refuses an axis whose size is known only at run time."""
     return tf.squeeze(x, axis)
 
 
 @cache
 def _with_graph_branches(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Qwen 3.5 branches in Python on the length."""
+    """Converts the `call` of Qwen 3.5 with AutoGraph, since it branches in Python on the length."""
     converted = tf.autograph.to_graph(call, recursive=False)
 
     def method(self: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,14 +121,18 @@ def _with_graph_branches(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_query_position(call: Callable[..., Any]) -> Callable[..., Any]:
-    """GPT-NeoX rotates its query and then all its keys, and each from position 0."""
+    """Wraps the attention of GPT-NeoX, so that its query is rotated from its true position.
+
+    KerasHub rotates the query and then all the keys, and each from position 0.
+    """
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         index = kwargs.get("cache_update_index")
         starts = iter([0 if index is None else index, 0])
 
-        def rotate(x: tf.Tensor) -> tf.Tensor:
-            return self.rotary_embedding_layer(x, start_index=next(starts))
+        def rotate(states: tf.Tensor) -> tf.Tensor:
+            """Rotates the query at the first call and the keys at the second, in the same shape."""
+            return self.rotary_embedding_layer(states, start_index=next(starts))
 
         return call(shallow_copy(self, rotary_embedding_layer=rotate), *args, **kwargs)
 
@@ -129,32 +149,38 @@ def _delta_rule(
     output_final_state: bool = False,
     padding_mask: tf.Tensor | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The gated delta rule as a graph loop over `[rows, tokens, heads, …]`.
+    """Runs the gated delta rule as a graph loop, in which padding leaves the state as it is.
 
-    Padding leaves the state as it is.
+    `query` and `key` are `[rows, tokens, heads, key_dim]`, and `value` is
+    `[rows, tokens, heads, value_dim]`. The log decay `g` and the update rate `beta` are
+    `[rows, tokens, heads]`, and `padding_mask` is `[rows, tokens]`. Returns the outputs, in the
+    shape of `value`, and the last state, `[rows, heads, key_dim, value_dim]`.
     """
     if padding_mask is not None:
-        inside = tf.cast(padding_mask, g.dtype)[:, :, None]
-        g, beta = g * inside, beta * inside
-    query, key = (x * tf.math.rsqrt(tf.reduce_sum(x * x, -1, True) + 1e-6) for x in (query, key))
+        is_token = tf.cast(padding_mask, g.dtype)[:, :, None]
+        g, beta = g * is_token, beta * is_token
+    query, key = (
+        x * tf.math.rsqrt(tf.reduce_sum(x * x, -1, True) + _L2_EPSILON) for x in (query, key)
+    )
     query *= query.shape[-1] ** -0.5
     if initial_state is None:
         initial_state = tf.zeros([tf.shape(key)[0], *key.shape[2:], value.shape[-1]])
-    shape = [None, *key.shape[2:], value.shape[-1]]
+    state_shape = [None, *key.shape[2:], value.shape[-1]]
 
-    def step(at: tf.Tensor, state: tf.Tensor, read: tf.TensorArray) -> tuple[Any, ...]:
-        state *= tf.exp(g[:, at])[..., None, None]
-        recalled = tf.linalg.matvec(state, key[:, at], transpose_a=True)
-        change = (value[:, at] - recalled) * beta[:, at][..., None]
-        state += key[:, at][..., None] * change[..., None, :]
-        found = tf.linalg.matvec(state, query[:, at], transpose_a=True)
-        return at + 1, tf.ensure_shape(state, shape), read.write(at, found)
+    def step(position: tf.Tensor, state: tf.Tensor, outputs: tf.TensorArray) -> tuple[Any, ...]:
+        """Updates the state with one token, and writes its output, `[rows, heads, value_dim]`."""
+        state *= tf.exp(g[:, position])[..., None, None]
+        recalled = tf.linalg.matvec(state, key[:, position], transpose_a=True)
+        change = (value[:, position] - recalled) * beta[:, position][..., None]
+        state += key[:, position][..., None] * change[..., None, :]
+        output = tf.linalg.matvec(state, query[:, position], transpose_a=True)
+        return position + 1, tf.ensure_shape(state, state_shape), outputs.write(position, output)
 
     tokens = tf.shape(key)[1]
-    _, state, read = tf.while_loop(
-        lambda at, *_: at < tokens,
+    _, state, outputs = tf.while_loop(
+        lambda position, *_: position < tokens,
         step,
         (0, initial_state, tf.TensorArray(tf.float32, tokens)),
-        (tf.TensorShape([]), tf.TensorShape(shape), tf.TensorShape(None)),
+        (tf.TensorShape([]), tf.TensorShape(state_shape), tf.TensorShape(None)),
     )
-    return tf.ensure_shape(tf.transpose(read.stack(), [1, 0, 2, 3]), value.shape), state
+    return tf.ensure_shape(tf.transpose(outputs.stack(), [1, 0, 2, 3]), value.shape), state
