@@ -7,7 +7,12 @@ from tests.support.commands import ROOT
 from tfexport.tools.ui.messages import for_page
 
 # What the page can reach, less the checks of options that it never sets.
-MODULES = ("corpus/*", "client/transport", "tokenizer/reading/refusal", "kerashub/families")
+MODULES = (
+    "data/readers/*",
+    "client/transport",
+    "tokenizer/reading/refusal",
+    "models/kerashub/tokenizer_families",
+)
 
 
 def test_no_message_of_the_readers_keeps_a_flag_or_a_timeout():

@@ -1,1 +1,1 @@
-"""How two tokenizers differ on a corpus: the comparison, its statistics and its HTML."""
+"""This package compares two tokenizers on a corpus, and gives statistics and HTML."""

@@ -1,4 +1,4 @@
-"""One text under two tokenizers, in the groups that the `align` signature gives."""
+"""Compares one text under two tokenizers, in the groups that the `align` signature gives."""
 
 from dataclasses import dataclass
 from enum import IntFlag
@@ -11,7 +11,10 @@ from tfexport.tokenizer.alignment.offsets import TokenSpans, group_bounds, group
 
 
 class Kind(IntFlag):
-    """Flags, so that groups shown as one span have the union of their kinds."""
+    """Says which sides have several tokens in a group.
+
+    These are flags, so that groups shown as one span have the union of their kinds.
+    """
 
     ONE_TO_ONE = 0
     STUDENT_SPLIT = 1
@@ -21,6 +24,7 @@ class Kind(IntFlag):
     ONE_SIDED = 4
 
 
+# The name of each kind in the JSON and in the style sheet.
 KINDS = {
     Kind.ONE_TO_ONE: "one_to_one",
     Kind.STUDENT_SPLIT: "student_split",
@@ -32,9 +36,14 @@ KINDS = {
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """Group `g` ends at byte `end[g]`, and holds a side's tokens `bounds[g]:bounds[g + 1]`."""
+    """Holds one text, both sides' tokens, and their alignment groups.
 
+    Group `g` ends at byte `end[g]`, and holds a side's tokens `bounds[g]:bounds[g + 1]`.
+    """
+
+    # The text's position in the corpus, from 1.
     number: int
+    # The text in UTF-8.
     data: bytes
     student: TokenSpans
     teacher: TokenSpans
@@ -44,17 +53,22 @@ class Comparison:
 
     @classmethod
     def of(cls, number: int, text: str, student: TokenSpans, teacher: TokenSpans) -> Self:
+        """Aligns the two sides' tokens of `text`."""
         end = group_ends(student, teacher)
         bounds = group_bounds(student, end), group_bounds(teacher, end)
         return cls(number, text.encode(), student, teacher, *bounds, end)
 
     @cached_property
     def kinds(self) -> np.ndarray:
-        ours, theirs = (b[1:] - b[:-1] for b in (self.student_bounds, self.teacher_bounds))
-        kinds = (ours > 1) * int(Kind.STUDENT_SPLIT) + (theirs > 1) * int(Kind.TEACHER_SPLIT)
-        kinds[(ours == 0) | (theirs == 0)] = Kind.ONE_SIDED
+        """Returns each group's `Kind` as an integer, `[groups]`."""
+        student_counts = self.student_bounds[1:] - self.student_bounds[:-1]
+        teacher_counts = self.teacher_bounds[1:] - self.teacher_bounds[:-1]
+        kinds = np.where(student_counts > 1, int(Kind.STUDENT_SPLIT), 0)
+        kinds |= np.where(teacher_counts > 1, int(Kind.TEACHER_SPLIT), 0)
+        kinds[(student_counts == 0) | (teacher_counts == 0)] = Kind.ONE_SIDED
         return kinds
 
     @property
     def disagreeing(self) -> int:
+        """Returns how many groups are not one to one."""
         return int(np.count_nonzero(self.kinds))

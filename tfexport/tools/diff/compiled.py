@@ -1,4 +1,4 @@
-"""A source as a side, through the graph that its export would hold."""
+"""Opens a source as a side, through the graph that its export would hold."""
 
 from collections.abc import Sequence
 
@@ -18,11 +18,12 @@ from tfexport.tools.diff.side import Side
 
 
 def side_of(name: str, source: Source, match: Match | None) -> Side:
-    chosen = source.tokenizer(match)
+    """Compiles the source's tokenizer. One that cannot be exported runs in `tokenizers`."""
+    tokenizer = source.tokenizer(match)
     try:
-        graph = GraphTokenizer(describe(chosen.pipeline))
+        graph = GraphTokenizer(describe(tokenizer.pipeline))
     except UnsupportedError:
-        if not (side := uncompiled.side_of(name, chosen.match, chosen.pipeline)):
+        if not (side := uncompiled.side_of(name, tokenizer.match, tokenizer.pipeline)):
             raise
         log.info("%s cannot be exported, so its offsets are Hugging Face's own", name)
         return side
@@ -34,5 +35,7 @@ def side_of(name: str, source: Source, match: Match | None) -> Side:
         rows = zip(*(np.split(values.numpy(), bounds) for values in flat), strict=True)
         return [TokenSpans(*row) for row in rows]
 
-    entries = {id_: entry[:2] for id_, entry in read_entries(chosen.pipeline).items()}
-    return Side(name, chosen.match, "graph", encode, entries)
+    entries = {
+        id_: (entry.piece, entry.data) for id_, entry in read_entries(tokenizer.pipeline).items()
+    }
+    return Side(name, tokenizer.match, "graph", encode, entries)

@@ -1,4 +1,4 @@
-"""An export, served or in its folder, as a side. A REST address needs no TensorFlow."""
+"""Opens an export, served or in its folder, as a side. A REST address needs no TensorFlow."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,8 @@ from tfexport.tools.diff.side import Side
 
 
 def side_of(target: str, client: Client) -> Side:
+    """Returns the export that `client` calls as a side, named `target`."""
+
     def encode(texts: Sequence[str]) -> list[TokenSpans]:
         rows = [(row.token_ids, row.start, row.end) for row in client.offsets(texts)]
         return [TokenSpans(*np.array(row, np.int64)) for row in rows]

@@ -1,4 +1,4 @@
-"""The most frequent keys of a stream, in bounded memory."""
+"""Counts the most frequent keys of a stream, in bounded memory."""
 
 import heapq
 from collections.abc import Hashable
@@ -11,18 +11,19 @@ Example = TypeVar("Example")
 
 @dataclass(slots=True)
 class Tally(Generic[Example]):
-    """The key occurred from `count` to `count + missed` times."""
+    """Counts one key, which occurred from `count` to `count + missed` times."""
 
     example: Example
+    # How often the key may have occurred while it was not held.
     missed: int
     count: int = 1
 
 
 class Frequent(Generic[Key, Example]):
-    """Space-Saving (Metwally et al.), evicting in batches.
+    """Implements Space-Saving (Metwally et al.), evicting in batches.
 
-    Counts are exact until there are twice `capacity` distinct keys. After that, a key that makes
-    up more than 1 / `capacity` of the stream is still sure to be held.
+    Counts are exact until there are twice `capacity` distinct keys. After that, a key that makes up
+    more than 1 / `capacity` of the stream is still sure to be held.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -32,19 +33,23 @@ class Frequent(Generic[Key, Example]):
         self._floor = 0
 
     def count_again(self, key: Key) -> bool:
-        """False if the key is not held, and needs `insert`."""
+        """Counts `key` if it is held. Returns False if it is not, and so needs `insert`."""
         if tally := self.tallies.get(key):
             tally.count += 1
         return tally is not None
 
     def insert(self, key: Key, example: Example) -> None:
+        """Starts to count `key`. If the table is full, its rarer half is evicted first."""
         if len(self.tallies) >= 2 * self._capacity:
-            most = sorted(tally.count + tally.missed for tally in self.tallies.values())
-            self._floor = most[-self._capacity]
+            upper_bounds = sorted(tally.count + tally.missed for tally in self.tallies.values())
+            self._floor = upper_bounds[-self._capacity]
             self.tallies = {
-                k: t for k, t in self.tallies.items() if t.count + t.missed > self._floor
+                held: tally
+                for held, tally in self.tallies.items()
+                if tally.count + tally.missed > self._floor
             }
         self.tallies[key] = Tally(example, self._floor)
 
     def top(self, count: int) -> list[tuple[Key, Tally[Example]]]:
+        """Returns the `count` most frequent keys with their tallies, the most frequent first."""
         return heapq.nlargest(count, self.tallies.items(), key=lambda item: item[1].count)

@@ -16,15 +16,21 @@ _BATCH_CHARACTERS = 2**18
 
 
 class DiffReport:
+    """Compares two sides on texts, and keeps the first `show` comparisons as `shown`."""
+
     def __init__(self, student: Side, teacher: Side, show: int) -> None:
-        self.student, self.teacher, self._show = student, teacher, show
+        self.student, self.teacher = student, teacher
+        self._show = show
         self.shown: list[Comparison] = []
         self.totals = Totals(student, teacher)
 
     def reading(
         self, texts: Iterable[str], keep: Callable[[Comparison], None] | None = None
     ) -> Iterator[int]:
-        """Compares a batch at each step, and yields how many texts are done. `keep` gets each."""
+        """Compares a batch at each step, and yields how many texts are done.
+
+        `keep` is called with each text's comparison.
+        """
         for batch in _batches(texts):
             sides = self._encode(self.student, batch), self._encode(self.teacher, batch)
             for text, student, teacher in zip(batch, *sides, strict=True):
@@ -44,6 +50,7 @@ class DiffReport:
             raise InputError(f"{side.name} refused text {number}: {error.message}.") from error
 
     def to_json(self) -> dict[str, Any]:
+        """Returns what `tfexport diff --json` prints."""
         texts = [self._text_to_json(comparison) for comparison in self.shown]
         return {"summary": asdict(self.totals.summary()), "texts": texts}
 
@@ -53,7 +60,8 @@ class DiffReport:
             ("student", self.student, row.student, row.student_bounds),
             ("teacher", self.teacher, row.teacher, row.teacher_bounds),
         ):
-            result[f"{role}_ids"] = ids = tokens.ids.tolist()
+            ids = tokens.ids.tolist()
+            result[f"{role}_ids"] = ids
             result[f"{role}_pieces"] = side.pieces(ids)
             result[f"{role}_groups"] = [list(range(*pair)) for pair in pairwise(bounds.tolist())]
         kinds = [KINDS[kind] for kind in row.kinds.tolist()]

@@ -1,4 +1,4 @@
-"""Statistics over a corpus, in memory that does not grow with it."""
+"""Gathers statistics over a corpus, in memory that does not grow with it."""
 
 import copy
 import heapq
@@ -11,33 +11,43 @@ from tfexport.tools.diff.frequent import Frequent
 from tfexport.tools.diff.side import Side
 from tfexport.tools.diff.spans import spans
 
+# How many frequent spans, and how many worst texts, a summary lists.
 _LISTED = 10
+# Counts of spans are exact until twice this many distinct spans have disagreed.
 _SPANS_HELD = 20_000
+# A longer span is not counted.
 _LONGEST_SPAN_BYTES = 256
 _PREVIEW_CHARACTERS = 100
 
 
 @dataclass(frozen=True)
 class SideTotals:
+    """Holds the figures of one side over the corpus."""
+
     name: str
     match: str
     engine: str
     tokens: int
     bytes_per_token: float
-    # Entries with distinct bytes, and the share of them that the other side has too.
+    # How many entries have distinct bytes, and the share of them that the other side has too.
     vocabulary: int
     vocabulary_overlap: float
 
 
 @dataclass(frozen=True)
 class Share:
+    """Holds how many groups are of one kind, and their share of all groups."""
+
     groups: int
     share: float
 
 
 @dataclass(frozen=True)
 class FrequentSpan:
-    """It disagreed from `count` to `count_at_most` times. The tokens are one occurrence's."""
+    """Describes a span that disagreed from `count` to `count_at_most` times.
+
+    The ids and the pieces are those of one occurrence.
+    """
 
     text: str
     kind: str
@@ -51,6 +61,8 @@ class FrequentSpan:
 
 @dataclass(frozen=True)
 class WorstText:
+    """Describes a text with a high `share` of groups that are not one to one."""
+
     number: int
     preview: str
     groups: int
@@ -62,7 +74,7 @@ class WorstText:
 
 @dataclass(frozen=True)
 class Summary:
-    """docs/diff.md describes each field."""
+    """Holds the statistics of a corpus. docs/diff.md describes each field."""
 
     texts: int
     bytes: int
@@ -76,11 +88,14 @@ class Summary:
 
 
 class Totals:
+    """Adds up comparisons one at a time, and gives their `Summary`."""
+
     def __init__(self, student: Side, teacher: Side) -> None:
         self._student, self._teacher = student, teacher
         self.texts = self._bytes = self._student_tokens = self._teacher_tokens = 0
         self._kinds = np.zeros(len(KINDS), np.int64)
         self._spans: Frequent[bytes, tuple[Kind, list[int], list[int]]] = Frequent(_SPANS_HELD)
+        # A min-heap of the worst texts, each after its rank, so that the mildest is dropped first.
         self._worst: list[tuple[float, int, int, Comparison]] = []
 
     def add(self, row: Comparison) -> None:
@@ -97,14 +112,19 @@ class Totals:
         for span in spans(row, only_disagreeing=True):
             key = row.data[span.start : span.end]
             if len(key) <= _LONGEST_SPAN_BYTES and not self._spans.count_again(key):
-                ours, theirs = row.student.ids[span.student], row.teacher.ids[span.teacher]
-                self._spans.insert(key, (span.kind, ours.tolist(), theirs.tolist()))
+                student_ids, teacher_ids = (
+                    row.student.ids[span.student],
+                    row.teacher.ids[span.teacher],
+                )
+                self._spans.insert(key, (span.kind, student_ids.tolist(), teacher_ids.tolist()))
 
     def _rank(self, row: Comparison) -> None:
+        """Keeps `row` if it is among the worst: by share, then by count, and then the earliest."""
         disagreeing = row.disagreeing
         rank = disagreeing / len(row.end), disagreeing, -row.number
         if len(self._worst) == _LISTED:
-            if rank < self._worst[0][:3]:
+            mildest_rank = self._worst[0][:-1]
+            if rank < mildest_rank:
                 return
             heapq.heappop(self._worst)
         # The row's arrays are views, which would keep its whole batch in memory.
@@ -112,12 +132,13 @@ class Totals:
 
     @property
     def worst(self) -> list[Comparison]:
-        """The texts that disagree most, the worst first."""
+        """Returns the texts that disagree most, the worst first."""
         return [entry[-1] for entry in sorted(self._worst, reverse=True)]
 
     def summary(self) -> Summary:
         student, teacher = self._student, self._teacher
-        shared, groups = len(student.vocabulary & teacher.vocabulary), int(self._kinds.sum())
+        shared = len(student.vocabulary & teacher.vocabulary)
+        groups = int(self._kinds.sum())
         counts = {name: int(self._kinds[kind]) for kind, name in KINDS.items()}
         return Summary(
             texts=self.texts,
@@ -132,17 +153,31 @@ class Totals:
         )
 
     def _side(self, side: Side, tokens: int, shared: int) -> SideTotals:
-        size, density = len(side.vocabulary), _ratio(self._bytes, tokens)
-        overlap = _ratio(shared, size)
-        return SideTotals(side.name, side.match, side.engine, tokens, density, size, overlap)
+        return SideTotals(
+            name=side.name,
+            match=side.match,
+            engine=side.engine,
+            tokens=tokens,
+            bytes_per_token=_ratio(self._bytes, tokens),
+            vocabulary=len(side.vocabulary),
+            vocabulary_overlap=_ratio(shared, len(side.vocabulary)),
+        )
 
     def _frequent_spans(self) -> list[FrequentSpan]:
         listed = []
         for data, tally in self._spans.top(_LISTED):
-            kind, ours, theirs = tally.example
-            counts = tally.count, tally.count + tally.missed
-            tokens = ours, self._student.pieces(ours), theirs, self._teacher.pieces(theirs)
-            listed.append(FrequentSpan(data.decode(), KINDS[kind], *counts, *tokens))
+            kind, student_ids, teacher_ids = tally.example
+            span = FrequentSpan(
+                text=data.decode(),
+                kind=KINDS[kind],
+                count=tally.count,
+                count_at_most=tally.count + tally.missed,
+                student_ids=student_ids,
+                student_pieces=self._student.pieces(student_ids),
+                teacher_ids=teacher_ids,
+                teacher_pieces=self._teacher.pieces(teacher_ids),
+            )
+            listed.append(span)
         return listed
 
 
@@ -150,9 +185,16 @@ def _worst_text(row: Comparison) -> WorstText:
     preview = row.data.decode()
     if len(preview) > _PREVIEW_CHARACTERS:
         preview = preview[: _PREVIEW_CHARACTERS - 1] + "…"
-    groups, disagreeing = len(row.end), row.disagreeing
-    tokens = len(row.student.ids), len(row.teacher.ids)
-    return WorstText(row.number, preview, groups, disagreeing, disagreeing / groups, *tokens)
+    groups = len(row.end)
+    return WorstText(
+        number=row.number,
+        preview=preview,
+        groups=groups,
+        disagreeing=row.disagreeing,
+        share=row.disagreeing / groups,
+        student_tokens=len(row.student.ids),
+        teacher_tokens=len(row.teacher.ids),
+    )
 
 
 def _ratio(part: int, whole: int) -> float:

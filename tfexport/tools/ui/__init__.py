@@ -1,1 +1,1 @@
-"""The web app: `app.py` lays out the tabs, and each tab is a module."""
+"""This package is the web app. `app.py` lays out the tabs, and each tab is a module."""

@@ -19,16 +19,20 @@ from tfexport.tools.ui import diff_tab, inspect_tab
 from tfexport.tools.ui.access import Settings
 from tfexport.tools.ui.owner import OwnerMiddleware
 
-_HOUR = 3600
-# Each run that a page watches takes one of Gradio's places, even while it only waits.
+_HOUR_SECONDS = 3600
+# Each run that a page watches counts against Gradio's limit on events, even while it only waits.
 _EVENTS_AT_ONCE = 256
 _STYLE = (files(__package__) / "assets/app.css").read_text("utf-8")
 _SCRIPT = (files(__package__) / "assets/app.js").read_text("utf-8")
 
 
 def build(settings: Settings) -> gr.Blocks:
+    """Returns the app with both of its tabs."""
     with gr.Blocks(
-        title="tfexport", analytics_enabled=False, fill_width=True, delete_cache=(_HOUR, _HOUR)
+        title="tfexport",
+        analytics_enabled=False,
+        fill_width=True,
+        delete_cache=(_HOUR_SECONDS, _HOUR_SECONDS),
     ) as app:
         gr.HTML("<h1>tfexport</h1>")
         with gr.Tabs():
@@ -42,7 +46,8 @@ def build(settings: Settings) -> gr.Blocks:
 @contextmanager
 def running(settings: Settings, port: int) -> Iterator[str]:
     """Serves the app in other threads, and yields the owner's link to it."""
-    app, where = build(settings), endpoint(settings.host, port)
+    app = build(settings)
+    address = endpoint(settings.host, port)
     # The default theme fetches its fonts from Google.
     theme = gr.themes.Default(
         primary_hue="teal", font=["system-ui", "sans-serif"], font_mono=["monospace"]
@@ -55,7 +60,7 @@ def running(settings: Settings, port: int) -> Iterator[str]:
     )
     try:
         app.launch(
-            server_name=where.rpartition(":")[0],
+            server_name=address.rpartition(":")[0],
             server_port=port,
             # Each of these would otherwise follow an environment variable.
             share=False,
@@ -74,8 +79,8 @@ def running(settings: Settings, port: int) -> Iterator[str]:
             quiet=True,
         )
     except OSError as error:
-        raise InputError(f"Cannot listen on {where}. Choose another --port or --host.") from error
+        raise InputError(f"Cannot listen on {address}. Choose another --port or --host.") from error
     try:
-        yield f"http://{where}/?token={settings.token}"
+        yield f"http://{address}/?token={settings.token}"
     finally:
         app.close(verbose=False)

@@ -1,4 +1,4 @@
-"""The texts of one comparison with their tokens, on disk, so that any of them can be shown."""
+"""Keeps the texts of one comparison and their tokens on disk, so that any can be shown."""
 
 import sqlite3
 import weakref
@@ -23,6 +23,7 @@ class Archive:
         weakref.finalize(self, self._db.close)
 
     def add(self, row: Comparison) -> None:
+        """Stores the next text, if there is room."""
         if self._bytes >= _MOST_BYTES:
             return
         blobs = row.data, _packed(row.student), _packed(row.teacher)
@@ -31,9 +32,11 @@ class Archive:
         except (sqlite3.OperationalError, sqlite3.DataError):
             self._bytes = _MOST_BYTES
         else:
-            self.size, self._bytes = row.number, self._bytes + sum(map(len, blobs))
+            self.size = row.number
+            self._bytes += sum(map(len, blobs))
 
     def get(self, number: int) -> Comparison:
+        """Returns the comparison of text `number`, which is from 1 to `size`."""
         query = "SELECT data, student, teacher FROM texts WHERE number = ?"
         data, student, teacher = self._db.execute(query, (number,)).fetchone()
         return Comparison.of(number, data.decode(), _unpacked(student), _unpacked(teacher))

@@ -1,4 +1,4 @@
-"""The Diff tab's fields, and what their values ask for."""
+"""Lays out the Diff tab's fields, and reads what their values ask for."""
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -14,8 +14,14 @@ from tfexport.tools.ui import links, parts
 from tfexport.tools.ui.access import Access, Settings
 from tfexport.tools.ui.parts import Values
 
+# The value with which the field "Texts to read" starts, and the most that it takes.
+_DEFAULT_LIMIT = 1000
+_MAX_LIMIT = 10**12
+
 
 class Texts(NamedTuple):
+    """Describes the texts that a run compares."""
+
     name: str
     # The options that it is read with, in words.
     remark: str
@@ -26,8 +32,10 @@ class Texts(NamedTuple):
 
 
 class DiffForm:
+    """Holds the fields for the two tokenizers, a dataset, and a text to type."""
+
     def __init__(self, settings: Settings) -> None:
-        # Each field is under its key in a link.
+        # Here and in `dataset`, each field is stored under the key that it has in a link.
         self.sides: dict[str, Any] = {}
         with gr.Row():
             for role, name in ("student", settings.student), ("teacher", settings.teacher):
@@ -46,9 +54,9 @@ class DiffForm:
                 self.compare = gr.Button(
                     "Compare my text", variant="primary", elem_classes="tfx-run"
                 )
-        # Whichever of the two was given last counts.
+        # A dataset's name and an upload clear each other, so that the later one counts.
         name_field = self.dataset["dataset"]
-        name_field.change(_upload_beside, name_field, self.upload, **parts.EVENT)
+        name_field.change(_clear_upload, name_field, self.upload, **parts.EVENT)
         self.upload.upload(None, None, name_field, js="() => ''", **parts.EVENT)
 
     def _lay_out_dataset(self, name: str) -> None:
@@ -62,15 +70,15 @@ class DiffForm:
         with gr.Row(equal_height=True, elem_id="reading"):
             self.upload = gr.File(label="Or a file", height=92, scale=2, elem_id="upload")
             self.dataset |= {
-                "limit": gr.Number(1000, label="Texts to read"),
+                "limit": gr.Number(_DEFAULT_LIMIT, label="Texts to read"),
                 "encoding": parts.line("Encoding", "UTF-8"),
                 "delimiter": parts.line("Delimiter", "; or tab"),
                 "no_header": gr.Checkbox(label="No header", info="A CSV file starts with data"),
             }
 
     def models(self, values: Values) -> dict[str, tuple[str, Match | None]]:
-        """The name and the match of each role."""
-        names = {role: _typed(values[self.sides[role]]) for role in ("student", "teacher")}
+        """Returns the name and the match of the student and of the teacher."""
+        names = {role: _stripped(values[self.sides[role]]) for role in ("student", "teacher")}
         if missing := [role for role, name in names.items() if not name]:
             raise InputError(f"Name a {' and a '.join(missing)}, such as gpt2_base_en.")
         return {
@@ -79,9 +87,11 @@ class DiffForm:
         }
 
     def has_dataset(self, values: Values) -> bool:
-        return bool(_typed(values[self.dataset["dataset"]]) or values[self.upload])
+        """Tells whether a dataset is named or a file is uploaded."""
+        return bool(_stripped(values[self.dataset["dataset"]]) or values[self.upload])
 
     def own_text(self, values: Values) -> Texts:
+        """Returns the text that the visitor typed."""
         if not (text := values[self.text]):
             raise InputError("Type or paste a text first.")
         corpus = nullcontext(of_texts([text]))
@@ -89,38 +99,45 @@ class DiffForm:
         return Texts("Your own text", "", None, corpus, link)
 
     def dataset_texts(self, values: Values, access: Access) -> Texts:
+        """Returns the texts of the named dataset, or else of the uploaded file."""
         if not self.has_dataset(values):
             raise InputError("Name a dataset, or upload a file.")
-        given = {key: values[field] for key, field in self.dataset.items()}
-        name, limit = _typed(given["dataset"]), _limit(given["limit"])
+        field_values = {key: values[field] for key, field in self.dataset.items()}
+        name = _stripped(field_values["dataset"])
+        limit = _limit(field_values["limit"])
         keys = ["column", "encoding", "delimiter"]
-        keys = ["config", "split", *keys] if name else keys
-        options = {key: typed for key in keys if (typed := _typed(given[key]))}
-        selection = Selection(limit=limit, has_header=not given["no_header"], **options)
-        remarks = [f"{key} {value}" for key, value in options.items()]
-        remarks += ["no header"] * bool(given["no_header"])
         if name:
-            corpus, lacking = access.dataset(name, selection), ""
+            keys = ["config", "split", *keys]
+        options = {key: typed for key in keys if (typed := _stripped(field_values[key]))}
+        selection = Selection(limit=limit, has_header=not field_values["no_header"], **options)
+        remarks = [f"{key} {value}" for key, value in options.items()]
+        if field_values["no_header"]:
+            remarks.append("no header")
+        if name:
+            corpus = access.dataset(name, selection)
+            link_remark = ""
         else:
             # Gradio has checked that this path is one of its uploads.
-            name, lacking = Path(values[self.upload]).name, "The file is not part of the link."
+            name = Path(values[self.upload]).name
+            link_remark = "The file is not part of the link."
             corpus = open_dataset(values[self.upload], selection, name)
             remarks.insert(0, "uploaded")
-        link = links.view(self.sides | self.dataset, values, lacking)
+        link = links.view(self.sides | self.dataset, values, link_remark)
         return Texts(name, ", ".join(remarks), limit, corpus, link)
 
 
-def _typed(value: str | None) -> Any:
+def _stripped(value: str | None) -> Any:
     return (value or "").strip()
 
 
 def _limit(value: Any) -> int | None:
+    """Returns the number in the field "Texts to read", or None for no limit."""
     if not value:
         return None
     number = int(value) if isinstance(value, float) and value.is_integer() else value
-    check_count("Texts to read", number, most=10**12)
+    check_count("Texts to read", number, most=_MAX_LIMIT)
     return number
 
 
-def _upload_beside(dataset: str) -> Any:
+def _clear_upload(dataset: str) -> Any:
     return None if dataset else gr.skip()

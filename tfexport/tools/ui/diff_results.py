@@ -1,4 +1,4 @@
-"""The Diff tab's result, and paging through its texts."""
+"""Shows the Diff tab's result, and pages through its texts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ from tfexport.tools.ui.archive import Archive
 from tfexport.tools.ui.monitor import Visit
 from tfexport.tools.ui.parts import Values
 
-_JUMP = """
+# A longer page number is cut to this many digits, which fit in 64 bits.
+_MAX_DIGITS = 18
+# Turns a click on a text's link in the summary into a `select` event with that text's number.
+_JUMP_SCRIPT = """
 element.addEventListener("click", (event) => {
   const link = event.target.closest("a[data-text]");
   if (!link) return;
@@ -27,20 +30,22 @@ element.addEventListener("click", (event) => {
 
 @dataclass
 class Pages:
-    """One comparison's texts, and the number of the one that is shown."""
+    """Holds one comparison's texts, and the number of the one that is shown."""
 
     report: DiffReport
     archive: Archive
     number: int = 1
 
     def turn_to(self, number: int) -> Comparison:
-        """That text, or the nearest one that is held."""
-        worst = {row.number: row for row in self.report.shown + self.report.totals.worst}
-        self.number = number if number in worst else max(min(number, self.archive.size), 1)
-        return worst.get(self.number) or self.archive.get(self.number)
+        """Moves to text `number`, or to the nearest one that is held, and returns it."""
+        in_memory = {row.number: row for row in self.report.shown + self.report.totals.worst}
+        self.number = number if number in in_memory else max(min(number, self.archive.size), 1)
+        return in_memory.get(self.number) or self.archive.get(self.number)
 
 
 class DiffResults:
+    """Holds the components that show a comparison, and handles their paging."""
+
     def __init__(self, visit: gr.State) -> None:
         # Unlike False, "hidden" keeps the state of the white-space switch.
         with gr.Column(visible="hidden") as self._column:
@@ -60,27 +65,28 @@ class DiffResults:
             self._groups = parts.html()
             with gr.Accordion("Tokens side by side", open=False):
                 self._tokens = parts.html()
-            self._summary = parts.html(js_on_load=_JUMP)
+            self._summary = parts.html(js_on_load=_JUMP_SCRIPT)
         self._connect(visit)
 
     def _connect(self, state: gr.State) -> None:
         def back(visit: Visit) -> Any:
-            return self._turn(visit, lambda number: number - 1)
+            return self._turn_page(visit, lambda number: number - 1)
 
         def forward(visit: Visit) -> Any:
-            return self._turn(visit, lambda number: number + 1)
+            return self._turn_page(visit, lambda number: number + 1)
 
         def jump(visit: Visit, event: gr.EventData) -> Any:
-            return self._turn(visit, lambda _: int(event.number))
+            return self._turn_page(visit, lambda _: int(event.number))
 
         def go_to(visit: Visit, typed: str) -> Any:
-            if not (digits := (typed or "").strip().replace(",", "")[:18]).isdecimal():
+            digits = (typed or "").strip().replace(",", "")[:_MAX_DIGITS]
+            if not digits.isdecimal():
                 gr.Info("Give a text's number, such as 12.")
                 return gr.skip()
-            return self._turn(visit, lambda _: int(digits))
+            return self._turn_page(visit, lambda _: int(digits))
 
         page = {self._previous, self._position, self._go_to, self._next, self._groups, self._tokens}
-        # One queue keeps a visitor's turns in their order.
+        # One queue keeps a visitor's page turns in their order.
         options = parts.EVENT | {"outputs": page, "concurrency_id": "paging"}
         self._previous.click(back, state, **options)
         self._next.click(forward, state, **options)
@@ -88,27 +94,31 @@ class DiffResults:
         self._go_to.submit(go_to, [state, self._go_to], **options)
 
     def blank(self) -> Values:
+        """Returns the components' values while there is no result."""
         views = self._heading, self._position, self._groups, self._tokens, self._summary
         controls = {control: gr.skip() for control in (self._previous, self._go_to, self._next)}
         return dict.fromkeys(views, "") | controls | {self._column: gr.update(visible="hidden")}
 
     def filled(self, heading: str, summary: str, pages: Pages) -> Values:
+        """Returns the components' values for a new result, open at its first text."""
         return self._page(pages, 1) | {
             self._column: gr.update(visible=True),
             self._heading: parts.fresh(heading),
             self._summary: parts.fresh(summary),
         }
 
-    def _turn(self, visit: Visit, to: Callable[[int], int]) -> Any:
+    def _turn_page(self, visit: Visit, next_number: Callable[[int], int]) -> Any:
+        """Returns the values for another page. `next_number` is given the current number."""
         if (pages := visit.shown) is None:
             expired = {self._position: "This comparison has expired. Run it again."}
             return gr.skip() if visit.run else expired
-        page = self._page(pages, to(pages.number))
+        page = self._page(pages, next_number(pages.number))
         # A long text takes a while to draw, and another run may have begun since.
         return page if visit.shown is pages else gr.skip()
 
     def _page(self, pages: Pages, number: int) -> Values:
-        report, row = pages.report, pages.turn_to(number)
+        report = pages.report
+        row = pages.turn_to(number)
         return {
             self._position: f"Text {row.number:,} of {report.totals.texts:,}",
             self._go_to: "",

@@ -1,4 +1,4 @@
-"""The Diff tab: what its buttons and keys do."""
+"""Connects the Diff tab's buttons and keys to the comparisons that they start."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,43 +25,55 @@ class _Tab:
         self._monitor = Monitor(settings)
         self._results = DiffResults(self._monitor.visit)
         # Whether the visitor last asked for their own text, and not for the dataset.
-        self._last = gr.State({"is_own_text": True})
+        self._last_choice = gr.State({"is_own_text": True})
 
     def connect(self, app: gr.Blocks) -> None:
-        form, on, blank = self._form, self._monitor.on, self._results.blank
-        sides, dataset = {*form.sides.values(), self._last}, {*form.dataset.values(), form.upload}
-        on([form.load.click, *_enter(dataset)], self._load, sides | dataset, blank)
-        on([form.compare.click, form.text.submit], self._own_text, sides | {form.text}, blank)
-        on(list(_enter(sides)), self._either, sides | dataset | {form.text}, blank)
+        form = self._form
+        blank = self._results.blank
+        sides = {*form.sides.values(), self._last_choice}
+        dataset = {*form.dataset.values(), form.upload}
+        on = self._monitor.on
+        on(
+            [form.load.click, *_submit_events(dataset)],
+            self._compare_dataset,
+            sides | dataset,
+            blank,
+        )
+        on([form.compare.click, form.text.submit], self._compare_text, sides | {form.text}, blank)
+        on(list(_submit_events(sides)), self._compare_either, sides | dataset | {form.text}, blank)
         links.fill_on_load(app, form.sides | form.dataset | {"text": form.text})
 
-    def _load(self, values: Values, access: Access, run: Run) -> Result:
-        values[self._last]["is_own_text"] = False
+    def _compare_dataset(self, values: Values, access: Access, run: Run) -> Result:
+        values[self._last_choice]["is_own_text"] = False
         return self._compare(values, access, run, self._form.dataset_texts(values, access))
 
-    def _own_text(self, values: Values, access: Access, run: Run) -> Result:
-        values[self._last]["is_own_text"] = True
+    def _compare_text(self, values: Values, access: Access, run: Run) -> Result:
+        values[self._last_choice]["is_own_text"] = True
         return self._compare(values, access, run, self._form.own_text(values))
 
-    def _either(self, values: Values, access: Access, run: Run) -> Result:
-        """Enter in a model's field compares what is filled in, or else what was compared last."""
-        wants_text = values[self._form.text] and values[self._last]["is_own_text"]
-        work = self._load if self._form.has_dataset(values) and not wants_text else self._own_text
-        return work(values, access, run)
+    def _compare_either(self, values: Values, access: Access, run: Run) -> Result:
+        """Compares what is filled in. If both a dataset and a text are, the last choice holds."""
+        wants_text = values[self._form.text] and values[self._last_choice]["is_own_text"]
+        if self._form.has_dataset(values) and not wants_text:
+            return self._compare_dataset(values, access, run)
+        return self._compare_text(values, access, run)
 
     def _compare(self, values: Values, access: Access, run: Run, texts: Texts) -> Result:
-        models, sides, archive = self._form.models(values), [], Archive()
+        models = self._form.models(values)
+        sides = []
+        archive = Archive()
         run.step(f"Opening {texts.name}")
         with texts.corpus as corpus:
             for role, (name, match) in models.items():
                 run.step(f"Loading the {role}, {name}")
-                sides.append(access.side(name, match, run.turn))
+                sides.append(access.side(name, match, run.acquire))
             report = DiffReport(sides[0], sides[1], show=1)
             run.step("Comparing")
             with run.computing(*(side.name for side in sides)):
                 for done in report.reading(corpus.texts, archive.add):
                     run.step(f"Comparing, with {count(done, 'text')} done", corpus.share_done(done))
-        summary, notices = report.totals.summary(), list(map(for_page, corpus.notices))
+        summary = report.totals.summary()
+        notices = [for_page(notice) for notice in corpus.notices]
         if summary.texts == texts.limit:
             notices.append(
                 f"Reading stopped after {count(summary.texts, 'text')}. To read any that follow, "
@@ -79,8 +91,10 @@ class _Tab:
 
 
 def build(app: gr.Blocks, settings: Settings) -> None:
+    """Lays out the tab in the current Gradio block, and connects its events."""
     _Tab(settings).connect(app)
 
 
-def _enter(fields: Iterable[Any]) -> Iterator[Any]:
+def _submit_events(fields: Iterable[Any]) -> Iterator[Any]:
+    """Yields the event that Enter fires in each field that has one."""
     return (field.submit for field in fields if isinstance(field, gr.Textbox | gr.Number))

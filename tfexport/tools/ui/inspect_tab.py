@@ -1,4 +1,4 @@
-"""The Inspect tab: its fields, and what its button does."""
+"""Lays out the Inspect tab's fields, and connects its button."""
 
 import re
 
@@ -14,12 +14,13 @@ from tfexport.tools.ui.monitor import Monitor
 from tfexport.tools.ui.parts import Values
 from tfexport.tools.ui.runs import Result, Run
 
-# A heat map has the square of this many cells.
+# A heat map has a cell for each pair of words, so their number is bounded.
 _MOST_WORDS = 100
 _MOST_CHARACTERS = 20_000
 
 
 def build(settings: Settings) -> None:
+    """Lays out the tab in the current Gradio block, and connects its events."""
     with gr.Row(equal_height=True):
         with gr.Column(scale=3, min_width=280):
             with gr.Row():
@@ -30,15 +31,18 @@ def build(settings: Settings) -> None:
         with gr.Column(scale=2, min_width=280):
             hint = "Shift+Enter inspects them."
             text = gr.Textbox(label="Words, one a line", placeholder=hint, lines=4, max_lines=4)
-    monitor, view = Monitor(settings), parts.html()
+    monitor = Monitor(settings)
+    view = parts.html()
 
     def inspect(values: Values, access: Access, run: Run) -> Result:
-        name, (words, notices) = (values[model] or "").strip(), _words(values[text] or "")
+        name = (values[model] or "").strip()
+        words, notices = _words(values[text] or "")
         if not name:
             raise InputError("Name a model, such as google-bert/bert-base-uncased.")
         run.step(f"Loading {name}")
-        inspector = access.inspector(name, parts.match_of(values[match]), run.turn)
-        run.step(f"Encoding {(size := count(len(words), 'word'))}")
+        inspector = access.inspector(name, parts.match_of(values[match]), run.acquire)
+        size = count(len(words), "word")
+        run.step(f"Encoding {size}")
         with run.computing(name):
             report = inspector.inspect(words)
         facts = [("Model", name, f"match {inspector.match}"), ("Texts", "Your own words", size)]
@@ -50,7 +54,7 @@ def build(settings: Settings) -> None:
 
 
 def _words(text: str) -> tuple[list[str], list[str]]:
-    """The words, and any notice. A space at either end stays, since it can change the tokens."""
+    """Returns the words and any notice. Outer spaces stay, since they can change the tokens."""
     lines = [line for line in re.split(r"\r?\n", text) if line]
     words = list(dict.fromkeys(filter(str.strip, lines)))
     if len(words) > _MOST_WORDS or len(text) > _MOST_CHARACTERS:

@@ -1,4 +1,7 @@
-"""A form's values as a link. They follow the `#`, so that no proxy's log holds a visitor's text."""
+"""Writes a form's values as a link, and reads them back.
+
+They follow the `#`, so that no proxy's log holds a visitor's text.
+"""
 
 import re
 from collections.abc import Mapping
@@ -16,38 +19,42 @@ _LONGEST_TEXT = 8000
 
 
 def fill_on_load(app: gr.Blocks, fields: Mapping[str, Any]) -> None:
-    """A link only fills the fields. Nothing is opened until its reader asks for that."""
+    """Fills `fields` from the page's link. Nothing is opened until its reader starts a run."""
 
     def fill(fragment: str) -> Any:
-        given = parse_qsl((fragment or "").removeprefix("#"), keep_blank_values=True)
-        found = {fields[key]: _value(fields[key], text) for key, text in given if key in fields}
-        return found or gr.skip()
+        pairs = parse_qsl((fragment or "").removeprefix("#"), keep_blank_values=True)
+        values = {fields[key]: _value(fields[key], text) for key, text in pairs if key in fields}
+        return values or gr.skip()
 
-    carrier = gr.Textbox(visible=False)
-    app.load(fill, carrier, set(fields.values()), js="() => location.hash", **parts.EVENT)
+    fragment_field = gr.Textbox(visible=False)
+    app.load(fill, fragment_field, set(fields.values()), js="() => location.hash", **parts.EVENT)
 
 
 def _value(field: Any, text: str) -> Any:
+    """Returns the value that `text` in a link gives to `field`, or its default for a bad one."""
     if isinstance(field, gr.Checkbox):
         return text == "1"
     if isinstance(field, gr.Dropdown):
         return text if text in parts.MATCHES else field.value
-    if isinstance(field, gr.Number) and text:
+    if isinstance(field, gr.Number):
+        if not text:
+            return None
         return int(text) if re.fullmatch("[0-9]{1,13}", text) else field.value
-    return text or (None if isinstance(field, gr.Number) else "")
+    return text
 
 
 def view(fields: Mapping[str, Any], values: Values, remark: str = "") -> str:
-    """The link that gives these fields these values. A field that has none is cleared."""
-    given = {}
+    """Returns the HTML of a link that gives the fields these values, and clears any with none."""
+    parameters = {}
     for key, field in fields.items():
         value = values.get(field) or ""
         text = value if isinstance(value, str) else str(int(value))
+        is_default_choice = isinstance(field, gr.Dropdown) and text == field.value
         if len(quote(text, errors="replace")) > _LONGEST_TEXT:
             remark = "The text is too long for a link, and is left out."
-        elif not (isinstance(field, gr.Dropdown) and text == field.value) and (text or field.value):
-            given[key] = text
-    fragment = urlencode(given, errors="replace")
+        elif not is_default_choice and (text or field.value):
+            parameters[key] = text
+    fragment = urlencode(parameters, errors="replace")
     return (
         f'<p class="tfx tfx-share"><a href="#{escape(fragment)}">Copy a link to this '
         f'comparison</a> <span class="tfx-note">{escape(remark)} <output></output></span></p>'

@@ -1,13 +1,15 @@
-"""The library's messages name the command line's flags. The page has fields instead."""
+"""Rewords messages for the page, which has fields where the command line has flags."""
 
 import re
 
 # A cell or a column of the user's, as `repr` quotes it. It may hold anything, and stays as it is.
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")"""
-# This stays within a clause, though a name such as `a.json` may stand there.
+# Text that stays within one clause, though a name such as `a.json` may stand there.
 _CLAUSE = r"(?:(?!\. |, or )[^'\"])*?"
+# A flag, and the rest of its sentence.
 _FLAG_TO_THE_END = r" --[a-z].*?(?=\.(?: |$)|$)"
 
+# Each pattern, with the words that replace it. They are applied in this order.
 _REWRITES = {
     r"Leave out --column(?: and other column options)?": "Clear the Column field",
     **{
@@ -28,10 +30,12 @@ _REWRITES = {
 
 
 def for_page(message: str) -> str:
+    """Returns `message` with its advice about flags turned into advice about fields."""
     for pattern, words in _REWRITES.items():
         message = _outside_quotes(pattern, words, message)
     return message
 
 
 def _outside_quotes(pattern: str, words: str, message: str) -> str:
-    return re.sub(f"({_QUOTED})|{pattern}", lambda found: found[1] or words, message)
+    """Replaces `pattern` with `words`, except inside a quoted value."""
+    return re.sub(f"({_QUOTED})|{pattern}", lambda match: match[1] or words, message)

@@ -1,4 +1,4 @@
-"""A tab's status line and Stop button. Only a visitor's latest run may write to the tab."""
+"""Runs a tab's status line and Stop button. Only a visitor's latest run may write to the tab."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
@@ -16,27 +16,35 @@ from tfexport.tools.ui.access import Access, Settings
 from tfexport.tools.ui.parts import Values
 from tfexport.tools.ui.runs import Progress, Result, Run
 
+if TYPE_CHECKING:
+    from tfexport.tools.ui.diff_results import Pages
+
 _POLL_SECONDS = 0.03
-# Gradio notices that a page was closed only when it has something to send.
+# Gradio notices that a page was closed only when it has something to send, so the progress is
+# sent again after this long.
 _SILENT_SECONDS = 1
-# Runs limit themselves, and say when they wait.
+# The options of an event with no concurrency limit. Runs limit themselves, and say when they wait.
 _UNLIMITED: dict[str, Any] = parts.EVENT | {"concurrency_limit": None}
 
+# What a click does, given the values of the fields.
 Work = Callable[[Values, Access, Run], Result]
 
 
 @dataclass
 class Visit:
-    """One visitor's state in one tab."""
+    """Holds one visitor's state in one tab."""
 
     run: Run | None = None
-    # The `kept` of the result that the tab shows.
-    shown: Any = None
+    # The texts of the result that the tab shows, if it has any to page through.
+    shown: "Pages | None" = None
     # The time of the latest click, by the page's clock.
     clicked: float = 0
 
     def stop_for(self, clicked: float) -> bool:
-        """False for a click that a later one overtook, as happens when the server is busy."""
+        """Stops the current run for a click at the time `clicked`, and returns True.
+
+        Returns False for a click that a later one overtook, as happens when the server is busy.
+        """
         if clicked < self.clicked:
             return False
         self.clicked = clicked
@@ -46,6 +54,8 @@ class Visit:
 
 
 class Monitor:
+    """Starts a tab's runs, and shows their progress and their outcome."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.visit = gr.State(Visit())
@@ -58,23 +68,25 @@ class Monitor:
     def on(
         self, triggers: Sequence[Any], work: Work, inputs: set[Any], blank: Callable[[], Values]
     ) -> None:
-        """Each trigger starts `work`. `blank` gives every output's value while it has no result."""
-
+        """Makes each trigger start `work`. `blank` gives the outputs' values with no result."""
         fields = list(inputs)
 
         async def watch(
-            request: gr.Request, clicked: float, visit: Visit, *given: Any
+            request: gr.Request, clicked: float, visit: Visit, *field_values: Any
         ) -> AsyncIterator[Any]:
             if not visit.stop_for(clicked):
                 yield gr.skip()
                 return
-            values = dict(zip(fields, given, strict=True))
+            values = dict(zip(fields, field_values, strict=True))
             run = Run(partial(work, values, self._settings.access(request.cookies)))
             visit.run, visit.shown = run, None
             try:
                 async for progress in _changes(run):
                     yield blank() | self._busy(progress)
-                yield blank() | self._ending(run, visit) if visit.run is run else gr.skip()
+                if visit.run is run:
+                    yield blank() | self._ending(run, visit)
+                else:
+                    yield gr.skip()
             finally:
                 run.stop()
 
@@ -82,16 +94,17 @@ class Monitor:
         gr.on(triggers, watch, outputs=outputs, **self._timed([self.visit, *fields]))
 
     def _timed(self, inputs: list[Any]) -> dict[str, Any]:
-        """The options of an event whose function takes the time of the click, and then `inputs`."""
+        """Returns the options of an event whose function takes the click's time, then `inputs`."""
         script = f"(_, ...rest) => [performance.now(), ...rest.slice(0, {len(inputs)})]"
         return _UNLIMITED | {"inputs": [self._clock, *inputs], "js": script}
 
     def _ending(self, run: Run, visit: Visit) -> Values:
+        """Returns the components' values for a run that was stopped, failed or succeeded."""
         if run.is_stopped or run.outcome is None:
             return self._line("Stopped.")
         if isinstance(run.outcome, str):
             return self._line(run.outcome, "alert")
-        visit.shown = run.outcome.kept
+        visit.shown = run.outcome.pages
         return run.outcome.values | self._line(run.outcome.message)
 
     def _busy(self, progress: Progress) -> Values:
@@ -99,20 +112,23 @@ class Monitor:
         return self._line(f"{progress.message}…", bar=f"<progress{value}></progress>")
 
     def _line(self, message: str, role: str = "status", bar: str = "") -> Values:
+        """Returns the values of the status line, and of Stop, which shows with a progress bar."""
         line = f'<p class="tfx tfx-status" role="{role}">{bar}{escape(visible(message))}</p>'
         return {self._status: line, self._stop: gr.update(visible=bool(bar))}
 
 
 async def _stop(clicked: float, visit: Visit) -> None:
-    """As a coroutine, it cannot run in the middle of another click's start."""
+    """Handles Stop. As a coroutine, it cannot run in the middle of another click's start."""
     visit.stop_for(clicked)
 
 
 async def _changes(run: Run) -> AsyncIterator[Progress]:
-    """The progress at once, and then as it changes, until the run is over."""
-    told, due = None, 0.0
-    while told is None or not (run.is_stopped or run.outcome is not None):
-        if run.progress != told or time.monotonic() > due:
-            told, due = run.progress, time.monotonic() + _SILENT_SECONDS
-            yield told
+    """Yields the progress at once, and then as it changes, until the run is over."""
+    last_sent = None
+    resend_time = 0.0
+    while last_sent is None or not (run.is_stopped or run.outcome is not None):
+        if run.progress != last_sent or time.monotonic() > resend_time:
+            last_sent = run.progress
+            resend_time = time.monotonic() + _SILENT_SECONDS
+            yield last_sent
         await asyncio.sleep(_POLL_SECONDS)
