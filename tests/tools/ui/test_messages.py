@@ -8,7 +8,11 @@ from tfexport.tools.ui.messages import for_page
 
 # What the page can reach, less the checks of options that it never sets.
 MODULES = (
-"data/readers/*", "client/transport", "tokenizer/reading/refusal", "models/kerashub/tokenizer_families",)
+    "data/readers/*",
+    "client/transport",
+    "tokenizer/reading/refusal",
+    "models/kerashub/tokenizer_families",
+)
 
 
 def test_no_message_of_the_readers_keeps_a_flag_or_a_timeout():
