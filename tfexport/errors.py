@@ -48,11 +48,11 @@ class UnsupportedError(InputError):
 class UnservableHeadError(UnsupportedError):
     """A model has a head that tfexport cannot serve. `cause` is a clause that says why."""
 
-    def __init__(self, model: str, cause: str) -> None:
+    def __init__(self, model: str, cause: str, fix: str = "") -> None:
         super().__init__(
             f"The head of this {model} cannot be served, since {cause}.",
-            "Use --backbone-only to export the backbone without it, or --tokenizer-only for the "
-            "tokenizer alone.",
+            f"{fix} Use --backbone-only to export the backbone without it, or --tokenizer-only for "
+            "the tokenizer alone.".lstrip(),
         )
         self.cause = cause
 

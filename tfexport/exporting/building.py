@@ -23,10 +23,8 @@ from tfexport.format.manifest import Manifest, checksums
 from tfexport.format.manifest_sections import (
     CorpusCheck,
     ExportLimits,
-    GraphInfo,
     ModelReferenceInfo,
     RowMemory,
-    SourceInfo,
     VerificationInfo,
 )
 from tfexport.format.signatures import SIGNATURES
@@ -149,7 +147,7 @@ def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
     """Returns the manifest as it is before verification, with no ops or checksums yet."""
     facts: dict[str, Any] = dict.fromkeys(("tokenizer", "teacher", "model", "chat"))
     if plan.bundle.model:
-        facts["graph"] = GraphInfo(**plan.network.facts(plan.bundle.model_template))
+        facts["graph"] = plan.network.graph_info(plan.bundle.model_template)
         generation = plan.bundle.generation
         prompt_window = generation.prompt.length if generation else 0
         tokens = max(plan.bundle.model_template.length, prompt_window)
@@ -161,7 +159,7 @@ def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
         facts |= task.facts()
     return Manifest(
         name=plan.bundle.source.name,
-        source=SourceInfo(**plan.bundle.source.origin),  # type: ignore[arg-type]
+        source=plan.bundle.source.origin,
         match=plan.bundle.tokenizer.match,
         special_tokens=plan.options.special_tokens,
         limits=ExportLimits(**asdict(plan.limits), sequence_length=plan.bundle.template.length),

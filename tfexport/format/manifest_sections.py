@@ -13,7 +13,7 @@ class SourceInfo:
 
     requested: str
     used: str
-    revision: str | None
+    revision: str | None = None
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple, Self, cast, get_args
+from typing import ClassVar, Literal, NamedTuple, Self, cast, get_args
 
 import numpy as np
 import tensorflow as tf
 
+from tfexport.format.manifest_sections import GraphInfo
 from tfexport.format.options import DType
 from tfexport.models.decoding.rows import Transcriber
 from tfexport.models.decoding.scheduler import Stepper
@@ -120,7 +121,7 @@ class Network(ABC):
         return self.table.shape[0]
 
     @abstractmethod
-    def facts(self, template: InputTemplate) -> dict[str, Any]:
+    def graph_info(self, template: InputTemplate) -> GraphInfo:
         """Returns the manifest's `graph` section."""
 
     @abstractmethod
@@ -207,14 +208,14 @@ class TunedNetwork(Network):
         with progress_bar("Reading the weights", tf.float32.size * self.parameters) as advance:
             return load(self.weights, advance, in_bfloat16)
 
-    def facts(self, template: InputTemplate) -> dict[str, Any]:
-        return {
-            "kind": "tuned",
-            "text_only": self.text_only,
-            "dtype": self.dtype,
-            "speculation": self.generates and self.speculates and can_speculate(self.weights),
-            "prefix_cache": self.generates and shares_prefixes(self.weights),
-        }
+    def graph_info(self, template: InputTemplate) -> GraphInfo:
+        return GraphInfo(
+            kind="tuned",
+            text_only=self.text_only,
+            dtype=self.dtype,
+            speculation=self.generates and self.speculates and can_speculate(self.weights),
+            prefix_cache=self.generates and shares_prefixes(self.weights),
+        )
 
     def row_memory(self, tokens: int) -> RowMemory:
         stacks = [stack for stack in (self.weights.encoder, self.weights.decoder) if stack]

@@ -10,6 +10,7 @@ import numpy as np
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.files import read_json
 from tfexport.format.manifest import Manifest, has_manifest
+from tfexport.format.manifest_sections import SourceInfo
 from tfexport.format.options import Match
 from tfexport.format.versions import find_version, versions
 from tfexport.models.decoding.settings import GenerationSettings
@@ -19,7 +20,7 @@ from tfexport.sources.preprocessors import Case, Preprocessor, padded
 from tfexport.sources.references.expected import PREPROCESSOR, Expected
 from tfexport.sources.references.models import Features
 from tfexport.sources.references.pipelines import decoding_reference, entries_of, pipeline_reference
-from tfexport.sources.source import Source, origin_of
+from tfexport.sources.source import Source
 from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 
@@ -57,7 +58,7 @@ class ExportSource(Source):
         )
         return cls(
             name=manifest.name,
-            origin=origin_of(requested, requested),
+            origin=SourceInfo(requested, requested),
             default_match=manifest.match,  # type: ignore[arg-type]
             has_model=False,
             has_one_tokenization=True,

@@ -81,7 +81,7 @@ def open_location(
         if not keras_object:
             return preset
     source = object_source(keras_object, preprocessor, location.name)
-    return replace(source, origin=source.origin | {"requested": requested, "used": requested})
+    return replace(source, origin=replace(source.origin, requested=requested, used=requested))
 
 
 def _load_keras_file(path: Path) -> Any:

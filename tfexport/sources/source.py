@@ -7,6 +7,7 @@ from typing import Any, Self
 import keras_hub
 
 from tfexport.errors import UnsupportedError
+from tfexport.format.manifest_sections import SourceInfo
 from tfexport.format.options import Graph, Match
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.models.kerashub import preprocessors, tokenizers
@@ -32,18 +33,13 @@ from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 _MADE_BY = {"preset": "by calling the layer from Python", "tf-data": "under tf.data"}
 
 
-def origin_of(requested: str, used: str, revision: str | None = None) -> dict[str, str | None]:
-    """Returns a source's `origin`: what was asked for, and what was really read."""
-    return {"requested": requested, "used": used, "revision": revision}
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Source:
     """A source is what the user gave to export. It reads its tokenizer and model on demand."""
 
     name: str
     # The manifest's `source` section, from `origin_of`.
-    origin: dict[str, str | None]
+    origin: SourceInfo
     default_match: Match = "preset"
     # Whether its tokenizer gives the same ids however it is called, in `fit()` too.
     has_one_tokenization: bool = False
@@ -78,7 +74,7 @@ class Source:
         source = replace(
             self,
             name=name or model.name,
-            origin=origin_of(class_name, class_name),
+            origin=SourceInfo(class_name, class_name),
             attached=model,
             attached_preprocessor=preprocessor,
             has_model=True,

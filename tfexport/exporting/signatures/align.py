@@ -13,7 +13,7 @@ from tfexport.exporting.signatures.base import Task
 from tfexport.exporting.signatures.shared.checks import CheckRun, ends_of, spelling_of
 from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
 from tfexport.format.limits import Limits
-from tfexport.format.manifest_sections import SourceInfo, TeacherInfo
+from tfexport.format.manifest_sections import TeacherInfo
 from tfexport.format.signatures import Tensors, request
 from tfexport.ops.ragged import lengths_of
 from tfexport.progress import log
@@ -96,7 +96,7 @@ class AlignmentTask(Task):
 
     def facts(self) -> dict[str, Any]:
         is_identical = self._teacher_description == self._student_description
-        source = SourceInfo(**self._teacher_source.origin)  # type: ignore[arg-type]
+        source = self._teacher_source.origin
         return {"teacher": TeacherInfo(source, self._teacher.match, is_identical)}
 
     def record(self, expected: Expected, forward: Forward) -> None:

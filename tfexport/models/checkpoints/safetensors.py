@@ -20,6 +20,10 @@ _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 _CHUNK_VALUES = 2**20
 
 
+class NoSafetensorsError(UnsupportedError):
+    """A folder has its weights only as pickles, or has none."""
+
+
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
     """Returns the folder's one safetensors file, or the shards that its index lists."""
     for variant in _VARIANTS:
@@ -30,7 +34,7 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
             return [folder / name for name in sorted(shard_names)]
     pickled = [file.name for pattern in _PICKLE_PATTERNS for file in folder.glob(pattern)]
     contents = f"only pickled weights ({pickled[0]})" if pickled else f"no {stem}.safetensors"
-    raise UnsupportedError(
+    raise NoSafetensorsError(
         f"{folder} has {contents}. tfexport reads safetensors only, since loading a pickle can run "
         "any code.",
         "Convert the weights, as `save_pretrained` does, or use --tokenizer-only.",

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
+from tfexport.format.manifest_sections import GraphInfo
 from tfexport.models.decoding.prefill import in_groups
 from tfexport.models.decoding.rows import Transcriber
 from tfexport.models.decoding.scheduler import Stepper
@@ -242,14 +243,14 @@ class TracedNetwork(Network):
             return ignores_padding(run, (), [()], _TOLERANCE)
         return False
 
-    def facts(self, template: InputTemplate) -> dict[str, Any]:
+    def graph_info(self, template: InputTemplate) -> GraphInfo:
         is_full = self.needs_padding(template.length, template.pad_id)
-        return {
-            "kind": "traced",
-            "reason": self.reason,
-            "padding": "full" if is_full else "longest",
-            "text_only": self.text_only,
-        }
+        return GraphInfo(
+            kind="traced",
+            reason=self.reason,
+            padding="full" if is_full else "longest",
+            text_only=self.text_only,
+        )
 
     def row_memory(self, tokens: int) -> RowMemory:
         """KerasHub attends over a whole row at once, and gives logits for all of its tokens."""

@@ -84,7 +84,8 @@ def ignores_padding(
         with patch.object(keras.layers.Embedding, "call", noisy_embed):
             run(probe, *tensors)
         # A width is a whole number that differs by design. One that reaches a float is compared.
-        compared.extend(x for x in _downstream(probe.padded) if x.dtype.is_floating)
+        floats = (x for x in _downstream(probe.padded) if x.dtype.is_floating)
+        compared.extend(x for x in floats if not _only_bounds_a_range(x))
         from_values = _downstream(probe.padded, SHAPE_OPS)
         compared.extend(x for x in from_values if x.shape.rank and _is_discrete(x.dtype))
         from_embeddings = _downstream(probe.embedded, SHAPE_OPS)
@@ -110,6 +111,11 @@ def ignores_padding(
         if not all(_are_close(a.numpy(), b.numpy(), tolerance) for a, b in pairs):
             return False
     return True
+
+
+def _only_bounds_a_range(tensor: tf.Tensor) -> bool:
+    """Tells whether a width became a float only to count positions, as in a causal mask."""
+    return bool(tensor.consumers()) and all(op.type == "Range" for op in tensor.consumers())
 
 
 def _is_discrete(dtype: tf.DType) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.models.checkpoints.checkpoint import Checkpoint, MissingWeight
+from tfexport.models.checkpoints.safetensors import NoSafetensorsError
 from tfexport.models.families.base import Architecture
 from tfexport.models.tuned.weights import Dense, LazyWeight, Linear, Model, TokenHead
 from tfexport.sources.hf.repo import HFRepo
@@ -72,7 +73,13 @@ def _reading_head(name: str) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        raise UnservableHeadError(name, error.reason.rstrip(".")) from error
+        # Only for pickled weights can the user get the head served after all.
+        fix = (
+            "Convert its weights, as `save_pretrained` does."
+            if isinstance(error, NoSafetensorsError)
+            else ""
+        )
+        raise UnservableHeadError(name, error.reason.rstrip("."), fix) from error
 
 
 def _with_classifier(

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from tfexport.errors import InputError, UnservableHeadError
 from tfexport.files import read_text
+from tfexport.format.manifest_sections import SourceInfo
 from tfexport.format.options import Graph, Match
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.models.kerashub.preprocessors import preprocessor_class
@@ -31,7 +32,7 @@ from tfexport.sources.preprocessors import (
 from tfexport.sources.references.hard_texts import hard_texts
 from tfexport.sources.references.parity import comparison, differing
 from tfexport.sources.references.pipelines import Encode, pipeline_reference
-from tfexport.sources.source import Source, origin_of
+from tfexport.sources.source import Source
 from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tokenizer.input_template import InputTemplate
 
@@ -58,7 +59,7 @@ class HFSource(Source):
             )
         return cls(
             name=location.name,
-            origin=origin_of(requested, location.used, location.revision),
+            origin=SourceInfo(requested, location.used, location.revision),
             default_match=repo.default_match,
             has_model=repo.has_model,
             repo=repo,
@@ -78,9 +79,7 @@ class HFSource(Source):
     @cached_property
     def keras_preprocessor(self) -> Any | None:
         cls = preprocessor_class(self.keras_tokenizer)
-        with keras_hub_loading(
-            f"the preprocessor of {self.origin['used']}", "Use --match original."
-        ):
+        with keras_hub_loading(f"the preprocessor of {self.origin.used}", "Use --match original."):
             return cls(self.keras_tokenizer) if cls else None
 
     def forget_tokenizers(self) -> None:

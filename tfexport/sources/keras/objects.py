@@ -9,10 +9,11 @@ import keras
 import keras_hub
 
 from tfexport.errors import InputError
+from tfexport.format.manifest_sections import SourceInfo
 from tfexport.format.options import Match
 from tfexport.models.kerashub import preprocessors, tasks, tokenizers
 from tfexport.models.traced.user_model import feature_name, is_functional, text_layers
-from tfexport.sources.source import Source, origin_of
+from tfexport.sources.source import Source
 from tfexport.sources.tokenizer import NO_PIPELINE, LoadedTokenizer
 
 models = keras_hub.models
@@ -47,7 +48,7 @@ class LayerSource(Source):
             has_one_tokenization = True
         return cls(
             name=getattr(layer, "name", class_name),
-            origin=origin_of(class_name, class_name),
+            origin=SourceInfo(class_name, class_name),
             default_match=match,
             has_one_tokenization=has_one_tokenization,
             has_model=False,
@@ -147,7 +148,7 @@ def _tokenizer_source(model: Any, layer: Any) -> Source:
     if layer is None and not text_layers(model):
         if _may_take_strings(model):
             # It gets its name and origin from the model.
-            return NoTokenizerSource(name="", origin=origin_of("", ""))
+            return NoTokenizerSource(name="", origin=SourceInfo("", ""))
         raise InputError(
             f"This {type(model).__name__} holds no KerasHub tokenizer and no TextVectorization. "
             "Give what it was trained with as preprocessor=, or with --preprocessor."

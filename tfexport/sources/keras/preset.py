@@ -12,6 +12,7 @@ import keras_hub
 
 from tfexport.errors import TfexportError, UnservableHeadError, UnsupportedError, brief
 from tfexport.files import read_json
+from tfexport.format.manifest_sections import SourceInfo
 from tfexport.format.options import Graph
 from tfexport.models.families.base import UnknownFamilyError, for_keras_class
 from tfexport.models.kerashub import tasks
@@ -21,7 +22,7 @@ from tfexport.models.kerashub.versions import NEWEST, upgrade_advice
 from tfexport.sources.keras.model import LoadedModel, read_keras_model, reason_to_trace
 from tfexport.sources.keras.screening import screen_preset
 from tfexport.sources.locate import Location
-from tfexport.sources.source import Source, origin_of
+from tfexport.sources.source import Source
 from tfexport.sources.tokenizer import LoadedTokenizer
 
 models = keras_hub.models
@@ -66,7 +67,7 @@ class PresetSource(Source):
     @classmethod
     def from_location(cls, requested: str, location: Location) -> Self:
         screen_preset(location.path)
-        origin = origin_of(requested, location.used, location.revision)
+        origin = SourceInfo(requested, location.used, location.revision)
         source = cls(name=location.name, origin=origin, location=location)
         # A user may have trained any other preset, on the ids that `fit()` gives.
         return source if location.is_published_preset else source.with_training_match()
