@@ -1,4 +1,4 @@
-"""A target behind the gateway, and the versions of it that requests may name."""
+"""Opens a target of the gateway, and the versions of it that requests may name."""
 
 import time
 from contextlib import suppress
@@ -27,8 +27,12 @@ from tfexport.serve.gateway.errors import ApiError
 from tfexport.serve.gateway.threads import WorkTransport
 
 _TIMEOUT_SECONDS = 300
+# This is the timeout for asking a server which versions it has.
+_STATUS_TIMEOUT_SECONDS = 10
+_MAX_OPEN_VERSIONS = 16
 # A server gives its newest version to a caller who names none, and that may be a canary.
 _DEFAULT_LABEL = "stable"
+# A refusal points the caller to the route that serves the model's task.
 _ROUTES = {
     "generate": "/v1/completions",
     "encode": "/v1/embeddings",
@@ -42,7 +46,7 @@ _ROUTES = {
 
 
 @dataclass(frozen=True)
-class Version:
+class ModelVersion:
     """This is one version of a model, under the `name` that callers know it by."""
 
     name: str
@@ -57,7 +61,7 @@ class Version:
     def manifest(self) -> Manifest:
         return self.model.manifest()
 
-    # A route reads one of these four only once it has required the task that has it.
+    # A route reads each of the next four sections only after it has required a task that has it.
 
     @property
     def language_model(self) -> LanguageModelInfo:
@@ -81,12 +85,15 @@ class Version:
 
     @cached_property
     def tasks(self) -> list[str]:
-        """These are the keys of `_ROUTES` that the model was made for, its main one first."""
+        """Returns the keys of `_ROUTES` that the model was made for, its main one first."""
         manifest = self.manifest
         if manifest.classifier and manifest.task in ("classify", "predict"):
-            scores_pairs = len(manifest.classifier.labels) == 1
-            own = ["rerank"] if scores_pairs and "classify_pair" in manifest.signatures else []
-            return [*own, "classify", *(["predict"] if manifest.predictor else [])]
+            has_one_label = len(manifest.classifier.labels) == 1
+            is_reranker = has_one_label and "classify_pair" in manifest.signatures
+            tasks = ["rerank", "classify"] if is_reranker else ["classify"]
+            if manifest.predictor:
+                tasks.append("predict")
+            return tasks
         if manifest.task == "embed" and (encoder := manifest.encoder):
             # sentence-transformers, too, gives the mean of an encoder that never had a head.
             is_bare = not (manifest.left_out or encoder.is_decoder)
@@ -94,18 +101,19 @@ class Version:
         return [manifest.task] if manifest.task in _ROUTES else []
 
     @property
-    def names(self) -> dict[str, Any]:
-        """These fields of a reply say who answered."""
+    def reply_fields(self) -> dict[str, Any]:
+        """Returns the fields of a reply that say which model and version answered."""
         return {"model": self.name, "model_version": self.number}
 
     @property
     def route(self) -> str:
+        """Returns the route that serves the model's main task."""
         return _ROUTES[self.tasks[0]] if self.tasks else "/tokenize"
 
     @cached_property
     def streamer(self) -> Streamer:
         self.require_task("generate", "generate text")
-        self.require("generate_ids", "generate text")
+        self.require_signature("generate_ids", "generate text")
         return self.model.streamer
 
     @cached_property
@@ -115,113 +123,143 @@ class Version:
         return self.model.prompter
 
     def require_task(self, task: str, purpose: str) -> None:
+        """Raises unless the model was made for `task`. `purpose` is a verb, such as "embed"."""
         if task not in self.tasks:
             message = f"{self.name} was not made to {purpose}. Use {self.route}."
             raise ApiError(message, "model", "unsupported_model")
 
-    def require(self, signature: str, purpose: str, param: str = "model") -> None:
+    def require_signature(self, signature: str, purpose: str, param: str = "model") -> None:
+        """Raises unless the export has `signature`, which the request's field `param` needs."""
         if signature not in self.manifest.signatures:
             message = f"{self.name} cannot {purpose}: its export has no signature {signature}."
             raise ApiError(message, param, "unsupported_parameter")
 
 
 class Backend:
-    """A server may start after the gateway, and may move on to new versions."""
+    """Follows one target, which is a local export or a model on a server.
+
+    A server may start after the gateway, and may move on to new versions.
+    """
 
     def __init__(self, target: str, name: str | None, ca_cert: Path | None) -> None:
         ca_cert = certificate_for(target, ca_cert)
         # Callers retry by themselves, and must not be kept waiting for a server that is full.
         self._model = open_model(target, _TIMEOUT_SECONDS, retries=0, tls=Tls(ca_cert))
+        # `_watcher` asks a server about its versions. A local export has none.
         self._watcher: RemoteTransport | None = None
+        # `_pin` holds the version and the label that the target names, if it names either.
+        self._pin: tuple[int | None, str | None]
         if is_address(target):
             address = parse_address(target)
-            self.name, self._pin = name or address.name, (address.version, address.label)
-            watcher = open_model(target, timeout=10, retries=0, tls=Tls(ca_cert)).transport
+            self.name = name or address.name
+            self._pin = (address.version, address.label)
+            watcher = open_model(
+                target, _STATUS_TIMEOUT_SECONDS, retries=0, tls=Tls(ca_cert)
+            ).transport
             assert isinstance(watcher, RemoteTransport)
             self._watcher = watcher
         else:
             transport = self._model.transport
             assert isinstance(transport, LocalTransport)
-            self.name, self._pin = name or transport.manifest.name, (transport.number, None)
+            self.name = name or transport.manifest.name
+            self._pin = (transport.number, None)
             transport.model().warm_up()
-        self.created, self.is_ready, self._has_warned = int(time.time()), False, False
-        self._default: Version | None = None
+        self.created = int(time.time())
+        self.is_ready = False
+        self._has_warned = False
+        self._default: ModelVersion | None = None
         self._default_label: str | None = None
-        self._open = lru_cache(maxsize=16)(self._open_version)
+        self._open_cached = lru_cache(maxsize=_MAX_OPEN_VERSIONS)(self._open_version)
+
+    @property
+    def _is_pinned(self) -> bool:
+        return self._pin != (None, None)
 
     def refresh(self) -> None:
+        """Finds the default version anew, and updates `is_ready`. An outage is logged only once."""
         try:
             if not self.is_ready:
                 # A server that was away may be back with another export under the same number.
-                self._open.cache_clear()
-            self._default = self._open(self._default_number())
-            self.is_ready, self._has_warned = True, False
+                self._open_cached.cache_clear()
+            self._default = self._open_cached(self._default_number())
+            self.is_ready = True
+            self._has_warned = False
         except TfexportError as error:
             # A server that is only busy goes on answering.
-            if not (isinstance(error, ServerError) and _is_full(error)):
+            if not (isinstance(error, ServerError) and _is_overloaded(error)):
                 self.is_ready = False
             if not self._has_warned:
                 log.warning("%s", error)
             self._has_warned = True
 
     def _default_number(self) -> int | None:
+        """Returns the pinned version, or else the one labelled "stable", or else the newest."""
+        pinned_number, pinned_label = self._pin
         if not self._watcher:
-            return self._pin[0]
-        if self._pin != (None, None):
-            return self._watcher.version_of(*self._pin)
+            return pinned_number
+        if self._is_pinned:
+            return self._watcher.version_of(pinned_number, pinned_label)
         if not (self.is_ready and self._default_label):
             newest = self._watcher.version_of()
             # The server counts each question about a label that it lacks as an error.
             if self.is_ready and newest == self.default.number:
                 return newest
         self._default_label = None
-        with suppress(_NoSuchVersion):
+        with suppress(_NoSuchVersionError):
             number = self._number_of(_DEFAULT_LABEL)
             self._default_label = _DEFAULT_LABEL
             return number
         return self._watcher.version_of()
 
-    def _number_of(self, choice: str) -> int:
+    def _number_of(self, version_or_label: str) -> int:
         assert self._watcher
         try:
-            if choice.isdecimal():
-                return self._watcher.version_of(version=int(choice))
-            return self._watcher.version_of(label=choice)
+            if version_or_label.isdecimal():
+                return self._watcher.version_of(version=int(version_or_label))
+            return self._watcher.version_of(label=version_or_label)
         except ServerError as error:
             # A label that the server knows is NOT_FOUND while its version is still loading.
-            if error.code == ("NOT_FOUND" if choice.isdecimal() else "INVALID_ARGUMENT"):
-                raise _NoSuchVersion(self.name, choice) from None
+            code_if_unknown = "NOT_FOUND" if version_or_label.isdecimal() else "INVALID_ARGUMENT"
+            if error.code == code_if_unknown:
+                raise _NoSuchVersionError(self.name, version_or_label) from None
             raise
 
-    def _open_version(self, number: int | None) -> Version:
+    def _open_version(self, number: int | None) -> ModelVersion:
         model = self._model.pinned(number)
         # This refuses an export that has no manifest.
         model.manifest()
-        return Version(self.name, number, replace(model, transport=WorkTransport(model.transport)))
+        return ModelVersion(
+            self.name, number, replace(model, transport=WorkTransport(model.transport))
+        )
 
     @property
-    def default(self) -> Version:
+    def default(self) -> ModelVersion:
+        """Returns the version that answers a request which names none."""
         if self._default is None:
             raise ApiError(f"{self.name} is not ready. Try again.", code="unavailable", status=503)
         return self._default
 
-    def version(self, choice: str | None) -> Version:
+    def version(self, version_or_label: str | None) -> ModelVersion:
         """Returns the version that has this number or label. It may have to ask the server."""
         default = self.default
-        if choice in (None, str(default.number), self._pin[1]):
+        _, pinned_label = self._pin
+        if version_or_label in (None, str(default.number), pinned_label):
             return default
-        assert choice
+        assert version_or_label
         # Whoever pinned the target did not offer its other versions.
-        if not self._watcher or self._pin != (None, None):
-            raise _NoSuchVersion(self.name, choice)
-        return self._open(self._number_of(choice))
+        if not self._watcher or self._is_pinned:
+            raise _NoSuchVersionError(self.name, version_or_label)
+        return self._open_cached(self._number_of(version_or_label))
 
 
-class _NoSuchVersion(ApiError):
-    def __init__(self, name: str, choice: str) -> None:
-        message = f"{name} has no version or label {choice!r}. Leave it out for the default one."
+class _NoSuchVersionError(ApiError):
+    def __init__(self, name: str, version_or_label: str) -> None:
+        message = (
+            f"{name} has no version or label {version_or_label!r}. "
+            "Leave it out for the default one."
+        )
         super().__init__(message, "model", "model_not_found", 404)
 
 
-def _is_full(error: ServerError) -> bool:
+def _is_overloaded(error: ServerError) -> bool:
     return is_busy(error) or error.code == "RESOURCE_EXHAUSTED"

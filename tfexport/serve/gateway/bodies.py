@@ -1,4 +1,7 @@
-"""The request bodies. A field that is not here, or that is here and not followed, is refused."""
+"""Declares the request bodies.
+
+A field that is not declared here is refused. So is a value that the gateway would not honour.
+"""
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -9,68 +12,95 @@ from tfexport.format.options import INT32_MAX
 from tfexport.format.signatures import DEFAULT_OVERLAP
 from tfexport.serve.gateway.errors import unsupported
 
-MOST_CHOICES, _MOST_ROWS, _MOST_MESSAGES = 128, 2048, 4096
+MAX_CHOICES = 128
+_MAX_ROWS = 2048
+_MAX_MESSAGES = 4096
+_MAX_STOP_STRINGS = 16
+_MAX_TOP_LOGPROBS = 20
+# OpenAI's API allows a `top_p` of 0 and an export does not. This keeps only the likeliest token.
+_MIN_TOP_P = 1e-30
+
 Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
 Text = Annotated[str, Field(min_length=1)]
 
 Item = TypeVar("Item")
 # Without `fail_fast`, each item would get an error of its own for each branch of a union.
 ListOf = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
-Rows = Annotated[ListOf[Item], Field(max_length=_MOST_ROWS)]
+Rows = Annotated[ListOf[Item], Field(max_length=_MAX_ROWS)]
 Ids = ListOf[Count]
 
 
-class Part(BaseModel):
+class StrictModel(BaseModel):
+    """This is the base of each body, and of each object inside one."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    # Fields that change no answer, and those that change none at these values.
-    ignored: ClassVar[tuple[str, ...]] = ()
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # These fields change no answer, so they are accepted and dropped.
+    ignored_fields: ClassVar[tuple[str, ...]] = ()
+    # These fields are not supported, but are accepted at the values that would change no answer.
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _without_no_ops(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given = {k: x for k, x in given.items() if x is not None and k not in cls.ignored}
-        for name, values in cls.neutral.items():
-            if given.pop(name, values[0]) not in values:
+    def _without_no_ops(cls, data: Any) -> Any:
+        """Drops the fields that are null or change nothing."""
+        if not isinstance(data, dict):
+            return data
+        fields = {
+            name: value
+            for name, value in data.items()
+            if value is not None and name not in cls.ignored_fields
+        }
+        for name, no_ops in cls.no_op_values.items():
+            if name in fields and fields.pop(name) not in no_ops:
                 raise unsupported(name)
         # Each unknown field would get an error of its own, and one is enough.
-        unknown = next((name for name in given if name not in cls.model_fields), None)
-        return {k: x for k, x in given.items() if k in cls.model_fields or k == unknown}
+        first_unknown = next((name for name in fields if name not in cls.model_fields), None)
+        return {
+            name: value
+            for name, value in fields.items()
+            if name in cls.model_fields or name == first_unknown
+        }
 
 
-class Body(Part):
-    ignored: ClassVar[tuple[str, ...]] = (
+class Body(StrictModel):
+    """Holds the fields that every route takes."""
+
+    ignored_fields: ClassVar[tuple[str, ...]] = (
         "user",
         "metadata",
         "store",
         "service_tier",
         "safety_identifier",
     )
-    # It may be left out where the gateway has one model.
+    # `model` may be left out where the gateway has one model.
     model: str | None = None
 
 
-class Truncating(Body):
-    # This is Text Embeddings Inference's. The gateway's `--truncate` sets its default.
+class TruncatingBody(Body):
+    """This is the base for routes that may truncate a text to the model's window."""
+
+    # This field comes from Text Embeddings Inference. The gateway's `--truncate` sets its default.
     truncate: bool = False
 
 
-class StreamOptions(Part):
-    ignored = ("include_obfuscation",)
+class StreamOptions(StrictModel):
+    """This is OpenAI's `stream_options`."""
+
+    ignored_fields = ("include_obfuscation",)
     include_usage: bool = False
 
 
-class Generating(Body):
-    ignored = (
-        *Body.ignored,
+class GenerationBody(Body):
+    """Holds the fields that chats and completions share."""
+
+    ignored_fields = (
+        *Body.ignored_fields,
         "prompt_cache_key",
         "prompt_cache_retention",
         "parallel_tool_calls",
         "prediction",
     )
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {
         "frequency_penalty": (0,),
         "presence_penalty": (0,),
         "logit_bias": ({},),
@@ -85,124 +115,160 @@ class Generating(Body):
     max_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: int | None = None
-    stop: str | Annotated[list[str], Field(max_length=16, fail_fast=True)] = ""
+    stop: str | Annotated[list[str], Field(max_length=_MAX_STOP_STRINGS, fail_fast=True)] = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # These two are vLLM's. Its -1 is our 0.
+    # These two fields come from vLLM. Its `top_k` of -1 means no limit, as 0 does for an export.
     top_k: Annotated[int, Field(ge=-1, le=INT32_MAX)] = 0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1
 
-    def options(self, choice: int) -> dict[str, Any]:
+    def options(self, choice_index: int) -> dict[str, Any]:
+        """Returns the generation options of one of a prompt's `n` choices. Their seeds differ."""
         return {
             "temperature": self.temperature,
-            "top_p": max(self.top_p, 1e-30),
+            "top_p": max(self.top_p, _MIN_TOP_P),
             "top_k": max(self.top_k, 0),
             "repetition_penalty": self.repetition_penalty,
-            "seed": -1 if self.seed is None else (self.seed + choice) % 2**31,
+            "seed": -1 if self.seed is None else (self.seed + choice_index) % (INT32_MAX + 1),
             "stop_strings": [self.stop] if isinstance(self.stop, str) else self.stop,
         }
 
 
-class TextPart(Part):
+class TextPart(StrictModel):
+    """This is one item of a message's `content`."""
+
     type: Literal["text"]
     text: str
 
 
-class Message(Part):
-    # A client sends a reply back as it got it.
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"annotations": ([],), "tool_calls": ([],)}
+class Message(StrictModel):
+    """This is one message of a conversation."""
+
+    # A client sends an earlier reply back as it got it, with these empty fields.
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {"annotations": ([],), "tool_calls": ([],)}
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(max_length=_MOST_ROWS, fail_fast=True)]
+    content: str | Annotated[list[TextPart], Field(max_length=_MAX_ROWS, fail_fast=True)]
     name: str | None = None
     reasoning_content: str | None = None
 
     def for_template(self) -> dict[str, Any]:
+        """Returns the message as a chat template takes it."""
         parts = self.content
         content = parts if isinstance(parts, str) else "".join(part.text for part in parts)
         role = "system" if self.role == "developer" else self.role
         return self.model_dump(exclude_none=True) | {"role": role, "content": content}
 
 
-Messages = Annotated[ListOf[Message], Field(max_length=_MOST_MESSAGES)]
+Messages = Annotated[ListOf[Message], Field(max_length=_MAX_MESSAGES)]
 
 
-class ChatCompletion(Generating):
+class ChatCompletion(GenerationBody):
+    """This is the body of `/v1/chat/completions`."""
+
     messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)] = 0
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
-class Completion(Generating):
+class Completion(GenerationBody):
+    """This is the body of `/v1/completions`."""
+
     prompt: str | Rows[str] | Ids | Rows[Ids] = ""
     max_tokens: Count | None = 16
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
     best_of: Annotated[int, Field(ge=1)] | None = None
 
 
-class Embeddings(Truncating):
+class Embeddings(TruncatingBody):
+    """This is the body of `/v1/embeddings`."""
+
     input: Text | Rows[Text] | Ids | Rows[Ids]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
-    # This is Text Embeddings Inference's.
+    # This field comes from Text Embeddings Inference.
     prompt_name: str | None = None
 
 
-class Document(Part):
+class Document(StrictModel):
+    """This is a document to rerank that is sent as an object."""
+
     text: str
 
 
 class Rerank(Body):
+    """This is the body of `/v1/rerank`."""
+
     query: str
     documents: Rows[str | Document]
     top_n: Count = 0
     return_documents: bool = True
 
 
-class Classify(Truncating):
+class Classify(TruncatingBody):
+    """This is the body of `/classify`."""
+
     input: str | Rows[str]
 
 
-class Predict(Truncating):
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {"truncation_direction": ("Right", "right")}
+class Predict(TruncatingBody):
+    """This is the body of `/predict`."""
+
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "truncation_direction": ("Right", "right")
+    }
     # A classifier takes texts and pairs, and a Keras model takes texts or objects.
     inputs: str | dict[str, Any] | Rows[str] | Rows[Rows[str]] | Rows[dict[str, Any]]
     raw_scores: bool = False
 
 
-class EntityParameters(Part):
+class EntityParameters(StrictModel):
+    """Holds the options of Transformers' token classification pipeline."""
+
     aggregation_strategy: Aggregation = "simple"
     stride: Count = DEFAULT_OVERLAP
 
 
 class Entities(Body):
+    """This is the body of `/entities`."""
+
     inputs: str | Rows[str]
     parameters: EntityParameters = EntityParameters()
 
 
-class Question(Part):
+class Question(StrictModel):
+    """Holds a question, and the text in which to find its answer."""
+
     question: str
     context: str
 
 
-class AnswerParameters(Part):
+class AnswerParameters(StrictModel):
+    """Holds the options of Transformers' question answering pipeline."""
+
     doc_stride: Count = DEFAULT_OVERLAP
 
 
 class Answer(Body):
+    """This is the body of `/answer`."""
+
     inputs: Question | Rows[Question]
     parameters: AnswerParameters = AnswerParameters()
 
 
-class FillMask(Truncating):
+class FillMask(TruncatingBody):
+    """This is the body of `/fill_mask`."""
+
     inputs: str | Rows[str]
 
 
 class Tokenize(Body):
+    """This is the body of `/tokenize`. It takes one of `prompt`, `messages` and `inputs`."""
+
     prompt: str | None = None
     messages: Messages | None = None
     inputs: str | Rows[str] | None = None
@@ -212,8 +278,12 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
+    """This is the body of `/detokenize`."""
+
     tokens: Annotated[list[Count], Field(fail_fast=True)]
 
 
 class Align(Body):
+    """This is the body of `/align`."""
+
     inputs: str | Rows[str]

@@ -1,233 +1,297 @@
-"""One choice of a chat or a completion, from its pieces to OpenAI's shapes."""
+"""Generates each choice of a chat or a completion, and puts it into OpenAI's shapes."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from tfexport.client.results import in_characters
 from tfexport.client.streaming import Pace, Piece
 from tfexport.serve.gateway import bodies
-from tfexport.serve.gateway.backend import Version
+from tfexport.serve.gateway.backend import ModelVersion
 from tfexport.serve.gateway.errors import ApiError, unsupported
 from tfexport.serve.gateway.rows import ReplyBudget
 
-# JSON takes about this much for a token's text, and for each log-probability that comes with it.
+_Body = bodies.ChatCompletion | bodies.Completion
+
+# A token's text takes about this many bytes of JSON.
 _TEXT_BYTES = 16
+# Each log-probability that comes with a token takes about this many.
 _LOGPROB_BYTES = {bodies.Completion: 48, bodies.ChatCompletion: 128}
 
 
 class Prompt(NamedTuple):
+    """Holds the ids that generation starts from."""
+
     ids: list[int]
-    # As it was given, if that was text.
+    # This is the caller's text, or None if the caller sent ids or messages.
     text: str | None = None
 
 
-class _Scored(NamedTuple):
+class _TokenLogprobs(NamedTuple):
+    """Holds a token's bytes and log-probability, and those of the likeliest tokens in its place."""
+
     data: bytes
-    # None for a first token.
+    # This is None for the first token of a sequence, which nothing predicts.
     logprob: float | None
-    rivals: list[tuple[bytes, float]]
+    top_logprobs: list[tuple[bytes, float]]
 
 
 @dataclass
 class Choice:
-    version: Version
-    body: bodies.ChatCompletion | bodies.Completion
+    """Generates one of the `n` completions of one prompt."""
+
+    version: ModelVersion
+    body: _Body
     index: int
     prompt: Prompt
-    most_tokens: int
-    # Those of the completion so far.
-    tokens: int = 0
+    max_new_tokens: int
+    # This grows as the choice is generated.
+    num_completion_tokens: int = 0
 
     @property
-    def _top(self) -> int | None:
-        return _top_of(self.body)
+    def _num_top_logprobs(self) -> int | None:
+        return _requested_top_logprobs(self.body)
 
     def steps(self) -> Iterator[dict[str, Any] | None]:
-        """Each takes one stretch. It gives a stream's next entry of `choices`, or the only one."""
-        body, streamer = self.body, self.version.streamer
-        # Log-probabilities take a pass over all the ids, so their stretches are long too.
-        pace: Pace = "live" if body.stream and self._top is None else "coarse"
-        options = body.options(self.index % body.n) | {"max_new_tokens": self.most_tokens}
-        ids, sent, text = list(self.prompt.ids), len(self.prompt.ids), ""
+        """Generates one chunk at each step, and yields an entry of the reply's `choices` or None.
+
+        A stream gets an entry whenever there is new text. Any other reply gets one, at the end.
+        """
+        body = self.body
+        streamer = self.version.streamer
+        # Log-probabilities take a pass over all the ids, so they too are made in long chunks.
+        pace: Pace = "live" if body.stream and self._num_top_logprobs is None else "coarse"
+        options = body.options(self.index % body.n) | {"max_new_tokens": self.max_new_tokens}
+        ids = list(self.prompt.ids)
         if isinstance(body, bodies.Completion) and body.echo:
-            text, sent = self._prompt_text, 0
-        make = streamer.reply if isinstance(body, bodies.ChatCompletion) else streamer.pieces
+            unsent_text, first_unsent = self._prompt_text, 0
+        else:
+            unsent_text, first_unsent = "", len(ids)
+        generate = streamer.reply if isinstance(body, bodies.ChatCompletion) else streamer.pieces
         is_first = True
-        for piece in make(self.prompt.ids, options, pace):
-            ids, text = ids + piece.token_ids, text + piece
-            self.tokens += len(piece.token_ids)
-            if not (piece.finish_reason or (body.stream and text)):
+        for piece in generate(self.prompt.ids, options, pace):
+            ids = ids + piece.token_ids
+            unsent_text += piece
+            self.num_completion_tokens += len(piece.token_ids)
+            if piece.finish_reason or (body.stream and unsent_text):
+                yield self._entry(unsent_text, piece, ids, first_unsent, is_first)
+                unsent_text, first_unsent = "", len(ids)
+                is_first = False
+            else:
                 yield None
-                continue
-            yield self._entry(text, piece, ids, sent, is_first)
-            sent, text, is_first = len(ids), "", False
 
     @cached_property
     def _prompt_text(self) -> str:
         ids, text = self.prompt
         return self.version.client.detokenize([ids])[0] if text is None else text
 
-    def _scored(self, ids: list[int], start: int) -> list[_Scored]:
+    def _token_logprobs(self, ids: list[int], start: int) -> list[_TokenLogprobs]:
+        """Returns the log-probabilities of each of `ids[start:]`."""
         if start == len(ids):
             return []
-        (row,) = self.version.client.top_logprobs([ids], k=self._top or 1)
-        found, speller = [], self.version.streamer.speller
-        speller.spell([*ids[start:], *(id_ for own in row.top_ids[start:] for id_ in own)])
-        for at, data in enumerate(self._spelled(ids, start), start):
-            names = [data if id_ == ids[at] else speller.spell([id_])[0] for id_ in row.top_ids[at]]
-            rivals = list(zip(names, row.top_logprobs[at], strict=True))
-            found.append(_Scored(data, row.logprobs[at] if at else None, rivals[: self._top]))
-        return found
+        (row,) = self.version.client.top_logprobs([ids], k=self._num_top_logprobs or 1)
+        speller = self.version.streamer.speller
+        # This fills the speller's cache at once, so that the loop makes no call for each token.
+        speller.spell([*ids[start:], *chain.from_iterable(row.top_ids[start:])])
+        tokens = []
+        for position, data in enumerate(self._token_bytes(ids, start), start):
+            top_bytes = [
+                data if id_ == ids[position] else speller.spell([id_])[0]
+                for id_ in row.top_ids[position]
+            ]
+            top = list(zip(top_bytes, row.top_logprobs[position], strict=True))
+            logprob = row.logprobs[position] if position else None
+            tokens.append(_TokenLogprobs(data, logprob, top[: self._num_top_logprobs]))
+        return tokens
 
-    def _spelled(self, ids: list[int], start: int) -> list[bytes]:
-        """Returns the bytes of `ids[start:]`. The first of a text may have lost its space."""
-        speller, size = self.version.streamer.speller, len(self.prompt.ids)
+    def _token_bytes(self, ids: list[int], start: int) -> list[bytes]:
+        """Returns the bytes of `ids[start:]`. A text's first token may lose its leading space."""
+        speller = self.version.streamer.speller
         if isinstance(self.body, bodies.ChatCompletion):
-            return speller.spell_from_start(ids[size:])[start - size :]
+            prompt_length = len(self.prompt.ids)
+            return speller.spell_from_start(ids[prompt_length:])[start - prompt_length :]
         if start:
             return speller.spell(ids[start:])
-        return speller.spell(ids[: self._hidden]) + speller.spell_from_start(ids[self._hidden :])
+        text_start = self._num_start_tokens
+        return speller.spell(ids[:text_start]) + speller.spell_from_start(ids[text_start:])
 
     @property
-    def _hidden(self) -> int:
-        """This many of the prompt's ids are start tokens that its text does not have."""
+    def _num_start_tokens(self) -> int:
+        """Returns how many of the prompt's ids are start tokens that its text does not have."""
         prefix = self.version.language_model.prompt_prefix
         return 0 if self.prompt.text is None else len(prefix)
 
-    def _offsets(self, ids: list[int], start: int) -> list[int]:
+    def _text_offsets(self, ids: list[int], start: int) -> list[int]:
         """Returns the character at which each of `ids[start:]` stands in prompt and completion."""
-        size, speller = len(self.prompt.ids), self.version.streamer.speller
-        made = _starts(speller.visible(ids, size), len(self._prompt_text))
+        prompt_length = len(self.prompt.ids)
+        speller = self.version.streamer.speller
+        completion_bytes = speller.visible(ids, prompt_length)
+        completion_offsets = _character_starts(completion_bytes, len(self._prompt_text))
         if start:
-            return made[start - size :]
-        text, hidden = self.prompt.text, self._hidden
+            return completion_offsets[start - prompt_length :]
+        text = self.prompt.text
+        num_start_tokens = self._num_start_tokens
         if text is None or "offsets" not in self.version.manifest.signatures:
-            own = _starts(speller.spell_from_start(self.prompt.ids[hidden:]), 0)
+            prompt_bytes = speller.spell_from_start(self.prompt.ids[num_start_tokens:])
+            prompt_offsets = _character_starts(prompt_bytes, 0)
         else:
             # A normalizer may have changed the text, so its tokens need not spell it.
-            own = in_characters(text.encode(), self.version.client.offsets([text])[0].start)
-        ending = [len(self._prompt_text)] * (size - hidden - len(own))
-        return [0] * hidden + own + ending + made
+            byte_offsets = self.version.client.offsets([text])[0].start
+            prompt_offsets = in_characters(text.encode(), byte_offsets)
+        num_end_tokens = prompt_length - num_start_tokens - len(prompt_offsets)
+        end_offsets = [len(self._prompt_text)] * num_end_tokens
+        return [0] * num_start_tokens + prompt_offsets + end_offsets + completion_offsets
 
     def _entry(
         self, text: str, piece: Piece, ids: list[int], start: int, is_first: bool
     ) -> dict[str, Any]:
-        """It holds `text`, and the log-probabilities of `ids[start:]` if those are asked for."""
-        scored = None if self._top is None else self._scored(ids, start)
+        """Returns an entry of `choices`, with `text` and any log-probabilities of `ids[start:]`."""
+        tokens = None if self._num_top_logprobs is None else self._token_logprobs(ids, start)
         entry: dict[str, Any] = {"index": self.index, "finish_reason": piece.finish_reason}
         if isinstance(self.body, bodies.Completion):
-            logprobs = None if scored is None else self._legacy_logprobs(scored, ids, start)
+            logprobs = None if tokens is None else self._completion_logprobs(tokens, ids, start)
             return entry | {"text": text, "logprobs": logprobs}
-        entry["logprobs"] = (
-            None if scored is None else {"content": list(map(_token, scored)), "refusal": None}
-        )
+        entry["logprobs"] = None
+        if tokens is not None:
+            entry["logprobs"] = {"content": list(map(_chat_logprobs, tokens)), "refusal": None}
         if not self.body.stream:
             return entry | {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return entry | {"delta": ({"role": "assistant"} if is_first else {}) | {"content": text}}
+        delta = {"role": "assistant", "content": text} if is_first else {"content": text}
+        return entry | {"delta": delta}
 
-    def _legacy_logprobs(self, scored: list[_Scored], ids: list[int], start: int) -> dict[str, Any]:
-        hidden = 0 if start else self._hidden
-        scored = scored[hidden:]
+    def _completion_logprobs(
+        self, tokens: list[_TokenLogprobs], ids: list[int], start: int
+    ) -> dict[str, Any]:
+        """Returns `logprobs` as `/v1/completions` has it. An echo leaves out the start tokens."""
+        num_skipped = 0 if start else self._num_start_tokens
+        tokens = tokens[num_skipped:]
         return {
-            "tokens": [_name(token.data) for token in scored],
-            "token_logprobs": [token.logprob for token in scored],
-            "top_logprobs": [
-                None if x.logprob is None else {_name(a): b for a, b in [*x.rivals, x[:2]]}
-                for x in scored
-            ],
-            "text_offset": self._offsets(ids, start)[hidden:],
+            "tokens": [_token_text(token.data) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [_top_logprobs_by_text(token) for token in tokens],
+            "text_offset": self._text_offsets(ids, start)[num_skipped:],
         }
 
 
-def _starts(parts: list[bytes], first: int) -> list[int]:
-    """Returns the character at which each part starts, if they follow `first` characters."""
-    sizes = (sum(byte & 0xC0 != 0x80 for byte in part) for part in parts)
-    return list(accumulate(sizes, initial=first))[:-1]
+def _character_starts(tokens: list[bytes], first: int) -> list[int]:
+    """Returns the character at which each token starts, if they follow `first` characters."""
+    # In UTF-8, each byte starts a character unless its bits are 10xxxxxx.
+    lengths = (sum(byte & 0xC0 != 0x80 for byte in token) for token in tokens)
+    return list(accumulate(lengths, initial=first))[:-1]
 
 
-def _name(data: bytes) -> str:
+def _token_text(data: bytes) -> str:
+    """Returns a token as OpenAI shows it, which is as escaped bytes if it is not whole UTF-8."""
     try:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _token(token: _Scored) -> dict[str, Any]:
-    def shown(data: bytes, logprob: float | None) -> dict[str, Any]:
-        return {"token": _name(data), "logprob": logprob, "bytes": list(data)}
+def _top_logprobs_by_text(token: _TokenLogprobs) -> dict[str, float] | None:
+    """Returns the log-probabilities of the likeliest tokens, and of `token` itself."""
+    if token.logprob is None:
+        return None
+    candidates = [*token.top_logprobs, (token.data, token.logprob)]
+    return {_token_text(data): logprob for data, logprob in candidates}
 
-    return shown(*token[:2]) | {"top_logprobs": [shown(*rival) for rival in token.rivals]}
+
+def _chat_logprobs(token: _TokenLogprobs) -> dict[str, Any]:
+    """Returns one item of a chat's `logprobs.content`."""
+
+    def as_json(data: bytes, logprob: float | None) -> dict[str, Any]:
+        return {"token": _token_text(data), "logprob": logprob, "bytes": list(data)}
+
+    top = [as_json(data, logprob) for data, logprob in token.top_logprobs]
+    return as_json(token.data, token.logprob) | {"top_logprobs": top}
 
 
-def prompts_in(body: bodies.ChatCompletion | bodies.Completion) -> list[Any]:
+def _raw_prompts(body: _Body) -> list[Any]:
+    """Returns the prompts as they were sent. Each is a text, a list of ids or a conversation."""
     if isinstance(body, bodies.ChatCompletion):
         return [body.messages]
-    given = body.prompt
-    return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
+    is_single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
+    return [body.prompt] if is_single else list(body.prompt)
 
 
-def choices_of(
-    version: Version, body: bodies.ChatCompletion | bodies.Completion, budget: ReplyBudget
-) -> list[Choice]:
-    if len(prompts_in(body)) * body.n > bodies.MOST_CHOICES:
-        message = f"A request may have {bodies.MOST_CHOICES} choices, for all its prompts together."
-        raise ApiError(message, "n")
-    asked, frame = body.max_tokens, version.streamer.prompt_ids
+def _prompts(version: ModelVersion, body: _Body) -> Iterable[Prompt]:
+    """Returns the prompts with their ids. A text is tokenized only when it is reached."""
+    # This refuses a model that cannot generate, before any other complaint.
+    streamer = version.streamer
     if isinstance(body, bodies.ChatCompletion):
-        asked = asked if body.max_completion_tokens is None else body.max_completion_tokens
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        prompts: Iterable[Prompt]
-        prompts = [Prompt(chat_prompt(version, body.messages, body.chat_template_kwargs))]
-    else:
-        if body.best_of not in (None, 1, body.n):
-            raise unsupported("best_of")
-        prompts = (
-            Prompt(frame(x), x) if isinstance(x, str) else Prompt(x) for x in prompts_in(body)
-        )
-    if (top := _top_of(body)) is not None:
-        version.require("top_logprobs", "give log-probabilities", "logprobs")
-    token_bytes = _TEXT_BYTES + (0 if top is None else (top + 1) * _LOGPROB_BYTES[type(body)])
-    model, found = version.language_model, list[Choice]()
+        return [Prompt(chat_prompt(version, body.messages, body.chat_template_kwargs))]
+    if body.best_of not in (None, 1, body.n):
+        raise unsupported("best_of")
+    return (
+        Prompt(streamer.prompt_ids(raw), raw) if isinstance(raw, str) else Prompt(raw)
+        for raw in _raw_prompts(body)
+    )
+
+
+def make_choices(version: ModelVersion, body: _Body, budget: ReplyBudget) -> list[Choice]:
+    """Checks a request, and returns `body.n` choices for each prompt. None has started yet."""
+    num_choices = len(_raw_prompts(body)) * body.n
+    if num_choices > bodies.MAX_CHOICES:
+        message = f"A request may have {bodies.MAX_CHOICES} choices, for all its prompts together."
+        raise ApiError(message, "n")
+    prompts = _prompts(version, body)
+    requested_tokens = body.max_tokens
+    if isinstance(body, bodies.ChatCompletion) and body.max_completion_tokens is not None:
+        requested_tokens = body.max_completion_tokens
+    token_bytes = _TEXT_BYTES
+    if (num_top_logprobs := _requested_top_logprobs(body)) is not None:
+        version.require_signature("top_logprobs", "give log-probabilities", "logprobs")
+        token_bytes += (num_top_logprobs + 1) * _LOGPROB_BYTES[type(body)]
     # A choice that names no length is given the longest that the reply has room for.
-    fitting = max(budget.left // (len(prompts_in(body)) * body.n * token_bytes), 1)
-    longest = min(version.manifest.limits.new_token_limit, fitting)
+    affordable_tokens = max(budget.remaining // (num_choices * token_bytes), 1)
+    default_tokens = min(version.manifest.limits.new_token_limit, affordable_tokens)
+    needed_tokens = 1 if requested_tokens is None else requested_tokens
+
+    model = version.language_model
+    window = model.context_window
+    choices: list[Choice] = []
     for prompt in prompts:
-        window, size = model.context_window, len(prompt.ids)
-        room = window - (1 if model.is_seq2seq else size)
-        if size > window or (1 if asked is None else asked) > room:
+        prompt_length = len(prompt.ids)
+        # The decoder of a seq2seq model holds one start token in place of the prompt.
+        room = window - (1 if model.is_seq2seq else prompt_length)
+        if prompt_length > window or needed_tokens > room:
             raise ApiError(
-                f"This model's maximum context length is {window} tokens. The prompt has {size}, "
-                f"and the completion may have {1 if asked is None else asked}. Shorten either.",
+                f"This model's maximum context length is {window} tokens. The prompt has "
+                f"{prompt_length}, and the completion may have {needed_tokens}. Shorten either.",
                 "messages" if isinstance(body, bodies.ChatCompletion) else "prompt",
                 "context_length_exceeded",
             )
-        most = min(room, longest) if asked is None else asked
-        echoed = 0
+        max_new_tokens = min(room, default_tokens) if requested_tokens is None else requested_tokens
+        echo_bytes = 0
         if isinstance(body, bodies.Completion) and body.echo:
-            echoed = size * token_bytes + len(prompt.text or "")
-        budget.spend(body.n * (echoed + most * token_bytes))
-        found += [Choice(version, body, len(found) + i, prompt, most) for i in range(body.n)]
-    return found
+            echo_bytes = prompt_length * token_bytes + len(prompt.text or "")
+        budget.spend(body.n * (echo_bytes + max_new_tokens * token_bytes))
+        for _ in range(body.n):
+            choices.append(Choice(version, body, len(choices), prompt, max_new_tokens))
+    return choices
 
 
-def _top_of(body: bodies.ChatCompletion | bodies.Completion) -> int | None:
-    """Returns how many rivals each token's log-probability comes with, if that is asked for."""
+def _requested_top_logprobs(body: _Body) -> int | None:
+    """Returns how many top tokens go with each log-probability, or None if none is asked for."""
     if isinstance(body, bodies.Completion):
         return body.logprobs
     return body.top_logprobs if body.logprobs else None
 
 
 def chat_prompt(
-    version: Version, messages: list[bodies.Message], given: dict[str, Any]
+    version: ModelVersion, messages: list[bodies.Message], template_kwargs: dict[str, Any]
 ) -> list[int]:
+    """Returns the ids of a conversation, as the model's chat template renders it."""
     template = version.prompter.template
     # The template writes its own special tokens through variables such as `eos_token`.
     reserved = {"messages", "tools", *template.variables}
-    for name in given:
+    for name in template_kwargs:
         if name in reserved or name.endswith("_token") or not template.takes(name):
             raise unsupported("chat_template_kwargs", f"Leave out {name[:100]}.")
-    return version.prompter.prompt([message.for_template() for message in messages], given)
+    return version.prompter.prompt(
+        [message.for_template() for message in messages], template_kwargs
+    )

@@ -1,4 +1,4 @@
-"""`/v1/completions` and `/v1/chat/completions`, whole or as a stream of events."""
+"""Answers `/v1/completions` and `/v1/chat/completions`, whole or as a stream of events."""
 
 import asyncio
 import json
@@ -15,38 +15,49 @@ from tfexport.serve.gateway import bodies, connections
 from tfexport.serve.gateway.choices import Choice
 from tfexport.serve.gateway.errors import as_api_error
 from tfexport.serve.gateway.middleware import RECORD
-from tfexport.serve.gateway.threads import Work
+from tfexport.serve.gateway.threads import RequestWork
 
+# `next` gives this for a choice that has finished.
 _END = object()
 
 
 async def complete(
-    request: web.Request, work: Work, choices: list[Choice], threads: int
+    request: web.Request, work: RequestWork, choices: list[Choice], num_threads: int
 ) -> dict[str, Any] | web.StreamResponse:
-    """Returns the whole reply, or a stream that has ended. It runs `threads` choices at once."""
+    """Returns the whole reply, or a stream that has ended. Each thread runs one choice."""
     body, version = choices[0].body, choices[0].version
-    kind, prefix = "text_completion", "cmpl"
     if isinstance(body, bodies.ChatCompletion):
-        kind, prefix = "chat.completion.chunk" if body.stream else "chat.completion", "chatcmpl"
-    head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
-    head |= version.names
-    async with aclosing(_entries(work, [choice.steps() for choice in choices], threads)) as entries:
+        id_prefix = "chatcmpl"
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    else:
+        id_prefix = "cmpl"
+        kind = "text_completion"
+    envelope = {
+        "id": f"{id_prefix}-{uuid.uuid4().hex}",
+        "object": kind,
+        "created": int(time.time()),
+        **version.reply_fields,
+    }
+    steps = [choice.steps() for choice in choices]
+    async with aclosing(_run_choices(work, steps, num_threads)) as entries:
         if body.stream:
-            return await _stream(request, head, entries, choices)
-        found = sorted([entry async for entry in entries], key=lambda x: x["index"])
-    return head | {"choices": found, "usage": _usage(choices)}
+            return await _stream(request, envelope, entries, choices)
+        finished = [entry async for entry in entries]
+    finished.sort(key=lambda entry: entry["index"])
+    return envelope | {"choices": finished, "usage": _record_usage(choices)}
 
 
-async def _entries(
-    work: Work, choices: Sequence[Iterator[Any]], threads: int
+async def _run_choices(
+    work: RequestWork, choices: Sequence[Iterator[Any]], num_threads: int
 ) -> AsyncGenerator[dict[str, Any], None]:
-    """Yields what the choices give besides None, as it comes."""
-    waiting, running = deque(choices), dict[asyncio.Future[Any], Iterator[Any]]()
+    """Advances each `Choice.steps` in threads, and yields their entries as they come."""
+    waiting = deque(choices)
+    running: dict[asyncio.Future[Any], Iterator[Any]] = {}
     try:
         while waiting or running:
-            while waiting and len(running) < threads:
-                running[work.run(next, waiting[0], _END)] = waiting[0]
-                waiting.popleft()
+            while waiting and len(running) < num_threads:
+                choice = waiting.popleft()
+                running[work.run(next, choice, _END)] = choice
             done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
             for step in done:
                 choice = running.pop(step)
@@ -58,50 +69,63 @@ async def _entries(
     finally:
         for step in running:
             if not step.cancel():
+                # asyncio would log an exception that nobody has retrieved.
                 step.exception()
 
 
 async def _stream(
     request: web.Request,
-    head: dict[str, Any],
+    envelope: dict[str, Any],
     entries: AsyncGenerator[dict[str, Any], None],
     choices: list[Choice],
 ) -> web.StreamResponse:
-    # What is refused in the first stretch still gets its own status.
-    first, with_usage = await anext(entries), choices[0].body.stream_options.include_usage
-    head, record = head | ({"usage": None} if with_usage else {}), RECORD.get()
-    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-    response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"} | record.headers)
+    """Sends each entry as a server-sent event, with the fields of `envelope` around it."""
+    # The headers wait for the first chunk, so that a refusal of it still gets its own HTTP status.
+    first = await anext(entries)
+    with_usage = choices[0].body.stream_options.include_usage
+    if with_usage:
+        envelope = envelope | {"usage": None}
+    record = RECORD.get()
+    headers = {
+        "Content-Type": "text/event-stream",
+        "Cache-Control": "no-cache",
+        "X-Accel-Buffering": "no",
+    }
+    response = web.StreamResponse(headers=headers | record.headers)
 
     async def send(event: Any) -> None:
         text = event if isinstance(event, str) else json.dumps(event)
         await connections.write(request, response, f"data: {text}\n\n".encode())
 
     with suppress(ConnectionError):
-        await send(head | {"choices": [first]})
+        await send(envelope | {"choices": [first]})
         try:
             async for entry in entries:
-                await send(head | {"choices": [entry]})
+                await send(envelope | {"choices": [entry]})
         except ConnectionError:
             raise
         except Exception as error:
-            record.status = (failure := as_api_error(error)).status
+            failure = as_api_error(error)
+            record.status = failure.status
             await send(failure.body())
             return response
-        usage = _usage(choices)
+        usage = _record_usage(choices)
         if with_usage:
-            await send(head | {"choices": [], "usage": usage})
+            await send(envelope | {"choices": [], "usage": usage})
         record.status = 200
         await send("[DONE]")
     return response
 
 
-def _usage(choices: list[Choice]) -> dict[str, int]:
-    """A prompt counts once, however many choices it has."""
-    counts = RECORD.get().tokens = {
-        "prompt": sum(len(choice.prompt.ids) for choice in choices[:: choices[0].body.n]),
-        "completion": sum(choice.tokens for choice in choices),
-    }
-    return {f"{kind}_tokens": n for kind, n in counts.items()} | {
-        "total_tokens": sum(counts.values())
+def _record_usage(choices: list[Choice]) -> dict[str, int]:
+    """Returns the reply's `usage`, and notes it in the request's record."""
+    # A prompt counts once, however many choices it has.
+    first_of_each_prompt = choices[:: choices[0].body.n]
+    prompt_tokens = sum(len(choice.prompt.ids) for choice in first_of_each_prompt)
+    completion_tokens = sum(choice.num_completion_tokens for choice in choices)
+    RECORD.get().tokens = {"prompt": prompt_tokens, "completion": completion_tokens}
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
     }

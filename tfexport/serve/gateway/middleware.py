@@ -1,4 +1,4 @@
-"""What every request passes: its origin and key are checked, and its end is recorded."""
+"""Checks the origin and the API key of every request, and records how it ended."""
 
 import hmac
 from collections.abc import Awaitable, Callable
@@ -9,22 +9,29 @@ from aiohttp import web
 from tfexport.client.address import foreign_header, is_loopback
 from tfexport.serve.gateway.connections import Connections
 from tfexport.serve.gateway.errors import ApiError, as_api_error
-from tfexport.serve.gateway.metrics import Record, Recorder
+from tfexport.serve.gateway.metrics import RequestRecord, RequestRecorder
 from tfexport.serve.gateway.settings import Settings
 
 # This is the record of the request that the running task answers.
-RECORD: ContextVar[Record] = ContextVar("record")
+RECORD: ContextVar[RequestRecord] = ContextVar("record")
 
 
 class Middleware:
-    def __init__(self, settings: Settings, connections: Connections, recorder: Recorder) -> None:
-        self._settings, self._connections, self._recorder = settings, connections, recorder
+    """Wraps every route, and turns whatever it raises into one of OpenAI's error replies."""
+
+    def __init__(
+        self, settings: Settings, connections: Connections, recorder: RequestRecorder
+    ) -> None:
+        self._settings = settings
+        self._connections = connections
+        self._recorder = recorder
 
     @web.middleware
     async def handle(
         self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        RECORD.set(record := Record.of(request))
+        record = RequestRecord.of(request)
+        RECORD.set(record)
         try:
             with self._connections.in_use(request):
                 self._require_own_origin(request)
@@ -37,7 +44,8 @@ class Middleware:
             if isinstance(error, web.HTTPException):
                 message = f"{request.method} {request.path}: {error.reason}."
                 error = ApiError(message, status=error.status)
-            record.status = (failure := as_api_error(error)).status
+            failure = as_api_error(error)
+            record.status = failure.status
             headers = {"Retry-After": "1"} if record.status in (429, 503) else {}
             response = web.json_response(failure.body(), status=record.status, headers=headers)
         finally:
@@ -58,8 +66,9 @@ class Middleware:
     def _require_key(self, request: web.Request) -> None:
         if not self._settings.api_key or request.path == "/health":
             return
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        keys = (x.encode(errors="surrogateescape") for x in (given.strip(), self._settings.api_key))
-        if not (hmac.compare_digest(*keys) and scheme.lower() == "bearer"):
+        scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+        sent_key = credentials.strip().encode(errors="surrogateescape")
+        expected_key = self._settings.api_key.encode(errors="surrogateescape")
+        if not (hmac.compare_digest(sent_key, expected_key) and scheme.lower() == "bearer"):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(message, code="invalid_api_key", status=401)

@@ -1,55 +1,74 @@
-"""What the routes that answer row by row share."""
+"""Holds what the routes that answer row by row share: batching, token counts and limits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from tfexport.format.limits import BATCH_ROWS
-from tfexport.serve.gateway.backend import Version
+from tfexport.serve.gateway.backend import ModelVersion
 from tfexport.serve.gateway.errors import ApiError
 
+Row = TypeVar("Row")
+
 # This is about a second of work for an encoder on a CPU, and so about how long a hang-up takes.
-_PART_CHARACTERS = 8192
-# JSON takes about this much for one float.
+_BATCH_CHARACTERS = 8192
+# One float takes about this many bytes of JSON.
 FLOAT_BYTES = 22
 
 
 class ReplyBudget:
-    """This counts the bytes of a reply before they are made."""
+    """Counts the bytes of a reply before they are made, and refuses a reply that is too large."""
 
-    def __init__(self, most: int) -> None:
-        self.left, self._most = most, most
+    def __init__(self, max_bytes: int) -> None:
+        self.remaining = max_bytes
+        self._max_bytes = max_bytes
 
-    def spend(self, size: int) -> None:
-        self.left -= size
-        if self.left < 0:
-            message = f"The reply could pass {self._most:,} bytes. Ask for less in one request."
-            raise ApiError(message, code="reply_too_large")
+    def spend(self, num_bytes: int) -> None:
+        self.remaining -= num_bytes
+        if self.remaining < 0:
+            raise ApiError(
+                f"The reply could pass {self._max_bytes:,} bytes. Ask for less in one request.",
+                code="reply_too_large",
+            )
 
 
-def in_parts(rows: Sequence[Any], size_of: Callable[[Any], int] = len) -> Iterator[list[Any]]:
-    part, size = list[Any](), 0
+def as_texts(inputs: str | list[str]) -> list[str]:
+    """Returns a field that may be one text or several as a list."""
+    return [inputs] if isinstance(inputs, str) else inputs
+
+
+def in_batches(rows: Sequence[Row], length_of: Callable[[Any], int] = len) -> Iterator[list[Row]]:
+    """Yields the rows in order, in batches that are short enough to stop soon after a hang-up."""
+    batch: list[Row] = []
+    characters = 0
     for row in rows:
-        if part and (len(part) == BATCH_ROWS or size + size_of(row) > _PART_CHARACTERS):
-            yield part
-            part, size = [], 0
-        part.append(row)
-        size += size_of(row)
-    yield part
+        is_full = len(batch) == BATCH_ROWS or characters + length_of(row) > _BATCH_CHARACTERS
+        if batch and is_full:
+            yield batch
+            batch, characters = [], 0
+        batch.append(row)
+        characters += length_of(row)
+    yield batch
 
 
-def token_count(version: Version, texts: list[str], beside: int = 0) -> int:
-    """Returns how many tokens the model saw, with its special ones."""
+def count_tokens(version: ModelVersion, texts: list[str], extra_per_row: int = 0) -> int:
+    """Returns how many tokens the model saw, with its special tokens and `extra_per_row` more."""
     encoder = version.encoder
-    beside += len(encoder.prefix) + len(encoder.suffix)
-    return sum(min(len(ids) + beside, encoder.window) for ids in version.client.tokenize(texts))
+    extra_per_row += len(encoder.prefix) + len(encoder.suffix)
+    return sum(
+        min(len(ids) + extra_per_row, encoder.window) for ids in version.client.tokenize(texts)
+    )
 
 
-def require_uncut(version: Version, truncated: Sequence[bool], may_truncate: bool) -> None:
+def require_not_truncated(
+    version: ModelVersion, truncated: Sequence[bool], may_truncate: bool
+) -> None:
+    """Raises for the first row that the model truncated, unless the request allows that."""
     if any(truncated) and not may_truncate:
-        window = version.manifest.encoder and version.manifest.encoder.window
+        encoder = version.manifest.encoder
+        of_window = f" of {encoder.window} tokens" if encoder and encoder.window else ""
         raise ApiError(
             f"Input {truncated.index(True)} is past this model's maximum context length"
-            f"{f' of {window} tokens' if window else ''}. Split it, or set truncate.",
+            f"{of_window}. Split it, or set truncate.",
             "input",
             "context_length_exceeded",
         )

@@ -20,6 +20,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def require_key(settings: Settings) -> None:
+    """Refuses to listen beyond loopback without an API key, unless the settings allow it."""
     if is_loopback(settings.host) or settings.api_key:
         return
     danger = f"Anyone who can reach {settings.host or 'this machine'} could use these models"
@@ -31,24 +32,31 @@ def require_key(settings: Settings) -> None:
 async def serve(
     backends: Sequence[Backend], settings: Settings, announce: Callable[[], None]
 ) -> None:
-    if twice := [name for name, count in Counter(x.name for x in backends).items() if count > 1]:
-        raise InputError(f"Two targets are named {twice[0]}. Give each a --name.")
+    """Serves `backends` until a signal comes. It calls `announce` once the ports are open."""
+    name_counts = Counter(backend.name for backend in backends)
+    if duplicates := [name for name, count in name_counts.items() if count > 1]:
+        raise InputError(f"Two targets are named {duplicates[0]}. Give each a --name.")
     gateway = Gateway(backends, settings)
     async with AsyncExitStack() as stack:
         if settings.metrics_port:
-            # Prometheus's annotations cannot carry a key.
-            (app := web.Application()).router.add_get("/metrics", gateway.recorder.metrics)
-            await _listen(stack, app, settings.host, settings.metrics_port, "--metrics-port")
+            # This port asks for no API key, since Prometheus's pod annotations cannot carry one.
+            metrics_app = web.Application()
+            metrics_app.router.add_get("/metrics", gateway.recorder.metrics)
+            await _listen(
+                stack, metrics_app, settings.host, settings.metrics_port, "--metrics-port"
+            )
         server = await _listen(stack, gateway.application(), settings.host, settings.port, "--port")
-        stack.callback(asyncio.create_task(gateway.connections.drop_idle(server)).cancel)
-        stopping, loop = asyncio.Event(), asyncio.get_running_loop()
-        for number in _SIGNALS:
-            loop.add_signal_handler(number, stopping.set)
+        dropping_idle = asyncio.create_task(gateway.connections.drop_idle(server))
+        stack.callback(dropping_idle.cancel)
+        stopping = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        for signal_number in _SIGNALS:
+            loop.add_signal_handler(signal_number, stopping.set)
         announce()
         await stopping.wait()
-        # A second signal does not wait.
-        for number in _SIGNALS:
-            loop.remove_signal_handler(number)
+        # A second signal ends the process without waiting for requests.
+        for signal_number in _SIGNALS:
+            loop.remove_signal_handler(signal_number)
 
 
 async def _listen(

@@ -1,14 +1,19 @@
-"""The options of `tfexport gateway`."""
+"""Declares the options of `tfexport gateway`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+# This environment variable holds the API key.
 KEY_VARIABLE = "TFEXPORT_API_KEY"
-DEFAULT_MAX_BODY_BYTES, DEFAULT_MAX_REPLY_BYTES, DEFAULT_MAX_IN_FLIGHT = 4 * 2**20, 32 * 2**20, 64
+DEFAULT_MAX_BODY_BYTES = 4 * 2**20
+DEFAULT_MAX_REPLY_BYTES = 32 * 2**20
+DEFAULT_MAX_IN_FLIGHT = 64
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds the options of one gateway."""
+
     host: str = "127.0.0.1"
     port: int = 8000
     metrics_port: int | None = None
@@ -19,5 +24,5 @@ class Settings:
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
     max_reply_bytes: int = DEFAULT_MAX_REPLY_BYTES
     max_in_flight: int = DEFAULT_MAX_IN_FLIGHT
-    # This is for a request that does not say.
+    # This is the default for a request that has no `truncate` field.
     truncate: bool = False

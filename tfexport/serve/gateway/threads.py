@@ -1,4 +1,8 @@
-"""Requests work in threads. That holds their slots, and stops when the caller has gone."""
+"""Runs requests' blocking work in threads, and limits how many requests are in flight.
+
+A request holds its slot until all its threads have returned. It makes no more calls to the model
+once its caller has gone.
+"""
 
 import asyncio
 import threading
@@ -18,51 +22,65 @@ from tfexport.serve.gateway.errors import ApiError
 Result = TypeVar("Result")
 
 # One request runs at most this many of its choices at once.
-_MOST_THREADS = 16
-_PATIENCE_SECONDS, _RETRY_SECONDS = 300, 0.2
+_MAX_THREADS_PER_REQUEST = 16
+# A request that has begun keeps retrying a busy model for this long, with this pause between tries.
+_BUSY_TIMEOUT_SECONDS = 300
+_RETRY_SECONDS = 0.2
 # `Client` sends rows with these errors again, in smaller batches.
 _SPLIT_CODES = ("request_too_large", "output_too_large")
-_UNQUEUED = ("info", "tokenize", "tokenize_plain", "detokenize", "offsets", "pieces")
+# A tokenizer's signatures have no queue, so their answers say nothing of the model's queue.
+_UNQUEUED_SIGNATURES = ("info", "tokenize", "tokenize_plain", "detokenize", "offsets", "pieces")
 
 
-class Work:
-    """This is all that one request does outside the event loop."""
+class RequestWork:
+    """Tracks all that one request does outside the event loop."""
 
     def __init__(self, pool: ThreadPoolExecutor) -> None:
-        self._pool, self.pending = pool, set[Future[Any]]()
+        self._pool = pool
+        self.pending: set[Future[Any]] = set()
         self.has_ended = threading.Event()
-        # Once the model has taken a part of the request, the rest waits for a full queue.
+        # Once the model has taken a part of the request, the rest waits if its queue is full.
         self.has_begun = False
-        self.spare_threads = 0
+        self.borrowed_threads = 0
         # This counts rows by the code of their error.
         self.failed_rows = Counter[str]()
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
+        """Runs `function` in a thread, where `WorkTransport` makes calls for this request."""
+
         def in_thread() -> Result:
-            _CURRENT.set(self)
+            _CURRENT_WORK.set(self)
             return function(*arguments)
 
         self.pending = {future for future in self.pending if not future.done()}
-        self.pending.add(future := self._pool.submit(in_thread))
+        future = self._pool.submit(in_thread)
+        self.pending.add(future)
         return asyncio.wrap_future(future)
 
 
-_CURRENT: ContextVar[Work | None] = ContextVar("work", default=None)
+_CURRENT_WORK: ContextVar[RequestWork | None] = ContextVar("work", default=None)
 
 
-class Slots:
-    """Each request takes one slot. Its other choices borrow threads that no slot needs."""
+class RequestSlots:
+    """Limits the number of requests in flight.
 
-    def __init__(self, most: int) -> None:
-        self.taken, self._most, self._spare = 0, most, most // 2
-        self._pool = ThreadPoolExecutor(most + self._spare)
+    Each request takes one slot, which comes with one thread. A request with several choices may
+    also borrow spare threads, which no slot needs.
+    """
+
+    def __init__(self, max_in_flight: int) -> None:
+        self.in_flight = 0
+        self._max_in_flight = max_in_flight
+        self._spare_threads = max_in_flight // 2
+        self._pool = ThreadPoolExecutor(max_in_flight + self._spare_threads)
 
     @contextmanager
-    def admitted(self) -> Iterator[Work]:
-        if self.taken >= self._most:
+    def admitted(self) -> Iterator[RequestWork]:
+        """Holds a slot for one request, or raises a 429 if none is free."""
+        if self.in_flight >= self._max_in_flight:
             raise too_many_requests()
-        self.taken += 1
-        work = Work(self._pool)
+        self.in_flight += 1
+        work = RequestWork(self._pool)
         try:
             yield work
         finally:
@@ -74,16 +92,16 @@ class Slots:
             else:
                 self._release(work)
 
-    def threads_for(self, work: Work, choices: int) -> int:
+    def threads_for(self, work: RequestWork, num_choices: int) -> int:
         """Returns how many of its choices `work` may run at once."""
-        borrowed = min(min(choices, _MOST_THREADS) - 1, self._spare)
-        self._spare -= borrowed
-        work.spare_threads += borrowed
+        borrowed = min(min(num_choices, _MAX_THREADS_PER_REQUEST) - 1, self._spare_threads)
+        self._spare_threads -= borrowed
+        work.borrowed_threads += borrowed
         return 1 + borrowed
 
-    def _release(self, work: Work) -> None:
-        self.taken -= 1
-        self._spare += work.spare_threads
+    def _release(self, work: RequestWork) -> None:
+        self.in_flight -= 1
+        self._spare_threads += work.borrowed_threads
 
 
 def too_many_requests() -> ApiError:
@@ -91,16 +109,27 @@ def too_many_requests() -> ApiError:
     return ApiError(message, code="rate_limit_exceeded", status=429)
 
 
+def _final_error_codes(reply: Tensors) -> list[str]:
+    """Returns the codes in `reply["error"]`, `[rows]`, unless the batch will be sent again."""
+    codes = [bytes(error).partition(b":")[0].decode() for error in reply.get("error", ())]
+    will_be_split = len(codes) > 1 and any(code in _SPLIT_CODES for code in codes)
+    return [] if will_be_split else [code for code in codes if code]
+
+
 class WorkTransport(Transport):
-    """This carries the calls of whichever `Work` runs in the calling thread."""
+    """Makes calls on behalf of the `RequestWork` that runs in the calling thread."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
     def call(self, signature: str, tensors: Tensors) -> Tensors:
-        if not (work := _CURRENT.get()):
+        """Calls `signature` on its input tensors and returns its outputs, all shaped `[rows, ...]`.
+
+        It waits for a busy model if the request has begun, and gives up once the caller has gone.
+        """
+        if not (work := _CURRENT_WORK.get()):
             return self._transport.call(signature, tensors)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _BUSY_TIMEOUT_SECONDS
         while not work.has_ended.is_set():
             try:
                 reply = self._transport.call(signature, tensors)
@@ -109,11 +138,9 @@ class WorkTransport(Transport):
                     raise
                 work.has_ended.wait(_RETRY_SECONDS)
             else:
-                codes = [bytes(x).partition(b":")[0].decode() for x in reply.get("error", ())]
-                is_split = len(codes) > 1 and any(code in _SPLIT_CODES for code in codes)
-                work.failed_rows.update(() if is_split else filter(None, codes))
-                # A tokenizer has no queue, so its answer says nothing of the model's.
-                work.has_begun |= signature not in _UNQUEUED
+                work.failed_rows.update(_final_error_codes(reply))
+                if signature not in _UNQUEUED_SIGNATURES:
+                    work.has_begun = True
                 return reply
         raise ApiError("The caller has gone.", status=499)
 
