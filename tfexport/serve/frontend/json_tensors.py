@@ -1,4 +1,4 @@
-"""TF-Serving's two JSON formats: rows (`instances`) and columns (`inputs`)."""
+"""Reads and writes TF-Serving's two JSON formats: rows (`instances`) and columns (`inputs`)."""
 
 import base64
 import json
@@ -12,11 +12,13 @@ from tfexport.client.runtime.protos import DTYPES
 from tfexport.errors import ServerError
 from tfexport.format.signatures import Tensors
 
-# The JSON values that each kind of NumPy type takes. `1.0` is no integer and `1` no boolean.
-_ACCEPTS = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float)}
+# Each kind of NumPy type takes these JSON values. `1.0` is no integer and `1` no boolean.
+_ACCEPTED_TYPES = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float)}
 _MAX_RANK = 32
-_PIECE = 2**16
+# An array with more values than this is turned into JSON one slice at a time.
+_MAX_VALUES_AT_ONCE = 2**16
 _SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
+# This matches each escape of a JSON string. Its group is set for a surrogate that has no partner.
 _ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f])|.)", re.IGNORECASE)
 
 
@@ -25,8 +27,9 @@ def invalid(message: str) -> ServerError:
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
-    # Python's parser would let these through, and they would then pass for raw bytes.
-    if _SURROGATE.search(body) and any(found[1] for found in _ESCAPE.finditer(body)):
+    """Returns the JSON object of a predict request, or raises if it is malformed."""
+    # Python's parser would let lone surrogates through, and they would then pass for raw bytes.
+    if _SURROGATE.search(body) and any(escape[1] for escape in _ESCAPE.finditer(body)):
         raise invalid("JSON Parse error: a string holds half of a surrogate pair.")
     try:
         # Bytes that are not UTF-8 reach the model as they are, as in TF-Serving.
@@ -41,17 +44,20 @@ def parse_body(body: bytes) -> dict[str, Any]:
 
 
 def read_inputs(request: dict[str, Any], inputs: Mapping[str, Any]) -> Tensors:
-    """`inputs` maps each alias to its `TensorInfo`."""
+    """Returns an array for each alias in `inputs`, which maps aliases to their `TensorInfo`.
+
+    An array has the shape of its nested lists. `instances` adds a first axis, giving `[rows, ...]`.
+    """
     if "instances" in request:
         rows = request["instances"]
         if not isinstance(rows, list) or not rows:
             raise invalid("'instances' must be a list with at least one row.")
-        rows = [_named(row, inputs) for row in rows]
+        rows = [_by_alias(row, inputs) for row in rows]
         if any(row.keys() != set(inputs) for row in rows):
             raise invalid(f"The keys of each row must be equal to: {', '.join(sorted(inputs))}")
         columns = {alias: [row[alias] for row in rows] for alias in inputs}
     else:
-        columns = _named(request["inputs"], inputs)
+        columns = _by_alias(request["inputs"], inputs)
         if missing := sorted(set(inputs) - columns.keys()):
             raise invalid(f"Missing named input: {missing[0]} in 'inputs' object.")
     return {alias: _to_array(alias, columns[alias], info.dtype) for alias, info in inputs.items()}
@@ -61,7 +67,8 @@ def _is_base64(value: Any) -> bool:
     return isinstance(value, dict) and list(value) == ["b64"] and isinstance(value["b64"], str)
 
 
-def _named(value: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _by_alias(value: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `value` as a dict of inputs. A signature's only input may come without its name."""
     if isinstance(value, dict) and not _is_base64(value):
         return value
     if len(inputs) != 1:
@@ -70,13 +77,16 @@ def _named(value: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _to_array(alias: str, value: Any, dtype: int) -> np.ndarray:
+    """Returns nested lists as an array of their shape. `dtype` is TensorFlow's `DataType`."""
     if dtype not in DTYPES:
         raise ServerError("UNIMPLEMENTED", f"The type of {alias} cannot be sent as JSON.")
     shape: list[int] = []
     values = [value]
     while values and isinstance(values[0], list):
-        shape.append(size := len(values[0]))
-        if len(shape) > _MAX_RANK or any(not isinstance(v, list) or len(v) != size for v in values):
+        size = len(values[0])
+        shape.append(size)
+        is_ragged = any(not isinstance(inner, list) or len(inner) != size for inner in values)
+        if len(shape) > _MAX_RANK or is_ragged:
             raise invalid(f"The lists in {alias} must all have the same size at each level.")
         values = [item for inner in values for item in inner]
 
@@ -84,15 +94,15 @@ def _to_array(alias: str, value: Any, dtype: int) -> np.ndarray:
     try:
         if numpy_type.kind == "O":
             values = [_to_bytes(item) for item in values]
-        elif not set(map(type, values)) <= set(_ACCEPTS[numpy_type.kind]):
+        elif not set(map(type, values)) <= set(_ACCEPTED_TYPES[numpy_type.kind]):
             raise ValueError
         with np.errstate(over="ignore"):
             array = np.array(values, numpy_type)
         if numpy_type.kind in "iu" and array.tolist() != values:
             raise ValueError
     except (ValueError, OverflowError) as error:
-        wanted = "string or base64" if numpy_type.kind == "O" else numpy_type.name
-        raise invalid(f"A value in {alias} is not of expected type: {wanted}") from error
+        expected = "string or base64" if numpy_type.kind == "O" else numpy_type.name
+        raise invalid(f"A value in {alias} is not of expected type: {expected}") from error
     return array.reshape(shape)
 
 
@@ -101,42 +111,57 @@ def _to_bytes(value: Any) -> bytes:
         return value.encode(errors="surrogateescape")
     if not _is_base64(value):
         raise ValueError
-    return base64.b64decode(value["b64"] + "=" * (-len(value["b64"]) % 4), validate=True)
+    padding = "=" * (-len(value["b64"]) % 4)
+    return base64.b64decode(value["b64"] + padding, validate=True)
 
 
 def write_outputs(outputs: Tensors, as_rows: bool) -> bytes:
-    def named(tensors: Tensors) -> bytes:
-        # A lone output loses its name.
-        if len(tensors) == 1:
-            return _dump(*next(iter(tensors.items())))
-        fields = (b"%s:%s" % (_dumps(k), _dump(k, array)) for k, array in tensors.items())
-        return b"{%s}" % b",".join(fields)
-
+    """Returns the JSON of a reply. With `as_rows`, every output must be `[rows, ...]`."""
     if not as_rows:
-        return b'{"outputs":%s}' % named(outputs)
-    sizes = {array.shape[:1] for array in outputs.values()}
-    if len(sizes) != 1 or () in sizes:
+        return b'{"outputs":%s}' % _dump_tensors(outputs)
+    first_axes = {array.shape[:1] for array in outputs.values()}
+    if len(first_axes) != 1 or () in first_axes:
         raise invalid("The outputs do not share a first dimension. Use the 'inputs' format.")
-    rows = ({k: array[row, ...] for k, array in outputs.items()} for row in range(*sizes.pop()))
-    return b'{"predictions":[%s]}' % b",".join(map(named, rows))
+    (num_rows,) = first_axes.pop()
+    rows = (
+        _dump_tensors({alias: array[row, ...] for alias, array in outputs.items()})
+        for row in range(num_rows)
+    )
+    return b'{"predictions":[%s]}' % b",".join(rows)
 
 
-def _dump(alias: str, array: np.ndarray) -> bytes:
-    """In pieces, since Python's own values take ten times the memory of their text."""
-    if array.size > _PIECE and array.ndim > 1:
-        return b"[%s]" % b",".join(_dump(alias, part) for part in array)
-    return _dumps(_to_json(alias, array))
+def _dump_tensors(tensors: Tensors) -> bytes:
+    """Returns arrays of any shape as a JSON object. A lone array loses its name."""
+    if len(tensors) == 1:
+        ((alias, array),) = tensors.items()
+        return _dump_array(alias, array)
+    fields = (
+        b"%s:%s" % (_dump_json(alias), _dump_array(alias, array))
+        for alias, array in tensors.items()
+    )
+    return b"{%s}" % b",".join(fields)
 
 
-def _dumps(value: Any) -> bytes:
+def _dump_array(alias: str, array: np.ndarray) -> bytes:
+    """Returns an array of any shape as JSON.
+
+    A large one goes in slices, since Python's own values take ten times the memory of their text.
+    """
+    if array.size > _MAX_VALUES_AT_ONCE and array.ndim > 1:
+        return b"[%s]" % b",".join(_dump_array(alias, part) for part in array)
+    return _dump_json(_to_json(alias, array))
+
+
+def _dump_json(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def _to_json(alias: str, array: np.ndarray) -> Any:
+    """Returns an array of any shape as nested lists of values that JSON can hold."""
     if array.dtype == object:
         values = [_from_bytes(item, alias.endswith("_bytes")) for item in array.flat]
     elif array.dtype == np.float32:
-        # Padding is most of many a reply.
+        # Zeros skip the slow formatting, since many replies are mostly padding.
         values = [_from_float(item) if item else float(item) for item in array.flat]
     else:
         return array.tolist()
@@ -151,5 +176,6 @@ def _from_bytes(value: bytes, is_binary: bool) -> Any:
 
 
 def _from_float(value: np.float32) -> float:
+    """Returns `value` with 6 digits if they give the same float32 back, and otherwise with 9."""
     short = float(f"{value:.6g}")
     return short if np.float32(short) == value else float(f"{value:.9g}")

@@ -1,4 +1,4 @@
-"""The REST side of `serve`."""
+"""Serves TF-Serving's REST API for `serve`."""
 
 import asyncio
 import re
@@ -17,6 +17,7 @@ from tfexport.serve.frontend.service import MAX_REQUEST_BYTES, Service
 
 METRICS_PATH = "/monitoring/prometheus/metrics"
 
+# The groups are the model's name, its version, its label, and the action, which may be empty.
 _ROUTE = re.compile(
     r"/v1/models/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?(:predict|/metadata|)"
 )
@@ -35,8 +36,11 @@ _HTTP_STATUS = {
 
 
 class _Handlers:
+    """Answers the status, metadata, predict and metrics routes."""
+
     def __init__(self, service: Service, timeout: float) -> None:
-        self._service, self._timeout = service, timeout
+        self._service = service
+        self._timeout = timeout
         self._threads = ThreadPoolExecutor(service.max_in_flight)
 
     async def metrics(self, _: web.Request) -> web.Response:
@@ -55,10 +59,10 @@ class _Handlers:
             return web.json_response({"error": message}, status=413)
 
     async def _route(self, request: web.Request) -> web.Response:
-        found = None if request.query_string else _ROUTE.fullmatch(request.path)
-        if not found or request.method != ("POST" if found[4] == ":predict" else "GET"):
+        match = None if request.query_string else _ROUTE.fullmatch(request.path)
+        if not match or request.method != ("POST" if match[4] == ":predict" else "GET"):
             raise invalid(f"Malformed request: {request.method} {request.raw_path}")
-        name, version, label, action = found.groups()
+        name, version, label, action = match.groups()
         spec = model_pb2.ModelSpec(name=name, version_label=label)
         if version:
             spec.version.value = int(version)
@@ -78,8 +82,9 @@ class _Handlers:
                 raise invalid(
                     "The body did not arrive whole, or its encoding is broken."
                 ) from error
-            run = asyncio.get_running_loop().run_in_executor
-            return web.json_response(body=await run(self._threads, self._predict, spec, body))
+            loop = asyncio.get_running_loop()
+            reply_json = await loop.run_in_executor(self._threads, self._predict, spec, body)
+            return web.json_response(body=reply_json)
 
     def _predict(self, spec: Any, body: bytes) -> bytes:
         _, model = self._service.store(spec).find_for_request(spec)
@@ -88,9 +93,8 @@ class _Handlers:
         if name not in model.signatures:
             raise invalid(f'Serving signature name: "{name}" not found in signature def')
         tensors = read_inputs(request, model.signatures[name].inputs)
-        return write_outputs(
-            model.call(name, tensors, timeout=self._timeout), "instances" in request
-        )
+        outputs = model.call(name, tensors, timeout=self._timeout)
+        return write_outputs(outputs, as_rows="instances" in request)
 
 
 def _as_dict(message: Any) -> dict[str, Any]:
@@ -100,7 +104,7 @@ def _as_dict(message: Any) -> dict[str, Any]:
 
 
 @web.middleware
-async def _refusing_other_sites(request: web.Request, handler: Any) -> web.StreamResponse:
+async def _refuse_other_hosts(request: web.Request, handler: Any) -> web.StreamResponse:
     if header := foreign_header(request.headers):
         message = f"This server is on loopback, and the request's {header} names another machine."
         return web.json_response({"error": message}, status=403)
@@ -108,8 +112,10 @@ async def _refusing_other_sites(request: web.Request, handler: Any) -> web.Strea
 
 
 def application(service: Service, timeout: float, is_loopback: bool) -> web.Application:
-    handlers, guards = _Handlers(service, timeout), [_refusing_other_sites] if is_loopback else []
-    app = web.Application(middlewares=guards, client_max_size=MAX_REQUEST_BYTES)
+    """Returns the REST application. On loopback, it refuses requests that name another host."""
+    handlers = _Handlers(service, timeout)
+    middlewares = [_refuse_other_hosts] if is_loopback else []
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_REQUEST_BYTES)
     app.router.add_get(METRICS_PATH, handlers.metrics)
     app.router.add_route("*", "/v1/{rest:.*}", handlers.models)
     return app

@@ -1,4 +1,4 @@
-"""What the two protocols of `serve` share: admission, metrics and metadata."""
+"""Holds what the two protocols of `serve` share: admission, metrics and metadata."""
 
 import threading
 import time
@@ -16,12 +16,15 @@ MAX_REQUEST_BYTES = 64 * 2**20
 
 
 class Service:
+    """Finds the model for a request, and limits and counts the requests in flight."""
+
     def __init__(self, stores: Sequence[Store], max_in_flight: int) -> None:
-        self.stores, self.max_in_flight = stores, max_in_flight
+        self.stores = stores
+        self.max_in_flight = max_in_flight
         self._slots = threading.BoundedSemaphore(max_in_flight)
-        # Under TF-Serving's names and units, so that one dashboard fits both.
+        # The metrics have TF-Serving's names and units, so that one dashboard fits both.
         self.metrics = CollectorRegistry()
-        # A gauge, since the library would add `_total` to the name of a counter.
+        # This is a gauge, since the library would add `_total` to the name of a counter.
         self._count = Gauge(
             ":tensorflow:serving:request_count",
             "Predict requests.",
@@ -37,13 +40,17 @@ class Service:
         )
 
     def store(self, spec: Any) -> Store:
-        """For a name that is not served, any store gives the right refusal."""
+        """Returns the store of the model that a `ModelSpec` names.
+
+        For a name that is not served it returns the first, since any store gives the right refusal.
+        """
         return next((store for store in self.stores if store.name == spec.name), self.stores[0])
 
     @contextmanager
     def admitted(self, spec: Any, entrypoint: str) -> Iterator[None]:
         """Holds a slot for one predict request. There is no queue: overload is refused at once."""
-        start, status = time.perf_counter(), "UNAVAILABLE"
+        start = time.perf_counter()
+        status = "UNAVAILABLE"
         try:
             if not self._slots.acquire(blocking=False):
                 message = f"The server is busy with {self.max_in_flight} requests. Try again."
@@ -63,6 +70,7 @@ class Service:
             self._count.labels(self.store(spec).name, status).inc()
 
     def metadata(self, spec: Any) -> Any:
+        """Returns the `GetModelMetadataResponse` for a `ModelSpec`."""
         number, model = self.store(spec).find(spec)
         reply = get_model_metadata_pb2.GetModelMetadataResponse()
         reply.model_spec.name, reply.model_spec.version.value = spec.name, number
