@@ -1,4 +1,4 @@
-"""The models that `serve` and `bundle` are given, and TF-Serving's flags and configs for them."""
+"""Resolves the models of `serve` and `bundle`, and gives TF-Serving's flags and configs."""
 
 import os
 import re
@@ -18,10 +18,12 @@ MONITORING = 'prometheus_config {\n  enable: true\n  path: "/monitoring/promethe
 REQUEST_SECONDS = 300
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+# A `--label` is [NAME:]LABEL=VERSION.
 _LABEL = re.compile(r"(?:(.+):)?([A-Za-z0-9_]+)=([0-9]+)")
-# More than a model's queues admit, so that it is they that refuse, and probes still get a thread.
+# TF-Serving gets more request threads than a model's queues admit requests. So it is the queues
+# that refuse an overload, and health probes still get a thread.
 REQUEST_THREADS = 320
-# Each running batch holds one or two of these, and the default is one a core.
+# Each running batch holds one or two inter-op threads, and the default is one a core.
 INTER_OP_THREADS = 32
 # glibc gives each of hundreds of threads an arena, and each arena keeps what old versions freed.
 ENVIRONMENT = {"MALLOC_ARENA_MAX": "2"}
@@ -29,21 +31,29 @@ ENVIRONMENT = {"MALLOC_ARENA_MAX": "2"}
 
 @dataclass(frozen=True)
 class ServedModel:
+    """Says which versions under the folder `base` are served, and under what name."""
+
     base: Path
     name: str
     all_versions: bool = False
     labels: dict[str, int] = field(default_factory=dict)
-    # Just these versions, and no new ones.
+    # If there are any, just these versions are served, and no new ones.
     pinned: tuple[int, ...] = ()
 
     def versions(self) -> list[int]:
-        """Those that a server would load now."""
-        return sorted(self.pinned) or sorted(versions(self.base))[0 if self.all_versions else -1 :]
+        """Returns the numbers of the versions that a server would load now."""
+        if self.pinned:
+            return sorted(self.pinned)
+        numbers = sorted(versions(self.base))
+        return numbers if self.all_versions else numbers[-1:]
 
     def manifest(self) -> Manifest | None:
-        """Of the newest version that has one. Any SavedModel may be served."""
+        """Returns the manifest of the newest version that has one.
+
+        There may be none, since any SavedModel may be served.
+        """
         for number, folder in sorted(versions(self.base).items(), reverse=True):
-            if number in (self.pinned or [number]):
+            if not self.pinned or number in self.pinned:
                 with suppress(InputError):
                     return Manifest.read(folder)
         return None
@@ -52,13 +62,17 @@ class ServedModel:
 def served_models(
     outs: Sequence[Path], names: Sequence[str], all_versions: bool, labels: Sequence[str]
 ) -> list[ServedModel]:
+    """Returns a model for each of `outs`, with the command line's names and labels."""
     if names and len(names) != len(outs):
         raise InputError(f"Give --name once for each of the {len(outs)} models, or not at all.")
-    models = [_model(out, all_versions) for out in outs]
+    models = [_served_model(out, all_versions) for out in outs]
     if not names:
         names = [model.name for model in models]
         # Two exports of one source go by their folders.
-        names = [_for_url(m.base.name) if names.count(m.name) > 1 else m.name for m in models]
+        names = [
+            _url_safe(model.base.name) if names.count(model.name) > 1 else model.name
+            for model in models
+        ]
     for name in names:
         if not _NAME.fullmatch(name):
             raise InputError(
@@ -68,7 +82,7 @@ def served_models(
             raise InputError(f"Two models would be named {name}. Give each a --name of its own.")
     named = {name: replace(model, name=name) for name, model in zip(names, models, strict=True)}
     for label in labels:
-        model = _labelled(named, label)
+        model = _with_label(named, label)
         named[model.name] = model
     for model in named.values():
         if model.pinned and model.all_versions:
@@ -76,31 +90,35 @@ def served_models(
     return list(named.values())
 
 
-def _model(out: Path, all_versions: bool) -> ServedModel:
+def _served_model(out: Path, all_versions: bool) -> ServedModel:
     folder = find_version(out).absolute()
     if folder not in versions(folder.parent).values():
         raise InputError(f"{out} is a SavedModel with no version number. Move it to {out}/1.")
     pinned = (int(folder.name),) if folder == out.absolute() else ()
     model = ServedModel(folder.parent, "", all_versions, pinned=pinned)
     manifest = model.manifest()
-    return replace(model, name=_for_url(manifest.name if manifest else folder.parent.name))
+    return replace(model, name=_url_safe(manifest.name if manifest else folder.parent.name))
 
 
-def _for_url(name: str) -> str:
+def _url_safe(name: str) -> str:
     return "_".join(_NAME.findall(name)) or "model"
 
 
-def _labelled(models: Mapping[str, ServedModel], label: str) -> ServedModel:
-    found = _LABEL.fullmatch(label)
-    name = found[1] if found and found[1] else next(iter(models)) if len(models) == 1 else ""
-    if not (model := models.get(name)):
+def _with_label(models: Mapping[str, ServedModel], label: str) -> ServedModel:
+    """Returns the model that a `--label` is for, with that label added."""
+    match = _LABEL.fullmatch(label)
+    name = match[1] if match else None
+    if not name and len(models) == 1:
+        (name,) = models
+    if not name or name not in models:
         raise InputError(
             f"--label {label} must be NAME:LABEL=VERSION, with one of {', '.join(models)}."
         )
-    known = sorted(versions(model.base))
-    if not found or int(found[3]) not in known:
-        raise InputError(f"--label {label} must be LABEL=VERSION, with one of {known}.")
-    return replace(model, all_versions=True, labels=model.labels | {found[2]: int(found[3])})
+    model = models[name]
+    numbers = sorted(versions(model.base))
+    if not match or int(match[3]) not in numbers:
+        raise InputError(f"--label {label} must be LABEL=VERSION, with one of {numbers}.")
+    return replace(model, all_versions=True, labels=model.labels | {match[2]: int(match[3])})
 
 
 # TF-Serving gets these from `serve` and in a bundle.
@@ -126,25 +144,25 @@ BUNDLE_FLAGS = [
 
 
 def model_config(models: Sequence[ServedModel], root: str | None = None) -> str:
-    """With `root`, each model's versions are in `root/NAME`."""
+    """Returns TF-Serving's model config file. With `root`, a model's base path is `root/NAME`."""
     lines = ["model_config_list {"]
     for model in models:
         path = os.fspath(model.base) if root is None else f"{root}/{model.name}"
-        own = [f"name: {_quoted(model.name)}", f"base_path: {_quoted(path)}"]
-        own.append('model_platform: "tensorflow"')
+        fields = [f"name: {_quoted(model.name)}", f"base_path: {_quoted(path)}"]
+        fields.append('model_platform: "tensorflow"')
         if model.pinned:
             numbers = " ".join(f"versions: {number}" for number in model.pinned)
-            own.append(f"model_version_policy {{ specific {{ {numbers} }} }}")
+            fields.append(f"model_version_policy {{ specific {{ {numbers} }} }}")
         elif model.all_versions:
-            own.append("model_version_policy { all {} }")
-        own += [
-            f"version_labels {{ key: {_quoted(k)} value: {v} }}" for k, v in model.labels.items()
-        ]
-        lines += ["  config {", *(f"    {line}" for line in own), "  }"]
+            fields.append("model_version_policy { all {} }")
+        for label, number in model.labels.items():
+            fields.append(f"version_labels {{ key: {_quoted(label)} value: {number} }}")
+        lines += ["  config {", *(f"    {line}" for line in fields), "  }"]
     return "\n".join([*lines, "}\n"])
 
 
 def _quoted(text: str) -> str:
-    """A protobuf text-format string."""
+    """Returns `text` as a string of protobuf's text format, with octal escapes."""
     plain = set(range(0x20, 0x7F)) - set(b"\"'\\")
-    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in os.fsencode(text)) + '"'
+    escaped = "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(text))
+    return f'"{escaped}"'

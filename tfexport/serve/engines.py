@@ -1,4 +1,4 @@
-"""The command lines that start each engine."""
+"""Chooses an engine, and builds the command lines that start it."""
 
 import csv
 import io
@@ -20,12 +20,14 @@ from tfexport.serve.config import BINARY, IMAGE, ServedModel
 
 Engine = Literal["auto", "tf-serving", "docker", "embedded"]
 
-# This starts those of the frontend's lines that are meant for the user.
+# The frontend puts this before each line of its output that is meant for the user.
 NOTE_PREFIX = "tfexport: "
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Says which models to serve, and where. `port` is for gRPC."""
+
     models: Sequence[ServedModel]
     host: str
     port: int
@@ -33,6 +35,7 @@ class Plan:
 
 
 def choose(engine: Engine) -> Engine:
+    """Resolves "auto" to the first engine that can run here, and checks that any other can."""
     if engine in ("auto", "tf-serving") and shutil.which(BINARY):
         return "tf-serving"
     # The image is for x86 alone, and emulators lack the AVX that it needs.
@@ -41,8 +44,8 @@ def choose(engine: Engine) -> Engine:
         return "docker"
     if engine in ("auto", "embedded"):
         return "embedded"
-    lacking = f"{BINARY} is not on PATH" if engine == "tf-serving" else "No Docker engine answers"
-    raise InputError(f"{lacking}. Set it up, or use --engine embedded.")
+    reason = f"{BINARY} is not on PATH" if engine == "tf-serving" else "No Docker engine answers"
+    raise InputError(f"{reason}. Set it up, or use --engine embedded.")
 
 
 def _docker_answers() -> bool:
@@ -58,18 +61,27 @@ def commands(engine: Engine, plan: Plan, scratch: Path) -> list[list[str]]:
     It writes their configs into `scratch`.
     """
     (scratch / "models.config").write_text(config.model_config(plan.models))
-    frontend = [sys.executable, "-m", "tfexport.serve.frontend.main", f"--scratch={scratch}"]
-    frontend += f"--host={plan.host}", f"--port={plan.port}", f"--rest-port={plan.rest_port}"
-    frontend.append(f"--parent={os.getpid()}")
+    frontend = [
+        sys.executable,
+        "-m",
+        "tfexport.serve.frontend.main",
+        f"--scratch={scratch}",
+        f"--host={plan.host}",
+        f"--port={plan.port}",
+        f"--rest-port={plan.rest_port}",
+        f"--parent={os.getpid()}",
+    ]
     if engine == "embedded":
         return [frontend]
-    (empty := scratch / "no_models.config").write_text(config.model_config([]))
-    flags = [f"--model_config_file={empty}", *config.FLAGS]
+    # TF-Serving starts with no models, and the frontend tells it which to load.
+    empty_config = scratch / "no_models.config"
+    empty_config.write_text(config.model_config([]))
+    flags = [f"--model_config_file={empty_config}", *config.FLAGS]
     if engine == "tf-serving":
-        # It can bind a TCP port only on every interface.
-        path = scratch / "grpc.socket"
-        server = [BINARY, "--port=0", f"--grpc_socket_path={path}", *flags]
-        return [[*frontend, f"--upstream=unix:{path}"], server]
+        # TF-Serving can bind a TCP port only on every interface, so it gets a Unix socket.
+        socket_path = scratch / "grpc.socket"
+        server = [BINARY, "--port=0", f"--grpc_socket_path={socket_path}", *flags]
+        return [[*frontend, f"--upstream=unix:{socket_path}"], server]
     # Docker may run the server as another user, and cannot share a socket on every system.
     scratch.chmod(0o755)
     upstream = endpoint("127.0.0.1", _free_port(plan))
@@ -92,7 +104,7 @@ def _free_port(plan: Plan) -> int:
 
 
 def _mount(folder: Path) -> str:
-    """Docker reads this option as one CSV record."""
+    """Returns Docker's option for a read-only mount of `folder`, which it reads as a CSV record."""
     record = io.StringIO()
     csv.writer(record).writerow(["type=bind", f"source={folder}", f"target={folder}", "readonly"])
     return f"--mount={record.getvalue().rstrip()}"

@@ -21,11 +21,12 @@ from tfexport.progress import log, step
 from tfexport.serve import config, engines
 from tfexport.serve.engines import Engine, Plan
 
-# The calls that are under way may finish.
+# An engine has this long to stop, so that the calls that are under way can finish.
 _STOP_SECONDS = config.REQUEST_SECONDS + 5
 
 
 def resolve(host: str) -> str:
+    """Returns the IP address of `host`."""
     with suppress(ValueError):
         return str(ipaddress.ip_address(host))
     try:
@@ -35,7 +36,7 @@ def resolve(host: str) -> str:
 
 
 def reachable_host(plan: Plan) -> str:
-    """Where a client on this machine finds the server."""
+    """Returns the address at which a client on this machine finds the server."""
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(plan.host, plan.host)
 
 
@@ -57,9 +58,10 @@ def _check_ports(plan: Plan) -> None:
 class _Child:
     """This is one process of an engine. Its output is kept, to explain an early end."""
 
-    def __init__(self, command: list[str], verbose: bool, needs_watching: bool) -> None:
-        self._verbose, self._tail = verbose, deque[str](maxlen=2)
-        self._child = subprocess.Popen(
+    def __init__(self, command: list[str], verbose: bool, needs_watchdog: bool) -> None:
+        self._verbose = verbose
+        self._tail = deque[str](maxlen=2)
+        self._process = subprocess.Popen(
             command,
             env=config.ENVIRONMENT | os.environ,
             stdin=subprocess.DEVNULL,
@@ -70,12 +72,12 @@ class _Child:
             # Ctrl-C then reaches us alone, and we stop the engine in order.
             start_new_session=True,
         )
-        self._watchdog = _watchdog(self._child.pid) if needs_watching else None
-        self._reader = threading.Thread(target=self._relay, daemon=True)
+        self._watchdog = _watchdog(self._process.pid) if needs_watchdog else None
+        self._reader = threading.Thread(target=self._relay_output, daemon=True)
         self._reader.start()
 
-    def _relay(self) -> None:
-        for line in map(str.rstrip, self._child.stdout or ()):
+    def _relay_output(self) -> None:
+        for line in map(str.rstrip, self._process.stdout or ()):
             if line.startswith(engines.NOTE_PREFIX):
                 level, _, message = line.removeprefix(engines.NOTE_PREFIX).partition(" ")
                 log.log(logging.getLevelNamesMapping().get(level, logging.INFO), "%s", message)
@@ -84,7 +86,7 @@ class _Child:
             self._tail.append(line)
 
     def require_running(self) -> None:
-        if (status := self._child.poll()) is not None:
+        if (status := self._process.poll()) is not None:
             self._reader.join(5)
             last = "\n".join(self._tail)
             raise TfexportError(f"The server ended with status {status}. Its last lines:\n{last}")
@@ -93,16 +95,16 @@ class _Child:
         if self._watchdog:
             self._watchdog.kill()
             self._watchdog.communicate()
-        self._child.terminate()
+        self._process.terminate()
         try:
-            self._child.wait(_STOP_SECONDS)
+            self._process.wait(_STOP_SECONDS)
         except (subprocess.TimeoutExpired, KeyboardInterrupt, SystemExit):
-            self._child.kill()
-            self._child.wait()
+            self._process.kill()
+            self._process.wait()
 
 
 def _watchdog(pid: int) -> "subprocess.Popen[bytes]":
-    """Ends the engine when our end of its pipe closes, as it does even if we are killed."""
+    """Starts a shell that ends `pid` when our pipe to it closes, as it does if we are killed."""
     return subprocess.Popen(
         ["/bin/sh", "-c", 'read -r line; kill "$0"', str(pid)],
         stdin=subprocess.PIPE,
@@ -127,17 +129,19 @@ class Server:
 
 @contextmanager
 def running(engine: Engine, plan: Plan, verbose: bool = False) -> Iterator[Server]:
-    """Start `engine`, wait until its models are available, and stop it on the way out."""
+    """Starts `engine`, waits until its models are available, and stops it on the way out."""
     _check_ports(plan)
     if not ipaddress.ip_address(plan.host).is_loopback:
         log.warning("Other machines can reach %s, and there is no authentication.", plan.host)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         step(f"Starting the {engine} engine and loading {', '.join(m.name for m in plan.models)}")
-        frontend, *behind = engines.commands(engine, plan, Path(scratch))
+        frontend, *upstreams = engines.commands(engine, plan, Path(scratch))
         children = []
         # The frontend starts last and so stops first, which lets its calls finish.
-        for command in (*behind, frontend):
-            children.append(child := _Child(command, verbose, command is not frontend))
+        for command in (*upstreams, frontend):
+            # The frontend needs no watchdog, since it watches its parent itself.
+            child = _Child(command, verbose, needs_watchdog=command is not frontend)
+            children.append(child)
             stack.callback(child.stop)
         server = Server(children)
         try:
@@ -146,7 +150,7 @@ def running(engine: Engine, plan: Plan, verbose: bool = False) -> Iterator[Serve
                 while not _is_available(address):
                     server.check()
         except TfexportError as error:
-            if not behind:
+            if not upstreams:
                 raise
             raise TfexportError(f"{error}\nTo do without it, use --engine embedded.") from error
         log.info("The model%s available", " is" if len(plan.models) == 1 else "s are")

@@ -1,1 +1,1 @@
-"""These write a bundle: the images, Compose file and Kubernetes manifests for some models."""
+"""This package writes a bundle: the images, Compose file and Kubernetes manifests for models."""

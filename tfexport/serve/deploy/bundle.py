@@ -20,13 +20,21 @@ from tfexport.serve.config import ServedModel
 from tfexport.serve.deploy.bundle_files import OVERLAY, app_name, bundle_files
 
 # This holds the `--image` that was given, and the checksum of each text file as it was written.
-_RECORD = ".tfexport-bundle.json"
-_PART = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-_REPOSITORY = re.compile(f"(?:[A-Za-z0-9.-]+(?::[0-9]+)?/)?{_PART}(?:/{_PART})*")
+_RECORD_FILE = ".tfexport-bundle.json"
+# This is Docker's grammar for an image's name without a tag.
+_NAME_COMPONENT = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REPOSITORY = re.compile(
+    f"(?:[A-Za-z0-9.-]+(?::[0-9]+)?/)?{_NAME_COMPONENT}(?:/{_NAME_COMPONENT})*"
+)
+
+# An error names at most this many files.
+_MAX_NAMED_FILES = 12
 
 
 class Bundle(NamedTuple):
-    # Each is pinned to the versions that the bundle holds.
+    """Describes a bundle that has been written. The images' names include their tags."""
+
+    # Each model is pinned to the versions that the bundle holds.
     models: list[ServedModel]
     image: str
     gateway_image: str | None
@@ -35,10 +43,16 @@ class Bundle(NamedTuple):
 def write_bundle(
     models: Sequence[ServedModel], folder: Path, force: bool, gateway: bool, image: str | None
 ) -> Bundle:
+    """Writes or updates the bundle in `folder`.
+
+    Only `force` lets it change a text file that is there. A file that the user edited is then kept
+    under another name.
+    """
     if versions(folder) or (folder / "saved_model.pb").exists():
         raise InputError(f"{folder} is an export. End the command with a folder for the bundle.")
-    record = read_json(folder / _RECORD)
-    if (image := image or record.get("image")) and not _REPOSITORY.fullmatch(image):
+    record = read_json(folder / _RECORD_FILE)
+    image = image or record.get("image")
+    if image and not _REPOSITORY.fullmatch(image):
         raise InputError(
             f"--image {image} must be REGISTRY/NAME, in lower case and with no tag. The tag comes "
             "from the content."
@@ -49,15 +63,20 @@ def write_bundle(
         for model in models
         for number in model.pinned
     }
-    sums = {name: _checked(source, folder / name, gateway) for name, source in sources.items()}
-    files, tagged, gateway_image = bundle_files(models, sums, image or app_name(models), gateway)
+    version_checksums = {
+        name: _checked_checksums(source, folder / name, gateway) for name, source in sources.items()
+    }
+    repository = image or app_name(models)
+    files, tagged_image, gateway_image = bundle_files(
+        models, version_checksums, repository, gateway
+    )
     if (folder / OVERLAY).exists():
         del files[OVERLAY]
     try:
         changed = [name for name, text in files.items() if _differs(folder / name, text)]
         if changed and not force:
             raise InputError(
-                f"This would overwrite {', '.join(changed[:12])} in {folder}. "
+                f"This would overwrite {', '.join(changed[:_MAX_NAMED_FILES])} in {folder}. "
                 "Use --force, or choose another folder."
             )
         _add_versions(folder, sources)
@@ -66,43 +85,44 @@ def write_bundle(
                 _set_aside(folder / name)
         written = {name: _checksum(text.encode()) for name, text in files.items()}
         record = {"image": image, "files": record.get("files", {}) | written}
-        for name, text in (files | {_RECORD: json.dumps(record, indent=2) + "\n"}).items():
+        for name, text in (files | {_RECORD_FILE: json.dumps(record, indent=2) + "\n"}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, "utf-8", newline="\n")
     except OSError as error:
         raise InputError(
             f"Cannot write in {folder}: {error.strerror or error}. Choose another folder."
         ) from error
-    return Bundle(models, tagged, gateway_image)
+    return Bundle(models, tagged_image, gateway_image)
 
 
-def _checked(source: Path, target: Path, gateway: bool) -> dict[str, str]:
-    """Returns the checksums of a version's files, if it can go to `target`."""
+def _checked_checksums(source: Path, target: Path, gateway: bool) -> dict[str, str]:
+    """Returns the checksums of a version's files, or raises if it cannot go to `target`."""
     step(f"Checking the files of {source}")
-    found = checksums(source)
+    actual = checksums(source)
     if has_manifest(source):
-        listed = (manifest := Manifest.read(source)).files
-        lost = [name for name, digest in listed.items() if found.get(name) != digest]
-        found["manifest"] = _checksum(manifest.to_json().encode())
-        is_other = target.exists() and Manifest.read(target) != manifest
+        manifest = Manifest.read(source)
+        damaged = [name for name, digest in manifest.files.items() if actual.get(name) != digest]
+        actual["manifest"] = _checksum(manifest.to_json().encode())
+        target_differs = target.exists() and Manifest.read(target) != manifest
     elif gateway:
         raise InputError(
             f"tfexport did not write {source}, so the gateway cannot call it. Leave out --gateway."
         )
     else:
-        lost = [] if "saved_model.pb" in found else ["saved_model.pb"]
-        is_other = target.exists() and checksums(target) != found
-    if lost:
+        damaged = [] if "saved_model.pb" in actual else ["saved_model.pb"]
+        target_differs = target.exists() and checksums(target) != actual
+    if damaged:
         raise InputError(
-            f"{source} is damaged: {', '.join(lost)} changed or went missing since the export. "
+            f"{source} is damaged: {', '.join(damaged)} changed or went missing since the export. "
             "Name another version, or retire this one with `tfexport versions`."
         )
-    if is_other:
+    if target_differs:
         raise InputError(f"{target} is another model than {source}. Move it away.")
-    return found
+    return actual
 
 
 def _add_versions(folder: Path, sources: Mapping[str, Path]) -> None:
+    """Copies in each version that `folder` lacks. A version appears whole or not at all."""
     for name, source in sources.items():
         if not (target := folder / name).exists():
             step(f"Adding {source}")
@@ -114,6 +134,7 @@ def _add_versions(folder: Path, sources: Mapping[str, Path]) -> None:
 
 
 def _set_aside(file: Path) -> None:
+    """Renames `file` to the first free `NAME.edited-N`."""
     names = (file.with_name(f"{file.name}.edited-{number}") for number in count(1))
     kept = file.rename(next(name for name in names if not name.exists()))
     log.warning("%s may have been edited, and is kept as %s.", file, kept.name)

@@ -1,4 +1,4 @@
-"""How much memory a pod needs, so that no request within an export's limits passes it."""
+"""Estimates a pod's memory, so that no request within an export's limits passes it."""
 
 import math
 from collections.abc import Iterable
@@ -9,9 +9,16 @@ from tfexport.format.manifest import Manifest, has_manifest
 from tfexport.format.manifest_sections import RowMemory
 from tfexport.progress import log
 
+_MIB = 2**20
 _GIB = 2**30
-# The server itself, each version's graph and tables, and two of the largest requests at once.
-_SERVER_BYTES, _GRAPH_BYTES, _REQUESTS_BYTES = _GIB // 2, _GIB // 2, 2 * _GIB
+# The server takes this much with no model loaded.
+_SERVER_BYTES = _GIB // 2
+# Each version's graph and tables take this much, beside its weights.
+_GRAPH_BYTES = _GIB // 2
+# Two of the largest requests take this much at once.
+_REQUESTS_BYTES = 2 * _GIB
+# A pod's memory is rounded up to a multiple of this.
+_ROUNDING_MIB = 256
 
 
 class PodMemory(NamedTuple):
@@ -22,14 +29,17 @@ class PodMemory(NamedTuple):
 
 
 def pod_memory(folders: Iterable[Path]) -> PodMemory:
-    usual, extra = _SERVER_BYTES, _REQUESTS_BYTES
+    """Returns the memory of a pod that serves all these version folders at once."""
+    steady_bytes = _SERVER_BYTES
+    burst_bytes = _REQUESTS_BYTES
     for folder in folders:
-        weights = sum(file.stat().st_size for file in folder.glob("variables/*"))
-        usual += _GRAPH_BYTES + weights
+        weight_bytes = sum(file.stat().st_size for file in folder.glob("variables/*"))
+        steady_bytes += _GRAPH_BYTES + weight_bytes
         if has_manifest(folder):
-            generating, long_row = _working_bytes(folder, Manifest.read(folder))
-            usual, extra = usual + generating, extra + long_row
-    return PodMemory(_mebibytes(usual), _mebibytes(usual + extra))
+            generation_bytes, long_row_bytes = _working_bytes(folder, Manifest.read(folder))
+            steady_bytes += generation_bytes
+            burst_bytes += long_row_bytes
+    return PodMemory(_mebibytes(steady_bytes), _mebibytes(steady_bytes + burst_bytes))
 
 
 def _working_bytes(folder: Path, manifest: Manifest) -> tuple[int, int]:
@@ -50,4 +60,4 @@ def _working_bytes(folder: Path, manifest: Manifest) -> tuple[int, int]:
 
 
 def _mebibytes(size: int) -> int:
-    return 256 * math.ceil(size / 2**28)
+    return _ROUNDING_MIB * math.ceil(size / (_ROUNDING_MIB * _MIB))
