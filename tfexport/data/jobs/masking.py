@@ -1,93 +1,136 @@
-"""Which tokens of the student and the teacher are the replies, and how they group."""
+"""Marks the student's and the teacher's tokens that are replies, and puts them in groups.
+
+A group is a run of tokens on each side, and both runs spell the same bytes.
+"""
 
 from typing import Self
 
 import numpy as np
 
 from tfexport.client.results import Offsets
-from tfexport.data.jobs.rendering import Rendered, Reply, common_length
+from tfexport.data.jobs.rendering import Rendered, Reply, common_prefix_length
 from tfexport.tokenizer.alignment.offsets import TokenSpans, group_bounds, group_ends
+
+_NO_GROUP = -1
 
 
 class MaskedTokens:
-    """One model's tokens of an example, with the mask and the group of each."""
+    """These are one model's tokens of an example.
+
+    `ids`, `mask` and `group` are each `[tokens]`. The mask is 1 for a token that is to be learned,
+    and the group is -1 for a token in no group. The `Pair` fills both in.
+    """
 
     def __init__(self, rendered: Rendered, tokens: Offsets) -> None:
-        self.data, self.replies = rendered.text.encode(), rendered.replies
-        before, after, size = len(rendered.prefix), len(rendered.suffix), len(self.data)
+        self.text_bytes = rendered.text.encode()
+        self.replies = rendered.replies
         self.ids = np.array([*rendered.prefix, *tokens.token_ids, *rendered.suffix], np.int32)
+        # The prefix lies before the text, and the suffix covers one byte just past it.
+        size = len(self.text_bytes)
+        before, after = len(rendered.prefix), len(rendered.suffix)
         self._start = np.array([-1] * before + tokens.start + [size] * after, np.int64)
         self._end = np.array([-1] * before + tokens.end + [size + 1] * after, np.int64)
         self.mask = np.zeros(len(self.ids), np.int32)
-        self.group = np.full(len(self.ids), -1, np.int32)
+        self.group = np.full(len(self.ids), _NO_GROUP, np.int32)
 
     def covering(self, start: int, end: int) -> np.ndarray:
-        """The tokens with a byte in this span. One that straddles its edge counts."""
-        inside = (self._end > start) | (self._start >= start)
-        return np.flatnonzero(inside & (self._start < end)) if start < end else np.zeros(0, int)
+        """Returns the indices of the tokens with a byte in this span, `[covering tokens]`.
+
+        A token that straddles the span's edge counts, and so does an empty one inside it.
+        """
+        if start >= end:
+            return np.zeros(0, int)
+        reaches_start = (self._end > start) | (self._start >= start)
+        return np.flatnonzero(reaches_start & (self._start < end))
 
     def closing(self, reply: Reply) -> np.ndarray:
+        """Returns the index of the token that ends the reply's turn, as an array of one or none."""
         if reply.closing is None:
             return np.zeros(0, int)
         return self.covering(reply.closing, reply.closing + 1)[-1:]
 
-    def spans(self, at: np.ndarray, start: int, end: int) -> TokenSpans:
-        offsets = (np.clip(x[at], start, end) - start for x in (self._start, self._end))
-        return TokenSpans(self.ids[at], *offsets)
+    def spans(self, indices: np.ndarray, start: int, end: int) -> TokenSpans:
+        """Returns the tokens at `indices`, `[n]`, with offsets clipped and relative to a span."""
+        return TokenSpans(
+            self.ids[indices],
+            np.clip(self._start[indices], start, end) - start,
+            np.clip(self._end[indices], start, end) - start,
+        )
 
 
 class Pair:
+    """These are the student's and the teacher's tokens of one example, as `sides` in that order."""
+
     def __init__(self, student: MaskedTokens, teacher: MaskedTokens) -> None:
-        self.sides, self.group_count = (student, teacher), 0
+        self.student, self.teacher = student, teacher
+        self.sides = (student, teacher)
+        self.group_count = 0
 
     def aligned(self) -> Self:
-        student, teacher = self.sides
-        for replies in zip(student.replies, teacher.replies, strict=True):
+        """Fills in the mask and the groups of both sides, and returns this pair."""
+        for replies in zip(self.student.replies, self.teacher.replies, strict=True):
             for side, reply in zip(self.sides, replies, strict=True):
                 if reply:
                     side.mask[side.covering(reply.start, reply.end)] = 1
                     side.mask[side.closing(reply)] = 1
-            if replies[0] and replies[1]:
-                self._group(replies[0], replies[1])
+            student_reply, teacher_reply = replies
+            if student_reply and teacher_reply:
+                self._group_texts(student_reply, teacher_reply)
+                self._group_closings(student_reply, teacher_reply)
         # Nothing predicts a first token, so its whole group goes.
         if any(side.group[:1] == 0 for side in self.sides):
             self.group_count -= 1
             for side in self.sides:
                 side.mask[side.group == 0] = 0
-                side.group = np.maximum(side.group - 1, -1)
+                side.group = np.maximum(side.group - 1, _NO_GROUP)
         for side in self.sides:
             side.mask[:1] = 0
         return self
 
-    def _group(self, *replies: Reply) -> None:
-        pairs = list(zip(self.sides, replies, strict=True))
-        texts = [side.data[reply.start : reply.end] for side, reply in pairs]
-        shared = _shared(*texts)
-        starts = [reply.start + x.rfind(shared) for reply, x in zip(replies, texts, strict=True)]
-        places = [
-            x.covering(at, at + len(shared)) for x, at in zip(self.sides, starts, strict=True)
+    def _group_texts(self, student_reply: Reply, teacher_reply: Reply) -> None:
+        """Groups the tokens of the text that both sides' renderings of one reply have."""
+        replies = (student_reply, teacher_reply)
+        texts = [
+            side.text_bytes[reply.start : reply.end]
+            for side, reply in zip(self.sides, replies, strict=True)
         ]
-        if all(map(len, places)):
-            found = zip(self.sides, places, starts, strict=True)
-            spans = [side.spans(own, at, at + len(shared)) for side, own, at in found]
-            ends = group_ends(*spans)
-            self._add(places, [np.diff(group_bounds(own, ends)) for own in spans])
-        closings = [side.closing(reply) for side, reply in pairs]
-        if all(
-            len(x) and side.group[x[0]] < 0 for side, x in zip(self.sides, closings, strict=True)
-        ):
-            self._add(closings, [np.ones(1, int)] * 2)
+        shared = _shared_text(*texts)
+        indices, spans = [], []
+        for side, reply, text in zip(self.sides, replies, texts, strict=True):
+            start = reply.start + text.rfind(shared)
+            end = start + len(shared)
+            covering = side.covering(start, end)
+            if not len(covering):
+                return
+            indices.append(covering)
+            spans.append(side.spans(covering, start, end))
+        ends = group_ends(*spans)
+        self._add_groups(indices, [np.diff(group_bounds(tokens, ends)) for tokens in spans])
 
-    def _add(self, places: list[np.ndarray], sizes: list[np.ndarray]) -> None:
-        for side, own, size in zip(self.sides, places, sizes, strict=True):
-            side.group[own] = self.group_count + np.repeat(np.arange(len(size)), size)
+    def _group_closings(self, student_reply: Reply, teacher_reply: Reply) -> None:
+        """Makes a group of the two tokens that end a turn, if both exist and are in no group."""
+        closings = [self.student.closing(student_reply), self.teacher.closing(teacher_reply)]
+        for side, closing in zip(self.sides, closings, strict=True):
+            if not len(closing) or side.group[closing[0]] != _NO_GROUP:
+                return
+        self._add_groups(closings, [np.ones(1, int), np.ones(1, int)])
+
+    def _add_groups(self, indices: list[np.ndarray], sizes: list[np.ndarray]) -> None:
+        """Numbers new groups, given each side's tokens, `[n]`, and group sizes, `[groups]`."""
+        for side, side_indices, side_sizes in zip(self.sides, indices, sizes, strict=True):
+            groups = np.repeat(np.arange(len(side_sizes)), side_sizes)
+            side.group[side_indices] = self.group_count + groups
         self.group_count += len(sizes[0])
 
 
-def _shared(one: bytes, other: bytes) -> bytes:
-    """A template may trim a reply, or leave out its reasoning."""
-    short, long = sorted((one, other), key=len)
+def _shared_text(student_text: bytes, teacher_text: bytes) -> bytes:
+    """Returns the shorter text if the longer holds it, and otherwise their common suffix.
+
+    They can differ, since a template may trim a reply, or leave out its reasoning.
+    """
+    short, long = sorted((student_text, teacher_text), key=len)
     if short in long:
         return short
     short = short.rstrip()
-    return short[len(short) - common_length(short[::-1], long.rstrip()[::-1]) :]
+    suffix_length = common_prefix_length(short[::-1], long.rstrip()[::-1])
+    return short[len(short) - suffix_length :]

@@ -17,7 +17,8 @@ def with_plain_calls(message: dict[str, Any], row: Row) -> dict[str, Any]:
 
 def tools_of(row: Row) -> list[dict[str, Any]] | None:
     """Returns the JSON Schemas in the row's `tools` column, if it has any."""
-    if not (tools := row.others.get("tools")) or is_missing(tools):
+    tools = row.others.get("tools")
+    if not tools or is_missing(tools):
         return None
     return [_with_object(tool, "parameters", row) for tool in _objects(tools, "tools", row)] or None
 
@@ -41,18 +42,19 @@ def _with_object(item: dict[str, Any], name: str, row: Row) -> dict[str, Any]:
         return item | {"function": _with_object(item["function"], name, row)}
     if name == "parameters" and name not in item:
         return item
-    given = item.get(name) or {}
+    raw = item.get(name) or {}
     # JSON text holds only the nulls that were meant, so it keeps them.
-    value = cells.parsed(given, name, row.where) if isinstance(given, str) else given
+    value = cells.parsed(raw, name, row.where) if isinstance(raw, str) else raw
     # Parquet gives a map as a list of pairs.
-    if isinstance(given, list) and all(isinstance(pair, tuple) for pair in given):
-        value = dict(given)
+    if isinstance(raw, list) and all(isinstance(pair, tuple) for pair in raw):
+        value = dict(raw)
     if not isinstance(value, dict):
         raise InputError(f"{row.where} has {name} that are not a JSON object. Correct it.")
     return item | {name: value}
 
 
 def _without_nulls(value: Any) -> Any:
+    """Drops the keys whose value is null, which Parquet and Arrow add to a column's objects."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
