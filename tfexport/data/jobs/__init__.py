@@ -1,1 +1,1 @@
-"""These run `apply` and `distill` over a dataset, and write the records in shards."""
+"""A job runs `apply` or `distill` over a dataset, and writes the records in shards."""

@@ -1,4 +1,4 @@
-"""`tfexport apply` for the methods of `Client` that do more than send one signature."""
+"""Runs `tfexport apply` for the methods of `Client` that do more than send one signature."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -20,25 +20,28 @@ _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int32(), pa.float32(), pa.bool_()
 _SPAN = {"start": _INT, "end": _INT}
 
 
-def _objects(**fields: pa.DataType) -> pa.DataType:
+def _list_of_structs(**fields: pa.DataType) -> pa.DataType:
     return pa.list_(pa.struct(fields))
 
 
 class Method(NamedTuple):
-    # The signature that it needs.
+    """This says what a method of `Client` needs, and how its results become records."""
+
+    # The export must have this signature.
     signature: str
-    # The columns of its records, and their values for one row's result.
+    # These are the columns of the records, apart from `error`.
     columns: dict[str, pa.DataType]
-    record: Callable[[Any], dict[str, Any]] = asdict
-    # The names of its second input, if it has one.
-    second: tuple[str, ...] = ()
+    # This turns one row's result into the values of those columns.
+    to_record: Callable[[Any], dict[str, Any]] = asdict
+    # A second input may go by any of these names. The first is also its default column.
+    second_input_names: tuple[str, ...] = ()
 
 
 METHODS = {
     "answer": Method(
         "answer_document",
         {"answer": _TEXT, **_SPAN, "score": _FLOAT},
-        second=("text_pair",),
+        second_input_names=("text_pair",),
     ),
     "tag": Method(
         "tag",
@@ -48,31 +51,31 @@ METHODS = {
     ),
     "entities": Method(
         "tag_document",
-        {"entities": _objects(label=_TEXT, text=_TEXT, **_SPAN, score=_FLOAT)},
+        {"entities": _list_of_structs(label=_TEXT, text=_TEXT, **_SPAN, score=_FLOAT)},
         lambda entities: {"entities": list(map(asdict, entities))},
     ),
     "chunks": Method(
         "offsets",
-        {"chunks": _objects(**_SPAN)},
+        {"chunks": _list_of_structs(**_SPAN)},
         lambda spans: {"chunks": [span._asdict() for span in spans]},
     ),
     "rerank": Method(
         "classify_pair",
         {
-            "ranking": _objects(index=_INT, score=_FLOAT, document=_TEXT, truncated=_BOOL),
+            "ranking": _list_of_structs(index=_INT, score=_FLOAT, document=_TEXT, truncated=_BOOL),
             "truncated": _BOOL,
         },
         lambda ranking: {
             "ranking": list(map(asdict, ranking)),
             "truncated": any(document.truncated for document in ranking),
         },
-        second=("documents", "text_pair"),
+        second_input_names=("documents", "text_pair"),
     ),
 }
 
 
-class Calling:
-    """This gives for each row what the `Client` method of that name gives."""
+class MethodWork:
+    """This is the `Work` that gives for each row what one of the `METHODS` of `Client` gives."""
 
     shard_rows = 2**11
 
@@ -80,35 +83,44 @@ class Calling:
         self, target: JobModel, name: str, values: Mapping[str, Any], columns: Mapping[str, str]
     ) -> None:
         """`values` hold for all rows, and `columns` name the column of the second input."""
-        method, options = METHODS[name], options_of(name)
+        method = METHODS[name]
+        options = options_of(name)
+        second_names = method.second_input_names
         target.require(method.signature)
-        unknown = [x for x in values if x not in (*options, *method.second)]
-        if unknown := unknown + [x for x in columns if x not in method.second]:
-            takes = [f"--{option.replace('_', '-')}" for option in options]
-            takes += [f"--input-column {second}=COLUMN" for second in method.second[:1]]
-            fix = f"It takes {' and '.join(takes)}." if takes else "Leave it out."
+        unknown = [key for key in values if key not in (*options, *second_names)]
+        unknown += [key for key in columns if key not in second_names]
+        if unknown:
+            flags = [f"--{option.replace('_', '-')}" for option in options]
+            if second_names:
+                flags.append(f"--input-column {second_names[0]}=COLUMN")
+            fix = f"It takes {' and '.join(flags)}." if flags else "Leave it out."
             raise InputError(f"{name} has no option or further input {unknown[0]}. {fix}")
-        self._target, self._name = target, name
-        self._options = {x: value for x, value in values.items() if x in options}
+        self._target = target
+        self._name = name
+        self._options = {key: value for key, value in values.items() if key in options}
         # The second input is one value for all rows, or else comes from a column.
-        self._fixed = next((values[x] for x in method.second if x in values), None)
-        usual = method.second[0] if method.second and self._fixed is None else None
-        self._column = next(iter(columns.values()), usual)
+        self._second_value = next((values[key] for key in second_names if key in values), None)
+        default_column = second_names[0] if second_names and self._second_value is None else None
+        self._second_column = next(iter(columns.values()), default_column)
         # With no rows, the method only checks its options.
         if name != "rerank":
             self._results([], [])
 
-    def selection(self, given: Selection) -> Selection:
-        first = {"answer": "question", "rerank": "query"}.get(self._name)
-        usual = (*given.usual[:1], (first,), *given.usual[1:]) if first else given.usual
-        return replace(given, usual=usual, others=(self._column,) if self._column else ())
+    def selection(self, requested: Selection) -> Selection:
+        defaults = requested.usual
+        if main_column := {"answer": "question", "rerank": "query"}.get(self._name):
+            # Only the column `text` is preferred to it.
+            defaults = (*defaults[:1], (main_column,), *defaults[1:])
+        return replace(
+            requested, usual=defaults, others=(self._second_column,) if self._second_column else ()
+        )
 
     def settings(self) -> dict[str, Any]:
         return {
             "model version": self._target.identity,
             "method": self._name,
-            "input column": self._column,
-            "second input": self._fixed,
+            "input column": self._second_column,
+            "second input": self._second_value,
         } | {f"option {name}": value for name, value in self._options.items()}
 
     def models(self) -> Sequence[JobModel]:
@@ -118,29 +130,35 @@ class Calling:
         return {}
 
     def __call__(self, rows: Sequence[Row]) -> pa.Table:
-        method, texts, seconds, records = METHODS[self._name], {}, {}, {}
+        """Returns one record for each row, with the columns of the method."""
+        method = METHODS[self._name]
+        texts: dict[int, str] = {}
+        second_inputs: dict[int, str | list[str]] = {}
+        records: dict[int, dict[str, Any]] = {}
         for index, row in enumerate(rows):
             try:
-                texts[index], seconds[index] = cells.text_in(row), self._second_input(row)
+                # Both are read before either is stored, so that a bad row is in neither.
+                texts[index], second_inputs[index] = cells.text_in(row), self._second_input(row)
             except InputError as error:
                 records[index] = {"error": row_error(error)}
         # Rows of like length share a batch.
-        order = sorted(texts, key=lambda index: len(texts[index]) + len(seconds[index]))
-        results = self._results([texts[i] for i in order], [seconds[i] for i in order])
+        order = sorted(texts, key=lambda index: len(texts[index]) + len(second_inputs[index]))
+        results = self._results([texts[i] for i in order], [second_inputs[i] for i in order])
         for index, result in zip(order, results, strict=True):
-            failed = is_error(result)
-            records[index] = {"error": result.message} if failed else method.record(result)
-        empty = {name: _empty(kind) for name, kind in method.columns.items()} | {"error": ""}
+            if is_error(result):
+                records[index] = {"error": result.message}
+            else:
+                records[index] = method.to_record(result)
+        empty = {name: _empty_value(kind) for name, kind in method.columns.items()} | {"error": ""}
         schema = pa.schema(method.columns | {"error": _TEXT})
         return pa.Table.from_pylist([empty | records[i] for i in range(len(rows))], schema)
 
     def _second_input(self, row: Row) -> str | list[str]:
         """Returns a question's context or a query's documents, and nothing for other methods."""
-        if not METHODS[self._name].second:
+        if not METHODS[self._name].second_input_names:
             return ""
-        value, name = (
-            (row.others[self._column], self._column) if self._column else (self._fixed, "")
-        )
+        name = self._second_column or ""
+        value = row.others[name] if name else self._second_value
         if is_missing(value):
             raise InputError(f"{row.where} has no {name!r}. Give every row that column.")
         if self._name == "answer":
@@ -151,19 +169,20 @@ class Calling:
         documents = value if isinstance(value, list) else [value]
         return [cells.text_of(document, name, row.where) for document in documents]
 
-    def _results(self, texts: list[str], seconds: list[Any]) -> list[Any]:
+    def _results(self, texts: list[str], second_inputs: list[Any]) -> list[Any]:
+        """Calls the method, and returns each row's result or its `RowError`."""
         client: Any = Client(self._target.pinned, errors="return")
         if self._name == "rerank":
-            pairs = zip(texts, seconds, strict=True)
+            pairs = zip(texts, second_inputs, strict=True)
             rankings = [
                 client.rerank(query, documents, **self._options) for query, documents in pairs
             ]
             # A ranking that lacks a document would be wrong, so one bad document fails its row.
             return [next(filter(is_error, ranking), ranking) for ranking in rankings]
-        inputs = (texts, seconds) if self._name == "answer" else (texts,)
+        inputs = (texts, second_inputs) if self._name == "answer" else (texts,)
         return getattr(client, self._name)(*inputs, **self._options)
 
 
-def _empty(kind: pa.DataType) -> Any:
+def _empty_value(kind: pa.DataType) -> Any:
     """Returns what a column holds in a row that has an error."""
     return [] if pa.types.is_list(kind) else {_TEXT: "", _BOOL: False}.get(kind, 0)

@@ -1,4 +1,4 @@
-"""The formats of a job's shards: Parquet, JSON Lines and TFRecord."""
+"""Writes a job's shards as Parquet, JSON Lines or TFRecord."""
 
 import base64
 import json
@@ -11,37 +11,40 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
+# A table is turned into Python objects this many rows at a time, which bounds their memory.
+_BATCH_ROWS = 64
 
-def _parquet(table: pa.Table, file: Path) -> None:
+
+def _write_parquet(table: pa.Table, file: Path) -> None:
     parquet.write_table(table, file, write_statistics=["row"])
 
 
-def _jsonl(table: pa.Table, file: Path) -> None:
+def _write_jsonl(table: pa.Table, file: Path) -> None:
     def as_text(value: Any) -> str:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
     with file.open("w", encoding="utf-8", newline="\n") as lines:
-        for batch in table.to_batches(64):
+        for batch in table.to_batches(_BATCH_ROWS):
             for record in batch.to_pylist():
                 lines.write(json.dumps(record, ensure_ascii=False, default=as_text) + "\n")
 
 
-def _tfrecord(table: pa.Table, file: Path) -> None:
-    """A `tf.train.Example` has only flat lists, of three types."""
+def _write_tfrecord(table: pa.Table, file: Path) -> None:
+    """Writes each record as a `tf.train.Example`, which has only flat lists, of three types."""
     import tensorflow as tf
 
-    table = pa.table(dict(_without_objects(table)))
+    table = pa.table(dict(_flat_columns(table)))
     with tf.io.TFRecordWriter(str(file)) as writer:
-        for batch in table.to_batches(64):
+        for batch in table.to_batches(_BATCH_ROWS):
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
             for row in range(len(batch)):
                 example = tf.train.Example()
                 for name, column in columns.items():
-                    _fill(example.features.feature[name], column.slice(row, 1))
+                    _fill_feature(example.features.feature[name], column.slice(row, 1))
                 writer.write(example.SerializeToString(deterministic=True))
 
 
-def _without_objects(table: pa.Table) -> Iterator[tuple[str, pa.Array]]:
+def _flat_columns(table: pa.Table) -> Iterator[tuple[str, pa.Array]]:
     """Yields the columns, and for a list of objects one column a field, as `entities/label`."""
     for name in table.column_names:
         column = table[name].combine_chunks()
@@ -53,10 +56,12 @@ def _without_objects(table: pa.Table) -> Iterator[tuple[str, pa.Array]]:
             yield name, column
 
 
-def _fill(feature: Any, values: pa.Array) -> None:
+def _fill_feature(feature: Any, values: pa.Array) -> None:
+    """Puts one cell, flattened and without its nulls, into a `tf.train.Feature`."""
     while pa.types.is_list(values.type):
         values = values.flatten()
-    kind, flat = values.type, values.drop_null().to_numpy(zero_copy_only=False)
+    kind = values.type
+    flat = values.drop_null().to_numpy(zero_copy_only=False)
     if pa.types.is_floating(kind):
         feature.float_list.value.extend(flat.tolist())
     elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
@@ -68,9 +73,9 @@ def _fill(feature: Any, values: pa.Array) -> None:
 
 
 WRITERS: dict[str, Callable[[pa.Table, Path], None]] = {
-    "parquet": _parquet,
-    "jsonl": _jsonl,
-    "tfrecord": _tfrecord,
+    "parquet": _write_parquet,
+    "jsonl": _write_jsonl,
+    "tfrecord": _write_tfrecord,
 }
 
 

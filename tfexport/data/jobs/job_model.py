@@ -20,16 +20,21 @@ from tfexport.files import file_system
 from tfexport.format.versions import find_version
 from tfexport.progress import step
 
-_TIMEOUT_SECONDS, _RETRIES = 3600, 20
+_TIMEOUT_SECONDS = 3600
+_RETRIES = 20
+# An identity has this many hexadecimal digits of a SHA-256 hash.
+_IDENTITY_DIGITS = 16
+# `cache` alone would let a worker's threads each open the same model.
 _opening = threading.Lock()
 
 
 @dataclass(frozen=True)
 class JobModel:
-    """This is pickled for workers, each of which opens its `pinned` model once."""
+    """This is a job's model. It is pickled for workers, each of which opens it once."""
 
-    # The model as it was given, and the address or folder of its one version.
+    # This is the model as the user named it.
     name: str
+    # This is the address or the folder of the one version that the job uses.
     location: str
     ca_cert: Path | None
     # This tells the export that the job began with from any other.
@@ -37,17 +42,22 @@ class JobModel:
 
     @classmethod
     def open(cls, name: str, ca_cert: Path | None) -> Self:
+        """Opens the version that a folder, a URL or a server's address stands for now."""
         ca_cert = certificate_for(name, ca_cert)
-        location = _one_version(name, ca_cert)
+        location = _resolve_version(name, ca_cert)
         return cls(name, location, ca_cert, _identity(_opened(location, ca_cert), location))
 
     @property
     def pinned(self) -> PinnedModel:
+        """Returns the model, which is opened on its first use in each process."""
         with _opening:
             return _opened(self.location, self.ca_cert)
 
     def require_unchanged(self) -> None:
-        """A version's number does not name an export: a server may get another under it."""
+        """Raises if the export is no longer the one that the job began with.
+
+        A version's number does not name an export: a server may get another under it.
+        """
         if _identity(self.pinned.reread(), self.location) != self.identity:
             raise TfexportError(
                 f"{self.location} is now another export than the one that this job began with. "
@@ -56,6 +66,7 @@ class JobModel:
             )
 
     def require(self, signature: str, fix: str = "") -> None:
+        """Raises if the model lacks the signature. With no `fix`, the error lists those it has."""
         if signature not in (known := self.pinned.signatures()):
             fix = fix or f"It has {', '.join(known)}."
             raise InputError(f"{self.name} has no signature {signature}. {fix}")
@@ -67,13 +78,14 @@ def _identity(model: PinnedModel, location: str) -> str:
     identity = json.dumps(
         manifest.files if manifest and manifest.files else location, sort_keys=True
     )
-    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return hashlib.sha256(identity.encode()).hexdigest()[:_IDENTITY_DIGITS]
 
 
-def _one_version(name: str, ca_cert: Path | None) -> str:
+def _resolve_version(name: str, ca_cert: Path | None) -> str:
     """Returns the address or the folder of the version that `name` stands for now."""
     if is_address(name):
-        address, model = parse_address(name), open_model(name, tls=Tls(ca_cert))
+        address = parse_address(name)
+        model = open_model(name, tls=Tls(ca_cert))
         with closing(model.transport):
             version = model.pinned().version
         return f"{address.scheme}://{address.endpoint}/{address.name}/versions/{version}"
@@ -83,12 +95,15 @@ def _one_version(name: str, ca_cert: Path | None) -> str:
     graphs = files.glob(f"{path}/saved_model.pb") or files.glob(f"{path}/[0-9]*/saved_model.pb")
     if not graphs:
         raise InputError(f"{name} holds no numbered version. Copy an export there.")
-    newest = max((file.rpartition("/")[0] for file in graphs), key=lambda x: (len(x), x))
+    folders = [file.rpartition("/")[0] for file in graphs]
+    # Length comes first, so that version 10 is newer than version 9.
+    newest = max(folders, key=lambda folder: (len(folder), folder))
     return files.unstrip_protocol(newest)
 
 
 @cache
 def _opened(location: str, ca_cert: Path | None) -> PinnedModel:
+    """Opens a model. One on a remote file system is first copied to a temporary folder."""
     if "://" in location and not is_address(location):
         step(f"Fetching {location}")
         files, path = file_system(location)

@@ -2,26 +2,32 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from tfexport.data.jobs.job import Job, JobSummary, Progress
+from tfexport.data.jobs.job import Job, JobSummary, Progress, Receipt
 from tfexport.data.readers.selection import Notify
 
 
 def run(job: Job, summary: JobSummary, notify: Notify, progress: Progress) -> None:
-    reading = job.reading(notify)
-    job, shards = job.begun(job.shards(reading))
-    finished, done = job.finished(), 0
-    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-        coming, writing = reader.submit(next, shards, None), list[Future]()
-        while shard := coming.result():
-            share = reading.share_done(done := done + len(shard.rows))
-            coming = reader.submit(next, shards, None)
+    """Runs the job, and counts its shards in `summary`."""
+    reader = job.reader(notify)
+    job, shards = job.begin(job.shards(reader))
+    finished = job.finished_shards()
+    rows_done = 0
+    with ThreadPoolExecutor(1) as read_thread, ThreadPoolExecutor(1) as write_thread:
+        pending_read = read_thread.submit(next, shards, None)
+        pending_write: Future[Receipt] | None = None
+        while shard := pending_read.result():
+            rows_done += len(shard.rows)
+            # The reader's position is that of this shard only until the next read starts.
+            share = reader.share_done(rows_done)
+            pending_read = read_thread.submit(next, shards, None)
             records = None if shard.name in finished else job.records(shard)
-            if writing:
-                summary.add(writing.pop().result())
+            if pending_write is not None:
+                summary.add(pending_write.result())
+                pending_write = None
             if records is None:
                 summary.add(job.checked_receipt(shard), is_resumed=True)
             else:
-                writing.append(writer.submit(job.write, shard, records))
-            progress(done, share)
-        if writing:
-            summary.add(writing.pop().result())
+                pending_write = write_thread.submit(job.write, shard, records)
+            progress(rows_done, share)
+        if pending_write is not None:
+            summary.add(pending_write.result())

@@ -6,7 +6,7 @@ from typing import Any
 
 from tfexport.data.jobs import cluster, local
 from tfexport.data.jobs.apply import Applying
-from tfexport.data.jobs.apply_methods import METHODS, Calling
+from tfexport.data.jobs.apply_methods import METHODS, MethodWork
 from tfexport.data.jobs.folder import OutputFolder
 from tfexport.data.jobs.job import Job, JobSummary, Progress, Work
 from tfexport.data.jobs.job_model import JobModel
@@ -16,8 +16,8 @@ from tfexport.errors import InputError
 from tfexport.files import file_system
 from tfexport.progress import log
 
-# A corpus of many files may have a notice for each.
-_MOST_NOTICES = 50
+# A summary keeps only this many notices, since a corpus of many files may have one for each.
+_MAX_NOTICES = 50
 
 
 def work_named(
@@ -35,9 +35,10 @@ def work_named(
     if name == "serving_default" and default in ("predict", "answer", "fill_mask"):
         name = default
     # A stored job may have begun with the bare signature, and its records must all be alike.
-    is_begun_bare = (OutputFolder(out).stored_job() or {}).get("signature") == name
-    if name in METHODS and chat is None and not is_begun_bare:
-        return Calling(target, name, values, columns)
+    stored_job = OutputFolder(out).stored_job() or {}
+    began_with_signature = stored_job.get("signature") == name
+    if name in METHODS and chat is None and not began_with_signature:
+        return MethodWork(target, name, values, columns)
     return Applying(target, name, values, columns, chat)
 
 
@@ -52,29 +53,40 @@ def run(
     beam_arguments: Sequence[str] = (),
     progress: Progress = lambda done, share: None,
 ) -> JobSummary:
-    """With `beam_arguments`, on Beam."""
-    summary, folder, keep = JobSummary(), OutputFolder(out), tuple(dict.fromkeys(keep))
+    """Does the work on the datasets' rows, and writes the records to the folder `out`.
+
+    A job that has begun there goes on where it stopped. It runs on Beam if there are
+    `beam_arguments`, and otherwise in this process.
+    """
+    summary = JobSummary()
+    folder = OutputFolder(out)
+    keep = tuple(dict.fromkeys(keep))
 
     def notify(message: str) -> None:
         log.warning("%s", message)
-        summary.notices += [message][: _MOST_NOTICES - len(summary.notices)]
+        if len(summary.notices) < _MAX_NOTICES:
+            summary.notices.append(message)
 
     selection = work.selection(selection)
     selection = replace(selection, others=(*selection.others, *keep))
-    # A stored job may have read a folder through `datasets`, and goes on with the same rows.
     stored_job = folder.stored_job() or {}
-    stored = stored_job.get("files and sizes", [])
+    stored_files = stored_job.get("files and sizes", [])
 
     def sources_named(name: str) -> list[DataSource]:
-        if [name, None] in stored and (found := file_system(name))[0].isdir(found[1]):
-            return [DataSource(name, found[1], None)]
+        # A stored job may have read a folder through `datasets`, and goes on with the same rows.
+        if [name, None] in stored_files:
+            files, path = file_system(name)
+            if files.isdir(path):
+                return [DataSource(name, path, None)]
         return sources_of(name, selection, notify)
 
-    found = (source for name in datasets for source in sources_named(name))
-    # A job that is run again must not find its own records among its input.
-    sources = list(
-        {x.location: x for x in found if not (x.size and folder.holds(x.location))}.values()
-    )
+    sources_by_location = {}
+    for name in datasets:
+        for source in sources_named(name):
+            # A job that is run again must not find its own records among its input.
+            if not (source.size and folder.holds(source.location)):
+                sources_by_location[source.location] = source
+    sources = list(sources_by_location.values())
     if not sources:
         raise InputError(f"{out} holds the dataset. Give --out another folder.")
     # A job that has begun keeps the size of its shards.
@@ -88,5 +100,5 @@ def run(
     except BaseException:
         folder.release()
         raise
-    folder.remove()
+    folder.remove_scratch()
     return summary

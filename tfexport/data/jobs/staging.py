@@ -8,17 +8,19 @@ import pyarrow as pa
 from tfexport.data.jobs.shards import Shard
 from tfexport.data.readers.rows import Row
 
-# MessagePack's extension types, for the values that it has no type of its own for.
-_PAIR, _LONG_INTEGER, _ARROW_VALUE = range(3)
+# These are the codes of extension types, for the values that MessagePack has no type for.
+_TUPLE, _LONG_INTEGER, _ARROW_VALUE = range(3)
 
 
 def packed(shard: Shard) -> bytes:
-    return _pack([shard.source, shard.first, shard.digest, [list(row) for row in shard.rows]])
+    """Returns the shard as MessagePack."""
+    return _pack([shard.source, shard.first_row, shard.digest, [list(row) for row in shard.rows]])
 
 
 def unpacked(data: bytes) -> Shard:
-    source, first, digest, rows = _unpack(data)
-    return Shard(source, first, [Row(*row) for row in rows], digest)
+    """Returns the shard that `packed` made these bytes from."""
+    source, first_row, digest, rows = _unpack(data)
+    return Shard(source, first_row, [Row(*row) for row in rows], digest)
 
 
 def _pack(value: Any) -> bytes:
@@ -36,19 +38,20 @@ def _unpack(data: bytes) -> Any:
 
 def _to_extension(value: Any) -> msgpack.ExtType:
     if isinstance(value, tuple):
-        return msgpack.ExtType(_PAIR, _pack(list(value)))
+        return msgpack.ExtType(_TUPLE, _pack(list(value)))
     if isinstance(value, int):
         return msgpack.ExtType(_LONG_INTEGER, str(value).encode())
     # A date, a decimal or the like can only have come from Arrow.
-    table, sink = pa.table({"": [value]}), pa.BufferOutputStream()
+    table = pa.table({"": [value]})
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as stream:
         stream.write_table(table)
     return msgpack.ExtType(_ARROW_VALUE, sink.getvalue().to_pybytes())
 
 
-def _from_extension(kind: int, data: bytes) -> Any:
-    if kind == _PAIR:
+def _from_extension(code: int, data: bytes) -> Any:
+    if code == _TUPLE:
         return tuple(_unpack(data))
-    if kind == _LONG_INTEGER:
+    if code == _LONG_INTEGER:
         return int(data)
     return pa.ipc.open_stream(data).read_all()[0][0].as_py()

@@ -1,4 +1,4 @@
-"""A signature's padded reply as columns of lists."""
+"""Turns a signature's padded reply into columns of lists."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +9,13 @@ from tfexport.format.signatures import Tensors
 
 def columns_of(record: Signature, request: Tensors, reply: Tensors) -> dict[str, pa.Array]:
     """Returns each output `[rows, …]` as a column of nested lists, with `error` last."""
-    tensors, failed, columns = request | reply, reply["error"] != b"", {}
+    # An output's lengths may be an input or another output.
+    tensors = request | reply
+    failed = reply["error"] != b""
+    columns = {}
     for name in sorted(reply, key=lambda name: (name == "error", name)):
-        values, output = reply[name], record.outputs.get(name)
+        values = reply[name]
+        output = record.outputs.get(name)
         lengths: tuple[str | None, ...] = (None,) * (values.ndim - 1)
         if output and any(output.lengths):
             lengths = output.lengths
@@ -25,14 +29,19 @@ def columns_of(record: Signature, request: Tensors, reply: Tensors) -> dict[str,
 
 
 def _nested(values: np.ndarray, counts: list[np.ndarray | None], is_bytes: bool) -> pa.Array:
-    """`counts` has, for each axis past the first, each row's size or None for all of it."""
+    """Returns `values`, `[rows, …]`, as nested lists without their padding.
+
+    `counts` has, for each axis past the first, each row's size, `[rows]`, or None for all of it.
+    """
     if not counts:
         if values.dtype != object:
             return pa.array(values)
         data = pa.array(values, pa.binary())
         return data if is_bytes else data.cast(pa.string())
     width = values.shape[1]
-    own = np.full(len(values), width) if counts[0] is None else counts[0]
-    later = [None if count is None else np.repeat(count, own) for count in counts[1:]]
-    inner = _nested(values[np.arange(width) < own[:, None]], later, is_bytes)
-    return pa.ListArray.from_arrays(np.concatenate([[0], own.cumsum()]).astype(np.int32), inner)
+    sizes = np.full(len(values), width) if counts[0] is None else counts[0]
+    # The elements that are no padding become the rows of the next level.
+    elements = values[np.arange(width) < sizes[:, None]]
+    inner_counts = [None if count is None else np.repeat(count, sizes) for count in counts[1:]]
+    offsets = np.concatenate([[0], sizes.cumsum()]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, _nested(elements, inner_counts, is_bytes))
