@@ -1,4 +1,4 @@
-"""The `tfexport` program."""
+"""Puts the commands together as the `tfexport` program."""
 
 import atexit
 import difflib
@@ -47,6 +47,11 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "ui": ui_command.run,
 }
 
+# A first word at least this similar to a command, from 0 to 1, is taken for a typo of it.
+_TYPO_SIMILARITY = 0.7
+# By the shell's convention, this is 128 plus the signal's number.
+_TERMINATED_EXIT_CODE = 143
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -72,16 +77,20 @@ def _program(
 ) -> None:
     """Export a KerasHub text model as a verified SavedModel for stock TF-Serving.
 
-    With no command named, the command is export: tfexport gpt2_base_en out/
+    Keras and Hugging Face text models can be exported too.
+
+    If you name no command, export runs, as in: tfexport gpt2_base_en out/
     """
 
 
 def with_default_command(arguments: list[str]) -> list[str]:
+    """Puts `export` in front of arguments that name no command."""
     if not arguments or arguments[0] in (*COMMANDS, "--help", "-h", "--version"):
         return arguments
     word = arguments[0]
-    # Left as it is, a near miss gets the parser's suggestion.
-    if difflib.get_close_matches(word.lower(), COMMANDS, cutoff=0.7) and not Path(word).exists():
+    # A mistyped command is passed on, so that the parser suggests the right one.
+    similar_commands = difflib.get_close_matches(word.lower(), COMMANDS, cutoff=_TYPO_SIMILARITY)
+    if similar_commands and not Path(word).exists():
         return [word.lower(), *arguments[1:]]
     return ["export", *arguments]
 
@@ -89,8 +98,8 @@ def with_default_command(arguments: list[str]) -> list[str]:
 def main() -> None:
     # TensorFlow and vocabularies are millions of objects, which the collector would keep walking.
     gc.set_threshold(50_000, 20, 100)
-    # So that a stopped export still removes its unpublished folder.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    # Walking them once more on the way out would take seconds.
+    # Exiting by an exception lets a stopped export remove its unpublished folder.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED_EXIT_CODE))
+    # A last garbage collection on the way out would take seconds.
     atexit.register(gc.freeze)
     app(with_default_command(sys.argv[1:]), prog_name="tfexport")

@@ -1,8 +1,8 @@
-"""`tfexport apply`."""
+"""Defines `tfexport apply`, which runs one signature over a dataset."""
 
 from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Context, Option
 
 from tfexport.cli import dataset_options as data
 from tfexport.cli import job_options as job
@@ -14,9 +14,7 @@ from tfexport.errors import InputError
 def run(
     context: Context,
     target: Target,
-    signature: Annotated[
-        str, Argument(help="One that `tfexport show` lists, or entities, rerank or chunks.")
-    ],
+    signature: options.SignatureName,
     dataset: job.Datasets,
     out: job.Out,
     format: job.Format = "parquet",
@@ -32,13 +30,18 @@ def run(
         list[str] | None,
         Option(
             metavar="INPUT=COLUMN",
-            help="The column of another input, as text_pair=context.",
-            show_default="that of its name",
+            help="Read another input of the signature from a column, as in text_pair=context. It "
+            "may be repeated.",
+            show_default="the column that has the input's name",
         ),
     ] = None,
     model_input: Annotated[
         list[str] | None,
-        Option("--input", metavar="NAME=JSON", help="One value of another input for all rows."),
+        Option(
+            "--input",
+            metavar="NAME=JSON",
+            help="Give another input of the signature one value for all rows. It may be repeated.",
+        ),
     ] = None,
     max_new_tokens: options.MaxNewTokens = None,
     temperature: options.Temperature = None,
@@ -64,24 +67,31 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Run one signature over a dataset, and write its outputs in shards."""
-    given = locals()
+    parameters = locals()
     with working(verbose):
         from tfexport.data.jobs.job_model import JobModel
         from tfexport.data.jobs.running import work_named
 
-        beam = job.beam_arguments(runner, context.args)
+        beam_arguments = job.beam_arguments(runner, context.args)
         options.require_chat(chat, system, template_argument)
-        names = [*options.GENERATING, "aggregation", "overlap", "max_tokens", "prompt_name"]
-        names += "truncate_dim", "top_n", "k"
-        values = {name: given[name] for name in names if given[name] is not None}
-        values |= options.named_values("input", model_input)
-        if wrong := [text for text in input_column or () if "=" not in text]:
-            raise InputError(
-                f"--input-column {wrong[0]} is not INPUT=COLUMN. Write text_pair=context."
-            )
-        columns = dict(text.split("=", 1) for text in input_column or ())
-        turn = options.named_values("template-argument", template_argument) | {"system": system}
+        values = options.chosen_options(parameters) | options.named_values("input", model_input)
+        columns = _columns_by_input(input_column or [])
+        chat_options = options.named_values("template-argument", template_argument)
+        chat_options["system"] = system
         model = JobModel.open(target, ca_cert)
-        work = work_named(model, signature, values, columns, turn if chat else None, out)
-        summary = job.run_job(work, given, beam)
+        work = work_named(model, signature, values, columns, chat_options if chat else None, out)
+        summary = job.run_job(work, parameters, beam_arguments)
     job.print_summary(summary, out, as_json)
+
+
+def _columns_by_input(assignments: list[str]) -> dict[str, str]:
+    """Parses the values of `--input-column`."""
+    columns = {}
+    for assignment in assignments:
+        if "=" not in assignment:
+            raise InputError(
+                f"--input-column {assignment} is not INPUT=COLUMN. Write text_pair=context."
+            )
+        input_name, column = assignment.split("=", 1)
+        columns[input_name] = column
+    return columns

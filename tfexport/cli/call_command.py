@@ -1,4 +1,4 @@
-"""`tfexport call`."""
+"""Defines `tfexport call`, which sends a few rows to one signature."""
 
 import re
 import sys
@@ -8,18 +8,14 @@ from typer import Argument, Option
 
 import tfexport
 from tfexport.cli import signature_options as shared
-from tfexport.cli.call_view import plain, print_rows, print_stream
+from tfexport.cli.call_view import print_rows, print_stream, to_json
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say_json, working
 from tfexport.errors import InputError
 from tfexport.files import read_standard_input
 
-# The parameters of `run` that go to a signature or a method.
-_OPTIONS = (
-    *shared.GENERATING,
-    *("aggregation", "overlap", "max_tokens", "prompt_name", "truncate_dim", "top_n", "k"),
-)
-# `Client` chooses among these signatures itself.
-_ALIASES = {
+# Each of these signatures is called through a method of `Client`, which itself chooses among the
+# signatures that do its task.
+_METHOD_OF_SIGNATURE = {
     "tag": "entities",
     "tag_document": "entities",
     "answer_document": "answer",
@@ -30,15 +26,13 @@ _ALIASES = {
 
 def run(
     target: Target,
-    signature: Annotated[
-        str, Argument(help="One that `tfexport show` lists, or entities, rerank or chunks.")
-    ],
+    signature: shared.SignatureName,
     text: Annotated[
         list[str] | None,
         Argument(
-            help="One row each; ids as '15496 995', and for align_ids a student's, then a "
-            "teacher's; for rerank a query, then the documents. "
-            "With none, standard input is one row."
+            help="The rows to send, one for each argument. Write token ids as '15496 995'. "
+            "align_ids takes a student's ids and then a teacher's. rerank takes a query and "
+            "then the documents. If you give none, standard input is the one row."
         ),
     ] = None,
     max_new_tokens: shared.MaxNewTokens = None,
@@ -51,8 +45,8 @@ def run(
     text_pair: Annotated[
         list[str] | None,
         Option(
-            help="The second text of classify_pair, or the context of answer: "
-            "one for all rows, or one for each."
+            help="The second text of classify_pair, or the context of answer. Give it once for "
+            "all rows, or once for each row."
         ),
     ] = None,
     chat: shared.Chat = False,
@@ -63,7 +57,8 @@ def run(
         Option(
             "--input",
             metavar="NAME=JSON",
-            help="Another input of predict: one value for all rows, or a list with one for each.",
+            help="Set another input of predict, to one value for all rows or to a list with a "
+            "value for each row. It may be repeated.",
         ),
     ] = None,
     aggregation: shared.Aggregation = None,
@@ -75,17 +70,20 @@ def run(
     k: shared.K = None,
     stream: Annotated[
         bool,
-        Option("--stream", help="Print a completion as it is made. With --json, a line a piece."),
+        Option(
+            "--stream",
+            help="Print a completion while it is generated. With --json, each piece is one line "
+            "of JSON.",
+        ),
     ] = False,
-    timeout: Annotated[float, Option(help="Seconds to wait for each batch.")] = 120,
+    timeout: Annotated[float, Option(help="How many seconds to wait for each batch.")] = 120,
     ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Call one signature of an export or a served model."""
-    given = locals()
-    method = _ALIASES.get(signature, signature)
-    options: dict[str, Any] = {name: given[name] for name in _OPTIONS if given[name] is not None}
+    options = shared.chosen_options(locals())
+    method = _METHOD_OF_SIGNATURE.get(signature, signature)
     with working(verbose), tfexport.Client(target, timeout=timeout, ca_cert=ca_cert) as client:
         from tfexport.client.method_options import OTHER_METHODS
         from tfexport.format.signatures import SIGNATURES
@@ -93,7 +91,11 @@ def run(
         if signature not in SIGNATURES and signature not in OTHER_METHODS:
             known = ", ".join(client.signatures())
             raise InputError(f"There is no signature {signature}. {target} has {known}.")
-        for name in ["chat"] * chat + ["stream"] * stream + list(options):
+        if chat:
+            _require_option(signature, method, "chat")
+        if stream:
+            _require_option(signature, method, "stream")
+        for name in options:
             _require_option(signature, method, name)
         shared.require_chat(chat, system, template_argument)
         inputs_taken = SIGNATURES[method].inputs if method in SIGNATURES else ["text"]
@@ -108,8 +110,7 @@ def run(
             options["stop_strings"] = options.pop("stop")
         inputs: list[Any] = []
         if chat:
-            opening = [] if system is None else [{"role": "system", "content": system}]
-            inputs = [[[*opening, {"role": "user", "content": row}] for row in text or _stdin()]]
+            inputs = [[_conversation(system, row) for row in text or _stdin()]]
             options |= shared.named_values("template-argument", template_argument)
         elif method != "info":
             takes_ids = "text" not in inputs_taken
@@ -124,33 +125,46 @@ def run(
             pairs = {"text_pair": inputs[1]} if text_pair else {}
             result = client.call(method, inputs[0], **pairs, **options)
     if as_json or method == "info":
-        say_json(plain(result))
+        say_json(to_json(result))
     else:
         print_rows(method, inputs, result)
 
 
 def _require_option(signature: str, method: str, name: str) -> None:
+    """Refuses the option `name` unless `method` takes it. `signature` is what the user typed."""
     from tfexport.client.method_options import OTHER_METHODS, options_of
     from tfexport.format.signatures import SIGNATURES
 
-    # These two go with generation.
+    # --chat and --stream go with any method that generates, and so takes max_new_tokens.
     wanted = "max_new_tokens" if name in ("chat", "stream") else name
-    methods = (x for x in (*OTHER_METHODS, *SIGNATURES) if x not in _ALIASES)
+    methods = (x for x in (*OTHER_METHODS, *SIGNATURES) if x not in _METHOD_OF_SIGNATURE)
     owners = [other for other in methods if wanted in options_of(other)]
     if method not in owners:
         flag = name.replace("_", "-")
         raise InputError(f"{signature} takes no --{flag}. That is an option of {owners[0]}.")
 
 
+def _conversation(system: str | None, text: str) -> list[dict[str, str]]:
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    return [*messages, {"role": "user", "content": text}]
+
+
 def _inputs(method: str, takes_ids: bool, texts: list[str], pairs: list[str]) -> list[Any]:
-    rows: list[Any] = [_ids(row) for row in texts] if takes_ids else texts
+    """Returns the positional arguments of that method of `Client`."""
+    rows: list[Any] = [_parse_ids(row) for row in texts] if takes_ids else texts
     if method == "align_ids":
+        # A student's rows and a teacher's rows alternate.
         return [rows[0::2], rows[1::2]]
     if method == "rerank":
-        if not (documents := rows[1:] + pairs):
+        documents = rows[1:] + pairs
+        if not documents:
             raise InputError("rerank needs a query, and then the documents.")
         return [rows[0], documents]
-    return [rows, pairs * len(rows) if len(pairs) == 1 else pairs] if pairs else [rows]
+    if not pairs:
+        return [rows]
+    if len(pairs) == 1:
+        return [rows, pairs * len(rows)]
+    return [rows, pairs]
 
 
 def _stdin() -> list[str]:
@@ -159,7 +173,7 @@ def _stdin() -> list[str]:
     return [read_standard_input()]
 
 
-def _ids(row: str) -> list[int]:
+def _parse_ids(row: str) -> list[int]:
     try:
         return [int(word) for word in re.findall(r"[^\s,\[\]]+", row)]
     except ValueError:

@@ -1,17 +1,19 @@
-"""`tfexport compare`."""
+"""Defines `tfexport compare`, which checks that two models answer alike."""
 
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 import tfexport
 from tfexport.cli import dataset_options as data
-from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
+from tfexport.cli.terminal import CaCert, Json, Verbose, say, say_json, working
 from tfexport.progress import count
 
 if TYPE_CHECKING:
     from tfexport.tools.compare import Measure, ModelComparison
+
+_TIMEOUT_SECONDS = 3600
 
 
 def _threshold(meaning: str) -> Any:
@@ -19,8 +21,14 @@ def _threshold(meaning: str) -> Any:
 
 
 def run(
-    a: Target,
-    b: Target,
+    a: Annotated[
+        str,
+        Argument(
+            help="The baseline model: an export's folder, or an address such as "
+            "grpc://HOST:PORT/NAME or http://HOST:PORT/NAME."
+        ),
+    ],
+    b: Annotated[str, Argument(help="The model to compare with A, also a folder or an address.")],
     dataset: data.Dataset = None,
     config: data.Config = None,
     split: data.Split = None,
@@ -32,48 +40,63 @@ def run(
     show: Annotated[
         int, Option(metavar="N", min=0, help="Show the N worst rows of each measure.")
     ] = 3,
-    max_ids: Annotated[float, _threshold("The share of rows with other ids.")] = 0,
-    max_labels: Annotated[float, _threshold("The share of rows with another label.")] = 0,
-    max_embeddings: Annotated[float, _threshold("The cosine distance of any row.")] = 1e-4,
-    max_logprobs: Annotated[float, _threshold("The difference for any token.")] = 1e-2,
+    max_ids: Annotated[float, _threshold("The share of rows whose token ids may differ.")] = 0,
+    max_labels: Annotated[float, _threshold("The share of rows whose label may differ.")] = 0,
+    max_embeddings: Annotated[
+        float, _threshold("The largest cosine distance allowed between a row's two embeddings.")
+    ] = 1e-4,
+    max_logprobs: Annotated[
+        float, _threshold("The largest difference allowed in a token's log-probability.")
+    ] = 1e-2,
     max_outputs: Annotated[
-        float, _threshold("The difference in any probability, or output of predict.")
+        float,
+        _threshold(
+            "The largest difference allowed in a probability, a score or an output of predict."
+        ),
     ] = 1e-3,
-    max_completions: Annotated[float, _threshold("The share of rows with another completion.")] = 0,
+    max_completions: Annotated[
+        float, _threshold("The share of rows whose completion may differ.")
+    ] = 0,
     ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show how B's answers differ from A's, and exit with 1 past a threshold."""
-    given = locals()
+    """Show how the answers of model B differ from those of model A.
+
+    The exit code is 1 if a difference is past its threshold.
+
+    Without --dataset, the models are compared on tfexport's sample texts.
+    """
+    parameters = locals()
     with working(verbose), ExitStack() as stack:
         from tfexport.client.address import certificate_for
         from tfexport.data.readers import opening
         from tfexport.sources.references.hard_texts import sample_texts
         from tfexport.tools.compare import ModelComparison, Thresholds
 
-        selection = data.selection_among(given)
+        selection = data.selection_from(parameters)
         if dataset is None:
             corpus = opening.of_texts(sample_texts(), limit)
         else:
             corpus = stack.enter_context(opening.open_dataset(dataset, selection))
-        first, second = (
-            stack.enter_context(
-                tfexport.Client(
-                    x, timeout=3600, errors="return", ca_cert=certificate_for(x, ca_cert)
-                )
+        clients = []
+        for target in (a, b):
+            certificate = certificate_for(target, ca_cert)
+            client = tfexport.Client(
+                target, timeout=_TIMEOUT_SECONDS, errors="return", ca_cert=certificate
             )
-            for x in (a, b)
-        )
+            clients.append(stack.enter_context(client))
+        client_a, client_b = clients
         thresholds = Thresholds(
             max_ids, max_labels, max_embeddings, max_logprobs, max_outputs, max_completions
         )
-        comparison = ModelComparison(first, second, thresholds, show)
+        comparison = ModelComparison(client_a, client_b, thresholds, show)
         data.compare_with_progress(comparison.reading(corpus.texts), corpus)
     if as_json:
         say_json({"a": a, "b": b} | comparison.to_json())
     else:
-        say(f"A: {a}\nB: {b}\nOn {count(comparison.rows, 'text')} of {dataset or 'our own'}:")
+        origin = dataset or "tfexport's samples"
+        say(f"A: {a}\nB: {b}\nOn {count(comparison.rows, 'text')} of {origin}:")
         _print(comparison)
     raise Exit(0 if comparison.passed else 1)
 
@@ -83,8 +106,9 @@ def _print(comparison: "ModelComparison") -> None:
 
     for measure in comparison.measures:
         say(f"  {measure.name:<20}{_summary(measure)}", "" if measure.passed else "red")
-        for _, row, text, a, b in measure.worst:
-            say(f"    row {-row}: {excerpt(text)}\n      A: {a}\n      B: {b}")
+        for worst in measure.worst:
+            say(f"    row {worst.row}: {excerpt(worst.text)}")
+            say(f"      A: {worst.gap.a}\n      B: {worst.gap.b}")
     if not comparison.compared_task:
         say(f"  No row of {comparison.task}, which is A's task, could be compared.", "red")
     if comparison.only_a:
@@ -100,9 +124,9 @@ def _print(comparison: "ModelComparison") -> None:
 
 
 def _summary(measure: "Measure") -> str:
-    skipped = f"; {measure.skipped:,} could not be compared" * bool(measure.skipped)
+    skipped = f"; {measure.skipped:,} could not be compared" if measure.skipped else ""
     rows = f"{measure.differing:,} of {count(measure.rows, 'row')}"
     if measure.counts_rows:
         return f"{rows} differ (threshold {measure.threshold:.4g} of them){skipped}"
-    gaps = f"mean {measure.total / max(measure.rows, 1):.2g}, largest {measure.largest:.2g}"
+    gaps = f"mean {measure.mean:.2g}, largest {measure.largest:.2g}"
     return f"{measure.unit}: {gaps}; {rows} past {measure.threshold:.2g}{skipped}"

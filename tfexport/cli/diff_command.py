@@ -1,4 +1,4 @@
-"""`tfexport diff`."""
+"""Defines `tfexport diff`, which compares two tokenizers."""
 
 import io
 import sys
@@ -22,12 +22,16 @@ if TYPE_CHECKING:
 
 def run(
     student: Annotated[
-        str, Argument(help="A source as for export, an export's folder, or a served address.")
+        str,
+        Argument(
+            help="The first tokenizer: any source that export takes, an export's folder, or the "
+            "address of a served model."
+        ),
     ],
-    teacher: Annotated[str, Argument(help="The same, for the other side.")],
+    teacher: Annotated[str, Argument(help="The second tokenizer, in any form that STUDENT takes.")],
     text: Annotated[
         list[str] | None,
-        Option(help="A text to compare; repeat for more.", show_default="standard input"),
+        Option(help="A text to compare. It may be repeated.", show_default="standard input"),
     ] = None,
     dataset: data.Dataset = None,
     config: data.Config = None,
@@ -38,24 +42,32 @@ def run(
     delimiter: data.Delimiter = None,
     no_header: data.NoHeader = False,
     show: Annotated[
-        int, Option(metavar="N", min=0, help="Show the first N texts. The summary covers all.")
+        int,
+        Option(metavar="N", min=0, help="Show the first N texts. The summary covers all texts."),
     ] = 10,
     match: Annotated[
-        Match | None, Option(help="The student's tokenization.", show_default="as for export")
+        Match | None,
+        Option(
+            help="Which tokenization the student uses. See --match in tfexport export --help.",
+            show_default="the one that export would choose",
+        ),
     ] = None,
-    teacher_match: Annotated[Match | None, Option(help="--match for the teacher.")] = None,
+    teacher_match: Annotated[
+        Match | None, Option(help="The same as --match, for the teacher.")
+    ] = None,
     whitespace: Annotated[
         bool, Option("--whitespace", help="Make white space visible in the terminal.")
     ] = False,
     html: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the diff as one self-contained page.")
+        Path | None,
+        Option(metavar="FILE", help="Write the diff to FILE as a self-contained web page."),
     ] = None,
     ca_cert: CaCert = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Show where two tokenizers split the same text differently."""
-    given = locals()
+    parameters = locals()
     with working(verbose):
         from tfexport.cli import diff_view
         from tfexport.tools.diff.report import DiffReport
@@ -63,15 +75,15 @@ def run(
 
         if html:
             pages.check(html, [dataset] if dataset else [], "the dataset")
-        with _corpus(text, dataset, data.selection_among(given)) as corpus:
+        with _corpus(text, dataset, data.selection_from(parameters)) as corpus:
             # Texts that are known beforehand may need no graph. A dataset is streamed.
-            known = list(corpus.texts) if dataset is None else None
+            known_texts = list(corpus.texts) if dataset is None else None
             report = DiffReport(
-                open_side(student, match, ca_cert, known),
-                open_side(teacher, teacher_match, ca_cert, known),
+                open_side(student, match, ca_cert, known_texts),
+                open_side(teacher, teacher_match, ca_cert, known_texts),
                 show,
             )
-            data.compare_with_progress(report.reading(known or corpus.texts), corpus)
+            data.compare_with_progress(report.reading(known_texts or corpus.texts), corpus)
         if html:
             from tfexport.tools.diff import markup
 
@@ -88,6 +100,7 @@ def run(
 def _corpus(
     texts: list[str] | None, dataset: str | None, selection: "Selection"
 ) -> AbstractContextManager["Corpus"]:
+    """Opens the texts to compare, from `--dataset`, `--text` or standard input."""
     from tfexport.data.readers import opening
 
     if dataset is not None:
@@ -96,7 +109,8 @@ def _corpus(
         return opening.open_dataset(dataset, selection)
     if not texts:
         is_piped = sys.stdin is not None and not sys.stdin.isatty()
-        if not is_piped or not (piped := read_standard_input()):
+        piped = read_standard_input() if is_piped else ""
+        if not piped:
             raise InputError("Give --text or --dataset, or pipe a text in.")
         texts = [piped]
     return nullcontext(opening.of_texts(texts, selection.limit))

@@ -1,4 +1,4 @@
-"""A diff in the terminal. The list under each text says in words what the colours show."""
+"""Prints a diff in the terminal. The table under each text says in words what the colours show."""
 
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -15,7 +15,8 @@ from tfexport.tools.diff.report import DiffReport
 from tfexport.tools.diff.spans import SHOWN_BYTES, GroupSpan, character_end, spans, visible
 from tfexport.tools.diff.summary import Summary
 
-# Two shades each, so that neighbours of one kind stay apart. The hues survive in 16 colours.
+# Each kind of group has two shades, so that neighbours of one kind stay apart. The hues survive on
+# a terminal with 16 colours.
 _STYLES = {
     "one_to_one": ("", ""),
     "student_split": ("color(16) on color(214)", "color(16) on color(221)"),
@@ -23,58 +24,67 @@ _STYLES = {
     "both_split": ("color(16) on color(177)", "color(16) on color(171)"),
     "one_sided": ("color(16) on color(250)", "color(16) on color(250)"),
 }
-_MARKS = str.maketrans({" ": "·", "\t": "→", "\n": "↵"})
-_SPANS_A_TEXT = 12
-_WIDEST_CELL = 40
-_BAR = 30
+_WHITESPACE_MARKS = str.maketrans({" ": "·", "\t": "→", "\n": "↵"})
+_MAX_SPANS_PER_TEXT = 12
+_MAX_CELL_WIDTH = 40
+_FULL_BAR_WIDTH = 30
 
 
 def print_report(report: DiffReport, with_texts: bool, whitespace: bool) -> None:
-    out, summary = console(), report.totals.summary()
-    for row in report.shown if with_texts else ():
-        title = f"Text {row.number:,} of {summary.texts:,}"
-        out.print(Text.assemble((title, "bold"), "  ", (wording.counts(row), "dim")))
-        _print_text(out, row, whitespace)
-        _print_spans(out, report, row)
-        out.print()
+    """Prints the summary. With `with_texts`, the texts that the report kept come before it."""
+    out = console()
+    summary = report.totals.summary()
+    if with_texts:
+        for row in report.shown:
+            title = f"Text {row.number:,} of {summary.texts:,}"
+            out.print(Text.assemble((title, "bold"), "  ", (wording.counts(row), "dim")))
+            _print_text(out, row, whitespace)
+            _print_spans(out, report, row)
+            out.print()
     _print_summary(out, summary)
 
 
 def _print_text(out: Console, row: Comparison, whitespace: bool) -> None:
-    shown = character_end(row.data, SHOWN_BYTES)
-    parts, done = [], 0
-    within = takewhile(lambda span: span.start < shown, spans(row, only_disagreeing=True))
-    for index, span in enumerate(within):
-        end = min(span.end, shown)
-        parts.append((row.data[done : span.start], ""))
+    """Prints the start of a text, with a colour on each span where the tokenizers disagree."""
+    shown_end = character_end(row.data, SHOWN_BYTES)
+    parts = []
+    position = 0
+    shown_spans = takewhile(lambda span: span.start < shown_end, spans(row, only_disagreeing=True))
+    for index, span in enumerate(shown_spans):
+        end = min(span.end, shown_end)
+        parts.append((row.data[position : span.start], ""))
         parts.append((row.data[span.start : end], _STYLES[KINDS[span.kind]][index % 2]))
-        done = end
+        position = end
+    parts.append((row.data[position:shown_end], ""))
     lines = [Text()]
-    for data, style in (*parts, (row.data[done:shown], "")):
+    for data, style in parts:
         for index, line in enumerate(visible(data.decode()).split("\n")):
             if index:
                 lines[-1].append("↵" if whitespace or style else "", style)
                 lines.append(Text())
-            lines[-1].append(line.translate(_MARKS) if whitespace else line, style)
+            lines[-1].append(line.translate(_WHITESPACE_MARKS) if whitespace else line, style)
+    if not lines[-1]:
+        lines.pop()
     # The margin keeps a text from passing for the program's own output.
-    for one in lines if lines[-1] else lines[:-1]:
-        out.print(Text.assemble(("  │ ", "dim"), one))
+    for styled_line in lines:
+        out.print(Text.assemble(("  │ ", "dim"), styled_line))
     if note := wording.cut_short(row):
         out.print(Text(f"  {note}", "dim"))
 
 
 def _print_spans(out: Console, report: DiffReport, row: Comparison) -> None:
+    """Prints a table of a text's distinct disagreeing spans, with each side's tokens."""
     distinct: dict[bytes, GroupSpan] = {}
     for span in spans(row, only_disagreeing=True):
         distinct.setdefault(row.data[span.start : span.end], span)
     rows = [
         (
             Text(wording.LABELS[KINDS[span.kind]], _STYLES[KINDS[span.kind]][0]),
-            _sample(data.decode()),
-            _pieces(report.student.pieces(row.student.ids[span.student].tolist())),
-            _pieces(report.teacher.pieces(row.teacher.ids[span.teacher].tolist())),
+            _span_cell(data.decode()),
+            _pieces_cell(report.student.pieces(row.student.ids[span.student].tolist())),
+            _pieces_cell(report.teacher.pieces(row.teacher.ids[span.teacher].tolist())),
         )
-        for data, span in list(distinct.items())[:_SPANS_A_TEXT]
+        for data, span in list(distinct.items())[:_MAX_SPANS_PER_TEXT]
     ]
     if rows:
         _print_table(out, ("", "Span", "Student", "Teacher"), rows)
@@ -92,42 +102,59 @@ def _print_summary(out: Console, summary: Summary) -> None:
             Text(wording.LABELS[kind], _STYLES[kind][0]),
             f"{share.groups:,}",
             f"{share.share:.1%}",
-            "█" * round(_BAR * share.share),
+            "█" * round(_FULL_BAR_WIDTH * share.share),
         )
         for kind, share in wording.shares(summary).items()
     ]
-    _print_table(out, ("", "Groups", "Share", ""), shares, numbers=(1, 2))
+    _print_table(out, ("", "Groups", "Share", ""), shares, right_aligned=(1, 2))
     if summary.frequent_spans:
         out.print(Text("\nSpans that disagree most often", "bold"))
         frequent = [
-            (wording.times(s), _sample(s.text), *map(_pieces, (s.student_pieces, s.teacher_pieces)))
-            for s in summary.frequent_spans
+            (
+                wording.times(span),
+                _span_cell(span.text),
+                _pieces_cell(span.student_pieces),
+                _pieces_cell(span.teacher_pieces),
+            )
+            for span in summary.frequent_spans
         ]
-        _print_table(out, ("Times", "Span", "Student", "Teacher"), frequent, numbers=(0,))
+        _print_table(out, ("Times", "Span", "Student", "Teacher"), frequent, right_aligned=(0,))
     if summary.worst_texts and summary.texts > 1:
         out.print(Text("\nTexts that disagree most", "bold"))
-        worst = [
-            (f"{t.number:,}", f"{t.share:.0%}", f"{t.disagreeing:,} of {t.groups:,}", t.preview)
-            for t in summary.worst_texts
+        rows = [
+            (
+                f"{text.number:,}",
+                f"{text.share:.0%}",
+                f"{text.disagreeing:,} of {text.groups:,}",
+                _fit_cell(_one_line(text.preview)),
+            )
+            for text in summary.worst_texts
         ]
-        rows = [(*figures, _short(_one_line(preview))) for *figures, preview in worst]
-        _print_table(out, ("Text", "Share", "Groups", "Start"), rows, numbers=(0, 1, 2))
+        _print_table(out, ("Text", "Share", "Groups", "Start"), rows, right_aligned=(0, 1, 2))
 
 
 def _print_table(
     out: Console,
     header: Sequence[str],
     rows: Iterable[Sequence[str | Text]],
-    numbers: Sequence[int] = (),
+    right_aligned: Sequence[int] = (),
 ) -> None:
-    """Lines are as wide as they need: Rich's tables would cut cells to 80 columns in a pipe."""
-    table = [[Text(cell, "dim") for cell in header], *([Text.assemble(c) for c in r] for r in rows)]
+    """Prints a table whose lines are as wide as they need to be.
+
+    Rich's tables would cut cells to 80 columns in a pipe. `right_aligned` holds column indices.
+    """
+    table = [[Text(cell, "dim") for cell in header]]
+    for cells in rows:
+        table.append([Text.assemble(cell) for cell in cells])
     widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
     for row in table:
         line = Text()
         for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
             padding = " " * (width - cell.cell_len)
-            line += Text.assemble("  ", *((padding, cell) if index in numbers else (cell, padding)))
+            if index in right_aligned:
+                line += Text.assemble("  ", padding, cell)
+            else:
+                line += Text.assemble("  ", cell, padding)
         line.rstrip()
         out.print(line)
 
@@ -136,17 +163,20 @@ def _one_line(text: str) -> str:
     return visible(text).replace("\n", "↵").replace("\t", "→")
 
 
-def _sample(text: str) -> str:
-    return _short(visible(text).translate(_MARKS))
+def _span_cell(text: str) -> str:
+    return _fit_cell(visible(text).translate(_WHITESPACE_MARKS))
 
 
-def _pieces(pieces: list[str]) -> str:
-    return _short(" ".join(visible(piece).translate(_MARKS) for piece in pieces)) or "(no token)"
+def _pieces_cell(pieces: list[str]) -> str:
+    return (
+        _fit_cell(" ".join(visible(piece).translate(_WHITESPACE_MARKS) for piece in pieces))
+        or "(no token)"
+    )
 
 
-def _short(text: str) -> str:
-    if cell_len(text) <= _WIDEST_CELL:
+def _fit_cell(text: str) -> str:
+    if cell_len(text) <= _MAX_CELL_WIDTH:
         return text
     cut = Text(text)
-    cut.truncate(_WIDEST_CELL, overflow="ellipsis")
+    cut.truncate(_MAX_CELL_WIDTH, overflow="ellipsis")
     return cut.plain

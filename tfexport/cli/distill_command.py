@@ -1,4 +1,4 @@
-"""`tfexport distill`."""
+"""Defines `tfexport distill`, which writes a teacher's predictions for training a student."""
 
 from typing import Annotated
 
@@ -12,8 +12,19 @@ from tfexport.cli.terminal import CaCert, Json, Verbose, working
 
 def run(
     context: Context,
-    student: Annotated[str, Argument(help="An export or an address. Its tokenizer is enough.")],
-    teacher: Annotated[str, Argument(help="An export of a language model, or its address.")],
+    student: Annotated[
+        str,
+        Argument(
+            help="The student's export, as a folder or an address. An export of its tokenizer "
+            "alone is enough."
+        ),
+    ],
+    teacher: Annotated[
+        str,
+        Argument(
+            help="The teacher's export, as a folder or an address. It must be a language model."
+        ),
+    ],
     dataset: job.Datasets,
     out: job.Out,
     top_k: Annotated[int, Option(help="How many of the teacher's likeliest tokens to keep.")] = 16,
@@ -25,12 +36,12 @@ def run(
         str | None,
         Option(
             metavar="NAME",
-            help="The column of the chats, the texts or the prompts.",
+            help="The column that holds the chats, the texts or the prompts.",
             show_default="messages, else prompt with completion, else text",
         ),
     ] = None,
     completion_column: Annotated[
-        str | None, Option(metavar="NAME", help="The column that completes the prompts.")
+        str | None, Option(metavar="NAME", help="The column that holds each prompt's completion.")
     ] = None,
     limit: data.Limit = None,
     encoding: data.Encoding = None,
@@ -44,13 +55,17 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Turn texts, prompts with completions, or chats into records to train a student on."""
-    given = locals()
+    parameters = locals()
     with working(verbose):
         from tfexport.data.jobs.distill import Distilling
         from tfexport.data.jobs.job_model import JobModel
 
-        beam = job.beam_arguments(runner, context.args)
-        arguments = options.named_values("template-argument", template_argument)
-        sides = JobModel.open(student, ca_cert), JobModel.open(teacher, ca_cert)
-        summary = job.run_job(Distilling(*sides, top_k, completion_column, arguments), given, beam)
+        beam_arguments = job.beam_arguments(runner, context.args)
+        template_arguments = options.named_values("template-argument", template_argument)
+        student_model = JobModel.open(student, ca_cert)
+        teacher_model = JobModel.open(teacher, ca_cert)
+        work = Distilling(
+            student_model, teacher_model, top_k, completion_column, template_arguments
+        )
+        summary = job.run_job(work, parameters, beam_arguments)
     job.print_summary(summary, out, as_json)

@@ -1,4 +1,4 @@
-"""This is `tfexport export`. Its flags are the fields of `ExportOptions`."""
+"""Defines `tfexport export`. Its flags are the fields of `ExportOptions`."""
 
 import csv
 from inspect import Parameter, signature
@@ -18,9 +18,18 @@ _FIELDS = signature(ExportOptions).parameters
 def run(
     source: Annotated[
         str,
-        Argument(help="A preset name, hf://…, kaggle://…, org/model, a folder or a .keras file."),
+        Argument(
+            help="The model to export: a KerasHub preset's name, hf://…, kaggle://…, a Hugging "
+            "Face id such as org/model, a folder or a .keras file."
+        ),
     ],
-    out: Annotated[Path, Argument(help="TF-Serving's base path. The export goes to OUT/1/, …")],
+    out: Annotated[
+        Path,
+        Argument(
+            help="The folder that TF-Serving takes as the model's base path. The first export "
+            "goes to OUT/1/, the next to OUT/2/, and so on."
+        ),
+    ],
     *,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -46,6 +55,7 @@ def _names(listed: str) -> list[str]:
 
 
 def _typer_parameter(field: Parameter) -> Parameter:
+    """Returns a field of `ExportOptions` as a parameter that Typer makes a flag of."""
     flag: Flag
     python_type, flag = get_args(field.annotation)
     # Typer would give a switch that is off by default a needless --no- form too.
@@ -61,7 +71,7 @@ def _typer_parameter(field: Parameter) -> Parameter:
 
 
 def _show_the_options_to_typer() -> None:
-    """Typer reads a command's flags from its signature, in which these take `**options`' place."""
+    """Replaces `**options` in the signature of `run`, from which Typer reads the flags."""
     source, out, as_json, verbose, _ = signature(run).parameters.values()
     parameters = [source, out, *map(_typer_parameter, _FIELDS.values()), as_json, verbose]
     run.__signature__ = signature(run).replace(parameters=parameters)  # type: ignore[attr-defined]

@@ -1,8 +1,9 @@
-"""`tfexport gateway`."""
+"""Defines `tfexport gateway`, which serves OpenAI's API in front of models."""
 
 import json
 import os
 import shlex
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -24,41 +25,66 @@ if TYPE_CHECKING:
 
 
 def run(
-    target: Annotated[list[str], Argument(help="Served addresses, or folders of exports.")],
+    target: Annotated[
+        list[str],
+        Argument(
+            help="The models to serve. Each is an export's folder, or the address of a served "
+            "model."
+        ),
+    ],
     names: Annotated[
         list[str] | None,
         Option(
-            "--name", help="What callers name a model: one for each TARGET.", show_default="its own"
+            "--name",
+            help="The name by which callers ask for a model. Give it once for each TARGET.",
+            show_default="the model's own name",
         ),
     ] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535, help="The port.")] = 8000,
+    port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     max_body_bytes: Annotated[
-        int, Option(metavar="N", min=1, help="The largest body of a request.")
+        int, Option(metavar="N", min=1, help="Refuse a request whose body has more than N bytes.")
     ] = DEFAULT_MAX_BODY_BYTES,
     max_reply_bytes: Annotated[
-        int, Option(metavar="N", min=1, help="The largest reply that a request may ask for.")
+        int,
+        Option(
+            metavar="N", min=1, help="Refuse a request that asks for a reply of more than N bytes."
+        ),
     ] = DEFAULT_MAX_REPLY_BYTES,
     max_in_flight: Annotated[
-        int, Option(metavar="N", min=1, help="The most requests at once.")
+        int,
+        Option(
+            metavar="N", min=1, help="Work on at most N requests at once, and refuse the others."
+        ),
     ] = DEFAULT_MAX_IN_FLIGHT,
     truncate: Annotated[
         bool,
-        Option("--truncate", help="Cut a text to embed or classify that is past the window."),
+        Option(
+            "--truncate",
+            help="When a text to embed or classify is longer than the model's window, truncate "
+            "it instead of refusing it.",
+        ),
     ] = False,
     allow_no_key: Annotated[
-        bool, Option("--allow-no-key", help="Listen beyond loopback although no key is set.")
+        bool,
+        Option(
+            "--allow-no-key",
+            help="Allow a --host that other machines can reach even though TFEXPORT_API_KEY is "
+            "not set.",
+        ),
     ] = False,
     allowed_hosts: Annotated[
         list[str] | None,
         Option(
             "--allowed-host",
             metavar="NAME",
-            help="On loopback, let this name through as a Host or Origin, as a proxy may send it.",
+            help="When listening on loopback, accept this name in the Host and Origin headers, "
+            "as a proxy may send it. It may be repeated.",
         ),
     ] = None,
     metrics_port: Annotated[
-        int | None, Option(min=1, max=65535, help="Also serve /metrics here, with no key.")
+        int | None,
+        Option(min=1, max=65535, help="Also serve /metrics on this port, where it needs no key."),
     ] = None,
     ca_cert: CaCert = None,
     as_json: Json = False,
@@ -86,8 +112,11 @@ def run(
             truncate=truncate,
         )
         require_key(settings)
-        given: Any = names or [None] * len(target)
-        backends = [Backend(*pair, ca_cert) for pair in zip(target, given, strict=True)]
+        model_names: Sequence[str | None] = names or [None] * len(target)
+        backends = [
+            Backend(location, name, ca_cert)
+            for location, name in zip(target, model_names, strict=True)
+        ]
         end_step()
         url = f"http://{endpoint(host, port)}/v1"
 
@@ -96,16 +125,19 @@ def run(
                 print(json.dumps({"url": url, "models": [x.name for x in backends]}), flush=True)
                 return
             say(f"OpenAI's API is at {url}, with {', '.join(x.name for x in backends)}.", "bold")
-            key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' * bool(settings.api_key)
-            for backend in (backend for backend in backends if backend.is_ready):
-                say(f"  {shlex.join(_example(backend, url))}{key}")
+            header = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_key else ""
+            for backend in backends:
+                if backend.is_ready:
+                    say(f"  {shlex.join(_curl_example(backend, url))}{header}")
             say("Ctrl-C stops it.", "bold")
 
         asyncio.run(serve(backends, settings, announce))
 
 
-def _example(backend: "Backend", url: str) -> list[str]:
-    manifest, route = backend.default.manifest, backend.default.route.removeprefix("/v1")
+def _curl_example(backend: "Backend", url: str) -> list[str]:
+    """Returns a curl command that asks the model to do its task."""
+    manifest = backend.default.manifest
+    route = backend.default.route.removeprefix("/v1")
     _, row = serve_command.example(manifest)
     text = row["text"]
     bodies: dict[str, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""`tfexport inspect`."""
+"""Defines `tfexport inspect`, which shows how a text encoder reads words."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -14,21 +14,36 @@ from tfexport.format.options import Match
 def run(
     source: Annotated[
         str,
-        Argument(help="A preset, org/model, a Stable Diffusion folder, an export or an address."),
+        Argument(
+            help="The model to inspect: a KerasHub preset, a Hugging Face id such as org/model, "
+            "a Stable Diffusion folder, an export's folder or a served model's address."
+        ),
     ],
     words: Annotated[
-        list[str] | None, Argument(metavar="[WORD]...", help="Words, or longer texts.")
+        list[str] | None,
+        Argument(metavar="[WORD]...", help="The words, or longer texts, to inspect."),
     ] = None,
     match: Annotated[
         Match | None,
-        Option(help="Whose ids to give, as for export.", show_default="by source"),
+        Option(
+            help="Which tokenization to use. See --match in tfexport export --help.",
+            show_default="the one that export would choose",
+        ),
     ] = None,
     embedding: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="A textual inversion in safetensors; repeat for more."),
+        Option(
+            metavar="FILE",
+            help="Add the token of this textual inversion, which is a safetensors file. It may "
+            "be repeated.",
+        ),
     ] = None,
     html: Annotated[
-        Path | None, Option(metavar="FILE", help="Write one self-contained page, with heat maps.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Write the result to FILE as a self-contained web page, with heat maps.",
+        ),
     ] = None,
     ca_cert: CaCert = None,
     as_json: Json = False,

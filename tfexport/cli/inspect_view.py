@@ -1,4 +1,4 @@
-"""Prints an inspection."""
+"""Prints the result of `tfexport inspect` in the terminal."""
 
 from rich.cells import cell_len
 
@@ -27,14 +27,14 @@ def _print_entry(entry: InspectedText) -> None:
     say(f"\n{quoted(entry.text)}", "bold")
     for flag in entry.flags:
         say(f"  ! {FLAGS[flag]}", "yellow")
-    facts = {
+    lines = {
         "ids": wording.ids(entry),
         "pieces": wording.pieces(entry),
         "embedding": wording.embedding(entry),
         "from unknown": f"distance {entry.distance_from_unknown:.4f}, "
         f"cosine {entry.cosine_to_unknown:.4f}",
     }
-    for label, value in facts.items():
+    for label, value in lines.items():
         say(f"  {label:<14}{value}")
     for index, token in enumerate(wording.shown_tokens(entry)):
         line = wording.gap(token) if isinstance(token, int) else _with_neighbours(token)
@@ -42,26 +42,27 @@ def _print_entry(entry: InspectedText) -> None:
 
 
 def _with_neighbours(token: Token) -> str:
-    near = ", ".join(f"{quoted(one.piece)} {one.cosine:.2f}" for one in token.neighbours)
+    near = ", ".join(f"{quoted(x.piece)} {x.cosine:.2f}" for x in token.neighbours)
     return f"{quoted(token.piece)}: {near}"
 
 
 def _print_matrix(title: str, labels: list[str], values: list[list[float]]) -> None:
-    """On a terminal, in blocks of as many columns as fit."""
+    """Prints a square matrix. On a terminal, it is split into blocks of as many columns as fit."""
     say(f"\n{title}", "bold underline")
     cells = [[f"{value:.4f}" for value in row] for row in values]
-    side = max(map(cell_len, labels))
-    sizes = [
+    label_width = max(map(cell_len, labels))
+    widths = [
         2 + max(cell_len(label), *map(len, row)) for label, row in zip(labels, cells, strict=True)
     ]
-    screen, blocks = console(), [[0]]
+    screen = console()
+    blocks = [[0]]
     for column in range(1, len(labels)):
-        width = side + sum(sizes[i] for i in (*blocks[-1], column))
+        width = label_width + sum(widths[i] for i in (*blocks[-1], column))
         if screen.is_terminal and width > screen.width:
             blocks.append([])
         blocks[-1].append(column)
     for block in blocks:
         say()
         for label, row in zip(["", *labels], [labels, *cells], strict=True):
-            shown = "".join(" " * (sizes[i] - cell_len(row[i])) + row[i] for i in block)
-            say(label + " " * (side - cell_len(label)) + shown)
+            shown = "".join(" " * (widths[i] - cell_len(row[i])) + row[i] for i in block)
+            say(label + " " * (label_width - cell_len(label)) + shown)

@@ -1,4 +1,4 @@
-"""What `apply` and `distill` share: their options, and running and reporting the job."""
+"""Declares the options that `apply` and `distill` share, and runs and reports their jobs."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -13,7 +13,7 @@ from tfexport.progress import count, progress
 if TYPE_CHECKING:
     from tfexport.data.jobs.job import JobSummary, Work
 
-# Beam's options are not ours to list.
+# Typer passes on the options that it does not know, since they may be Apache Beam's.
 CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 Datasets = Annotated[
@@ -21,34 +21,51 @@ Datasets = Annotated[
     Option(
         "--dataset",
         metavar="FILE_OR_ID",
-        help="A file, a glob in quotes, a folder or a Hugging Face id. It may be repeated.",
+        help="The dataset to read: a file, a glob in quotes, a folder or a Hugging Face "
+        "dataset's id. It may be repeated.",
     ),
 ]
 Out = Annotated[
-    str, Option(metavar="DIR", help="Where the shards go. A job that began there goes on.")
+    str,
+    Option(
+        metavar="DIR",
+        help="The folder to write the output files to. If it holds an unfinished job, that "
+        "job is resumed.",
+    ),
 ]
 Format = Annotated[Literal["parquet", "jsonl", "tfrecord"], Option(help="The output file format.")]
 Keep = Annotated[
-    list[str] | None, Option(metavar="COLUMN", help="Copy this to the records. It may be repeated.")
+    list[str] | None,
+    Option(
+        metavar="COLUMN", help="Copy this column of the dataset to the output. It may be repeated."
+    ),
 ]
 ShardRows = Annotated[
     int | None,
-    Option(metavar="N", min=1, help="The most rows of a shard.", show_default="by the work"),
+    Option(
+        metavar="N",
+        min=1,
+        help="Write at most N rows to each shard, which is one output file.",
+        show_default="from 256 for generation to 32,768 for tokenize",
+    ),
 ]
 Runner = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="An Apache Beam runner, such as DaskRunner. Beam's own options may follow.",
+        help="Run the job on this Apache Beam runner, such as DaskRunner. Beam's own options "
+        "may follow.",
         show_default="this process",
     ),
 ]
 
 
 def beam_arguments(runner: str | None, extra: list[str]) -> list[str]:
+    """Returns Beam's command line, given the `extra` words that Typer did not recognize."""
     previous = ""
     for word in extra:
-        if not word.startswith("-") and (not previous.startswith("--") or "=" in previous):
+        is_option_value = previous.startswith("--") and "=" not in previous
+        if not word.startswith("-") and not is_option_value:
             raise InputError(
                 f"{word!r} belongs to no option. Put a glob in quotes, or repeat --dataset."
             )
@@ -58,21 +75,30 @@ def beam_arguments(runner: str | None, extra: list[str]) -> list[str]:
     return [] if runner is None else [f"--runner={runner}", *extra]
 
 
-def run_job(work: "Work", given: Mapping[str, Any], beam: list[str]) -> "JobSummary":
-    """`given` is the command's `locals()`."""
+def run_job(work: "Work", parameters: Mapping[str, Any], beam: list[str]) -> "JobSummary":
+    """Runs a job. `parameters` is the command's `locals()`, and `beam` is Beam's command line."""
     from tfexport.data.jobs import running
 
-    options = given["out"], given["format"], given["keep"] or (), given["shard_rows"], beam
     with progress("Working through the rows") as update:
 
         def report(rows: int, share: float | None) -> None:
             update(count(rows, "row"), share)
 
-        return running.run(work, given["dataset"], data.selection_among(given), *options, report)
+        return running.run(
+            work,
+            parameters["dataset"],
+            data.selection_from(parameters),
+            parameters["out"],
+            parameters["format"],
+            parameters["keep"] or (),
+            parameters["shard_rows"],
+            beam,
+            report,
+        )
 
 
 def print_summary(summary: "JobSummary", out: str, as_json: bool) -> None:
-    """A job in which every row failed ends with the exit code 1."""
+    """Prints what a job wrote, and exits with 1 if every row failed."""
     if as_json:
         say_json({"out": out} | vars(summary))
     else:
@@ -91,11 +117,13 @@ def _print_counts(summary: "JobSummary", out: str) -> None:
             "window. The column truncated marks them.",
             "yellow",
         )
-    if not (failed := summary.errors.total()):
+    failed = summary.errors.total()
+    if not failed:
         say("No row has an error.", "green")
     elif failed == summary.rows:
         say("Every row has an error:", "red")
     else:
-        say(f"{count(failed, 'row')} with an error:", "yellow")
+        verb = "has" if failed == 1 else "have"
+        say(f"{count(failed, 'row')} {verb} an error:", "yellow")
     for code, rows in summary.errors.most_common():
         say(f"  {rows:,} {code}, such as {summary.examples[code]}")

@@ -1,4 +1,4 @@
-"""The file that `--html` names."""
+"""Checks and writes the file that `--html` names."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,10 +8,13 @@ from tfexport.progress import log
 
 
 def check(page: Path, inputs: Iterable[str | Path], role: str) -> None:
-    """Call it before the work, which may take long. `role` says what the `inputs` are."""
+    """Refuses a `page` that cannot be written, or that would overwrite one of the `inputs`.
+
+    Call it before the work, which may take long. `role` names the inputs, as "the dataset".
+    """
     if page.is_dir() or not page.absolute().parent.is_dir():
         raise InputError(f"Cannot write {page}. Give --html a file in a folder that exists.")
-    if any(page.resolve() == Path(given).resolve() for given in inputs):
+    if any(page.resolve() == Path(path).resolve() for path in inputs):
         raise InputError(f"{page} is {role}. Give --html another file.")
 
 

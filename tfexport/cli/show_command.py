@@ -1,4 +1,4 @@
-"""`tfexport show`."""
+"""Defines `tfexport show`, which describes an export or another SavedModel."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -22,7 +22,7 @@ def run(
             return _show_saved_model(folder, as_json)
     with working(verbose), tfexport.Client(target, ca_cert=ca_cert) as client:
         signatures = client.signatures()
-        # An export with its cache tracked has no `info`, so a server can tell no more.
+        # An export made with `--cache track` has no `info`, so a server gives only its signatures.
         manifest = client.model.find_manifest()
     if as_json:
         say_json(asdict(manifest) if manifest else {"signatures": signatures})
@@ -33,6 +33,7 @@ def run(
 
 
 def _show_saved_model(folder: Path, as_json: bool) -> None:
+    """Prints the inputs and outputs of a SavedModel that has no manifest."""
     from google.protobuf.message import DecodeError
 
     from tfexport.client.runtime.ports import ports_of
@@ -48,4 +49,5 @@ def _show_saved_model(folder: Path, as_json: bool) -> None:
     for name, sides in ports.items():
         say(name, "bold")
         for side, tensors in sides.items():
-            say(f"  {side.title():<9}{', '.join(map(' '.join, tensors.items()))}")
+            listed = ", ".join(f"{tensor} {spec}" for tensor, spec in tensors.items())
+            say(f"  {side.title():<9}{listed}")

@@ -1,4 +1,4 @@
-"""This puts a manifest into words for `tfexport show`. Each function returns lines by label."""
+"""Puts a manifest into words for `tfexport show`."""
 
 from dataclasses import asdict
 
@@ -6,6 +6,7 @@ from tfexport.cli.summary import REFERENCES, row_cost, tokenizer_reference
 from tfexport.format.manifest import Manifest
 from tfexport.format.manifest_sections import GraphInfo, SentenceInfo, TensorInfo, TokenHeadInfo
 
+# Each of these ends the sentence "Rows are padded …".
 _PADDING = {
     "longest": "only to the batch's longest, which changes no answer",
     "full": "to their full length, as in Python, since less may change the answer",
@@ -14,7 +15,8 @@ _PADDING = {
 
 
 def describe(manifest: Manifest) -> dict[str, str]:
-    return _tokenizer(manifest) | _model(manifest) | _tasks(manifest) | _making(manifest)
+    """Returns the lines to print, each under its label."""
+    return _tokenizer(manifest) | _model(manifest) | _tasks(manifest) | _provenance(manifest)
 
 
 def _tokenizer(manifest: Manifest) -> dict[str, str]:
@@ -78,7 +80,8 @@ def _tensors(tensors: dict[str, TensorInfo]) -> str:
 
 def _tasks(manifest: Manifest) -> dict[str, str]:
     """Returns for each of the model's tasks the call that does it."""
-    lines, classifier = {}, manifest.classifier
+    lines = {}
+    classifier = manifest.classifier
     if classifier:
         activation = "a regression" if classifier.activation == "none" else classifier.activation
         caution = "" if classifier.looks_trained else ", from a head that looks UNTRAINED"
@@ -88,8 +91,11 @@ def _tasks(manifest: Manifest) -> dict[str, str]:
         lines["Retrieval"] = _retrieval(manifest.sentence)
     if manifest.token_head:
         lines |= _token_head(manifest.token_head)
-    has_scores = classifier and classifier.rerank_activation not in (None, "unknown")
-    is_reranker = has_scores and classifier and len(classifier.labels) == 1
+    is_reranker = (
+        classifier is not None
+        and classifier.rerank_activation not in (None, "unknown")
+        and len(classifier.labels) == 1
+    )
     if is_reranker and "classify_pair" in manifest.signatures:
         lines["Reranking"] = "Client.rerank orders documents by the score of classify_pair."
     if manifest.left_out:
@@ -108,7 +114,8 @@ def _retrieval(sentence: SentenceInfo) -> str:
         "For search and similarity, call encode: it gives the model's own embedding, of "
         f"{sentence.dimensions:,} dimensions. embed gives a plain mean."
     )
-    if not (names := [name for name, prompt in sentence.prompts.items() if prompt]):
+    names = [name for name, prompt in sentence.prompts.items() if prompt]
+    if not names:
         return text
     default = sentence.default_prompt_name
     ending = f"; the default is {default}." if default else "."
@@ -128,7 +135,7 @@ def _token_head(head: TokenHeadInfo) -> dict[str, str]:
     }
 
 
-def _making(manifest: Manifest) -> dict[str, str]:
+def _provenance(manifest: Manifest) -> dict[str, str]:
     limits = asdict(manifest.limits).items()
     lines = {"Limits": ", ".join(f"{name} {value:,}" for name, value in limits)}
     if manifest.verification:

@@ -1,14 +1,15 @@
-"""The options that `call` and `apply` give a signature."""
+"""Declares the options that `call` and `apply` pass to a signature."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from tfexport.errors import InputError
 
-GENERATING = (
+# These parameters of a command go to the signature, or to the method of `Client`, by name.
+_PASSED_ON = (
     "max_new_tokens",
     "temperature",
     "top_k",
@@ -16,14 +17,53 @@ GENERATING = (
     "repetition_penalty",
     "seed",
     "stop",
+    "aggregation",
+    "overlap",
+    "max_tokens",
+    "prompt_name",
+    "truncate_dim",
+    "top_n",
+    "k",
 )
 
-MaxNewTokens = Annotated[int | None, Option(show_default="64")]
-Temperature = Annotated[float | None, Option(show_default="0, greedy")]
-TopK = Annotated[int | None, Option(show_default="0, off")]
-TopP = Annotated[float | None, Option(show_default="1, off")]
-RepetitionPenalty = Annotated[float | None, Option(show_default="1, off")]
-Seed = Annotated[int | None, Option(show_default="random")]
+SignatureName = Annotated[
+    str,
+    Argument(
+        help="The signature to run: any that tfexport show lists, or entities, rerank or chunks."
+    ),
+]
+MaxNewTokens = Annotated[
+    int | None, Option(help="Generate at most this many tokens for each row.", show_default="64")
+]
+Temperature = Annotated[
+    float | None,
+    Option(
+        help="The sampling temperature. Higher values give more varied text.",
+        show_default="0, greedy",
+    ),
+]
+TopK = Annotated[
+    int | None,
+    Option(help="Sample only from this many of the likeliest tokens.", show_default="0, off"),
+]
+TopP = Annotated[
+    float | None,
+    Option(
+        help="Sample only from the likeliest tokens whose probabilities add up to this.",
+        show_default="1, off",
+    ),
+]
+RepetitionPenalty = Annotated[
+    float | None,
+    Option(
+        help="Values above 1 make tokens that have already appeared less likely.",
+        show_default="1, off",
+    ),
+]
+Seed = Annotated[
+    int | None,
+    Option(help="The random seed, which makes sampling repeatable.", show_default="random"),
+]
 Stop = Annotated[
     list[str] | None, Option(help="End the completion before this string. It may be repeated.")
 ]
@@ -33,30 +73,66 @@ Chat = Annotated[
 System = Annotated[str | None, Option(help="The system message for --chat.")]
 TemplateArgument = Annotated[
     list[str] | None,
-    Option(metavar="NAME=JSON", help="For the chat template, as enable_thinking=false."),
+    Option(
+        metavar="NAME=JSON",
+        help="Pass a variable to the chat template, as in enable_thinking=false. It may be "
+        "repeated.",
+    ),
 ]
 Overlap = Annotated[
     int | None,
-    Option(help="The tokens that windows or chunks share.", show_default="128, or 0 in chunks"),
+    Option(
+        help="For answer, entities and chunks, how many tokens neighbouring windows of a "
+        "long text share.",
+        show_default="128, or 0 for chunks",
+    ),
 ]
 Aggregation = Annotated[
     Literal["simple", "first"] | None,
-    Option(help="How tokens are grouped into entities.", show_default="simple"),
+    Option(
+        help="How tokens are grouped into entities, like aggregation_strategy in Transformers.",
+        show_default="simple",
+    ),
 ]
 MaxTokens = Annotated[
-    int | None, Option(help="The size of a chunk.", show_default="what the window takes")
+    int | None,
+    Option(
+        help="For chunks, the largest number of tokens in a chunk.",
+        show_default="as many as fit the model's window",
+    ),
 ]
-TruncateDim = Annotated[int | None, Option(help="The dimensions that encode keeps.")]
-TopN = Annotated[int | None, Option(min=1, help="How many documents rerank keeps.")]
-PromptName = Annotated[str | None, Option(help="One of the prompts of encode.")]
+TruncateDim = Annotated[
+    int | None, Option(help="For encode, keep only this many leading dimensions of each embedding.")
+]
+TopN = Annotated[
+    int | None, Option(min=1, help="For rerank, keep only this many of the best documents.")
+]
+PromptName = Annotated[
+    str | None,
+    Option(
+        help="For encode, the name of the model's prompt to put before each text. tfexport "
+        "show lists the names."
+    ),
+]
 K = Annotated[
-    int | None, Option("--k", help="How many tokens top_logprobs gives.", show_default="5")
+    int | None,
+    Option(
+        "--k",
+        help="For top_logprobs, how many of the likeliest tokens to give at each position.",
+        show_default="5",
+    ),
 ]
 
 
-def named_values(flag: str, given: Iterable[str] | None) -> dict[str, Any]:
+def chosen_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the signature's options that the user set. `parameters` is a command's `locals()`."""
+    return {name: parameters[name] for name in _PASSED_ON if parameters[name] is not None}
+
+
+def named_values(flag: str, assignments: Iterable[str] | None) -> dict[str, Any]:
+    """Parses the `NAME=JSON` values of the option `flag`."""
     values = {}
-    for text in given or ():
+    for text in assignments or ():
         name, _, value = text.partition("=")
         try:
             values[name] = json.loads(value)
@@ -69,5 +145,10 @@ def named_values(flag: str, given: Iterable[str] | None) -> dict[str, Any]:
 
 
 def require_chat(chat: bool, system: str | None, template_argument: list[str] | None) -> None:
-    if (system is not None or template_argument) and not chat:
-        raise InputError(f"--{'template-argument' if system is None else 'system'} needs --chat.")
+    """Refuses the options of a chat if `--chat` is missing."""
+    if chat:
+        return
+    if system is not None:
+        raise InputError("--system needs --chat.")
+    if template_argument:
+        raise InputError("--template-argument needs --chat.")

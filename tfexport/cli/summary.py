@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from tfexport.format.manifest import Manifest
     from tfexport.format.manifest_sections import ModelReferenceInfo, RowMemory
 
+# If one full row takes more memory than this, the user is told how to lower it.
 _COSTLY_ROW_BYTES = 10**9
+# For each value of the manifest's `match`, this says whose ids the export gives.
 REFERENCES = {
     "preset": "KerasHub called from Python",
     "tf-data": "KerasHub under tf.data",
@@ -42,7 +44,8 @@ def print_report(
     if as_json:
         say_json(asdict(report))
         return
-    manifest, reference = report.manifest, _model_reference(report.manifest)
+    manifest = report.manifest
+    reference = _model_reference(manifest)
     if manifest.tokenizer:
         say(
             f"Verified {server or report.path}: ids equal those of "
@@ -58,8 +61,8 @@ def print_report(
         described = reference.description if reference else "Python's"
         yours = f", and on {sampled} of your texts" if sampled else ""
         say(f"{opening} {verb} {described}: {', '.join(answers)}{yours}.")
-    if limits := _limits_of_the_check(report):
-        say(f"  {' '.join(limits)}", "yellow")
+    if caveats := _caveats(report):
+        say(f"  {' '.join(caveats)}", "yellow")
 
 
 def _model_reference(manifest: "Manifest") -> "ModelReferenceInfo | None":
@@ -67,26 +70,29 @@ def _model_reference(manifest: "Manifest") -> "ModelReferenceInfo | None":
 
 
 def _compared_answers(manifest: "Manifest") -> list[str]:
-    if not (result := manifest.verification):
+    """Returns a phrase for each kind of the model's output that was compared."""
+    verification = manifest.verification
+    if not verification:
         return []
-    found = []
-    if prompts := result.prompts:
-        found.append(f"greedy ids on {count(prompts, 'prompt')}")
-    if texts := result.embeddings:
-        what = "embeddings"
+    phrases = []
+    if prompts := verification.prompts:
+        phrases.append(f"greedy ids on {count(prompts, 'prompt')}")
+    if texts := verification.embeddings:
+        outputs = "embeddings"
         if manifest.classifier:
             is_regression = manifest.classifier.activation == "none"
-            what += " and logits" if is_regression else " and probabilities"
-        found.append(f"{what} on {count(texts, 'text')}")
-    if cases := result.task_cases.get(manifest.task):
-        found.append(f"{manifest.task} on {count(cases, 'case')}")
-    if rows := result.predictions:
-        found.append(f"predict on {count(rows, 'row')}")
-    return found
+            outputs += " and logits" if is_regression else " and probabilities"
+        phrases.append(f"{outputs} on {count(texts, 'text')}")
+    if cases := verification.task_cases.get(manifest.task):
+        phrases.append(f"{manifest.task} on {count(cases, 'case')}")
+    if rows := verification.predictions:
+        phrases.append(f"predict on {count(rows, 'row')}")
+    return phrases
 
 
-def _limits_of_the_check(report: "Report") -> list[str]:
-    found = []
+def _caveats(report: "Report") -> list[str]:
+    """Returns sentences on how far rounding moved the answers, and on what was not checked."""
+    sentences = []
     if distance := report.distance:
         figures = f"the cosine of its embeddings is at least {distance['cosine']:.5f}"
         if "kl" in distance:
@@ -94,17 +100,18 @@ def _limits_of_the_check(report: "Report") -> list[str]:
                 f"; over {distance['tokens']:.0f} tokens the mean KL is {distance['kl']:.2g} nats, "
                 f"and the likeliest token agrees on {distance['top_1']:.1%}"
             )
-        found.append(f"Against float32, {figures}.")
+        sentences.append(f"Against float32, {figures}.")
     reference = _model_reference(report.manifest)
     if reference and reference.library == "tfexport":
-        found.append(
+        sentences.append(
             "That cannot show a misread checkpoint. To compare with Transformers itself, "
             "pip install '.[torch]' and export again."
         )
-    return found
+    return sentences
 
 
 def row_cost(row: "RowMemory") -> str:
+    """Returns a sentence on the memory that a row of the greatest length takes."""
     size = row.cache_bytes + row.activation_bytes
     cost = f"One full row of {row.tokens:,} tokens takes {max(size / 1e6, 1):,.0f} MB more"
     return f"{cost}; --context-window lowers that." if size > _COSTLY_ROW_BYTES else f"{cost}."
@@ -112,8 +119,9 @@ def row_cost(row: "RowMemory") -> str:
 
 def print_written(report: "Report") -> None:
     """Prints where the export is and the next command, in two lines."""
-    manifest, base = report.manifest, shlex.quote(str(report.path.parent))
+    manifest = report.manifest
+    base_path = shlex.quote(str(report.path.parent))
     size = sum(path.stat().st_size for path in report.path.rglob("*") if path.is_file())
     written = f"Wrote {report.path} ({size / 1e6:,.0f} MB) from {manifest.source.used}"
     say(f"{written}. {row_cost(manifest.full_row)}" if manifest.full_row else written, "bold")
-    say(f"Serve it: tfexport serve {base}", "bold")
+    say(f"Serve it: tfexport serve {base_path}", "bold")

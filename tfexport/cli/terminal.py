@@ -1,4 +1,4 @@
-"""What every command shares: results on stdout, progress on stderr, and no library noise."""
+"""Puts every command's results on stdout and its progress on stderr, and hides libraries' logs."""
 
 import json
 import logging
@@ -26,31 +26,42 @@ Verbose = Annotated[
 ]
 CaCert = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="PEM certificates to trust for grpcs and https."),
+    typer.Option(
+        metavar="FILE", help="Trust the certificates in this PEM file, for grpcs:// and https://."
+    ),
 ]
 Target = Annotated[
     str,
-    typer.Argument(help="An export's folder, or an address: grpc://HOST:PORT/NAME, or http://…"),
+    typer.Argument(
+        help="The model to use: an export's folder, or an address such as "
+        "grpc://HOST:PORT/NAME or http://HOST:PORT/NAME."
+    ),
 ]
 
+# By the shell's convention, this is 128 plus the number of SIGINT.
+_INTERRUPTED_EXIT_CODE = 130
+_STDERR_DESCRIPTOR = 2
+# This matches lone surrogates, and every control character but the tab and the newline.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Text that cannot drive the terminal."""
-    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+    """Escapes control characters, so that the text cannot send commands to the terminal."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def console(stderr: bool = False) -> Console:
+    """Returns a Rich console that prints text as it is, with no markup or wrapping."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def say(text: str = "", style: str = "") -> None:
+    """Prints a line to stdout in a Rich `style`, with its control characters escaped."""
     console().print(Text(printable(text), style))
 
 
 def say_result(text: str, end: str = "\n") -> None:
-    """A model's text: exact in a pipe or a file, and harmless on a terminal."""
+    """Prints a model's text: exactly to a pipe or a file, and escaped to a terminal."""
     print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
@@ -93,7 +104,11 @@ def end_step() -> None:
 
 @contextmanager
 def _hushed() -> Iterator[None]:
-    """Native code writes to descriptor 2 whatever the log level, so Python moves off it."""
+    """Hides the logs and warnings of other libraries.
+
+    Native code writes to stderr's descriptor whatever the log level. So that descriptor is pointed
+    at the null device, and Python's `sys.stderr` moves to a copy of it.
+    """
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -101,20 +116,22 @@ def _hushed() -> Iterator[None]:
     for name in ("tensorflow", "absl", "kagglehub", "huggingface_hub", ""):
         logging.getLogger(name).addFilter(lambda _: False)
     python_stderr = sys.stderr
-    with os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as kept:
+    with os.fdopen(
+        os.dup(_STDERR_DESCRIPTOR), "w", buffering=1, errors="backslashreplace"
+    ) as stderr_copy:
         with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        sys.stderr = kept
+            os.dup2(nowhere.fileno(), _STDERR_DESCRIPTOR)
+        sys.stderr = stderr_copy
         try:
             yield
         finally:
-            os.dup2(kept.fileno(), 2)
+            os.dup2(stderr_copy.fileno(), _STDERR_DESCRIPTOR)
             sys.stderr = python_stderr
 
 
 @contextmanager
 def working(verbose: bool) -> Iterator[None]:
-    """Run a command's work, and turn its failure into a message and an exit code."""
+    """Shows a command's progress, and turns its failure into a message and an exit code."""
     # Weights are the same on every backend, and only this one can trace text ops.
     os.environ["KERAS_BACKEND"] = "tensorflow"
     progress = _Progress()
@@ -128,7 +145,7 @@ def working(verbose: bool) -> Iterator[None]:
             finally:
                 progress.finish_step()
     except KeyboardInterrupt:
-        raise typer.Exit(130) from None
+        raise typer.Exit(_INTERRUPTED_EXIT_CODE) from None
     except Exception as error:
         if verbose:
             traceback.print_exc()

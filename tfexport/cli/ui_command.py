@@ -1,4 +1,4 @@
-"""`tfexport ui`."""
+"""Defines `tfexport ui`, which runs the web app."""
 
 import json
 import logging
@@ -19,11 +19,17 @@ def run(
         str,
         Option(help="The address to listen on."),
     ] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535, help="The port.")] = 7860,
-    student: Annotated[str, Option(help="Fill this field, and let any visitor use it.")] = "",
-    teacher: Annotated[str, Option(help="The same for the teacher.")] = "",
-    dataset: Annotated[str, Option(help="The same for the dataset.")] = "",
-    encoder: Annotated[str, Option(help="The same for the model to inspect.")] = "",
+    port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 7860,
+    student: Annotated[
+        str, Option(help="Fill in this tokenizer as the student, and let any visitor use it.")
+    ] = "",
+    teacher: Annotated[
+        str, Option(help="Fill in this tokenizer as the teacher, and let any visitor use it.")
+    ] = "",
+    dataset: Annotated[str, Option(help="Fill in this dataset, and let any visitor use it.")] = "",
+    encoder: Annotated[
+        str, Option(help="Fill in this model as the one to inspect, and let any visitor use it.")
+    ] = "",
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:

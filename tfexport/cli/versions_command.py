@@ -1,4 +1,4 @@
-"""`tfexport versions`."""
+"""Defines `tfexport versions`, which lists, retires and deletes an export's versions."""
 
 import shlex
 from contextlib import suppress
@@ -20,10 +20,17 @@ def run(
     retire: Annotated[
         int | None, Option(metavar="N", help="Hide version N from servers, which then roll back.")
     ] = None,
-    restore: Annotated[int | None, Option(metavar="N", help="Undo --retire N.")] = None,
+    restore: Annotated[
+        int | None, Option(metavar="N", help="Bring back version N, which --retire hid.")
+    ] = None,
     keep: Annotated[
         int | None,
-        Option(metavar="N", min=1, help="Delete all that is older than the newest N versions."),
+        Option(
+            metavar="N",
+            min=1,
+            help="Delete every version, retired or not, that is older than the newest N in "
+            "service.",
+        ),
     ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -43,20 +50,24 @@ def run(
             for number in retirement.prune(out, keep):
                 log.info("Deleted version %d", number)
         live = versions.versions(out)
-        states = dict.fromkeys(live, "older") | {max(live, default=None): "newest"}
-        found = sorted((versions.retired(out) | live).items())
-        rows = [_row(number, folder, states.get(number, "retired")) for number, folder in found]
+        states = dict.fromkeys(live, "older")
+        if live:
+            states[max(live)] = "newest"
+        folders = sorted((versions.retired(out) | live).items())
+        rows = [_row(number, folder, states.get(number, "retired")) for number, folder in folders]
     if as_json:
         say_json(rows)
         return
     say(f"{'Version':>7}  {'State':<7}  {'Written':<16}  {'MB':>7}  Source", "bold")
     for row in rows:
-        written, size = row["written"][:16].replace("T", " "), row["bytes"] / 1e6
+        written = datetime.fromisoformat(row["written"]).strftime("%Y-%m-%d %H:%M")
+        megabytes = row["bytes"] / 1e6
         source = row["source"] or "no readable manifest"
-        say(f"{row['version']:>7}  {row['state']:<7}  {written}  {size:>7,.0f}  {source}")
+        say(f"{row['version']:>7}  {row['state']:<7}  {written}  {megabytes:>7,.0f}  {source}")
 
 
 def _row(number: int, folder: Path, state: str) -> dict[str, Any]:
+    """Describes one version, as `--json` prints it."""
     written = datetime.fromtimestamp(folder.stat().st_mtime).astimezone()
     row = {
         "version": number,
