@@ -1,1 +1,1 @@
-"""`diff`, `inspect` and the web app."""
+"""These tools look into tokenizers and models: `compare`, `diff`, `inspect` and the web app."""

@@ -1,4 +1,4 @@
-"""How two exports or served models answer the same texts differently."""
+"""Measures how differently two exports or served models answer the same texts."""
 
 import heapq
 import json
@@ -15,150 +15,201 @@ from tfexport.format.limits import BATCH_ROWS
 from tfexport.format.signature_record import Signature
 from tfexport.format.signatures import SIGNATURES
 from tfexport.tools.example_rows import ExampleRows
-from tfexport.tools.gaps import Gap, Row, gap_between
+from tfexport.tools.gaps import Gap, Row, gap_between, severity
 
 
 class Thresholds(NamedTuple):
-    # Shares of the rows.
+    """This says how far two models may differ. Each field is an option, such as `--max-ids`."""
+
+    # These are the shares of the rows whose token ids, and whose label, may differ.
     ids: float = 0
     labels: float = 0
-    # The largest in any row.
+    # These are the largest gaps allowed in any one row, in the units of `_UNITS`.
     embeddings: float = 1e-4
     logprobs: float = 1e-2
     outputs: float = 1e-3
-    # The share of the rows.
+    # This is the share of the rows whose completion may differ.
     completions: float = 0
 
 
 _SHARE = "share of rows"
-_UNITS = dict.fromkeys(("ids", "labels", "completions"), _SHARE) | {
+_UNITS = {
+    "ids": _SHARE,
+    "labels": _SHARE,
+    "completions": _SHARE,
     "embeddings": "cosine distance",
     "logprobs": "absolute difference",
     "outputs": "absolute difference",
 }
 
 
+class DifferingRow(NamedTuple):
+    """This is a row on which the two models differ. `row` is its index in the dataset."""
+
+    row: int
+    text: str
+    gap: Gap
+
+
 @dataclass
 class Measure:
+    """This sums up one kind of difference over all rows, and is one line of the report."""
+
     name: str
     unit: str
     threshold: float
+    # These count the rows that were compared, and those of them that differ.
     rows: int = 0
     differing: int = 0
-    # Refused alike by both sides, or with nothing to compare.
+    # This counts the rows that both sides refused alike, or that had nothing to compare.
     skipped: int = 0
+    # These are the sum and the maximum of the rows' gaps.
     total: float = 0
     largest: float = 0
-    worst: list[tuple[float, int, str, Any, Any]] = field(default_factory=list)
+    # The largest gap comes first, and the earlier row wins a tie.
+    worst: list[DifferingRow] = field(default_factory=list)
 
     @property
     def counts_rows(self) -> bool:
-        """The threshold is on the share of rows that differ, or else on the largest gap."""
+        """Tells whether the threshold is on the share of rows that differ, not the largest gap."""
         return self.unit == _SHARE
 
     @property
-    def passed(self) -> bool:
-        found = self.differing / max(self.rows, 1) if self.counts_rows else self.largest
-        return found <= self.threshold
+    def mean(self) -> float:
+        return self.total / max(self.rows, 1)
 
-    def add(self, row: int, text: str, gap: Gap | None, kept: int) -> None:
+    @property
+    def passed(self) -> bool:
+        difference = self.differing / max(self.rows, 1) if self.counts_rows else self.largest
+        return difference <= self.threshold
+
+    def add(self, row: int, text: str, gap: Gap | None, max_worst: int) -> None:
+        """Counts one row. `gap` is None if the row could not be compared."""
         if gap is None:
             self.skipped += 1
             return
-        size = math.inf if math.isnan(gap.size) else gap.size
-        self.rows, self.total, self.largest = (
-            self.rows + 1,
-            self.total + size,
-            max(self.largest, size),
-        )
+        size = severity(gap)
+        self.rows += 1
+        self.total += size
+        self.largest = max(self.largest, size)
         if size > (0 if self.counts_rows else self.threshold):
             self.differing += 1
-            self.worst = heapq.nlargest(kept, [*self.worst, (size, -row, text, gap.a, gap.b)])
+            candidates = [*self.worst, DifferingRow(row, text, gap._replace(size=size))]
+            self.worst = heapq.nlargest(max_worst, candidates, key=lambda x: (x.gap.size, -x.row))
 
     def to_json(self) -> dict[str, Any]:
-        counts = {name: getattr(self, name) for name in ("rows", "differing", "skipped")}
-        gaps = {"mean": self.total / max(self.rows, 1), "largest": self.largest}
-        worst = [
-            {"row": -row, "text": text, "gap": size, "a": a, "b": b}
-            for size, row, text, a, b in self.worst
+        result: dict[str, Any] = {
+            "rows": self.rows,
+            "differing": self.differing,
+            "skipped": self.skipped,
+        }
+        if not self.counts_rows:
+            result |= {"mean": self.mean, "largest": self.largest}
+        result |= {"unit": self.unit, "threshold": self.threshold, "passed": self.passed}
+        result["worst"] = [
+            {"row": row, "text": text, "gap": gap.size, "a": gap.a, "b": gap.b}
+            for row, text, gap in self.worst
         ]
-        verdict = {"unit": self.unit, "threshold": self.threshold, "passed": self.passed}
-        found = counts | ({} if self.counts_rows else gaps) | verdict | {"worst": worst}
-        # JSON has no NaN or infinity.
-        return json.loads(json.dumps(found), parse_constant=lambda _: None)
+        # JSON has no NaN or infinity, so they become null.
+        return json.loads(json.dumps(result), parse_constant=lambda _: None)
 
 
 class ModelComparison:
-    """Holds only the worst `kept` rows of each measure. The clients must return their errors."""
+    """This sends the same texts to models A and B, and sums up how their replies differ.
+
+    It holds only the `max_worst` worst rows of each measure. Both clients must have been made with
+    `errors="return"`.
+    """
 
     def __init__(
-        self, a: Client[RowError], b: Client[RowError], thresholds: Thresholds, kept: int
+        self, a: Client[RowError], b: Client[RowError], thresholds: Thresholds, max_worst: int
     ) -> None:
-        self._clients, self._kept, self.rows = (a, b), kept, 0
-        first, second = set(a.signatures()), set(b.signatures())
-        self.only_a, self.only_b = sorted(first - second), sorted(second - first)
+        self._clients = a, b
+        self._max_worst = max_worst
+        self.rows = 0
+        signatures_a, signatures_b = set(a.signatures()), set(b.signatures())
+        self.only_a = sorted(signatures_a - signatures_b)
+        self.only_b = sorted(signatures_b - signatures_a)
         # A served export of KerasHub's own graph has no `info`, and no model.
         manifests = [client.model.find_manifest() for client in (a, b)]
         self.task = manifests[0].task if manifests[0] else "tokenize"
+        # For each side, this names the signature whose task `serving_default` does.
         self._defaults = [x.default_signature if x else "tokenize" for x in manifests]
         records = [*SIGNATURES.values(), SIGNATURES[self._defaults[0]].as_default()]
-        # For each measure's name, its signature and how the replies are compared.
+        # For each measure's name, this has its signature and how the replies are compared.
         self._comparisons = {
             comparison.name or record.name: (record, comparison)
             for record in records
-            if record.name in first & second
+            if record.name in signatures_a & signatures_b
             for comparison in record.comparisons
         }
         self.measures = [
             Measure(name, _UNITS[comparison.threshold], getattr(thresholds, comparison.threshold))
             for name, (_, comparison) in self._comparisons.items()
         ]
-        self.measures.sort(key=lambda measure: self._comparisons[measure.name][1].name is None)
+        self.measures.sort(key=self._is_spot_check)
         if not self.measures:
             raise InputError("The two share no signature that can be compared. See tfexport show.")
 
     @property
     def compared_task(self) -> bool:
-        """This tells whether both sides answered some row of A's own task."""
-        return any(x.rows for x in self.measures if self._comparisons[x.name][0].name == self.task)
+        """Tells whether both sides answered some row of A's own task."""
+        for measure in self.measures:
+            record, _ = self._comparisons[measure.name]
+            if record.name == self.task and measure.rows:
+                return True
+        return False
 
     @property
     def passed(self) -> bool:
         return self.compared_task and not self.only_a and all(x.passed for x in self.measures)
 
     def reading(self, texts: Iterable[str]) -> Iterator[int]:
-        """Yields how many texts are done."""
-        waiting = iter(texts)
-        while batch := list(islice(waiting, BATCH_ROWS)):
-            rows, replies = ExampleRows(batch, self._clients[0]), {}
+        """Compares the models on `texts`, and yields after each batch how many texts are done."""
+        remaining = iter(texts)
+        while batch := list(islice(remaining, BATCH_ROWS)):
+            rows = ExampleRows(batch, self._clients[0])
+            # Several measures may read the replies of one signature, which is called only once.
+            replies = {}
             for measure in self.measures:
-                record, comparison = self._comparisons[measure.name]
-                if comparison.name is None and measure.rows:
+                if self._is_spot_check(measure) and measure.rows:
                     continue
+                record, comparison = self._comparisons[measure.name]
                 if record.name == "serving_default" and len(set(self._defaults)) > 1:
                     gaps: list[Gap | None] = [Gap(math.inf, *self._defaults)] * len(batch)
                 else:
                     if record.name not in replies:
-                        replies[record.name] = [self._ask(x, record, rows) for x in self._clients]
+                        replies[record.name] = [self._call(x, record, rows) for x in self._clients]
                     gaps = list(map(partial(gap_between, comparison), *replies[record.name]))
                 for row, (text, gap) in enumerate(zip(batch, gaps, strict=True), self.rows):
-                    measure.add(row, text, gap, self._kept)
+                    measure.add(row, text, gap, self._max_worst)
             self.rows += len(batch)
             yield self.rows
 
-    def _ask(
+    def _is_spot_check(self, measure: Measure) -> bool:
+        """Tells whether the measure stops after the first batch in which it compares a row."""
+        _, comparison = self._comparisons[measure.name]
+        return comparison.name is None
+
+    def _call(
         self, client: Client[RowError], record: Signature, rows: ExampleRows
     ) -> list[Row | RowError]:
-        first, others = rows.inputs_of(record)
+        first_input, other_inputs = rows.inputs_of(record)
         try:
-            return client.call(record.name, first, **others)
+            return client.call(record.name, first_input, **other_inputs)
         except InputError as error:
             # The rows were made for A, and B may take other inputs.
             if client is self._clients[0]:
                 raise
-            return [RowError(row, f"other_inputs: {error}") for row in range(len(first))]
+            return [RowError(row, f"other_inputs: {error}") for row in range(len(first_input))]
 
     def to_json(self) -> dict[str, Any]:
-        names = "passed", "rows", "only_a", "only_b", "task", "compared_task"
-        measures = {measure.name: measure.to_json() for measure in self.measures}
-        return {name: getattr(self, name) for name in names} | {"measures": measures}
+        return {
+            "passed": self.passed,
+            "rows": self.rows,
+            "only_a": self.only_a,
+            "only_b": self.only_b,
+            "task": self.task,
+            "compared_task": self.compared_task,
+            "measures": {measure.name: measure.to_json() for measure in self.measures},
+        }

@@ -10,10 +10,14 @@ from tfexport.errors import RowError
 from tfexport.format.signature_record import Signature
 from tfexport.sources.references.samples import sample_rows
 
-# A signature's first input, and its others by name.
+# This holds the rows of a signature's first input, and its other inputs by name.
 Inputs = tuple[list[Any], dict[str, Any]]
 # Every signature refuses this, so it stands for a text that cannot be tokenized.
 _BAD_IDS = [-1]
+_FIRST_IDS = 4
+# A question quotes at most this much of the start of its context.
+_QUESTION_WORDS = 4
+_QUESTION_CHARACTERS = 40
 
 
 @dataclass
@@ -24,6 +28,7 @@ class ExampleRows:
     client: Client[RowError]
 
     def inputs_of(self, record: Signature) -> Inputs:
+        """Returns the inputs with which both sides' signature is called for this batch."""
         rows, others = getattr(self, record.example)
         options = {name: [value] * len(rows) for name, value in record.example_options.items()}
         return rows, others | options
@@ -39,7 +44,7 @@ class ExampleRows:
 
     @property
     def first_ids(self) -> Inputs:
-        return [ids[:4] for ids in self.ids[0]], {}
+        return [ids[:_FIRST_IDS] for ids in self.ids[0]], {}
 
     @cached_property
     def aligned_ids(self) -> Inputs:
@@ -57,11 +62,15 @@ class ExampleRows:
     @property
     def questions(self) -> Inputs:
         """This asks about the first words of each text, which is the context."""
-        questions = [f"What about {' '.join(text[:40].split()[:4])}?" for text in self.batch]
+        questions = []
+        for text in self.batch:
+            words = text[:_QUESTION_CHARACTERS].split()[:_QUESTION_WORDS]
+            questions.append(f"What about {' '.join(words)}?")
         return questions, {"text_pair": self.batch}
 
     @cached_property
     def masked(self) -> Inputs:
+        """This puts the mask token before each text that has none."""
         head = self.client.model.manifest_with("fill_mask").token_head
         assert head and head.mask_token
         mask = head.mask_token
@@ -77,4 +86,5 @@ class ExampleRows:
         columns = {name: [row[name] for row in rows] for name in inputs}
         known_texts = columns.pop("text")
         # A model that looks its text up in a closed list takes only the texts of that list.
-        return known_texts if "text" in predictor.examples else self.batch, columns
+        texts = known_texts if "text" in predictor.examples else self.batch
+        return texts, columns

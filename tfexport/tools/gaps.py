@@ -10,8 +10,14 @@ from tfexport.errors import RowError
 from tfexport.format.signature_record import Comparison, Distance
 from tfexport.sources.references.parity import excerpt
 
-# One row's outputs by name, as `Client.call` returns them.
+# This holds one row's outputs by name, as `Client.call` returns them.
 Row = dict[str, Any]
+
+# A gap shows at most this many ids, or this many values of an embedding.
+_SHOWN_IDS = 12
+_SHOWN_DIMENSIONS = 4
+# A changed label must count as a difference, however low its probability is.
+_MIN_LABEL_GAP = 1e-9
 
 
 class Gap(NamedTuple):
@@ -31,6 +37,11 @@ def gap_between(comparison: Comparison, a: Row | RowError, b: Row | RowError) ->
     return _MEASURES[comparison.distance](a, b, names)
 
 
+def severity(gap: Gap) -> float:
+    """Returns the gap's size, with NaN as infinity so that it ranks worst."""
+    return math.inf if math.isnan(gap.size) else gap.size
+
+
 def _equal(a: Row, b: Row, names: list[str]) -> Gap:
     """Shows the first output that differs."""
     name = next((name for name in names if a[name] != b.get(name)), names[0])
@@ -39,17 +50,17 @@ def _equal(a: Row, b: Row, names: list[str]) -> Gap:
 
 def _ids(a: Row, b: Row, names: list[str]) -> Gap:
     """Measures the share of the ids from the first difference on, and shows them from there."""
-    ours, theirs = a[names[0]], b[names[0]]
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    same = next((index for index, (x, y) in pairs if x != y), min(len(ours), len(theirs)))
-    size = 0 if ours == theirs else 1 - same / max(len(ours), len(theirs))
-    return Gap(size, ours[same:][:12], theirs[same:][:12])
+    ids_a, ids_b = a[names[0]], b[names[0]]
+    pairs = enumerate(zip(ids_a, ids_b, strict=False))
+    shared = next((index for index, (x, y) in pairs if x != y), min(len(ids_a), len(ids_b)))
+    size = 0 if ids_a == ids_b else 1 - shared / max(len(ids_a), len(ids_b))
+    return Gap(size, ids_a[shared:][:_SHOWN_IDS], ids_b[shared:][:_SHOWN_IDS])
 
 
 def _values(a: Row, b: Row, names: list[str]) -> Gap:
     """Measures the largest absolute difference in any of the outputs."""
     gaps = {name: _largest_difference(a[name], b.get(name)) for name in names}
-    name, gap = max(gaps.items(), key=lambda item: _size(item[1]))
+    name, gap = max(gaps.items(), key=lambda item: severity(item[1]))
     return gap if len(names) == 1 else Gap(gap.size, f"{name}: {gap.a}", f"{name}: {gap.b}")
 
 
@@ -59,19 +70,21 @@ def _probabilities(a: Row, b: Row, _: list[str]) -> Gap:
 
 
 def _cosine(a: Row, b: Row, names: list[str]) -> Gap:
-    return max((_cosine_distance(a[name], b.get(name, [])) for name in names), key=_size)
+    """Measures the largest cosine distance in any of the outputs."""
+    return max((_cosine_distance(a[name], b.get(name, [])) for name in names), key=severity)
 
 
 def _label(a: Row, b: Row, _: list[str]) -> Gap:
-    """A changed label is worse the surer both sides are."""
+    """Measures a changed label by the lower of its two probabilities: surer sides are worse."""
     if "probabilities" not in a or "probabilities" not in b:
         return _equal(a, b, ["label"])
-    chances = [row["probabilities"][row["label_id"]] for row in (a, b)]
-    shown = (f"{row['label']} ({chance:.3f})" for row, chance in zip((a, b), chances, strict=True))
-    return Gap(0 if a["label"] == b["label"] else max(min(chances), 1e-9), *shown)
+    probability_a, probability_b = (row["probabilities"][row["label_id"]] for row in (a, b))
+    size = 0 if a["label"] == b["label"] else max(min(probability_a, probability_b), _MIN_LABEL_GAP)
+    return Gap(size, f"{a['label']} ({probability_a:.3f})", f"{b['label']} ({probability_b:.3f})")
 
 
 def _logprobs(a: Row, b: Row, _: list[str]) -> Gap | None:
+    """Measures the log-probabilities of the tokens that both sides scored, if their ids agree."""
     start = max(a["scored_from"], b["scored_from"])
     if a.get("token_ids") != b.get("token_ids") or not a["logprobs"][start:]:
         return None
@@ -79,19 +92,23 @@ def _logprobs(a: Row, b: Row, _: list[str]) -> Gap | None:
 
 
 def _completion(a: Row, b: Row, _: list[str]) -> Gap:
+    """Measures the generated ids. If only another output differs, the gap is 1."""
     size = _ids(a, b, ["token_ids"]).size or float(a != b)
     return Gap(size, excerpt(a["completion"]), excerpt(b["completion"]))
 
 
 def _states(a: Row, b: Row, _: list[str]) -> Gap | None:
+    """Measures the largest cosine distance between a token's hidden states, if the ids agree."""
     if a["token_ids"] != b["token_ids"]:
         return None
-    return max(map(_cosine_distance, a["token_embeddings"], b["token_embeddings"]), key=_size)
+    return max(map(_cosine_distance, a["token_embeddings"], b["token_embeddings"]), key=severity)
 
 
 def _masks(a: Row, b: Row, _: list[str]) -> Gap:
-    ours, theirs = ([pieces[0] for pieces in row["pieces"]] for row in (a, b))
-    return Gap(float(ours != theirs), excerpt(ours), excerpt(theirs))
+    """Measures whether the likeliest piece differs at any mask."""
+    best_a = [pieces[0] for pieces in a["pieces"]]
+    best_b = [pieces[0] for pieces in b["pieces"]]
+    return Gap(float(best_a != best_b), excerpt(best_a), excerpt(best_b))
 
 
 _MEASURES: dict[Distance, Callable[[Row, Row, list[str]], Gap | None]] = {
@@ -112,21 +129,21 @@ def _cosine_distance(a: Sequence[float], b: Sequence[float]) -> Gap:
     if len(a) != len(b):
         return Gap(math.inf, f"{len(a)} values", f"{len(b)} values")
     distance = 0 if a == b else 1 - np.dot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
-    return Gap(max(float(distance), 0), *(np.round(x[:4], 4).tolist() for x in (a, b)))
+    shown_a, shown_b = (np.round(x[:_SHOWN_DIMENSIONS], 4).tolist() for x in (a, b))
+    return Gap(max(float(distance), 0), shown_a, shown_b)
 
 
 def _largest_difference(a: Any, b: Any) -> Gap:
     """Shows the two values at the place where they differ most."""
-    x, y = np.asarray(a), np.asarray(b)
-    if x.shape != y.shape:
-        return Gap(math.inf, f"shape {list(x.shape)}", f"shape {list(y.shape)}")
-    if not x.size:
+    array_a, array_b = np.asarray(a), np.asarray(b)
+    if array_a.shape != array_b.shape:
+        return Gap(math.inf, f"shape {list(array_a.shape)}", f"shape {list(array_b.shape)}")
+    if not array_a.size:
         return Gap(0, [], [])
-    are_numbers = {x.dtype.kind, y.dtype.kind} <= set("bif")
-    gaps = np.where(x == y, 0, np.abs(x.astype(float) - y) if are_numbers else math.inf)
-    at = int(np.argmax(gaps))
-    return Gap(float(gaps.flat[at]), x.ravel().tolist()[at], y.ravel().tolist()[at])
-
-
-def _size(gap: Gap) -> float:
-    return math.inf if math.isnan(gap.size) else gap.size
+    # These are NumPy's kinds for booleans, integers and floats.
+    are_numbers = {array_a.dtype.kind, array_b.dtype.kind} <= {"b", "i", "f"}
+    differences = np.abs(array_a.astype(float) - array_b) if are_numbers else math.inf
+    gaps = np.where(array_a == array_b, 0, differences)
+    index = int(np.argmax(gaps))
+    value_a, value_b = array_a.ravel().tolist()[index], array_b.ravel().tolist()[index]
+    return Gap(float(gaps.flat[index]), value_a, value_b)

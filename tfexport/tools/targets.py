@@ -1,4 +1,4 @@
-"""What a name opens: an export, served or in its folder, or else a source."""
+"""Opens what a user names for `diff` or `inspect`: an address, an export's folder, or a source."""
 
 import os
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ if TYPE_CHECKING:
 
 
 def is_export(name: str) -> bool:
+    """Tells whether `name` is the folder of a SavedModel, or of numbered versions of one."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111, since Path raises for an unknown user
     try:
         folders = (path, *versions(path).values()) if name else ()
-        return any((one / "saved_model.pb").is_file() for one in folders)
+        return any((folder / "saved_model.pb").is_file() for folder in folders)
     except OSError:
         return False
 
@@ -37,23 +38,25 @@ def _locate(name: str, with_weights: bool) -> "Location":
     step(f"Loading {name}")
     from tfexport.sources.locate import locate
 
-    (location := locate(name, "auto", with_weights)).announce()
+    location = locate(name, "auto", with_weights)
+    location.announce()
     return location
 
 
 def _client(name: str, match: Match | None, ca_cert: Path | None, signature: str) -> Client:
-    """An export must have `signature`, and can give only its own match."""
+    """Opens an export, which must have `signature` and, if `match` is given, that match."""
     client = Client(name, ca_cert=ca_cert)
     if signature not in client.signatures():
-        flags = "--tokenizer-only or " * (signature == "inspect") + "--cache track"
+        flags = "--tokenizer-only or --cache track" if signature == "inspect" else "--cache track"
         raise InputError(
             f"{name} has no signature {signature}. Give its source, or an export made "
             f"without {flags}."
         )
-    if match not in (None, own := client.model.manifest().match):
+    exported_match = client.model.manifest().match
+    if match not in (None, exported_match):
         raise InputError(
-            f"{name} was exported with the match {own}, and cannot give {match}. Leave the match "
-            "out, or give the export's source."
+            f"{name} was exported with the match {exported_match}, and cannot give {match}. "
+            "Leave the match out, or give the export's source."
         )
     return client
 
@@ -64,7 +67,10 @@ def open_side(
     ca_cert: Path | None = None,
     texts: Sequence[str] | None = None,
 ) -> Side:
-    """Given `texts`, the side is good only for those, and may then open without TensorFlow."""
+    """Opens a tokenizer as one side of a diff.
+
+    If `texts` is given, the side is good only for those, and may then open without TensorFlow.
+    """
     if not _is_source(name):
         ca_cert = certificate_for(name, ca_cert)
         return exported.side_of(name, _client(name, match, ca_cert, "offsets"))
@@ -86,7 +92,7 @@ def open_inspector(
     ca_cert: Path | None = None,
     embeddings: Sequence[Path] = (),
 ) -> Inspector:
-    """`embeddings` are textual-inversion files."""
+    """Opens a model for `inspect`. `embeddings` are textual-inversion files."""
     if ca_cert and not is_address(name):
         raise InputError("--ca-cert needs a grpcs:// or https:// address.")
     if not _is_source(name):

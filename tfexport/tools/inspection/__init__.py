@@ -1,1 +1,1 @@
-"""What words mean to a text encoder: their tokens, embeddings and distances."""
+"""Shows what words mean to a text encoder: their tokens, embeddings and distances."""

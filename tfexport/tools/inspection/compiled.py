@@ -22,23 +22,23 @@ from tfexport.tools.inspection.textual_inversion import TextualInversion
 def inspector_of(
     name: str, source: Source, match: Match | None, embeddings: Sequence[TextualInversion] = ()
 ) -> Inspector:
+    """Builds the signatures that an inspection calls, and returns an `Inspector` on them."""
     if not source.has_model:
         raise InputError(f"{name} is a tokenizer alone. Give a model, with its weights.")
     try:
         plan = _plan(source, match)
     except UnsupportedError as error:
-        # Its fix is for an export.
+        # The error's own fix names options of `export`, which `inspect` lacks.
         raise UnsupportedError(error.reason, "Inspect another model.") from error
     learned = LearnedTokens(name, plan, embeddings) if embeddings else None
-    call = in_this_process(
-        embedding := EmbeddingTask(plan), NeighbourSearch(plan), PiecesTask(plan)
-    )
-    facts = embedding.facts()["encoder"]
-    return Inspector(name, facts, call, LOCAL_BATCH_ROWS, learned, plan.bundle.tokenizer.match)
+    embedding = EmbeddingTask(plan)
+    call = in_this_process(embedding, NeighbourSearch(plan), PiecesTask(plan))
+    encoder = embedding.facts()["encoder"]
+    return Inspector(name, encoder, call, LOCAL_BATCH_ROWS, learned, plan.bundle.tokenizer.match)
 
 
 def _plan(source: Source, match: Match | None) -> ExportPlan:
-    """Hidden states need no head, so one that cannot be served is left out."""
+    """Plans an export. A head that cannot be served is left out, as hidden states need none."""
     try:
         return ExportPlan(source, ExportOptions(match=match))
     except UnservableHeadError:
@@ -46,6 +46,7 @@ def _plan(source: Source, match: Match | None) -> ExportPlan:
 
 
 def in_this_process(*tasks: Task) -> Call:
+    """Returns a function that runs any of these signatures by name, on NumPy arrays."""
     functions = {name: task.function(name) for task in tasks for name in task.offered()}
 
     def call(signature: str, tensors: Tensors) -> Tensors:

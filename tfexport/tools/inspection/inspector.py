@@ -23,26 +23,35 @@ if TYPE_CHECKING:
 
 _TWO_LETTERS = re.compile(r"[^\W\d_]{2}")
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
-_IDS_A_ROW = 256
-# Where no server sets a limit.
+_IDS_PER_ROW = 256
+# This is the batch size in this process, where no server sets a limit.
 LOCAL_BATCH_ROWS = 1024
+# A batch is sized so that the hidden states in its reply have at most this many values.
+_MAX_REPLY_VALUES = 2**25
+# A text's size is estimated with room for this many special tokens around it.
+_SPECIAL_TOKEN_ALLOWANCE = 8
+# This keeps a vector of zeros from being divided by zero.
+_MIN_NORM = 1e-30
 
-# Runs the signature of that name.
+# This takes a signature's name and its inputs, and returns its outputs.
 Call = Callable[[str, Tensors], Tensors]
 
 
 @dataclass(frozen=True)
 class Inspector:
+    """This inspects words by calling a model's `inspect`, `neighbours` and `pieces` signatures."""
+
     name: str
-    # The manifest's `encoder`.
+    # This is the `encoder` section of the model's manifest.
     facts: EncoderInfo
     call: Call
     batch_rows: int = BATCH_ROWS
-    # Textual inversions. Each is inspected before the words, and a word may hold its token.
+    # These textual inversions are inspected before the words, and a word may hold their tokens.
     learned: "LearnedTokens | None" = None
     match: str = "default"
 
     def inspect(self, words: Iterable[str]) -> Inspection:
+        """Inspects each distinct word, and also the model's unknown and special tokens."""
         words = list(dict.fromkeys([*(self.learned.tokens if self.learned else ()), *words]))
         unknown, special = self.facts.unknown_token, self.facts.special_tokens
         step(f"Encoding {count(len(words), 'word')}")
@@ -50,46 +59,61 @@ class Inspector:
         for text in (unknown, *words):
             if error := bytes(rows[text]["error"]).decode():
                 raise InputError(f"Cannot encode {quoted(text)}: {error.partition(': ')[2]}.")
-        lacking = [text for text in special if rows[text]["error"]]
+        unencodable = [text for text in special if rows[text]["error"]]
         rows = {text: row for text, row in rows.items() if not row["error"]}
-        tokens, stored = self._look_up(rows.values())
+        tokens, raw_pieces = self._look_up(rows.values())
 
         def entry(text: str, is_token: bool = False) -> InspectedText:
             row = rows[text]
-            own = self._own_ids(row)
-            flags = self._flags(text, own, [stored[id_] for id_ in own])
+            text_ids = self._text_ids(row)
+            text_pieces = [raw_pieces[id_] for id_ in text_ids]
             if is_token:
-                flags = [] if text in (stored[id_] for id_ in own) else ["plain_text"]
+                flags = [] if text in text_pieces else ["plain_text"]
+            else:
+                flags = self._flags(text, text_ids, text_pieces)
+            if row["truncated"]:
+                flags.append("truncated")
             pair = np.stack([row["embedding"], rows[unknown]["embedding"]])
-            distances, cosines = _compared(pair)
+            distances, cosines = _distances_and_cosines(pair)
             return InspectedText(
                 text=text,
                 token_ids=row["token_ids"].tolist(),
-                pieces=[stored[id_] for id_ in row["token_ids"]],
-                tokens=[tokens[id_] for id_ in own],
+                pieces=[raw_pieces[id_] for id_ in row["token_ids"]],
+                tokens=[tokens[id_] for id_ in text_ids],
                 embedding=row["embedding"].tolist(),
                 distance_from_unknown=distances[0][1],
                 cosine_to_unknown=cosines[0][1],
-                flags=flags + ["truncated"] * bool(row["truncated"]),
+                flags=flags,
             )
 
-        origin = entry(unknown, is_token=True)
+        unknown_entry = entry(unknown, is_token=True)
+        num_truncated = sum(bool(rows[word]["truncated"]) for word in words)
+        embeddings = np.array([rows[word]["embedding"] for word in words])
+        distances, cosines = _distances_and_cosines(embeddings)
         return Inspection(
-            self.name,
-            self.facts.architecture,
-            self.facts.window,
-            self._notes(origin, lacking, sum(bool(rows[word]["truncated"]) for word in words)),
-            origin,
-            [entry(text, is_token=True) for text in special if text in rows],
-            [entry(word) for word in words],
-            *_compared(np.array([rows[word]["embedding"] for word in words])),
+            source=self.name,
+            architecture=self.facts.architecture,
+            window=self.facts.window,
+            notes=self._notes(unknown_entry, unencodable, num_truncated),
+            unknown=unknown_entry,
+            special_tokens=[entry(text, is_token=True) for text in special if text in rows],
+            words=[entry(word) for word in words],
+            distances=distances,
+            cosines=cosines,
         )
 
     def _encode(self, texts: list[str]) -> dict[str, Tensors]:
+        """Returns each text's row of the `inspect` signature.
+
+        A row has `token_ids` `[tokens]`, `embedding` `[width]`, `truncated` and `error`.
+        """
         # No text has more tokens than bytes, and the reply holds a vector for each.
-        sizes = [min(len(data) + 8, self.facts.window) for data in contract.strings(texts)]
+        sizes = [
+            min(len(data) + _SPECIAL_TOKEN_ALLOWANCE, self.facts.window)
+            for data in contract.strings(texts)
+        ]
         rows = {}
-        for part in contract.batches(sizes, self.batch_rows, 2**25 // self.facts.width):
+        for part in contract.batches(sizes, self.batch_rows, _MAX_REPLY_VALUES // self.facts.width):
             reply = self.call("inspect", contract.request("inspect", texts[part]))
             for i, text in enumerate(texts[part]):
                 rows[text] = {name: reply[name][i] for name in ("embedding", "truncated", "error")}
@@ -101,56 +125,75 @@ class Inspector:
                 rows[text] = self.learned.encode(text)
         return rows
 
-    def _own_ids(self, row: Tensors) -> list[int]:
-        ids, suffix = row["token_ids"][len(self.facts.prefix) :].tolist(), self.facts.suffix
+    def _text_ids(self, row: Tensors) -> list[int]:
+        """Returns a row's ids without the special tokens that are put around every text."""
+        ids = row["token_ids"][len(self.facts.prefix) :].tolist()
+        suffix = self.facts.suffix
         return ids[: -len(suffix)] if suffix and ids[-len(suffix) :] == suffix else ids
 
     def _look_up(self, rows: Iterable[Tensors]) -> tuple[dict[int, Token], dict[int, str]]:
-        """Each id of the rows as a token, and its entry in the vocabulary."""
-        new = self._new_pieces
-        ids = sorted({id_ for row in rows for id_ in row["token_ids"].tolist()} - new.keys())
+        """Returns for each id in the rows its `Token`, and its piece as the vocabulary has it."""
+        learned_pieces = self._learned_pieces
+        used_ids = {id_ for row in rows for id_ in row["token_ids"].tolist()}
+        ids = sorted(used_ids - learned_pieces.keys())
         nearest, cosines = self._for_each("neighbours", ids, "neighbour_ids", "similarity")
         if self.learned:
-            more, similarity = self.learned.neighbours(list(new))
-            ids, nearest, cosines = [*ids, *new], nearest + more, cosines + similarity
-        every = sorted({*ids, *(other for found in nearest for other in found)} - new.keys())
-        (pieces,) = self._for_each("pieces", every, "pieces")
-        stored = {id_: piece.decode() for id_, piece in zip(every, pieces, strict=True)} | new
-        shown = {i: self._bytes(i, p).decode(errors="backslashreplace") for i, p in stored.items()}
+            learned_nearest, learned_cosines = self.learned.neighbours(list(learned_pieces))
+            ids += learned_pieces
+            nearest += learned_nearest
+            cosines += learned_cosines
+        vocabulary_ids = sorted({*ids, *chain.from_iterable(nearest)} - learned_pieces.keys())
+        (pieces,) = self._for_each("pieces", vocabulary_ids, "pieces")
+        raw_pieces = {
+            id_: piece.decode() for id_, piece in zip(vocabulary_ids, pieces, strict=True)
+        }
+        raw_pieces |= learned_pieces
+        readable = {
+            id_: self._bytes(id_, piece).decode(errors="backslashreplace")
+            for id_, piece in raw_pieces.items()
+        }
         tokens = {}
-        for id_, others, values in zip(ids, nearest, cosines, strict=True):
-            near = [Neighbour(i, shown[i], value) for i, value in zip(others, values, strict=True)]
+        for id_, neighbour_ids, similarities in zip(ids, nearest, cosines, strict=True):
+            neighbours = [
+                Neighbour(other, readable[other], cosine)
+                for other, cosine in zip(neighbour_ids, similarities, strict=True)
+            ]
             is_unknown = self.facts.has_unknown and id_ == self.facts.unknown_id
-            flagged = is_unknown or self._is_byte(id_, stored[id_])
-            tokens[id_] = Token(id_, shown[id_], near, flagged)
-        return tokens, stored
+            flagged = is_unknown or self._is_byte(id_, raw_pieces[id_])
+            tokens[id_] = Token(id_, readable[id_], neighbours, flagged)
+        return tokens, raw_pieces
 
     def _for_each(self, signature: str, ids: list[int], *outputs: str) -> list[list[Any]]:
-        rows = [ids[start : start + _IDS_A_ROW] for start in range(0, len(ids), _IDS_A_ROW)]
-        found: list[list[Any]] = [[] for _ in outputs]
+        """Calls a signature that takes ids. Returns for each output a list with a value per id."""
+        rows = [ids[start : start + _IDS_PER_ROW] for start in range(0, len(ids), _IDS_PER_ROW)]
+        columns: list[list[Any]] = [[] for _ in outputs]
         for part in contract.batches([len(row) for row in rows]):
             request = contract.request(signature, rows[part])
             reply = self.call(signature, request)
             if error := next(filter(None, reply["error"]), None):
                 raise TfexportError(f"{self.name} refused its own ids: {error.decode()}.")
-            for values, name in zip(found, outputs, strict=True):
+            for values, name in zip(columns, outputs, strict=True):
                 values += chain.from_iterable(contract.trimmed(reply[name], request["length"]))
-        return found
+        return columns
 
     @property
-    def _new_pieces(self) -> dict[int, str]:
+    def _learned_pieces(self) -> dict[int, str]:
         return self.learned.pieces if self.learned else {}
 
     def _bytes(self, id_: int, piece: str) -> bytes:
-        is_added = id_ in self.facts.added_ids or id_ in self._new_pieces
-        return (self.facts.byte_level and not is_added and unspell(piece)) or piece.encode()
+        """Returns the bytes that a piece stands for, undoing a byte-level vocabulary's alphabet."""
+        is_added = id_ in self.facts.added_ids or id_ in self._learned_pieces
+        if self.facts.byte_level and not is_added:
+            return unspell(piece) or piece.encode()
+        return piece.encode()
 
     def _is_byte(self, id_: int, piece: str) -> bool:
-        """Whether it splits a character, or is SentencePiece's fallback."""
+        """Tells whether the piece splits a character, or is SentencePiece's byte fallback."""
         data = self._bytes(id_, piece)
         return data.decode(errors="ignore").encode() != data or bool(_BYTE_PIECE.fullmatch(piece))
 
     def _flags(self, text: str, ids: list[int], pieces: list[str]) -> list[str]:
+        """Returns the keys of `FLAGS` that say how the tokenizer failed on this text."""
         if not ids:
             return ["dropped"] if text else []
         if self.facts.has_unknown and self.facts.unknown_id in ids:
@@ -162,11 +205,15 @@ class Inspector:
         # Most tokenizers cut around digits and marks, so short pieces say nothing of `3.5`.
         is_word = len(text.split()) == 1 and _TWO_LETTERS.search(text)
         is_spelled_out = self.facts.byte_level and is_word and max(sizes) == 1
-        apart = is_spelled_out or any(map(self._is_byte, ids, pieces))
-        return ["bytes"] if apart else []
+        falls_apart = is_spelled_out or any(map(self._is_byte, ids, pieces))
+        return ["bytes"] if falls_apart else []
 
-    def _notes(self, unknown: InspectedText, lacking: list[str], cut: int) -> list[str]:
-        notes, token = [], quoted(unknown.text)
+    def _notes(
+        self, unknown: InspectedText, unencodable: list[str], num_truncated: int
+    ) -> list[str]:
+        """Returns sentences that warn of what may mislead the reader of this inspection."""
+        notes = []
+        token = quoted(unknown.text)
         if not self.facts.has_unknown:
             kind = "end-of-text token" if self.facts.has_end else "first entry"
             notes.append(f"This model has no unknown token, so its {kind} {token} stands in.")
@@ -181,21 +228,24 @@ class Inspector:
                 "So distances mostly reflect how many tokens a text has. Compare texts of equal "
                 "token count, or go by the neighbours."
             )
-        if lacking:
-            notes.append(f"The model has no embedding for {', '.join(map(quoted, lacking))}.")
-        if cut:
+        if unencodable:
+            notes.append(f"The model has no embedding for {', '.join(map(quoted, unencodable))}.")
+        if num_truncated:
             notes.append(
-                f"{count(cut, 'text')} did not fit the window of {self.facts.window:,} tokens, "
-                "and got cut as the model's own tokenizer cuts."
+                f"{count(num_truncated, 'text')} did not fit the window of "
+                f"{self.facts.window:,} tokens, and got cut as the model's own tokenizer cuts."
             )
         return notes
 
 
-def _compared(vectors: np.ndarray) -> tuple[list[list[float]], list[list[float]]]:
-    """The distance and the cosine between every two vectors."""
+def _distances_and_cosines(vectors: np.ndarray) -> tuple[list[list[float]], list[list[float]]]:
+    """Returns the Euclidean distances and the cosines between all `vectors` `[texts, width]`.
+
+    Each result is `[texts, texts]`.
+    """
     if not len(vectors):
         return [], []
-    wide = vectors.astype(float)
-    unit = wide / np.maximum(np.linalg.norm(wide, axis=1, keepdims=True), 1e-30)
-    distances = [np.linalg.norm(wide - one, axis=1).tolist() for one in wide]
+    vectors = vectors.astype(np.float64)
+    unit = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), _MIN_NORM)
+    distances = [np.linalg.norm(vectors - vector, axis=1).tolist() for vector in vectors]
     return distances, np.clip(unit @ unit.T, -1, 1).tolist()

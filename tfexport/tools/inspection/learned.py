@@ -17,16 +17,21 @@ from tfexport.tools.inspection.wording import quoted
 
 
 class LearnedTokens:
-    """The vectors take the ids after the last that the model or its tokenizer has."""
+    """This adds the tokens of textual inversions to a model.
+
+    Their vectors take the ids after the last that the model or its tokenizer has.
+    """
 
     def __init__(self, name: str, plan: ExportPlan, files: Sequence[TextualInversion]) -> None:
-        self._plan, network = plan, plan.network
+        self._plan = plan
+        network = plan.network
         if network.is_traced:
             raise UnsupportedError(
-                f"{name} runs only its own code, which takes no new vectors. Give --embedding a "
-                "Stable Diffusion folder, or another model that has a tuned graph."
+                f"{name} runs only its own code, which takes no new vectors.",
+                "Give --embedding a Stable Diffusion folder, or another model that has a tuned "
+                "graph.",
             )
-        first = max(network.entries, max(plan.bundle.tokenizer.whole.ids.values()) + 1)
+        first_id = max(network.entries, max(plan.bundle.tokenizer.whole.ids.values()) + 1)
         self._ids: dict[str, range] = {}
         self.pieces: dict[int, str] = {}
         added = []
@@ -35,24 +40,32 @@ class LearnedTokens:
                 raise InputError(
                     f"Two embeddings are called {quoted(file.token)}. Inspect one at a time."
                 )
-            added.append(vectors := file.vectors(network.table.shape[1], name))
-            start = first + len(self.pieces)
-            self._ids[file.token] = ids = range(start, start + len(vectors))
-            # Diffusers numbers the further vectors of a token in this way.
-            self.pieces |= {id_: file.token + f"_{i}" * bool(i) for i, id_ in enumerate(ids)}
+            vectors = file.vectors(network.table.shape[1], name)
+            added.append(vectors)
+            start = first_id + len(self.pieces)
+            ids = range(start, start + len(vectors))
+            self._ids[file.token] = ids
+            for index, id_ in enumerate(ids):
+                # Diffusers numbers the further vectors of a token in this way.
+                self.pieces[id_] = f"{file.token}_{index}" if index else file.token
         self.tokens = list(self._ids)
-        self._pattern = re.compile(
-            f"({'|'.join(map(_whole, sorted(self.tokens, key=len, reverse=True)))})"
-        )
-        unused = tf.zeros([first - network.entries, network.table.shape[1]])
+        longest_first = sorted(self.tokens, key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(_whole_word, longest_first))})")
+        # These rows stand for the ids that the tokenizer has and the model lacks.
+        unused = tf.zeros([first_id - network.entries, network.table.shape[1]])
         self._table = tf.concat([network.embeddings(), unused, *added], 0)
 
     def are_in(self, text: str) -> bool:
+        """Tells whether the text holds any of the learned tokens."""
         return bool(self._pattern.search(text))
 
     def encode(self, text: str) -> dict[str, Any]:
-        """A row as the `inspect` signature would give it, had the model these tokens."""
-        template, model = self._plan.bundle.model_template, self._plan.network.heads()
+        """Returns the row that the `inspect` signature would give if the model had these tokens.
+
+        Its `token_ids` are `[tokens]`, and its `embedding` is `[width]`.
+        """
+        template = self._plan.bundle.model_template
+        model = self._plan.network.heads()
         ids = self._ids_of(text)
         if any(not 0 <= i < self._plan.network.entries and i not in self.pieces for i in ids):
             raise InputError(
@@ -73,26 +86,28 @@ class LearnedTokens:
         }
 
     def neighbours(self, ids: list[int]) -> tuple[list[list[int]], list[list[float]]]:
-        """For each id, the nearest of the model's own entries, and their cosines."""
-        every = tf.range(self._table.shape[0])
-        is_entry = self._plan.tokenizer.detokenizer.is_id(every)
-        is_entry &= every < self._plan.network.entries
-        found = nearest(self._table, inverse_norms(self._table), is_entry, tf.constant(ids))
-        return found[0].numpy().tolist(), found[1].numpy().tolist()
+        """Returns for each id the nearest ids of the model's own vocabulary, and their cosines."""
+        all_ids = tf.range(self._table.shape[0])
+        is_entry = self._plan.tokenizer.detokenizer.is_id(all_ids)
+        is_entry &= all_ids < self._plan.network.entries
+        scales = inverse_norms(self._table)
+        neighbour_ids, cosines = nearest(self._table, scales, is_entry, tf.constant(ids))
+        return neighbour_ids.numpy().tolist(), cosines.numpy().tolist()
 
     def _ids_of(self, text: str) -> list[int]:
-        """As around any added token, the text on each side is tokenized on its own."""
+        """Tokenizes a text. As with any added token, each side of a learned one is done alone."""
         bundle = self._plan.bundle
         ids: list[int] = []
         for part in filter(None, self._pattern.split(text)):
-            ids += (
-                self._ids.get(part)
-                or bundle.tokenizer.reference(prepared(bundle.model_template, [part]))[0]
-            )
+            if part in self._ids:
+                ids += self._ids[part]
+            else:
+                ids += bundle.tokenizer.reference(prepared(bundle.model_template, [part]))[0]
         return ids
 
 
-def _whole(token: str) -> str:
-    """A pattern that does not find `cat` in `category`."""
-    before, after = (r"\b" * bool(re.match(r"\w", end)) for end in (token[0], token[-1]))
+def _whole_word(token: str) -> str:
+    """Returns a pattern for the token that does not find `cat` in `category`."""
+    before = r"\b" if re.match(r"\w", token[0]) else ""
+    after = r"\b" if re.match(r"\w", token[-1]) else ""
     return before + re.escape(token) + after

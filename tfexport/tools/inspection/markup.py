@@ -1,4 +1,4 @@
-"""The HTML of an inspection. Users' text gets in only through the template's escaping."""
+"""Renders an inspection as HTML. Users' text gets in only through the template's escaping."""
 
 import heapq
 from importlib.resources import files
@@ -16,12 +16,14 @@ from tfexport.tools.inspection.report import FLAGS, Inspection
 STYLE = (files(__package__) / "assets/inspection.css").read_text("utf-8")
 
 # With more words than this, a heat map's cells are too small for their numbers.
-_MOST_NUMBERED = 16
-_MOST_PAIRS = 8
+_MAX_NUMBERED_WORDS = 16
+_MAX_NEAREST_PAIRS = 8
+_LONG_LABEL_LENGTH = 40
 _TEMPLATES = templates_of(__package__)
 
 
 def view(report: Inspection) -> str:
+    """Returns the inspection as a fragment of HTML, for a page or for the web app."""
     texts = [word.text for word in report.words]
     pairs = combinations(range(len(texts)), 2)
     flagged = {
@@ -33,18 +35,20 @@ def view(report: Inspection) -> str:
         flags=FLAGS,
         whole=[f"'{wording.escaped(text)}'" for text in texts],
         short=labels(texts),
-        long=labels(texts, 40),
+        long=labels(texts, _LONG_LABEL_LENGTH),
         flagged={flag: words for flag, words in flagged.items() if words},
         flagged_first=sorted(report.words, key=lambda word: not word.flags),
-        pairs=heapq.nsmallest(_MOST_PAIRS, pairs, lambda pair: report.distances[pair[0]][pair[1]]),
-        numbered=len(texts) <= _MOST_NUMBERED,
+        pairs=heapq.nsmallest(
+            _MAX_NEAREST_PAIRS, pairs, lambda pair: report.distances[pair[0]][pair[1]]
+        ),
+        numbered=len(texts) <= _MAX_NUMBERED_WORDS,
         distances=_heat_map(report.distances, near_is_high=False),
         cosines=_heat_map(report.cosines, near_is_high=True),
     )
 
 
 def page(report: Inspection) -> str:
-    """The view as one file, which needs no network and has no script."""
+    """Returns the inspection as a whole page, which needs no network and has no script."""
     return _TEMPLATES.get_template("page.html").render(
         source=wording.escaped(report.source),
         style=Markup(DIFF_STYLE + STYLE),
@@ -53,8 +57,15 @@ def page(report: Inspection) -> str:
 
 
 def _heat_map(values: list[list[float]], near_is_high: bool) -> dict[str, Any]:
-    """Heat runs from 0 for the farthest pair to 1 for the nearest. The diagonal has no say."""
+    """Pairs each value of a symmetric matrix with its heat.
+
+    Heat runs from 0 for the farthest pair to 1 for the nearest. The diagonal sets neither.
+    """
     pairs = [value for index, row in enumerate(values) for value in row[:index]] or [0.0]
     near, far = sorted((min(pairs), max(pairs)), reverse=near_is_high)
-    rows = [[(v, (v - far) / (near - far) if near != far else 0.5) for v in row] for row in values]
+
+    def heat(value: float) -> float:
+        return (value - far) / (near - far) if near != far else 0.5
+
+    rows = [[(value, heat(value)) for value in row] for row in values]
     return {"rows": rows, "near": near, "far": far}

@@ -1,41 +1,48 @@
-"""What an inspection found. `--json` prints these fields."""
+"""These classes hold the result of an inspection. `--json` prints their fields."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Neighbour:
+    """This is a token whose input embedding is close to that of an inspected token."""
+
     id: int
     piece: str
-    # Of the two input embeddings.
+    # This is the cosine similarity of the two tokens' input embeddings.
     cosine: float
 
 
 @dataclass(frozen=True)
 class Token:
+    """This is one token of an inspected text."""
+
     id: int
-    # The vocabulary's entry, with a byte-level one's bytes as text.
+    # This is the vocabulary's entry. In a byte-level vocabulary, its bytes are decoded to text.
     piece: str
     neighbours: list[Neighbour]
-    # Whether it is the unknown token, or only a part of a character.
+    # This tells whether it is the unknown token, or only a part of a character.
     flagged: bool = False
 
 
 @dataclass(frozen=True)
 class InspectedText:
+    """This is how the model reads one word or text."""
+
     text: str
-    # With the start and end tokens. The pieces are spelled as the vocabulary spells them.
+    # These include the start and end tokens. The pieces are spelled as the vocabulary spells them.
     token_ids: list[int]
     pieces: list[str]
-    # The text's own.
+    # These are the tokens of the text itself, without the start and end tokens.
     tokens: list[Token]
     embedding: list[float]
     distance_from_unknown: float
     cosine_to_unknown: float
-    # Of `FLAGS`.
+    # These are keys of `FLAGS`.
     flags: list[str]
 
 
+# These say what can be wrong with a text. Each description completes "This text …".
 FLAGS = {
     "unknown": "maps to the unknown token",
     "partly_unknown": "has a part that maps to the unknown token",
@@ -48,6 +55,8 @@ FLAGS = {
 
 @dataclass(frozen=True)
 class Inspection:
+    """This is all that one run of `inspect` found."""
+
     source: str
     architecture: str
     window: int
@@ -55,15 +64,16 @@ class Inspection:
     unknown: InspectedText
     special_tokens: list[InspectedText]
     words: list[InspectedText]
-    # Between the words, in their order.
+    # These compare the words' embeddings. Each is `[words, words]`, in the order of `words`.
     distances: list[list[float]]
     cosines: list[list[float]]
 
     @property
     def sections(self) -> dict[str, list[InspectedText]]:
-        found = {
+        """Returns the inspected texts under their titles, leaving out a title that has none."""
+        sections = {
             "Unknown token": [self.unknown],
             "Special tokens": self.special_tokens,
             "Words": self.words,
         }
-        return {title: entries for title, entries in found.items() if entries}
+        return {title: entries for title, entries in sections.items() if entries}

@@ -11,22 +11,27 @@ from tfexport.errors import InputError, brief
 from tfexport.progress import count
 from tfexport.tools.inspection.wording import quoted
 
-# The web UIs' name for the one tensor, and the names of a file with a tensor for each encoder.
+# A tensor is usually named for its token, but not with these names. The first is what the Stable
+# Diffusion web UIs call the one tensor, and the others occur in a file with one for each encoder.
 _NOT_TOKENS = {"emb_params", "clip_l", "clip_g", "t5", "t5xxl"}
 # `torch.save` writes a zip archive, and before that it wrote a bare pickle.
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+# A safetensors file starts with the length of its JSON header, in this many bytes.
+_HEADER_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
 class TextualInversion:
+    """This is the content of one textual-inversion file."""
+
     file: Path
-    # What stands for it in a prompt.
+    # This is the text that stands for the vectors in a prompt.
     token: str
-    # By their names in the file, each float32 `[vectors, width]`.
+    # Each tensor is float32 `[vectors, width]`, and has the name that it has in the file.
     tensors: dict[str, np.ndarray]
 
     def vectors(self, width: int, model: str) -> np.ndarray:
-        """Those for a model whose input embeddings have this width."""
+        """Returns the `[vectors, width]` tensor for a model whose embeddings have this width."""
         fitting = [name for name, tensor in self.tensors.items() if tensor.shape[1] == width]
         if len(fitting) > 1:
             raise InputError(
@@ -44,20 +49,22 @@ class TextualInversion:
 
 
 def read_textual_inversion(file: Path) -> TextualInversion:
+    """Reads a safetensors file, and refuses one that is not a textual inversion."""
     file = file.expanduser()
     if not file.is_file():
         raise InputError(f"There is no file {file}. Give --embedding a .safetensors file.")
     try:
         with safe_open(file, "np") as opened:
             names = list(opened.keys())
-            if not (len(names) == 1 or (names and set(names) <= _NOT_TOKENS)):
+            has_one_per_encoder = bool(names) and set(names) <= _NOT_TOKENS
+            if len(names) != 1 and not has_one_per_encoder:
                 raise InputError(
                     f"{file} holds {count(len(names), 'tensor')}, so it is not a textual "
                     "inversion, which has one, or clip_l and clip_g. It may be a LoRA or a model."
                 )
             for name in names:
                 stored = opened.get_slice(name)
-                _check(f"{quoted(name)} in {file}", stored.get_dtype(), stored.get_shape())
+                _check_tensor(f"{quoted(name)} in {file}", stored.get_dtype(), stored.get_shape())
             tensors = {n: np.atleast_2d(opened.get_tensor(n)).astype(np.float32) for n in names}
     except OSError as error:
         raise InputError(f"Cannot read {file}: {brief(error)}. Check its permissions.") from error
@@ -72,16 +79,18 @@ def read_textual_inversion(file: Path) -> TextualInversion:
     return TextualInversion(file, names[0] if is_named else file.stem, tensors)
 
 
-def _check(what: str, dtype: str, shape: list[int]) -> None:
+def _check_tensor(description: str, dtype: str, shape: list[int]) -> None:
     if dtype not in ("F64", "F32", "F16", "BF16"):
-        raise InputError(f"{what} has the type {dtype}. Save it as float32, float16 or bfloat16.")
+        raise InputError(
+            f"{description} has the type {dtype}. Save it as float32, float16 or bfloat16."
+        )
     if len(shape) not in (1, 2) or 0 in shape:
-        raise InputError(f"{what} has the shape {shape}. Save it as [vectors, width].")
+        raise InputError(f"{description} has the shape {shape}. Save it as [vectors, width].")
 
 
 def _why_unreadable(file: Path, error: SafetensorError) -> str:
     with file.open("rb") as opened:
-        start = opened.read(9)
+        start = opened.read(_HEADER_LENGTH_BYTES + 1)
     # A safetensors header opens with a brace, after a length that may look like anything.
     if start.startswith(_PICKLE_STARTS) and not start.endswith(b"{"):
         return (
