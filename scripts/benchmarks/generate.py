@@ -67,15 +67,19 @@ def acceptance(prompt: list[int], made: list[int]) -> tuple[int, int, int]:
     """Passes, guesses and accepted guesses, by replaying the graph's rules on a finished row."""
     from tfexport.models.decoding import prompt_lookup
 
-    ids, at, bar = np.array([prompt + made], np.int32), len(prompt) + 1, [prompt_lookup.FIRST_BAR]
+    ids, at, bar = (
+        np.array([prompt + made], np.int32),
+        len(prompt) + 1,
+        [prompt_lookup.INITIAL_MIN_MATCH],
+    )
     passes, guessed, accepted = 1, 0, 0
     while at < ids.size:
-        guesses, match = prompt_lookup.guess(ids[:, :at], np.array([at], np.int32))
+        guesses, match = prompt_lookup.propose(ids[:, :at], np.array([at], np.int32))
         held = 0
         if prompt_lookup.is_promising(match, bar):
             guesses = guesses.numpy()[0, : ids.size - at - 1]
             held = int(np.cumprod(guesses == ids[0, at : at + guesses.size]).sum())
-            guessed, bar = guessed + guesses.size, prompt_lookup.next_bar(bar, match, [held])
+            guessed, bar = guessed + guesses.size, prompt_lookup.next_min_match(bar, match, [held])
         at, passes, accepted = at + 1 + held, passes + 1, accepted + held
     return passes, guessed, accepted
 

@@ -45,7 +45,7 @@ def model(stored):
 
 def compared(a, b, texts="xyz", **thresholds):
     comparison = ModelComparison(a, b, Thresholds(**thresholds), 2)
-    assert list(comparison.reading(texts)) == [len(texts)]
+    assert list(comparison.add_texts(texts)) == [len(texts)]
     return json.loads(json.dumps(comparison.to_json(), allow_nan=False))
 
 

@@ -185,7 +185,7 @@ def test_every_signature_runs_on_tensorflow_2_20(gpt2_export, gpt2, other_python
 def test_a_corpus_reads_the_same_in_each_encoding(tmp_path, encoding):
     text = "café 你好\r\n" * 1000 + "x" * 9000
     (file := tmp_path / "corpus").write_bytes(text.encode(encoding))
-    selection = Selection(takes_all=True, encoding=encoding if encoding == "utf-32" else None)
+    selection = Selection(reads_all_text=True, encoding=encoding if encoding == "utf-32" else None)
     assert "".join(corpus_texts(str(file), selection, 2**20)) == text
 
 
@@ -195,7 +195,7 @@ def test_a_corpus_reads_the_same_in_each_encoding(tmp_path, encoding):
 )
 def test_a_corpus_of_json_lines_gives_its_texts_and_not_its_bytes(tmp_path, row, texts):
     (file := tmp_path / "rows.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
-    assert list(corpus_texts(str(file), Selection(takes_all=True), 2**20)) == texts
+    assert list(corpus_texts(str(file), Selection(reads_all_text=True), 2**20)) == texts
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from tests.support.models import assert_greedy, log_probabilities
 from tfexport.errors import InputError
 from tfexport.format import signatures as contract
 from tfexport.models.decoding import prompt_lookup, scoring, tuned_stepper
-from tfexport.models.decoding.rows import Transcriber
-from tfexport.models.decoding.sampling import Sampling
+from tfexport.models.decoding.rows import OutputProcessor
+from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.decoding.scheduler import Scheduler
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.models.families.base import for_keras_class
@@ -92,8 +92,8 @@ def generator_of(model, speculates=True, batch_tokens=150, request_tokens=None):
     """Returns a function that generates greedily, with no end token."""
     settings = GenerationSettings(InputTemplate(), None, ())
     detokenizer = SimpleNamespace(bytes=tf.as_string, parts=lambda ids, _: tf.as_string(ids))
-    output_processor = Transcriber(settings, detokenizer, is_seq2seq=False)
-    stepper = tuned_stepper.Generator(model, output_processor, speculates)
+    output_processor = OutputProcessor(settings, detokenizer, is_seq2seq=False)
+    stepper = tuned_stepper.TunedStepper(model, output_processor, speculates)
     # By default the cache is so small that rows must wait for it.
     stepper.max_batch_tokens = batch_tokens
     stepper.max_request_tokens = request_tokens or 2 * batch_tokens
@@ -101,7 +101,7 @@ def generator_of(model, speculates=True, batch_tokens=150, request_tokens=None):
 
     def generate(ids, length, new_tokens):
         rows = tf.shape(length)
-        greedy = Sampling(*(tf.fill(rows, value) for value in (0.0, 0, 1.0, 1.0, 0)))
+        greedy = SamplingParams(*(tf.fill(rows, value) for value in (0.0, 0, 1.0, 1.0, 0)))
         state = output_processor.start(ids, length, new_tokens, tf.fill(rows, ""), greedy)
         return output_processor.completions(scheduler.generate(*state), length).ids
 
@@ -211,13 +211,13 @@ def test_drafts_follow_the_longest_and_then_the_latest_match():
     ids = tf.constant(
         [[1, 2, 3, 4, 9, 3, 5, 2, 3, 0], [7, 8, 7, 6, 7, 0, 0, 0, 0, 0], [5] + [0] * 9]
     )
-    drafts, match_length = prompt_lookup.guess(ids, tf.constant([9, 5, 1]))
+    drafts, match_length = prompt_lookup.propose(ids, tf.constant([9, 5, 1]))
     assert drafts.numpy()[:2, :4].tolist() == [[4, 9, 3, 5], [6, 7, 6, 7]]
     assert match_length.numpy().tolist() == [2, 1, 0]
 
 
 def test_drafting_backs_off_where_it_fails():
-    min_ngram_match = prompt_lookup.next_bar(
+    min_ngram_match = prompt_lookup.next_min_match(
         min_ngram_match=tf.constant([3, 3, 3, 8]),
         match_length=tf.constant([3, 5, 2, 8]),
         num_accepted=tf.constant([0, 9, 0, 0]),

@@ -36,7 +36,7 @@ def test_an_export_is_half_the_size_and_states_its_distance(tmp_path, monkeypatc
         assert_near([getattr(row, "embedding", []) for row in client.embed(TEXTS)], made)
         for row, case in zip(client.score_ids(PROMPTS), made["continuations"], strict=True):
             np.testing.assert_allclose(row.logprobs[1:][-8:], case["last_logprobs"], atol=0.3)
-        monkeypatch.setattr(bfloat16_distance, "MOST_KL", report.distance["kl"] / 2)
+        monkeypatch.setattr(bfloat16_distance, "MAX_KL", report.distance["kl"] / 2)
         with pytest.raises(tfexport.VerificationError, match="Use --dtype float32"):
             tfexport.verify(report.path, server=client)
 

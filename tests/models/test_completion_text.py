@@ -5,8 +5,8 @@ import pytest
 import tfexport
 from tests.support import scripted
 from tests.support.in_process import InProcess
-from tfexport.client.spelling import Speller
-from tfexport.tokenizer.detokenizer import cleaned_up
+from tfexport.client.spelling import TokenDecoder
+from tfexport.tokenizer.detokenizer import clean_up_spaces
 
 # As in a base model that was tuned on chats, a turn does not end with the end token.
 TEMPLATE = (
@@ -55,15 +55,15 @@ def test_a_reply_has_no_leading_space_and_ends_with_its_turn(model, tokenizer):
 
 def test_the_tokens_of_a_prompt_add_up_to_its_text(model, tokenizer):
     client = model.client()
-    speller = Speller(client._sender, client.model.manifest())
+    token_decoder = TokenDecoder(client._sender, client.model.manifest())
     for text in ("a b c d", "  two spaces", "é!"):
         ids = tokenizer(text, add_special_tokens=False).input_ids
-        assert b"".join(speller.spell_from_start(ids)).decode() == tokenizer.decode(ids)
+        assert b"".join(token_decoder.bytes_from_start(ids)).decode() == tokenizer.decode(ids)
 
 
 def test_spaces_are_cleaned_up_as_in_transformers(tokenizer):
     texts = ["Norway . they", "a , b ? c ! it 's , is n't ' so ' we 've I 'm they 're", " .  ."]
-    found = [text.decode() for text in cleaned_up(texts).numpy()]
+    found = [text.decode() for text in clean_up_spaces(texts).numpy()]
     assert found == [tokenizer.clean_up_tokenization(text) for text in texts]
 
 

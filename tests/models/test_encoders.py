@@ -13,7 +13,7 @@ from tfexport.models.hidden_states import hidden_states, row_encoder
 from tfexport.models.kerashub.heads import read_classifier
 from tfexport.models.kerashub.precision import task_in_float32
 from tfexport.models.tuned import encoder, neighbours
-from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.weights import load
 from tfexport.tokenizer.framing import TokenRows
 
@@ -88,7 +88,7 @@ def test_heads(family):
     backbone = getattr(models, f"{family}Backbone")(50, **SIZES)
     task = tiny.randomized(getattr(models, f"{family}TextClassifier")(backbone, 3))
     states, inputs = states_and_inputs(backbone)
-    logits = through(load(read_classifier(task)).layers, states.pools["cls"])
+    logits = apply_dense(load(read_classifier(task)).layers, states.pools["cls"])
     assert_close(logits, call(task, inputs)[states.order])
 
 
@@ -99,7 +99,7 @@ def test_a_mixed_precision_classifier_with_lora_is_widened():
         tiny.randomized(task, seed=1)
     task = task_in_float32(narrow)
     states, inputs = states_and_inputs(task.backbone)
-    logits = through(load(read_classifier(task)).layers, states.pools["cls"])
+    logits = apply_dense(load(read_classifier(task)).layers, states.pools["cls"])
     assert_close(logits, call(wide, inputs)[states.order])
 
 

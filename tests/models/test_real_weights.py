@@ -149,5 +149,5 @@ def test_smollm2_tokenizes_as_transformers_and_says_where_its_file_differs(smol)
     assert smol.tokenize(rows) == wanted
     differs = wanted != [row.ids for row in tokenizer_of(SMOL).encode_batch(rows)]
     source = open_source(SMOL)
-    cautions = source.tokenizer_cautions(source.tokenizer("original"))
-    assert differs == any("tokenizer.json" in caution for caution in cautions)
+    user_warnings = source.tokenizer_warnings(source.tokenizer("original"))
+    assert differs == any("tokenizer.json" in caution for caution in user_warnings)

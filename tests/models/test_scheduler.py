@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tfexport.models.decoding.rows import GenerationState
-from tfexport.models.decoding.sampling import Sampling
+from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.decoding.scheduler import Scheduler
 
 SAMPLING_DTYPES = "float32", "int32", "float32", "float32", "int32"
@@ -55,7 +55,7 @@ def request(*max_lengths):
         output_bytes=tf.fill([rows], ""),
         stop=tf.fill([rows], ""),
         stopped=tf.zeros(rows, tf.bool),
-        sampling=Sampling(*(tf.cast(ones, dtype) for dtype in SAMPLING_DTYPES)),
+        sampling=SamplingParams(*(tf.cast(ones, dtype) for dtype in SAMPLING_DTYPES)),
     )
 
 

@@ -23,7 +23,7 @@ def bart(tmp_path_factory):
 
 
 def test_the_defaults_that_do_not_apply_are_named(bart):
-    (caution,) = bart.cautions
+    (caution,) = bart.user_warnings
     assert caution.endswith("do not apply: num_beams=4, no_repeat_ngram_size=3.")
     assert "score" not in bart.manifest.signatures
 

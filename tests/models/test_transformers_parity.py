@@ -12,7 +12,7 @@ SEEDED = ["clip_quick_gelu", "clip_gelu", "bert_pairs", "sentence", "roberta", "
 
 
 def check(ours, model):
-    assert (ours.manifest.encoder.window, ours.cautions) == (model["window"], [])
+    assert (ours.manifest.encoder.window, ours.user_warnings) == (model["window"], [])
     cases, pairs = model["texts"], model["pairs"]
     reply = ours.ask("inspect", [case["text"] for case in cases])
     assert trimmed(reply["token_ids"], reply["length"]) == [case["token_ids"] for case in cases]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tests.support.commands import until
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.batching.thread import BatchThread
-from tfexport.ops.resources import ARRAY
+from tfexport.ops.resources import ARRAY_NAME_PREFIX
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def line():
         with tf.device("CPU:1"):
             weight = tf.Variable(10)
         with tf.device("CPU:0"):
-            array = tf.Variable(1, name=ARRAY)
+            array = tf.Variable(1, name=ARRAY_NAME_PREFIX)
 
         def work(values):
             with tf.control_dependencies([started.enqueue(tf.size(values))]):

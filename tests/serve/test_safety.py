@@ -86,7 +86,7 @@ class Loaded(str):
 def test_a_replaced_version_stays_for_as_long_as_it_is_named(tmp_path, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(version_store, "time", clock)
-    models = version_store.Store(
+    models = version_store.VersionStore(
         ModelConfig(name="m", base_path=str(tmp_path)), lambda path: Loaded(path.name)
     )
     first = ModelSpec(name="m", version={"value": 1})
@@ -96,7 +96,7 @@ def test_a_replaced_version_stays_for_as_long_as_it_is_named(tmp_path, monkeypat
         assert models.find_for_request(first) == (1, "1")
     assert models.find(ModelSpec(name="m")) == (2, "2")
     # A question about its signatures is no use of it.
-    now += version_store.LINGER_SECONDS - 1
+    now += version_store.KEEP_REPLACED_SECONDS - 1
     models.refresh()
     assert models.find(first) == (1, "1")
     now += 2

@@ -46,7 +46,7 @@ def test_the_order_of_engines(tmp_path, monkeypatch, scripts, wanted):
 
 def test_odd_paths_survive_the_docker_command_and_the_config(tmp_path):
     base = tmp_path / 'a, "b" \\ 模型'
-    plan = engines.Plan([config.ServedModel(base, "m")], "127.0.0.1", 9000, 9001)
+    plan = engines.ServeOptions([config.ServedModel(base, "m")], "127.0.0.1", 9000, 9001)
     frontend, docker = engines.commands("docker", plan, tmp_path)
     (published,) = (word for word in docker if word.startswith("--publish="))
     upstream = published.removeprefix("--publish=").removesuffix(":8500")

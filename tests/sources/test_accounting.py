@@ -160,11 +160,11 @@ def test_transformers_warning_about_mistrals_pattern_is_passed_on(gpt2_folder, t
     config = {"model_type": "mistral", "transformers_version": "4.50.0"}
     seeded.write_json(tmp_path / "config.json", config)
 
-    def cautions(**settings):
+    def user_warnings(**settings):
         settings |= {"tokenizer_class": "TokenizersBackend"}
         seeded.write_json(tmp_path / "tokenizer_config.json", settings)
         source = open_source(tmp_path)
-        return " ".join(source.tokenizer_cautions(source.tokenizer()))
+        return " ".join(source.tokenizer_warnings(source.tokenizer()))
 
-    assert "incorrect regex pattern" in cautions()
-    assert "incorrect regex pattern" not in cautions(fix_mistral_regex=False)
+    assert "incorrect regex pattern" in user_warnings()
+    assert "incorrect regex pattern" not in user_warnings(fix_mistral_regex=False)

@@ -14,7 +14,7 @@ from tests.support import checkpoints, encoders, seeded, tiny
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
 from tfexport.models.checkpoints.checkpoint import Checkpoint
-from tfexport.models.kerashub.conversion import converted_backbone, fill
+from tfexport.models.kerashub.conversion import converted_backbone, load_converted_weights
 
 pytestmark = pytest.mark.slow
 
@@ -75,7 +75,9 @@ def test_a_weight_that_does_not_fit_keras_hubs_conversion(tmp_path):
     checkpoints.write_folder(tmp_path, "gpt2")
     config = AutoConfig.from_pretrained(tmp_path, vocab_size=999).to_dict()
     with pytest.raises(InputError, match=r"wte.weight .* does not fit config.json"):
-        fill(converted_backbone(config, Checkpoint(lambda: tmp_path, r"transformer\.")))
+        load_converted_weights(
+            converted_backbone(config, Checkpoint(lambda: tmp_path, r"transformer\."))
+        )
 
 
 @pytest.mark.parametrize(
@@ -138,9 +140,9 @@ def test_the_window(folder):
 
 def test_a_random_head_is_never_silent(folder, tmp_path):
     task = encoders.classifier()
-    assert "looks untrained" in read(task).cautions[0]
+    assert "looks untrained" in read(task).user_warnings[0]
     assert not read(task).manifest.classifier.looks_trained
-    assert read(tiny.randomized(task)).cautions == []
+    assert read(tiny.randomized(task)).user_warnings == []
 
     task.save_to_preset(preset := tmp_path / "preset")
     (preset / "task.weights.h5").unlink()
@@ -149,9 +151,9 @@ def test_a_random_head_is_never_silent(folder, tmp_path):
     headless = InProcess(preset, backbone_only=True).manifest
     assert headless.classifier is None and list(headless.left_out) == ["BertTextClassifier"]
 
-    assert read(folder).cautions == []
+    assert read(folder).user_warnings == []
     rewrite(folder, {"classifier.bias": np.zeros(3, "float32")})
-    assert "looks untrained" in read(folder).cautions[0]
+    assert "looks untrained" in read(folder).user_warnings[0]
     # A reranker, whose loss leaves the bias alone.
     head = {
         "classifier.weight": np.ones((1, 32), "float32"),
@@ -159,7 +161,7 @@ def test_a_random_head_is_never_silent(folder, tmp_path):
     }
     rewrite(folder, head)
     configure(folder / "config.json", id2label={"0": "relevant"})
-    assert read(folder).cautions == []
+    assert read(folder).user_warnings == []
 
 
 def test_sentence_transformers_modules(tmp_path):

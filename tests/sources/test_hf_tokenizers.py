@@ -160,7 +160,7 @@ def test_a_class_that_cannot_be_rebuilt_is_refused_by_name(tmp_path, settings, n
 
 def test_a_bare_file_that_differs_is_named_and_can_be_chosen(tmp_path):
     file = write(tmp_path, "a class that lower-cases by default") / "tokenizer.json"
-    (caution,) = InProcess(tmp_path, tokenizer_only=True).cautions
+    (caution,) = InProcess(tmp_path, tokenizer_only=True).user_warnings
     assert "BertTokenizer of Transformers 5" in caution and f"export {file} itself" in caution
     wanted = [Tokenizer.from_file(str(file)).encode("The End", add_special_tokens=False).ids]
     assert open_source(file).tokenizer().reference(["The End"]) == wanted

@@ -158,7 +158,7 @@ def test_the_weights_come_from_the_revision_that_was_read(remote):
     checkpoints.write_folder(remote.files, "gpt2")
     source = open_source("org/model", revision="v2")
     source.model(source.tokenizer(), "auto")
-    assert remote.revisions == ["v2", "c0ffee"] and source.origin["revision"] == "c0ffee"
+    assert remote.revisions == ["v2", "c0ffee"] and source.origin.revision == "c0ffee"
     with pytest.raises(InputError, match="--revision is for org/model"):
         open_source(remote.files, revision="v2")
 
@@ -176,7 +176,7 @@ def test_a_keras_hub_name_says_what_keras_hub_ignores(remote):
     vocabulary, merges = tiny.trained()
     (remote.files / "vocab.json").write_text(json.dumps(vocabulary))
     (remote.files / "merges.txt").write_text("\n".join(merges), "utf-8")
-    (caution,) = InProcess("hf://org/model").cautions
+    (caution,) = InProcess("hf://org/model").user_warnings
     assert "departs from config.json in its epsilon" in caution
     assert read_model("hf://org/model", "original").network.weights.body.final_norm.epsilon == 0.1
 
@@ -223,4 +223,4 @@ def test_an_older_keras_hub_is_told_which_version_it_needs(tmp_path, monkeypatch
 
 
 def test_pip_installs_the_newest_keras_hub_that_is_supported():
-    assert keras_hub.__version__.startswith(f"{versions.NEWEST}.")
+    assert keras_hub.__version__.startswith(f"{versions.NEWEST_KERAS_HUB}.")

@@ -60,7 +60,7 @@ def test_a_model_that_takes_ids_is_told_what_was_assumed(task):
     body = task.backbone
     model = keras.Model(body.input, body(body.input)[:, 0])
     source = open_source(model, preprocessor=task.preprocessor)
-    assert source.default_match == "tf-data" and "--match preset" in source.match_caution
+    assert source.default_match == "tf-data" and "--match preset" in source.match_warning
 
 
 def test_keras_hub_is_asked_how_it_preprocesses(task, monkeypatch):

@@ -158,7 +158,7 @@ def _rows(values, splits):
 
 def _check_the_other_ways(graph, fast_path, ids):
     """Plain text skips steps, and short text takes a fast path. Callers check `ids` themselves."""
-    allowed = fast_path.allows(tf.constant(list(ids), tf.string)).numpy()
+    allowed = fast_path.accepts_texts(tf.constant(list(ids), tf.string)).numpy()
     plain = [row for row, is_allowed in zip(ids, allowed, strict=True) if is_allowed]
     rows = tf.constant(plain, tf.string)
     for way in (fast_path.ids(rows), graph.encode(rows)[:2], graph.encode(rows[:3])[:2]):

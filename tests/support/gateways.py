@@ -16,7 +16,7 @@ from tfexport.serve.gateway.settings import Settings
 def backend_of(model, name="m"):
     """`model` is an `InProcess`."""
     backend = Backend("http://127.0.0.1:1/unused", name, None)
-    backend._model, backend._watcher, backend._pin = model.client().model, None, (1, None)
+    backend._model, backend._status_transport, backend._pin = model.client().model, None, (1, None)
     return backend
 
 

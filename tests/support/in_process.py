@@ -9,7 +9,7 @@ from tfexport.client.api import Client
 from tfexport.client.transport import Transport
 from tfexport.exporting import building
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import tasks_of, tensor_spec
+from tfexport.exporting.signatures.base import builders_of, tensor_spec
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.verification.verify import checks_of
 from tfexport.format import signatures as contract
@@ -42,11 +42,13 @@ class InProcess(Transport):
         )
         self.plan = plan = ExportPlan(opened, options, corpus=corpus)
         plan.limits = limits
-        self.tasks = [task for task in tasks_of(plan) if "align" not in task.signatures]
+        self.builders = [
+            builder for builder in builders_of(plan) if "align" not in builder.signatures
+        ]
         if plan.is_rebuilt and not plan.turn_markers:
             plan.tokenizer = compiled(describe(plan.bundle.tokenizer.pipeline))
-        self.manifest = building._manifest(plan, self.tasks)
-        self._call = in_this_process(*self.tasks)
+        self.manifest = building._manifest(plan, self.builders)
+        self._call = in_this_process(*self.builders)
 
     def signatures(self):
         return self.manifest.signatures
@@ -59,15 +61,15 @@ class InProcess(Transport):
             return {"manifest": contract.strings([self.manifest.to_json()]), "error": NO_ERROR}
         if signature != "serving_default":
             return self._call(signature, tensors)
-        reply = self.tasks[0].function(signature)(
+        reply = self.builders[0].function(signature)(
             **{k: tf.constant(x, tf.string) for k, x in tensors.items()}
         )
         return {name: values.numpy() for name, values in reply.items()}
 
     @property
-    def cautions(self):
-        own = [text for task in self.tasks for text in task.cautions()]
-        return [*self.plan.bundle.cautions, *own]
+    def user_warnings(self):
+        own = [text for builder in self.builders for text in builder.user_warnings()]
+        return [*self.plan.bundle.user_warnings, *own]
 
     def ask(self, signature, rows, **inputs):
         return self.call(signature, contract.request(signature, rows, **inputs))
@@ -75,16 +77,18 @@ class InProcess(Transport):
     @shared_batch_threads()
     def ask_optimized(self, signature, rows, **inputs):
         """As a traced graph of any size, with its queues, and optimized where a server does."""
-        (task,) = (task for task in self.tasks if signature in task.offered())
-        _ = self.plan.bundle.model and self.plan.network.variables(), task.resources()
-        specs = {name: tensor_spec(spec) for name, spec in task.inputs(signature).items()}
+        (builder,) = (
+            builder for builder in self.builders if signature in builder.exported_signatures()
+        )
+        _ = self.plan.bundle.model and self.plan.network.variables(), builder.resources()
+        specs = {name: tensor_spec(spec) for name, spec in builder.inputs(signature).items()}
         tensors = inputs | contract.request(signature, rows, **inputs)
         # An export of a tuned model turns the server's optimizer off.
         # Inner calls keep the setting under which they were traced.
         is_tuned = bool(self.plan.bundle.model) and not self.plan.network.is_traced
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_tuned})
         try:
-            traced = tf.function(task.function(signature), autograph=False)
+            traced = tf.function(builder.function(signature), autograph=False)
             graph = traced.get_concrete_function(**specs)
             reply = graph(**{k: tf.constant(v, specs[k].dtype) for k, v in tensors.items()})
         finally:
@@ -110,11 +114,11 @@ class InProcess(Transport):
     def verify(self, *signatures):
         """The checks that an export gets. Returns the library that was the model's reference."""
         expected, reference = Expected(), self.plan.bundle.model.reference
-        for task in self.tasks:
-            task.prepare()
+        for builder in self.builders:
+            builder.prepare()
         with reference.open(self.plan.bundle.model_template) as forward:
-            for task in self.tasks:
-                task.record(expected, forward)
+            for builder in self.builders:
+                builder.record_expected(expected, forward)
         usual = ("inspect", "neighbours", "classify", "classify_pair", "generate_ids", "preprocess")
         usual += "tag", "tag_document", "answer", "answer_document", "fill_mask", "encode"
         for name, check in checks_of(self.manifest).items():

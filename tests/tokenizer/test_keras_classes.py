@@ -13,7 +13,7 @@ from tests.support import families, texts, tiny
 from tests.support.keras_classes import subclasses, tokenizer_of
 from tfexport.errors import UnsupportedError
 from tfexport.exporting.signatures.preprocess import padded_features
-from tfexport.exporting.signatures.shared.row_errors import Errors
+from tfexport.exporting.signatures.shared.row_errors import RowErrors
 from tfexport.format.limits import Limits
 from tfexport.models.kerashub.preprocessors import features, read_template
 from tfexport.models.kerashub.tokenizer_families import NOT_REBUILT
@@ -51,7 +51,7 @@ def test_each_class_is_rebuilt_or_listed_with_a_reason(cls):
         prepared = [row.decode() for row in template.prepare(tf.constant(rows)).numpy()]
         ids = tf.ragged.constant(tokenizer(prepared), tf.int32, row_splits_dtype=tf.int32)
         got = padded_features(
-            Errors(rows, Limits.for_text(99)), (ids.values, ids.row_splits), template
+            RowErrors(rows, Limits.for_text(99)), (ids.values, ids.row_splits), template
         )
         wanted = features(preprocessor, rows, 12)
         assert got.keys() - wanted.keys() <= {"padding_mask", "truncated", "error"}

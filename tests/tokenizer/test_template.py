@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from tests.support import encoders, tiny
 from tfexport.models.kerashub.preprocessors import features, read_template
 from tfexport.sources.preprocessors import pipeline_template
-from tfexport.tokenizer.framing import Templated
+from tfexport.tokenizer.framing import FramedTexts
 from tfexport.tokenizer.pipeline import Pipeline
 
 PAIRS = [([*range(10, 10 + a)], [*range(30, 30 + b)]) for a, b in product(range(12), repeat=2)]
@@ -21,7 +21,7 @@ PAIRS = [([*range(10, 10 + a)], [*range(30, 30 + b)]) for a, b in product(range(
 def framed(template, *columns):
     """Each row's ids and segments, and whether it was cut."""
     ragged = [tf.ragged.constant(rows, tf.int32, row_splits_dtype=tf.int32) for rows in columns]
-    result = Templated(template, [(text.values, text.row_splits) for text in ragged])
+    result = FramedTexts(template, [(text.values, text.row_splits) for text in ragged])
     rows = result.rows(tf.ones(len(columns[0]), bool))
     ids, segments = (tf.RaggedTensor.from_row_splits(x, rows.splits).to_list() for x in rows[:2])
     return ids, segments, result.truncated.numpy().tolist()

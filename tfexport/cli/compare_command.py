@@ -76,7 +76,7 @@ def run(
 
         selection = data.selection_from(parameters)
         if dataset is None:
-            corpus = opening.of_texts(sample_texts(), limit)
+            corpus = opening.corpus_of_texts(sample_texts(), limit)
         else:
             corpus = stack.enter_context(opening.open_dataset(dataset, selection))
         clients = []
@@ -91,7 +91,7 @@ def run(
             max_ids, max_labels, max_embeddings, max_logprobs, max_outputs, max_completions
         )
         comparison = ModelComparison(client_a, client_b, thresholds, show)
-        data.compare_with_progress(comparison.reading(corpus.texts), corpus)
+        data.compare_with_progress(comparison.add_texts(corpus.texts), corpus)
     if as_json:
         say_json({"a": a, "b": b} | comparison.to_json())
     else:

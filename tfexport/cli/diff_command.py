@@ -113,4 +113,4 @@ def _corpus(
         if not piped:
             raise InputError("Give --text or --dataset, or pipe a text in.")
         texts = [piped]
-    return nullcontext(opening.of_texts(texts, selection.limit))
+    return nullcontext(opening.corpus_of_texts(texts, selection.limit))

@@ -57,14 +57,14 @@ def run(
     """Turn texts, prompts with completions, or chats into records to train a student on."""
     parameters = locals()
     with working(verbose):
-        from tfexport.data.jobs.distill import Distilling
+        from tfexport.data.jobs.distill import DistillWork
         from tfexport.data.jobs.job_model import JobModel
 
         beam_arguments = job.beam_arguments(runner, context.args)
         template_arguments = options.named_values("template-argument", template_argument)
         student_model = JobModel.open(student, ca_cert)
         teacher_model = JobModel.open(teacher, ca_cert)
-        work = Distilling(
+        work = DistillWork(
             student_model, teacher_model, top_k, completion_column, template_arguments
         )
         summary = job.run_job(work, parameters, beam_arguments)

@@ -13,10 +13,10 @@ from tfexport.cli.terminal import CaCert, Json, Verbose, end_step, say, working
 from tfexport.client.address import endpoint
 from tfexport.errors import InputError
 from tfexport.serve.gateway.settings import (
+    API_KEY_VARIABLE,
     DEFAULT_MAX_BODY_BYTES,
     DEFAULT_MAX_IN_FLIGHT,
     DEFAULT_MAX_REPLY_BYTES,
-    KEY_VARIABLE,
     Settings,
 )
 
@@ -103,7 +103,7 @@ def run(
             host=host,
             port=port,
             metrics_port=metrics_port,
-            api_key=os.environ.get(KEY_VARIABLE, "").strip(),
+            api_key=os.environ.get(API_KEY_VARIABLE, "").strip(),
             allow_no_key=allow_no_key,
             allowed_hosts=[name.lower() for name in allowed_hosts or ()],
             max_body_bytes=max_body_bytes,
@@ -125,7 +125,7 @@ def run(
                 print(json.dumps({"url": url, "models": [x.name for x in backends]}), flush=True)
                 return
             say(f"OpenAI's API is at {url}, with {', '.join(x.name for x in backends)}.", "bold")
-            header = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_key else ""
+            header = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if settings.api_key else ""
             for backend in backends:
                 if backend.is_ready:
                     say(f"  {shlex.join(_curl_example(backend, url))}{header}")

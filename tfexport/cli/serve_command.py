@@ -73,7 +73,7 @@ def run(
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     with working(verbose), suppress(KeyboardInterrupt):
         models = config.served_models(out, names or [], all_versions, labels or [])
-        plan = engines.Plan(models, launch.resolve(host), port, rest_port)
+        plan = engines.ServeOptions(models, launch.resolve(host), port, rest_port)
         chosen = engines.choose(engine)
         with launch.running(chosen, plan, verbose) as server:
             _announce(chosen, plan, launch.reachable_host(plan), as_json)
@@ -141,7 +141,7 @@ def _ways_to_call(model: config.ServedModel, grpc: str, rest: str) -> dict[str, 
     }
 
 
-def _announce(engine: str, plan: engines.Plan, host: str, as_json: bool) -> None:
+def _announce(engine: str, plan: engines.ServeOptions, host: str, as_json: bool) -> None:
     grpc, rest = endpoint(host, plan.port), endpoint(host, plan.rest_port)
     models = [_ways_to_call(model, grpc, rest) for model in plan.models]
     if as_json:

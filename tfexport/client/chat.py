@@ -12,7 +12,7 @@ from tfexport.format.chat_template import ChatTemplate
 from tfexport.format.manifest import Manifest
 
 
-def turn_stops(manifest: Manifest) -> list[str]:
+def end_of_turn_stops(manifest: Manifest) -> list[str]:
     """Returns the template's end of a turn as a stop string, unless generation ends there anyway.
 
     A base model that was tuned on chats often keeps its old end token.

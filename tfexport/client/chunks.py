@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import regex
 
-from tfexport.client.results import in_characters, trim
+from tfexport.client.results import to_character_offsets, trim
 from tfexport.client.sender import Failure, Sender, is_error
 from tfexport.errors import InputError, RowError
 from tfexport.format.manifest import Manifest
@@ -76,7 +76,7 @@ def chunks(
 
 def _token_ends(row: Tensors) -> list[int]:
     """Returns the character at which each token of a row of `offsets` ends, `[tokens]`."""
-    return in_characters(row["text"], trim(row, "end"))
+    return to_character_offsets(row["text"], trim(row, "end"))
 
 
 def _split_text(text: str, max_tokens: int, overlap: int) -> Generator[str, list[int], list[Span]]:

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from tfexport.client import arguments
-from tfexport.client.chat import ChatPrompter, turn_stops
+from tfexport.client.chat import ChatPrompter, end_of_turn_stops
 from tfexport.client.model import PinnedModel
 from tfexport.client.results import (
     Alignment,
@@ -19,7 +19,7 @@ from tfexport.client.results import (
     to_python,
 )
 from tfexport.client.sender import Failure, Sender, is_error
-from tfexport.client.spelling import Speller
+from tfexport.client.spelling import TokenDecoder
 from tfexport.client.streaming import Piece
 from tfexport.errors import InputError
 from tfexport.format.chat_template import Message
@@ -55,17 +55,19 @@ def chat(
     prompter = ChatPrompter(sender, manifest)
     prompts = prompter.prompts(conversations, prompter.take_arguments(options, _GENERATION_OPTIONS))
     stop, stop_strings = options.pop("stop", ""), options.pop("stop_strings", [])
-    turn_ends = turn_stops(manifest)
+    turn_ends = end_of_turn_stops(manifest)
     options["stop_strings"] = [
         stops + turn_ends for stops in arguments.stop_lists(stop, stop_strings, len(prompts))
     ]
     # A prompt that failed goes as an empty one, so that options with one value a row still fit.
     rows: list[Any] = [[] if is_error(ids) else ids for ids in prompts]
-    speller = Speller(sender, manifest)
+    token_decoder = TokenDecoder(sender, manifest)
     replies: list[Generation | Failure] = []
     for ids, reply in zip(prompts, generate(sender, "generate_ids", rows, options), strict=True):
         if isinstance(reply, Generation):
-            reply = replace(reply, completion=speller.as_reply(reply.completion, reply.token_ids))
+            reply = replace(
+                reply, completion=token_decoder.as_reply(reply.completion, reply.token_ids)
+            )
         replies.append(reply if isinstance(ids, list) else ids)
     return replies
 

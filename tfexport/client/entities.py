@@ -6,7 +6,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from tfexport.client.results import in_characters, text_of, trim
+from tfexport.client.results import text_of, to_character_offsets, trim
 from tfexport.client.sender import Failure, Sender
 from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.signatures import Tensors
@@ -80,7 +80,7 @@ def entities(
 
 def _tokens(row: Tensors, head: TokenHeadInfo) -> Iterator[_Token]:
     """Returns the tokens of a row whose outputs are `[tokens]`, with offsets in characters."""
-    start, end = (in_characters(row["text"], trim(row, name)) for name in ("start", "end"))
+    start, end = (to_character_offsets(row["text"], trim(row, name)) for name in ("start", "end"))
     labels = [head.labels[id_] for id_ in trim(row, "label_id")]
     ids, scores, windows = (trim(row, name) for name in ("token_ids", "probability", "window"))
     return map(_Token, ids, start, end, labels, scores, windows)

@@ -221,7 +221,7 @@ class GroupScores:
         return cls(spans, student_sums, teacher_sums, max(student.scored_from, teacher.scored_from))
 
 
-def in_characters(text: Any, offsets: Any) -> Any:
+def to_character_offsets(text: Any, offsets: Any) -> Any:
     """Returns byte offsets into UTF-8 `text` as indices of characters, in the same shape.
 
     An offset inside a character goes to that character's start.
@@ -248,7 +248,9 @@ class Tags:
     @classmethod
     def of(cls, row: Tensors) -> Self:
         """Reads a row of `tag`, whose ids, offsets, labels and probabilities are `[tokens]`."""
-        start, end = (in_characters(row["text"], trim(row, name)) for name in ("start", "end"))
+        start, end = (
+            to_character_offsets(row["text"], trim(row, name)) for name in ("start", "end")
+        )
         return cls(
             token_ids=trim(row, "token_ids"),
             start=start,
@@ -271,7 +273,7 @@ class Answer:
     @classmethod
     def of(cls, row: Tensors) -> Self:
         """Reads a row of `answer` or `answer_document`, whose outputs are scalars."""
-        start, end = in_characters(row["text_pair"], [row["start"], row["end"]])
+        start, end = to_character_offsets(row["text_pair"], [row["start"], row["end"]])
         return cls(text_of(row["answer"]), start, end, float(row["score"]))
 
 

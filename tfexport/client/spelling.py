@@ -11,7 +11,7 @@ from tfexport.format.manifest import Manifest
 _LEADING_TOKENS = 8
 
 
-class Speller:
+class TokenDecoder:
     """This decodes tokens one by one, for one version of a model. Threads may share it."""
 
     def __init__(self, sender: Sender, manifest: Manifest) -> None:
@@ -21,7 +21,7 @@ class Speller:
         # An ordinary token that is decoded before each other one, so that none starts a text.
         self._anchor_ids: list[int] = []
 
-    def spell(self, ids: Sequence[int]) -> list[bytes]:
+    def bytes_of(self, ids: Sequence[int]) -> list[bytes]:
         """Returns what each id adds in the middle of a text, with special tokens spelled out."""
         if new_ids := list(set(ids) - self._token_bytes.keys()):
             if not self._anchor_ids:
@@ -34,9 +34,9 @@ class Speller:
             }
         return [self._token_bytes[id_] for id_ in ids]
 
-    def spell_from_start(self, ids: Sequence[int]) -> list[bytes]:
+    def bytes_from_start(self, ids: Sequence[int]) -> list[bytes]:
         """Returns what each id adds to a text that starts with them, and may lose a first space."""
-        parts = self.spell(ids)
+        parts = self.bytes_of(ids)
         to_drop = self._dropped_spaces(ids)
         for index, part in enumerate(parts[:_LEADING_TOKENS]):
             parts[index] = part[to_drop:]
@@ -48,10 +48,10 @@ class Speller:
         positions = [index for index, id_ in enumerate(ids) if id_ not in self._skipped_ids]
         leading = positions[:_LEADING_TOKENS]
         later = [index for index in positions if index >= start]
-        parts = dict(zip(later, self.spell([ids[index] for index in later]), strict=True))
+        parts = dict(zip(later, self.bytes_of([ids[index] for index in later]), strict=True))
         if leading and leading[-1] >= start:
             parts |= zip(
-                leading, self.spell_from_start([ids[index] for index in leading]), strict=True
+                leading, self.bytes_from_start([ids[index] for index in leading]), strict=True
             )
         return [parts.get(index, b"") for index in range(start, len(ids))]
 
@@ -69,7 +69,7 @@ class Speller:
         SentencePiece marks the start of a word with a space, and drops that of the first.
         """
         ids = list(ids[:_LEADING_TOKENS])
-        mid_text = b"".join(self.spell(ids))
+        mid_text = b"".join(self.bytes_of(ids))
         spaces = len(mid_text) - len(mid_text.lstrip(b" "))
         if not spaces:
             return 0

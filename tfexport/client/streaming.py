@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 from tfexport.client import arguments
-from tfexport.client.chat import turn_stops
+from tfexport.client.chat import end_of_turn_stops
 from tfexport.client.results import Generation, token_ids_of
 from tfexport.client.sender import Sender
-from tfexport.client.spelling import Speller
+from tfexport.client.spelling import TokenDecoder
 from tfexport.format.manifest import Manifest
 from tfexport.format.options import INT32_MAX
 from tfexport.format.signatures import DEFAULT_MAX_NEW_TOKENS
@@ -65,7 +65,7 @@ class Streamer:
         self._manifest = manifest
         self._model = manifest.model
         self._has_prefix_cache = bool(manifest.graph and manifest.graph.prefix_cache)
-        self.speller = Speller(sender, manifest)
+        self.token_decoder = TokenDecoder(sender, manifest)
 
     def prompt_ids(self, text: str | bytes) -> list[int]:
         """Returns the ids that `generate` starts from for this text."""
@@ -79,7 +79,7 @@ class Streamer:
         """Yields the `pieces` of a chat's reply, which is a text of its own and one turn long."""
         options = dict(options)
         stops = _pop_stops(options)
-        options["stop_strings"] = stops + turn_stops(self._manifest)
+        options["stop_strings"] = stops + end_of_turn_stops(self._manifest)
         ids: list[int] = []
         text = ""
         num_sent = 0
@@ -88,7 +88,7 @@ class Streamer:
             if not text.strip(" "):
                 ids += piece.token_ids
                 text += piece
-                reply = self.speller.as_reply(text, ids)
+                reply = self.token_decoder.as_reply(text, ids)
                 piece = Piece.of(
                     reply[num_sent:], piece.token_ids, len(prompt), piece.finish_reason
                 )
@@ -161,9 +161,9 @@ class Streamer:
                 yield Piece.of(chunk.completion, new_ids, prompt_length, chunk.finish_reason)
                 return
             chunk_size = _next_chunk_size(chunk_size, time.monotonic() - started, pace)
-            visible = self.speller.visible(ids, len(ids) - len(new_ids))
+            visible = self.token_decoder.visible(ids, len(ids) - len(new_ids))
             finish_reason = chunk.finish_reason if is_last else None
-            if buffer.add(new_ids, self.speller.spell(new_ids), visible):
+            if buffer.add(new_ids, self.token_decoder.bytes_of(new_ids), visible):
                 finish_reason = "stop"
             text, released_ids = buffer.release(everything=bool(finish_reason))
             yield Piece.of(text, released_ids, prompt_length, finish_reason)

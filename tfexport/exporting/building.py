@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfexport.errors import InputError, TfexportError, VerificationError, brief
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task, tasks_of
+from tfexport.exporting.signatures.base import SignatureBuilder, builders_of
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.tokenize import other_matches
 from tfexport.exporting.verification.serving_subprocess import ServingSubprocess
@@ -47,11 +47,13 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
 
     Returns the version's final manifest, and the warnings that the user must be shown.
     """
-    tasks = tasks_of(plan)
+    builders = builders_of(plan)
     _require_disk_space(folder, plan.weight_bytes)
     with writing():
-        write_saved_model(folder, plan, [task for task in tasks if task.offered()])
-        manifest = _manifest(plan, tasks)
+        write_saved_model(
+            folder, plan, [builder for builder in builders if builder.exported_signatures()]
+        )
+        manifest = _manifest(plan, builders)
         manifest.write(folder)
 
     def load() -> list[str]:
@@ -62,12 +64,12 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
     background = ThreadPoolExecutor(1)
     try:
         loading = background.submit(load) if plan.bundle.parameters < _FEW_PARAMETERS else None
-        expected = _record_references(plan, tasks)
+        expected = _record_references(plan, builders)
         stored = expected.without(plan.private_texts)
         verification = _verification(plan, stored)
-        cautions = [
-            *plan.bundle.cautions,
-            *(text for task in tasks for text in task.cautions()),
+        user_warnings = [
+            *plan.bundle.user_warnings,
+            *(text for builder in builders for text in builder.user_warnings()),
         ]
         with writing():
             stored.write(folder)
@@ -82,15 +84,15 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
         step(f"Verifying {count(len(manifest.signatures), 'signature')}")
         reference = plan.bundle.tokenizer.reference
         distance = check_signatures(served, manifest, expected, reference)
-        for task in tasks:
-            task.check_live(CheckRun(served, manifest, expected))
+        for builder in builders:
+            builder.check_at_export(CheckRun(served, manifest, expected))
     except VerificationError as error:
         raise VerificationError(f"{error}\nNothing was published.") from error
     finally:
         background.shutdown(wait=False)
     verification = replace(verification, distance=distance)
     verified = replace(manifest, ops=ops, files=checksumming.result(), verification=verification)
-    return verified, cautions
+    return verified, user_warnings
 
 
 def _require_disk_space(folder: Path, size: int) -> None:
@@ -102,20 +104,20 @@ def _require_disk_space(folder: Path, size: int) -> None:
         )
 
 
-def _record_references(plan: ExportPlan, tasks: Sequence[Task]) -> Expected:
+def _record_references(plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> Expected:
     """Runs the references, and returns the answers that the export must give."""
     step("Running the references")
     expected = Expected()
     model = plan.bundle.model
     if model:
-        for task in tasks:
-            task.prepare()
+        for builder in builders:
+            builder.prepare()
         plan.network.release()
     # With no model this is None, which no task then reads.
     forward: Any
     with model.reference.open(plan.bundle.model_template) if model else nullcontext() as forward:
-        for task in tasks:
-            task.record(expected, forward)
+        for builder in builders:
+            builder.record_expected(expected, forward)
     return expected
 
 
@@ -143,20 +145,22 @@ def _verification(plan: ExportPlan, expected: Expected) -> VerificationInfo:
     )
 
 
-def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
+def _manifest(plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> Manifest:
     """Returns the manifest as it is before verification, with no ops or checksums yet."""
-    facts: dict[str, Any] = dict.fromkeys(("tokenizer", "teacher", "model", "chat"))
+    manifest_fields: dict[str, Any] = dict.fromkeys(("tokenizer", "teacher", "model", "chat"))
     if plan.bundle.model:
-        facts["graph"] = plan.network.graph_info(plan.bundle.model_template)
+        manifest_fields["graph"] = plan.network.graph_info(plan.bundle.model_template)
         generation = plan.bundle.generation
         prompt_window = generation.prompt.length if generation else 0
         tokens = max(plan.bundle.model_template.length, prompt_window)
         cache, activations = plan.network.row_memory(tokens)
-        facts["full_row"] = RowMemory(tokens, cache, activations)
-        facts["left_out"] = dict.fromkeys(plan.bundle.model.left_out, "--backbone-only was given")
+        manifest_fields["full_row"] = RowMemory(tokens, cache, activations)
+        manifest_fields["left_out"] = dict.fromkeys(
+            plan.bundle.model.left_out, "--backbone-only was given"
+        )
     # Where two tasks give the same field, the earlier task wins.
-    for task in reversed(tasks):
-        facts |= task.facts()
+    for builder in reversed(builders):
+        manifest_fields |= builder.manifest_fields()
     return Manifest(
         name=plan.bundle.source.name,
         source=plan.bundle.source.origin,
@@ -164,11 +168,14 @@ def _manifest(plan: ExportPlan, tasks: Sequence[Task]) -> Manifest:
         special_tokens=plan.options.special_tokens,
         limits=ExportLimits(**asdict(plan.limits), sequence_length=plan.bundle.template.length),
         signatures=sorted(
-            ["serving_default", *(name for task in tasks for name in task.offered())]
+            [
+                "serving_default",
+                *(name for builder in builders for name in builder.exported_signatures()),
+            ]
         ),
-        default_signature=tasks[0].signatures[0],
+        default_signature=builders[0].signatures[0],
         libraries={"tfexport": VERSION} | {name: version(name) for name in _LIBRARIES},
-        **facts,
+        **manifest_fields,
     )
 
 

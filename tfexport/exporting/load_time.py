@@ -11,7 +11,7 @@ from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
 from tfexport.format.manifest import CONFIG_FILE, NO_OPTIMIZER
 from tfexport.ops.noinline import CPU, UNOPTIMIZED
-from tfexport.ops.resources import ARRAY
+from tfexport.ops.resources import ARRAY_NAME_PREFIX
 
 
 def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:
@@ -28,7 +28,7 @@ def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:
         meta_graph.signature_def[alias].CopyFrom(meta_graph.signature_def[name])
     # Saving drops devices, and a noinline function must be on the same one as all that it reads.
     for node in meta_graph.graph_def.node:
-        if node.op == "VarHandleOp" and node.name.startswith(ARRAY):
+        if node.op == "VarHandleOp" and node.name.startswith(ARRAY_NAME_PREFIX):
             node.device = CPU
     functions = {f.signature.name: f for f in meta_graph.graph_def.library.function}
     _mark_callees_unoptimized(functions)

@@ -13,7 +13,7 @@ from tfexport.format.signatures import with_companions
 from tfexport.models.kerashub import tokenizers
 from tfexport.models.network import Network
 from tfexport.ops.batching.thread import BatchThread
-from tfexport.ops.ragged import Runs
+from tfexport.ops.ragged import Ragged
 from tfexport.sources.bundle import load_bundle
 from tfexport.sources.chat import read_chat_template
 from tfexport.sources.opening import open_source
@@ -48,7 +48,7 @@ class ExportPlan:
         self.bundle = load_bundle(source, options)
         # Whether the tokenizer is our own graph, and not the graph of a Keras layer.
         self.is_rebuilt = self.bundle.tokenizer.match != "keras-graph"
-        # The markers that no message of a chat may spell. `Chat` names them.
+        # The markers that no message of a chat may spell. `TokenizePlainBuilder` names them.
         self.turn_markers: dict[str, int] = {}
         self._shared: dict[Callable[..., Any], Any] = {}
 
@@ -113,18 +113,18 @@ class ExportPlan:
             special = tokenizer.control_tokens
         else:
             special = tokenizers.special_tokens(tokenizer.keras)
-        added_tokens = tokenizer.whole.config["added_tokens"]
+        added_tokens = tokenizer.full_pipeline.config["added_tokens"]
         added = [token["content"] for token in added_tokens if not token["special"]]
         texts = hard_texts(special, added)
         texts = [text for text in texts if len(text.encode()) <= self.limits.max_text_bytes]
         return dict(zip(texts, tokenizer.reference(texts), strict=True))
 
     def long_texts(self, room: int) -> list[str]:
-        """Returns a text past each of the network's `switches` that `room` tokens can pass."""
+        """Returns a text past each of the network's `length_thresholds` that `room` tokens can pass."""
         # A few tokens past a long window would change too little to be seen.
         lengths = {
             min(threshold + threshold // 4 + 8, room)
-            for threshold in self.network.switches
+            for threshold in self.network.length_thresholds
             if threshold < room
         }
         if not lengths:
@@ -136,7 +136,7 @@ class ExportPlan:
         words = [
             word
             for word, ids in zip(words, word_ids, strict=True)
-            if all(0 <= id_ < self.network.entries for id_ in ids)
+            if all(0 <= id_ < self.network.vocab_size for id_ in ids)
         ]
         texts = [
             long_text(length, lambda text: len(encode([text])[0]), words or ["a"])
@@ -181,14 +181,14 @@ class KerasGraphTokenizer:
 
     def __init__(self, original: Any) -> None:
         """`original` is None for a model that has no tokenizer."""
-        self.layer = original and tokenizers.plain_twin(original)
+        self.layer = original and tokenizers.unpadded_copy(original)
         self.resources = tokenizers.resources_of(self.layer) if original else []
 
     def fast_path(self) -> None:
         """Returns None, since only our own graph has a fast path."""
         return None
 
-    def ids(self, text: tf.Tensor) -> Runs:
+    def ids(self, text: tf.Tensor) -> Ragged:
         """Tokenizes `text` `[rows]` into ids `[tokens]` and their row splits `[rows + 1]`."""
         tokens = self.layer.call(text)
         return tf.cast(tokens.values, tf.int32), tf.cast(tokens.row_splits, tf.int32)

@@ -14,7 +14,7 @@ from tfexport.client.runtime.protos import predict_request
 from tfexport.exporting import load_time
 from tfexport.exporting.keras_archive.tracking import ResourceCarrier
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task, tensor_spec
+from tfexport.exporting.signatures.base import SignatureBuilder, tensor_spec
 from tfexport.exporting.signatures.shared.row_errors import Outputs
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
@@ -25,15 +25,15 @@ from tfexport.ops.noinline import noinline_function
 from tfexport.progress import step
 
 
-def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> None:
-    """Traces and saves the signatures of `tasks`. The first task gives `serving_default`."""
-    owners = {name: task for task in tasks for name in task.offered()}
-    owners["serving_default"] = tasks[0]
+def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> None:
+    """Traces and saves the signatures of `builders`. The first task gives `serving_default`."""
+    owners = {name: builder for builder in builders for name in builder.exported_signatures()}
+    owners["serving_default"] = builders[0]
     resources = list(plan.tokenizer.resources)
     if plan.bundle.model:
         resources += plan.network.variables()
     step("Compiling the graph")
-    resources += [resource for task in tasks for resource in task.resources()]
+    resources += [resource for builder in builders for resource in builder.resources()]
     archive = keras.export.ExportArchive()
     distinct_resources = {id(resource): resource for resource in resources}.values()
     archive.track(ResourceCarrier(distinct_resources))
@@ -41,13 +41,13 @@ def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> 
     first_names: dict[Callable[..., Outputs], str] = {}
     traces: dict[Callable[..., Outputs], Callable[..., Outputs]] = {}
     aliases = {}
-    for name, task in owners.items():
-        inputs, function = task.inputs(name), task.function(name)
+    for name, builder in owners.items():
+        inputs, function = builder.inputs(name), builder.function(name)
         specs = [tensor_spec(spec, key) for key, spec in inputs.items()]
         if function in traces:
             aliases[name] = first_names[function]
         else:
-            is_noinline = plan.is_rebuilt and not task.runs_model and name != "info"
+            is_noinline = plan.is_rebuilt and not builder.runs_model and name != "info"
             body = noinline_function(function) if is_noinline else function
             endpoint = _with_shape_checks(body, inputs, plan.limits)
             first_names[function] = name
@@ -62,12 +62,14 @@ def write_saved_model(folder: Path, plan: ExportPlan, tasks: Sequence[Task]) -> 
     _write_warm_up_requests(folder, owners)
 
 
-def _write_warm_up_requests(folder: Path, owners: Mapping[str, Task]) -> None:
+def _write_warm_up_requests(folder: Path, owners: Mapping[str, SignatureBuilder]) -> None:
     """Writes a request for each signature, with that of `serving_default` first."""
     with tf.io.TFRecordWriter(str(folder / WARMUP_FILE)) as records:
         for name in dict.fromkeys(["serving_default", *owners]):
             record = prediction_log_pb2.PredictionLog()
-            record.predict_log.request.CopyFrom(predict_request(name, owners[name].warm_up(name)))
+            record.predict_log.request.CopyFrom(
+                predict_request(name, owners[name].warm_up_request(name))
+            )
             records.write(record.SerializeToString())
 
 

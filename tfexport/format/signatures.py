@@ -15,7 +15,7 @@ DEFAULT_OVERLAP = 128
 BATCH_BYTES = 2**20
 # The default and the largest `k` of `top_logprobs`.
 DEFAULT_TOP_K = 5
-MOST_TOP_K = 256
+MAX_TOP_K = 256
 DEFAULT_MAX_NEW_TOKENS = 64
 
 _TEXT = {"text": Input("string")}

@@ -10,7 +10,7 @@ from tfexport.models.tuned.decoder import Decoder
 from tfexport.models.tuned.encoder import Encoder
 from tfexport.models.tuned.heads import pool
 from tfexport.models.tuned.weights import Model, Pooling
-from tfexport.ops.batching.columns import descending
+from tfexport.ops.batching.columns import argsort_descending
 from tfexport.ops.ragged import lengths_of
 from tfexport.tokenizer.framing import TokenRows
 
@@ -76,7 +76,7 @@ def hidden_states(
     width of the pooling "own", which is the output of a traced model's head.
     """
     lengths = lengths_of(rows.splits)
-    order = descending(lengths)[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
+    order = argsort_descending(lengths)[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
 
     def next_group(
         start: tf.Tensor, array_index: tf.Tensor, arrays: _Arrays

@@ -11,10 +11,14 @@ import tensorflow as tf
 
 from tfexport.format.manifest_sections import GraphInfo
 from tfexport.format.options import DType
-from tfexport.models.decoding.rows import Transcriber
+from tfexport.models.decoding.rows import OutputProcessor
 from tfexport.models.decoding.scheduler import Stepper
 from tfexport.models.decoding.scoring import SCORED_CHUNK, ScoreTable, log_probabilities
-from tfexport.models.decoding.tuned_stepper import Generator, can_speculate, shares_prefixes
+from tfexport.models.decoding.tuned_stepper import (
+    TunedStepper,
+    can_speculate,
+    supports_prefix_caching,
+)
 from tfexport.models.hidden_states import HiddenStates, hidden_states, row_encoder
 from tfexport.models.tuned.attention import attention_bytes
 from tfexport.models.tuned.decoder import Decoder, cache_bytes_per_token
@@ -82,7 +86,7 @@ class Network(ABC):
     heads_by_kind: Mapping[HeadKind, Head]
     # The width of the pooling "own", which is the output of a traced task's head. It is 0 if
     # there is no such head.
-    own_width: int = 0
+    head_output_width: int = 0
     # The type that the large weights are stored in. Only the tuned graph has a choice.
     dtype: DType = "float32"
     # How many tokens the table of position embeddings has room for.
@@ -90,7 +94,7 @@ class Network(ABC):
     # The length past which LongRoPE uses its long factors.
     short_length: int | None = None
     # Past each of these lengths a row is run in another way: sliding windows, and `short_length`.
-    switches: Sequence[int] = ()
+    length_thresholds: Sequence[int] = ()
 
     @property
     def classifier(self) -> Classifier | None:
@@ -116,7 +120,7 @@ class Network(ABC):
         return self.has_encoder and self.generates
 
     @property
-    def entries(self) -> int:
+    def vocab_size(self) -> int:
         """Returns the number of ids that have an embedding."""
         return self.table.shape[0]
 
@@ -137,10 +141,10 @@ class Network(ABC):
         """Frees the weights that the export has read. No graph runs after this."""
 
     @abstractmethod
-    def heads(self) -> Model:
+    def loaded_weights(self) -> Model:
         """Returns a `Model` that has this network's heads, with variables for their weights."""
 
-    def last_bias(self) -> np.ndarray | None:
+    def classifier_bias(self) -> np.ndarray | None:
         """Returns the bias of the classifier's last layer, `[classes]`, if there is one."""
         bias = self.classifier.layers[-1].linear.bias if self.classifier else None
         return bias.numpy() if bias else None
@@ -166,7 +170,7 @@ class Network(ABC):
         """
 
     @abstractmethod
-    def stepper(self, transcriber: Transcriber) -> Stepper:
+    def stepper(self, output_processor: OutputProcessor) -> Stepper:
         """Returns what the scheduler calls to generate tokens."""
 
     @abstractmethod
@@ -198,7 +202,7 @@ class TunedNetwork(Network):
             heads_by_kind=heads_of(weights),
             max_length=body.max_length,
             short_length=body.spec.short_length,
-            switches=sorted(length for length in thresholds if length),
+            length_thresholds=sorted(length for length in thresholds if length),
         )
 
     @cached_property
@@ -214,7 +218,7 @@ class TunedNetwork(Network):
             text_only=self.text_only,
             dtype=self.dtype,
             speculation=self.generates and self.speculates and can_speculate(self.weights),
-            prefix_cache=self.generates and shares_prefixes(self.weights),
+            prefix_cache=self.generates and supports_prefix_caching(self.weights),
         )
 
     def row_memory(self, tokens: int) -> RowMemory:
@@ -223,7 +227,9 @@ class TunedNetwork(Network):
         cache = len(stacks) * cache_bytes_per_token(stacks[-1].spec) if self.weights.decoder else 0
         scores = max(attention_bytes(stack.spec, tokens) for stack in stacks)
         states = tokens * self.width * _STATE_COPIES if self.has_encoder else 0
-        logits = min(tokens, SCORED_CHUNK) * self.entries * _LOGIT_COPIES if self.generates else 0
+        logits = (
+            min(tokens, SCORED_CHUNK) * self.vocab_size * _LOGIT_COPIES if self.generates else 0
+        )
         return RowMemory(tokens * cache, scores + tf.float32.size * (states + logits))
 
     def variables(self) -> Sequence[tf.Variable]:
@@ -232,7 +238,7 @@ class TunedNetwork(Network):
     def release(self) -> None:
         release(self._model)
 
-    def heads(self) -> Model:
+    def loaded_weights(self) -> Model:
         return self._model
 
     def embeddings(self) -> tf.Tensor:
@@ -251,8 +257,8 @@ class TunedNetwork(Network):
         forward = row_encoder(self._model, decoder_start_id)
         return hidden_states(forward, rows, keep_tokens, poolings, template.masked_id)
 
-    def stepper(self, transcriber: Transcriber) -> Stepper:
-        return Generator(self._model, transcriber, self.speculates)
+    def stepper(self, output_processor: OutputProcessor) -> Stepper:
+        return TunedStepper(self._model, output_processor, self.speculates)
 
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
         """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""

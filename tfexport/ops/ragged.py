@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 if TYPE_CHECKING:
-    from tfexport.ops.resources import Stored
+    from tfexport.ops.resources import StoredArray
 
 # Ragged rows as a pair: their flat values, `[values]`, and their splits, `[rows + 1]`.
-Runs = tuple[tf.Tensor, tf.Tensor]
+Ragged = tuple[tf.Tensor, tf.Tensor]
 
 
-def declared(values: tf.Tensor, rank: int = 1) -> tf.Tensor:
+def with_known_rank(values: tf.Tensor, rank: int = 1) -> tf.Tensor:
     """Returns `values` with the rank that its op leaves unknown, and adds no op to check it."""
     values.set_shape([None] * rank)
     return values
@@ -34,7 +34,7 @@ def select(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.GatherNd(params=values, indices=tf.where(mask))
 
 
-def take(values: tf.Tensor | Stored, at: tf.Tensor) -> tf.Tensor:
+def take(values: tf.Tensor | StoredArray, at: tf.Tensor) -> tf.Tensor:
     """Returns `values[at]` in the shape of `at`, where `values` is a vector.
 
     This is a quarter faster than `tf.gather` where `at` is long.
@@ -55,7 +55,7 @@ def scatter(at: tf.Tensor, values: tf.Tensor | bool | int, size: tf.Tensor) -> t
         default_value=tf.zeros([], values.dtype),
         validate_indices=False,
     )
-    return declared(dense)
+    return with_known_rank(dense)
 
 
 def assign(target: tf.Tensor, at: tf.Tensor, value: tf.Tensor | bool | int) -> tf.Tensor:
@@ -156,10 +156,10 @@ def cut(joined: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
 
 def between(joined: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
     """Returns the substrings, `[spans]`, of a scalar string between byte offsets, `[spans]`."""
-    return declared(tf.strings.substr(joined, starts, ends - starts))
+    return with_known_rank(tf.strings.substr(joined, starts, ends - starts))
 
 
-def gather_runs(values: tf.Tensor, splits: tf.Tensor, indices: tf.Tensor) -> Runs:
+def gather_ragged(values: tf.Tensor, splits: tf.Tensor, indices: tf.Tensor) -> Ragged:
     """Returns the rows with these `indices`, `[k]`, as flat values and splits, `[k + 1]`."""
     (splits,), values = tf.raw_ops.RaggedGather(
         params_nested_splits=[splits],
@@ -170,7 +170,9 @@ def gather_runs(values: tf.Tensor, splits: tf.Tensor, indices: tf.Tensor) -> Run
     return values, splits
 
 
-def from_either(first: tuple[tf.Tensor, tf.Tensor], second: Runs, indices: tf.Tensor) -> Runs:
+def gather_from_two(
+    first: tuple[tf.Tensor, tf.Tensor], second: Ragged, indices: tf.Tensor
+) -> Ragged:
     """Returns the rows with these `indices`, `[k]`, among those of `first` and then `second`.
 
     `first` is flat values and each row's start, `[rows]`, which are its splits without the last.
@@ -178,15 +180,15 @@ def from_either(first: tuple[tf.Tensor, tf.Tensor], second: Runs, indices: tf.Te
     first_values, first_starts = first
     second_values, second_splits = second
     splits = tf.concat([first_starts, tf.size(first_values) + second_splits], 0)
-    return gather_runs(tf.concat([first_values, second_values], 0), splits, indices)
+    return gather_ragged(tf.concat([first_values, second_values], 0), splits, indices)
 
 
-def assign_runs(rows: Runs, at: tf.Tensor, new: Runs) -> Runs:
+def assign_ragged(rows: Ragged, at: tf.Tensor, new: Ragged) -> Ragged:
     """Returns `rows` after `rows[at] = new`, where `at` is `[k]` and `new` has `k` rows."""
     values, splits = rows
     count = tf.size(splits) - 1
     indices = assign(tf.range(count), at, count + tf.range(tf.size(at)))
-    return from_either((values, splits[:-1]), new, indices)
+    return gather_from_two((values, splits[:-1]), new, indices)
 
 
 def to_dense(
@@ -200,4 +202,4 @@ def to_dense(
         row_partition_tensors=[splits],
         row_partition_types=["ROW_SPLITS"],
     )
-    return declared(dense, 2)
+    return with_known_rank(dense, 2)

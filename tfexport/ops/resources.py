@@ -16,11 +16,11 @@ from numpy.typing import ArrayLike
 from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer as ops
 
 from tfexport.ops.noinline import CPU
-from tfexport.ops.ragged import Runs, declared
+from tfexport.ops.ragged import Ragged, with_known_rank
 
 _Trackable = tf.__internal__.tracking.Trackable
 # The name of every variable that `cpu_variable` makes starts with this, unlike those of weights.
-ARRAY = "tokenizer_array"
+ARRAY_NAME_PREFIX = "tokenizer_array"
 _as_constants = ContextVar("as_constants", default=False)
 
 
@@ -42,10 +42,10 @@ def cpu_variable(
 ) -> tf.Variable:
     """Returns a variable on the CPU that starts as `values`, and is not taken for a weight."""
     with tf.device(CPU):
-        return tf.Variable(values, trainable=False, name=ARRAY, shape=shape)
+        return tf.Variable(values, trainable=False, name=ARRAY_NAME_PREFIX, shape=shape)
 
 
-class Stored:
+class StoredArray:
     """This array reads as a plain tensor, so that the runtime can prune the ops that use it."""
 
     def __init__(self, values: ArrayLike | tf.Tensor, dtype: tf.DType | str | None = None) -> None:
@@ -101,7 +101,7 @@ class Table:
         return self._table.lookup(keys)
 
 
-class Kernel(tf.saved_model.experimental.TrackableResource):
+class SentencePieceKernel(tf.saved_model.experimental.TrackableResource):
     """Runs a serialized SentencePiece model in tensorflow-text's kernel."""
 
     def __init__(self, proto: bytes) -> None:
@@ -115,7 +115,7 @@ class Kernel(tf.saved_model.experimental.TrackableResource):
         name = f"tfexport_{hashlib.sha256(self._proto).hexdigest()}"
         return ops.sentencepiece_op(model=self._proto, shared_name=name)
 
-    def tokenize(self, strings: tf.Tensor) -> Runs:
+    def tokenize(self, strings: tf.Tensor) -> Ragged:
         """Returns the ids, `[tokens]`, and splits, `[strings + 1]`, of `strings`, `[strings]`."""
         ids, splits = self._run(ops.sentencepiece_tokenize_op, strings)
         return ids, splits
@@ -141,7 +141,7 @@ class Kernel(tf.saved_model.experimental.TrackableResource):
             add_eos=False,
             reverse=False,
         )
-        return ids, declared(tf.cast(splits, tf.int32)), *offsets
+        return ids, with_known_rank(tf.cast(splits, tf.int32)), *offsets
 
 
 def resources_in(part: object) -> Iterator[object]:

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfexport.ops.ragged import Runs, declared
+from tfexport.ops.ragged import Ragged, with_known_rank
 
 # Bytes below this one are ASCII characters.
 ASCII_END = 0x80
@@ -18,7 +18,7 @@ def is_valid(text: tf.Tensor) -> tf.Tensor:
     return tf.strings.regex_full_match(text, _WELL_FORMED)
 
 
-def decode(strings: tf.Tensor) -> Runs:
+def decode(strings: tf.Tensor) -> Ragged:
     """Returns the code points, `[characters]`, and splits, `[n + 1]`, of `strings`, `[n]`."""
     splits, points = tf.raw_ops.UnicodeDecode(
         input=strings, input_encoding="UTF-8", Tsplits=tf.int32
@@ -34,7 +34,7 @@ def encode(points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     strings = tf.raw_ops.UnicodeEncode(
         input_values=points, input_splits=splits, output_encoding="UTF-8"
     )
-    return declared(strings)
+    return with_known_rank(strings)
 
 
 def is_lead(data: tf.Tensor) -> tf.Tensor:

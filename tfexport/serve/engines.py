@@ -25,7 +25,7 @@ NOTE_PREFIX = "tfexport: "
 
 
 @dataclass(frozen=True)
-class Plan:
+class ServeOptions:
     """Says which models to serve, and where. `port` is for gRPC."""
 
     models: Sequence[ServedModel]
@@ -55,20 +55,20 @@ def _docker_answers() -> bool:
         return False
 
 
-def commands(engine: Engine, plan: Plan, scratch: Path) -> list[list[str]]:
+def commands(engine: Engine, options: ServeOptions, scratch: Path) -> list[list[str]]:
     """Returns the commands of the process that holds the ports, and of any TF-Serving behind it.
 
     It writes their configs into `scratch`.
     """
-    (scratch / "models.config").write_text(config.model_config(plan.models))
+    (scratch / "models.config").write_text(config.model_config(options.models))
     frontend = [
         sys.executable,
         "-m",
         "tfexport.serve.frontend.main",
         f"--scratch={scratch}",
-        f"--host={plan.host}",
-        f"--port={plan.port}",
-        f"--rest-port={plan.rest_port}",
+        f"--host={options.host}",
+        f"--port={options.port}",
+        f"--rest-port={options.rest_port}",
         f"--parent={os.getpid()}",
     ]
     if engine == "embedded":
@@ -84,8 +84,8 @@ def commands(engine: Engine, plan: Plan, scratch: Path) -> list[list[str]]:
         return [[*frontend, f"--upstream=unix:{socket_path}"], server]
     # Docker may run the server as another user, and cannot share a socket on every system.
     scratch.chmod(0o755)
-    upstream = endpoint("127.0.0.1", _free_port(plan))
-    folders = dict.fromkeys([scratch, *(model.base for model in plan.models)])
+    upstream = endpoint("127.0.0.1", _free_port(options))
+    folders = dict.fromkeys([scratch, *(model.base for model in options.models)])
     server = [
         # With --init, a signal to `docker run` reaches the server and ends it.
         *("docker", "run", "--rm", "--init", f"--publish={upstream}:8500"),
@@ -96,10 +96,10 @@ def commands(engine: Engine, plan: Plan, scratch: Path) -> list[list[str]]:
     return [[*frontend, f"--upstream={upstream}"], server]
 
 
-def _free_port(plan: Plan) -> int:
+def _free_port(options: ServeOptions) -> int:
     while True:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            if (port := probe.getsockname()[1]) not in (plan.port, plan.rest_port):
+            if (port := probe.getsockname()[1]) not in (options.port, options.rest_port):
                 return port
 
 

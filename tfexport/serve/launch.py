@@ -19,7 +19,7 @@ from tfexport.client.api import Client
 from tfexport.errors import InputError, ServerError, TfexportError
 from tfexport.progress import log, step
 from tfexport.serve import config, engines
-from tfexport.serve.engines import Engine, Plan
+from tfexport.serve.engines import Engine, ServeOptions
 
 # An engine has this long to stop, so that the calls that are under way can finish.
 _STOP_SECONDS = config.REQUEST_SECONDS + 5
@@ -35,16 +35,16 @@ def resolve(host: str) -> str:
         raise InputError(f"--host {host} is not an address. Try 127.0.0.1.") from error
 
 
-def reachable_host(plan: Plan) -> str:
+def reachable_host(options: ServeOptions) -> str:
     """Returns the address at which a client on this machine finds the server."""
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(plan.host, plan.host)
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
 
 
-def _check_ports(plan: Plan) -> None:
-    host = plan.host
-    if plan.port == plan.rest_port:
+def _check_ports(options: ServeOptions) -> None:
+    host = options.host
+    if options.port == options.rest_port:
         raise InputError("--port and --rest-port must differ.")
-    for flag, port in (("--port", plan.port), ("--rest-port", plan.rest_port)):
+    for flag, port in (("--port", options.port), ("--rest-port", options.rest_port)):
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             socket.create_server((host, port), family=family).close()
@@ -128,14 +128,16 @@ class Server:
 
 
 @contextmanager
-def running(engine: Engine, plan: Plan, verbose: bool = False) -> Iterator[Server]:
+def running(engine: Engine, options: ServeOptions, verbose: bool = False) -> Iterator[Server]:
     """Starts `engine`, waits until its models are available, and stops it on the way out."""
-    _check_ports(plan)
-    if not ipaddress.ip_address(plan.host).is_loopback:
-        log.warning("Other machines can reach %s, and there is no authentication.", plan.host)
+    _check_ports(options)
+    if not ipaddress.ip_address(options.host).is_loopback:
+        log.warning("Other machines can reach %s, and there is no authentication.", options.host)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        step(f"Starting the {engine} engine and loading {', '.join(m.name for m in plan.models)}")
-        frontend, *upstreams = engines.commands(engine, plan, Path(scratch))
+        step(
+            f"Starting the {engine} engine and loading {', '.join(m.name for m in options.models)}"
+        )
+        frontend, *upstreams = engines.commands(engine, options, Path(scratch))
         children = []
         # The frontend starts last and so stops first, which lets its calls finish.
         for command in (*upstreams, frontend):
@@ -145,15 +147,17 @@ def running(engine: Engine, plan: Plan, verbose: bool = False) -> Iterator[Serve
             stack.callback(child.stop)
         server = Server(children)
         try:
-            for model in plan.models:
-                address = f"http://{endpoint(reachable_host(plan), plan.rest_port)}/{model.name}"
+            for model in options.models:
+                address = (
+                    f"http://{endpoint(reachable_host(options), options.rest_port)}/{model.name}"
+                )
                 while not _is_available(address):
                     server.check()
         except TfexportError as error:
             if not upstreams:
                 raise
             raise TfexportError(f"{error}\nTo do without it, use --engine embedded.") from error
-        log.info("The model%s available", " is" if len(plan.models) == 1 else "s are")
+        log.info("The model%s available", " is" if len(options.models) == 1 else "s are")
         yield server
 
 

@@ -37,7 +37,7 @@ class ModelBundle:
     generation: GenerationSettings | None = None
     user_model: LoadedUserModel | None = None
     # What the user must be told about how the source and its model were read.
-    cautions: tuple[str, ...] = ()
+    user_warnings: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> int:
@@ -193,8 +193,8 @@ def _model_template(
 def _with_model(bundle: ModelBundle, model: LoadedModel, options: ExportOptions) -> ModelBundle:
     network = model.network
     head = network.token_head
-    if head and (obstacle := _token_head_obstacle(head, network.entries, bundle)):
-        raise UnservableHeadError(model.architecture, obstacle)
+    if head and (why_not_rebuilt := _token_head_obstacle(head, network.vocab_size, bundle)):
+        raise UnservableHeadError(model.architecture, why_not_rebuilt)
     context_window = _context_window(model, options)
     model_template = _model_template(bundle, model, context_window, options)
     generation = None
@@ -209,7 +209,7 @@ def _with_model(bundle: ModelBundle, model: LoadedModel, options: ExportOptions)
         model_template=model_template,
         model=model,
         generation=generation,
-        cautions=(*bundle.cautions, *model.cautions),
+        user_warnings=(*bundle.user_warnings, *model.user_warnings),
     )
 
 
@@ -223,7 +223,7 @@ def _with_user_model(bundle: ModelBundle, options: ExportOptions) -> ModelBundle
     user_model = read_user_model(
         source.attached, source.attached_preprocessor, bundle.tokenizer.is_absent
     )
-    first = user_model.readings[0]
+    first = user_model.candidates[0]
     if options.sequence_length and (user_model.preprocessor or first.takes_strings):
         raise InputError(
             f"This {class_name} comes with a layer that sets its length. Set it there, and leave "

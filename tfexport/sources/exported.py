@@ -111,7 +111,7 @@ class ExportSource(Source):
 
         return GenerationSettings(
             InputTemplate(slots([*prefix, FIRST])),
-            tokenizer.whole.ids.get(tokenizer.special_tokens_map.get("bos_token", "")),
+            tokenizer.full_pipeline.ids.get(tokenizer.special_tokens_map.get("bos_token", "")),
             tuple(sorted(id_ for id_ in ends if id_ is not None)),
             skipped_ids=tuple(sorted(skipped)),
             decode=decode,

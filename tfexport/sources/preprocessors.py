@@ -14,7 +14,7 @@ import tensorflow as tf
 from tokenizers import Tokenizer
 
 from tfexport.models.kerashub import preprocessors
-from tfexport.models.kerashub.copies import plain_twin
+from tfexport.models.kerashub.copies import unpadded_copy
 from tfexport.sources.references.keras_tokenizers import graph_reference, python_reference
 from tfexport.sources.references.models import Features
 from tfexport.sources.references.pipelines import Encode
@@ -84,7 +84,7 @@ class KerasPreprocessor:
 
     @cached_property
     def _graph_ids(self) -> Encode:
-        return graph_reference(plain_twin(self.layer.tokenizer))
+        return graph_reference(unpadded_copy(self.layer.tokenizer))
 
     def _features(
         self, cases: Sequence[Case], template: InputTemplate, in_graph: bool
@@ -94,7 +94,9 @@ class KerasPreprocessor:
         The layer tokenizes in its own way, so it is a reference only where the ids agree.
         """
         texts = list(dict.fromkeys(text for case in cases for text in case))
-        encode = self._graph_ids if in_graph else python_reference(plain_twin(self.layer.tokenizer))
+        encode = (
+            self._graph_ids if in_graph else python_reference(unpadded_copy(self.layer.tokenizer))
+        )
         inputs = prepared(template, texts)
         compared = zip(texts, encode(inputs), self.tokenizer.reference(inputs), strict=True)
         agreed = {text for text, theirs, ours in compared if theirs == ours}
@@ -123,7 +125,7 @@ class TransformersPreprocessor:
         hf_tokenizer = self.tokenizer.transformers
         has_segments = "token_type_ids" in hf_tokenizer.model_input_names
         template = replace(
-            pipeline_template(self.tokenizer.whole, has_segments),
+            pipeline_template(self.tokenizer.full_pipeline, has_segments),
             length=length,
             truncation_side=hf_tokenizer.truncation_side,
             padding_side=hf_tokenizer.padding_side,
@@ -177,7 +179,7 @@ class PipelinePreprocessor:
 
     def template(self, length: int) -> InputTemplate:
         return replace(
-            pipeline_template(self.tokenizer.whole),
+            pipeline_template(self.tokenizer.full_pipeline),
             length=length,
             truncation_side=self.truncation.get("direction", "right"),
             padding_side=self.padding.get("direction", "right"),

@@ -46,7 +46,7 @@ class Source:
     # Whether it can be read in any match but its default.
     has_other_matches: bool = True
     # What the user must be told if the default match is taken, where that is a guess.
-    match_caution: str | None = None
+    match_warning: str | None = None
     has_model: bool = True
     # Whether the user chose the preprocessor, so that no other may take its place.
     was_given_preprocessor: bool = False
@@ -85,14 +85,14 @@ class Source:
             return source.with_training_match(model if model.preprocessor else None)
         if text_layers(model):
             # Keras traces the whole model to train it, and the tokenizer with it.
-            return replace(source, default_match="tf-data", match_caution=None)
+            return replace(source, default_match="tf-data", match_warning=None)
         match = training_match()
         other = "preset" if match == "tf-data" else "tf-data"
         caution = (
             f"This {class_name} takes ids, so the export has those that KerasHub's fit() would "
             f"feed it ({match}). If you made them {_MADE_BY[other]}, use --match {other}."
         )
-        return replace(source, default_match=match, match_caution=caution)
+        return replace(source, default_match=match, match_warning=caution)
 
     def with_training_match(self, task: Any | None = None) -> Self:
         """Returns a copy whose default match gives the ids of `fit()` and `predict()`."""
@@ -104,7 +104,7 @@ class Source:
             "those ids. If you gave fit() a tf.data.Dataset, or trained without grain, use "
             "--match tf-data."
         )
-        return replace(self, default_match=match, match_caution=caution)
+        return replace(self, default_match=match, match_warning=caution)
 
     @cached_property
     def _tokenizers(self) -> dict[tuple[Match, bool], LoadedTokenizer]:
@@ -137,9 +137,9 @@ class Source:
         """
         layer = self.keras_tokenizer
         pipeline = NO_PIPELINE
-        if not tokenizers.obstacle(layer):
+        if not tokenizers.why_not_rebuilt(layer):
             pipeline = tokenizers.pipeline_of(layer, "tf-data")
-        reference = keras_tokenizers.graph_reference(tokenizers.plain_twin(layer))
+        reference = keras_tokenizers.graph_reference(tokenizers.unpadded_copy(layer))
         return LoadedTokenizer("keras-graph", pipeline, True, lambda _: reference, layer)
 
     def preprocessor(self, tokenizer: LoadedTokenizer) -> Preprocessor:
@@ -156,7 +156,7 @@ class Source:
                 log.warning("%s cannot be served, so preprocess frames as the tokenizer does", name)
         return PipelinePreprocessor(tokenizer, {}, {})
 
-    def tokenizer_cautions(self, tokenizer: LoadedTokenizer) -> list[str]:
+    def tokenizer_warnings(self, tokenizer: LoadedTokenizer) -> list[str]:
         """Returns what the user must be told about the ids that `tokenizer` gives."""
         return []
 
@@ -195,7 +195,7 @@ class Source:
         """Returns the settings that say how a prompt starts and where a reply ends."""
         layer = self.keras_tokenizer
         ends = [getattr(layer, name, None) for name in ("end_token_id", "end_token2_id")]
-        ends += map(tokenizer.whole.ids.get, model.stop_tokens)
+        ends += map(tokenizer.full_pipeline.ids.get, model.stop_tokens)
         end_ids = tuple(sorted({id_ for id_ in ends if id_ is not None}))
         prompt = InputTemplate()
         if preprocessor := self.keras_preprocessor:
@@ -209,6 +209,8 @@ class Source:
                 "decoder starts.",
                 f"Attach one, or use --tokenizer-only.{upgrade_advice()}",
             )
-        if tokenizer.match == "original" and tokenizer.whole.is_standard:
-            prompt = InputTemplate(slots([*pipeline_template(tokenizer.whole).prefix, FIRST]))
+        if tokenizer.match == "original" and tokenizer.full_pipeline.is_standard:
+            prompt = InputTemplate(
+                slots([*pipeline_template(tokenizer.full_pipeline).prefix, FIRST])
+            )
         return GenerationSettings(prompt, getattr(layer, "start_token_id", None), end_ids)

@@ -35,7 +35,7 @@ def read_special_tokens(
     tokenizer: LoadedTokenizer, is_decoder: bool, has_embedding: Callable[[str], bool]
 ) -> SpecialTokens:
     """Finds the special tokens. Only one that `has_embedding` can serve as the unknown token."""
-    pipeline = tokenizer.whole
+    pipeline = tokenizer.full_pipeline
     ids, model = pipeline.ids, pipeline.config["model"]
     special = list(pipeline.control_tokens)
     # KerasHub has special tokens that it does not look for in a text.

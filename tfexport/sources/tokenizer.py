@@ -28,7 +28,7 @@ class LoadedTokenizer:
     # A `Match`, or "keras-graph" where the export keeps Keras's own graph.
     match: str
     # The pipeline with its special tokens registered, whatever `parse_special` says.
-    whole: Pipeline
+    full_pipeline: Pipeline
     # Whether a special token that is spelt in a text gets its special id.
     parse_special: bool
     # This makes `reference` from `pipeline`. Some references take seconds to set up.
@@ -42,7 +42,11 @@ class LoadedTokenizer:
     @cached_property
     def pipeline(self) -> Pipeline:
         """Returns the pipeline that is exported."""
-        return self.whole if self.parse_special else self.whole.without_special_tokens()
+        return (
+            self.full_pipeline
+            if self.parse_special
+            else self.full_pipeline.without_special_tokens()
+        )
 
     @cached_property
     def reference(self) -> Encode:
@@ -61,7 +65,7 @@ class LoadedTokenizer:
     @property
     def control_tokens(self) -> dict[str, int]:
         """Returns the ids of the start, end and like tokens, also those never sought in a text."""
-        return self.whole.control_tokens
+        return self.full_pipeline.control_tokens
 
     @cached_property
     def special_tokens_map(self) -> dict[str, Any]:
@@ -81,14 +85,14 @@ class LoadedTokenizer:
         keras_end_id = getattr(self.keras, "end_token_id", None)
         end_id = getattr(self.transformers, "eos_token_id", keras_end_id)
         if end_id is None:
-            return self.whole.ids.get(self.stored_special_tokens.get("eos_token", ""))
+            return self.full_pipeline.ids.get(self.stored_special_tokens.get("eos_token", ""))
         return int(end_id)
 
     @cached_property
     def mask(self) -> tuple[str, int] | None:
         """Returns the mask token and its id, if there is one."""
         if token := self.stored_special_tokens.get("mask_token"):
-            return token, self.whole.ids[token]
+            return token, self.full_pipeline.ids[token]
         tokenizer = self.keras if self.transformers is None else self.transformers
         if (id_ := getattr(tokenizer, "mask_token_id", None)) is None:
             return None

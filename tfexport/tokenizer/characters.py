@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from tfexport.ops import utf8
 from tfexport.ops.ragged import assign, choose, four_bytes, positions, take, to_bytes
-from tfexport.ops.resources import Stored
+from tfexport.ops.resources import StoredArray
 
 # Unicode has this many code points.
 CODE_POINTS = 0x110000
 # This byte replaces each added token. No valid UTF-8 holds it, so no text can forge it.
-ADDED = b"\xf8"
+ADDED_TOKEN_BYTE = b"\xf8"
 
 # A continuation byte of UTF-8 carries six bits of its code point.
 _PAYLOAD_MASK = 0x3F
@@ -84,7 +84,7 @@ class Content:
 
 def _starts_non_ascii(data: tf.Tensor) -> tf.Tensor:
     """Tells whether each byte of `data`, `[bytes]`, starts a character of two or more bytes."""
-    return (data >= utf8.FIRST_MULTIBYTE_LEAD) & (data < ADDED[0])
+    return (data >= utf8.FIRST_MULTIBYTE_LEAD) & (data < ADDED_TOKEN_BYTE[0])
 
 
 class CodePointTable:
@@ -93,9 +93,9 @@ class CodePointTable:
     def __init__(self, values: np.ndarray) -> None:
         # The last run of equal values is stored once.
         self._last = int(np.flatnonzero(values != values[-1]).max(initial=0)) + 1
-        self._values = Stored(values[: self._last + 1])
+        self._values = StoredArray(values[: self._last + 1])
         # This is indexed by a character's first byte, and is 0 for those past ASCII.
-        self._ascii = Stored(np.pad(values[: utf8.ASCII_END], (0, 256 - utf8.ASCII_END)))
+        self._ascii = StoredArray(np.pad(values[: utf8.ASCII_END], (0, 256 - utf8.ASCII_END)))
 
     def of_points(self, points: tf.Tensor) -> tf.Tensor:
         """Returns the value of each code point, in the shape of `points`."""

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfexport.ops.resources import Stored
+from tfexport.ops.resources import StoredArray
 from tfexport.tokenizer.description import Bpe, Description, Entry
 
 # Transformers' `clean_up_tokenization` strips the spaces round these, in this order.
@@ -18,12 +18,12 @@ class Detokenizer:
         entries = (*description.entries, None)
         filled = [entry or Entry("", b"", b"") for entry in entries]
         pieces, data, opening, stays_open = zip(*filled, strict=True)
-        self._is_id = Stored([entry is not None for entry in entries])
-        self._pieces = Stored(pieces)
-        self._bytes = Stored(data)
-        self._lengths = Stored([len(entry) for entry in data])
-        self._opening = None if opening == data else Stored(opening)
-        self._stays_open = Stored(stays_open)
+        self._is_id = StoredArray([entry is not None for entry in entries])
+        self._pieces = StoredArray(pieces)
+        self._bytes = StoredArray(data)
+        self._lengths = StoredArray([len(entry) for entry in data])
+        self._opening = None if opening == data else StoredArray(opening)
+        self._stays_open = StoredArray(stays_open)
         self._ends_words = isinstance(description.model, Bpe) and description.model.marks_word_end
 
     def _index(self, ids: tf.Tensor) -> tf.Tensor:
@@ -73,7 +73,7 @@ class Detokenizer:
         return tf.gather(self._lengths, self._index(ids))
 
 
-def cleaned_up(text: tf.Tensor) -> tf.Tensor:
+def clean_up_spaces(text: tf.Tensor) -> tf.Tensor:
     """Applies Transformers' `clean_up_tokenization` to valid UTF-8 strings of any shape."""
     for spaced in _CLEANED_UP:
         pattern = spaced.replace(".", "[.]").replace("?", "[?]")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfexport.ops import utf8
-from tfexport.ops.ragged import Runs, cut
+from tfexport.ops.ragged import Ragged, cut
 from tfexport.tokenizer.models.bpe import BpeModel
 from tfexport.tokenizer.steps.rules import RuleSplitter
 from tfexport.tokenizer.text import Text, TextStep
@@ -35,16 +35,16 @@ class FastPath:
             else:
                 self._steps.append(step)
 
-    def takes(self, rows: tf.Tensor, max_bytes: int) -> tf.Tensor:
-        """Tells, as a scalar, whether `rows`, `[rows]`, are short together and it `allows` them."""
+    def accepts_batch(self, rows: tf.Tensor, max_bytes: int) -> tf.Tensor:
+        """Tells, as a scalar, whether `rows`, `[rows]`, are short together and it `accepts_texts` them."""
         max_bytes = min(max_bytes, MAX_BYTES)
         sizes = tf.cast(tf.strings.length(rows), tf.int64)
         # The size is that of the rows joined by newlines. A long request is not even joined.
         is_short = tf.reduce_sum(sizes + 1) <= max_bytes + 1
         short_rows = rows[: tf.where(is_short, tf.size(rows), 0)]
-        return is_short & self.allows(tf.strings.reduce_join(short_rows, 0, separator="\n"))
+        return is_short & self.accepts_texts(tf.strings.reduce_join(short_rows, 0, separator="\n"))
 
-    def allows(self, texts: tf.Tensor) -> tf.Tensor:
+    def accepts_texts(self, texts: tf.Tensor) -> tf.Tensor:
         """Tells whether each text is valid UTF-8 and needs none of the steps that are left out.
 
         The result has the shape of `texts`.
@@ -56,8 +56,8 @@ class FastPath:
             )
         return utf8.is_valid(texts)
 
-    def ids(self, rows: tf.Tensor) -> Runs:
-        """Returns the ids, `[tokens]`, and splits, `[rows + 1]`, of strings that it `allows`."""
+    def ids(self, rows: tf.Tensor) -> Ragged:
+        """Returns the ids, `[tokens]`, and splits, `[rows + 1]`, of strings that it `accepts_texts`."""
         text = Text.of(rows)
         for step in self._steps:
             text = step(text)
@@ -66,5 +66,5 @@ class FastPath:
             return tokens.ids, tokens.splits
         joined = text.content.joined
         cuts = text.bounds if self._steps else self._model.safe_cuts(joined, text.rows)
-        ids, splits = self._model.ids_of_few(cut(joined, cuts))
+        ids, splits = self._model.fast_path_ids(cut(joined, cuts))
         return ids, tf.gather(splits, tf.searchsorted(cuts, text.rows))

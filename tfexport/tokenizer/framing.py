@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.ops.ragged import Runs, lengths_of, row_of, select, spans, splits_of
+from tfexport.ops.ragged import Ragged, lengths_of, row_of, select, spans, splits_of
 from tfexport.tokenizer.input_template import FIRST, SECOND, InputTemplate
 
 
@@ -34,13 +34,13 @@ class TokenRows(NamedTuple):
         return TokenRows(ids, segments, splits_of(ends - starts))
 
 
-class Templated:
+class FramedTexts:
     """Lays out each row's text, or pair of texts, as a template says.
 
     `texts` has one or two items, each flat ids, `[tokens]`, and their splits, `[rows + 1]`.
     """
 
-    def __init__(self, template: InputTemplate, texts: Sequence[Runs]) -> None:
+    def __init__(self, template: InputTemplate, texts: Sequence[Ragged]) -> None:
         self._slots = template.single if len(texts) == 1 else template.pair
         room = template.room(len(texts))
         lengths = [lengths_of(splits) for _, splits in texts]

@@ -11,7 +11,7 @@ from typing import cast
 import tensorflow as tf
 
 from tfexport.ops.noinline import noinline_function
-from tfexport.ops.ragged import Runs, following, row_of, splits_of
+from tfexport.ops.ragged import Ragged, following, row_of, splits_of
 from tfexport.ops.resources import resources_in
 from tfexport.tokenizer import description as parts
 from tfexport.tokenizer.detokenizer import Detokenizer
@@ -25,7 +25,7 @@ from tfexport.tokenizer.steps import matching, normalizing
 from tfexport.tokenizer.steps.added import AddedFinder
 from tfexport.tokenizer.steps.rules import ClassSplitter, RuleSplitter
 from tfexport.tokenizer.steps.sentencepiece import SentencePieceNormalizer
-from tfexport.tokenizer.text import Edit, Found, Text, TextStep, Tokens
+from tfexport.tokenizer.text import Edit, ModelTokens, Text, TextStep, Tokens
 
 __all__ = ["GraphTokenizer", "Tokens"]
 
@@ -58,23 +58,23 @@ class GraphTokenizer:
     def __init__(
         self,
         description: parts.Description,
-        beside: "GraphTokenizer | None" = None,
+        share_with: "GraphTokenizer | None" = None,
         turn_markers: Collection[int] = (),
     ) -> None:
-        """Compiles `description`, and reuses the tables of any part that `beside` has too.
+        """Compiles `description`, and reuses the tables of any part that `share_with` has too.
 
         `turn_markers` are the ids of added tokens that `ids` must not find within a chat turn.
         """
         self.description = description
         self._turn_markers = turn_markers
         self._compiled: dict[parts.Step | parts.Model, _Compiled] = (
-            dict(beside._compiled) if beside else {}
+            dict(share_with._compiled) if share_with else {}
         )
         self._steps = [cast(TextStep, self._compile(step)) for step in description.steps]
         self._model = cast(_CompiledModel, self._compile(description.model))
         self.detokenizer: Detokenizer
-        if beside and beside.description.entries == description.entries:
-            self.detokenizer = beside.detokenizer
+        if share_with and share_with.description.entries == description.entries:
+            self.detokenizer = share_with.detokenizer
         else:
             self.detokenizer = Detokenizer(description)
         # Each function is traced when it is first called, and then shared by all its callers.
@@ -104,7 +104,7 @@ class GraphTokenizer:
         """
         return self._encode_function(rows)
 
-    def ids(self, rows: tf.Tensor, within_turn: bool = False) -> Runs:
+    def ids(self, rows: tf.Tensor, within_turn: bool = False) -> Ragged:
         """Returns the ids, `[tokens]`, and splits, `[rows + 1]`, of the strings `rows`, `[rows]`.
 
         A large batch uses more than one core. A row `within_turn` of a chat follows a special
@@ -118,7 +118,7 @@ class GraphTokenizer:
             return None
         return FastPath(self._steps, self._model)
 
-    def _run(self, rows: tf.Tensor, within_turn: bool) -> tuple[Found, tuple[Edit, ...]]:
+    def _run(self, rows: tf.Tensor, within_turn: bool) -> tuple[ModelTokens, tuple[Edit, ...]]:
         """Runs the steps and the model on `rows`, `[rows]`. Returns the tokens and the edits."""
         text = Text.of(rows)
         for step in self._steps:
@@ -129,7 +129,7 @@ class GraphTokenizer:
             else:
                 text = step(text)
         if self._has_no_words and isinstance(self._model, BpeModel) and self._model.only_merges:
-            return self._model.without_words(text), text.edits
+            return self._model.tokenize_unsplit(text), text.edits
         return self._model(text), text.edits
 
     @property
@@ -141,11 +141,11 @@ class GraphTokenizer:
             for step in self.description.steps
         )
 
-    def _run_in_shards(self, within_turn: bool, rows: tf.Tensor) -> Runs:
+    def _run_in_shards(self, within_turn: bool, rows: tf.Tensor) -> Ragged:
         """Builds the body of `ids`."""
         run = self._run_function(within_turn)
 
-        def ids_of(shard: tf.Tensor) -> Runs:
+        def ids_of(shard: tf.Tensor) -> Ragged:
             tokens, _ = run(shard)
             return tokens.ids, tokens.splits
 
@@ -174,7 +174,7 @@ class GraphTokenizer:
         start, end = within_row(start), within_row(end)
         return Tokens(*self._with_special_tokens(ids, splits), start, end)
 
-    def _with_special_tokens(self, ids: tf.Tensor, splits: tf.Tensor) -> Runs:
+    def _with_special_tokens(self, ids: tf.Tensor, splits: tf.Tensor) -> Ragged:
         """Returns ragged rows of ids with those that the tokenizer itself puts round each."""
         template = self.description.template
         return self._framed(ids, splits, template.prefix, template.suffix)
@@ -185,7 +185,7 @@ class GraphTokenizer:
         splits: tf.Tensor,
         before: Sequence[int] | int,
         after: Sequence[int] | tf.Tensor,
-    ) -> Runs:
+    ) -> Ragged:
         """Returns ragged rows with a value for each token of the template's prefix and suffix.
 
         `before` broadcasts to `[rows, prefix]`, and `after` to `[rows, suffix]`.

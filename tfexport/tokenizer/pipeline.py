@@ -59,7 +59,7 @@ class Pipeline:
 
     @property
     def is_byte_level(self) -> bool:
-        parts = flattened(self.config["pre_tokenizer"], "pretokenizers")
+        parts = flatten_sequence(self.config["pre_tokenizer"], "pretokenizers")
         return any(part["type"] in ("ByteLevel", KERAS_PATTERNS) for part in parts)
 
     @cached_property
@@ -183,11 +183,11 @@ class Pipeline:
 
     def after_special_token(self) -> Self:
         """Returns the pipeline for text after a special token, where no first space is added."""
-        parts = flattened(self.config["pre_tokenizer"], "pretokenizers")
+        parts = flatten_sequence(self.config["pre_tokenizer"], "pretokenizers")
         if not any(part.get("prepend_scheme") == "first" for part in parts):
             return self
         config = json.loads(self.text)
-        for part in flattened(config["pre_tokenizer"], "pretokenizers"):
+        for part in flatten_sequence(config["pre_tokenizer"], "pretokenizers"):
             if part.get("prepend_scheme") == "first":
                 part["prepend_scheme"] = "never"
         return self.from_config(config)
@@ -207,10 +207,10 @@ def check_ids(vocabulary: Mapping[str, int]) -> None:
         raise InputError("The vocabulary is empty.", "Train or load one first.")
 
 
-def flattened(section: dict[str, Any] | None, key: str) -> Iterator[dict[str, Any]]:
+def flatten_sequence(section: dict[str, Any] | None, key: str) -> Iterator[dict[str, Any]]:
     """Yields the parts of a section, going into each `Sequence`, which lists them under `key`."""
     if section and section["type"] == "Sequence":
         for inner in section[key]:
-            yield from flattened(inner, key)
+            yield from flatten_sequence(inner, key)
     elif section:
         yield section

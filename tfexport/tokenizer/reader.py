@@ -46,19 +46,19 @@ def _steps(pipeline: Pipeline) -> Iterator[Step]:
     added = config["added_tokens"]
     pre_tokenizer = config["pre_tokenizer"]
     if pipeline.has_keras_patterns:
-        yield from keras_steps.keras_patterns(pre_tokenizer, added)
+        yield from keras_steps.read_keras_patterns(pre_tokenizer, added)
         return
     if pipeline.pre_tokenizer_type == KERAS_WORD_PIECE:
-        yield from keras_steps.keras_word_piece(pre_tokenizer, added)
+        yield from keras_steps.read_keras_word_piece(pre_tokenizer, added)
         return
-    yield from added_tokens.find([token for token in added if not token["normalized"]])
+    yield from added_tokens.read_added_tokens([token for token in added if not token["normalized"]])
     normalizers = list(read_normalizer(config["normalizer"]))
     yield from normalizers
     if normalized_tokens := [token for token in added if token["normalized"]]:
         normalize = (
             Tokenizer.from_str(pipeline.text).normalizer.normalize_str if normalizers else str
         )
-        yield from added_tokens.find(normalized_tokens, normalize)
+        yield from added_tokens.read_added_tokens(normalized_tokens, normalize)
     keeps_all_text = not normalizers
     for step in read_pre_tokenizer(pre_tokenizer):
         # `tokenizers` asks whether the segment came from the caller's very first byte.

@@ -6,7 +6,7 @@ from itertools import pairwise
 import tensorflow as tf
 
 from tfexport.ops.noinline import noinline_function
-from tfexport.ops.ragged import Runs, distinct, lengths_of, splits_of
+from tfexport.ops.ragged import Ragged, distinct, lengths_of, splits_of
 
 # Smaller shards share fewer of their words; larger ones fall out of the processor's cache.
 SHARD_BYTES = 1 << 18
@@ -14,10 +14,10 @@ SHARD_BYTES = 1 << 18
 _SHARDS_AT_ONCE = 8
 
 # Takes strings, `[rows]`, and returns their ids, `[tokens]`, and splits, `[rows + 1]`.
-Encode = Callable[[tf.Tensor], Runs]
+Encode = Callable[[tf.Tensor], Ragged]
 
 
-def in_shards(encode: Encode, rows: tf.Tensor) -> Runs:
+def in_shards(encode: Encode, rows: tf.Tensor) -> Ragged:
     """Returns what `encode` would for the strings `rows`, `[rows]`, sharding a large batch.
 
     `encode` must be noinline, or the graph would hold it once for each shard.
@@ -27,7 +27,7 @@ def in_shards(encode: Encode, rows: tf.Tensor) -> Runs:
     return tf.cond(is_small, lambda: encode(rows), lambda: _in_rounds(encode, rows, sizes))
 
 
-def _in_rounds(encode: Encode, rows: tf.Tensor, sizes: tf.Tensor) -> Runs:
+def _in_rounds(encode: Encode, rows: tf.Tensor, sizes: tf.Tensor) -> Ragged:
     """Encodes `rows`, which have `sizes` bytes, both `[rows]`, in shards of similar size.
 
     A loop runs one iteration at a time, so each iteration is a round that starts several shards.

@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
     end: tf.Tensor
 
 
-class Found(NamedTuple):
+class ModelTokens(NamedTuple):
     """Holds what a tokenizer's model returns: ids, `[tokens]`, and splits, `[rows + 1]`."""
 
     ids: tf.Tensor

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tfexport.tokenizer.alphabet import unspell
 from tfexport.tokenizer.description import Entry
-from tfexport.tokenizer.pipeline import SENTENCE_PIECE, Pipeline, flattened
+from tfexport.tokenizer.pipeline import SENTENCE_PIECE, Pipeline, flatten_sequence
 from tfexport.tokenizer.reading.refusal import refuse
 
 # These decoders treat each token on its own, though they may treat a text's first differently.
@@ -26,7 +26,7 @@ def read_entries(pipeline: Pipeline) -> dict[int, Entry]:
         return _byte_level(pipeline)
     if pipeline.config["model"]["type"] == SENTENCE_PIECE:
         return _sentence_piece(pipeline)
-    parts = list(flattened(pipeline.config["decoder"], "decoders"))
+    parts = list(flatten_sequence(pipeline.config["decoder"], "decoders"))
     for part in parts:
         if part["type"] not in _DECODERS or part.get("stop"):
             refuse(f"the {part['type']} decoder")

@@ -164,7 +164,7 @@ class ModelComparison:
     def passed(self) -> bool:
         return self.compared_task and not self.only_a and all(x.passed for x in self.measures)
 
-    def reading(self, texts: Iterable[str]) -> Iterator[int]:
+    def add_texts(self, texts: Iterable[str]) -> Iterator[int]:
         """Compares the models on `texts`, and yields after each batch how many texts are done."""
         remaining = iter(texts)
         while batch := list(islice(remaining, BATCH_ROWS)):

@@ -31,9 +31,9 @@ def test_the_records_equal_the_local_runs_though_a_worker_is_killed(tiny_out, em
         )
 
         def loads():
-            from tfexport.data.jobs.job_model import _opened
+            from tfexport.data.jobs.job_model import _open_once
 
-            return _opened.cache_info().misses
+            return _open_once.cache_info().misses
 
         with commands.stopped_afterwards(job):
             commands.until(lambda: job.poll() is not None or len(list(out.glob("*.parquet"))) > 2)

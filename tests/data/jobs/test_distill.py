@@ -14,9 +14,9 @@ from tests.support.commands import ROOT
 from tests.support.jobs import invoke, records, run, write_rows
 from tests.support.models import log_probabilities
 from tfexport.client.results import Offsets
-from tfexport.data.jobs.masking import MaskedTokens, Pair
+from tfexport.data.jobs.masking import MaskedTokens, StudentTeacherPair
 from tfexport.data.jobs.rendering import Example, Renderer, example_of
-from tfexport.data.readers.opening import Pass
+from tfexport.data.readers.opening import RowReader
 from tfexport.data.readers.rows import Row
 from tfexport.data.readers.selection import Selection
 from tfexport.data.readers.sources import sources_of
@@ -159,7 +159,7 @@ def test_a_template_that_trims_or_drops_reasoning_shares_what_is_left():
         "{% for m in messages %}{{ m.role }}:{{ m.content.split('</t>')[-1] | trim }} ${% endfor %}"
     )
     example = Example(chat("user", " <t>user</t> user ", "b", "no"), [1, 3], True)
-    sides = Pair(by_letter(None, example), by_letter(template, example)).aligned().sides
+    sides = StudentTeacherPair(by_letter(None, example), by_letter(template, example)).align().sides
     assert [bytes(x.ids[x.mask > 0].tolist()) for x in sides] == [
         b" <t>user</t> user no",
         b"user$no$",
@@ -176,7 +176,7 @@ def test_tool_calls_and_reasoning_are_the_assistants():
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
     messages = [*chat("a"), call, *chat("b"), call | {"content": "So", "reasoning_content": "Hm"}]
     example = example_of(Row("Line 1", {"messages": messages}, {}))
-    side, _ = Pair(*(by_letter(template, example) for _ in range(2))).aligned().sides
+    side, _ = StudentTeacherPair(*(by_letter(template, example) for _ in range(2))).align().sides
     assert bytes(side.ids[side.mask > 0].tolist()) == b"<f>$HmSo<f>$"
 
 
@@ -227,7 +227,7 @@ def test_each_tool_call_keeps_its_own_arguments(tmp_path, name, encode):
     if name == "a.parquet":
         parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     selection = Selection(optional=("tools",))
-    found = Pass(sources_of(str(path), selection, print), selection, print).rows()
+    found = RowReader(sources_of(str(path), selection, print), selection, print).rows()
     assert [(x.messages, x.tools) for x in (example_of(row) for _, row in found)] == [
         (calling(function, own), [tool(function, *own)]) for function, own in arguments.items()
     ]
@@ -240,7 +240,7 @@ def test_arguments_that_are_not_json_fail_their_row():
 
 def test_a_first_token_that_nothing_predicts_is_in_no_mask():
     example = Example([{"role": "assistant", "content": "abc"}], [0], False)
-    pair = Pair(by_letter(None, example), by_letter(None, example)).aligned()
+    pair = StudentTeacherPair(by_letter(None, example), by_letter(None, example)).align()
     assert [(x.mask.tolist(), x.group.tolist()) for x in pair.sides] == [
         ([0, 1, 1], [-1, 0, 1])
     ] * 2

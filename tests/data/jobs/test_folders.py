@@ -12,7 +12,7 @@ from tests.support.jobs import invoke, records, run, write_rows
 from tfexport import Manifest
 from tfexport.client.model import Model
 from tfexport.data.jobs import staging
-from tfexport.data.jobs.apply import Applying
+from tfexport.data.jobs.apply import SignatureWork
 from tfexport.data.jobs.shards import Shard
 from tfexport.data.readers.rows import Row
 
@@ -29,14 +29,14 @@ def apply(stored, tmp_path):
 
 
 def test_a_second_job_is_refused_before_the_first_has_a_shard(apply, tmp_path, monkeypatch):
-    work, second = Applying.__call__, []
+    work, second = SignatureWork.__call__, []
 
     def with_a_second_job(self, rows):
-        monkeypatch.setattr(Applying, "__call__", work)
+        monkeypatch.setattr(SignatureWork, "__call__", work)
         second.append(invoke(*apply("classify")))
         return work(self, rows)
 
-    monkeypatch.setattr(Applying, "__call__", with_a_second_job)
+    monkeypatch.setattr(SignatureWork, "__call__", with_a_second_job)
     assert run(*apply("tokenize"))["rows"] == 3
     assert second[0].exit_code == 2 and 'signature "tokenize", not "classify"' in second[0].output
     assert all("token_ids" in record for record in records(tmp_path / "out"))
@@ -44,14 +44,14 @@ def test_a_second_job_is_refused_before_the_first_has_a_shard(apply, tmp_path, m
 
 def test_a_job_that_failed_before_its_first_shard_frees_the_folder(apply, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Applying, "__call__", lambda *_: 1 / 0)
+        patch.setattr(SignatureWork, "__call__", lambda *_: 1 / 0)
         assert invoke(*apply("tokenize")).exit_code == 1
     assert not list((tmp_path / "out").iterdir())
     assert run(*apply("classify"))["rows"] == 3
 
 
 def test_another_export_under_the_same_number_stops_a_job(stored, embedded, tmp_path, monkeypatch):
-    work, shards = Applying.__call__, []
+    work, shards = SignatureWork.__call__, []
 
     def swapping_in_the_second_shard(self, rows):
         shards.append(rows)
@@ -62,7 +62,7 @@ def test_another_export_under_the_same_number_stops_a_job(stored, embedded, tmp_
     dataset = write_rows(tmp_path / "a.txt", ["a", "b", "c"])
     command = "apply", embedded.grpc, "tokenize", "--dataset", dataset, "--shard-rows", 1
     with monkeypatch.context() as patch:
-        patch.setattr(Applying, "__call__", swapping_in_the_second_shard)
+        patch.setattr(SignatureWork, "__call__", swapping_in_the_second_shard)
         result = invoke(*command, "--out", tmp_path / "out")
     assert result.exit_code == 1 and "is now another export" in result.output
     assert len(records(tmp_path / "out")) == 1
@@ -125,4 +125,4 @@ def test_a_staged_shard_keeps_every_kind_of_value():
     }
     rows = [Row("Row 1", {"text": "\udcff"}, values, is_columnar=True), Row("Row 2", {}, {}, "Bad")]
     shard = Shard(1, 4, rows, "digest")
-    assert staging.unpacked(staging.packed(shard)) == shard
+    assert staging.unpack_shard(staging.pack_shard(shard)) == shard

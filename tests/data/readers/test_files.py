@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfexport.data.readers import decoding
-from tfexport.data.readers.opening import Pass, open_dataset
+from tfexport.data.readers.opening import RowReader, open_dataset
 from tfexport.data.readers.selection import Selection
 from tfexport.data.readers.sources import sources_of
 from tfexport.errors import InputError
@@ -192,7 +192,7 @@ def test_quotes_between_tabs_are_text_unless_they_quote_a_cell(read):
 
 def test_an_open_quote_fails_only_its_own_line(tmp_path):
     (path := tmp_path / "a.csv").write_text('id,text\n1,"a\n2,b\n3,"c"\n4,"d\n5,e\n')
-    rows = Pass(sources_of(str(path), Selection(), print), Selection(), print).rows()
+    rows = RowReader(sources_of(str(path), Selection(), print), Selection(), print).rows()
     found = [row.main.get("text") or row.error[:6] for _, row in rows]
     assert found == ["Line 2", "b", "c", "Line 5", "e"]
 

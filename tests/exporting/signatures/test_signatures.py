@@ -8,7 +8,7 @@ from tests.support import texts, tiny
 from tests.support.bad_requests import codes, request
 from tfexport.errors import ServerError
 from tfexport.exporting.signatures.preprocess import padded_features
-from tfexport.exporting.signatures.shared.row_errors import Errors
+from tfexport.exporting.signatures.shared.row_errors import RowErrors
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
@@ -132,7 +132,7 @@ def test_preprocess_equals_the_preprocessor(tiny_client, tiny_model):
 
 
 def test_a_kept_suffix_survives_truncation():
-    errors = Errors(tf.zeros(2), Limits(64, 100))
+    errors = RowErrors(tf.zeros(2), Limits(64, 100))
     reply = padded_features(
         errors,
         (tf.range(10, 15), tf.constant([0, 1, 5])),
@@ -143,7 +143,7 @@ def test_a_kept_suffix_survives_truncation():
 
 
 def test_the_longest_rows_fail_at_the_output_limit():
-    reply = Errors(tf.zeros(3), Limits(64, 9)).ids_reply(tf.range(8), tf.constant([0, 1, 5, 8]))
+    reply = RowErrors(tf.zeros(3), Limits(64, 9)).ids_reply(tf.range(8), tf.constant([0, 1, 5, 8]))
     assert codes({"error": reply["error"].numpy()}) == ["", "output_too_large", ""]
     assert reply["token_ids"].numpy().tolist() == [[0, 0, 0], [0, 0, 0], [5, 6, 7]]
 
@@ -156,7 +156,7 @@ def test_a_cut_character_is_valid_text_and_exact_bytes(gpt2):
 
 def test_fixed_width_outputs_keep_to_the_limit(model):
     reply = padded_features(
-        Errors(tf.zeros(3), Limits(64, 9)), (tf.range(3), tf.range(4)), InputTemplate(length=4)
+        RowErrors(tf.zeros(3), Limits(64, 9)), (tf.range(3), tf.range(4)), InputTemplate(length=4)
     )
     assert reply["token_ids"].shape == (3, 0)
     assert codes({"error": reply["error"].numpy()}) == ["output_too_large"] * 3

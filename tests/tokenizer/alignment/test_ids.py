@@ -14,7 +14,7 @@ import tfexport
 from tests.support import families, texts, tiny
 from tfexport.client.results import Alignment
 from tfexport.errors import InputError, RowError
-from tfexport.exporting.signatures.align import AlignmentGraphs, Party
+from tfexport.exporting.signatures.align import AlignmentGraphs, AlignmentSide
 from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.models.kerashub.tokenizers import pipeline_of
@@ -63,7 +63,7 @@ def party(name):
         pipeline = Pipeline.from_json(tokenizer.to_str(), name)
     else:
         pipeline = pipeline_of(keras_tokenizer(name), "preset")
-    return Party(GraphTokenizer(describe(pipeline)), pipeline.control_tokens.values())
+    return AlignmentSide(GraphTokenizer(describe(pipeline)), pipeline.control_tokens.values())
 
 
 def signatures(student="student", teacher="teacher"):

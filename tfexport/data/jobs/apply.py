@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tfexport.client import arguments
 from tfexport.client.api import Client
-from tfexport.client.chat import turn_stops
+from tfexport.client.chat import end_of_turn_stops
 from tfexport.client.sender import is_error
 from tfexport.data.jobs.job import row_error
 from tfexport.data.jobs.job_model import JobModel
@@ -35,7 +35,7 @@ _INVALID_TEXT, _INVALID_ID = b"\xff", -1
 RowInputs = dict[str, Any]
 
 
-class Applying:
+class SignatureWork:
     """This is the `Work` that sends each row to one signature.
 
     Each input comes from a column, or else has one value for all rows.
@@ -96,7 +96,7 @@ class Applying:
 
     def selection(self, requested: Selection) -> Selection:
         if self._main_input != "text" and self._chat is None:
-            requested = replace(requested, usual=((self._main_input,), ("input_ids",)))
+            requested = replace(requested, default_columns=((self._main_input,), ("input_ids",)))
         return replace(requested, others=tuple(self._columns.values()))
 
     def settings(self) -> dict[str, Any]:
@@ -164,7 +164,7 @@ class Applying:
 
     def _with_turn_stops(self, inputs: list[RowInputs]) -> tuple[str, list[RowInputs]]:
         """Returns the signature and the rows that also stop at the end of the assistant's turn."""
-        if not (turn_ends := turn_stops(self._target.pinned.manifest())):
+        if not (turn_ends := end_of_turn_stops(self._target.pinned.manifest())):
             return self._signature, inputs
         if self._signature == "generate_ids" and not any(row["stop"] for row in inputs):
             return self._signature, [row | {"stop": turn_ends[0]} for row in inputs]
@@ -176,11 +176,13 @@ class Applying:
 
     def _message_texts(self, reply: Tensors) -> np.ndarray:
         """Returns each completion as the text of the assistant's message, `[rows]`."""
-        speller = self._target.pinned.streamer.speller
+        token_decoder = self._target.pinned.streamer.token_decoder
         rows = zip(
             reply["completion"], contract.trimmed(reply["token_ids"], reply["length"]), strict=True
         )
-        return contract.strings([speller.as_reply(bytes(text).decode(), ids) for text, ids in rows])
+        return contract.strings(
+            [token_decoder.as_reply(bytes(text).decode(), ids) for text, ids in rows]
+        )
 
     def _request(self, signature: str, rows: list[RowInputs]) -> Tensors:
         """Returns the signature's input tensors for one batch, each `[rows, …]`."""
@@ -199,7 +201,7 @@ class Applying:
         if self._chat is not None:
             main_value: Any = self._prompt(row)
         elif self._main_input == "text":
-            main_value = cells.text_in(row)
+            main_value = cells.text_of_row(row)
         else:
             main_value = self._checked_value(
                 self._main_input, next(iter(row.main.values())), row.where
@@ -218,7 +220,7 @@ class Applying:
         template_arguments = dict(self._chat or {})
         ((column, value),) = row.main.items()
         messages = cells.conversation_of(value, column, row.where)
-        messages = messages or [{"role": "user", "content": cells.text_in(row)}]
+        messages = messages or [{"role": "user", "content": cells.text_of_row(row)}]
         if (system := template_arguments.pop("system", None)) is not None:
             messages = [{"role": "system", "content": system}, *messages]
         try:
@@ -232,11 +234,11 @@ class Applying:
         """Returns one row's `value` as the input `name` takes it. Errors cite `where`."""
         spec = self._inputs[name]
         if spec.dtype == "string" and spec.rank == 1:
-            return cells.text_of(value, name, where)
+            return cells.text_of_cell(value, name, where)
         if isinstance(value, str) and spec.dtype != "string":
             # Every cell of a CSV file is text.
             try:
-                value = cells.parsed(value, name, where)
+                value = cells.parse_cell(value, name, where)
             except InputError:
                 fix = "Make ids with `tfexport apply … tokenize`." if name.endswith("_ids") else ""
                 raise InputError(f"{where} has text where {name} takes numbers.", fix) from None

@@ -107,12 +107,14 @@ class MethodWork:
             self._results([], [])
 
     def selection(self, requested: Selection) -> Selection:
-        defaults = requested.usual
+        defaults = requested.default_columns
         if main_column := {"answer": "question", "rerank": "query"}.get(self._name):
             # Only the column `text` is preferred to it.
             defaults = (*defaults[:1], (main_column,), *defaults[1:])
         return replace(
-            requested, usual=defaults, others=(self._second_column,) if self._second_column else ()
+            requested,
+            default_columns=defaults,
+            others=(self._second_column,) if self._second_column else (),
         )
 
     def settings(self) -> dict[str, Any]:
@@ -138,7 +140,7 @@ class MethodWork:
         for index, row in enumerate(rows):
             try:
                 # Both are read before either is stored, so that a bad row is in neither.
-                texts[index], second_inputs[index] = cells.text_in(row), self._second_input(row)
+                texts[index], second_inputs[index] = cells.text_of_row(row), self._second_input(row)
             except InputError as error:
                 records[index] = {"error": row_error(error)}
         # Rows of like length share a batch.
@@ -162,12 +164,12 @@ class MethodWork:
         if is_missing(value):
             raise InputError(f"{row.where} has no {name!r}. Give every row that column.")
         if self._name == "answer":
-            return cells.text_of(value, name, row.where)
+            return cells.text_of_cell(value, name, row.where)
         # In a CSV file, a list is written in brackets.
         if isinstance(value, str) and value.startswith(('["', "['")):
-            value = cells.parsed(value, name, row.where)
+            value = cells.parse_cell(value, name, row.where)
         documents = value if isinstance(value, list) else [value]
-        return [cells.text_of(document, name, row.where) for document in documents]
+        return [cells.text_of_cell(document, name, row.where) for document in documents]
 
     def _results(self, texts: list[str], second_inputs: list[Any]) -> list[Any]:
         """Calls the method, and returns each row's result or its `RowError`."""

@@ -78,7 +78,7 @@ def _stage(job: Job, finished: set[str], source: int | None) -> None:
             if shard.name in finished:
                 job.checked_receipt(shard)
             else:
-                write_to = partial(Path.write_bytes, data=staging.packed(shard))
+                write_to = partial(Path.write_bytes, data=staging.pack_shard(shard))
                 job.folder.write(f"{_STAGED}/{shard.name}.msgpack", write_to)
     except InputError as error:
         # A runner would only try again, and then wrap the message in its own.
@@ -91,7 +91,7 @@ def _work(job: Job, name: str) -> None:
     from tfexport.data.jobs import staging
 
     if not job.folder.has(f"{name}.{job.format}"):
-        shard = staging.unpacked(job.folder.read(f"{_STAGED}/{name}.msgpack"))
+        shard = staging.unpack_shard(job.folder.read(f"{_STAGED}/{name}.msgpack"))
         job.write(shard, job.records(shard))
 
 

@@ -14,14 +14,14 @@ from tfexport.client.sender import is_error
 from tfexport.client.vocabulary import read_vocabulary
 from tfexport.data.jobs.job import row_error
 from tfexport.data.jobs.job_model import JobModel
-from tfexport.data.jobs.masking import MaskedTokens, Pair
+from tfexport.data.jobs.masking import MaskedTokens, StudentTeacherPair
 from tfexport.data.jobs.rendering import Rendered, Renderer, end_id_of, example_of
 from tfexport.data.readers.rows import Row
-from tfexport.data.readers.selection import CHAT_COLUMNS, Selection, folded
+from tfexport.data.readers.selection import CHAT_COLUMNS, Selection, normalized_name
 from tfexport.errors import InputError
 from tfexport.format.chat_template import ChatTemplate
 from tfexport.format.options import check_count
-from tfexport.format.signatures import MOST_TOP_K, Tensors
+from tfexport.format.signatures import MAX_TOP_K, Tensors
 
 _ROLES = ("student", "teacher")
 _INTS, _FLOATS = pa.list_(pa.int32()), pa.list_(pa.float32())
@@ -48,7 +48,7 @@ _BYTE_FALLBACK = re.compile("<0x..>")
 _Vocabulary = Mapping[int, tuple[str, bytes]]
 
 
-class Distilling:
+class DistillWork:
     """This is the `Work` that aligns two models' tokens, and has the teacher score its own."""
 
     shard_rows = 256
@@ -68,7 +68,7 @@ class Distilling:
         student_manifest = student.pinned.manifest()
         teacher_manifest = teacher.pinned.manifest()
         assert student_manifest.tokenizer and teacher_manifest.tokenizer and teacher_manifest.model
-        max_top_k = min(MOST_TOP_K, teacher_manifest.tokenizer.vocabulary_size)
+        max_top_k = min(MAX_TOP_K, teacher_manifest.tokenizer.vocabulary_size)
         check_count("--top-k", top_k, most=max_top_k)
         self._teacher_window = teacher_manifest.model.context_window
         self._models = (student, teacher)
@@ -94,15 +94,18 @@ class Distilling:
 
     def selection(self, requested: Selection) -> Selection:
         self._prompt_column = requested.column
-        selection = replace(requested, usual=_DEFAULT_COLUMNS, optional=("tools",))
-        holds_whole_examples = folded(requested.column or "text") in ("text", *CHAT_COLUMNS)
+        selection = replace(requested, default_columns=_DEFAULT_COLUMNS, optional=("tools",))
+        holds_whole_examples = normalized_name(requested.column or "text") in (
+            "text",
+            *CHAT_COLUMNS,
+        )
         if holds_whole_examples and not self._completion_column:
             return selection
         # Any other --column holds prompts, or whole examples if the table has no completions.
         prompt = requested.column or "prompt"
         pair = (prompt, self._completion_column or "completion")
         needed = pair if self._completion_column else (prompt,)
-        return replace(selection, column=None, usual=(pair, needed), others=needed)
+        return replace(selection, column=None, default_columns=(pair, needed), others=needed)
 
     def settings(self) -> dict[str, Any]:
         student, teacher = self._models
@@ -149,7 +152,7 @@ class Distilling:
 
     def _align(
         self, rendered: dict[int, list[Rendered]], errors: dict[int, str]
-    ) -> dict[int, Pair]:
+    ) -> dict[int, StudentTeacherPair]:
         """Tokenizes each row's two texts, and returns their tokens with masks and groups."""
         offsets_by_side = []
         for side, model in enumerate(self._models):
@@ -161,7 +164,7 @@ class Distilling:
             if failure := next(filter(is_error, offsets), None):
                 errors[index] = failure.message
                 continue
-            pair = Pair(*map(MaskedTokens, renderings, offsets))
+            pair = StudentTeacherPair(*map(MaskedTokens, renderings, offsets))
             size = len(pair.teacher.ids)
             if size > self._teacher_window:
                 errors[index] = (
@@ -169,10 +172,12 @@ class Distilling:
                     f"is {self._teacher_window}; split the row"
                 )
             else:
-                pairs[index] = pair.aligned()
+                pairs[index] = pair.align()
         return pairs
 
-    def _score(self, pairs: dict[int, Pair], errors: dict[int, str]) -> dict[int, dict[str, Any]]:
+    def _score(
+        self, pairs: dict[int, StudentTeacherPair], errors: dict[int, str]
+    ) -> dict[int, dict[str, Any]]:
         """Sends the teacher its tokens, and returns each row's record."""
         _, teacher = self._models
         # Rows of like length share a batch.
@@ -189,7 +194,7 @@ class Distilling:
         return records
 
 
-def _record(pair: Pair, scores: Tensors) -> dict[str, Any]:
+def _record(pair: StudentTeacherPair, scores: Tensors) -> dict[str, Any]:
     """Returns one row's record, in which the teacher's scores are zero outside its mask.
 
     `scores` has `logprobs`, `[padded tokens]`, and `top_ids` and `top_logprobs`, each

@@ -16,7 +16,7 @@ from tfexport.data.jobs.folder import OutputFolder
 from tfexport.data.jobs.formats import WRITERS, count_true
 from tfexport.data.jobs.job_model import JobModel
 from tfexport.data.jobs.shards import Shard, shards_of
-from tfexport.data.readers.opening import Pass
+from tfexport.data.readers.opening import RowReader
 from tfexport.data.readers.rows import Row
 from tfexport.data.readers.selection import Notify, Selection
 from tfexport.data.readers.sources import DataSource
@@ -116,11 +116,11 @@ class Job:
     kept_types: tuple[pa.DataType, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
 
-    def reader(self, notify: Notify, only: int | None = None) -> Pass:
+    def reader(self, notify: Notify, only: int | None = None) -> RowReader:
         """Returns a reader of all sources, or of `only` the one at that index."""
-        return Pass(self.sources, self.selection, notify, only)
+        return RowReader(self.sources, self.selection, notify, only)
 
-    def shards(self, reader: Pass) -> Iterator[Shard]:
+    def shards(self, reader: RowReader) -> Iterator[Shard]:
         """Yields the reader's rows in shards, up to the selection's limit."""
         with closing(reader.rows()) as rows:
             # `islice` takes no larger number.

@@ -45,13 +45,13 @@ class JobModel:
         """Opens the version that a folder, a URL or a server's address stands for now."""
         ca_cert = certificate_for(name, ca_cert)
         location = _resolve_version(name, ca_cert)
-        return cls(name, location, ca_cert, _identity(_opened(location, ca_cert), location))
+        return cls(name, location, ca_cert, _identity(_open_once(location, ca_cert), location))
 
     @property
     def pinned(self) -> PinnedModel:
         """Returns the model, which is opened on its first use in each process."""
         with _opening:
-            return _opened(self.location, self.ca_cert)
+            return _open_once(self.location, self.ca_cert)
 
     def require_unchanged(self) -> None:
         """Raises if the export is no longer the one that the job began with.
@@ -102,7 +102,7 @@ def _resolve_version(name: str, ca_cert: Path | None) -> str:
 
 
 @cache
-def _opened(location: str, ca_cert: Path | None) -> PinnedModel:
+def _open_once(location: str, ca_cert: Path | None) -> PinnedModel:
     """Opens a model. One on a remote file system is first copied to a temporary folder."""
     if "://" in location and not is_address(location):
         step(f"Fetching {location}")

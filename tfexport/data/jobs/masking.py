@@ -18,7 +18,7 @@ class MaskedTokens:
     """These are one model's tokens of an example.
 
     `ids`, `mask` and `group` are each `[tokens]`. The mask is 1 for a token that is to be learned,
-    and the group is -1 for a token in no group. The `Pair` fills both in.
+    and the group is -1 for a token in no group. The `StudentTeacherPair` fills both in.
     """
 
     def __init__(self, rendered: Rendered, tokens: Offsets) -> None:
@@ -58,7 +58,7 @@ class MaskedTokens:
         )
 
 
-class Pair:
+class StudentTeacherPair:
     """These are the student's and the teacher's tokens of one example, as `sides` in that order."""
 
     def __init__(self, student: MaskedTokens, teacher: MaskedTokens) -> None:
@@ -66,7 +66,7 @@ class Pair:
         self.sides = (student, teacher)
         self.group_count = 0
 
-    def aligned(self) -> Self:
+    def align(self) -> Self:
         """Fills in the mask and the groups of both sides, and returns this pair."""
         for replies in zip(self.student.replies, self.teacher.replies, strict=True):
             for side, reply in zip(self.sides, replies, strict=True):

@@ -56,7 +56,7 @@ def example_of(row: Row) -> Example:
     # A text alone is all completion.
     roles = ["assistant"] if len(main_cells) == 1 and not is_chat else ["user", "assistant"]
     messages_by_cell = [
-        chat or [{"role": role, "content": cells.text_of(value, column, row.where)}]
+        chat or [{"role": role, "content": cells.text_of_cell(value, column, row.where)}]
         for chat, role, (column, value) in zip(chats, roles, main_cells, strict=False)
     ]
     messages = [with_plain_calls(message, row) for part in messages_by_cell for message in part]

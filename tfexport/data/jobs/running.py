@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tfexport.data.jobs import cluster, local
-from tfexport.data.jobs.apply import Applying
+from tfexport.data.jobs.apply import SignatureWork
 from tfexport.data.jobs.apply_methods import METHODS, MethodWork
 from tfexport.data.jobs.folder import OutputFolder
 from tfexport.data.jobs.job import Job, JobSummary, Progress, Work
@@ -39,7 +39,7 @@ def work_named(
     began_with_signature = stored_job.get("signature") == name
     if name in METHODS and chat is None and not began_with_signature:
         return MethodWork(target, name, values, columns)
-    return Applying(target, name, values, columns, chat)
+    return SignatureWork(target, name, values, columns, chat)
 
 
 def run(

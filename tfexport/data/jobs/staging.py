@@ -12,13 +12,13 @@ from tfexport.data.readers.rows import Row
 _TUPLE, _LONG_INTEGER, _ARROW_VALUE = range(3)
 
 
-def packed(shard: Shard) -> bytes:
+def pack_shard(shard: Shard) -> bytes:
     """Returns the shard as MessagePack."""
     return _pack([shard.source, shard.first_row, shard.digest, [list(row) for row in shard.rows]])
 
 
-def unpacked(data: bytes) -> Shard:
-    """Returns the shard that `packed` made these bytes from."""
+def unpack_shard(data: bytes) -> Shard:
+    """Returns the shard that `pack_shard` made these bytes from."""
     source, first_row, digest, rows = _unpack(data)
     return Shard(source, first_row, [Row(*row) for row in rows], digest)
 

@@ -26,11 +26,11 @@ def tools_of(row: Row) -> list[dict[str, Any]] | None:
 def _objects(value: Any, name: str, row: Row) -> list[dict[str, Any]]:
     """Returns a list of objects. The list, or each object, may be given as JSON text."""
     if isinstance(value, str):
-        value = cells.parsed(value, name, row.where)
+        value = cells.parse_cell(value, name, row.where)
     elif row.is_columnar:
         value = _without_nulls(value)
     items = value if isinstance(value, list) else [value]
-    items = [cells.parsed(x, name, row.where) if isinstance(x, str) else x for x in items]
+    items = [cells.parse_cell(x, name, row.where) if isinstance(x, str) else x for x in items]
     if not all(isinstance(item, dict) for item in items):
         raise InputError(f"{row.where} has {name} that are not a list of objects. Correct it.")
     return items
@@ -44,7 +44,7 @@ def _with_object(item: dict[str, Any], name: str, row: Row) -> dict[str, Any]:
         return item
     raw = item.get(name) or {}
     # JSON text holds only the nulls that were meant, so it keeps them.
-    value = cells.parsed(raw, name, row.where) if isinstance(raw, str) else raw
+    value = cells.parse_cell(raw, name, row.where) if isinstance(raw, str) else raw
     # Parquet gives a map as a list of pairs.
     if isinstance(raw, list) and all(isinstance(pair, tuple) for pair in raw):
         value = dict(raw)

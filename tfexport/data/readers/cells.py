@@ -6,7 +6,7 @@ from typing import Any
 
 from tfexport.data.readers.decoding import is_text
 from tfexport.data.readers.rows import Row, is_missing
-from tfexport.data.readers.selection import CHAT_COLUMNS, folded, matching_columns
+from tfexport.data.readers.selection import CHAT_COLUMNS, matching_columns, normalized_name
 from tfexport.errors import InputError
 
 # Error messages call a value that is not text by these words.
@@ -36,15 +36,15 @@ def is_conversation(value: Any) -> bool:
     )
 
 
-def text_in(row: Row) -> str:
+def text_of_row(row: Row) -> str:
     """Returns the text in the row's first text column, or raises the row's error."""
     if row.error:
         raise InputError(row.error)
     column, value = next(iter(row.main.items()))
-    return text_of(value, column, row.where)
+    return text_of_cell(value, column, row.where)
 
 
-def text_of(value: Any, column: str, where: str) -> str:
+def text_of_cell(value: Any, column: str, where: str) -> str:
     """Returns a string as it is, or a conversation's messages with nothing between them."""
     messages = conversation_of(value, column, where)
     if messages is not None:
@@ -76,18 +76,18 @@ def conversation_of(value: Any, column: str, where: str) -> list[dict[str, Any]]
 
     Text counts as JSON only in a column whose name is among `CHAT_COLUMNS`.
     """
-    if isinstance(value, str | list) and folded(column) in CHAT_COLUMNS:
+    if isinstance(value, str | list) and normalized_name(column) in CHAT_COLUMNS:
         if isinstance(value, str) and value.lstrip().startswith("["):
-            value = parsed(value, column, where)
+            value = parse_cell(value, column, where)
         if isinstance(value, list):
             # `datasets` stores objects of unlike shapes as JSON text.
-            value = [parsed(x, column, where) if isinstance(x, str) else x for x in value]
+            value = [parse_cell(x, column, where) if isinstance(x, str) else x for x in value]
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
         return [_standard_message(message, where) for message in value]
     return None
 
 
-def parsed(cell: str, column: str, where: str) -> Any:
+def parse_cell(cell: str, column: str, where: str) -> Any:
     """Parses a value in one cell of a table: JSON, or Python's notation if pandas wrote it."""
     for parse in (json.loads, ast.literal_eval):
         try:
@@ -110,7 +110,7 @@ def _standard_message(raw: dict[Any, Any], where: str) -> dict[str, Any]:
             f"{where} has a message with no text under 'content'. "
             "Correct it, or choose another column with --column."
         )
-    role = folded(str(message.get("role") or ""))
+    role = normalized_name(str(message.get("role") or ""))
     role = _SHAREGPT_ROLES.get(role, role)
     return message | {"role": role, "content": checked_text(content, where)}
 

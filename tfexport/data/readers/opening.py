@@ -26,7 +26,7 @@ class Corpus:
     notices: list[str] = field(default_factory=list)
 
 
-def of_texts(texts: Sequence[str], limit: int | None = None) -> Corpus:
+def corpus_of_texts(texts: Sequence[str], limit: int | None = None) -> Corpus:
     """Returns a corpus of the first `limit` of these texts."""
     texts = texts[:limit]
     for number, text in enumerate(texts, 1):
@@ -35,7 +35,7 @@ def of_texts(texts: Sequence[str], limit: int | None = None) -> Corpus:
     return Corpus(iter(texts), lambda done: done / len(texts))
 
 
-class Pass:
+class RowReader:
     """This reads the rows of several sources once, or of `only` the source at that index."""
 
     def __init__(
@@ -96,7 +96,7 @@ def open_dataset(
     sources = sources_of(dataset, selection, notify, hub_only)
     if name:
         sources = [replace(source, name=name) for source in sources]
-    reader = Pass(sources, selection, notify)
+    reader = RowReader(sources, selection, notify)
     # `islice` takes no number above `sys.maxsize`.
     limit = None if selection.limit is None else min(selection.limit, sys.maxsize)
     with closing(_texts(reader, selection)) as all_texts:
@@ -107,16 +107,16 @@ def open_dataset(
         yield Corpus(chain([first], texts), reader.share_done, notices)
 
 
-def _texts(reader: Pass, selection: Selection) -> Generator[str, None, None]:
+def _texts(reader: RowReader, selection: Selection) -> Generator[str, None, None]:
     """Yields the rows' texts that are not blank, and at the end reports the rows with none."""
     num_blank = 0
     try:
         with closing(reader.rows()) as rows:
             for _, row in rows:
-                if selection.takes_all and len(row.main) > 1:
+                if selection.reads_all_text and len(row.main) > 1:
                     texts = [cells.checked_text(text, row.where) for text in _strings(row.main)]
                 else:
-                    texts = [cells.text_in(row)]
+                    texts = [cells.text_of_row(row)]
                 texts = [text for text in texts if text.strip()]
                 if not texts:
                     num_blank += 1

@@ -81,7 +81,7 @@ def _all_rows(records: Records, selection: Selection, source: str) -> Iterator[R
         if not text_columns:
             text_columns = selection.text_columns(record, source)
             decided_at = where
-            is_guess = not (selection.has_text_columns(text_columns) or selection.takes_all)
+            is_guess = not (selection.has_text_columns(text_columns) or selection.reads_all_text)
             for name in selection.others:
                 # This raises if the column is missing.
                 find_column(list(record), name, source)
@@ -116,7 +116,7 @@ def _row_with_columns(
         return record[columns[0]] if columns else None
 
     others = {name: cell(name) for name in (*selection.others, *selection.optional)}
-    may_lack_columns = selection.takes_all and len(text_columns) > 1
+    may_lack_columns = selection.reads_all_text and len(text_columns) > 1
     if not may_lack_columns:
         for name in text_columns:
             if name not in record and not matching_columns(record, name):

@@ -24,14 +24,14 @@ Records = Iterator[tuple[str, Any]]
 Notify = Callable[[str], None]
 
 
-def folded(name: str) -> str:
+def normalized_name(name: str) -> str:
     """Returns a name in the form in which it is compared: case-folded, with single spaces."""
     return " ".join(name.split()).casefold()
 
 
 def matching_columns(columns: Iterable[str], name: str) -> list[str]:
     """Returns the columns called `name`. Case and white space count only to break a tie."""
-    similar = [column for column in columns if folded(column) == folded(name)]
+    similar = [column for column in columns if normalized_name(column) == normalized_name(name)]
     exact = [column for column in similar if column == name]
     return exact or similar
 
@@ -61,14 +61,14 @@ class Selection:
     # The one character between cells. With it, any text file but JSON is a table.
     delimiter: str | None = None
     # With no `column`, the text columns are the first of these sets that a table has.
-    usual: tuple[tuple[str, ...], ...] = (("text",), *((name,) for name in CHAT_COLUMNS))
+    default_columns: tuple[tuple[str, ...], ...] = (("text",), *((name,) for name in CHAT_COLUMNS))
     # Further columns that a table must have.
     others: tuple[str, ...] = ()
     # Further columns that are read if a table has them.
     optional: tuple[str, ...] = ()
     # Whether to read all the text there is, to check a tokenizer on it. Plain text then comes in
-    # passages with its own line ends, and a table with none of `usual` gives all its columns.
-    takes_all: bool = False
+    # passages with its own line ends, and a table with none of `default_columns` gives all its columns.
+    reads_all_text: bool = False
 
     def __post_init__(self) -> None:
         try:
@@ -89,10 +89,10 @@ class Selection:
     @property
     def _choices(self) -> tuple[tuple[str, ...], ...]:
         """Returns the sets of names that the text columns may have, the preferred one first."""
-        return self.usual if self.column is None else ((self.column,),)
+        return self.default_columns if self.column is None else ((self.column,),)
 
     def has_text_columns(self, columns: Sequence[str]) -> bool:
-        """Tells whether `columns` include the chosen column, or else a whole set of `usual`."""
+        """Tells whether `columns` include the chosen column, or else a whole set of `default_columns`."""
         return any(_has_all(columns, names) for names in self._choices)
 
     def text_columns(self, columns: Iterable[str], source: str) -> list[str]:
@@ -106,7 +106,7 @@ class Selection:
                 return [find_column(named, name, source) for name in names]
         taken = {column for name in self.others for column in matching_columns(named, name)}
         remaining = [column for column in named if column not in taken] or named
-        if self.column is None and remaining and (len(remaining) == 1 or self.takes_all):
+        if self.column is None and remaining and (len(remaining) == 1 or self.reads_all_text):
             return remaining
         choices = [" with ".join(map(repr, names)) for names in self._choices[:_MAX_CHOICES_SHOWN]]
         raise InputError(

@@ -25,13 +25,13 @@ def nul_record(where: str, selection: Selection) -> tuple[str, Unreadable]:
 
 
 def read(file: TextFile, selection: Selection, notify: Notify) -> Records:
-    """Yields a record for each line, or for each passage if the selection has `takes_all`."""
+    """Yields a record for each line, or for each passage if the selection has `reads_all_text`."""
     if selection.column is not None or selection.others:
         raise InputError(
             f"{file.name} is read as plain text, which has no columns. If it is a table, name its "
             "separator with --delimiter. Or end the file's name in .csv, .jsonl or .json."
         )
-    if selection.takes_all:
+    if selection.reads_all_text:
         yield from _passages(file, selection)
         return
     for number, line in enumerate(file.lines(), 1):

@@ -108,7 +108,7 @@ class _Parts:
 
 def tracked_stand_in(tokenizer: Any) -> StandIn:
     """Returns a stand-in that runs KerasHub's own graph, on a copy with a cache of its own."""
-    copy = tokenizers.twin(tokenizer)
+    copy = tokenizers.tokenizer_copy(tokenizer)
     # These are traced, since a direct call may take KerasHub's Python path.
     encode = tf.function(copy.call, reduce_retracing=True)
     decode = tf.function(copy.detokenize, reduce_retracing=True)
@@ -122,7 +122,7 @@ def rebuilt_stand_in(tokenizer: Any, pipeline: Pipeline, match: Match) -> StandI
     """
     width = tokenizer.sequence_length
     dtype = tf.as_dtype(tokenizer.compute_dtype)
-    if dtype == tf.string and tokenizers.is_a(tokenizer, "SentencePiece"):
+    if dtype == tf.string and tokenizers.is_tokenizer_kind(tokenizer, "SentencePiece"):
         raise UnsupportedError(
             "A SentencePiece tokenizer with dtype='string' gives unknown text as it stands, which "
             "no id spells.",
@@ -162,4 +162,4 @@ def rebuilt_stand_in(tokenizer: Any, pipeline: Pipeline, match: Match) -> StandI
             text = text if ids.shape.rank == 2 else text[0]
         return text if pipeline.has_keras_patterns else utf8.repair(text)
 
-    return StandIn(tokenizers.twin(tokenizer), encode, decode, graph.resources, match)
+    return StandIn(tokenizers.tokenizer_copy(tokenizer), encode, decode, graph.resources, match)

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task
-from tfexport.exporting.signatures.shared.checks import CheckRun, ends_of, spelling_of
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.base import SignatureBuilder
+from tfexport.exporting.signatures.shared.checks import CheckRun, spelling_of, token_ends
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.format.limits import Limits
 from tfexport.format.manifest_sections import TeacherInfo
 from tfexport.format.signatures import Tensors, request
@@ -23,14 +23,14 @@ from tfexport.sources.references.parity import ask, check_ids, require, served_e
 from tfexport.sources.references.pipelines import entries_of, pipeline_reference
 from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tokenizer.alignment.groups import align
-from tfexport.tokenizer.alignment.ids import Spelled, align_spelled, compare, first_difference
+from tfexport.tokenizer.alignment.ids import DecodedIds, align_decoded, compare, first_difference
 from tfexport.tokenizer.description import Description, Entry
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 from tfexport.tokenizer.vocabulary import read_entries
 
 
-class AlignmentTask(Task):
+class AlignBuilder(SignatureBuilder):
     """Builds `align` and `align_ids`. The student is the export's own tokenizer."""
 
     signatures = ("align", "align_ids")
@@ -68,14 +68,14 @@ class AlignmentTask(Task):
     def _graphs(self) -> "AlignmentGraphs":
         student = teacher = self.plan.tokenizer
         if self._teacher_description != self._student_description:
-            teacher = GraphTokenizer(self._teacher_description, beside=student)
+            teacher = GraphTokenizer(self._teacher_description, share_with=student)
         return AlignmentGraphs(
-            Party(student, self.bundle.tokenizer.control_tokens.values()),
-            Party(teacher, self._teacher.control_tokens.values()),
+            AlignmentSide(student, self.bundle.tokenizer.control_tokens.values()),
+            AlignmentSide(teacher, self._teacher.control_tokens.values()),
             self.limits,
         )
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         if not self.plan.is_rebuilt:
             return ()
         # `align_ids` has no text, so it needs both sides' ids to decode to one.
@@ -89,17 +89,17 @@ class AlignmentTask(Task):
     def resources(self) -> Sequence[Any]:
         return self._graphs.teacher.tokenizer.resources
 
-    def warm_up(self, signature: str) -> Tensors:
+    def warm_up_request(self, signature: str) -> Tensors:
         if signature == "align":
-            return super().warm_up(signature)
+            return super().warm_up_request(signature)
         return request(signature, [([0, 1, 2], [0, 1, 2])])
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         is_identical = self._teacher_description == self._student_description
         source = self._teacher_source.origin
         return {"teacher": TeacherInfo(source, self._teacher.match, is_identical)}
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         expected.teacher_ids = self._teacher.reference(list(self.plan.reference_ids))
         expected.teacher_pipeline = self._teacher.pipeline
 
@@ -119,8 +119,8 @@ class AlignmentTask(Task):
         for text, row in run.replies("align", run.texts):
             ids = {side: row[f"{side}_ids"][: row[f"{side}_length"]].tolist() for side in entries}
             require("align", text, ids["student"], run.ids[text])
-            student_ends = ends_of(text, ids["student"], entries["student"])
-            teacher_ends = ends_of(text, ids["teacher"], entries["teacher"])
+            student_ends = token_ends(text, ids["student"], entries["student"])
+            teacher_ends = token_ends(text, ids["teacher"], entries["teacher"])
             for side in entries:
                 order = [0, *row[f"{side}_group"][: len(ids[side])], row["group_count"]]
                 require("align (in order)", text, order, sorted(order))
@@ -163,7 +163,7 @@ def _decode(ids: Sequence[int], entries: Mapping[int, Entry]) -> bytes:
     return b"".join(entries[id_][1] if id_ in entries else b"\xff" for id_ in ids)
 
 
-class Party(NamedTuple):
+class AlignmentSide(NamedTuple):
     """Holds one side of an alignment: the student or the teacher."""
 
     tokenizer: GraphTokenizer
@@ -174,7 +174,7 @@ class Party(NamedTuple):
 class AlignmentGraphs:
     """Holds the graphs of `align` and `align_ids` for one pair of tokenizers."""
 
-    def __init__(self, student: Party, teacher: Party, limits: Limits) -> None:
+    def __init__(self, student: AlignmentSide, teacher: AlignmentSide, limits: Limits) -> None:
         self.student = student
         self.teacher = teacher
         self._limits = limits
@@ -186,7 +186,7 @@ class AlignmentGraphs:
         `[rows]`, and the same three for the teacher. `group_end` `[rows, groups]` is where each
         group ends in bytes, and `group_count` is `[rows]`. Padding has the group -1.
         """
-        errors = Errors(text, self._limits, padded_outputs=5)
+        errors = RowErrors(text, self._limits, padded_outputs=5)
         text = errors.checked_text(text)
         student = teacher = self.student.tokenizer.encode(text)
         if self.teacher.tokenizer is not self.student.tokenizer:
@@ -217,7 +217,7 @@ class AlignmentGraphs:
         Returns `student_group` and `teacher_group`, shaped as their ids and -1 for a token in no
         group, `group_end` `[rows, groups]` and `group_count` `[rows]`.
         """
-        errors = Errors(student_length, self._limits, padded_outputs=3)
+        errors = RowErrors(student_length, self._limits, padded_outputs=3)
         student_ids, student_length = errors.spellable_ids(
             student_ids, student_length, self.student.tokenizer.detokenizer
         )
@@ -225,13 +225,13 @@ class AlignmentGraphs:
             teacher_ids, teacher_length, self.teacher.tokenizer.detokenizer
         )
         # An error on either side empties the row on both.
-        student = Spelled(*self.student, student_ids, errors.clear(student_length))
-        teacher = Spelled(*self.teacher, teacher_ids, errors.clear(teacher_length))
+        student = DecodedIds(*self.student, student_ids, errors.clear(student_length))
+        teacher = DecodedIds(*self.teacher, teacher_ids, errors.clear(teacher_length))
         agrees, reading = compare(student, teacher)
         first_byte = tf.strings.as_string(first_difference(student, teacher, ~agrees))
         message = tf.strings.join(["the two sides spell different text, from byte ", first_byte])
         errors.add(~agrees, "text_mismatch", message)
-        groups = align_spelled(student, teacher, reading, errors.ok)
+        groups = align_decoded(student, teacher, reading, errors.ok)
         return errors.reply(
             student_group=groups.student,
             teacher_group=groups.teacher,

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfexport.exporting.signatures.shared.checks import CheckRun, shown
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
-from tfexport.exporting.signatures.shared.token_heads import TokenTask
+from tfexport.exporting.signatures.shared.checks import CheckRun, texts_of_case
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.exporting.signatures.shared.token_heads import TokenHeadBuilder
 from tfexport.exporting.signatures.shared.tolerances import BFLOAT16, FLOAT32
 from tfexport.exporting.signatures.shared.windows import (
-    CUT,
+    SINGLE_WINDOW,
     ReferenceWindow,
     checked_overlap,
     reference_cases,
@@ -20,7 +20,7 @@ from tfexport.exporting.signatures.shared.windows import (
 )
 from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.signatures import Tensors, request
-from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.layers import MASKED
 from tfexport.ops.batching.columns import take_rows
 from tfexport.ops.ragged import row_of
@@ -59,7 +59,7 @@ class _ReferenceSpan(NamedTuple):
     probability: float
 
 
-class Answering(TokenTask):
+class AnswerBuilder(TokenHeadBuilder):
     """Builds `answer` and `answer_document`, for a model with a question-answering head."""
 
     signatures = ("answer", "answer_document")
@@ -70,7 +70,7 @@ class Answering(TokenTask):
         Both inputs are `[rows]`. So are the outputs: `answer`, its `start` and `end` in bytes,
         `score` and `truncated`.
         """
-        one_window = tf.fill(tf.shape(text), CUT)
+        one_window = tf.fill(tf.shape(text), SINGLE_WINDOW)
         no_errors = tf.fill(tf.shape(text), "")
         return self._run(text, text_pair, one_window, no_errors)
 
@@ -79,7 +79,7 @@ class Answering(TokenTask):
 
         Each input is `[rows]`. The outputs are those of `answer`, without `truncated`.
         """
-        errors = Errors(text, self.limits)
+        errors = RowErrors(text, self.limits)
         outputs = self._run(text, text_pair, checked_overlap(errors, overlap), errors.messages)
         return {name: values for name, values in outputs.items() if name != "truncated"}
 
@@ -92,7 +92,7 @@ class Answering(TokenTask):
         self, question: tf.Tensor, context: tf.Tensor, overlap: tf.Tensor, messages: tf.Tensor
     ) -> Outputs:
         """Returns the outputs of `answer`. Inputs are `[rows]`; `messages` are earlier errors."""
-        errors = Errors(question, self.limits)
+        errors = RowErrors(question, self.limits)
         errors.messages = messages
         windows = windows_of(self.plan, errors, context, overlap, question)
         spans = self.in_batches(windows.framed, self._best_spans, (windows.offset, windows.size))
@@ -129,7 +129,7 @@ class Answering(TokenTask):
         tokens it has, both `[windows]`.
         """
         # `[tokens, 2]`: the logits of starting and of ending at each token.
-        logits = through(self.layers(), hidden)
+        logits = apply_dense(self.layers(), hidden)
         window = row_of(rows.splits)
         offset, size = take_rows(contexts, window)
         position = tf.range(tf.size(window)) - tf.gather(rows.splits, window)
@@ -165,14 +165,14 @@ class Answering(TokenTask):
             *score(window_start, window_start),
         )
 
-    def warm_up(self, signature: str) -> Tensors:
+    def warm_up_request(self, signature: str) -> Tensors:
         signature = "answer" if signature == "serving_default" else signature
         return request(signature, ["Who?"], text_pair="Warm up tfexport.")
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         return {"token_head": TokenHeadInfo("answer", no_answer=self.head.may_abstain)}
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         expected.encoder |= {name: [] for name in self.signatures}
         for signature, case, windows in reference_cases(self.plan, "answer", "Who?"):
             logits = self.reference_logits(forward, [window.row for window in windows])
@@ -188,10 +188,10 @@ class Answering(TokenTask):
             near = [span for span in case["spans"] if span.get("gap", 0) <= max_gap]
             tied = [span for span in near if span["edges"] == got] or near
             wanted = min(tied, key=lambda span: abs(span["score"] - row["score"]))
-            require(signature, shown(case), got, wanted["edges"])
+            require(signature, texts_of_case(case), got, wanted["edges"])
             run.require_close(signature, "score", case | wanted, row["score"])
             text = case["text_pair"].encode()[got[0] : got[1]]
-            require(f"{signature} (answer)", shown(case), bytes(row["answer"]), text)
+            require(f"{signature} (answer)", texts_of_case(case), bytes(row["answer"]), text)
 
     @classmethod
     def check_answer_document(cls, run: CheckRun) -> None:

@@ -29,7 +29,7 @@ class DefaultRank(IntEnum):
     PREDICT = 6
 
 
-class Task:
+class SignatureBuilder:
     """Builds, describes and checks a group of related signatures.
 
     For each NAME in `signatures`, a subclass has two methods. `NAME` is the graph: it takes the
@@ -54,14 +54,14 @@ class Task:
         self.bundle = plan.bundle
         self.limits = plan.limits
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         """Returns those of its `signatures` that the source can serve."""
         return self.signatures if self.plan.is_rebuilt else ()
 
-    def offered(self) -> list[str]:
+    def exported_signatures(self) -> list[str]:
         """Returns those of its `signatures` that this export gets."""
         wanted = [name for name in self.signatures if self.plan.wants(name)]
-        return [name for name in wanted if name in self.available()]
+        return [name for name in wanted if name in self.supported_signatures()]
 
     def inputs(self, signature: str) -> Mapping[str, Input]:
         """Returns the type and shape of each input of `signature`, by name."""
@@ -75,30 +75,30 @@ class Task:
         """Returns the tables and variables that its graphs read, besides the plan's."""
         return ()
 
-    def warm_up(self, signature: str) -> Tensors:
+    def warm_up_request(self, signature: str) -> Tensors:
         """Returns a request of one row, which TF-Serving runs when it loads the export."""
         if "text" in SIGNATURES[signature].inputs:
             return request(signature, ["Warm up tfexport, s'il vous plaît."])
         return request(signature, [[0, 1, 2]])
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         """Returns the fields that it adds to the manifest, by name."""
         return {}
 
-    def cautions(self) -> list[str]:
+    def user_warnings(self) -> list[str]:
         """Returns the warnings to show the user after the export."""
         return []
 
     def prepare(self) -> None:
-        """Does any work for `record` that needs the export's weights, before they are freed."""
+        """Does any work for `record_expected` that needs the export's weights, before they are freed."""
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         """Stores the references' answers in `expected`, for the checks to compare with.
 
         `forward` runs the reference model, and may be used only by a builder that `runs_model`.
         """
 
-    def check_live(self, run: CheckRun) -> None:
+    def check_at_export(self, run: CheckRun) -> None:
         """Runs the checks that need the source, and so are possible only at export."""
 
 
@@ -108,25 +108,32 @@ def tensor_spec(spec: Input, name: str | None = None) -> tf.TensorSpec:
     return tf.TensorSpec([None, *row_shape], spec.dtype, name)
 
 
-def task_classes() -> list[type[Task]]:
+def builder_classes() -> list[type[SignatureBuilder]]:
     """Returns every builder class in this package, the highest `default_rank` first."""
-    classes = (cls for cls in subclasses_in(__package__, Task) if cls.signatures)
+    classes = (cls for cls in subclasses_in(__package__, SignatureBuilder) if cls.signatures)
     return sorted(classes, key=lambda cls: -cls.default_rank)
 
 
-def tasks_of(plan: ExportPlan) -> list[Task]:
+def builders_of(plan: ExportPlan) -> list[SignatureBuilder]:
     """Returns the builders of an export. The first gives `serving_default`.
 
     Last come those that export no signature, but that another `builds_on`.
     """
-    all_builders = [cls(plan) for cls in task_classes()]
-    chosen = [builder for builder in all_builders if builder.offered()]
-    offered = {"serving_default", *(name for builder in chosen for name in builder.offered())}
-    if missing := [name for name in plan.options.signatures or () if name not in offered]:
-        available = sorted(name for builder in all_builders for name in builder.available())
+    all_builders = [cls(plan) for cls in builder_classes()]
+    chosen = [builder for builder in all_builders if builder.exported_signatures()]
+    exported_signatures = {
+        "serving_default",
+        *(name for builder in chosen for name in builder.exported_signatures()),
+    }
+    if missing := [
+        name for name in plan.options.signatures or () if name not in exported_signatures
+    ]:
+        supported_signatures = sorted(
+            name for builder in all_builders for name in builder.supported_signatures()
+        )
         raise InputError(
             f"--signatures asks for {missing[0]}, which this source does not have with these "
-            f"options. Choose among {', '.join(available)}."
+            f"options. Choose among {', '.join(supported_signatures)}."
         )
     if not any(builder.runs_model for builder in chosen):
         plan.leave_model_out()

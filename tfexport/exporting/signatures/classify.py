@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.exporting.signatures.base import DefaultRank, Task
+from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.encode import sentence_transformers_of
-from tfexport.exporting.signatures.shared.checks import CheckRun, shown
-from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, plain
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.shared.checks import CheckRun, texts_of_case
+from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, json_ready
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.format.manifest_sections import ClassifierInfo
 from tfexport.format.reranking import scorer
 from tfexport.format.signatures import Tensors, request
-from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.weights import Classifier
-from tfexport.ops.batching.columns import placed
+from tfexport.ops.batching.columns import place_column
 from tfexport.sources.hf.source import HFSource
 from tfexport.sources.references import heads
 from tfexport.sources.references.expected import Expected
@@ -31,7 +31,7 @@ _UNTRAINED_HEAD = (
 )
 
 
-class ClassificationTask(Task):
+class ClassifyBuilder(SignatureBuilder):
     """Builds `classify` and `classify_pair`, for a model with a sequence-classification head."""
 
     signatures = ("classify", "classify_pair")
@@ -39,7 +39,7 @@ class ClassificationTask(Task):
     builds_on = "embed"
     runs_model = True
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         if not (self.bundle.model and self.plan.network.classifier):
             return ()
         return self.signatures if self.bundle.model_template.pair else ("classify",)
@@ -64,62 +64,65 @@ class ClassificationTask(Task):
 
     def _classify(self, *texts: tf.Tensor) -> Outputs:
         """Returns the outputs of `classify` for one or two tensors of texts, each `[rows]`."""
-        head = self.plan.network.heads().classifier
+        head = self.plan.network.loaded_weights().classifier
         encoder = self.plan.shared(TextEncoder)
         assert head
-        errors = Errors(texts[0], self.limits, padded_outputs=2)
+        errors = RowErrors(texts[0], self.limits, padded_outputs=2)
         checked = [errors.checked_text(text) for text in texts]
         states, truncated = encoder.encode(errors, checked, decoder_start_id=head.decoder_start_id)
-        logits = through(head.layers, states.pools[head.pooling])
+        logits = apply_dense(head.layers, states.pools[head.pooling])
         scores = {"logits": logits}
         if head.activation != "none":
             activation = tf.sigmoid if head.activation == "sigmoid" else tf.nn.softmax
             scores["probabilities"] = activation(logits)
-        label_id = placed(tf.argmax(logits, 1, tf.int32), states.order, errors.rows)
+        label_id = place_column(tf.argmax(logits, 1, tf.int32), states.order, errors.rows)
         return errors.reply(
-            **{name: encoder.by_row(errors, states, values) for name, values in scores.items()},
+            **{
+                name: encoder.in_row_order(errors, states, values)
+                for name, values in scores.items()
+            },
             label=errors.clear(tf.gather(self._head.labels, label_id)),
             label_id=label_id,
             truncated=truncated,
         )
 
-    def warm_up(self, signature: str) -> Tensors:
+    def warm_up_request(self, signature: str) -> Tensors:
         return request(signature, PROMPTS[:1], text_pair="Hi")
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         classifier = ClassifierInfo(
             labels=list(self._head.labels),
             activation=self._head.activation,
-            looks_trained=not self.cautions(),
+            looks_trained=not self.user_warnings(),
             rerank_activation=self._head.rerank_activation,
         )
         return {"classifier": classifier}
 
-    def cautions(self) -> list[str]:
+    def user_warnings(self) -> list[str]:
         """Warns if the head looks untrained.
 
         Keras and Transformers start a bias at zero, and the first step of training moves it.
         """
         # A ranking loss, with which published rerankers are trained, leaves the bias at zero.
         may_rank = isinstance(self.bundle.source, HFSource) and len(self._head.labels) == 1
-        bias = self.plan.network.last_bias()
+        bias = self.plan.network.classifier_bias()
         if may_rank or bias is None or bias.any():
             return []
         return [_UNTRAINED_HEAD]
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         encoder = self.plan.shared(TextEncoder)
         pairs = encoder.reference_answers(forward, pairs=True) if encoder.template.pair else []
         # The texts' cases are the ones that `embed` stores, so this adds to them in place.
         for answer, row, states in encoder.reference_answers(forward) + pairs:
-            answer |= plain(heads.classification(self._head, row, states))
+            answer |= json_ready(heads.classification(self._head, row, states))
         cases = expected.encoder["pairs"] = [answer for answer, _, _ in pairs]
         library = sentence_transformers_of(self.plan, forward)
         if library and cases and len(self._head.labels) == 1:
             text_pairs = [(case["text"], case["text_pair"]) for case in cases]
             scores = library.rerank(text_pairs, self.plan.options.sequence_length)
             for case, score in zip(cases, scores, strict=True):
-                case |= plain({"rerank_score": score})
+                case |= json_ready({"rerank_score": score})
 
     @staticmethod
     def check_classify(run: CheckRun, signature: str = "classify", kind: str = "texts") -> None:
@@ -135,9 +138,13 @@ class ClassificationTask(Task):
             label_id = int(row["label_id"])
             # Any label that ties for the best within rounding will do.
             if wanted[label_id] < max(wanted) - 2 * run.rounding.values:
-                require(f"{signature} (label_id)", shown(case), label_id, int(np.argmax(wanted)))
+                require(
+                    f"{signature} (label_id)", texts_of_case(case), label_id, int(np.argmax(wanted))
+                )
             label = run.manifest.classifier.labels[label_id]
-            require(f"{signature} (label)", shown(case), bytes(row["label"]).decode(), label)
+            require(
+                f"{signature} (label)", texts_of_case(case), bytes(row["label"]).decode(), label
+            )
 
     @classmethod
     def check_classify_pair(cls, run: CheckRun) -> None:

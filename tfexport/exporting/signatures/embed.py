@@ -8,16 +8,20 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import DefaultRank, Task
+from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.encode import embed_gives_sentence
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import LONGEST_CHECKED, TextEncoder, plain
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs, widest
+from tfexport.exporting.signatures.shared.pooled_states import (
+    LONGEST_CHECKED,
+    TextEncoder,
+    json_ready,
+)
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
 from tfexport.format.manifest_sections import EncoderInfo
 from tfexport.format.signatures import Tensors
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import sentence_embedding
-from tfexport.ops.batching.columns import placed
+from tfexport.ops.batching.columns import place_column
 from tfexport.ops.ragged import spans
 from tfexport.sources.references import heads
 from tfexport.sources.references.expected import Answers, Expected
@@ -28,7 +32,7 @@ from tfexport.sources.references.parity import require
 _STORED_FEATURES = 8
 
 
-class EmbeddingTask(Task):
+class EmbedBuilder(SignatureBuilder):
     """Builds `embed` and `inspect`, and stores the cases that other encoder signatures build on."""
 
     signatures = ("embed", "inspect")
@@ -40,7 +44,7 @@ class EmbeddingTask(Task):
         if self.bundle.model:
             self._encoder = plan.shared(TextEncoder)
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.bundle.model else ()
 
     @property
@@ -53,7 +57,7 @@ class EmbeddingTask(Task):
         `distance_from_unknown` and `truncated` are `[rows]`. If `embed_gives_sentence`, there is
         also `sentence_embedding` `[rows, dimensions]`.
         """
-        errors = Errors(text, self.limits, padded_outputs=2)
+        errors = RowErrors(text, self.limits, padded_outputs=2)
         states, truncated = self._encoder.encode(errors, [errors.checked_text(text)])
         return self._embeddings(errors, states, truncated)
 
@@ -63,7 +67,7 @@ class EmbeddingTask(Task):
         It adds `token_ids` `[rows, tokens]`, with any start and end tokens, `length` `[rows]` and
         `token_embeddings` `[rows, tokens, width]`.
         """
-        errors = Errors(text, self.limits)
+        errors = RowErrors(text, self.limits)
         width = self._encoder.width
         text = errors.checked_text(text)
         framed = self._encoder.framed(errors, text)
@@ -78,25 +82,25 @@ class EmbeddingTask(Task):
         # The states come end to end, longest row first. This moves them to their padded rows.
         starts = states.order * max_length
         positions = spans(starts, starts + tf.gather(length, states.order))
-        tokens = placed(states.tokens, positions, errors.rows * max_length)
+        tokens = place_column(states.tokens, positions, errors.rows * max_length)
         return self._embeddings(errors, states, truncated) | {
             "token_ids": errors.dense(rows.ids, rows.splits),
             "length": length,
             "token_embeddings": tf.reshape(tokens, [errors.rows, max_length, width]),
         }
 
-    def _embeddings(self, errors: Errors, states: HiddenStates, truncated: tf.Tensor) -> Outputs:
+    def _embeddings(self, errors: RowErrors, states: HiddenStates, truncated: tf.Tensor) -> Outputs:
         """Returns the outputs of `embed`, in the request's order. `truncated` is `[rows]`."""
         vectors = {"embedding": states.pools["mean"]}
-        if self._has_sentence and (head := self.plan.network.heads().sentence):
+        if self._has_sentence and (head := self.plan.network.loaded_weights().sentence):
             vectors["sentence_embedding"] = sentence_embedding(head, states.pools)
         return errors.reply(
-            **{name: self._encoder.by_row(errors, states, v) for name, v in vectors.items()},
+            **{name: self._encoder.in_row_order(errors, states, v) for name, v in vectors.items()},
             distance_from_unknown=self._encoder.distance_from_unknown(errors, states),
             truncated=truncated,
         )
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         template = self._encoder.template
         sentence = self.plan.network.sentence
         assert self.bundle.model
@@ -113,7 +117,7 @@ class EmbeddingTask(Task):
         )
         return {"encoder": encoder}
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         answers = self._encoder.reference_answers(forward)
         # The last answer is the unknown token's, which is no case of its own.
         cases = answers[:-1]
@@ -132,7 +136,7 @@ class EmbeddingTask(Task):
                 values["token_embeddings"] = states["hidden"][:, :_STORED_FEATURES]
             if self._has_sentence and (head := self.plan.network.sentence):
                 values["sentence_embedding"] = heads.sentence_embedding(head, row, states)
-            answer |= plain(values)
+            answer |= json_ready(values)
         expected.encoder["texts"] = [answer for answer, _, _ in cases]
 
     @staticmethod

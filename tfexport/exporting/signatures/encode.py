@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import DefaultRank, Task
+from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, plain
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, json_ready
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.format.manifest_sections import SentenceInfo
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import sentence_embedding
@@ -21,7 +21,7 @@ from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.hard_texts import PROMPTS
 from tfexport.sources.references.models import Forward, SentenceReference
 from tfexport.tokenizer.graph import GraphTokenizer
-from tfexport.tokenizer.pipeline import Pipeline, flattened
+from tfexport.tokenizer.pipeline import Pipeline, flatten_sequence
 from tfexport.tokenizer.reader import describe
 
 # Only this many named prompts are checked, since some models have dozens.
@@ -30,7 +30,9 @@ _CHECKED_PROMPTS = 6
 
 def lower_cases(plan: ExportPlan) -> bool:
     """Tells whether the model's `do_lower_case` is set, and its tokenizer does not lower-case."""
-    normalizers = flattened(plan.bundle.tokenizer.pipeline.config["normalizer"], "normalizers")
+    normalizers = flatten_sequence(
+        plan.bundle.tokenizer.pipeline.config["normalizer"], "normalizers"
+    )
     tokenizer_does = any(
         part["type"] == "Lowercase" or part.get("lowercase") for part in normalizers
     )
@@ -53,7 +55,7 @@ def sentence_transformers_of(plan: ExportPlan, forward: Forward) -> SentenceRefe
     return getattr(forward, "sentence_transformers", None) if reads_alike else None
 
 
-class SentenceEncoding(Task):
+class EncodeBuilder(SignatureBuilder):
     """Builds `encode`, for a model that has a pooling of its own, as in sentence-transformers."""
 
     signatures = ("encode",)
@@ -64,7 +66,7 @@ class SentenceEncoding(Task):
     def function(self, signature: str) -> Callable[..., Outputs]:
         return getattr(self, signature)
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.bundle.model and self.plan.network.sentence else ()
 
     @property
@@ -82,7 +84,7 @@ class SentenceEncoding(Task):
         if not lower_cases(self.plan):
             return None
         config = self.bundle.tokenizer.pipeline.config
-        steps = [{"type": "Lowercase"}, *flattened(config["normalizer"], "normalizers")]
+        steps = [{"type": "Lowercase"}, *flatten_sequence(config["normalizer"], "normalizers")]
         lowered = config | {"normalizer": {"type": "Sequence", "normalizers": steps}}
         return GraphTokenizer(describe(Pipeline.from_config(lowered)), self.plan.tokenizer)
 
@@ -124,7 +126,7 @@ class SentenceEncoding(Task):
 
         Returns `embedding` `[rows, dimensions]` and `truncated` `[rows]`.
         """
-        errors = Errors(text, self.limits)
+        errors = RowErrors(text, self.limits)
         _, vectors, truncated = self._run(errors, text, prompt_name)
         return errors.reply(embedding=vectors[:, : self._dimensions], truncated=truncated)
 
@@ -133,7 +135,7 @@ class SentenceEncoding(Task):
 
         Returns the outputs of `embed`, with `encode`'s vector `[rows, dimensions]` as `embedding`.
         """
-        errors = Errors(text, self.limits, padded_outputs=2)
+        errors = RowErrors(text, self.limits, padded_outputs=2)
         states, vectors, truncated = self._run(errors, text, tf.zeros_like(text))
         optional = {"sentence_embedding": vectors} if embed_gives_sentence(self.plan) else {}
         return errors.reply(
@@ -144,14 +146,14 @@ class SentenceEncoding(Task):
         )
 
     def _run(
-        self, errors: Errors, text: tf.Tensor, prompt_name: tf.Tensor
+        self, errors: RowErrors, text: tf.Tensor, prompt_name: tf.Tensor
     ) -> tuple[HiddenStates, tf.Tensor, tf.Tensor]:
         """Runs the model on each prompt and text. `text` and `prompt_name` are `[rows]`.
 
         Returns the hidden states, the vectors `[rows, width]` before `truncate_dim` cuts them, and
         which texts were truncated, `[rows]`.
         """
-        head = self.plan.network.heads().sentence
+        head = self.plan.network.loaded_weights().sentence
         prompts = self._prompts
         text = errors.checked_text(text)
         matches_name = tf.equal(prompt_name[:, None], list(prompts))
@@ -169,18 +171,18 @@ class SentenceEncoding(Task):
         states, truncated = encoder.encode(errors, [text], skipped=skipped)
         assert head
         vectors = sentence_embedding(head, states.pools)
-        return states, encoder.by_row(errors, states, vectors), truncated
+        return states, encoder.in_row_order(errors, states, vectors), truncated
 
     @property
     def _dimensions(self) -> int:
         """This is the size of `encode`'s vector, after any dense layers and `truncate_dim`."""
         head = self._head
         network = self.plan.network
-        width = network.own_width or network.width * len(head.poolings)
+        width = network.head_output_width or network.width * len(head.poolings)
         width = head.dense_widths[-1] if head.dense_widths else width
         return min(width, head.settings.truncate_dim or width)
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         settings = self._head.settings
         sentence = SentenceInfo(
             dimensions=self._dimensions,
@@ -194,7 +196,7 @@ class SentenceEncoding(Task):
         )
         return {"sentence": sentence}
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         encoder = self.plan.shared(TextEncoder)
         library = sentence_transformers_of(self.plan, forward)
         texts = [*PROMPTS, *encoder.long_texts(), *self.plan.sample]
@@ -228,7 +230,7 @@ class SentenceEncoding(Task):
         expected.encoder["encode"] = []
         for case, vector in zip(rows, vectors, strict=True):
             text, name = cases[case]
-            answer = plain({"text": text, "prompt_name": name, "embedding": vector})
+            answer = json_ready({"text": text, "prompt_name": name, "embedding": vector})
             expected.encoder["encode"].append(encoder.case(case) | answer)
 
     @staticmethod

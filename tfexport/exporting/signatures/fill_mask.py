@@ -8,20 +8,20 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import plain
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs, widest
-from tfexport.exporting.signatures.shared.token_heads import TokenTask
+from tfexport.exporting.signatures.shared.pooled_states import json_ready
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
+from tfexport.exporting.signatures.shared.token_heads import TokenHeadBuilder
 from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.signatures import Tensors, request
-from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.layers import loop
-from tfexport.ops.batching.columns import packed, placed, unpacked
-from tfexport.ops.ragged import Runs, from_either, positions, spans, splits_of
+from tfexport.ops.batching.columns import packed, place_column, unpacked
+from tfexport.ops.ragged import Ragged, gather_from_two, positions, spans, splits_of
 from tfexport.sources.preprocessors import prepared
 from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.models import Forward, features, log_softmax
 from tfexport.sources.references.parity import require
-from tfexport.tokenizer.framing import Templated, TokenRows
+from tfexport.tokenizer.framing import FramedTexts, TokenRows
 
 # Each mask gets this many tokens.
 CANDIDATES = 5
@@ -33,7 +33,7 @@ _MIN_RANKED_PROBABILITY = 1e-3
 _CHECKED_TEXTS = ("Paris is the {0} of France.", "{0} met Zoë in 東京 {0} {0}.", "{0}")
 
 
-class MaskFilling(TokenTask):
+class FillMaskBuilder(TokenHeadBuilder):
     """Builds `fill_mask`, for a model with a masked-language-model head."""
 
     signatures = ("fill_mask",)
@@ -55,7 +55,7 @@ class MaskFilling(TokenTask):
         with tf.init_scope():
             return self.bundle.tokenizer.reference(prepared(self.encoder.template, texts))
 
-    def _ids(self, text: tf.Tensor) -> Runs:
+    def _ids(self, text: tf.Tensor) -> Ragged:
         """Tokenizes `text` `[rows]`, with the mask's id wherever the mask token is written.
 
         Returns the ids `[tokens]` and their row splits `[rows + 1]`.
@@ -72,7 +72,7 @@ class MaskFilling(TokenTask):
         separator = tf.cast(indices[:, 1] == 0, tf.int32)
         order = tf.stack([separator, 2 + tf.range(tf.size(parts))], 1)
         separators = tf.constant([mask_id]), tf.constant([0, 1])
-        ids, splits = from_either(separators, part_ids, tf.reshape(order, [-1]))
+        ids, splits = gather_from_two(separators, part_ids, tf.reshape(order, [-1]))
         parts_per_row = tf.math.unsorted_segment_sum(
             tf.ones_like(order[:, 0]), indices[:, 0], tf.size(text)
         )
@@ -89,9 +89,9 @@ class MaskFilling(TokenTask):
         `truncated` are `[rows]`.
         """
         # `pieces` counts as four outputs, since a string takes about four times a number's memory.
-        errors = Errors(text, self.limits, padded_outputs=6)
+        errors = RowErrors(text, self.limits, padded_outputs=6)
         uncut = self._ids(errors.checked_text(text))
-        framed = Templated(self.encoder.template, [uncut])
+        framed = FramedTexts(self.encoder.template, [uncut])
         rows = framed.rows(errors.ok)
         self.encoder.check_ids(errors, rows.ids, rows.splits)
         text_splits = self._mask_splits(*uncut)
@@ -118,7 +118,9 @@ class MaskFilling(TokenTask):
         slots = spans(starts, starts + mask_count)
         num_slots = errors.rows * max_masks
         padded = {
-            name: tf.reshape(placed(values, slots, num_slots), [errors.rows, max_masks, CANDIDATES])
+            name: tf.reshape(
+                place_column(values, slots, num_slots), [errors.rows, max_masks, CANDIDATES]
+            )
             for name, values in per_mask.items()
         }
         return errors.reply(**padded, mask_count=mask_count, truncated=errors.ok & framed.truncated)
@@ -136,7 +138,7 @@ class MaskFilling(TokenTask):
         def next_chunk(ids: tf.Tensor, probabilities: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             """Appends the next masks' results. Both tensors are `[masks done, CANDIDATES]`."""
             chunk = mask_states[tf.shape(ids)[0] :][:_MASKS_AT_ONCE]
-            best = tf.math.top_k(tf.nn.softmax(through(self.layers(), chunk)), CANDIDATES)
+            best = tf.math.top_k(tf.nn.softmax(apply_dense(self.layers(), chunk)), CANDIDATES)
             return tf.concat([ids, best.indices], 0), tf.concat([probabilities, best.values], 0)
 
         empty = tf.zeros([0, CANDIDATES], tf.int32), tf.zeros([0, CANDIDATES])
@@ -144,14 +146,14 @@ class MaskFilling(TokenTask):
         splits = self._mask_splits(rows.ids, rows.splits)
         return tuple(packed(tf.reshape(values, [-1, CANDIDATES]), splits) for values in results)
 
-    def warm_up(self, signature: str) -> Tensors:
+    def warm_up_request(self, signature: str) -> Tensors:
         return request(signature, [self._mask[0]])
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         mask_token, mask_id = self._mask
         return {"token_head": TokenHeadInfo("fill_mask", mask_token=mask_token, mask_id=mask_id)}
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         mask_token, mask_id = self._mask
         template = self.encoder.template
         sample = [f"{text} {mask_token}" for text in self.plan.sample if mask_token not in text]
@@ -163,7 +165,7 @@ class MaskFilling(TokenTask):
             for part_ids in later_parts:
                 text_ids = [*text_ids, mask_id, *part_ids]
             fits = len(text_ids) <= template.room()
-            if fits and min(text_ids) >= 0 and max(text_ids) < self.encoder.entries:
+            if fits and min(text_ids) >= 0 and max(text_ids) < self.encoder.vocab_size:
                 ids = [*template.prefix, *text_ids, *template.suffix]
                 rows[text] = features(ids, padding_mask=[id_ != template.masked_id for id_ in ids])
         expected.encoder["fill_mask"] = []
@@ -178,7 +180,7 @@ class MaskFilling(TokenTask):
                 "text": text,
                 "truncated": False,
             }
-            expected.encoder["fill_mask"].append(plain(case))
+            expected.encoder["fill_mask"].append(json_ready(case))
 
     @staticmethod
     def check_fill_mask(run: CheckRun) -> None:

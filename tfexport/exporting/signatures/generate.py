@@ -8,15 +8,19 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import InputError
-from tfexport.exporting.signatures.base import DefaultRank, Task
+from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.continuations import compare, greedy, with_text
+from tfexport.exporting.signatures.shared.continuations import (
+    greedy_continuation,
+    require_continuations,
+    with_text,
+)
 from tfexport.exporting.signatures.shared.prompts import Prompts
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs, widest
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
 from tfexport.format.manifest_sections import LanguageModelInfo
 from tfexport.format.signatures import SIGNATURES, Tensors, batches, request, trimmed
-from tfexport.models.decoding.rows import STOP_SEPARATOR, Completions, Transcriber
-from tfexport.models.decoding.sampling import Sampling, draw_seeds
+from tfexport.models.decoding.rows import STOP_SEPARATOR, Completions, OutputProcessor
+from tfexport.models.decoding.sampling import SamplingParams, draw_seeds
 from tfexport.models.decoding.scheduler import Scheduler
 from tfexport.models.tuned.weights import parameter_count
 from tfexport.ops import utf8
@@ -25,7 +29,7 @@ from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS, sample_tex
 from tfexport.sources.references.models import Forward, features
 from tfexport.sources.references.parity import ask, excerpt, require
 from tfexport.sources.references.traced_model import CustomForward
-from tfexport.tokenizer.detokenizer import cleaned_up
+from tfexport.tokenizer.detokenizer import clean_up_spaces
 
 # A row may have this many stop strings, of this many bytes each.
 MAX_STOPS = 16
@@ -36,14 +40,14 @@ _STOP_COLUMNS = 4 * MAX_STOPS
 _GREEDY_STEPS = 12
 
 
-class GenerationTask(Task):
+class GenerateBuilder(SignatureBuilder):
     """Builds the signatures that continue a prompt, for a causal or sequence-to-sequence model."""
 
     signatures = ("generate", "generate_ids", "generate_until", "generate_ids_until")
     default_rank = DefaultRank.GENERATE
     runs_model = True
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.bundle.generation else ()
 
     def function(self, signature: str) -> Callable[..., Outputs]:
@@ -54,14 +58,14 @@ class GenerationTask(Task):
         return Prompts(self.plan)
 
     @cached_property
-    def _transcriber(self) -> Transcriber:
+    def _output_processor(self) -> OutputProcessor:
         detokenizer = self.plan.tokenizer.detokenizer
-        return Transcriber(self._prompts.settings, detokenizer, self.plan.network.is_seq2seq)
+        return OutputProcessor(self._prompts.settings, detokenizer, self.plan.network.is_seq2seq)
 
     @cached_property
     def _scheduler(self) -> Scheduler:
         network = self.plan.network
-        return Scheduler(network.stepper(self._transcriber), network.is_traced)
+        return Scheduler(network.stepper(self._output_processor), network.is_traced)
 
     def resources(self) -> Sequence[Any]:
         return self._scheduler.variables
@@ -73,12 +77,12 @@ class GenerationTask(Task):
         It takes the prompts' ids `[rows, tokens]`, and then their lengths, the most new tokens, the
         joined stop strings and the sampling options, each `[rows]`.
         """
-        transcriber = self._transcriber
+        output_processor = self._output_processor
         scheduler = self._scheduler
 
         def run(*request: Any) -> Completions:
-            rows, source = transcriber.start(*request)
-            return transcriber.completions(scheduler.generate(rows, source), rows.length)
+            rows, source = output_processor.start(*request)
+            return output_processor.completions(scheduler.generate(rows, source), rows.length)
 
         ints = tf.TensorSpec([None], tf.int32)
         floats = tf.TensorSpec([None], tf.float32)
@@ -86,7 +90,13 @@ class GenerationTask(Task):
         stop = tf.TensorSpec([None], tf.string)
         return tf.function(
             run,
-            input_signature=[ids, ints, ints, stop, Sampling(floats, ints, floats, floats, ints)],
+            input_signature=[
+                ids,
+                ints,
+                ints,
+                stop,
+                SamplingParams(floats, ints, floats, floats, ints),
+            ],
             autograph=False,
         )
 
@@ -103,9 +113,9 @@ class GenerationTask(Task):
         Returns `token_ids` `[rows, new tokens]`, and `completion`, `length`, `prompt_length` and
         `finish_reason` `[rows]`.
         """
-        errors = Errors(text, self.limits)
+        errors = RowErrors(text, self.limits)
         settings = self._prompts.settings
-        ids, length = self._prompts.of_text(errors, text, settings.prompt)
+        ids, length = self._prompts.from_text(errors, text, settings.prompt)
         if settings.start_id is not None and not self.plan.network.is_seq2seq:
             # As in Transformers, an empty prompt becomes the start token.
             ids = tf.where(length[:, None] > 0, tf.pad(ids, [[0, 0], [0, 1]]), settings.start_id)
@@ -119,7 +129,7 @@ class GenerationTask(Task):
 
         The options and the outputs are those of `generate`.
         """
-        return self._continue(Errors(length, self.limits), token_ids, length, **options)
+        return self._continue(RowErrors(length, self.limits), token_ids, length, **options)
 
     def generate_until(self, text: tf.Tensor, **options: tf.Tensor) -> Outputs:
         """Runs `generate` on `text` `[rows]`, with `stop` as `[rows, stops]`."""
@@ -133,7 +143,7 @@ class GenerationTask(Task):
 
     def _continue(
         self,
-        errors: Errors,
+        errors: RowErrors,
         ids: tf.Tensor,
         length: tf.Tensor,
         max_new_tokens: tf.Tensor,
@@ -146,7 +156,7 @@ class GenerationTask(Task):
         """
         ids, length = self._prompts.checked(errors, ids, length)
         errors.add(tf.equal(length, 0), "empty_prompt", "the prompt needs at least one token")
-        sampling = Sampling(**options)
+        sampling = SamplingParams(**options)
         _check_options(errors, max_new_tokens, sampling)
         stop = _joined_stops(errors, stop)
         # A sequence-to-sequence model's decoder holds only its start token, not the prompt.
@@ -165,7 +175,7 @@ class GenerationTask(Task):
         completions: Completions = run(ids[:, : widest(length)], length, new_tokens, stop, sampling)
         text = utf8.repair(completions.data)
         return errors.reply(
-            completion=cleaned_up(text) if self._prompts.settings.cleans_spaces else text,
+            completion=clean_up_spaces(text) if self._prompts.settings.cleans_spaces else text,
             token_ids=completions.ids[:, : widest(completions.length)],
             length=completions.length,
             prompt_length=length,
@@ -174,14 +184,14 @@ class GenerationTask(Task):
             ),
         )
 
-    def warm_up(self, signature: str) -> Tensors:
+    def warm_up_request(self, signature: str) -> Tensors:
         if signature == "serving_default":
             # A row that is refused prepares the signature, without a whole generation.
             return request(signature, [b"\xff"])
         rows = [[0, 1, 2]] if "ids" in signature else PROMPTS[:1]
         return request(signature, rows, max_new_tokens=2, temperature=1.0, top_p=0.9)
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         return {"model": self._model_info()}
 
     def _model_info(self) -> LanguageModelInfo:
@@ -204,7 +214,7 @@ class GenerationTask(Task):
             unapplied_defaults=self.bundle.model.unapplied_defaults,
         )
 
-    def cautions(self) -> list[str]:
+    def user_warnings(self) -> list[str]:
         model = self._model_info()
         messages = []
         if defaults := model.unapplied_defaults:
@@ -230,7 +240,7 @@ class GenerationTask(Task):
         template = self._prompts.settings.prompt
         window = self._prompts.window
         steps = min(_GREEDY_STEPS, window // 4 + 1)
-        vocab_size = self.plan.network.entries
+        vocab_size = self.plan.network.vocab_size
         room = window - steps - len(template.prefix) - len(template.suffix)
 
         def usable_prompts(texts: Sequence[str]) -> dict[str, list[int]]:
@@ -276,7 +286,7 @@ class GenerationTask(Task):
         reply = self.generate_ids(**{k: tf.constant(v) for k, v in tensors.items()})
         return trimmed(reply["token_ids"].numpy(), reply["length"].numpy())
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         settings = self._prompts.settings
         rows = []
         for prompt, draft in self._drafts.values():
@@ -297,7 +307,7 @@ class GenerationTask(Task):
             if settings.forced_first_id is not None:
                 is_forced = np.arange(scores.shape[1]) == settings.forced_first_id
                 scores[0] = np.where(is_forced, 0, -1e9)
-            case = greedy(prompt, draft, scores, logprobs)
+            case = greedy_continuation(prompt, draft, scores, logprobs)
             expected.continuations[text] = with_text(case, settings, self.plan.network.is_seq2seq)
 
     @staticmethod
@@ -305,14 +315,18 @@ class GenerationTask(Task):
         assert run.manifest.model
         text, case = next(iter(run.expected.continuations.items()))
         reply = ask(run.served, "serving_default", [text])
-        compare(run, "serving_default", {text: case}, reply, run.manifest.model.max_new_tokens)
+        require_continuations(
+            run, "serving_default", {text: case}, reply, run.manifest.model.max_new_tokens
+        )
 
     @staticmethod
     def check_generate(run: CheckRun, signature: str = "generate") -> None:
         for cases in run.continuations():
             rows = list(cases) if signature == "generate" else [x.prompt for x in cases.values()]
             steps = [len(case.ids) for case in cases.values()]
-            compare(run, signature, cases, ask(run.served, signature, rows, max_new_tokens=steps))
+            require_continuations(
+                run, signature, cases, ask(run.served, signature, rows, max_new_tokens=steps)
+            )
 
     @classmethod
     def check_generate_ids(cls, run: CheckRun) -> None:
@@ -325,7 +339,7 @@ class GenerationTask(Task):
         rows = [case.prompt if "ids" in signature else text]
         steps = min(len(case.ids), 2)
         reply = ask(run.served, signature, rows, max_new_tokens=steps)
-        compare(run, signature, {text: case}, reply, steps)
+        require_continuations(run, signature, {text: case}, reply, steps)
         assert run.manifest.model
         completion = reply["completion"][0].decode()
         model = run.manifest.model
@@ -344,7 +358,7 @@ class GenerationTask(Task):
         cls.check_generate_until(run, "generate_ids_until")
 
 
-def _joined_stops(errors: Errors, stop: tf.Tensor) -> tf.Tensor:
+def _joined_stops(errors: RowErrors, stop: tf.Tensor) -> tf.Tensor:
     """Checks `stop`, which is `[rows]` or `[rows, stops]`, and joins each row's stop strings.
 
     Returns strings `[rows]`, in which `STOP_SEPARATOR` follows each stop string.
@@ -364,7 +378,7 @@ def _joined_stops(errors: Errors, stop: tf.Tensor) -> tf.Tensor:
     return errors.clear(tf.strings.reduce_join(terminated, 1))
 
 
-def _check_options(errors: Errors, max_new_tokens: tf.Tensor, sampling: Sampling) -> None:
+def _check_options(errors: RowErrors, max_new_tokens: tf.Tensor, sampling: SamplingParams) -> None:
     """Fails each row that has an option out of range. Each option is `[rows]`."""
     temperature, top_k, top_p, penalty, _ = sampling
     infinity = float("inf")

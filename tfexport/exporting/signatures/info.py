@@ -11,9 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.errors import VerificationError
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.format.manifest import FILE_NAME, Manifest
 from tfexport.sources.references.parity import ask
 
@@ -25,7 +25,7 @@ class _UnnamedFileInitializer(tf.lookup.TextFileInitializer):
     _shared_name = ""
 
 
-class Info(Task):
+class InfoBuilder(SignatureBuilder):
     """Builds `info`.
 
     The manifest is read at load, not built in, since it holds the result of verification.
@@ -33,7 +33,7 @@ class Info(Task):
 
     signatures = ("info",)
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.plan.is_rebuilt or self.bundle.user_model else ()
 
     @cached_property
@@ -55,7 +55,7 @@ class Info(Task):
 
     def info(self, text: tf.Tensor) -> Outputs:
         """Returns the JSON as `manifest` `[rows]`, whatever `text` `[rows]` holds."""
-        errors = Errors(text, self.limits)
+        errors = RowErrors(text, self.limits)
         manifest = self._table.lookup(tf.constant(0, tf.int64))
         size = errors.checked_width(tf.strings.length(manifest))
         return errors.reply(manifest=tf.fill([errors.rows], tf.strings.substr(manifest, 0, size)))

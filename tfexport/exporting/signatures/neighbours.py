@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import plain
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
-from tfexport.models.tuned.neighbours import COUNT, inverse_norms, nearest
+from tfexport.exporting.signatures.shared.pooled_states import json_ready
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.models.tuned.neighbours import NUM_NEIGHBOURS, inverse_norms, nearest
 from tfexport.models.tuned.weights import variable
-from tfexport.ops.batching.columns import placed, take_rows
+from tfexport.ops.batching.columns import place_column, take_rows
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import positions
 from tfexport.sources.references.expected import Expected
@@ -24,14 +24,14 @@ from tfexport.sources.references.parity import ask, require
 _CHECKED_TOKENS = 4
 
 
-class NeighbourSearch(Task):
+class NeighboursBuilder(SignatureBuilder):
     """Builds `neighbours`, which searches the whole vocabulary by cosine similarity."""
 
     signatures = ("neighbours",)
     builds_on = "embed"
     runs_model = True
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.bundle.model else ()
 
     @cached_property
@@ -47,13 +47,13 @@ class NeighbourSearch(Task):
 
         Returns `neighbour_ids` and `similarity`, each `[rows, longest length, COUNT]`.
         """
-        errors = Errors(length, self.limits, padded_outputs=2)
-        vocab_size = self.plan.network.entries
+        errors = RowErrors(length, self.limits, padded_outputs=2)
+        vocab_size = self.plan.network.vocab_size
         is_id = self.plan.tokenizer.detokenizer.is_id
         ids, length = errors.checked_ids(
             token_ids, length, lambda ids: is_id(ids) & (ids < vocab_size)
         )
-        errors.check_width(length * COUNT)
+        errors.check_width(length * NUM_NEIGHBOURS)
         errors.check_model_tokens(length)
         mask = tf.sequence_mask(errors.clear(length))
         flat_positions = positions(tf.reshape(mask, [-1]))
@@ -63,9 +63,10 @@ class NeighbourSearch(Task):
         # Equal sizes keep the ids in their order.
         _, per_unique_id = queue.in_slices(unique_ids, tf.ones_like(unique_ids))
         per_token = take_rows(per_unique_id, unique_index)
-        shape = [errors.rows, tf.shape(mask)[1], COUNT]
+        shape = [errors.rows, tf.shape(mask)[1], NUM_NEIGHBOURS]
         neighbour_ids, similarity = (
-            tf.reshape(placed(values, flat_positions, tf.size(mask)), shape) for values in per_token
+            tf.reshape(place_column(values, flat_positions, tf.size(mask)), shape)
+            for values in per_token
         )
         return errors.reply(neighbour_ids=neighbour_ids, similarity=similarity)
 
@@ -74,9 +75,9 @@ class NeighbourSearch(Task):
         network = self.plan.network
         is_id = self.plan.tokenizer.detokenizer.is_id
         scales = self._inverse_norms.read_value()
-        return nearest(network.embeddings(), scales, is_id(tf.range(network.entries)), ids)
+        return nearest(network.embeddings(), scales, is_id(tf.range(network.vocab_size)), ids)
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         embeddings = self.plan.network.table.numpy()
         norms = np.maximum(np.sqrt(np.einsum("vd,vd->v", embeddings, embeddings)), 1e-30)
         tokenizer_ids = self.bundle.tokenizer.pipeline.ids.values()
@@ -87,11 +88,11 @@ class NeighbourSearch(Task):
             cosines = embeddings @ (embeddings[token] / norms[token]) / norms
             others = vocabulary[vocabulary != token]
             # One more than is served is stored, to show where the last place is a tie.
-            closest = others[np.argsort(-cosines[others], kind="stable")[: COUNT + 1]]
+            closest = others[np.argsort(-cosines[others], kind="stable")[: NUM_NEIGHBOURS + 1]]
             neighbour_ids.append(closest)
             similarity.append(cosines[closest])
         answer = {"token_ids": tokens, "neighbour_ids": neighbour_ids, "similarity": similarity}
-        expected.encoder["neighbours"] = [plain(answer)]
+        expected.encoder["neighbours"] = [json_ready(answer)]
 
     @staticmethod
     def check_neighbours(run: CheckRun) -> None:

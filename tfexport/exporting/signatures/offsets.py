@@ -4,13 +4,13 @@ from itertools import chain
 
 import tensorflow as tf
 
-from tfexport.exporting.signatures.base import Task
-from tfexport.exporting.signatures.shared.checks import CheckRun, ends_of
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.base import SignatureBuilder
+from tfexport.exporting.signatures.shared.checks import CheckRun, token_ends
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.sources.references.parity import require
 
 
-class PiecesTask(Task):
+class OffsetsBuilder(SignatureBuilder):
     """Builds `offsets` and `pieces`, which need only the tokenizer."""
 
     signatures = ("offsets", "pieces")
@@ -20,7 +20,7 @@ class PiecesTask(Task):
 
         Returns `token_ids`, `start` and `end` `[rows, tokens]`, and `length` `[rows]`.
         """
-        errors = Errors(text, self.limits, padded_outputs=3)
+        errors = RowErrors(text, self.limits, padded_outputs=3)
         tokens = self.plan.tokenizer.encode(errors.checked_text(text))
         return errors.ids_reply(tokens.ids, tokens.splits) | {
             "start": errors.dense(tokens.start, tokens.splits),
@@ -33,7 +33,7 @@ class PiecesTask(Task):
         `token_ids` is `[rows, tokens]`, and `length` is `[rows]`.
         """
         # A string takes about four times the memory of a number.
-        errors = Errors(length, self.limits, padded_outputs=4)
+        errors = RowErrors(length, self.limits, padded_outputs=4)
         detokenizer = self.plan.tokenizer.detokenizer
         ids, length = errors.spellable_ids(token_ids, length, detokenizer, is_joined=False)
         mask = tf.sequence_mask(length, tf.shape(ids)[1])
@@ -49,7 +49,7 @@ class PiecesTask(Task):
             require("offsets", text, ids, run.ids[text])
             edges = [0, *chain(*zip(start, end, strict=True)), len(text.encode())]
             require("offsets (in order)", text, edges, sorted(edges))
-            if (ends := ends_of(text, ids, run.spelling)) is not None:
+            if (ends := token_ends(text, ids, run.spelling)) is not None:
                 require("offsets", text, (start, end), ([0, *ends][:-1], ends))
 
     @staticmethod

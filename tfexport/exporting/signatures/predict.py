@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from tfexport.errors import InputError, VerificationError
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import DefaultRank, Task
+from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.exporting.signatures.shared.user_model import Predictor
 from tfexport.format.manifest_sections import GraphInfo, PredictorInfo, TensorInfo
 from tfexport.format.signatures import Input, Tensors
-from tfexport.ops.batching.columns import descending, placed, take_rows
+from tfexport.ops.batching.columns import argsort_descending, place_column, take_rows
 from tfexport.ops.batching.queue import SLICE_TOKENS, TOKEN_BYTES, BatchQueue
 from tfexport.ops.batching.thread import BatchThread
 from tfexport.sources.references import predictions
@@ -41,7 +41,7 @@ _EXAMPLES = 8
 _Arrays = dict[str, tf.TensorArray]
 
 
-class Prediction(Task):
+class PredictBuilder(SignatureBuilder):
     """Builds `predict`, which traces a user's own Keras model with the tokenizer in it."""
 
     signatures = ("predict",)
@@ -73,7 +73,7 @@ class Prediction(Task):
             # A row that makes the model's own ops fail would fail the other requests in its batch.
             self._thread = BatchThread(optimize=True, slice_rows=slice_rows, batch_requests=1)
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.bundle.user_model else ()
 
     def inputs(self, signature: str) -> Mapping[str, Input]:
@@ -101,7 +101,7 @@ class Prediction(Task):
         # The outputs together take as much room as this many of the widest.
         row_values = sum(math.prod(shape) for shape in self._shapes.values())
         padded_outputs = math.ceil(row_values / max(self._widest, 1))
-        errors = Errors(tensors["text"], self.limits, padded_outputs)
+        errors = RowErrors(tensors["text"], self.limits, padded_outputs)
         inputs = [tensors[name] for name in self.inputs("predict")]
         texts = [errors.checked_text(tensor) for tensor in inputs if tensor.dtype == tf.string]
         for name, table in self._categories.items():
@@ -123,13 +123,13 @@ class Prediction(Task):
         for name, values in outputs.items():
             # A reply that would be too large has a width of 0: only errors, and no values.
             kept = values[:, :width] if values.shape.rank > 1 else values
-            reply[name] = placed(kept, order, errors.rows)
+            reply[name] = place_column(kept, order, errors.rows)
         return errors.reply(**reply)
 
     def _batch(self, columns: tuple[list[tf.Tensor], tf.Tensor]) -> Outputs:
         """Returns the outputs `[batch, ...]` for inputs `[batch, ...]` and text sizes `[batch]`."""
         _, sizes = columns
-        order = descending(sizes)
+        order = argsort_descending(sizes)
         outputs = self._in_groups(*take_rows(columns, order))
         return take_rows(outputs, tf.math.invert_permutation(order))
 
@@ -181,10 +181,10 @@ class Prediction(Task):
             for name, array in arrays.items()
         }
 
-    def warm_up(self, signature: str) -> Tensors:
+    def warm_up_request(self, signature: str) -> Tensors:
         return predictions.batch_of(self.inputs(signature), [self._predictor.cases[0]["inputs"]])
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         assert self.bundle.user_model
         model = self.bundle.user_model.model
         dtypes = self._predictor.dtypes
@@ -204,7 +204,7 @@ class Prediction(Task):
         graph = GraphInfo("traced", reason="the model is your own", padding=padding)
         return {"predictor": predictor, "graph": graph}
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         expected.encoder["predictions"] = self._predictor.cases
 
     @staticmethod
@@ -217,7 +217,7 @@ class Prediction(Task):
         tolerance = max(predictor.tolerance, run.rounding.values)
         limits = run.manifest.limits
         max_values = min(limits.max_output_elements, limits.max_reply_values // 2)
-        batch_size = max(predictions.rows_at_once(cases[0]["outputs"], max_values), 1)
+        batch_size = max(predictions.max_batch_rows(cases[0]["outputs"], max_values), 1)
         batches = [cases[i : i + batch_size] for i in range(0, len(cases), batch_size)]
         for batch in (cases[:1], *batches):
             tensors = predictions.batch_of(inputs, [case["inputs"] for case in batch])

@@ -4,26 +4,26 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
-from tfexport.ops.ragged import Runs, lengths_of
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.ops.ragged import Ragged, lengths_of
 from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.models import Forward
 from tfexport.sources.references.parity import require
-from tfexport.tokenizer.framing import Templated
+from tfexport.tokenizer.framing import FramedTexts
 from tfexport.tokenizer.input_template import InputTemplate
 
 # The stored features hold at most about this many values each.
 _MAX_STORED_VALUES = 2**18
 
 
-class Preprocessing(Task):
+class PreprocessBuilder(SignatureBuilder):
     """Builds `preprocess`, which gives the features of the source's own preprocessor."""
 
     signatures = ("preprocess",)
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.bundle.source.frames_text else ()
 
     def preprocess(self, text: tf.Tensor) -> Outputs:
@@ -33,11 +33,11 @@ class Preprocessing(Task):
         num_outputs = 2 * len(template.feature_prefixes) + len(template.constants)
         if template.pad_segment is not None:
             num_outputs += 1
-        errors = Errors(text, self.limits, padded_outputs=num_outputs)
+        errors = RowErrors(text, self.limits, padded_outputs=num_outputs)
         ids = self.plan.tokenizer.ids(template.prepare(errors.checked_text(text)))
         return padded_features(errors, ids, template)
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         ids = self.plan.reference_ids
         template = self.bundle.template
         by_size = sorted(ids, key=lambda text: len(ids[text]))
@@ -60,7 +60,7 @@ class Preprocessing(Task):
                 require(f"preprocess ({name})", text, row[name].tolist(), wanted)
 
 
-def padded_features(errors: Errors, ids: Runs, template: InputTemplate) -> Outputs:
+def padded_features(errors: RowErrors, ids: Ragged, template: InputTemplate) -> Outputs:
     """Adds the template's special tokens to ragged `ids`, and truncates and pads them.
 
     Returns `token_ids` and `padding_mask` under each of the template's prefixes, and `segment_ids`
@@ -68,7 +68,7 @@ def padded_features(errors: Errors, ids: Runs, template: InputTemplate) -> Outpu
     and `truncated` is `[rows]`.
     """
     width = errors.checked_width(template.length)
-    framed = Templated(template, [ids])
+    framed = FramedTexts(template, [ids])
     rows = framed.rows(errors.ok)
     length = lengths_of(rows.splits)[:, None]
     left_padding = width - length if template.padding_side == "left" else 0 * length

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import plain
+from tfexport.exporting.signatures.shared.pooled_states import json_ready
 from tfexport.exporting.signatures.shared.prompts import Prompts
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs, widest
-from tfexport.format.signatures import MOST_TOP_K
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
+from tfexport.format.signatures import MAX_TOP_K
 from tfexport.models.decoding.scoring import ScoreTable
-from tfexport.ops.batching.columns import packed, placed, unpacked
+from tfexport.ops.batching.columns import packed, place_column, unpacked
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import row_of, select, splits_of, to_dense
 from tfexport.sources.references.expected import Continuation, Expected
@@ -31,17 +31,17 @@ _STORED_TOP_K = 32
 _TOP_OUTPUTS = ("logprobs", "top_ids", "top_logprobs")
 
 
-class Scoring(Task):
+class ScoreBuilder(SignatureBuilder):
     """Builds the signatures that score given tokens, for a decoder-only model.
 
-    They are checked on the continuations that `GenerationTask` stores.
+    They are checked on the continuations that `GenerateBuilder` stores.
     """
 
     signatures = ("score", "score_ids", "top_logprobs")
     builds_on = "generate"
     runs_model = True
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         if self.bundle.generation and not self.plan.network.has_encoder:
             return self.signatures
         return ()
@@ -72,7 +72,7 @@ class Scoring(Task):
             queue = BatchQueue(self.plan.batch_thread, "score", batch)
             columns = packed(rows.ids, rows.splits), tf.fill(tf.shape(length), k)
             order, packed_scores = queue.in_slices(columns, length)
-            flat = unpacked(placed(packed_scores, order, tf.size(length)), tf.float32)
+            flat = unpacked(place_column(packed_scores, order, tf.size(length)), tf.float32)
             shape = [tf.size(length), tf.shape(ids)[1], 1 + 2 * k]
             return tf.reshape(to_dense(*flat, shape[1] * shape[2]), shape)
 
@@ -88,12 +88,12 @@ class Scoring(Task):
         Returns `token_ids` and `logprobs` `[rows, tokens]`, without the start tokens, and `length`
         and `scored_from` `[rows]`. `scored_from` is 1 where nothing precedes the first token.
         """
-        errors = Errors(text, self.limits, padded_outputs=2)
+        errors = RowErrors(text, self.limits, padded_outputs=2)
         prompts = Prompts(self.plan)
         prefix = prompts.settings.prompt.prefix
         prefix_length = len(prefix)
         template = InputTemplate(slots([*prefix, FIRST]), length=prompts.window)
-        ids, length = self._checked(errors, *prompts.of_text(errors, text, template))
+        ids, length = self._checked(errors, *prompts.from_text(errors, text, template))
         return errors.reply(
             token_ids=ids[:, prefix_length:],
             length=tf.maximum(length - prefix_length, 0),
@@ -106,7 +106,7 @@ class Scoring(Task):
 
         Returns `logprobs` `[rows, tokens]` and `scored_from` `[rows]`.
         """
-        errors = Errors(length, self.limits)
+        errors = RowErrors(length, self.limits)
         ids, checked_length = self._checked(errors, token_ids, length)
         return errors.reply(
             logprobs=self._run(ids, checked_length, 0)[:, :, 0],
@@ -119,8 +119,8 @@ class Scoring(Task):
         `token_ids` is `[rows, tokens]`, and `length` and `k` are `[rows]`. `top_ids` and
         `top_logprobs` are `[rows, longest length, largest k]`, with zeros past a row's own `k`.
         """
-        errors = Errors(length, self.limits, padded_outputs=3)
-        max_k = min(MOST_TOP_K, self.plan.network.entries)
+        errors = RowErrors(length, self.limits, padded_outputs=3)
+        max_k = min(MAX_TOP_K, self.plan.network.vocab_size)
         errors.add((k < 1) | (k > max_k), "invalid_option", f"k must be from 1 to {max_k}")
         ids, length = Prompts(self.plan).checked(errors, token_ids, length)
         errors.check_width(length * widest(errors.clear(k)))
@@ -136,19 +136,19 @@ class Scoring(Task):
         )
 
     def _checked(
-        self, errors: Errors, ids: tf.Tensor, length: tf.Tensor
+        self, errors: RowErrors, ids: tf.Tensor, length: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Checks `ids` `[rows, tokens]` and `length` `[rows]`, and zeroes the bad rows of both."""
         ids, length = Prompts(self.plan).checked(errors, ids, length)
         errors.check_model_tokens(length)
         return tf.where(errors.ok[:, None], ids, 0), errors.clear(length)
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         """Stores the reference's likeliest tokens all through a passage, for `measure_distance`."""
         if self.plan.network.dtype == "float32":
             return
         prompts = Prompts(self.plan)
-        vocab_size = self.plan.network.entries
+        vocab_size = self.plan.network.vocab_size
         (passage_ids,) = self.bundle.tokenizer.reference([PASSAGE])
         ids = [
             *prompts.settings.prompt.prefix,
@@ -158,7 +158,7 @@ class Scoring(Task):
         (logprobs,) = forward.next_tokens([features(ids[:-1])], [len(ids) - 1])
         top_ids = np.argsort(-logprobs, kind="stable")[:, :_STORED_TOP_K]
         case = {"top_ids": top_ids, "top_logprobs": np.take_along_axis(logprobs, top_ids, 1)}
-        expected.encoder["distance"] = [plain(case | {"token_ids": ids})]
+        expected.encoder["distance"] = [json_ready(case | {"token_ids": ids})]
 
     @staticmethod
     def check_score_ids(run: CheckRun) -> None:

@@ -8,18 +8,18 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import plain
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
-from tfexport.exporting.signatures.shared.token_heads import TokenTask
+from tfexport.exporting.signatures.shared.pooled_states import json_ready
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.exporting.signatures.shared.token_heads import TokenHeadBuilder
 from tfexport.exporting.signatures.shared.tolerances import FLOAT32
 from tfexport.exporting.signatures.shared.windows import (
-    CUT,
+    SINGLE_WINDOW,
     checked_overlap,
     reference_cases,
     windows_of,
 )
 from tfexport.format.manifest_sections import TokenHeadInfo
-from tfexport.models.tuned.heads import through
+from tfexport.models.tuned.heads import apply_dense
 from tfexport.ops.batching.columns import packed, unpacked
 from tfexport.ops.ragged import lengths_of, row_of, spans, splits_of
 from tfexport.sources.references.expected import Answers, Expected
@@ -28,7 +28,7 @@ from tfexport.sources.references.parity import require
 from tfexport.tokenizer.framing import TokenRows
 
 
-class Tagging(TokenTask):
+class TagBuilder(TokenHeadBuilder):
     """Builds `tag` and `tag_document`, for a model with a token-classification head."""
 
     signatures = ("tag", "tag_document")
@@ -39,7 +39,7 @@ class Tagging(TokenTask):
         Returns `token_ids`, `start`, `end`, `label_id` and `probability` `[rows, tokens]`, and
         `length` and `truncated` `[rows]`. `start` and `end` count bytes.
         """
-        one_window = tf.fill(tf.shape(text), CUT)
+        one_window = tf.fill(tf.shape(text), SINGLE_WINDOW)
         no_errors = tf.fill(tf.shape(text), "")
         outputs = self._run(text, one_window, no_errors)
         return {name: values for name, values in outputs.items() if name != "window"}
@@ -50,7 +50,7 @@ class Tagging(TokenTask):
         Returns the outputs of `tag` for all windows end to end, without `truncated`, and with each
         token's `window` `[rows, tokens]`.
         """
-        errors = Errors(text, self.limits)
+        errors = RowErrors(text, self.limits)
         outputs = self._run(text, checked_overlap(errors, overlap), errors.messages)
         return {name: values for name, values in outputs.items() if name != "truncated"}
 
@@ -64,7 +64,7 @@ class Tagging(TokenTask):
 
         `messages` are the errors that the rows have so far.
         """
-        errors = Errors(text, self.limits, padded_outputs=6)
+        errors = RowErrors(text, self.limits, padded_outputs=6)
         errors.messages = messages
         windows = windows_of(self.plan, errors, text, overlap, has_token_outputs=True)
         labels, probabilities = self.in_batches(windows.framed, self._best_labels)
@@ -100,22 +100,24 @@ class Tagging(TokenTask):
 
         Both are strings `[windows]`, each of which packs the values of a window's tokens.
         """
-        probabilities = tf.nn.softmax(through(self.layers(), hidden))
+        probabilities = tf.nn.softmax(apply_dense(self.layers(), hidden))
         label_id = tf.argmax(probabilities, 1, tf.int32)
         probability = tf.reduce_max(probabilities, 1)
         return packed(label_id, rows.splits), packed(probability, rows.splits)
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         tokenizer = self.bundle.tokenizer
         head = TokenHeadInfo(
             kind="tag",
             labels=list(self.head.labels),
-            marks_subwords=bool(tokenizer.whole.config["model"].get("continuing_subword_prefix")),
+            marks_subwords=bool(
+                tokenizer.full_pipeline.config["model"].get("continuing_subword_prefix")
+            ),
             unknown_id=tokenizer.transformers.unk_token_id,
         )
         return {"token_head": head}
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         expected.encoder |= {name: [] for name in self.signatures}
         for signature, case, windows in reference_cases(self.plan, "tag"):
             logits = self.reference_logits(forward, [window.row for window in windows])
@@ -133,7 +135,7 @@ class Tagging(TokenTask):
                 "probability": ranked[:, -1],
                 "is_settled": ranked[:, -1] - ranked[:, -2] > 2 * FLOAT32.values,
             }
-            expected.encoder[signature].append(case | plain(answer))
+            expected.encoder[signature].append(case | json_ready(answer))
 
     @staticmethod
     def check_tag(run: CheckRun, signature: str = "tag") -> None:

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import DefaultRank, Task
+from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.format.limits import BATCH_ROWS
 from tfexport.format.manifest_sections import TokenizerInfo
 from tfexport.format.options import Match
@@ -31,13 +31,13 @@ from tfexport.tokenizer.pipeline import Pipeline
 _LARGE_REQUEST_CHARACTERS = 600_000
 
 
-class Tokenization(Task):
+class TokenizeBuilder(SignatureBuilder):
     """Builds `tokenize` and `detokenize`, and stores the reference ids that other checks use."""
 
     signatures = ("tokenize", "detokenize")
     default_rank = DefaultRank.TOKENIZE
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         if self.bundle.tokenizer.is_absent:
             return ()
         return ("tokenize",) if self.bundle.tokenizer.is_vectorizer else self.signatures
@@ -49,7 +49,7 @@ class Tokenization(Task):
         """
 
         def with_checks() -> Outputs:
-            errors = Errors(text, self.limits)
+            errors = RowErrors(text, self.limits)
             return errors.ids_reply(*self.plan.tokenizer.ids(errors.checked_text(text)))
 
         def on_fast_path() -> Outputs:
@@ -63,7 +63,7 @@ class Tokenization(Task):
         fast_path = self.plan.tokenizer.fast_path()
         if not fast_path:
             return with_checks()
-        is_fast = fast_path.takes(text, self.limits.max_text_bytes)
+        is_fast = fast_path.accepts_batch(text, self.limits.max_text_bytes)
         return tf.cond(is_fast, on_fast_path, with_checks)
 
     def detokenize(self, token_ids: tf.Tensor, length: tf.Tensor) -> Outputs:
@@ -71,7 +71,7 @@ class Tokenization(Task):
 
         Returns `text_bytes` `[rows]`, which is exact, and `text` `[rows]`, which is valid UTF-8.
         """
-        errors = Errors(length, self.limits)
+        errors = RowErrors(length, self.limits)
         tokenizer = self.plan.tokenizer
         if self.plan.is_rebuilt:
             ids, length = errors.spellable_ids(token_ids, length, tokenizer.detokenizer)
@@ -84,7 +84,7 @@ class Tokenization(Task):
             data = tokenizer.layer.detokenize(tf.RaggedTensor.from_tensor(ids, length))
         return errors.reply(text=utf8.repair(data), text_bytes=data)
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         tokenizer = self.bundle.tokenizer
         if not self.plan.is_rebuilt:
             layer = "TextVectorization" if tokenizer.is_vectorizer else None
@@ -101,7 +101,7 @@ class Tokenization(Task):
         )
         return {"tokenizer": section}
 
-    def cautions(self) -> list[str]:
+    def user_warnings(self) -> list[str]:
         source = self.bundle.source
         tokenizer = self.bundle.tokenizer
         if tokenizer.is_vectorizer:
@@ -111,11 +111,11 @@ class Tokenization(Task):
                 "This export keeps KerasHub's own graph. Its cache grows with every new word for "
                 "as long as the server runs, and it loses or forges text at ६, Ĵ and NUL."
             ]
-        if source.match_caution and not self.plan.options.match:
-            return [source.match_caution]
-        return source.tokenizer_cautions(tokenizer)
+        if source.match_warning and not self.plan.options.match:
+            return [source.match_warning]
+        return source.tokenizer_warnings(tokenizer)
 
-    def record(self, expected: Expected, forward: Forward) -> None:
+    def record_expected(self, expected: Expected, forward: Forward) -> None:
         tokenizer = self.bundle.tokenizer
         expected.texts = list(self.plan.reference_ids)
         expected.ids = list(self.plan.reference_ids.values())
@@ -131,7 +131,7 @@ class Tokenization(Task):
         ):
             expected.keras_hub = keras_hub_recipe(tokenizer.keras, tokenizer.parse_special)
 
-    def check_live(self, run: CheckRun) -> None:
+    def check_at_export(self, run: CheckRun) -> None:
         """Compares the ids with the reference's on the user's corpus, if one was given."""
         if corpus := self.plan.corpus:
             step(f"Comparing ids on {count(len(corpus), 'text')} of the corpus")

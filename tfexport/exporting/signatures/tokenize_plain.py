@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.format.chat_template import ChatTemplate, turn_markers
 from tfexport.format.manifest_sections import ChatInfo
 from tfexport.sources.chat import LoadedChat
@@ -25,7 +25,7 @@ _CONVERSATION = [
 ]
 
 
-class Chat(Task):
+class TokenizePlainBuilder(SignatureBuilder):
     """Builds `tokenize_plain`, for a source that has a chat template."""
 
     signatures = ("tokenize_plain",)
@@ -43,7 +43,7 @@ class Chat(Task):
         self._chat = _manifest_entry(self._source_chat, tokenizer) if self._source_chat else None
         plan.turn_markers = self._chat.special_tokens if self._chat else {}
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self._chat else ()
 
     def tokenize_plain(self, text: tf.Tensor) -> Outputs:
@@ -51,15 +51,15 @@ class Chat(Task):
 
         Returns `token_ids` `[rows, tokens]` and `length` `[rows]`.
         """
-        errors = Errors(text, self.limits)
+        errors = RowErrors(text, self.limits)
         return errors.ids_reply(
             *self.plan.tokenizer.ids(errors.checked_text(text), within_turn=True)
         )
 
-    def facts(self) -> dict[str, Any]:
+    def manifest_fields(self) -> dict[str, Any]:
         return {"chat": self._chat}
 
-    def check_live(self, run: CheckRun) -> None:
+    def check_at_export(self, run: CheckRun) -> None:
         """Compares a chat prompt with Transformers'.
 
         The reference is not stored for later, since a template may write today's date.
@@ -103,7 +103,7 @@ def _manifest_entry(chat: LoadedChat, served: LoadedTokenizer) -> ChatInfo | Non
     original = chat.tokenizer
     if "default" not in templates:
         return None
-    added = {token["content"]: token for token in original.whole.config["added_tokens"]}
+    added = {token["content"]: token for token in original.full_pipeline.config["added_tokens"]}
     variables = original.special_tokens_map
     not_special = [token for token in added if not added[token]["special"]]
     markers = turn_markers(templates.values(), variables, not_special)
@@ -119,5 +119,5 @@ def _manifest_entry(chat: LoadedChat, served: LoadedTokenizer) -> ChatInfo | Non
         turn_markers=markers,
         lstrip=[token for token in added_special if added[token]["lstrip"]],
         rstrip=[token for token in added_special if added[token]["rstrip"]],
-        opens_with_space=served.whole.after_special_token() != served.whole,
+        opens_with_space=served.full_pipeline.after_special_token() != served.full_pipeline,
     )

@@ -4,12 +4,12 @@ import numpy as np
 
 from tfexport.errors import VerificationError
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.format.signatures import MOST_TOP_K
+from tfexport.format.signatures import MAX_TOP_K
 from tfexport.sources.references.expected import Answers
 from tfexport.sources.references.parity import ask
 
 # The highest mean KL divergence of a decoder's next-token distributions from the reference's.
-MOST_KL = 0.01
+MAX_KL = 0.01
 # The lowest share of positions at which a decoder's likeliest token is the reference's.
 MIN_TOP_1_AGREEMENT = 0.9
 # The lowest cosine between an embedding and the reference's.
@@ -28,12 +28,12 @@ def measure_distance(run: CheckRun) -> dict[str, float]:
     for case in run.expected.encoder.get("distance", ()):
         distance |= _decoder_distance(run, case)
     distance = {name: round(float(value), 6) for name, value in distance.items()}
-    is_near = distance.get("kl", 0) <= MOST_KL and distance.get("top_1", 1) >= MIN_TOP_1_AGREEMENT
+    is_near = distance.get("kl", 0) <= MAX_KL and distance.get("top_1", 1) >= MIN_TOP_1_AGREEMENT
     if not (is_near and distance["cosine"] >= MIN_COSINE):
         figures = ", ".join(f"{name} {value:g}" for name, value in distance.items())
         raise VerificationError(
             f"In bfloat16, this model is too far from its reference: {figures}. The bounds are "
-            f"cosine {MIN_COSINE}, kl {MOST_KL} and top_1 {MIN_TOP_1_AGREEMENT}.",
+            f"cosine {MIN_COSINE}, kl {MAX_KL} and top_1 {MIN_TOP_1_AGREEMENT}.",
             "Use --dtype float32.",
         )
     return distance
@@ -45,7 +45,7 @@ def _decoder_distance(run: CheckRun, case: Answers) -> dict[str, float]:
     The KL is over the reference's likeliest tokens, with all others together as one more.
     """
     assert run.manifest.tokenizer
-    k = min(MOST_TOP_K, run.manifest.tokenizer.vocabulary_size)
+    k = min(MAX_TOP_K, run.manifest.tokenizer.vocabulary_size)
     reply = ask(run.served, "top_logprobs", [case["token_ids"]], k=k)
     served_ids, served_logprobs = (reply[name][0, 1:] for name in ("top_ids", "top_logprobs"))
     wanted_ids = np.array(case["top_ids"])

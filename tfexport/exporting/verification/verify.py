@@ -79,10 +79,10 @@ def checks_of(manifest: Manifest) -> dict[str, Callable[..., None]]:
 
     Raises `TooOldError` if the export has a signature or a match that this tfexport lacks.
     """
-    from tfexport.exporting.signatures.base import task_classes
+    from tfexport.exporting.signatures.base import builder_classes
 
     names = manifest.signatures
-    owners = {name: task for task in task_classes() for name in task.signatures}
+    owners = {name: builder for builder in builder_classes() for name in builder.signatures}
     needed = (manifest.default_signature if name == "serving_default" else name for name in names)
     if unknown := [name for name in needed if name not in owners]:
         raise TooOldError(f"the signature {unknown[0]}")
@@ -161,7 +161,9 @@ def read_corpus(
         raise InputError(
             "--column, --encoding and --delimiter say how to read --corpus. Give that too."
         )
-    selection = Selection(column=column, encoding=encoding, delimiter=delimiter, takes_all=True)
+    selection = Selection(
+        column=column, encoding=encoding, delimiter=delimiter, reads_all_text=True
+    )
     return [
         text for file in files for text in corpus_texts(os.fspath(file), selection, max_text_bytes)
     ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.models.decoding.prompt_lookup import FIRST_BAR
+from tfexport.models.decoding.prompt_lookup import INITIAL_MIN_MATCH
 from tfexport.models.decoding.rows import GenerationState
 from tfexport.models.decoding.scheduler import SequenceIds
 from tfexport.ops.batching.columns import concat_rows, index_in
@@ -80,7 +80,7 @@ def allocate_slots(
     rounds_to_keep = carried_over(
         cached.rounds_to_keep, tf.where(may_be_stream, _ROUNDS_TO_KEEP, 0)
     )
-    min_ngram_match = carried_over(cached.min_ngram_match, FIRST_BAR)
+    min_ngram_match = carried_over(cached.min_ngram_match, INITIAL_MIN_MATCH)
     is_kept = (cached.rounds_to_keep > 0) & (index_in(cached.seq_ids.row, seq_ids.row) < 0)
 
     if prefix_caching:
@@ -104,7 +104,9 @@ def allocate_slots(
         continuing = positions(continues)
         is_kept &= ~scatter(tf.gather(hit_slot, continuing), True, tf.size(is_kept))
         rounds_to_keep = assign(rounds_to_keep, tf.gather(hit_rows, continuing), _ROUNDS_TO_KEEP)
-        inherited = tf.where(continues, tf.gather(cached.min_ngram_match, hit_slot), FIRST_BAR)
+        inherited = tf.where(
+            continues, tf.gather(cached.min_ngram_match, hit_slot), INITIAL_MIN_MATCH
+        )
         min_ngram_match = assign(min_ngram_match, hit_rows, inherited)
 
     slots = CacheSlots(seq_ids, rows.ids, num_cached, rounds_to_keep, min_ngram_match)

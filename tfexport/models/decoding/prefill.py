@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfexport.models.tuned.attention import queries_at_once
 from tfexport.models.tuned.decoder import Cache, Decoder
 from tfexport.models.tuned.layers import loop
-from tfexport.ops.batching.columns import descending
+from tfexport.ops.batching.columns import argsort_descending
 from tfexport.ops.ragged import select
 
 State = TypeVar("State")
@@ -40,7 +40,7 @@ def in_groups(
     grow, and a group's rows times its highest peak stay within `budget`. A group's lengths differ
     by at most `spread`.
     """
-    order = descending(lengths)[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
+    order = argsort_descending(lengths)[: tf.reduce_sum(tf.cast(lengths > 0, tf.int32))]
 
     def next_group(remaining: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         candidates = remaining[:_MAX_GROUP_ROWS]

@@ -14,14 +14,14 @@ _MAX_PASS_TOKENS = 32
 
 # A row is drafted for when at least its last `min_ngram_match` tokens have stood together before.
 # That number starts here, and moves between the two bounds as the row's drafts fail or succeed.
-FIRST_BAR = 3
+INITIAL_MIN_MATCH = 3
 _SHORTEST_NGRAM = 2
 _LONGEST_NGRAM = 8
 # How it moves when no draft token, one, or more were accepted. One only pays for the pass.
 _CHANGE_BY_ACCEPTED = (2, 0, -1)
 
 
-def guess(ids: tf.Tensor, length: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def propose(ids: tf.Tensor, length: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns draft tokens `[rows, drafts]`, and the length of the match behind them, `[rows]`.
 
     `ids` is `[rows, width]`, of which each row has its first `length` `[rows]`.
@@ -56,7 +56,7 @@ def is_promising(match_length: tf.Tensor, min_ngram_match: tf.Tensor) -> tf.Tens
     return 2 * num_matched >= tf.size(min_ngram_match)
 
 
-def next_bar(
+def next_min_match(
     min_ngram_match: tf.Tensor, match_length: tf.Tensor, num_accepted: tf.Tensor
 ) -> tf.Tensor:
     """Returns `min_ngram_match` after a pass: higher where drafts failed. All are `[rows]`."""

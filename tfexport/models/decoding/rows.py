@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfexport.models.decoding.sampling import Sampling
+from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.ops.batching.columns import take_rows
 from tfexport.tokenizer.detokenizer import Detokenizer
@@ -43,7 +43,7 @@ class GenerationState(NamedTuple):
     stop: tf.Tensor
     # Whether an end token or a stop string came.
     stopped: tf.Tensor
-    sampling: Sampling
+    sampling: SamplingParams
 
     @property
     def is_unfinished(self) -> tf.Tensor:
@@ -64,7 +64,7 @@ class GenerationState(NamedTuple):
         )
 
 
-class Transcriber:
+class OutputProcessor:
     """Turns tokens into text and checks for stops, whichever model gives the tokens."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Transcriber:
         length: tf.Tensor,
         new_tokens: tf.Tensor,
         stop: tf.Tensor,
-        sampling: Sampling,
+        sampling: SamplingParams,
     ) -> tuple[GenerationState, TokenRows | None]:
         """Returns the first state, and the encoder's rows if the model has an encoder.
 

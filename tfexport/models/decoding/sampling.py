@@ -1,7 +1,7 @@
 """Chooses each row's next token. The tuned and the traced graph share this one step.
 
 The logits processors are named as in Transformers, and run in the same order. To add one, give
-`Sampling` its option and add an entry to `LOGITS_PROCESSORS`.
+`SamplingParams` its option and add an entry to `LOGITS_PROCESSORS`.
 """
 
 import math
@@ -21,7 +21,7 @@ _MAX_SCORE = 1e37
 _HALF_UNIFORM_STEP = 2.0**-24
 
 
-class Sampling(NamedTuple):
+class SamplingParams(NamedTuple):
     """Holds the sampling options, each `[rows]`, or each a scalar for a single row."""
 
     # A row whose temperature is 0 is greedy.
@@ -37,13 +37,15 @@ class LogitsProcessor(ABC):
     """Changes one row's scores before its next token is chosen."""
 
     @abstractmethod
-    def __call__(self, input_ids: tf.Tensor, scores: tf.Tensor, params: Sampling) -> tf.Tensor:
+    def __call__(
+        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
+    ) -> tf.Tensor:
         """Returns the new `scores` `[vocab_size]`.
 
         `input_ids` `[tokens]` is the row's prompt and completion so far. `params` holds scalars.
         """
 
-    def changes_argmax(self, params: Sampling) -> tf.Tensor | None:
+    def changes_argmax(self, params: SamplingParams) -> tf.Tensor | None:
         """Tells for which rows of a batch this may change the best token, `[rows]`.
 
         None means that it never does, so greedy rows skip it.
@@ -54,20 +56,24 @@ class LogitsProcessor(ABC):
 class RepetitionPenaltyLogitsProcessor(LogitsProcessor):
     """Penalizes the tokens that the prompt or the completion already has."""
 
-    def __call__(self, input_ids: tf.Tensor, scores: tf.Tensor, params: Sampling) -> tf.Tensor:
+    def __call__(
+        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
+    ) -> tf.Tensor:
         penalty = params.repetition_penalty
         repeated = tf.gather(scores, input_ids)
         penalized = tf.where(repeated > 0, repeated / penalty, repeated * penalty)
         return assign(scores, input_ids, tf.clip_by_value(penalized, -_MAX_SCORE, _MAX_SCORE))
 
-    def changes_argmax(self, params: Sampling) -> tf.Tensor:
+    def changes_argmax(self, params: SamplingParams) -> tf.Tensor:
         return tf.not_equal(params.repetition_penalty, 1)
 
 
 class TemperatureLogitsWarper(LogitsProcessor):
     """Divides the scores by the temperature."""
 
-    def __call__(self, input_ids: tf.Tensor, scores: tf.Tensor, params: Sampling) -> tf.Tensor:
+    def __call__(
+        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
+    ) -> tf.Tensor:
         # With the best score at 0, a tiny temperature cannot make it overflow.
         return (scores - tf.reduce_max(scores)) / params.temperature
 
@@ -75,7 +81,9 @@ class TemperatureLogitsWarper(LogitsProcessor):
 class TopKLogitsWarper(LogitsProcessor):
     """Keeps the `top_k` best tokens and those that tie with them. A `top_k` of 0 keeps all."""
 
-    def __call__(self, input_ids: tf.Tensor, scores: tf.Tensor, params: Sampling) -> tf.Tensor:
+    def __call__(
+        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
+    ) -> tf.Tensor:
         threshold = tf.cond(
             (params.top_k > 0) & (params.top_k < tf.size(scores)),
             lambda: tf.math.top_k(scores, params.top_k).values[-1],
@@ -87,7 +95,9 @@ class TopKLogitsWarper(LogitsProcessor):
 class TopPLogitsWarper(LogitsProcessor):
     """Keeps the fewest best tokens whose probabilities reach `top_p`."""
 
-    def __call__(self, input_ids: tf.Tensor, scores: tf.Tensor, params: Sampling) -> tf.Tensor:
+    def __call__(
+        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
+    ) -> tf.Tensor:
         def nucleus() -> tf.Tensor:
             probs = tf.nn.softmax(scores)
             # Tokens this rare sum to less than what is cut, so only the others need sorting.
@@ -119,7 +129,7 @@ def draw_seeds(seed: tf.Tensor) -> tf.Tensor:
 
 def sample(
     logits: tf.Tensor,
-    params: Sampling,
+    params: SamplingParams,
     input_ids: tf.Tensor,
     length: tf.Tensor,
     forced_first_id: int | None = None,
@@ -143,7 +153,7 @@ def sample(
 
     def next_row(remaining: tf.Tensor, tokens: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         row = remaining[0]
-        row_params = Sampling(*(option[row] for option in params))
+        row_params = SamplingParams(*(option[row] for option in params))
         row_length = length[row]
         row_ids = input_ids[row, :row_length]
         scores = _process(for_all_rows, row_ids, logits[row], row_params)
@@ -168,7 +178,10 @@ def sample(
 
 
 def _process(
-    processors: Sequence[LogitsProcessor], input_ids: tf.Tensor, scores: tf.Tensor, params: Sampling
+    processors: Sequence[LogitsProcessor],
+    input_ids: tf.Tensor,
+    scores: tf.Tensor,
+    params: SamplingParams,
 ) -> tf.Tensor:
     """Returns one row's `scores` `[vocab_size]` after each of the `processors`."""
     for processor in processors:

@@ -16,11 +16,11 @@ import tensorflow as tf
 
 from tfexport.models.decoding.prefill import rows_that_fit
 from tfexport.models.decoding.rows import GenerationState
-from tfexport.models.decoding.sampling import Sampling
+from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.tuned.layers import loop
 from tfexport.ops.batching.columns import (
+    argsort_descending,
     concat_rows,
-    descending,
     index_in,
     packed,
     slice_rows,
@@ -28,7 +28,7 @@ from tfexport.ops.batching.columns import (
     unpacked,
 )
 from tfexport.ops.batching.queue import BatchQueue
-from tfexport.ops.batching.thread import MOST_WAITING, BatchThread
+from tfexport.ops.batching.thread import MAX_WAITING, BatchThread
 from tfexport.ops.ragged import assign, positions, to_dense
 from tfexport.ops.resources import cpu_variable
 from tfexport.tokenizer.framing import TokenRows
@@ -133,7 +133,7 @@ def _no_sequences() -> _Sequences:
         output_bytes=strings,
         stop=strings,
         stopped=tf.zeros([0], tf.bool),
-        sampling=Sampling(floats, ints, floats, floats, ints),
+        sampling=SamplingParams(floats, ints, floats, floats, ints),
     )
     return _Sequences(SequenceIds(ids, ids), strings, state, ints, ints)
 
@@ -180,7 +180,7 @@ class Scheduler(Generic[StepperCache]):
 
     def __init__(self, stepper: Stepper[StepperCache], optimize: bool) -> None:
         self._stepper = stepper
-        self._thread = BatchThread(optimize, batch_requests=4 * MOST_WAITING)
+        self._thread = BatchThread(optimize, batch_requests=4 * MAX_WAITING)
         self._queue = BatchQueue(self._thread, "generate", self._run_round)
         with tf.init_scope():
             # Every request's sequences, and the stepper's cache.
@@ -193,7 +193,7 @@ class Scheduler(Generic[StepperCache]):
     def generate(self, rows: GenerationState, encoder_rows: TokenRows | None) -> GenerationState:
         """Runs one request's rows until each stops or reaches its `max_length`."""
         seqs = _new_sequences(rows, encoder_rows)
-        longest_first = descending(seqs.num_reserved_tokens())
+        longest_first = argsort_descending(seqs.num_reserved_tokens())
 
         def needs_round(is_first: tf.Tensor, state: GenerationState) -> tf.Tensor:
             return is_first | tf.reduce_any(state.is_unfinished)
@@ -262,7 +262,7 @@ class Scheduler(Generic[StepperCache]):
         priority = tf.where(has_time_left, _PRIORITY_RUNNING, _PRIORITY_PREEMPTIBLE)
         priority = tf.where(is_running, priority, _PRIORITY_WAITING)
         priority = tf.where(can_run, priority, tf.cast(has_caller, tf.int32))
-        seqs = take_rows(seqs, descending(priority)[: _count(has_caller)])
+        seqs = take_rows(seqs, argsort_descending(priority)[: _count(has_caller)])
 
         candidates = seqs.num_reserved_tokens()[: tf.minimum(_count(can_run), _MAX_NUM_SEQS)]
         num_running = rows_that_fit(candidates, self._stepper.max_batch_tokens)

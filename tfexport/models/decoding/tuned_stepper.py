@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfexport.models.decoding import kv_cache, prompt_lookup
 from tfexport.models.decoding.kv_cache import CacheSlots, PersistentCache
-from tfexport.models.decoding.rows import GenerationState, Transcriber
+from tfexport.models.decoding.rows import GenerationState, OutputProcessor
 from tfexport.models.decoding.sampling import sample
 from tfexport.models.decoding.scheduler import CACHE_GROWTH, SequenceIds
 from tfexport.models.hidden_states import hidden_states, row_encoder
@@ -18,7 +18,7 @@ from tfexport.models.tuned.attention import queries_at_once
 from tfexport.models.tuned.decoder import Cache, Decoder, cache_bytes_per_token, memory_mask
 from tfexport.models.tuned.layers import loop
 from tfexport.models.tuned.weights import Model, parameter_count
-from tfexport.ops.batching.columns import descending, index_in, take_rows
+from tfexport.ops.batching.columns import argsort_descending, index_in, take_rows
 from tfexport.ops.ragged import lengths_of, positions, scatter, select
 from tfexport.tokenizer.framing import TokenRows
 
@@ -56,19 +56,19 @@ class _RoundState(NamedTuple):
         return self.rows.length - self.num_cached_tokens
 
 
-class Generator:
+class TunedStepper:
     """Implements `Stepper` for the tuned graph."""
 
     runs_ahead = True
 
     def __init__(
-        self, model: Model, output_processor: Transcriber, speculates: bool = True
+        self, model: Model, output_processor: OutputProcessor, speculates: bool = True
     ) -> None:
         assert model.decoder
         self._model = model
         self._spec = model.decoder.spec
         self._output_processor = output_processor
-        self._prefix_caching = shares_prefixes(model)
+        self._prefix_caching = supports_prefix_caching(model)
         self._speculates = speculates and can_speculate(model)
         token_bytes = cache_bytes_per_token(self._spec)
         # A large model gets a byte a parameter: a quarter of what its weights take in float32.
@@ -108,7 +108,9 @@ class Generator:
 
         # A prefill chunk runs on the first slots, so the rows with the most tokens to run go first.
         # Rows that tie keep the order of their slots.
-        order = descending((batch.length - slots.num_cached_tokens) * (num_slots + 1) - old_slot)
+        order = argsort_descending(
+            (batch.length - slots.num_cached_tokens) * (num_slots + 1) - old_slot
+        )
         rows, old_slot, slots, encoder_lengths = take_rows(
             (batch, old_slot, slots, lengths_of(encoder_rows.splits)), order
         )
@@ -182,7 +184,7 @@ class Generator:
         lengths = lengths_of(encoder_rows.splits)
         new = positions(old_slot < 0)
         # Longest first, as the hidden states come.
-        new = tf.gather(new, descending(tf.gather(lengths, new)))
+        new = tf.gather(new, argsort_descending(tf.gather(lengths, new)))
         new_rows = encoder_rows.take(new)
         states = hidden_states(row_encoder(self._model), new_rows, keep_tokens=True).tokens
         new_keys, new_values, _ = decoder.memory(states, new_rows.splits)
@@ -291,7 +293,7 @@ class Generator:
             num_cached = tf.where(became_long, 0, num_cached)
         decode_cost = tf.where(num_drafts > 0, _SPECULATION_COST, _DECODE_COST)
         spent += tf.where(is_prefill, _PREFILL_COST, decode_cost)
-        min_ngram_match = prompt_lookup.next_bar(min_ngram_match, match_length, num_accepted)
+        min_ngram_match = prompt_lookup.next_min_match(min_ngram_match, match_length, num_accepted)
         return _RoundState(spent, rows, num_cached, min_ngram_match, cache)
 
     def _propose_drafts(
@@ -308,7 +310,7 @@ class Generator:
 
         def look_up() -> tuple[tf.Tensor, tf.Tensor]:
             ids = rows.ids[:, : tf.reduce_max(rows.length)]
-            drafts, match_length = prompt_lookup.guess(ids, rows.length)
+            drafts, match_length = prompt_lookup.propose(ids, rows.length)
             is_promising = prompt_lookup.is_promising(match_length, min_ngram_match)
             num_drafts = tf.where(is_promising, tf.reduce_max(rows.max_length - rows.length) - 1, 0)
             return drafts[:, :num_drafts], tf.where(num_drafts > 0, match_length, 0)
@@ -360,6 +362,6 @@ def can_speculate(model: Model) -> bool:
     return model.decoder is not None and not model.decoder.spec.short_length
 
 
-def shares_prefixes(model: Model) -> bool:
+def supports_prefix_caching(model: Model) -> bool:
     """Tells whether prefix caching is exact: a token's keys must depend only on those before it."""
     return can_speculate(model) and not model.is_seq2seq

@@ -60,7 +60,7 @@ class Bart(Architecture):
         "extra_pos_embeddings",
         "force_bos_token_to_be_generated",
     )
-    spare_tensors = r"(encoder|decoder)\.version|lm_head\.weight|final_logits_bias"
+    ignored_tensors = r"(encoder|decoder)\.version|lm_head\.weight|final_logits_bias"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         require(config, normalize_before=False)

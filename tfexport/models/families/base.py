@@ -75,7 +75,7 @@ class Architecture:
     # These settings of its config change no answer, whatever their values.
     harmless_settings: tuple[str, ...] = ()
     # This pattern matches the tensors that Transformers also drops with no change to any answer.
-    spare_tensors = r"lm_head\.weight"
+    ignored_tensors = r"lm_head\.weight"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         """Returns the backbone of a Transformers checkpoint, with its LM head if it generates.
@@ -91,21 +91,21 @@ class Architecture:
     def masked_lm(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
         """Returns the head of a `…ForMaskedLM`.
 
-        A family that defines this gets the heads of `tagger` and `answerer` too.
+        A family that defines this gets the heads of `token_classification_head` and `question_answering_head` too.
         """
         raise NotImplementedError
 
     def head_hidden_layers(self, config: Any, checkpoint: Checkpoint) -> tuple[Dense, ...]:
-        """Returns the layers that `tagger` and `answerer` put before their last one."""
+        """Returns the layers that `token_classification_head` and `question_answering_head` put before their last one."""
         return ()
 
-    def tagger(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
+    def token_classification_head(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
         """Returns the head of a `…ForTokenClassification`."""
         output = Dense(checkpoint.linear("classifier", None, config.hidden_size))
         layers = (*self.head_hidden_layers(config, checkpoint), output)
         return TokenHead("tag", layers, labelled_classifier(config, layers).labels)
 
-    def answerer(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
+    def question_answering_head(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
         """Returns the head of a `…ForQuestionAnswering`."""
         output = Dense(checkpoint.linear(self.qa_outputs_name, _SPAN_LOGITS, config.hidden_size))
         return TokenHead("answer", (*self.head_hidden_layers(config, checkpoint), output))

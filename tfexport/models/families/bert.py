@@ -49,7 +49,7 @@ class Bert(Architecture):
     # Some converters wrote `embedding_size`. The shapes of the tensors show whether it is true.
     harmless_settings: tuple[str, ...] = ("embedding_size",)
     # A fine-tuned model often keeps the pooler and the heads of its pretraining.
-    spare_tensors = r"(pooler|cls|lm_head|vocab_(transform|layer_norm|projector))\..*"
+    ignored_tensors = r"(pooler|cls|lm_head|vocab_(transform|layer_norm|projector))\..*"
 
     # These settings of the config give the MLP's activation and its width.
     activation_setting = "hidden_act"

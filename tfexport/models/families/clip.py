@@ -26,7 +26,7 @@ class Clip(Bert):
         "vision_config_dict",
         "text_config_dict",
     )
-    spare_tensors = r"visual_projection\.weight|logit_scale"
+    ignored_tensors = r"visual_projection\.weight|logit_scale"
 
     layer_name = "encoder.layers"
     qkv_names = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")

@@ -38,7 +38,7 @@ class GPT2(Architecture):
     )
     harmless_settings = ("reorder_and_upcast_attn", "n_special", "predict_special_tokens")
     # Older checkpoints stored the causal mask.
-    spare_tensors = r"lm_head\.weight|h\.\d+\.attn\.bias"
+    ignored_tensors = r"lm_head\.weight|h\.\d+\.attn\.bias"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         require(config, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)

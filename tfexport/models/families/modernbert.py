@@ -89,7 +89,7 @@ class ModernBert(Architecture):
         "position_embedding_type",
     )
     # A fine-tuned model may keep the head of its pretraining.
-    spare_tensors = r"(head|decoder)\..*"
+    ignored_tensors = r"(head|decoder)\..*"
 
     def from_transformers(self, config: Any, checkpoint: Checkpoint) -> Model:
         heads = config.num_attention_heads

@@ -48,7 +48,7 @@ class T5(Architecture):
     harmless_settings = ("n_positions",)
     # An encoder's checkpoint may keep the decoder's embeddings. No version of Transformers has
     # applied a relative bias in cross-attention.
-    spare_tensors = (
+    ignored_tensors = (
         r"lm_head\.weight|decoder\.embed_tokens\.weight"
         r"|.*EncDecAttention\.relative_attention_bias\.weight"
     )

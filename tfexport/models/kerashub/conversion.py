@@ -81,7 +81,7 @@ def converted_backbone(config: dict[str, Any], checkpoint: Checkpoint, exact: bo
     return backbone
 
 
-def fill(backbone: Any) -> Any:
+def load_converted_weights(backbone: Any) -> Any:
     """Reads a converted backbone's weights into its variables, as a trace needs, and returns it."""
     for variable in backbone.variables:
         if variable._value is None:

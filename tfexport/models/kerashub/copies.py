@@ -17,7 +17,7 @@ def shallow_copy(layer: Any, **changes: Any) -> Any:
     return clone
 
 
-def twin(tokenizer: Any, **changes: Any) -> Any:
+def tokenizer_copy(tokenizer: Any, **changes: Any) -> Any:
     """Returns a copy of a tokenizer that has an empty cache, and shares the read-only tables.
 
     `from_config` cannot do this, since some configs leave out the special tokens.
@@ -39,7 +39,7 @@ def twin(tokenizer: Any, **changes: Any) -> Any:
     return clone
 
 
-def plain_twin(tokenizer: Any, parse_special: bool = True) -> Any:
+def unpadded_copy(tokenizer: Any, parse_special: bool = True) -> Any:
     """Returns a copy of a tokenizer that gives ids, neither padded nor truncated.
 
     Without `parse_special`, a KerasHub tokenizer takes a special token in a text for plain text.
@@ -58,7 +58,7 @@ def plain_twin(tokenizer: Any, parse_special: bool = True) -> Any:
             changes["unsplittable_tokens"] = []
         if hasattr(tokenizer, "special_tokens_in_strings"):
             changes["special_tokens_in_strings"] = False
-    clone = twin(tokenizer, **changes)
+    clone = tokenizer_copy(tokenizer, **changes)
     if tokenizer.compute_dtype != "int32":
         # tensorflow-text's kernels are built for one output type, so they must be built again.
         if hasattr(clone, "_fast_word_piece"):

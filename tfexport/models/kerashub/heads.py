@@ -86,7 +86,7 @@ def read_masked_lm(task: Any) -> TokenHead:
     return TokenHead("fill_mask", (hidden, decoder))
 
 
-def tied(head: TokenHead, backbone: Any, tokens: LazyWeight) -> TokenHead:
+def tie_to_embeddings(head: TokenHead, backbone: Any, tokens: LazyWeight) -> TokenHead:
     """Returns `head` with `tokens` as its last kernel, if the backbone ties the two.
 
     `tokens` are the backbone's embeddings `[vocabulary, width]`, which the export then holds once.

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
-from tfexport.models.kerashub.copies import plain_twin
+from tfexport.models.kerashub.copies import unpadded_copy
 from tfexport.models.kerashub.tasks import subclasses
 from tfexport.tokenizer.input_template import FIRST, SECOND, InputTemplate, slots, unchanged
 
@@ -95,7 +95,7 @@ def features(
     return {name: rows for name, rows in arrays.items() if rows.ndim == 2 and rows.size}
 
 
-def media_dummies(preprocessor: Any) -> dict[str, np.ndarray]:
+def media_placeholders(preprocessor: Any) -> dict[str, np.ndarray]:
     """Returns what a preprocessor gives in the place of images and audio, for a text with none.
 
     Each array is one row, without the batch axis.
@@ -226,7 +226,7 @@ def generation_prompts(preprocessor: Any) -> tuple[InputTemplate, list[int]]:
         return np.asarray(outputs[f"{feature_prefix}token_ids"])[mask].tolist()
 
     is_seq2seq = "encoder_token_ids" in outputs
-    text_ids = np.asarray(plain_twin(preprocessor.tokenizer)("a")).tolist()
+    text_ids = np.asarray(unpadded_copy(preprocessor.tokenizer)("a")).tolist()
     prompt_ids = unpadded_ids("encoder_" if is_seq2seq else "")
     size = len(text_ids)
     start = next(i for i in range(len(prompt_ids)) if prompt_ids[i : i + size] == text_ids)

@@ -37,7 +37,7 @@ _HARMLESS_METHOD_PREFIXES = (
 _PROBE_LENGTH = 8
 
 
-def is_a_kind(cls: type, *names: str) -> bool:
+def derives_from(cls: type, *names: str) -> bool:
     """Tells whether `cls` is, or derives from, a stock class with one of these names.
 
     It goes by name, since older versions of KerasHub have no `TextEmbedder`.
@@ -52,7 +52,7 @@ def is_stock(cls: type) -> bool:
 
 def has_head(task: type) -> bool:
     """Tells whether a task class has a head that classifies or embeds a whole text."""
-    return is_a_kind(task, "TextClassifier", "TextEmbedder")
+    return derives_from(task, "TextClassifier", "TextEmbedder")
 
 
 def takes_media(backbone: Any) -> bool:
@@ -66,20 +66,20 @@ def is_user_model(model: type) -> bool:
         return True
     # A task of a stock model, such as `BertTextClassifier`, names its backbone.
     is_derived = any(is_stock(cls) and getattr(cls, "backbone_cls", None) for cls in model.__mro__)
-    return not (is_derived or is_a_kind(model, "CausalLM", "MaskedLM"))
+    return not (is_derived or derives_from(model, "CausalLM", "MaskedLM"))
 
 
 def require_text_model(cls: type) -> None:
     """Refuses a task or backbone class that needs more than text, or is no task that is served."""
     backbone = getattr(cls, "backbone_cls", None) or cls
     for required_input, names in _BACKBONES_BY_REQUIRED_INPUT.items():
-        if is_a_kind(backbone, *names):
+        if derives_from(backbone, *names):
             raise UnsupportedError(
                 f"{cls.__name__} needs {required_input}, and tfexport serves models that read "
                 "text.",
                 "Use --tokenizer-only to export the tokenizer alone.",
             )
-    if issubclass(cls, keras_hub.models.Task) and not is_a_kind(cls, *_TEXT_TASKS):
+    if issubclass(cls, keras_hub.models.Task) and not derives_from(cls, *_TEXT_TASKS):
         raise UnsupportedError(
             "tfexport serves language models, encoders and classifiers, and this is a "
             f"{cls.__name__}.",

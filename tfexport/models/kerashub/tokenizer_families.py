@@ -13,7 +13,7 @@ from sentencepiece import SentencePieceProcessor
 from tfexport.errors import UnsupportedError
 from tfexport.format.options import Match
 from tfexport.models.kerashub import original_tokenizers
-from tfexport.models.kerashub.copies import twin
+from tfexport.models.kerashub.copies import tokenizer_copy
 from tfexport.tokenizer.description import Ranges
 from tfexport.tokenizer.pipeline import KERAS_PATTERNS, KERAS_WORD_PIECE, Pipeline
 from tfexport.tokenizer.reading.classes import every_character, ranges_of, re2_class
@@ -43,7 +43,7 @@ def special_tokens(tokenizer: Any) -> list[str]:
     return list(getattr(tokenizer, "unsplittable_tokens", None) or ())
 
 
-def is_a(tokenizer: Any, *kinds: str) -> bool:
+def is_tokenizer_kind(tokenizer: Any, *kinds: str) -> bool:
     """Tells whether a tokenizer is an instance of KerasHub's `{kind}Tokenizer`, for any kind.
 
     It goes by name, since not every version of KerasHub has every class.
@@ -73,7 +73,7 @@ def _python_path_pipeline(tokenizer: Any, match: Match) -> Pipeline:
     hf_tokenizer = tokenizer._tokenizer
     if hf_tokenizer is None:
         # KerasHub builds it on first use. A copy does that here, to leave the original alone.
-        copy = twin(tokenizer)
+        copy = tokenizer_copy(tokenizer)
         copy._maybe_initialized_tokenizers()
         hf_tokenizer = copy._tokenizer
     return Pipeline.from_json(hf_tokenizer.to_str(), type(tokenizer).__name__)
@@ -85,7 +85,7 @@ def _byte_pair(tokenizer: Any, match: Match) -> Pipeline:
     model = original_tokenizers.bpe_model(tokenizer.vocabulary, tokenizer.merges)
     if match == "original":
         return _original_byte_pair(tokenizer, model)
-    is_clip = is_a(tokenizer, "CLIP")
+    is_clip = is_tokenizer_kind(tokenizer, "CLIP")
     pre_tokenizer = {
         "type": KERAS_PATTERNS,
         "add_prefix_space": tokenizer.add_prefix_space,
@@ -102,13 +102,13 @@ def _original_byte_pair(tokenizer: Any, model: dict[str, Any]) -> Pipeline:
     """Returns the publisher's own pipeline around the tokenizer's BPE `model`."""
     special = special_tokens(tokenizer)
     entries = model["vocab"].items()
-    if is_a(tokenizer, "CLIP"):
+    if is_tokenizer_kind(tokenizer, "CLIP"):
         return original_tokenizers.clip(model)
-    if is_a(tokenizer, *_GPT2_KINDS):
+    if is_tokenizer_kind(tokenizer, *_GPT2_KINDS):
         return original_tokenizers.gpt2(model, special, tokenizer.add_prefix_space)
-    if is_a(tokenizer, "Llama3") and _LLAMA3_VOCABULARY_ENTRY in entries:
+    if is_tokenizer_kind(tokenizer, "Llama3") and _LLAMA3_VOCABULARY_ENTRY in entries:
         return original_tokenizers.llama3(model, special)
-    if is_a(tokenizer, *_QWEN_KINDS) and _QWEN_VOCABULARY_ENTRY in entries:
+    if is_tokenizer_kind(tokenizer, *_QWEN_KINDS) and _QWEN_VOCABULARY_ENTRY in entries:
         return original_tokenizers.qwen(model, special)
     raise _unknown_original(tokenizer)
 
@@ -122,7 +122,7 @@ def _word_piece(tokenizer: Any, match: Match) -> Pipeline:
     prefix = tokenizer.suffix_indicator
     model = original_tokenizers.word_piece_model(tokenizer.vocabulary, tokenizer.oov_token, prefix)
     if match == "original":
-        if not is_a(tokenizer, "Bert", "DistilBert", "Electra"):
+        if not is_tokenizer_kind(tokenizer, "Bert", "DistilBert", "Electra"):
             raise _unknown_original(tokenizer)
         return original_tokenizers.bert(model, tokenizer.lowercase, tokenizer.strip_accents or None)
     engine = _engine(tokenizer, match)
@@ -177,7 +177,7 @@ def _sentence_piece(tokenizer: Any, match: Match) -> Pipeline:
     if match != "original":
         changes["add_bos"] = getattr(tokenizer, "add_bos", False)
         changes["add_eos"] = getattr(tokenizer, "add_eos", False)
-    if is_a(tokenizer, "XLMRoberta", "MetaCLIP2"):
+    if is_tokenizer_kind(tokenizer, "XLMRoberta", "MetaCLIP2"):
         # As in fairseq, the ids move up by one, and the unknown token moves from 0 to 3.
         num_pieces = len(SentencePieceProcessor(model_proto=proto))
         changes["ids"] = [tokenizer.unk_token_id, *range(2, num_pieces + 1)]

@@ -10,11 +10,11 @@ from keras_hub.src.utils.tensor_utils import preprocessing_function as preproces
 
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.format.options import Match
-from tfexport.models.kerashub.copies import plain_twin as plain_twin
 from tfexport.models.kerashub.copies import resources_of as resources_of
-from tfexport.models.kerashub.copies import twin as twin
+from tfexport.models.kerashub.copies import tokenizer_copy as tokenizer_copy
+from tfexport.models.kerashub.copies import unpadded_copy as unpadded_copy
 from tfexport.models.kerashub.tokenizer_families import FAMILIES, NOT_REBUILT
-from tfexport.models.kerashub.tokenizer_families import is_a as is_a
+from tfexport.models.kerashub.tokenizer_families import is_tokenizer_kind as is_tokenizer_kind
 from tfexport.models.kerashub.tokenizer_families import special_tokens as special_tokens
 from tfexport.tokenizer.pipeline import Pipeline, check_ids
 
@@ -41,16 +41,16 @@ def require_tensorflow_backend() -> None:
 
 def family_of(tokenizer: Any) -> str | None:
     """Returns the tokenizer's key in `FAMILIES`, or None if it has none."""
-    return next((family for family in FAMILIES if is_a(tokenizer, family)), None)
+    return next((family for family in FAMILIES if is_tokenizer_kind(tokenizer, family)), None)
 
 
-def obstacle(tokenizer: Any) -> str | None:
+def why_not_rebuilt(tokenizer: Any) -> str | None:
     """Returns why the tokenizer cannot be rebuilt from its vocabulary, or None if it can."""
     name = type(tokenizer).__name__
     family = family_of(tokenizer)
     if not family:
         for kind, reason in NOT_REBUILT.items():
-            if is_a(tokenizer, kind):
+            if is_tokenizer_kind(tokenizer, kind):
                 return f"{name} {reason}"
         return f"{name} is not a BPE, WordPiece or SentencePiece tokenizer"
     if method := _overridden_method(tokenizer, family):
@@ -73,7 +73,7 @@ def _overridden_method(tokenizer: Any, family: str) -> str | None:
 
 def pipeline_of(tokenizer: Any, match: Match) -> Pipeline:
     """Returns the pipeline that gives the tokenizer's ids in the mode `match`, or refuses it."""
-    if reason := obstacle(tokenizer):
+    if reason := why_not_rebuilt(tokenizer):
         raise UnsupportedError(
             f"{reason}, so tfexport does not rebuild it.",
             "Use --cache track (in Python, cache='track') to keep KerasHub's own graph.",
@@ -81,7 +81,7 @@ def pipeline_of(tokenizer: Any, match: Match) -> Pipeline:
     if not any(getattr(tokenizer, name, None) for name in ("vocabulary", "proto")):
         name = type(tokenizer).__name__
         raise InputError(f"This {name} has no vocabulary yet.", "Load or set one first.")
-    if is_a(tokenizer, "BytePair"):
+    if is_tokenizer_kind(tokenizer, "BytePair"):
         check_ids(tokenizer.vocabulary)
     family = family_of(tokenizer)
     assert family
@@ -91,8 +91,8 @@ def pipeline_of(tokenizer: Any, match: Match) -> Pipeline:
 def padding_id(tokenizer: Any, pipeline: Pipeline) -> int:
     """Returns the id with which the tokenizer pads to `sequence_length`, in `pipeline`'s mode."""
     pad_id = getattr(tokenizer, "pad_token_id", 0)
-    if is_a(tokenizer, "SentencePiece"):
+    if is_tokenizer_kind(tokenizer, "SentencePiece"):
         return pipeline.sentence_piece_ids[pad_id]
     # WordPiece pads with 0. So does KerasHub's graph for BPE, except in CLIP.
-    uses_pad_token = is_a(tokenizer, "CLIP") or not pipeline.has_keras_patterns
-    return pad_id if uses_pad_token and is_a(tokenizer, "BytePair") else 0
+    uses_pad_token = is_tokenizer_kind(tokenizer, "CLIP") or not pipeline.has_keras_patterns
+    return pad_id if uses_pad_token and is_tokenizer_kind(tokenizer, "BytePair") else 0

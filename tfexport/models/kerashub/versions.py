@@ -5,13 +5,13 @@ from importlib.metadata import version
 from packaging.version import InvalidVersion, Version
 
 # This is the newest version of KerasHub that tfexport supports.
-NEWEST = "0.32"
+NEWEST_KERAS_HUB = "0.32"
 
 
-def upgrade_advice(needed: object = NEWEST) -> str:
+def upgrade_advice(needed: object = NEWEST_KERAS_HUB) -> str:
     """Returns a sentence with a space before it, or "" if the installed KerasHub is new enough.
 
-    A `needed` that is not a valid version counts as `NEWEST`.
+    A `needed` that is not a valid version counts as `NEWEST_KERAS_HUB`.
     """
     installed = version("keras-hub")
     try:

@@ -63,7 +63,7 @@ def input_specs(model: Any) -> dict[str, Any]:
     return specs
 
 
-def hidden_of(outputs: tf.Tensor | dict[str, tf.Tensor]) -> tf.Tensor:
+def hidden_states_of(outputs: tf.Tensor | dict[str, tf.Tensor]) -> tf.Tensor:
     """Returns the hidden states, `[rows, tokens, width]`, among a backbone's outputs."""
     if isinstance(outputs, dict):
         return next(outputs[name] for name in _HIDDEN_NAMES if name in outputs)

@@ -15,19 +15,23 @@ import tensorflow as tf
 from tfexport.errors import UnsupportedError
 from tfexport.format.manifest_sections import GraphInfo
 from tfexport.models.decoding.prefill import in_groups
-from tfexport.models.decoding.rows import Transcriber
+from tfexport.models.decoding.rows import OutputProcessor
 from tfexport.models.decoding.scheduler import Stepper
 from tfexport.models.decoding.scoring import ScoreTable
 from tfexport.models.hidden_states import HiddenStates, hidden_states
 from tfexport.models.kerashub.heads import numbered_classifier
 from tfexport.models.kerashub.layers import lazy
-from tfexport.models.kerashub.tasks import is_a_kind, is_stock, takes_media
+from tfexport.models.kerashub.tasks import derives_from, is_stock, takes_media
 from tfexport.models.network import Network, RowMemory, heads_of
 from tfexport.models.traced.audit import require_servable
-from tfexport.models.traced.features import hidden_of, input_specs, inputs_for
+from tfexport.models.traced.features import hidden_states_of, input_specs, inputs_for
 from tfexport.models.traced.padding import PaddingProbe, ignores_padding
-from tfexport.models.traced.stepper import TracedGenerator
-from tfexport.models.traced.stock_ops import quietly, refusing, stock_ops
+from tfexport.models.traced.stepper import TracedStepper
+from tfexport.models.traced.stock_ops import (
+    failures_as_unsupported,
+    ignoring_keras_warnings,
+    stock_ops,
+)
 from tfexport.models.tuned.weights import Model, Pooling, SentenceHead, leaves_of, load
 from tfexport.ops.ragged import lengths_of, to_dense
 from tfexport.tokenizer.framing import TokenRows
@@ -83,7 +87,7 @@ class TracedNetwork(Network):
     # Whether `model` is a classifier or an embedder, which runs its head itself.
     has_head: bool
     # What such a classifier does to its logits: "linear", "softmax" or "sigmoid".
-    ending: str = "linear"
+    final_activation: str = "linear"
     # The heads, with variables for their weights.
     loaded_heads: Model = field(default_factory=Model)
     # The answers of `needs_padding`, by its arguments. Copies of this network share them.
@@ -96,7 +100,7 @@ class TracedNetwork(Network):
         `heads` are lazy, and run on the hidden states of a model that has none of its own.
         """
         backbone = model.backbone if isinstance(model, keras_hub.models.Task) else model
-        generates = is_a_kind(type(model), "CausalLM")
+        generates = derives_from(type(model), "CausalLM")
         has_encoder = "encoder_token_ids" in input_specs(model) or not generates
         embedding_layer = _token_embedding(backbone)
         windows = (getattr(backbone, name, None) for name in _SLIDING_WINDOWS)
@@ -106,7 +110,7 @@ class TracedNetwork(Network):
             embedding_layer=embedding_layer,
             reason=reason,
             dummies=dummies,
-            has_head=is_a_kind(type(model), "TextClassifier", "TextEmbedder"),
+            has_head=derives_from(type(model), "TextClassifier", "TextEmbedder"),
             table=lazy(embedding_layer, "embeddings"),
             # The probe below tells.
             width=0,
@@ -115,7 +119,9 @@ class TracedNetwork(Network):
             generates=generates,
             text_only=takes_media(backbone),
             heads_by_kind=heads_of(heads),
-            switches=sorted({window for window in windows if isinstance(window, int) and window}),
+            length_thresholds=sorted(
+                {window for window in windows if isinstance(window, int) and window}
+            ),
         )
         hidden, head_output = network._probe(_PROBE_LENGTH, 0)
         network = replace(network, width=hidden.shape[-1])
@@ -131,12 +137,12 @@ class TracedNetwork(Network):
         """Returns a copy that describes the task's head, whose `output` must be `[1, width]`."""
         if not (tf.is_tensor(output) and output.shape.rank == 2 and output.dtype.is_floating):
             raise UnknownHead(f"This {type(self.model).__name__} gives no single vector a text.")
-        network = replace(self, own_width=output.shape[1])
-        if not is_a_kind(type(self.model), "TextClassifier"):
+        network = replace(self, head_output_width=output.shape[1])
+        if not derives_from(type(self.model), "TextClassifier"):
             return network.with_head("sentence", SentenceHead(("own",), (), False))
         activation = _final_activation(self.model, output.numpy())
         classifier = numbered_classifier((), output.shape[1], activation)._replace(pooling="own")
-        return replace(network, ending=activation).with_head("classifier", classifier)
+        return replace(network, final_activation=activation).with_head("classifier", classifier)
 
     def _require_servable(self) -> None:
         if getattr(self.backbone, "rope_scaling_type", None) == "su":
@@ -155,7 +161,7 @@ class TracedNetwork(Network):
     @contextmanager
     def _tracing(self) -> Iterator[None]:
         failure = f"This {type(self.model).__name__} cannot be traced"
-        with refusing(failure, _TRACING_FIX), stock_ops():
+        with failures_as_unsupported(failure, _TRACING_FIX), stock_ops():
             yield
 
     def run(self, features: BatchFeatures) -> tuple[tf.Tensor, Any]:
@@ -176,16 +182,16 @@ class TracedNetwork(Network):
             with patch.dict(vars(self.backbone), call=recording_call):
                 head_output = self._call(self.model, features)
         outputs = backbone_outputs[0] if backbone_outputs else self._call(self.backbone, features)
-        return hidden_of(outputs), head_output
+        return hidden_states_of(outputs), head_output
 
     def _call(self, model: Any, features: BatchFeatures) -> Any:
         """Calls the task or its backbone for inference, on features `[rows, tokens]`."""
-        with quietly():
+        with ignoring_keras_warnings():
             return model(inputs_for(model, features, self.dummies), training=False)
 
     def logits(self, features: BatchFeatures) -> tf.Tensor:
         """Returns a language model's logits, `[rows, tokens, vocab_size]`."""
-        if is_a_kind(type(self.model), "Gemma3nCausalLM"):
+        if derives_from(type(self.model), "Gemma3nCausalLM"):
             # This task's own call has a copy of the embeddings from the moment that it was made.
             hidden = self._call(self.backbone, features)
             return self.backbone.language_model.token_embedding(hidden, reverse=True)
@@ -194,7 +200,7 @@ class TracedNetwork(Network):
     def _probe_inputs(self, width: tf.Tensor | int, pad_id: int) -> dict[str, tf.Tensor]:
         """Returns the features of one short row, each `[1, width]`."""
         mask = tf.sequence_mask([_PROBE_LENGTH], width)
-        ids = tf.where(mask, (self.entries // 2 + tf.range(width)) % self.entries, pad_id)
+        ids = tf.where(mask, (self.vocab_size // 2 + tf.range(width)) % self.vocab_size, pad_id)
         return {"token_ids": ids, "padding_mask": mask, "segment_ids": 0 * ids}
 
     def _probe(self, width: int, pad_id: int) -> tuple[tf.Tensor, Any]:
@@ -204,7 +210,9 @@ class TracedNetwork(Network):
         """
         features = self._probe_inputs(width, pad_id)
         fix = "If it needs an image or sound, use --tokenizer-only."
-        with refusing(f"This {type(self.model).__name__} does not run on text alone", fix):
+        with failures_as_unsupported(
+            f"This {type(self.model).__name__} does not run on text alone", fix
+        ):
             hidden, head_output = self.run(features)
         return hidden[:, :_PROBE_LENGTH], head_output
 
@@ -267,7 +275,7 @@ class TracedNetwork(Network):
         cached = 2 * layers * width if self.generates else 0
         if self.is_seq2seq:
             cached *= 2
-        activations = heads * tokens + self.width + (self.entries if self.generates else 0)
+        activations = heads * tokens + self.width + (self.vocab_size if self.generates else 0)
         size = tokens * tf.float32.size
         return RowMemory(size * cached, size * activations * _ACTIVATION_COPIES)
 
@@ -277,13 +285,13 @@ class TracedNetwork(Network):
     def release(self) -> None:
         """Frees nothing, since the weights belong to the Keras model."""
 
-    def heads(self) -> Model:
+    def loaded_weights(self) -> Model:
         return self.loaded_heads
 
-    def last_bias(self) -> np.ndarray | None:
+    def classifier_bias(self) -> np.ndarray | None:
         """Returns the bias of the classifier's last layer, `[classes]`, if there is one."""
         if not self.has_head:
-            return super().last_bias()
+            return super().classifier_bias()
         bias = getattr(_last_head_layer(self.model, "bias"), "bias", None)
         return None if bias is None else bias.numpy()
 
@@ -306,20 +314,20 @@ class TracedNetwork(Network):
         forward = _PaddedEncoder(self._encode, self.width, template.pad_id, length, group_tokens)
         with self._tracing():
             return hidden_states(
-                forward, rows, keep_tokens, poolings, template.masked_id, self.own_width
+                forward, rows, keep_tokens, poolings, template.masked_id, self.head_output_width
             )
 
     def _encode(self, features: BatchFeatures) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Returns what `run` does, but with logits `[rows, classes]` for any probabilities."""
         hidden, output = self.run(features)
-        if self.ending != "linear":
+        if self.final_activation != "linear":
             # Keras keeps the logits on the output of these activations.
-            odds = output / (1 - output) if self.ending == "sigmoid" else output
+            odds = output / (1 - output) if self.final_activation == "sigmoid" else output
             output = getattr(output, "_keras_logits", tf.math.log(odds))
         return hidden, output
 
-    def stepper(self, transcriber: Transcriber) -> Stepper:
-        return TracedGenerator(self.model, transcriber, self.dummies, self._tracing)
+    def stepper(self, output_processor: OutputProcessor) -> Stepper:
+        return TracedStepper(self.model, output_processor, self.dummies, self._tracing)
 
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
         """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""

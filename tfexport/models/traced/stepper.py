@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.models.decoding.prefill import in_groups
-from tfexport.models.decoding.rows import GenerationState, Transcriber
+from tfexport.models.decoding.rows import GenerationState, OutputProcessor
 from tfexport.models.decoding.sampling import sample
 from tfexport.models.decoding.scheduler import SequenceIds
 from tfexport.models.kerashub.copies import shallow_copy
-from tfexport.models.traced.stock_ops import quietly
+from tfexport.models.traced.stock_ops import ignoring_keras_warnings
 from tfexport.ops.ragged import lengths_of, positions, to_dense
 from tfexport.tokenizer.framing import TokenRows
 
@@ -28,7 +28,7 @@ _MAX_LENGTH_SPREAD = 32
 _NoCache = tuple[tf.Tensor]
 
 
-class TracedGenerator:
+class TracedStepper:
     """Implements `Stepper` for a traced task. It keeps nothing between rounds, so they are long."""
 
     max_batch_tokens = _GROUP_TOKENS
@@ -38,7 +38,7 @@ class TracedGenerator:
     def __init__(
         self,
         task: Any,
-        output_processor: Transcriber,
+        output_processor: OutputProcessor,
         dummies: Mapping[str, Any],
         tracing: Callable[[], AbstractContextManager[None]],
     ) -> None:
@@ -160,7 +160,7 @@ def step_inputs(
 
 def run_step(task: Any, inputs: dict[str, tf.Tensor], sampler: Callable[..., tf.Tensor]) -> None:
     """Runs the task's `generate_step` on `step_inputs` with `sampler`. The task is not changed."""
-    with quietly():
+    with ignoring_keras_warnings():
         shallow_copy(task, sampler=sampler).generate_step(inputs, stop_token_ids=None)
 
 

@@ -57,16 +57,16 @@ def stock_ops() -> Iterator[None]:
         yield
 
 
-def quietly() -> AbstractContextManager[None]:
+def ignoring_keras_warnings() -> AbstractContextManager[None]:
     """Silences Keras, which warns of a softmax over one value and of each mask that is dropped."""
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
 @contextmanager
-def refusing(what: str, fix: str) -> Iterator[None]:
+def failures_as_unsupported(what: str, fix: str) -> Iterator[None]:
     """Turns any failure of a model's code into an `UnsupportedError` that starts with `what`."""
     try:
-        with quietly():
+        with ignoring_keras_warnings():
             yield
     except TfexportError:
         raise

@@ -14,7 +14,7 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import Fu
 
 from tfexport.errors import UnsupportedError
 from tfexport.models.traced.padding import PaddingProbe
-from tfexport.ops.ragged import Runs, lengths_of, to_dense
+from tfexport.ops.ragged import Ragged, lengths_of, to_dense
 
 _call_function = Function.__call__
 _without_autograph = tf.autograph.experimental.do_not_convert
@@ -26,7 +26,7 @@ class Replacement(NamedTuple):
 
     layer: Any
     # Turns texts, `[rows]`, into their ids end to end and the row splits, `[rows + 1]`.
-    ids: Callable[[tf.Tensor], Runs]
+    ids: Callable[[tf.Tensor], Ragged]
     dtype: str
     # Whether rows are padded at all, and to what width if not the longest.
     is_dense: bool
@@ -34,7 +34,7 @@ class Replacement(NamedTuple):
     pad_id: int
 
 
-class TextSwap:
+class TokenizerSwap:
     """Puts our tokenizers in the place of a model's own for one trace, and tracks truncation."""
 
     def __init__(self, rows: tf.Tensor, trims: bool, probe: PaddingProbe | None = None) -> None:
@@ -51,7 +51,7 @@ class TextSwap:
         """Tells for each row, `[rows]`, whether any of its texts was truncated."""
         return reduce(tf.logical_or, self._truncations)
 
-    def note(self, was_cut: tf.Tensor) -> None:
+    def record_truncation(self, was_cut: tf.Tensor) -> None:
         """Records which texts were truncated.
 
         `was_cut` is `[rows]`, or `[n * rows]` if the model tokenizes `n` texts of each row at once.
@@ -124,7 +124,7 @@ class TextSwap:
             ids, splits = replacement.ids(tf.reshape(text, [-1]))
         lengths = lengths_of(splits)
         if replacement.width:
-            self.note(lengths > replacement.width)
+            self.record_truncation(lengths > replacement.width)
         if replacement.is_dense:
             width = replacement.width or self._width(lengths)
             rows = tf.ensure_shape(
@@ -152,7 +152,7 @@ class TextSwap:
         if options.get("add_end_value", True):
             num_special_tokens += len(packer.end_value or [])
         lengths = num_special_tokens + sum(map(_row_lengths, segments))
-        self.note(lengths > (options.get("sequence_length") or packer.sequence_length))
+        self.record_truncation(lengths > (options.get("sequence_length") or packer.sequence_length))
         # A language model's preprocessor then drops the last column.
         return self.trimmed(packed, lengths + 1)
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfexport.errors import InputError, UnsupportedError
 from tfexport.format.signatures import Input
 from tfexport.models.kerashub.tasks import is_stock
-from tfexport.models.traced.stock_ops import quietly
+from tfexport.models.traced.stock_ops import ignoring_keras_warnings
 
 # Turns a batch of texts into what the model takes: one tensor, or a dict of features.
 Preprocess = Callable[[tf.Tensor], Any]
@@ -135,7 +135,7 @@ class UserModel:
                 value = _feature(features[name], feature) if feature else tensors[name]
                 flat_inputs.append(_fitted(value, spec))
             model_inputs = keras.tree.pack_sequence_as(self._specs, flat_inputs)
-        with quietly():
+        with ignoring_keras_warnings():
             return self._named_outputs(self.model(model_inputs, training=False))
 
     def _named_outputs(self, result: Any) -> dict[str, tf.Tensor]:

@@ -41,7 +41,7 @@ def pool(
     return tf.math.segment_sum(hidden * weight, row) / total
 
 
-def through(layers: Sequence[Dense], features: tf.Tensor) -> tf.Tensor:
+def apply_dense(layers: Sequence[Dense], features: tf.Tensor) -> tf.Tensor:
     """Runs `features` `[rows, inputs]` through the layers, and returns `[rows, outputs]`."""
     for layer in layers:
         activation = ACTIVATIONS[layer.activation]
@@ -54,7 +54,7 @@ def sentence_embedding(head: SentenceHead, pools: dict[Pooling, tf.Tensor]) -> t
     embedding = tf.concat([pools[kind] for kind in head.poolings], 1)
     for layer in head.layers:
         if isinstance(layer, Dense):
-            embedding = through([layer], embedding)
+            embedding = apply_dense([layer], embedding)
         elif isinstance(layer, Norm):
             embedding = normalize(embedding, layer)
         else:

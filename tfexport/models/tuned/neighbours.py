@@ -5,7 +5,7 @@ import tensorflow as tf
 from tfexport.models.tuned.layers import loop
 
 # Each token gets this many neighbours.
-COUNT = 5
+NUM_NEIGHBOURS = 5
 # The similarities of this many tokens to the whole vocabulary are held at once.
 _CHUNK = 128
 # This is below any cosine.
@@ -25,7 +25,7 @@ def nearest(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the neighbours of `ids` `[tokens]` and their cosines, each `[tokens, k]`.
 
-    There, k is `COUNT`. `table` is `[vocab_size, width]`, and `scales` is its
+    There, k is `NUM_NEIGHBOURS`. `table` is `[vocab_size, width]`, and `scales` is its
     `inverse_norms`. Only rows for which `is_token` `[vocab_size]` holds can be neighbours, and no
     token is its own.
     """
@@ -38,12 +38,12 @@ def nearest(
         unit_vectors = tf.gather(table, chunk) * tf.gather(scales, chunk)[:, None]
         cosines = tf.transpose(tf.matmul(table, unit_vectors, transpose_b=True)) * scales
         allowed = is_token & tf.not_equal(all_ids, chunk[:, None])
-        top = tf.math.top_k(tf.where(allowed, cosines, _EXCLUDED), COUNT)
+        top = tf.math.top_k(tf.where(allowed, cosines, _EXCLUDED), NUM_NEIGHBOURS)
         neighbours = tf.concat([neighbours, top.indices], 0)
         similarities = tf.concat([similarities, top.values], 0)
         return remaining[_CHUNK:], neighbours, similarities
 
-    start = ids, tf.zeros([0, COUNT], tf.int32), tf.zeros([0, COUNT])
+    start = ids, tf.zeros([0, NUM_NEIGHBOURS], tf.int32), tf.zeros([0, NUM_NEIGHBOURS])
     _, neighbours, similarities = loop(
         lambda remaining, *_: tf.size(remaining) > 0, next_chunk, *start
     )

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from tfexport.ops.ragged import Runs, assign, cut, declared, splits_of, to_string
+from tfexport.ops.ragged import Ragged, assign, cut, splits_of, to_string, with_known_rank
 
 # Any nest of tensors whose first axes have the same size.
 Columns = TypeVar("Columns")
@@ -31,7 +31,7 @@ def pad_rows(column: tf.Tensor, before: tf.Tensor | int, after: tf.Tensor | int)
     return tf.pad(column, [[before, after], *other_axes])
 
 
-def placed(values: tf.Tensor, indices: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+def place_column(values: tf.Tensor, indices: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     """Returns zeros, `[size, ...]`, with the rows of `values`, `[k, ...]`, at `indices`, `[k]`."""
     # The rows that are not among `indices` read a row of zeros that is put first.
     source = assign(tf.zeros([size], tf.int32), indices, tf.range(tf.size(indices)) + 1)
@@ -39,11 +39,11 @@ def placed(values: tf.Tensor, indices: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
 
 
 def place_rows(columns: Columns, indices: tf.Tensor, size: tf.Tensor) -> Columns:
-    """Applies `placed` to each column, which goes from `[k, ...]` to `[size, ...]`."""
-    return tf.nest.map_structure(lambda column: placed(column, indices, size), columns)
+    """Applies `place_column` to each column, which goes from `[k, ...]` to `[size, ...]`."""
+    return tf.nest.map_structure(lambda column: place_column(column, indices, size), columns)
 
 
-def descending(keys: tf.Tensor) -> tf.Tensor:
+def argsort_descending(keys: tf.Tensor) -> tf.Tensor:
     """Returns the indices of `keys`, `[n]`, from the highest down. Equal keys keep their order."""
     return tf.math.top_k(keys, tf.size(keys)).indices
 
@@ -63,8 +63,8 @@ def packed(values: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     return cut(to_string(tf.bitcast(values, tf.uint8)), splits * entry_bytes)
 
 
-def unpacked(rows: tf.Tensor, dtype: tf.DType, *entry_shape: int) -> Runs:
+def unpacked(rows: tf.Tensor, dtype: tf.DType, *entry_shape: int) -> Ragged:
     """Reverses `packed`: returns values, `[entries, *entry_shape]`, and splits, `[rows + 1]`."""
     entry_bytes = dtype.size * tf.TensorShape(entry_shape).num_elements()
-    values = declared(tf.io.decode_raw(tf.strings.reduce_join(rows), dtype))
+    values = with_known_rank(tf.io.decode_raw(tf.strings.reduce_join(rows), dtype))
     return tf.reshape(values, [-1, *entry_shape]), splits_of(tf.strings.length(rows) // entry_bytes)

@@ -6,7 +6,7 @@ No op may take resources of two devices, and the weights may be on a GPU.
 import tensorflow as tf
 
 from tfexport.ops.noinline import CPU, ConcreteFunction
-from tfexport.ops.resources import ARRAY
+from tfexport.ops.resources import ARRAY_NAME_PREFIX
 
 # With these attributes, a call is replaced by the function's body before any op is placed.
 _INLINED = "_lower_as_multi_device_function", "_disable_call_shape_inference"
@@ -18,7 +18,9 @@ def on_one_device(function: ConcreteFunction) -> tuple[ConcreteFunction, list[tf
     Among those tensors, all resources but the weights are wrapped in one scalar variant.
     """
     captured = function.captured_inputs
-    weight_ids = {id(x.handle) for x in function.variables if not x.name.startswith(ARRAY)}
+    weight_ids = {
+        id(x.handle) for x in function.variables if not x.name.startswith(ARRAY_NAME_PREFIX)
+    }
     on_cpu = [x for x in captured if x.dtype == tf.resource and id(x) not in weight_ids]
     if not on_cpu:
         return function, captured

@@ -7,7 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.ops.batching.cancellation_guard import call_with_cancellation_guard
-from tfexport.ops.batching.columns import descending, pad_rows, place_rows, slice_rows, take_rows
+from tfexport.ops.batching.columns import (
+    argsort_descending,
+    pad_rows,
+    place_rows,
+    slice_rows,
+    take_rows,
+)
 from tfexport.ops.batching.devices import on_one_device
 from tfexport.ops.batching.thread import BatchThread
 from tfexport.ops.noinline import ConcreteFunction
@@ -110,7 +116,7 @@ class BatchQueue:
         Each column is `[rows, ...]` and `sizes` is `[rows]`. The indices are `[kept]` and each
         output is `[kept, ...]`. A slice has one row, or rows whose sizes sum to at most `max_size`.
         """
-        order = descending(sizes)[: tf.reduce_sum(tf.cast(sizes > 0, tf.int32))]
+        order = argsort_descending(sizes)[: tf.reduce_sum(tf.cast(sizes > 0, tf.int32))]
         columns, sizes = take_rows((columns, sizes), order)
 
         if tf.executing_eagerly():

@@ -9,7 +9,7 @@ from tfexport.ops.noinline import ConcreteFunction
 from tfexport.ops.resources import cpu_variable
 
 # New requests are refused once this many wait.
-MOST_WAITING = 128
+MAX_WAITING = 128
 # `BatchFunction`'s own limit is set out of reach, since it would also refuse requests in flight.
 _MAX_ENQUEUED_BATCHES = 2**12
 
@@ -22,7 +22,7 @@ class BatchThread:
         optimize: bool,
         slice_rows: int = 64,
         batch_requests: int = 32,
-        max_waiting: int = MOST_WAITING,
+        max_waiting: int = MAX_WAITING,
     ) -> None:
         """Sets the size of a batch, and whether the graph optimizer goes over its function.
 

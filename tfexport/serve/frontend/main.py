@@ -30,7 +30,7 @@ from tfexport.serve.frontend.grpc_api import GrpcServer
 from tfexport.serve.frontend.rest_api import application
 from tfexport.serve.frontend.service import Service
 from tfexport.serve.frontend.upstream import Upstream
-from tfexport.serve.frontend.version_store import Model, Store
+from tfexport.serve.frontend.version_store import Model, VersionStore
 
 _EMBEDDED_IN_FLIGHT = 64
 # TF-Serving needs a few threads for itself, and refuses every call when it has none left.
@@ -56,7 +56,7 @@ def _load_embedded(folder: Path) -> ModelSession:
 
 
 def _watch_versions(
-    stores: Sequence[Store], server: GrpcServer, unload_unused: Callable[[], None]
+    stores: Sequence[VersionStore], server: GrpcServer, unload_unused: Callable[[], None]
 ) -> None:
     while True:
         time.sleep(1)
@@ -117,7 +117,7 @@ def main() -> None:
         # An embedded model is freed with its last reference, so there is nothing to unload.
         load, unload_unused = _load_embedded, lambda: None
         max_in_flight = _EMBEDDED_IN_FLIGHT
-    stores = [Store(model_config, load) for model_config in config.model_config_list.config]
+    stores = [VersionStore(model_config, load) for model_config in config.model_config_list.config]
     for store in stores:
         store.refresh()
         if not store.loaded:

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Gauge, Histogram
 from tensorflow_serving.apis import get_model_metadata_pb2
 
 from tfexport.errors import ServerError
-from tfexport.serve.frontend.version_store import Store
+from tfexport.serve.frontend.version_store import VersionStore
 
 MAX_REQUEST_BYTES = 64 * 2**20
 
@@ -18,7 +18,7 @@ MAX_REQUEST_BYTES = 64 * 2**20
 class Service:
     """Finds the model for a request, and limits and counts the requests in flight."""
 
-    def __init__(self, stores: Sequence[Store], max_in_flight: int) -> None:
+    def __init__(self, stores: Sequence[VersionStore], max_in_flight: int) -> None:
         self.stores = stores
         self.max_in_flight = max_in_flight
         self._slots = threading.BoundedSemaphore(max_in_flight)
@@ -39,7 +39,7 @@ class Service:
             registry=self.metrics,
         )
 
-    def store(self, spec: Any) -> Store:
+    def store(self, spec: Any) -> VersionStore:
         """Returns the store of the model that a `ModelSpec` names.
 
         For a name that is not served it returns the first, since any store gives the right refusal.

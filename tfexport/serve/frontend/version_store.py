@@ -20,12 +20,12 @@ Model = ModelSession | UpstreamModel
 
 # A stream or a job names its version in each request. So a version that has been replaced stays
 # loaded for those until none has named it for this long.
-LINGER_SECONDS = 60
+KEEP_REPLACED_SECONDS = 60
 # At most this many replaced versions stay loaded.
 _MAX_REPLACED = 2
 
 
-class Store:
+class VersionStore:
     """Loads and unloads the versions of one model, as its TF-Serving version policy says."""
 
     def __init__(self, config: Any, load: Callable[[Path], Model]) -> None:
@@ -88,7 +88,7 @@ class Store:
     def _keep_only(self, numbers: list[int]) -> None:
         """Serves just `numbers`, but keeps the replaced versions that requests still name."""
         models = self._replaced | self.loaded
-        cutoff = time.monotonic() - LINGER_SECONDS
+        cutoff = time.monotonic() - KEEP_REPLACED_SECONDS
         unwanted = models.keys() - numbers
         in_use = [
             number for number in unwanted if self._last_requested.get(number, cutoff) > cutoff

@@ -145,8 +145,8 @@ class Backend:
         ca_cert = certificate_for(target, ca_cert)
         # Callers retry by themselves, and must not be kept waiting for a server that is full.
         self._model = open_model(target, _TIMEOUT_SECONDS, retries=0, tls=Tls(ca_cert))
-        # `_watcher` asks a server about its versions. A local export has none.
-        self._watcher: RemoteTransport | None = None
+        # `_status_transport` asks a server about its versions. A local export has none.
+        self._status_transport: RemoteTransport | None = None
         # `_pin` holds the version and the label that the target names, if it names either.
         self._pin: tuple[int | None, str | None]
         if is_address(target):
@@ -157,7 +157,7 @@ class Backend:
                 target, _STATUS_TIMEOUT_SECONDS, retries=0, tls=Tls(ca_cert)
             ).transport
             assert isinstance(watcher, RemoteTransport)
-            self._watcher = watcher
+            self._status_transport = watcher
         else:
             transport = self._model.transport
             assert isinstance(transport, LocalTransport)
@@ -195,12 +195,12 @@ class Backend:
     def _default_number(self) -> int | None:
         """Returns the pinned version, or else the one labelled "stable", or else the newest."""
         pinned_number, pinned_label = self._pin
-        if not self._watcher:
+        if not self._status_transport:
             return pinned_number
         if self._is_pinned:
-            return self._watcher.version_of(pinned_number, pinned_label)
+            return self._status_transport.version_of(pinned_number, pinned_label)
         if not (self.is_ready and self._default_label):
-            newest = self._watcher.version_of()
+            newest = self._status_transport.version_of()
             # The server counts each question about a label that it lacks as an error.
             if self.is_ready and newest == self.default.number:
                 return newest
@@ -209,14 +209,14 @@ class Backend:
             number = self._number_of(_DEFAULT_LABEL)
             self._default_label = _DEFAULT_LABEL
             return number
-        return self._watcher.version_of()
+        return self._status_transport.version_of()
 
     def _number_of(self, version_or_label: str) -> int:
-        assert self._watcher
+        assert self._status_transport
         try:
             if version_or_label.isdecimal():
-                return self._watcher.version_of(version=int(version_or_label))
-            return self._watcher.version_of(label=version_or_label)
+                return self._status_transport.version_of(version=int(version_or_label))
+            return self._status_transport.version_of(label=version_or_label)
         except ServerError as error:
             # A label that the server knows is NOT_FOUND while its version is still loading.
             code_if_unknown = "NOT_FOUND" if version_or_label.isdecimal() else "INVALID_ARGUMENT"
@@ -247,7 +247,7 @@ class Backend:
             return default
         assert version_or_label
         # Whoever pinned the target did not offer its other versions.
-        if not self._watcher or self._is_pinned:
+        if not self._status_transport or self._is_pinned:
             raise _NoSuchVersionError(self.name, version_or_label)
         return self._open_cached(self._number_of(version_or_label))
 

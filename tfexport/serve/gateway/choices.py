@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-from tfexport.client.results import in_characters
+from tfexport.client.results import to_character_offsets
 from tfexport.client.streaming import Pace, Piece
 from tfexport.serve.gateway import bodies
 from tfexport.serve.gateway.backend import ModelVersion
@@ -92,13 +92,13 @@ class Choice:
         if start == len(ids):
             return []
         (row,) = self.version.client.top_logprobs([ids], k=self._num_top_logprobs or 1)
-        speller = self.version.streamer.speller
+        token_decoder = self.version.streamer.token_decoder
         # This fills the speller's cache at once, so that the loop makes no call for each token.
-        speller.spell([*ids[start:], *chain.from_iterable(row.top_ids[start:])])
+        token_decoder.bytes_of([*ids[start:], *chain.from_iterable(row.top_ids[start:])])
         tokens = []
         for position, data in enumerate(self._token_bytes(ids, start), start):
             top_bytes = [
-                data if id_ == ids[position] else speller.spell([id_])[0]
+                data if id_ == ids[position] else token_decoder.bytes_of([id_])[0]
                 for id_ in row.top_ids[position]
             ]
             top = list(zip(top_bytes, row.top_logprobs[position], strict=True))
@@ -108,14 +108,16 @@ class Choice:
 
     def _token_bytes(self, ids: list[int], start: int) -> list[bytes]:
         """Returns the bytes of `ids[start:]`. A text's first token may lose its leading space."""
-        speller = self.version.streamer.speller
+        token_decoder = self.version.streamer.token_decoder
         if isinstance(self.body, bodies.ChatCompletion):
             prompt_length = len(self.prompt.ids)
-            return speller.spell_from_start(ids[prompt_length:])[start - prompt_length :]
+            return token_decoder.bytes_from_start(ids[prompt_length:])[start - prompt_length :]
         if start:
-            return speller.spell(ids[start:])
+            return token_decoder.bytes_of(ids[start:])
         text_start = self._num_start_tokens
-        return speller.spell(ids[:text_start]) + speller.spell_from_start(ids[text_start:])
+        return token_decoder.bytes_of(ids[:text_start]) + token_decoder.bytes_from_start(
+            ids[text_start:]
+        )
 
     @property
     def _num_start_tokens(self) -> int:
@@ -126,20 +128,20 @@ class Choice:
     def _text_offsets(self, ids: list[int], start: int) -> list[int]:
         """Returns the character at which each of `ids[start:]` stands in prompt and completion."""
         prompt_length = len(self.prompt.ids)
-        speller = self.version.streamer.speller
-        completion_bytes = speller.visible(ids, prompt_length)
+        token_decoder = self.version.streamer.token_decoder
+        completion_bytes = token_decoder.visible(ids, prompt_length)
         completion_offsets = _character_starts(completion_bytes, len(self._prompt_text))
         if start:
             return completion_offsets[start - prompt_length :]
         text = self.prompt.text
         num_start_tokens = self._num_start_tokens
         if text is None or "offsets" not in self.version.manifest.signatures:
-            prompt_bytes = speller.spell_from_start(self.prompt.ids[num_start_tokens:])
+            prompt_bytes = token_decoder.bytes_from_start(self.prompt.ids[num_start_tokens:])
             prompt_offsets = _character_starts(prompt_bytes, 0)
         else:
             # A normalizer may have changed the text, so its tokens need not spell it.
             byte_offsets = self.version.client.offsets([text])[0].start
-            prompt_offsets = in_characters(text.encode(), byte_offsets)
+            prompt_offsets = to_character_offsets(text.encode(), byte_offsets)
         num_end_tokens = prompt_length - num_start_tokens - len(prompt_offsets)
         end_offsets = [len(self._prompt_text)] * num_end_tokens
         return [0] * num_start_tokens + prompt_offsets + end_offsets + completion_offsets

@@ -13,7 +13,7 @@ from tfexport.errors import InputError
 from tfexport.progress import log
 from tfexport.serve.gateway.backend import Backend
 from tfexport.serve.gateway.routes import Gateway
-from tfexport.serve.gateway.settings import KEY_VARIABLE, Settings
+from tfexport.serve.gateway.settings import API_KEY_VARIABLE, Settings
 
 _DRAIN_SECONDS = 300
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -25,7 +25,7 @@ def require_key(settings: Settings) -> None:
         return
     danger = f"Anyone who can reach {settings.host or 'this machine'} could use these models"
     if not settings.allow_no_key:
-        raise InputError(f"{danger}. Set {KEY_VARIABLE}, or give --allow-no-key.")
+        raise InputError(f"{danger}. Set {API_KEY_VARIABLE}, or give --allow-no-key.")
     log.warning("%s.", danger)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 # This environment variable holds the API key.
-KEY_VARIABLE = "TFEXPORT_API_KEY"
+API_KEY_VARIABLE = "TFEXPORT_API_KEY"
 DEFAULT_MAX_BODY_BYTES = 4 * 2**20
 DEFAULT_MAX_REPLY_BYTES = 32 * 2**20
 DEFAULT_MAX_IN_FLIGHT = 64

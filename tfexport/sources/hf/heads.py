@@ -106,9 +106,9 @@ def _token_head(
         raise UnsupportedError("tfexport has no signature for it")
     try:
         if name.endswith(TAGGER):
-            return architecture.tagger(config, checkpoint)
+            return architecture.token_classification_head(config, checkpoint)
         if name.endswith(ANSWERER):
-            head = architecture.answerer(config, checkpoint)
+            head = architecture.question_answering_head(config, checkpoint)
             return head._replace(may_abstain=_mentions_squad_2(repo))
         return architecture.masked_lm(config, checkpoint)
     except MissingWeight as error:

@@ -17,7 +17,11 @@ from tfexport.models.families.base import (
     for_model_type,
     require,
 )
-from tfexport.models.kerashub.conversion import converted_backbone, fill, has_converter
+from tfexport.models.kerashub.conversion import (
+    converted_backbone,
+    has_converter,
+    load_converted_weights,
+)
 from tfexport.models.network import TunedNetwork
 from tfexport.models.tuned.weights import Model
 from tfexport.sources.hf.accounting import (
@@ -87,18 +91,18 @@ def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: b
             raise UnservableHeadError(name, "tfexport has no signature for it")
 
     checkpoint = Checkpoint(partial(_fetch_weights, repo), architecture.prefix, repo.adapter)
-    cautions: tuple[str, ...] = ()
+    user_warnings: tuple[str, ...] = ()
     if follows_keras:
         backbone = _keras_hub_backbone(repo, checkpoint)
         weights = architecture.from_keras(backbone)
-        cautions = _departure_cautions(weights, architecture, config, checkpoint)
+        user_warnings = _departure_cautions(weights, architecture, config, checkpoint)
     else:
         weights = architecture.from_transformers(config, checkpoint)
     if repo.adapter and repo.adapter.config.get("task_type") == "FEATURE_EXTRACTION":
         weights = weights._replace(lm_head=None)
     # These are noted before the heads are read, so that they are the backbone's alone.
     backbone_modules = checkpoint.modules_in_use()
-    spare = architecture.spare_tensors
+    spare = architecture.ignored_tensors
     if not weights.decoder:
         spare += f"|{_T5_DECODER}"
     if backbone_only:
@@ -115,7 +119,7 @@ def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: b
                 backbone = faithful_backbone(architecture, config, checkpoint, weights)
         if weights.classifier and weights.decoder:
             raise UnsupportedError(f"KerasHub has no {name} to trace.", "Use --graph auto.")
-        model = traced_model(fill(backbone), TRACED_ON_REQUEST, None, weights)
+        model = traced_model(load_converted_weights(backbone), TRACED_ON_REQUEST, None, weights)
     elif follows_keras:
         model = tuned_model(backbone)
         model = replace(model, network=TunedNetwork.from_weights(weights, takes_media))
@@ -124,7 +128,7 @@ def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: b
         model = LoadedModel(name, TunedNetwork.from_weights(weights, takes_media), reference)
     if backbone_only:
         model = replace(model, left_out=head_names(repo, name))
-    model = replace(model, cautions=cautions)
+    model = replace(model, user_warnings=user_warnings)
     return _with_saved_settings(model, repo, getattr(config, "max_position_embeddings", None))
 
 
@@ -186,7 +190,9 @@ def _read_uncovered(
     reason = reason_to_trace(error, graph)
     require(repo.config, quantization_config=None)
     checkpoint = Checkpoint(partial(_fetch_weights, repo), r"\w+\.", None)
-    model = traced_model(fill(_keras_hub_backbone(repo, checkpoint)), reason, None)
+    model = traced_model(
+        load_converted_weights(_keras_hub_backbone(repo, checkpoint)), reason, None
+    )
     name, *_ = repo.config.architectures or [""]
     heads = head_names(repo, name)
     if heads and not backbone_only:

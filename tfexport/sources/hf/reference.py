@@ -17,7 +17,7 @@ from tfexport.models.kerashub.conversion import NoConverterError, converted_back
 from tfexport.models.tuned.weights import LazyWeight, Model
 from tfexport.sources.hf.repo import HFRepo
 from tfexport.sources.hf.staging import staged_model
-from tfexport.sources.references.eager_model import own_forward
+from tfexport.sources.references.eager_model import eager_forward
 from tfexport.sources.references.keras_model import KerasForward
 from tfexport.sources.references.models import ModelReference
 from tfexport.subprocesses import Subprocess
@@ -61,7 +61,7 @@ def choose_reference(
         # A config that KerasHub cannot convert fails there with any type of exception.
         why = f"cannot stand in: {brief(error)}"
     described = f"tfexport's own reading of the checkpoint (KerasHub {why})"
-    return ModelReference("tfexport", described, lambda _: own_forward(model))
+    return ModelReference("tfexport", described, lambda _: eager_forward(model))
 
 
 def _keras_hub_reference(

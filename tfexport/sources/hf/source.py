@@ -109,23 +109,23 @@ class HFSource(Source):
         file = Tokenizer.from_str(read_text(self.repo.tokenizer_file))
         return PipelinePreprocessor(tokenizer, file.padding or {}, file.truncation or {})
 
-    def tokenizer_cautions(self, tokenizer: LoadedTokenizer) -> list[str]:
+    def tokenizer_warnings(self, tokenizer: LoadedTokenizer) -> list[str]:
         """Returns what the user must be told about the ids of Transformers' tokenizer."""
         hf_tokenizer = tokenizer.transformers
         if hf_tokenizer is None:
             return []
-        cautions = []
+        user_warnings = []
         if fill := getattr(hf_tokenizer, "fill_token", None):
-            cautions.append(
+            user_warnings.append(
                 f"{fill} is read as in a batch call of Transformers: with no infilling."
             )
         is_unfixed = getattr(hf_tokenizer.backend_tokenizer, "fix_mistral_regex", None) is False
         is_chosen = self.repo.tokenizer_config.get("fix_mistral_regex") is not None
         if is_unfixed and not is_chosen:
-            cautions.append(_MISTRAL_REGEX_CAUTION)
+            user_warnings.append(_MISTRAL_REGEX_CAUTION)
         if departure := self._departure_from_file(tokenizer):
-            cautions.append(departure)
-        return cautions
+            user_warnings.append(departure)
+        return user_warnings
 
     def _departure_from_file(self, tokenizer: LoadedTokenizer) -> str | None:
         """Returns a caution if Transformers gives other ids than the bare `tokenizer.json`.
@@ -186,7 +186,7 @@ class HFSource(Source):
                 hf_tokenizer.bos_token_id if start is None else start,
                 ids.ends or (hf_tokenizer.eos_token_id,),
                 ids.forced_first if is_seq2seq else None,
-                skipped_ids=tuple(sorted(tokenizer.whole.special_tokens.values())),
+                skipped_ids=tuple(sorted(tokenizer.full_pipeline.special_tokens.values())),
                 cleans_spaces=_cleans_spaces(hf_tokenizer),
                 decode=partial(hf_tokenizer.decode, skip_special_tokens=True),
             )

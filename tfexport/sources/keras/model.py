@@ -48,7 +48,7 @@ class LoadedModel:
     # The classes whose heads `--backbone-only` has left out.
     left_out: Sequence[str] = ()
     # What the user must be told about how the model was read.
-    cautions: tuple[str, ...] = ()
+    user_warnings: tuple[str, ...] = ()
 
 
 def read_keras_model(
@@ -56,12 +56,12 @@ def read_keras_model(
 ) -> LoadedModel:
     """Reads `model`, which is a task, or a backbone that stands for its default task."""
     is_task = isinstance(model, keras_hub.models.Task)
-    if backbone_only and is_task and not tasks.is_a_kind(type(model), "CausalLM"):
+    if backbone_only and is_task and not tasks.derives_from(type(model), "CausalLM"):
         tasks.require_text_model(type(model.backbone))
         backbone = _tuned_or_traced(model.backbone, graph, preprocessor)
         return replace(backbone, left_out=[type(model).__name__])
     tasks.require_text_model(type(model))
-    if tasks.is_a_kind(type(model), "MaskedLM"):
+    if tasks.derives_from(type(model), "MaskedLM"):
         return _masked_lm(precision.task_in_float32(model), graph, preprocessor)
     return _tuned_or_traced(model, graph, preprocessor)
 
@@ -123,7 +123,9 @@ def tuned_model(model: Any, masked_lm: TokenHead | None = None) -> LoadedModel:
         classifier = None if sentence else heads.read_classifier(task)
         weights = weights._replace(sentence=sentence, classifier=classifier)
     if masked_lm:
-        weights = weights._replace(token_head=heads.tied(masked_lm, backbone, weights.body.tokens))
+        weights = weights._replace(
+            token_head=heads.tie_to_embeddings(masked_lm, backbone, weights.body.tokens)
+        )
     forward = KerasForward(backbone, (weights.decoder or weights.body).spec, task)
     return LoadedModel(
         type(task or backbone).__name__,
@@ -154,7 +156,7 @@ def traced_model(
             "Move that logic to generate_step, or export KerasHub's own task over the same "
             "backbone.",
         )
-    dummies = preprocessors.media_dummies(preprocessor) if preprocessor else {}
+    dummies = preprocessors.media_placeholders(preprocessor) if preprocessor else {}
     network = TracedNetwork.from_model(model, reason, dummies, heads or Model())
     stop_tokens: tuple[str, ...] = ()
     if network.generates and preprocessor:
@@ -164,7 +166,9 @@ def traced_model(
     reference = ModelReference(
         "keras", "the Keras model called in Python", lambda template: nullcontext(forward(template))
     )
-    faults = (text for kind, text in GENERATE_FAULTS.items() if tasks.is_a_kind(type(model), kind))
+    faults = (
+        text for kind, text in GENERATE_FAULTS.items() if tasks.derives_from(type(model), kind)
+    )
     return LoadedModel(
         type(model).__name__,
         network,

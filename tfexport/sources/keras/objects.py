@@ -68,7 +68,7 @@ class LayerSource(Source):
         if self.preprocessor_layer:
             return self.preprocessor_layer
         cls = preprocessors.preprocessor_class(self.tokenizer_layer)
-        return cls(tokenizers.plain_twin(self.tokenizer_layer)) if cls else None
+        return cls(tokenizers.unpadded_copy(self.tokenizer_layer)) if cls else None
 
     def _read_tokenizer(self, match: Match, parse_special: bool) -> LoadedTokenizer:
         if not isinstance(self.tokenizer_layer, keras.layers.TextVectorization):

@@ -18,7 +18,7 @@ from tfexport.models.families.base import UnknownFamilyError, for_keras_class
 from tfexport.models.kerashub import tasks
 from tfexport.models.kerashub.conversion import NoConverterError
 from tfexport.models.kerashub.preprocessors import preprocessor_class
-from tfexport.models.kerashub.versions import NEWEST, upgrade_advice
+from tfexport.models.kerashub.versions import NEWEST_KERAS_HUB, upgrade_advice
 from tfexport.sources.keras.model import LoadedModel, read_keras_model, reason_to_trace
 from tfexport.sources.keras.screening import screen_preset
 from tfexport.sources.locate import Location
@@ -29,7 +29,7 @@ models = keras_hub.models
 
 
 @contextmanager
-def keras_hub_loading(what: str, fix: str, version: object = NEWEST) -> Iterator[None]:
+def keras_hub_loading(what: str, fix: str, version: object = NEWEST_KERAS_HUB) -> Iterator[None]:
     """Turns a failure in KerasHub into an error of ours. `version` of KerasHub saved the files."""
     try:
         yield
@@ -79,7 +79,7 @@ class PresetSource(Source):
 
     def _loading(self, part: str, fix: str) -> AbstractContextManager[None]:
         metadata = read_json(self.location.path / "metadata.json")
-        saved_with = metadata.get("keras_hub_version", NEWEST)
+        saved_with = metadata.get("keras_hub_version", NEWEST_KERAS_HUB)
         return keras_hub_loading(f"the {part} of {self.location.used}", fix, saved_with)
 
     @cached_property
@@ -142,7 +142,7 @@ class PresetSource(Source):
             reason_to_trace(error, graph)
             is_traced = True
         self.location.fetch_weights()
-        needs_weights = task and tasks.is_a_kind(task, "TextClassifier", "MaskedLM")
+        needs_weights = task and tasks.derives_from(task, "TextClassifier", "MaskedLM")
         if task and needs_weights and not (self.location.path / "task.weights.h5").is_file():
             raise UnservableHeadError(
                 task.__name__,

@@ -18,13 +18,13 @@ class LoadedUserModel:
 
     # The ways in which it might take its inputs. A subclass declares none, so these are tried in
     # turn.
-    readings: tuple[UserModel, ...]
+    candidates: tuple[UserModel, ...]
     # The layer before a model that takes no strings. None if the source's template frames them.
     preprocessor: Any | None
 
     @property
     def model(self) -> Any:
-        return self.readings[0].model
+        return self.candidates[0].model
 
     @property
     def parameters(self) -> int:

@@ -18,7 +18,7 @@ from tfexport.tokenizer.framing import TokenRows
 
 
 @contextmanager
-def own_forward(lazy: Model) -> Iterator["_EagerForward"]:
+def eager_forward(lazy: Model) -> Iterator["_EagerForward"]:
     """Loads the weights of `lazy`, yields a `Forward` on them, and then releases them."""
     model = load(lazy)
     yield _EagerForward(model)

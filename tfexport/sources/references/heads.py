@@ -29,7 +29,7 @@ def _pooled(kind: Pooling, hidden: np.ndarray, mask: np.ndarray, first: int = 0)
     return pools[kind].astype(np.float32)
 
 
-def through(layers: Sequence[Dense], states: np.ndarray) -> np.ndarray:
+def apply_dense(layers: Sequence[Dense], states: np.ndarray) -> np.ndarray:
     """Applies dense layers to `states`, `[..., width]`, and returns `[..., outputs]`."""
     for (kernel, bias), activation, norm in layers:
         projected = states @ kernel.numpy().T + (bias.numpy() if bias else 0)
@@ -65,7 +65,7 @@ def sentence_embedding(
     embedding = np.concatenate(pools)
     for layer in head.layers:
         if isinstance(layer, Dense):
-            embedding = through([layer], embedding)
+            embedding = apply_dense([layer], embedding)
         elif isinstance(layer, Norm):
             embedding = _layer_norm(layer, embedding)
         else:
@@ -82,7 +82,7 @@ def classification(head: Classifier, row: Features, outputs: Features) -> dict[s
         return {"probabilities": outputs["probabilities"]}
     if (logits := outputs.get("logits")) is None:
         hidden = outputs.get("decoder_hidden", outputs["hidden"])
-        logits = through(head.layers, _pooled(head.pooling, hidden, row["padding_mask"]))
+        logits = apply_dense(head.layers, _pooled(head.pooling, hidden, row["padding_mask"]))
     if head.activation == "none":
         return {"logits": logits}
     if head.activation == "sigmoid":

@@ -37,7 +37,7 @@ def python_reference(tokenizer: Any) -> Encode:
 
 def live_reference(tokenizer: Any, pipeline: Pipeline, parse_special: bool) -> Encode:
     """Returns a function that gives Python's ids for a pipeline that was read from `tokenizer`."""
-    plain = tokenizers.plain_twin(tokenizer, parse_special)
+    plain = tokenizers.unpadded_copy(tokenizer, parse_special)
     if pipeline.is_keras_graph and pipeline.pre_tokenizer_type == KERAS_WORD_PIECE:
         return word_piece_graph_reference(plain)
     if not pipeline.has_keras_patterns:

@@ -29,7 +29,7 @@ def tensors_for(inputs: Mapping[str, Input], rows: Sequence[Answers]) -> dict[st
     return {name: tf.constant(values, inputs[name].dtype) for name, values in batch.items()}
 
 
-def called(call: Call, inputs: Mapping[str, Input], rows: Sequence[Answers]) -> Tensors:
+def run_batch(call: Call, inputs: Mapping[str, Input], rows: Sequence[Answers]) -> Tensors:
     """Runs `call` on the rows as one batch, and returns its outputs as arrays, `[rows, ...]`."""
     return {name: np.asarray(value) for name, value in call(tensors_for(inputs, rows)).items()}
 
@@ -66,7 +66,7 @@ def first_difference(got: Answers, wanted: Answers, tolerance: float) -> str | N
     return None
 
 
-def rows_at_once(answer: Answers, most_values: int = _MOST_VALUES) -> int:
+def max_batch_rows(answer: Answers, most_values: int = _MOST_VALUES) -> int:
     """Returns how many rows like `answer` a batch can have, within `most_values` output values."""
     values_per_row = sum(int(np.prod(output["shape"])) for output in answer.values())
     return most_values // max(1, values_per_row)

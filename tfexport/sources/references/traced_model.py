@@ -45,7 +45,7 @@ class TracedForward:
         hidden, head_output = network.run(inputs)
         result = {"hidden": np.asarray(hidden, np.float32)[0, :size]}
         if network.classifier:
-            output_name = "logits" if network.ending == "linear" else "probabilities"
+            output_name = "logits" if network.final_activation == "linear" else "probabilities"
             result[output_name] = head_output.numpy()[0]
         elif network.sentence:
             result["sentence_embedding"] = head_output.numpy()[0]

@@ -23,7 +23,7 @@ _END_TRIMS = (_NONE, _ONE, _ALL)
 _TRIMMINGS = sorted(product(_START_TRIMS, _END_TRIMS, repeat=2), key=sum)
 
 
-class Spelled:
+class DecodedIds:
     """Decodes one side's `ids`, `[rows, width]`, of which `length`, `[rows]`, are not padding.
 
     The `special` tokens are written out as their pieces.
@@ -120,7 +120,7 @@ class Agreement(NamedTuple):
     trimming: tf.Tensor
 
 
-def compare(student: Spelled, teacher: Spelled) -> Agreement:
+def compare(student: DecodedIds, teacher: DecodedIds) -> Agreement:
     """Finds each row's smallest trimming under which both sides spell the same text.
 
     This also moves both sides' starts past a space that both tokenizers add.
@@ -144,7 +144,7 @@ def compare(student: Spelled, teacher: Spelled) -> Agreement:
     return Agreement(tf.reduce_any(same, 1), tf.gather(_TRIMMINGS, best))
 
 
-def first_difference(student: Spelled, teacher: Spelled, differs: tf.Tensor) -> tf.Tensor:
+def first_difference(student: DecodedIds, teacher: DecodedIds, differs: tf.Tensor) -> tf.Tensor:
     """Returns the first byte of its text at which each row's two sides differ, `[rows]`.
 
     The result is 0 where `differs`, `[rows]`, is false.
@@ -167,7 +167,9 @@ def first_difference(student: Spelled, teacher: Spelled, differs: tf.Tensor) -> 
     return tf.minimum(next_mismatch - splits[:-1], shared_size)
 
 
-def align_spelled(student: Spelled, teacher: Spelled, trimming: tf.Tensor, ok: tf.Tensor) -> Groups:
+def align_decoded(
+    student: DecodedIds, teacher: DecodedIds, trimming: tf.Tensor, ok: tf.Tensor
+) -> Groups:
     """Returns the groups under `trimming`, `[rows, 4]`, of the rows that are `ok`, `[rows]`.
 
     Each side's groups are padded as its ids were, `[rows, width]`, with -1 for what is left out.
@@ -177,7 +179,7 @@ def align_spelled(student: Spelled, teacher: Spelled, trimming: tf.Tensor, ok: t
     groups = align(student_tokens, teacher_tokens)
     rows = tf.size(ok)
 
-    def padded(side: Spelled, tokens: Tokens, group: tf.Tensor) -> tf.Tensor:
+    def padded(side: DecodedIds, tokens: Tokens, group: tf.Tensor) -> tf.Tensor:
         # `scatter` fills with 0, which the shift by one turns into -1.
         flat = scatter(tokens.ids, group + 1, rows * side.width) - 1
         return tf.reshape(flat, [rows, side.width])

@@ -14,19 +14,19 @@ import tensorflow as tf
 
 from tfexport.ops import utf8
 from tfexport.ops.ragged import (
-    Runs,
+    Ragged,
     choose,
     cut,
-    from_either,
+    gather_from_two,
     scatter,
     splits_of,
     take,
     to_bytes,
     with_cuts,
 )
-from tfexport.ops.resources import Kernel, Stored, Table
+from tfexport.ops.resources import SentencePieceKernel, StoredArray, Table
 from tfexport.tokenizer.alphabet import ALPHABET
-from tfexport.tokenizer.characters import ADDED
+from tfexport.tokenizer.characters import ADDED_TOKEN_BYTE
 from tfexport.tokenizer.description import WORD_END, Bpe
 from tfexport.tokenizer.models.merges import last_merges, sentencepiece_model
 from tfexport.tokenizer.models.rounds import MergeRounds
@@ -39,7 +39,7 @@ from tfexport.tokenizer.models.words import (
     group_by_row,
     resolve_unknown,
 )
-from tfexport.tokenizer.text import Found, Text
+from tfexport.tokenizer.text import ModelTokens, Text
 
 # The kernel merges this many bytes in the time that the other stages take to start.
 _FEW_BYTES = 400
@@ -59,14 +59,16 @@ class BpeModel(WordModel):
         merged_pieces = [left + right for left, right in merges]
         piece_of_number = [*(bytes([byte]) for byte in range(256)), *merged_pieces]
         self._model = model
-        self._kernel = Kernel(sentencepiece_model(merged_pieces))
-        self._packed_of_number = Stored([packed[piece] for piece in piece_of_number], tf.int64)
+        self._kernel = SentencePieceKernel(sentencepiece_model(merged_pieces))
+        self._packed_of_number = StoredArray([packed[piece] for piece in piece_of_number], tf.int64)
         self._alphabet = tf.constant([ord(character) for character in ALPHABET])
         self._safe_cuts = SafeCuts(merges)
         self._rounds = MergeRounds(merges)
 
         table = {piece: packed[piece] for piece in piece_of_number if ids[piece] >= 0}
-        table |= {piece: _pack(0, len(piece)) for piece in (ADDED, ADDED + WORD_END)}
+        table |= {
+            piece: _pack(0, len(piece)) for piece in (ADDED_TOKEN_BYTE, ADDED_TOKEN_BYTE + WORD_END)
+        }
         # With `ignore_merges`, a word can be a token that no merge forms. A part of a word cannot,
         # so the table marks these tokens by holding them below `MISS`.
         whole_word_only = {
@@ -87,7 +89,7 @@ class BpeModel(WordModel):
         suffix_sizes = scatter(tokens.splits[1:] - 1, len(WORD_END), tf.size(tokens.ids))
         return tokens._replace(sizes=tokens.sizes - suffix_sizes)
 
-    def without_words(self, text: Text) -> Found:
+    def tokenize_unsplit(self, text: Text) -> ModelTokens:
         """Returns what a call would, for text that no step has split into words.
 
         That is the ids, `[tokens]`, their row splits, `[rows + 1]`, and their sizes, `[tokens]`.
@@ -109,7 +111,7 @@ class BpeModel(WordModel):
         """
         return with_cuts(bounds, self._safe_cuts.by_pairs(to_bytes(joined)))
 
-    def ids_of_few(self, words: tf.Tensor) -> Runs:
+    def fast_path_ids(self, words: tf.Tensor) -> Ragged:
         """Returns the ids, `[tokens]`, and splits, `[words + 1]`, of `words` in the fewest ops.
 
         The model must be one for which `only_merges` holds, and no word may be an added token.
@@ -121,10 +123,10 @@ class BpeModel(WordModel):
         num_words = tf.size(words)
         indices = tf.range(num_words)
         run_of_word = choose(is_miss, num_words + indices, indices)
-        packed, splits = from_either((looked_up, indices), merged, run_of_word)
+        packed, splits = gather_from_two((looked_up, indices), merged, run_of_word)
         return tf.cast(packed, tf.int32), splits
 
-    def _encode_words(self, words: tf.Tensor) -> Runs:
+    def _encode_words(self, words: tf.Tensor) -> Ragged:
         """Returns the packed tokens, `[tokens]`, and splits, `[words + 1]`, of `words`."""
         looked_up = self._table.lookup(words)
         if self._has_whole_word_tokens:
@@ -141,7 +143,7 @@ class BpeModel(WordModel):
             packed = _pack(tf.cast(ids, tf.int64), tf.cast(sizes, tf.int64))
         return misses.fill_in(looked_up, packed, splits)
 
-    def _cut_and_encode(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
+    def _cut_and_encode(self, joined: tf.Tensor, bounds: tf.Tensor) -> Ragged:
         """Cuts the words that `_join` gave at their safe places, and encodes the parts.
 
         Returns the packed tokens, `[tokens]`, and their splits, `[words + 1]`.
@@ -150,7 +152,7 @@ class BpeModel(WordModel):
         packed, part_splits = self._encode_parts(cut(joined, cuts))
         return packed, tf.gather(part_splits, tf.searchsorted(cuts, bounds))
 
-    def _encode_parts(self, parts: tf.Tensor) -> Runs:
+    def _encode_parts(self, parts: tf.Tensor) -> Ragged:
         """Returns the packed tokens, `[tokens]`, and splits, `[parts + 1]`, of parts of words."""
         looked_up = self._table.lookup(parts)
         if self._has_whole_word_tokens:
@@ -159,12 +161,12 @@ class BpeModel(WordModel):
         numbers, splits = self._rounds(misses.words, lambda rest: self._run_kernel(*_join(rest)))
         return misses.fill_in(looked_up, *self._pack_numbers(numbers, splits))
 
-    def _run_kernel(self, joined: tf.Tensor, bounds: tf.Tensor) -> Runs:
+    def _run_kernel(self, joined: tf.Tensor, bounds: tf.Tensor) -> Ragged:
         """Returns the token numbers, `[tokens]`, and splits, `[words + 1]`, of joined words."""
         spelled = tf.gather(self._alphabet, tf.cast(to_bytes(joined), tf.int32))
         return self._kernel.tokenize(utf8.encode(spelled, bounds))
 
-    def _pack_numbers(self, numbers: tf.Tensor, splits: tf.Tensor) -> Runs:
+    def _pack_numbers(self, numbers: tf.Tensor, splits: tf.Tensor) -> Ragged:
         """Turns token numbers into packed tokens, both `[tokens]`, and passes `splits` through."""
         return take(self._packed_of_number, numbers), splits
 

@@ -17,12 +17,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.ops.ragged import (
-    Runs,
-    assign_runs,
+    Ragged,
+    assign_ragged,
     between,
     choose,
     following,
-    gather_runs,
+    gather_ragged,
     positions,
     previous,
     scatter,
@@ -31,7 +31,7 @@ from tfexport.ops.ragged import (
     take,
     to_bytes,
 )
-from tfexport.ops.resources import Stored, Table
+from tfexport.ops.resources import StoredArray, Table
 from tfexport.tokenizer.models.merges import Merge
 
 # A number or a rank takes this many bits, so that three fit in an int64 beside its sign.
@@ -79,12 +79,14 @@ class MergeRounds:
             left, right = key >> _BITS, key & _NONE
             if left < _NUM_BYTES and right < _NUM_BYTES:
                 ranks_of_bytes[left, right] = packed
-        self._ranks_of_bytes = Stored(ranks_of_bytes.ravel())
+        self._ranks_of_bytes = StoredArray(ranks_of_bytes.ravel())
         # This holds each token's size in bytes by its number, and then 0 for the end of a word.
-        self._sizes = Stored([1] * _NUM_BYTES + [len(left + right) for left, right in merges] + [0])
+        self._sizes = StoredArray(
+            [1] * _NUM_BYTES + [len(left + right) for left, right in merges] + [0]
+        )
         self._last_size_index = _NUM_BYTES + len(merges)
 
-    def __call__(self, words: tf.Tensor, merge_serially: Callable[[tf.Tensor], Runs]) -> Runs:
+    def __call__(self, words: tf.Tensor, merge_serially: Callable[[tf.Tensor], Ragged]) -> Ragged:
         """Returns the token numbers, `[tokens]`, and splits, `[words + 1]`, of `words`.
 
         `merge_serially` must give the same, and may be slower.
@@ -100,20 +102,20 @@ class MergeRounds:
         splits = _word_splits(state.numbers)
         unfinished = _runs_with_pairs(splits, state.rank)
         rest = _new_state(
-            gather_runs(state.numbers, splits, unfinished)[0],
-            gather_runs(state.packed_ranks, splits, unfinished)[0],
+            gather_ragged(state.numbers, splits, unfinished)[0],
+            gather_ragged(state.packed_ranks, splits, unfinished)[0],
             state.num_rounds,
         )
         rest = self._run_rounds(rest, max_tokens_per_pair=tf.int32.max)
         rest_text = tf.strings.reduce_join(tf.gather(words, unfinished))
         finished = self._finish(rest, rest_text, merge_serially)
-        numbers, splits = assign_runs(
+        numbers, splits = assign_ragged(
             (state.numbers, splits), unfinished, (finished, _word_splits(finished))
         )
         return select(numbers, numbers < _NONE), splits - tf.range(tf.size(splits))
 
     def _finish(
-        self, state: _State, joined: tf.Tensor, merge_serially: Callable[[tf.Tensor], Runs]
+        self, state: _State, joined: tf.Tensor, merge_serially: Callable[[tf.Tensor], Ragged]
     ) -> tf.Tensor:
         """Returns the numbers, `[tokens]`, once the remaining pairs have merged one at a time.
 
@@ -129,7 +131,7 @@ class MergeRounds:
         unfinished = _runs_with_pairs(chunk_splits, rank)
         start, end = (take(offsets, take(chunk_splits, unfinished + i)) for i in (0, 1))
         merged = merge_serially(between(joined, start, end))
-        numbers, _ = assign_runs((numbers, chunk_splits), unfinished, merged)
+        numbers, _ = assign_ragged((numbers, chunk_splits), unfinished, merged)
         return numbers
 
     def _run_rounds(self, state: _State, max_tokens_per_pair: int) -> _State:

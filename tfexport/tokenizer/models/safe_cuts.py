@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.ops.ragged import four_bytes, positions, previous, scatter, take
-from tfexport.ops.resources import Stored
+from tfexport.ops.resources import StoredArray
 from tfexport.tokenizer.models.merges import Merge
 
 # The hash filter has 2 to the power of this many slots.
@@ -41,8 +41,8 @@ class SafeCuts:
                 verdicts[pair] = _CROSSED
         left_keys, right_keys = np.array(keys, np.int32).reshape(-1, 2).T
         slots = _slots(tf.constant(left_keys), tf.constant(right_keys))
-        self._verdict_of_pair = Stored(verdicts.ravel())
-        self._is_crossed = Stored(scatter(slots, True, 1 << _FILTER_BITS))
+        self._verdict_of_pair = StoredArray(verdicts.ravel())
+        self._is_crossed = StoredArray(scatter(slots, True, 1 << _FILTER_BITS))
 
     def __call__(self, data: tf.Tensor) -> tf.Tensor:
         """Tells whether a word may be cut before each byte of `data`. Both are `[bytes]`."""

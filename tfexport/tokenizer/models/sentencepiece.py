@@ -3,10 +3,10 @@
 import tensorflow as tf
 
 from tfexport.ops.ragged import cut, positions, row_of
-from tfexport.ops.resources import Kernel, Stored
+from tfexport.ops.resources import SentencePieceKernel, StoredArray
 from tfexport.tokenizer.description import SentencePiece
 from tfexport.tokenizer.sentencepiece_proto import BYTE_PIECE, ModelProto
-from tfexport.tokenizer.text import Found, Text, Tokens
+from tfexport.tokenizer.text import ModelTokens, Text, Tokens
 
 # In UTF-8, the bytes from the first of these up to the second continue a character. Lower ones are
 # ASCII, and higher ones start a character of several bytes.
@@ -20,18 +20,18 @@ class SentencePieceModel:
     """This model takes whole rows, which the kernel normalizes and splits by itself."""
 
     def __init__(self, model: SentencePiece) -> None:
-        self._kernel = Kernel(model.proto)
-        self._ids = Stored(model.ids)
+        self._kernel = SentencePieceKernel(model.proto)
+        self._ids = StoredArray(model.ids)
         byte_values = [
             int(piece.piece[_HEX_DIGITS], 16) if piece.type == BYTE_PIECE else 0
             for piece in ModelProto.FromString(model.proto).pieces
         ]
-        self._byte_values = Stored(byte_values) if any(byte_values) else None
+        self._byte_values = StoredArray(byte_values) if any(byte_values) else None
 
-    def __call__(self, text: Text) -> Found:
+    def __call__(self, text: Text) -> ModelTokens:
         """Returns the ids, `[tokens]`, their row splits, `[rows + 1]`, and what `spans` takes."""
         kernel_ids, splits, start, end = tokenize_rows(self._kernel, text)
-        return Found(tf.gather(self._ids, kernel_ids), splits, (kernel_ids, start, end))
+        return ModelTokens(tf.gather(self._ids, kernel_ids), splits, (kernel_ids, start, end))
 
     def spans(
         self, kernel_ids: tf.Tensor, start: tf.Tensor, end: tf.Tensor
@@ -64,7 +64,7 @@ def byte_spans(
     return tf.where(is_exact, byte_start, start), tf.where(is_exact, byte_start + 1, end)
 
 
-def tokenize_rows(kernel: Kernel, text: Text) -> Tokens:
+def tokenize_rows(kernel: SentencePieceKernel, text: Text) -> Tokens:
     """Runs the kernel on each row of `text`.
 
     Returns the kernel's ids, `[tokens]`, their row splits, `[rows + 1]`, and the bytes of the whole

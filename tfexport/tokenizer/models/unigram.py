@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfexport.ops import utf8
 from tfexport.ops.ragged import lengths_of, positions, row_of, scatter, select, splits_of, take
-from tfexport.ops.resources import Stored, Table
-from tfexport.tokenizer.characters import ADDED, CODE_POINTS
+from tfexport.ops.resources import StoredArray, Table
+from tfexport.tokenizer.characters import ADDED_TOKEN_BYTE, CODE_POINTS
 from tfexport.tokenizer.description import UNKNOWN, Unigram
 from tfexport.tokenizer.models.viterbi import NO_PIECE, Viterbi
 from tfexport.tokenizer.models.words import (
@@ -37,8 +37,8 @@ class UnigramModel(WordModel):
         texts, ids, scores = zip(*model.pieces, strict=True)
         piece_of_text = {text: number for number, text in enumerate(texts, _FIRST_PIECE)}
         width = max(map(len, texts))
-        self._ids = Stored([UNKNOWN, UNKNOWN, *ids])
-        self._scores = Stored([-np.inf, model.unknown_score, *scores], model.dtype)
+        self._ids = StoredArray([UNKNOWN, UNKNOWN, *ids])
+        self._scores = StoredArray([-np.inf, model.unknown_score, *scores], model.dtype)
 
         # The trie has a node for each prefix of a piece. An edge's key is a node and a character.
         nodes = {"": 0}
@@ -59,8 +59,8 @@ class UnigramModel(WordModel):
                 prefix_pieces[piece] = prefix_pieces[longest_piece[parent]]
                 prefix_pieces[piece, len(prefix) - 1] = piece
         self._edges = Table(edges, -1, tf.int64)
-        self._longest_piece = Stored(longest_piece)
-        self._prefix_pieces = Stored(prefix_pieces)
+        self._longest_piece = StoredArray(longest_piece)
+        self._prefix_pieces = StoredArray(prefix_pieces)
 
     def tokenize_words(self, words: tf.Tensor) -> WordTokens:
         """Returns the tokens of `words`, `[words]`."""
@@ -112,7 +112,7 @@ class UnigramModel(WordModel):
 
 def _skip_added(words: tf.Tensor) -> tf.Tensor:
     """Returns a placeholder id for each added token, and `MISS` for other words, `[words]`."""
-    return tf.where(tf.equal(words, ADDED), 0, MISS)
+    return tf.where(tf.equal(words, ADDED_TOKEN_BYTE), 0, MISS)
 
 
 def _backtrack(last_lengths: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,15 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfexport.ops.ragged import choose, declared, lengths_of, scatter, select, splits_of, take
+from tfexport.ops.ragged import (
+    choose,
+    lengths_of,
+    scatter,
+    select,
+    splits_of,
+    take,
+    with_known_rank,
+)
 from tfexport.tokenizer.description import Unigram
 
 NO_PIECE = 0
@@ -102,7 +110,7 @@ class Viterbi:
         lengths_by_step, _ = tf.raw_ops.TensorListConcatV2(
             input_handle=state.final_lengths, leading_dims=tf.zeros([0], tf.int64), **list_type
         )
-        return take(declared(lengths_by_step), self._index_by_step)
+        return take(with_known_rank(lengths_by_step), self._index_by_step)
 
     def _loop(
         self,

@@ -3,8 +3,8 @@
 import tensorflow as tf
 import tensorflow_text as tf_text
 
-from tfexport.ops.resources import Stored
-from tfexport.tokenizer.characters import ADDED
+from tfexport.ops.resources import StoredArray
+from tfexport.tokenizer.characters import ADDED_TOKEN_BYTE
 from tfexport.tokenizer.description import WordPiece
 from tfexport.tokenizer.models.words import MISS, WordModel, WordTokens, tokenize_distinct
 
@@ -19,7 +19,7 @@ class WordPieceModel(WordModel):
         self._model = model
         self._unknown_id = ids[model.unknown]
         # The kernel numbers the pieces by their order, and this holds the id of each.
-        self._ids = Stored(list(ids.values()))
+        self._ids = StoredArray(list(ids.values()))
         self._kernel = tf_text.FastWordpieceTokenizer(
             list(ids),
             suffix_indicator=model.continuation,
@@ -38,7 +38,9 @@ class WordPieceModel(WordModel):
         too_long = tf.strings.length(words, unit=self._model.unit) > self._model.limit
         # The kernel's trie takes NUL for the end of a piece.
         has_nul = tf.strings.regex_full_match(words, r"\C*\x00\C*")
-        return tf.where(too_long | has_nul | tf.equal(words, ADDED), self._unknown_id, MISS)
+        return tf.where(
+            too_long | has_nul | tf.equal(words, ADDED_TOKEN_BYTE), self._unknown_id, MISS
+        )
 
     def _run_kernel(self, words: tf.Tensor) -> WordTokens:
         """Returns the tokens that the kernel makes of `words`, `[words]`."""

@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from tfexport.ops import utf8
 from tfexport.ops.ragged import (
-    Runs,
+    Ragged,
     assign,
     choose,
     cut,
-    from_either,
-    gather_runs,
+    gather_from_two,
+    gather_ragged,
     lengths_of,
     positions,
     previous,
@@ -24,7 +24,7 @@ from tfexport.ops.ragged import (
     to_bytes,
 )
 from tfexport.tokenizer.description import UNKNOWN, Unknown
-from tfexport.tokenizer.text import Found, Text
+from tfexport.tokenizer.text import ModelTokens, Text
 
 # A lookup of whole words gives this for a word that it lacks.
 MISS = -2
@@ -51,7 +51,7 @@ class WordModel:
         """
         raise NotImplementedError
 
-    def __call__(self, text: Text) -> Found:
+    def __call__(self, text: Text) -> ModelTokens:
         """Returns the ids, `[tokens]`, their row splits, `[rows + 1]`, and what `spans` takes."""
         return group_by_row(text, self.tokenize_words(text.segments))
 
@@ -61,7 +61,7 @@ class WordModel:
         return end - sizes, end
 
 
-def group_by_row(text: Text, tokens: WordTokens) -> Found:
+def group_by_row(text: Text, tokens: WordTokens) -> ModelTokens:
     """Regroups the tokens of the text's segments by row, and gives added tokens their ids.
 
     The result holds the ids, `[tokens]`, the row splits, `[rows + 1]`, and the sizes, `[tokens]`.
@@ -72,7 +72,7 @@ def group_by_row(text: Text, tokens: WordTokens) -> Found:
 
     added_at = token_at(text.added_at)
     row_splits = token_at(text.rows)
-    return Found(assign(tokens.ids, added_at, text.added_ids), row_splits, (tokens.sizes,))
+    return ModelTokens(assign(tokens.ids, added_at, text.added_ids), row_splits, (tokens.sizes,))
 
 
 class Misses:
@@ -83,7 +83,7 @@ class Misses:
         self._positions = positions(tf.equal(looked_up, MISS))
         self.words, self._distinct_index = tf.unique(tf.gather(words, self._positions))
 
-    def fill_in(self, looked_up: tf.Tensor, tokens: tf.Tensor, splits: tf.Tensor) -> Runs:
+    def fill_in(self, looked_up: tf.Tensor, tokens: tf.Tensor, splits: tf.Tensor) -> Ragged:
         """Replaces each `MISS` in `looked_up`, `[words]`, with that word's tokens.
 
         `tokens`, `[tokens of misses]`, and `splits`, `[distinct misses + 1]`, are those of
@@ -91,7 +91,7 @@ class Misses:
         words, `[tokens]`, and their splits, `[words + 1]`.
         """
         # Scattering takes less than half the time of gathering.
-        tokens, splits = gather_runs(tokens, splits, self._distinct_index)
+        tokens, splits = gather_ragged(tokens, splits, self._distinct_index)
         starts = self._positions + splits[:-1] - tf.range(tf.size(self._positions))
         size = tf.size(looked_up) + tf.size(tokens) - tf.size(self._positions)
         targets = spans(starts, starts + lengths_of(splits))
@@ -119,8 +119,10 @@ def tokenize_distinct(
     indices = tf.range(tf.size(looked_up))
     run_of_distinct = assign(indices, missed, tf.size(looked_up) + tf.range(tf.size(missed)))
     run_of_word = take(run_of_distinct, distinct_index)
-    ids, splits = from_either((looked_up, indices), (of_misses.ids, of_misses.splits), run_of_word)
-    sizes, _ = from_either(
+    ids, splits = gather_from_two(
+        (looked_up, indices), (of_misses.ids, of_misses.splits), run_of_word
+    )
+    sizes, _ = gather_from_two(
         (tf.strings.length(distinct), indices), (of_misses.sizes, of_misses.splits), run_of_word
     )
     return WordTokens(ids, sizes, splits)

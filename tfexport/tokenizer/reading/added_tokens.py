@@ -14,7 +14,9 @@ def _read_token(config: dict[str, Any]) -> AddedToken:
     return AddedToken(config["content"], config["id"], **flags)
 
 
-def find(configs: Sequence[dict[str, Any]], normalize: Transform = str) -> Iterator[FindAdded]:
+def read_added_tokens(
+    configs: Sequence[dict[str, Any]], normalize: Transform = str
+) -> Iterator[FindAdded]:
     """Yields one search for all these tokens, as `tokenizers` makes, unless there are none."""
     tokens: dict[str, AddedToken] = {}
     for token in map(_read_token, configs):

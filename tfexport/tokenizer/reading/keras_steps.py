@@ -14,7 +14,7 @@ from tfexport.tokenizer.description import (
     RuleSplit,
     Step,
 )
-from tfexport.tokenizer.reading.added_tokens import find, find_one_by_one
+from tfexport.tokenizer.reading.added_tokens import find_one_by_one, read_added_tokens
 from tfexport.tokenizer.reading.normal_forms import (
     Engine,
     character_map,
@@ -27,7 +27,7 @@ from tfexport.tokenizer.reading.refusal import refuse
 _SPACES = "\t\n\f\r \xa0\u2009\u202f\u3000"
 
 
-def keras_patterns(config: dict[str, Any], added: list[dict[str, Any]]) -> Iterator[Step]:
+def read_keras_patterns(config: dict[str, Any], added: list[dict[str, Any]]) -> Iterator[Step]:
     """Yields the steps of a `KerasPatterns` pre-tokenizer, which is KerasHub's for BPE."""
     for token in added:
         if set(token["content"]) & set(_SPACES):
@@ -41,7 +41,7 @@ def keras_patterns(config: dict[str, Any], added: list[dict[str, Any]]) -> Itera
         yield Replace(Pattern(r"\A[\t-\r ]+|[\t-\r ]+\z"), "")
 
 
-def keras_word_piece(config: dict[str, Any], added: list[dict[str, Any]]) -> Iterator[Step]:
+def read_keras_word_piece(config: dict[str, Any], added: list[dict[str, Any]]) -> Iterator[Step]:
     """Yields the steps of a `KerasWordPiece` pre-tokenizer, which also normalizes."""
     engine: Engine = "python" if config["engine"] == "python" else "icu"
     texts = [token["content"] for token in added]
@@ -52,7 +52,7 @@ def keras_word_piece(config: dict[str, Any], added: list[dict[str, Any]]) -> Ite
     if config["strip_accents"]:
         yield normal_form(engine, "NFD")
         yield _removal(config["accents"])
-    yield from find(added)
+    yield from read_added_tokens(added)
     yield ClassSplit(_ranges(config["dropped"]), _ranges(config["isolated"]))
     if config["lowercase"] and engine == "icu":
         yield _case_folding(engine)

@@ -15,7 +15,7 @@ from tfexport.tokenizer.description import (
     Split,
     Step,
 )
-from tfexport.tokenizer.pipeline import flattened
+from tfexport.tokenizer.pipeline import flatten_sequence
 from tfexport.tokenizer.reading import classes
 from tfexport.tokenizer.reading.patterns import Atom, build_pattern, literal, read_pattern
 from tfexport.tokenizer.reading.refusal import refuse
@@ -37,7 +37,7 @@ def read_pre_tokenizer(config: dict[str, Any] | None) -> Iterator[Step]:
     """Yields the steps that do what the pre-tokenizer does, in order."""
     # From ByteLevel on, `tokenizers` sees each byte as a character of its own.
     on_bytes = False
-    for part in flattened(config, "pretokenizers"):
+    for part in flatten_sequence(config, "pretokenizers"):
         for step in _read_part(part, on_bytes):
             if on_bytes and not isinstance(step, Split):
                 refuse(f"the {part['type']} pre-tokenizer after ByteLevel")

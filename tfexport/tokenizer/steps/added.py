@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfexport.ops import utf8
 from tfexport.ops.ragged import between, distinct, following, previous, select
 from tfexport.ops.resources import Table
-from tfexport.tokenizer.characters import ADDED
+from tfexport.tokenizer.characters import ADDED_TOKEN_BYTE
 from tfexport.tokenizer.description import AddedToken, FindAdded, Pattern
 from tfexport.tokenizer.re2 import any_of, escaped
 from tfexport.tokenizer.steps.matching import Matcher, if_matches
@@ -16,7 +16,7 @@ from tfexport.tokenizer.text import Text
 
 
 class AddedFinder:
-    """Runs `FindAdded`: makes each added token a segment of the one byte `ADDED`."""
+    """Runs `FindAdded`: makes each added token a segment of the one byte `ADDED_TOKEN_BYTE`."""
 
     def __init__(self, step: FindAdded) -> None:
         self._step = step
@@ -49,7 +49,7 @@ class AddedFinder:
             start, end = self._with_white_space(text, start, end, index)
 
         text = text.split_at(distinct(tf.sort(tf.concat([text.bounds, start, end], 0))))
-        text = text.edit(start, end, ADDED)
+        text = text.edit(start, end, ADDED_TOKEN_BYTE)
         ids = tf.gather([token.id for token in tokens], index)
         return replace(
             text,

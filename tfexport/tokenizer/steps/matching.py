@@ -20,7 +20,7 @@ from tfexport.ops.ragged import (
     to_string,
 )
 from tfexport.tokenizer.alphabet import ALPHABET
-from tfexport.tokenizer.characters import ADDED, CODE_POINTS, CodePointTable
+from tfexport.tokenizer.characters import ADDED_TOKEN_BYTE, CODE_POINTS, CodePointTable
 from tfexport.tokenizer.description import Pattern, Prefix, Replace, Split
 from tfexport.tokenizer.text import Text, TextStep
 
@@ -67,7 +67,7 @@ class Matcher:
             table = np.repeat(np.array(symbols, np.uint8), np.diff([*starts, CODE_POINTS]))
             if pattern.on_bytes:
                 table = table[[ord(character) for character in ALPHABET]]
-                table[ADDED[0]] = 0
+                table[ADDED_TOKEN_BYTE[0]] = 0
                 self._of_byte = tf.constant(table)
             else:
                 self._of_character = CodePointTable(table)
@@ -136,7 +136,7 @@ class Splitter:
             return text.edit(*marks.spans(), "")
         if self._behavior == "kept":
             start, end = marks.spans(tf.concat([(is_last & ~opens)[:-1], [False]], 0))
-            is_text = tf.not_equal(tf.gather(text.content.data, start), ADDED[0])
+            is_text = tf.not_equal(tf.gather(text.content.data, start), ADDED_TOKEN_BYTE[0])
             return text.edit(select(start, is_text), select(end, is_text), "")
         return text
 
@@ -173,7 +173,7 @@ class Prefixer:
             text = text.edit(text.rows[:-1], text.rows[:-1], prefix)
             return replace(text, rows=rows, bounds=rows)
         starts = (distinct(text.rows) if self._step.where == "opening" else text.bounds)[:-1]
-        wanted = tf.not_equal(tf.gather(text.content.data, starts), ADDED[0])
+        wanted = tf.not_equal(tf.gather(text.content.data, starts), ADDED_TOKEN_BYTE[0])
         if self._step.unless_present:
             sizes = tf.fill(tf.shape(starts), len(prefix))
             wanted &= tf.not_equal(tf.strings.substr(text.content.joined, starts, sizes), prefix)

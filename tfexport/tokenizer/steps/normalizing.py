@@ -6,11 +6,11 @@ import tensorflow_text as tf_text
 
 from tfexport.ops import utf8
 from tfexport.ops.ragged import (
-    Runs,
+    Ragged,
     assign,
     between,
     following,
-    gather_runs,
+    gather_ragged,
     positions,
     previous,
     scatter,
@@ -18,7 +18,7 @@ from tfexport.ops.ragged import (
     spans,
     splits_of,
 )
-from tfexport.ops.resources import Stored, Table
+from tfexport.ops.resources import StoredArray, Table
 from tfexport.tokenizer.characters import CODE_POINTS, CodePointTable
 from tfexport.tokenizer.description import (
     SHORT_GRAPHEME,
@@ -75,7 +75,7 @@ class CharacterMapper:
         replacements = dict.fromkeys(new for _, new in step.changes)
         index = {new: i for i, new in enumerate(replacements, 1)}
         self._index = _table({point: index[new] for point, new in step.changes})
-        self._strings = Stored(list(index), tf.string)
+        self._strings = StoredArray(list(index), tf.string)
 
     def __call__(self, text: Text) -> Text:
         return _replaced(text, self._index(text.content), self._strings, None)
@@ -88,7 +88,7 @@ class CharsmapMapper:
         index = {old: i for i, (old, _) in enumerate(step.replacements, 1)}
         self._of_character = _table({ord(old): i for old, i in index.items() if len(old) == 1})
         self._of_prefix = Table(index, 0)
-        self._strings = Stored([new for _, new in step.replacements], tf.string)
+        self._strings = StoredArray([new for _, new in step.replacements], tf.string)
         self._graphemes = Matcher(step.graphemes)
 
     def __call__(self, text: Text) -> Text:
@@ -173,10 +173,10 @@ class Normalizer:
         start -= tf.cast(attaches & follows_ascii & self._composes, tf.int32)
         return select(start, ~continues), select(end, ~following(continues, False))
 
-    def _decomposed(self, points: tf.Tensor, splits: tf.Tensor) -> Runs:
+    def _decomposed(self, points: tf.Tensor, splits: tf.Tensor) -> Ragged:
         """Returns ragged rows of code points, a row a cluster, with each character decomposed."""
         index = self._index.of_points(points)
-        parts, part_splits = gather_runs(self._parts, self._part_splits, index)
+        parts, part_splits = gather_ragged(self._parts, self._part_splits, index)
         undecomposed = positions(tf.equal(index, 0))
         parts = assign(parts, tf.gather(part_splits, undecomposed), tf.gather(points, undecomposed))
         return parts, tf.gather(part_splits, splits)

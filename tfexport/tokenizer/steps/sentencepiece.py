@@ -5,7 +5,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tfexport.ops.ragged import distinct, splits_of
-from tfexport.ops.resources import Kernel, Stored
+from tfexport.ops.resources import SentencePieceKernel, StoredArray
 from tfexport.tokenizer import sentencepiece_proto as proto
 from tfexport.tokenizer.characters import Content
 from tfexport.tokenizer.description import SentencePieceNormalize
@@ -41,9 +41,9 @@ class SentencePieceNormalizer:
             for piece in pieces:
                 model.pieces.add(piece=piece, type=kind)
         model.pieces.add(piece="<unknown to the normalizer>", type=proto.UNKNOWN_PIECE)
-        self._kernel = Kernel(model.SerializeToString())
+        self._kernel = SentencePieceKernel(model.SerializeToString())
         single_bytes = [bytes([byte]) for byte in range(_BYTE_PIECES)]
-        self._bytes = Stored(single_bytes + [piece.encode() for piece in symbols + characters])
+        self._bytes = StoredArray(single_bytes + [piece.encode() for piece in symbols + characters])
 
     def __call__(self, text: Text) -> Text:
         ids, splits, start, end = tokenize_rows(self._kernel, text)

@@ -6,10 +6,10 @@ import tensorflow as tf
 
 from tfexport.errors import InputError, UnservableHeadError, UnsupportedError
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.base import Task
-from tfexport.exporting.signatures.embed import EmbeddingTask
-from tfexport.exporting.signatures.neighbours import NeighbourSearch
-from tfexport.exporting.signatures.offsets import PiecesTask
+from tfexport.exporting.signatures.base import SignatureBuilder
+from tfexport.exporting.signatures.embed import EmbedBuilder
+from tfexport.exporting.signatures.neighbours import NeighboursBuilder
+from tfexport.exporting.signatures.offsets import OffsetsBuilder
 from tfexport.format.export_options import ExportOptions
 from tfexport.format.options import Match
 from tfexport.format.signatures import Tensors
@@ -31,9 +31,9 @@ def inspector_of(
         # The error's own fix names options of `export`, which `inspect` lacks.
         raise UnsupportedError(error.reason, "Inspect another model.") from error
     learned = LearnedTokens(name, plan, embeddings) if embeddings else None
-    embedding = EmbeddingTask(plan)
-    call = in_this_process(embedding, NeighbourSearch(plan), PiecesTask(plan))
-    encoder = embedding.facts()["encoder"]
+    embedding = EmbedBuilder(plan)
+    call = in_this_process(embedding, NeighboursBuilder(plan), OffsetsBuilder(plan))
+    encoder = embedding.manifest_fields()["encoder"]
     return Inspector(name, encoder, call, LOCAL_BATCH_ROWS, learned, plan.bundle.tokenizer.match)
 
 
@@ -45,9 +45,13 @@ def _plan(source: Source, match: Match | None) -> ExportPlan:
         return ExportPlan(source, ExportOptions(match=match, backbone_only=True))
 
 
-def in_this_process(*tasks: Task) -> Call:
+def in_this_process(*builders: SignatureBuilder) -> Call:
     """Returns a function that runs any of these signatures by name, on NumPy arrays."""
-    functions = {name: task.function(name) for task in tasks for name in task.offered()}
+    functions = {
+        name: builder.function(name)
+        for builder in builders
+        for name in builder.exported_signatures()
+    }
 
     def call(signature: str, tensors: Tensors) -> Tensors:
         inputs = {

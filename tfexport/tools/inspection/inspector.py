@@ -43,7 +43,7 @@ class Inspector:
 
     name: str
     # This is the `encoder` section of the model's manifest.
-    facts: EncoderInfo
+    encoder_info: EncoderInfo
     call: Call
     batch_rows: int = BATCH_ROWS
     # These textual inversions are inspected before the words, and a word may hold their tokens.
@@ -53,7 +53,7 @@ class Inspector:
     def inspect(self, words: Iterable[str]) -> Inspection:
         """Inspects each distinct word, and also the model's unknown and special tokens."""
         words = list(dict.fromkeys([*(self.learned.tokens if self.learned else ()), *words]))
-        unknown, special = self.facts.unknown_token, self.facts.special_tokens
+        unknown, special = self.encoder_info.unknown_token, self.encoder_info.special_tokens
         step(f"Encoding {count(len(words), 'word')}")
         rows = self._encode(list(dict.fromkeys([unknown, *special, *words])))
         for text in (unknown, *words):
@@ -92,8 +92,8 @@ class Inspector:
         distances, cosines = _distances_and_cosines(embeddings)
         return Inspection(
             source=self.name,
-            architecture=self.facts.architecture,
-            window=self.facts.window,
+            architecture=self.encoder_info.architecture,
+            window=self.encoder_info.window,
             notes=self._notes(unknown_entry, unencodable, num_truncated),
             unknown=unknown_entry,
             special_tokens=[entry(text, is_token=True) for text in special if text in rows],
@@ -109,11 +109,13 @@ class Inspector:
         """
         # No text has more tokens than bytes, and the reply holds a vector for each.
         sizes = [
-            min(len(data) + _SPECIAL_TOKEN_ALLOWANCE, self.facts.window)
+            min(len(data) + _SPECIAL_TOKEN_ALLOWANCE, self.encoder_info.window)
             for data in contract.strings(texts)
         ]
         rows = {}
-        for part in contract.batches(sizes, self.batch_rows, _MAX_REPLY_VALUES // self.facts.width):
+        for part in contract.batches(
+            sizes, self.batch_rows, _MAX_REPLY_VALUES // self.encoder_info.width
+        ):
             reply = self.call("inspect", contract.request("inspect", texts[part]))
             for i, text in enumerate(texts[part]):
                 rows[text] = {name: reply[name][i] for name in ("embedding", "truncated", "error")}
@@ -127,8 +129,8 @@ class Inspector:
 
     def _text_ids(self, row: Tensors) -> list[int]:
         """Returns a row's ids without the special tokens that are put around every text."""
-        ids = row["token_ids"][len(self.facts.prefix) :].tolist()
-        suffix = self.facts.suffix
+        ids = row["token_ids"][len(self.encoder_info.prefix) :].tolist()
+        suffix = self.encoder_info.suffix
         return ids[: -len(suffix)] if suffix and ids[-len(suffix) :] == suffix else ids
 
     def _look_up(self, rows: Iterable[Tensors]) -> tuple[dict[int, Token], dict[int, str]]:
@@ -158,7 +160,7 @@ class Inspector:
                 Neighbour(other, readable[other], cosine)
                 for other, cosine in zip(neighbour_ids, similarities, strict=True)
             ]
-            is_unknown = self.facts.has_unknown and id_ == self.facts.unknown_id
+            is_unknown = self.encoder_info.has_unknown and id_ == self.encoder_info.unknown_id
             flagged = is_unknown or self._is_byte(id_, raw_pieces[id_])
             tokens[id_] = Token(id_, readable[id_], neighbours, flagged)
         return tokens, raw_pieces
@@ -182,8 +184,8 @@ class Inspector:
 
     def _bytes(self, id_: int, piece: str) -> bytes:
         """Returns the bytes that a piece stands for, undoing a byte-level vocabulary's alphabet."""
-        is_added = id_ in self.facts.added_ids or id_ in self._learned_pieces
-        if self.facts.byte_level and not is_added:
+        is_added = id_ in self.encoder_info.added_ids or id_ in self._learned_pieces
+        if self.encoder_info.byte_level and not is_added:
             return unspell(piece) or piece.encode()
         return piece.encode()
 
@@ -196,15 +198,17 @@ class Inspector:
         """Returns the keys of `FLAGS` that say how the tokenizer failed on this text."""
         if not ids:
             return ["dropped"] if text else []
-        if self.facts.has_unknown and self.facts.unknown_id in ids:
+        if self.encoder_info.has_unknown and self.encoder_info.unknown_id in ids:
             # SentencePiece puts a lone word marker before an unknown word.
-            known = {p for i, p in zip(ids, pieces, strict=True) if i != self.facts.unknown_id}
+            known = {
+                p for i, p in zip(ids, pieces, strict=True) if i != self.encoder_info.unknown_id
+            }
             return ["partly_unknown" if known - {"▁"} else "unknown"]
         parts = [self._bytes(*token) for token in zip(ids, pieces, strict=True)]
         sizes = [len(part.removesuffix(b"</w>").removeprefix(b" ")) for part in parts]
         # Most tokenizers cut around digits and marks, so short pieces say nothing of `3.5`.
         is_word = len(text.split()) == 1 and _TWO_LETTERS.search(text)
-        is_spelled_out = self.facts.byte_level and is_word and max(sizes) == 1
+        is_spelled_out = self.encoder_info.byte_level and is_word and max(sizes) == 1
         falls_apart = is_spelled_out or any(map(self._is_byte, ids, pieces))
         return ["bytes"] if falls_apart else []
 
@@ -214,15 +218,15 @@ class Inspector:
         """Returns sentences that warn of what may mislead the reader of this inspection."""
         notes = []
         token = quoted(unknown.text)
-        if not self.facts.has_unknown:
-            kind = "end-of-text token" if self.facts.has_end else "first entry"
+        if not self.encoder_info.has_unknown:
+            kind = "end-of-text token" if self.encoder_info.has_end else "first entry"
             notes.append(f"This model has no unknown token, so its {kind} {token} stands in.")
         if "plain_text" in unknown.flags:
             notes.append(
                 f"This tokenizer reads {token} as plain text, so distances from the unknown token "
                 "are from that text. A Hugging Face source reads it as one token."
             )
-        if self.facts.is_decoder:
+        if self.encoder_info.is_decoder:
             notes.append(
                 "This is a causal language model, whose first token has an outsized hidden state. "
                 "So distances mostly reflect how many tokens a text has. Compare texts of equal "
@@ -233,7 +237,7 @@ class Inspector:
         if num_truncated:
             notes.append(
                 f"{count(num_truncated, 'text')} did not fit the window of "
-                f"{self.facts.window:,} tokens, and got cut as the model's own tokenizer cuts."
+                f"{self.encoder_info.window:,} tokens, and got cut as the model's own tokenizer cuts."
             )
         return notes
 

@@ -31,7 +31,9 @@ class LearnedTokens:
                 "Give --embedding a Stable Diffusion folder, or another model that has a tuned "
                 "graph.",
             )
-        first_id = max(network.entries, max(plan.bundle.tokenizer.whole.ids.values()) + 1)
+        first_id = max(
+            network.vocab_size, max(plan.bundle.tokenizer.full_pipeline.ids.values()) + 1
+        )
         self._ids: dict[str, range] = {}
         self.pieces: dict[int, str] = {}
         added = []
@@ -52,7 +54,7 @@ class LearnedTokens:
         longest_first = sorted(self.tokens, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(_whole_word, longest_first))})")
         # These rows stand for the ids that the tokenizer has and the model lacks.
-        unused = tf.zeros([first_id - network.entries, network.table.shape[1]])
+        unused = tf.zeros([first_id - network.vocab_size, network.table.shape[1]])
         self._table = tf.concat([network.embeddings(), unused, *added], 0)
 
     def are_in(self, text: str) -> bool:
@@ -65,9 +67,9 @@ class LearnedTokens:
         Its `token_ids` are `[tokens]`, and its `embedding` is `[width]`.
         """
         template = self._plan.bundle.model_template
-        model = self._plan.network.heads()
+        model = self._plan.network.loaded_weights()
         ids = self._ids_of(text)
-        if any(not 0 <= i < self._plan.network.entries and i not in self.pieces for i in ids):
+        if any(not 0 <= i < self._plan.network.vocab_size and i not in self.pieces for i in ids):
             raise InputError(
                 f"Cannot encode {quoted(text)}: the model has no embedding for one of its tokens."
             )
@@ -89,7 +91,7 @@ class LearnedTokens:
         """Returns for each id the nearest ids of the model's own vocabulary, and their cosines."""
         all_ids = tf.range(self._table.shape[0])
         is_entry = self._plan.tokenizer.detokenizer.is_id(all_ids)
-        is_entry &= all_ids < self._plan.network.entries
+        is_entry &= all_ids < self._plan.network.vocab_size
         scales = inverse_norms(self._table)
         neighbour_ids, cosines = nearest(self._table, scales, is_entry, tf.constant(ids))
         return neighbour_ids.numpy().tolist(), cosines.numpy().tolist()

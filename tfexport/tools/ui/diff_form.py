@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from tfexport.data.readers.opening import Corpus, of_texts, open_dataset
+from tfexport.data.readers.opening import Corpus, corpus_of_texts, open_dataset
 from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError
 from tfexport.format.options import Match, check_count
@@ -94,7 +94,7 @@ class DiffForm:
         """Returns the text that the visitor typed."""
         if not (text := values[self.text]):
             raise InputError("Type or paste a text first.")
-        corpus = nullcontext(of_texts([text]))
+        corpus = nullcontext(corpus_of_texts([text]))
         link = links.view(self.sides | {"text": self.text}, values)
         return Texts("Your own text", "", None, corpus, link)
 

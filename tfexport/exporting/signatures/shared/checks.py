@@ -98,7 +98,7 @@ class CheckRun:
             for index, case in enumerate(cases[part]):
                 row = {name: values[index] for name, values in reply.items()}
                 was_cut = bool(row.get("truncated"))
-                require(f"{signature} (truncated)", shown(case), was_cut, case["truncated"])
+                require(f"{signature} (truncated)", texts_of_case(case), was_cut, case["truncated"])
                 yield case, row
 
     def requests(self, sizes: Sequence[int]) -> Iterator[slice]:
@@ -130,12 +130,14 @@ class CheckRun:
         largest = np.abs(np.nan_to_num(scale, posinf=0, neginf=0)).max()
         limit = self.rounding.values * max(1.0, largest)
         if got.shape != wanted.shape:
-            require(f"{signature} (the shape of {name})", shown(case), got.shape, wanted.shape)
+            require(
+                f"{signature} (the shape of {name})", texts_of_case(case), got.shape, wanted.shape
+            )
         gap = np.abs(got - wanted).max()
         # Unlike `gap > limit`, this also holds for NaN.
         if not gap <= limit:
             what = f"{signature} ({name}, by {gap:.2g})"
-            require(what, shown(case), got.tolist(), wanted.tolist())
+            require(what, texts_of_case(case), got.tolist(), wanted.tolist())
 
 
 def spelling_of(pipeline: Pipeline | None, entries: Entries) -> Entries:
@@ -145,7 +147,7 @@ def spelling_of(pipeline: Pipeline | None, entries: Entries) -> Entries:
     return {}
 
 
-def ends_of(text: str, ids: list[int], entries: Entries) -> list[int] | None:
+def token_ends(text: str, ids: list[int], entries: Entries) -> list[int] | None:
     """Returns the byte at which each token ends, or None unless they spell exactly the text."""
     spelled = [entries[id_][1] if id_ in entries else b"" for id_ in ids]
     if b"".join(spelled) != text.encode() or not all(spelled):
@@ -153,6 +155,6 @@ def ends_of(text: str, ids: list[int], entries: Entries) -> list[int] | None:
     return list(accumulate(map(len, spelled)))
 
 
-def shown(case: Answers) -> str | tuple[str, str]:
+def texts_of_case(case: Answers) -> str | tuple[str, str]:
     """Returns the text of a case, or its pair of texts, to be quoted in an error."""
     return (case["text"], case["text_pair"]) if "text_pair" in case else case["text"]

@@ -16,7 +16,7 @@ from tfexport.sources.references.parity import require
 _STORED_TOP_K = 4
 
 
-def greedy(
+def greedy_continuation(
     prompt: list[int], draft: list[int], choice_scores: np.ndarray, score_logprobs: np.ndarray
 ) -> Continuation:
     """Returns the greedy choices after `prompt`, up to and with the first that leaves `draft`.
@@ -79,7 +79,7 @@ def with_text(case: Continuation, settings: GenerationSettings, is_seq2seq: bool
     return replace(case, text=whole[len(before) :]) if is_comparable else case
 
 
-def compare(
+def require_continuations(
     run: CheckRun,
     signature: str,
     cases: Mapping[str, Continuation],

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from tfexport.errors import InputError
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.shared.row_errors import Errors
+from tfexport.exporting.signatures.shared.row_errors import RowErrors
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import pool
 from tfexport.models.tuned.weights import Pooling
-from tfexport.ops.batching.columns import packed, place_rows, placed, take_rows, unpacked
+from tfexport.ops.batching.columns import packed, place_column, place_rows, take_rows, unpacked
 from tfexport.ops.batching.queue import TOKEN_BYTES, BatchQueue
 from tfexport.ops.ragged import positions, row_of, splits_of
 from tfexport.sources.preprocessors import Case, prepared
@@ -21,7 +21,7 @@ from tfexport.sources.references.expected import Answers
 from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS
 from tfexport.sources.references.models import Features, Forward, features
 from tfexport.sources.special_tokens import read_special_tokens
-from tfexport.tokenizer.framing import Templated, TokenRows
+from tfexport.tokenizer.framing import FramedTexts, TokenRows
 from tfexport.tokenizer.graph import GraphTokenizer
 
 # The longest window that a check fills. A longer one would take most of an export's time.
@@ -46,7 +46,7 @@ class TextEncoder:
         network = plan.network
         self._skips_prompts = bool(network.sentence and not network.sentence.settings.pools_prompt)
         # The number of ids that the model has an embedding for.
-        self.entries = network.entries
+        self.vocab_size = network.vocab_size
         self.width = network.width
         self.special = read_special_tokens(
             plan.bundle.tokenizer,
@@ -54,7 +54,7 @@ class TextEncoder:
             lambda token: self._model_accepts(self._ids_of(token)),
         )
         self._poolings: set[Pooling] = {"mean"}
-        widths = [self.width, network.own_width]
+        widths = [self.width, network.head_output_width]
         if network.sentence:
             self._poolings.update(network.sentence.poolings)
             widths += [self.width * len(network.sentence.poolings), *network.sentence.dense_widths]
@@ -67,14 +67,14 @@ class TextEncoder:
         # The results of `reference_answers`, by its argument `pairs`.
         self._answers: dict[bool, list[_ReferenceAnswer]] = {}
 
-    def framed(self, errors: Errors, *texts: tf.Tensor) -> Templated:
+    def framed(self, errors: RowErrors, *texts: tf.Tensor) -> FramedTexts:
         """Tokenizes and frames one or two checked `texts`, each `[rows]`.
 
         A row fails if it has no token, or one that the model has no embedding for.
         """
         template = self.template
         tokenizer = self._tokenizer_override or self._plan.tokenizer
-        framed = Templated(template, [tokenizer.ids(template.prepare(text)) for text in texts])
+        framed = FramedTexts(template, [tokenizer.ids(template.prepare(text)) for text in texts])
         errors.add(
             tf.equal(framed.length, 0), "no_tokens", "the text has no token, so it has no embedding"
         )
@@ -82,9 +82,9 @@ class TextEncoder:
         self.check_ids(errors, rows.ids, rows.splits)
         return framed
 
-    def check_ids(self, errors: Errors, ids: tf.Tensor, splits: tf.Tensor) -> None:
+    def check_ids(self, errors: RowErrors, ids: tf.Tensor, splits: tf.Tensor) -> None:
         """Fails rows with an id that has no embedding, given `[tokens]` and `[rows + 1]`."""
-        out_of_range = tf.cast((ids < 0) | (ids >= self.entries), tf.int32)
+        out_of_range = tf.cast((ids < 0) | (ids >= self.vocab_size), tf.int32)
         errors.add(
             tf.math.unsorted_segment_sum(out_of_range, row_of(splits), errors.rows) > 0,
             "invalid_id",
@@ -94,7 +94,7 @@ class TextEncoder:
 
     def encode(
         self,
-        errors: Errors,
+        errors: RowErrors,
         texts: Sequence[tf.Tensor],
         keep_tokens: bool = False,
         decoder_start_id: int | None = None,
@@ -129,12 +129,12 @@ class TextEncoder:
             messages: tf.Tensor, keep: tf.Tensor, skipped: tf.Tensor, *texts: tf.Tensor
         ) -> tuple[tf.Tensor, HiddenStates, tf.Tensor]:
             """Returns the new messages `[rows]`, the states, and which rows were cut, `[rows]`."""
-            errors = Errors(messages, limits)
+            errors = RowErrors(messages, limits)
             errors.messages = messages
             # Only a request of many rows can pass the limit, and so has its tokens counted first.
             tokens = tf.cond(
                 errors.rows > max(limits.max_model_tokens // window, 1),
-                lambda: self.framed(Errors(messages, limits), *texts).length,
+                lambda: self.framed(RowErrors(messages, limits), *texts).length,
                 lambda: tf.zeros([errors.rows], tf.int32),
             )
             errors.check_model_tokens(tokens)
@@ -148,12 +148,12 @@ class TextEncoder:
             order, outputs = queue.in_slices(columns, errors.clear(cost))
             new_messages, truncated, pools, packed_hidden = outputs
             messages = tf.where(
-                errors.ok, placed(new_messages, order, errors.rows), errors.messages
+                errors.ok, place_column(new_messages, order, errors.rows), errors.messages
             )
             good = positions(tf.equal(new_messages, ""))
             hidden, _ = unpacked(packed_hidden, tf.float32, self.width)
             states = HiddenStates(*take_rows((order, pools), good), hidden)
-            return messages, states, placed(truncated, order, errors.rows)
+            return messages, states, place_column(truncated, order, errors.rows)
 
         strings, ints = tf.TensorSpec([None], tf.string), tf.TensorSpec([None], tf.int32)
         signature = [strings, tf.TensorSpec([], tf.bool), ints] + [strings] * texts_per_row
@@ -171,7 +171,7 @@ class TextEncoder:
         and each row's token states packed into a string, `[rows]`.
         """
         texts, keep, skipped = columns
-        errors = Errors(keep, self._plan.limits)
+        errors = RowErrors(keep, self._plan.limits)
         framed = self.framed(errors, *texts)
         needs_tokens = tf.reduce_any(keep) | self._skips_prompts
         if self._skips_prompts:
@@ -209,19 +209,19 @@ class TextEncoder:
             autograph=False,
         )
 
-    def by_row(self, errors: Errors, states: HiddenStates, values: tf.Tensor) -> tf.Tensor:
+    def in_row_order(self, errors: RowErrors, states: HiddenStates, values: tf.Tensor) -> tf.Tensor:
         """Puts `values` `[good rows, width]`, in the order of `states`, back in the rows' order.
 
         Returns `[rows, width]` with zeros in the bad rows, or `[rows, 0]` if the rows are too many.
         """
-        return placed(
+        return place_column(
             values[:, : errors.checked_width(self._widest_output)], states.order, errors.rows
         )
 
-    def distance_from_unknown(self, errors: Errors, states: HiddenStates) -> tf.Tensor:
+    def distance_from_unknown(self, errors: RowErrors, states: HiddenStates) -> tf.Tensor:
         """Returns how far each row's mean state is from the unknown token's, `[rows]`."""
         distance = tf.norm(states.pools["mean"] - self._unknown_mean, axis=1)
-        return placed(distance, states.order, errors.rows)
+        return place_column(distance, states.order, errors.rows)
 
     @cached_property
     def _unknown_mean(self) -> np.ndarray:
@@ -239,7 +239,7 @@ class TextEncoder:
 
     def _model_accepts(self, ids: Sequence[int] | np.ndarray) -> bool:
         """Tells whether there are any `ids` `[tokens]`, and the model has an embedding for each."""
-        return len(ids) > 0 and min(ids) >= 0 and max(ids) < self.entries
+        return len(ids) > 0 and min(ids) >= 0 and max(ids) < self.vocab_size
 
     def unknown_row(self) -> Features:
         """Returns the framed text that `distance_from_unknown` is measured from."""
@@ -304,7 +304,7 @@ class TextEncoder:
         rows = self.rows_of(cases)
         if not pairs and not any(case[0] for case in rows):
             raise InputError(
-                f"The model has {self.entries:,} embeddings, and takes none of this tokenizer's "
+                f"The model has {self.vocab_size:,} embeddings, and takes none of this tokenizer's "
                 "texts. Attach the tokenizer that the model was trained with."
             )
         return rows
@@ -346,7 +346,7 @@ def _pooled_after(states: HiddenStates, splits: tf.Tensor, skipped: tf.Tensor) -
     return states._replace(pools=pools)
 
 
-def plain(values: dict[str, Any]) -> Answers:
+def json_ready(values: dict[str, Any]) -> Answers:
     """Returns `values` as JSON holds them, with no more digits than the checks need."""
 
     def listed(value: np.ndarray) -> Any:

@@ -14,7 +14,7 @@ from tfexport.tokenizer.detokenizer import Detokenizer
 Outputs = dict[str, tf.Tensor]
 
 
-class Errors:
+class RowErrors:
     """Collects the first error of each row of a request, in the graph.
 
     `messages` is `[rows]`, and empty for a good row. Messages never echo a caller's bytes.

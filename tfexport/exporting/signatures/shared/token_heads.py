@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.exporting.signatures.base import Task
+from tfexport.exporting.signatures.base import SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.pooled_states import TextEncoder
 from tfexport.exporting.signatures.shared.row_errors import Outputs
@@ -24,14 +24,14 @@ from tfexport.tokenizer.framing import TokenRows
 HeadFunction = Callable[[tf.Tensor, TokenRows, Any], Any]
 
 
-class TokenTask(Task):
+class TokenHeadBuilder(SignatureBuilder):
     """This task serves a token head. Its first signature is the `kind` of that head."""
 
     default_rank = 3
     builds_on = "embed"
     runs_model = True
 
-    def available(self) -> Sequence[str]:
+    def supported_signatures(self) -> Sequence[str]:
         head = self.plan.network.token_head if self.bundle.model else None
         return self.signatures if head and head.kind in self.signatures else ()
 
@@ -55,7 +55,7 @@ class TokenTask(Task):
 
     def layers(self) -> Sequence[Dense]:
         """Returns the head's layers, with their weights ready for the graph."""
-        head = self.plan.network.heads().token_head
+        head = self.plan.network.loaded_weights().token_head
         assert head
         return head.layers
 
@@ -97,4 +97,4 @@ class TokenTask(Task):
         """Returns the reference's logits `[tokens, classes]` for each row."""
         if token_logits := getattr(forward, "token_logits", None):
             return token_logits(rows)
-        return [heads.through(self.head.layers, row["hidden"]) for row in forward.encode(rows)]
+        return [heads.apply_dense(self.head.layers, row["hidden"]) for row in forward.encode(rows)]

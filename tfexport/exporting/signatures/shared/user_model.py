@@ -15,16 +15,16 @@ from tfexport.errors import InputError, UnsupportedError
 from tfexport.exporting.plan import ExportPlan, KerasGraphTokenizer, graph_tokenizer
 from tfexport.exporting.signatures.base import tensor_spec
 from tfexport.exporting.signatures.preprocess import padded_features
-from tfexport.exporting.signatures.shared.row_errors import Errors, Outputs
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.exporting.signatures.shared.tolerances import FLOAT32
 from tfexport.models.kerashub import tokenizers
 from tfexport.models.traced.audit import require_servable
 from tfexport.models.traced.categories import Category, closed_lookups, find_categories
 from tfexport.models.traced.padding import PaddingProbe, ignores_padding
-from tfexport.models.traced.stock_ops import refusing, stock_ops
-from tfexport.models.traced.tokenizer_swap import Replacement, TextSwap
+from tfexport.models.traced.stock_ops import failures_as_unsupported, stock_ops
+from tfexport.models.traced.tokenizer_swap import Replacement, TokenizerSwap
 from tfexport.models.traced.user_model import UserModel, text_layers
-from tfexport.ops.ragged import Runs, lengths_of
+from tfexport.ops.ragged import Ragged, lengths_of
 from tfexport.sources.keras.objects import LayerSource
 from tfexport.sources.references import predictions
 from tfexport.sources.references.expected import Answers
@@ -113,7 +113,7 @@ class Predictor:
         for _, loaded in self._tokenizers:
             if texts and not loaded.is_vectorizer:
                 reference = graph_reference if in_graph else python_reference
-                layer_ids = reference(tokenizers.plain_twin(loaded.keras))
+                layer_ids = reference(tokenizers.unpadded_copy(loaded.keras))
                 answers = zip(texts, layer_ids(texts), loaded.reference(texts), strict=True)
                 texts = [text for text, theirs, ours in answers if theirs == ours]
         if texts and self._uses_template:
@@ -125,7 +125,7 @@ class Predictor:
     @property
     def _uses_template(self) -> bool:
         """Tells whether the model takes ids with no preprocessor layer, so that we frame them."""
-        return self._loaded.preprocessor is None and not self._loaded.readings[0].takes_strings
+        return self._loaded.preprocessor is None and not self._loaded.candidates[0].takes_strings
 
     def _run_in_python(self) -> tuple[UserModel, list[Answers]]:
         """Returns the first way to call the model that works, and its answers on the samples.
@@ -137,7 +137,7 @@ class Predictor:
         failures = []
         graph_modes = [False] if self._uses_template else [has_graph_ids, not has_graph_ids]
         for in_graph in graph_modes:
-            for model in self._loaded.readings:
+            for model in self._loaded.candidates:
                 call = partial(self._call, model, None)
                 if in_graph:
                     specs = {name: tensor_spec(spec) for name, spec in model.inputs.items()}
@@ -184,8 +184,8 @@ class Predictor:
             " If it takes more than one input, wrap it in a functional keras.Model whose "
             "keras.Inputs declare them."
         )
-        with refusing(f"This {self._name} fails in Python on a sample text", fix):
-            return predictions.called(call, model.inputs, rows)
+        with failures_as_unsupported(f"This {self._name} fails in Python on a sample text", fix):
+            return predictions.run_batch(call, model.inputs, rows)
 
     def _answers(
         self, run: Callable[[list[Answers]], dict[str, np.ndarray]], rows: list[Answers]
@@ -208,7 +208,7 @@ class Predictor:
             name: "string" if values.dtype == object else values.dtype.name
             for name, values in outputs.items()
         }
-        batch = cases[: max(predictions.rows_at_once(cases[0]["outputs"]), 2)]
+        batch = cases[: max(predictions.max_batch_rows(cases[0]["outputs"]), 2)]
         self._require_independent_rows = lambda: predictions.require_independent_rows(
             run([case["inputs"] for case in batch]),
             [case["outputs"] for case in batch],
@@ -217,7 +217,7 @@ class Predictor:
         return cases
 
     def _call(
-        self, model: UserModel, swap: TextSwap | None, tensors: Mapping[str, tf.Tensor]
+        self, model: UserModel, swap: TokenizerSwap | None, tensors: Mapping[str, tf.Tensor]
     ) -> Outputs:
         """Calls the model on `tensors` `[rows, ...]`. `swap` is None for the reference's call."""
         if model.takes_strings:
@@ -239,15 +239,15 @@ class Predictor:
             features[name] = tf.cast(np.stack([rows[case][name] for case in cases]), dtype)
         return features
 
-    def _framed(self, swap: TextSwap, text: tf.Tensor) -> Outputs:
+    def _framed(self, swap: TokenizerSwap, text: tf.Tensor) -> Outputs:
         """Returns our features `[rows, tokens]` for `text` `[rows]`, padded as `swap` says."""
         template = self._plan.bundle.template
         with swap.paused():
             ids = self._plan.tokenizer.ids(template.prepare(text))
         # These features are no reply, so a reply's limit does not hold for them.
         limits = replace(self._plan.limits, max_reply_values=tf.int32.max)
-        features = padded_features(Errors(text, limits), ids, template)
-        swap.note(features.pop("truncated"))
+        features = padded_features(RowErrors(text, limits), ids, template)
+        swap.record_truncation(features.pop("truncated"))
         del features["error"]
         features = {
             name: tf.ensure_shape(rows, [None, template.length]) for name, rows in features.items()
@@ -265,31 +265,31 @@ class Predictor:
             for _, loaded in self._tokenizers
         ]
 
-    def _run_swapped(self, model: UserModel, swap: TextSwap, *tensors: tf.Tensor) -> Outputs:
+    def _run_swapped(self, model: UserModel, swap: TokenizerSwap, *tensors: tf.Tensor) -> Outputs:
         """Calls the model on `tensors` `[rows, ...]` in a trace, with our tokenizers swapped in."""
         # Tokenizers are made on first use, and their tables must be made outside the trace.
         with tf.init_scope():
             graphs = self._graphs
             _ = self._plan.tokenizer
-        # This is lazy, so that `refusing` also covers what it raises.
+        # This is lazy, so that `failures_as_unsupported` also covers what it raises.
         replacements = (
             _replacement(layer, loaded, graph.ids)
             for (layer, loaded), graph in zip(self._tokenizers, graphs, strict=True)
         )
         fix = "Write that in keras.ops or TensorFlow ops, for a batch of any size."
         with (
-            refusing(f"This {self._name} cannot be traced", fix),
+            failures_as_unsupported(f"This {self._name} cannot be traced", fix),
             swap.applied(self._layers, list(filter(None, replacements))),
             stock_ops(),
         ):
             return self._call(model, swap, dict(zip(model.inputs, tensors, strict=True)))
 
-    def _trace(self, model: UserModel, trims: bool) -> tuple[Any, TextSwap]:
+    def _trace(self, model: UserModel, trims: bool) -> tuple[Any, TokenizerSwap]:
         """Returns a function from the inputs to the outputs and `truncated`, and its swap."""
         swaps = []
 
         def run(*tensors: tf.Tensor) -> Outputs:
-            swap = TextSwap(tf.size(tensors[0]), trims)
+            swap = TokenizerSwap(tf.size(tensors[0]), trims)
             swaps.append(swap)
             return self._run_swapped(model, swap, *tensors) | {"truncated": swap.truncated}
 
@@ -334,7 +334,7 @@ class Predictor:
         """Tells whether a probe on the shortest samples finds that padding reaches no output."""
 
         def run(probe: PaddingProbe, *tensors: tf.Tensor) -> None:
-            self._run_swapped(self.model, TextSwap(tf.size(tensors[0]), True, probe), *tensors)
+            self._run_swapped(self.model, TokenizerSwap(tf.size(tensors[0]), True, probe), *tensors)
 
         inputs = self.model.inputs
         rows = sorted((case["inputs"] for case in self.cases), key=lambda row: len(row["text"]))
@@ -363,7 +363,7 @@ def _tupled(value: Any) -> tuple[Any, ...]:
 
 
 def _replacement(
-    layer: Any, loaded: LoadedTokenizer, ids: Callable[[tf.Tensor], Runs]
+    layer: Any, loaded: LoadedTokenizer, ids: Callable[[tf.Tensor], Ragged]
 ) -> Replacement | None:
     """Returns how `ids` stands in for a text layer, or None for a layer that gives no ids.
 

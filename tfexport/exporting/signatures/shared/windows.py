@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.shared.pooled_states import TextEncoder
-from tfexport.exporting.signatures.shared.row_errors import Errors
+from tfexport.exporting.signatures.shared.row_errors import RowErrors
 from tfexport.ops import utf8
 from tfexport.ops.batching.columns import take_rows
 from tfexport.ops.ragged import (
-    gather_runs,
+    gather_ragged,
     lengths_of,
     positions,
     row_of,
@@ -21,13 +21,13 @@ from tfexport.ops.ragged import (
 )
 from tfexport.sources.references.expected import Answers
 from tfexport.sources.references.models import Features, features
-from tfexport.tokenizer.framing import Templated, TokenRows
+from tfexport.tokenizer.framing import FramedTexts, TokenRows
 from tfexport.tokenizer.input_template import FIRST, SECOND
-from tfexport.tokenizer.pipeline import flattened
+from tfexport.tokenizer.pipeline import flatten_sequence
 from tfexport.tokenizer.text import Tokens
 
 # In the place of an overlap, this asks for one window alone, with the text cut to fit.
-CUT = -1
+SINGLE_WINDOW = -1
 # The checks use these documents, and windows that overlap by this many tokens.
 _DOCUMENTS = ("Ada Lovelace met Zoë in 東京 🤦.", "The ferry to Oslo leaves at seven.")
 _CHECKED_OVERLAP = 2
@@ -66,7 +66,7 @@ class Windows(NamedTuple):
         return tf.where(opens, *take_rows((opening, start), first)), tf.gather(end, last)
 
 
-def checked_overlap(errors: Errors, overlap: tf.Tensor) -> tf.Tensor:
+def checked_overlap(errors: RowErrors, overlap: tf.Tensor) -> tf.Tensor:
     """Returns a caller's `overlap` `[rows]`, after failing the rows where it is negative."""
     errors.add(overlap < 0, "invalid_option", "overlap must be 0 or more")
     return overlap
@@ -74,13 +74,13 @@ def checked_overlap(errors: Errors, overlap: tf.Tensor) -> tf.Tensor:
 
 def windows_of(
     plan: ExportPlan,
-    errors: Errors,
+    errors: RowErrors,
     document: tf.Tensor,
     overlap: tf.Tensor,
     question: tf.Tensor | None = None,
     has_token_outputs: bool = False,
 ) -> Windows:
-    """Splits each `document` into windows that share `overlap` tokens, or cuts it for `CUT`.
+    """Splits each `document` into windows that share `overlap` tokens, or cuts it for `SINGLE_WINDOW`.
 
     `document`, `overlap` and `question` are `[rows]`. A `question` opens each window of its row,
     and a bad row gets no window. `has_token_outputs` says that the reply has a value for each token
@@ -108,7 +108,7 @@ def windows_of(
 
     # With more overlap than this, a short request could ask for any amount of work.
     step = room - tf.clip_by_value(overlap, 0, room // 2)
-    is_cut = (overlap == CUT) & (length > room)
+    is_cut = (overlap == SINGLE_WINDOW) & (length > room)
     excess = tf.maximum(length - room, 0)
     num_windows = tf.where(is_cut, 1, 1 + (excess + step - 1) // step)
     total_tokens = tf.where(is_cut, room, length + (num_windows - 1) * (room - step))
@@ -124,8 +124,8 @@ def windows_of(
     first = tf.gather(tokens.splits, row) + skipped
     size = tf.minimum(tf.gather(length, row) - skipped, tf.gather(room, row))
     window_tokens = tf.gather(tokens.ids, spans(first, first + size)), splits_of(size)
-    window_questions = [gather_runs(ids, id_splits, row) for ids, id_splits in questions]
-    framed = Templated(template, [*window_questions, window_tokens])
+    window_questions = [gather_ragged(ids, id_splits, row) for ids, id_splits in questions]
+    framed = FramedTexts(template, [*window_questions, window_tokens])
     offset = framed.offset_of(SECOND if questions else FIRST)
     rows = framed.rows(size > 0)
     return Windows(tokens, is_cut & errors.ok, opening, splits, first, size, offset, rows)
@@ -146,7 +146,9 @@ def _character_offsets(
     start = opening = _previous(is_lead, row_start + tokens.start)
     end = _next(is_lead, row_start + tf.minimum(tf.maximum(tokens.end, tokens.start + 1), row_size))
 
-    processors = flattened(plan.bundle.tokenizer.whole.config["post_processor"], "processors")
+    processors = flatten_sequence(
+        plan.bundle.tokenizer.full_pipeline.config["post_processor"], "processors"
+    )
     if trimming := next((part for part in processors if part.get("trim_offsets")), None):
         is_not_space = tf.not_equal(data, ord(" "))
         trimmed = tf.minimum(_next(tf.concat([is_not_space, [True]], 0), start), end)
@@ -194,15 +196,19 @@ def reference_cases(
     long_texts = plan.long_texts(room - question_length)
     others = [text for text in (*long_texts, *plan.sample) if tokenizer.reference([text])[0]]
     # A text that overflows is checked in windows alone, since a whole window takes long.
-    cases = [(signature, CUT, text) for text in (*_DOCUMENTS, *others)]
+    cases = [(signature, SINGLE_WINDOW, text) for text in (*_DOCUMENTS, *others)]
     for text in (_DOCUMENTS[0], *encoder.overflowing()):
         cases.append((f"{signature}_document", overlap, text))
     for name, overlap, text in cases:
         texts = *question, text
         windows = _reference_windows(plan, overlap, *texts)
-        if all(window.row["token_ids"].max() < encoder.entries for window in windows):
+        if all(window.row["token_ids"].max() < encoder.vocab_size for window in windows):
             case = encoder.case(texts) | {"overlap": overlap}
-            yield name, case | {"truncated": case["truncated"] and overlap == CUT}, windows
+            yield (
+                name,
+                case | {"truncated": case["truncated"] and overlap == SINGLE_WINDOW},
+                windows,
+            )
 
 
 def _tokenizers_backend(plan: ExportPlan) -> Any:
@@ -215,12 +221,12 @@ def _reference_windows(plan: ExportPlan, overlap: int, *texts: str) -> list[Refe
     template = plan.bundle.model_template
     backend = plan.shared(_tokenizers_backend)
     strategy = "only_second" if len(texts) == 2 else "longest_first"
-    side = template.truncation_side if overlap == CUT else "right"
+    side = template.truncation_side if overlap == SINGLE_WINDOW else "right"
     backend.enable_truncation(
         template.length, stride=max(overlap, 0), strategy=strategy, direction=side
     )
     encodings = [backend.encode(*texts)]
-    if overlap != CUT:
+    if overlap != SINGLE_WINDOW:
         encodings += encodings[0].overflowing
     document = texts[-1]
     has_segments = any(slot.segment for slot in template.pair)
