@@ -10,7 +10,7 @@ import typer.main
 
 import tfexport
 from tfexport.cli.app import app
-from tfexport.format import signatures as contract
+from tfexport.format.signatures import SIGNATURES
 
 COMMANDS = {
     "export": "source out --match --teacher --teacher-match --tokenizer-only --cache "
@@ -140,7 +140,7 @@ def test_the_commands():
 def test_the_signatures_inputs():
     found = {
         name: " ".join(f"{key}:{spec.dtype}:{spec.rank}" for key, spec in record.inputs.items())
-        for name, record in contract.SIGNATURES.items()
+        for name, record in SIGNATURES.items()
     }
     text, ids = "text:string:1", "token_ids:int32:2 length:int32:1"
     options = (

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 import tfexport
 from tfexport.client.runtime.session import ModelSession
-from tfexport.format.signatures import request
+from tfexport.format.payloads import request
 
 PAIR = (bench.GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct")
 ROUNDS = 5

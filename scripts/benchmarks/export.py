@@ -25,7 +25,7 @@ import psutil
 from safetensors.numpy import save_file
 
 from tfexport.format.manifest import Manifest
-from tfexport.format.signatures import request
+from tfexport.format.payloads import request
 from tfexport.sources import hubs
 
 ROOT = Path(__file__).resolve().parents[2]

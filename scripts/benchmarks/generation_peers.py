@@ -11,7 +11,7 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]
 
 def tfexport(repo: str, home: Path) -> Generate:
     from tfexport.client.runtime.session import ModelSession, disable_xla
-    from tfexport.format.signatures import request
+    from tfexport.format.payloads import request
 
     disable_xla()
     model = ModelSession(home / "1")

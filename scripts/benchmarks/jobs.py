@@ -21,7 +21,7 @@ BARE = """
 import json, os, sys, time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from tfexport.format.signatures import request
+from tfexport.format.payloads import request
 from tfexport.client.runtime.session import ModelSession
 (model := ModelSession(Path(sys.argv[3]) / "1")).warm_up()
 rows = [json.loads(line)["text"] for line in open(sys.argv[1])]

@@ -14,7 +14,7 @@ import common as bench
 import tiktoken
 
 from tests.support import vocabularies
-from tfexport.format.signatures import request
+from tfexport.format.payloads import request
 
 ROUNDS = 7
 

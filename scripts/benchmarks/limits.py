@@ -14,7 +14,7 @@ import psutil
 
 from tfexport.client.runtime.session import ModelSession
 from tfexport.errors import ServerError
-from tfexport.format.signatures import Tensors, request
+from tfexport.format.payloads import Tensors, request
 from tfexport.format.versions import find_version
 
 MIB = 2**20

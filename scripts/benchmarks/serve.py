@@ -21,7 +21,7 @@ from tensorflow_serving.apis import predict_pb2
 import tfexport
 from tests.support import commands
 from tfexport.client.runtime.protos import predict_request
-from tfexport.format.signatures import request
+from tfexport.format.payloads import request
 
 SECONDS = 10
 Batches = list[list[str]]

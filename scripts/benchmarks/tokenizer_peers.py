@@ -25,7 +25,7 @@ def export(folder: Path) -> Encode:
     import tensorflow as tf
 
     from tfexport.client.runtime.session import ModelSession
-    from tfexport.format.signatures import request
+    from tfexport.format.payloads import request
 
     # -1 runs the ops in the calling thread.
     model = ModelSession(folder, tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1))

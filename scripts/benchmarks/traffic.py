@@ -24,7 +24,7 @@ import psutil
 
 from tests.support import commands
 from tfexport.client.runtime.protos import predict_request
-from tfexport.format.signatures import request
+from tfexport.format.payloads import request
 from tfexport.serve.config import BINARY
 
 CLIENTS = 16

@@ -19,7 +19,7 @@ import psutil
 
 import tfexport
 from tests.support import commands
-from tfexport.format.signatures import request
+from tfexport.format.payloads import request
 
 SENT = 10**6
 # Each byte of this is a token of its own.

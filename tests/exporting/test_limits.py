@@ -9,7 +9,7 @@ import tfexport
 from tests.support import families, texts, tiny
 from tests.support.bad_requests import codes
 from tests.support.in_process import InProcess
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.export_options import ExportOptions
 from tfexport.format.limits import BATCH_ROWS, Limits
 from tfexport.tokenizer.graph import GraphTokenizer
@@ -59,27 +59,27 @@ def test_serving_default_must_keep_to_the_limit_on_new_tokens():
 
 def test_no_caller_can_fail_another_in_a_full_batch(call):
     longest = ["\x01" * 64] * BATCH_ROWS
-    assert set(codes(call("offsets", contract.request("offsets", longest)))) == {""}
-    reply = call("offsets", contract.request("offsets", ["a" * 10**6, *longest[1:]]))
+    assert set(codes(call("offsets", payloads.request("offsets", longest)))) == {""}
+    reply = call("offsets", payloads.request("offsets", ["a" * 10**6, *longest[1:]]))
     assert codes(reply) == ["text_too_long"] + [""] * 31
 
-    tensors = contract.request("pieces", [[5] * 10**5, [5] * 3] + [[5] * 64] * 30)
+    tensors = payloads.request("pieces", [[5] * 10**5, [5] * 3] + [[5] * 64] * 30)
     for name in ("detokenize", "pieces"):
         assert codes(reply := call(name, tensors)) == ["output_too_large"] + [""] * 31
     assert reply["pieces"].size <= LEAST.max_output_elements
 
 
 def test_a_request_that_is_too_large_together(call):
-    reply = call("offsets", contract.request("offsets", ["a" * 64] * BATCH_ROWS + ["a"]))
+    reply = call("offsets", payloads.request("offsets", ["a" * 64] * BATCH_ROWS + ["a"]))
     assert codes(reply) == ["request_too_large"] * BATCH_ROWS + [""]
     end = tiny.tokenizer().end_token_id
     for name in ("detokenize", "pieces"):
-        reply = call(name, contract.request(name, [[end] * 9] * 40))
+        reply = call(name, payloads.request(name, [[end] * 9] * 40))
         assert set(codes(reply)) == {"request_too_large"}
 
 
 def test_new_tokens(tiny_client):
-    request = contract.request("generate_ids", [[5] * 49, [5] * 1098, [5]], max_new_tokens=2**30)
+    request = payloads.request("generate_ids", [[5] * 49, [5] * 1098, [5]], max_new_tokens=2**30)
     request["max_new_tokens"][2] = 2
     reply = tiny_client.model.transport.call("generate_ids", request)
     assert codes(reply) == ["too_many_new_tokens", "", ""]
@@ -87,7 +87,7 @@ def test_new_tokens(tiny_client):
 
 def test_one_huge_row_beside_thousands_of_tiny_ones(tiny_client):
     reply = tiny_client.model.transport.call(
-        "tokenize", contract.request("tokenize", ["\x01" * 20_000, *["a"] * 5000])
+        "tokenize", payloads.request("tokenize", ["\x01" * 20_000, *["a"] * 5000])
     )
     assert codes(reply) == ["output_too_large"] + [""] * 5000
     assert reply["token_ids"].shape == (5001, 1)
@@ -98,8 +98,8 @@ def test_shards_keep_each_row_in_its_place(tiny_client, seed, count, shards):
     sizes = np.random.default_rng(seed).choice([0, 0, 1, 300, 9000], count)
     rows = [texts.prose()[start : start + size] for start, size in enumerate(sizes)]
     assert sum(map(len, rows)) > shards * SHARD_BYTES
-    reply = tiny_client.model.transport.call("tokenize", contract.request("tokenize", rows))
-    assert contract.trimmed(reply["token_ids"], reply["length"]) == tiny.tokenizer()(rows)
+    reply = tiny_client.model.transport.call("tokenize", payloads.request("tokenize", rows))
+    assert payloads.trimmed(reply["token_ids"], reply["length"]) == tiny.tokenizer()(rows)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_shards_keep_each_row_in_its_place(tiny_client, seed, count, shards):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_padding_of_the_whole_reply_counts(tiny_client, signature, rows, refused):
-    reply = tiny_client.model.transport.call(signature, contract.request(signature, rows))
+    reply = tiny_client.model.transport.call(signature, payloads.request(signature, rows))
     assert codes(reply) == ["output_too_large"] * refused + [""] * (len(rows) - refused)
     assert sum(values.size for values in reply.values()) < 13_000_000
 
@@ -121,10 +121,10 @@ def test_the_padding_of_the_whole_reply_counts(tiny_client, signature, rows, ref
 def test_the_tokens_that_go_through_the_model(tiny_client):
     rows = [[5] * 1000] * 600 + [[5, 6]]
     for signature in ("score_ids", "generate_ids", "neighbours"):
-        request = contract.request(signature, rows, max_new_tokens=1)
+        request = payloads.request(signature, rows, max_new_tokens=1)
         reply = tiny_client.model.transport.call(signature, request)
         assert codes(reply) == ["request_too_large"] * 600 + [""]
-    request = contract.request("generate", ["a"] * 600, max_new_tokens=1000)
+    request = payloads.request("generate", ["a"] * 600, max_new_tokens=1000)
     assert set(codes(tiny_client.model.transport.call("generate", request))) == {
         "request_too_large"
     }

@@ -11,9 +11,9 @@ from tests.support import tiny
 from tests.support.in_process import shared_batch_threads
 from tests.support.models import assert_greedy, log_probabilities
 from tfexport.errors import InputError
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.models.decoding import prompt_lookup, scoring, tuned_stepper
-from tfexport.models.decoding.rows import OutputProcessor
+from tfexport.models.decoding.output_processor import OutputProcessor
 from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.decoding.scheduler import Scheduler
 from tfexport.models.decoding.settings import GenerationSettings
@@ -191,7 +191,7 @@ def test_finished_rows_leave_the_batch(watched):
 
 
 def generated(generate, prompts, count):
-    ids, length = contract.padded(prompts)
+    ids, length = payloads.padded(prompts)
     return (
         generate(tf.constant(ids), tf.constant(length), tf.fill([len(prompts)], count))
         .numpy()

@@ -5,7 +5,7 @@ import pytest
 import tfexport
 from tests.support import scripted
 from tests.support.in_process import InProcess
-from tfexport.client.spelling import TokenDecoder
+from tfexport.client.token_decoder import TokenDecoder
 from tfexport.tokenizer.detokenizer import clean_up_spaces
 
 # As in a base model that was tuned on chats, a turn does not end with the end token.

@@ -5,7 +5,8 @@ import pytest
 
 import tfexport
 from tests.support.models import assert_greedy, log_probabilities
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
+from tfexport.format.signatures import SIGNATURES
 
 END, WINDOW = 600, 1100
 
@@ -74,9 +75,9 @@ def test_the_window_is_never_cut_silently(tiny_client):
     ],
 )
 def test_an_option_out_of_range_fails_its_row(tiny_client, name, bad):
-    good = (contract.SIGNATURES["generate"].options | {"max_new_tokens": 4})[name]
+    good = (SIGNATURES["generate"].options | {"max_new_tokens": 4})[name]
     options = {"max_new_tokens": 4, name: [*bad, good]}
-    request = contract.request("generate", ["Hi"] * (len(bad) + 1), **options)
+    request = payloads.request("generate", ["Hi"] * (len(bad) + 1), **options)
     reply = tiny_client.model.transport.call("generate", request)
     assert all(
         error.startswith(f"invalid_option: {name}".encode()) for error in reply["error"][:-1]

@@ -7,7 +7,7 @@ import tfexport
 from tests.support import checkpoints
 from tests.support.checkpoints import NEW_TOKENS, PENALTIES, PROMPTS, TEXTS
 from tests.support.in_process import InProcess
-from tfexport.format.signatures import request, trimmed
+from tfexport.format.payloads import request, trimmed
 
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
 # Exported whole, beside the real checkpoints, and the decoder in test_bfloat16.py.

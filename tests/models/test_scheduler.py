@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from tfexport.models.decoding.rows import GenerationState
+from tfexport.models.decoding.output_processor import GenerationState
 from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.decoding.scheduler import Scheduler
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support import checkpoints, tiny
 from tests.support.in_process import InProcess
 from tests.support.task_checks import as_in_training
-from tfexport.format.signatures import trimmed
+from tfexport.format.payloads import trimmed
 
 hub = keras_hub.models
 TEXTS = ["The quick brown fox jumps over the lazy dog.", "a", "Hello there"]

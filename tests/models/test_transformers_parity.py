@@ -6,7 +6,7 @@ import pytest
 from tests.support import seeded
 from tests.support.encoders import assert_close
 from tests.support.in_process import InProcess
-from tfexport.format.signatures import trimmed
+from tfexport.format.payloads import trimmed
 
 SEEDED = ["clip_quick_gelu", "clip_gelu", "bert_pairs", "sentence", "roberta", "xlm_roberta"]
 

@@ -7,11 +7,11 @@ import urllib3
 
 import tfexport
 from tests.support import bad_requests
-from tfexport.format import signatures as contract
+from tfexport.format import signatures
 
 NOT_IN_GPT2 = {"tokenize_plain", "classify", "classify_pair", "predict", "encode"}
 NOT_IN_GPT2 |= {"tag", "tag_document", "answer", "answer_document", "fill_mask"}
-SIGNATURES = sorted(set(contract.SIGNATURES) - NOT_IN_GPT2)
+SIGNATURES = sorted(set(signatures.SIGNATURES) - NOT_IN_GPT2)
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])

@@ -19,7 +19,7 @@ from tests.support import commands
 from tests.support.commands import until
 from tfexport.client.runtime.session import ModelSession
 from tfexport.errors import ServerError
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 
 
 @pytest.mark.slow
@@ -114,7 +114,7 @@ def test_overload_is_refused_and_then_retried(embedded, tiny_client):
 
 def test_a_deadline_stops_the_graph(tiny_client):
     tiny_client.generate(["a"], max_new_tokens=1)
-    request = contract.request("generate", ["a"] * 64, max_new_tokens=1000)
+    request = payloads.request("generate", ["a"] * 64, max_new_tokens=1000)
     with pytest.raises(ServerError) as failure:
         tiny_client.model.transport._model.call("generate", request, timeout=0.01)
     assert failure.value.code == "DEADLINE_EXCEEDED"

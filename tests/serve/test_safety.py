@@ -15,7 +15,8 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelConfig
 import tfexport
 from tests.support import commands, jobs
 from tfexport.errors import ServerError
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
+from tfexport.format.signatures import SIGNATURES
 from tfexport.serve.frontend import version_store
 
 SIZES = [0, 0, 1, 1, 2, 3, 65, 2**20, 2**22 + 1, 2**26, 2**31 - 2, 2**33]
@@ -24,7 +25,7 @@ SIZES = [0, 0, 1, 1, 2, 3, 65, 2**20, 2**22 + 1, 2**26, 2**31 - 2, 2**33]
 def odd_request(signature, random):
     """Each input has the right rank more often than not, and at most a few values."""
     rows, tensors = random.choice([0, 0, 1, 2]), {}
-    for name, spec in contract.SIGNATURES[signature].inputs.items():
+    for name, spec in SIGNATURES[signature].inputs.items():
         rank = spec.rank if random.random() < 0.9 else random.integers(4)
         shape = [rows, *random.choice(SIZES, 3)][:rank]
         if np.prod(shape, dtype=float) > 1000:
@@ -57,7 +58,7 @@ def test_odd_shapes_get_an_answer_or_a_refusal(tiny_client):
     [("generate_until", "stop", 2**31 - 2), ("detokenize", "token_ids", 2**26)],
 )
 def test_no_rows_and_a_huge_width(server, signature, name, width):
-    tensors = contract.request(signature, [], max_new_tokens=1)
+    tensors = payloads.request(signature, [], max_new_tokens=1)
     tensors[name] = np.empty((0, width), tensors[name].dtype)
     with tfexport.Client(server.grpc, retries=0) as client:
         with pytest.raises(ServerError, match=r"invalid_shape|unpacks to"):

@@ -12,7 +12,7 @@ from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServic
 import tfexport
 from tests.support.models import assert_greedy
 from tfexport.client.runtime.protos import predict_request
-from tfexport.format.signatures import request
+from tfexport.format.payloads import request
 
 END = 600
 
@@ -87,7 +87,7 @@ def test_a_flood_is_refused_and_those_let_in_are_answered(server):
 @pytest.mark.parametrize("protocol", ["grpc", "rest"])
 def test_the_client_splits_what_the_limits_refuse(server, protocol, monkeypatch):
     client = tfexport.Client(getattr(server, protocol), batch_size=5000)
-    monkeypatch.setattr("tfexport.format.signatures.batches", lambda x, *_: [slice(0, len(x))])
+    monkeypatch.setattr("tfexport.format.payloads.batches", lambda x, *_: [slice(0, len(x))])
     rows = ["a"] * 200 + ["\x01" * 20_000]
     assert client.model.transport.call("align", request("align", rows))["error"][-1]
     assert [len(row.student_ids) for row in client.align(rows)] == [1] * 200 + [20_000]

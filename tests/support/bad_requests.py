@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from tfexport.errors import ServerError
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.limits import DEFAULT_MAX_ROWS
+from tfexport.format.signatures import SIGNATURES
 
 
 def request(name, rows):
     rows = [(row, row) for row in rows] if name == "align_ids" else rows
-    return contract.request(name, rows, max_new_tokens=3, text_pair="good")
+    return payloads.request(name, rows, max_new_tokens=3, text_pair="good")
 
 
 def codes(reply):
@@ -31,9 +32,7 @@ def _bad_ids(name):
 
 def check(client, name):
     call = client.model.transport.call
-    tensors, wanted, last = (
-        _bad_texts if "text" in contract.SIGNATURES[name].inputs else _bad_ids
-    )(name)
+    tensors, wanted, last = (_bad_texts if "text" in SIGNATURES[name].inputs else _bad_ids)(name)
     reply = call(name, tensors)
     assert codes(reply) == wanted
     for key, (alone,) in call(name, request(name, [last])).items():

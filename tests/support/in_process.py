@@ -12,7 +12,7 @@ from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import builders_of, tensor_spec
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.verification.verify import checks_of
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.export_options import ExportOptions
 from tfexport.format.limits import Limits
 from tfexport.ops.batching.thread import BatchThread
@@ -20,11 +20,11 @@ from tfexport.sources.opening import open_source
 from tfexport.sources.references.expected import Expected
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
-from tfexport.tools.inspection.compiled import in_this_process
+from tfexport.tools.inspection.in_process import in_this_process
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Inspector
 
 LIMITS = Limits.for_text(10_000)
-NO_ERROR = contract.strings([""])
+NO_ERROR = payloads.strings([""])
 compiled = cache(GraphTokenizer)
 
 
@@ -58,7 +58,7 @@ class InProcess(Transport):
 
     def call(self, signature, tensors):
         if signature == "info":
-            return {"manifest": contract.strings([self.manifest.to_json()]), "error": NO_ERROR}
+            return {"manifest": payloads.strings([self.manifest.to_json()]), "error": NO_ERROR}
         if signature != "serving_default":
             return self._call(signature, tensors)
         reply = self.builders[0].function(signature)(
@@ -72,7 +72,7 @@ class InProcess(Transport):
         return [*self.plan.bundle.user_warnings, *own]
 
     def ask(self, signature, rows, **inputs):
-        return self.call(signature, contract.request(signature, rows, **inputs))
+        return self.call(signature, payloads.request(signature, rows, **inputs))
 
     @shared_batch_threads()
     def ask_optimized(self, signature, rows, **inputs):
@@ -82,7 +82,7 @@ class InProcess(Transport):
         )
         _ = self.plan.bundle.model and self.plan.network.variables(), builder.resources()
         specs = {name: tensor_spec(spec) for name, spec in builder.inputs(signature).items()}
-        tensors = inputs | contract.request(signature, rows, **inputs)
+        tensors = inputs | payloads.request(signature, rows, **inputs)
         # An export of a tuned model turns the server's optimizer off.
         # Inner calls keep the setting under which they were traced.
         is_tuned = bool(self.plan.bundle.model) and not self.plan.network.is_traced
@@ -97,7 +97,7 @@ class InProcess(Transport):
 
     def ids(self, texts, signature="tokenize"):
         reply = self.ask(signature, texts)
-        return contract.trimmed(reply["token_ids"], reply["length"])
+        return payloads.trimmed(reply["token_ids"], reply["length"])
 
     def as_every_export(self):
         """While this is open, a `Client` of any folder calls these signatures."""

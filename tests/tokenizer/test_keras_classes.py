@@ -16,7 +16,7 @@ from tfexport.exporting.signatures.preprocess import padded_features
 from tfexport.exporting.signatures.shared.row_errors import RowErrors
 from tfexport.format.limits import Limits
 from tfexport.models.kerashub.preprocessors import features, read_template
-from tfexport.models.kerashub.tokenizer_families import NOT_REBUILT
+from tfexport.models.kerashub.tokenizer_kinds import NOT_REBUILT
 from tfexport.models.kerashub.tokenizers import family_of, pipeline_of
 from tfexport.sources.keras.objects import LayerSource
 from tfexport.sources.references.pipelines import pipeline_reference

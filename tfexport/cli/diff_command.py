@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from tfexport.cli import dataset_options as data
-from tfexport.cli import pages
+from tfexport.cli import html_option
 from tfexport.cli.terminal import CaCert, Json, Verbose, say_json, working
 from tfexport.errors import InputError
 from tfexport.files import read_standard_input
@@ -74,7 +74,7 @@ def run(
         from tfexport.tools.targets import open_side
 
         if html:
-            pages.check(html, [dataset] if dataset else [], "the dataset")
+            html_option.check(html, [dataset] if dataset else [], "the dataset")
         with _corpus(text, dataset, data.selection_from(parameters)) as corpus:
             # Texts that are known beforehand may need no graph. A dataset is streamed.
             known_texts = list(corpus.texts) if dataset is None else None
@@ -87,7 +87,7 @@ def run(
         if html:
             from tfexport.tools.diff import markup
 
-            pages.write(html, markup.page(report, dataset or "", corpus.notices))
+            html_option.write(html, markup.page(report, dataset or "", corpus.notices))
     if as_json:
         say_json(report.to_json())
     else:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tfexport.cli import pages
+from tfexport.cli import html_option
 from tfexport.cli.terminal import CaCert, Json, Verbose, say_json, working
 from tfexport.format.options import Match
 
@@ -54,12 +54,12 @@ def run(
         from tfexport.tools.targets import open_inspector
 
         if html:
-            pages.check(html, embedding or [], "an embedding")
+            html_option.check(html, embedding or [], "an embedding")
         report = open_inspector(source, match, ca_cert, embedding or []).inspect(words or [])
         if html:
             from tfexport.tools.inspection import markup
 
-            pages.write(html, markup.page(report))
+            html_option.write(html, markup.page(report))
     if as_json:
         say_json(asdict(report))
     elif not html:

@@ -39,7 +39,8 @@ from tfexport.errors import InputError, RowError
 from tfexport.format.chat_template import Message
 from tfexport.format.limits import BATCH_ROWS
 from tfexport.format.options import check_choice, check_count
-from tfexport.format.signatures import DEFAULT_OVERLAP, DEFAULT_TOP_K, SIGNATURES, Tensors
+from tfexport.format.payloads import Tensors
+from tfexport.format.signatures import DEFAULT_OVERLAP, DEFAULT_TOP_K, SIGNATURES
 
 PathLike = str | os.PathLike[str]
 Texts = Iterable[str | bytes]

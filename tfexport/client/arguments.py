@@ -10,8 +10,8 @@ import numpy as np
 
 from tfexport.errors import InputError
 from tfexport.format.options import INT32_MAX
+from tfexport.format.payloads import record_of
 from tfexport.format.signature_record import Input, Signature
-from tfexport.format.signatures import record_of
 
 
 def _is_integer(max_value: int, value: Any) -> bool:

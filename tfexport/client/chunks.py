@@ -14,7 +14,7 @@ from tfexport.client.results import to_character_offsets, trim
 from tfexport.client.sender import Failure, Sender, is_error
 from tfexport.errors import InputError, RowError
 from tfexport.format.manifest import Manifest
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 _SENTENCE_END = regex.compile(
     r"""\p{Sentence_Terminal}[\p{Pe}\p{Pf}"']*(?=\s)|[。！？।][\p{Pe}\p{Pf}]*|\n|(?=\n)"""

@@ -19,14 +19,15 @@ from tfexport.client.results import (
     to_python,
 )
 from tfexport.client.sender import Failure, Sender, is_error
-from tfexport.client.spelling import TokenDecoder
 from tfexport.client.streaming import Piece
+from tfexport.client.token_decoder import TokenDecoder
 from tfexport.errors import InputError
 from tfexport.format.chat_template import Message
 from tfexport.format.manifest import Manifest
 from tfexport.format.manifest_sections import ClassifierInfo, PredictorInfo
+from tfexport.format.payloads import tensors_of
 from tfexport.format.reranking import scorer
-from tfexport.format.signatures import SIGNATURES, tensors_of
+from tfexport.format.signatures import SIGNATURES
 
 # No argument of a chat template can have one of these names.
 _GENERATION_OPTIONS = (*SIGNATURES["generate"].options, "stop_strings")

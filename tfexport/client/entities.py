@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from tfexport.client.results import text_of, to_character_offsets, trim
 from tfexport.client.sender import Failure, Sender
 from tfexport.format.manifest_sections import TokenHeadInfo
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 Aggregation = Literal["simple", "first"]
 _OUTSIDE = "O"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tfexport.client.transport import Transport
 from tfexport.errors import ServerError
 from tfexport.format.manifest import Manifest
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 from tfexport.format.versions import find_version
 from tfexport.progress import step
 

@@ -9,7 +9,7 @@ from tfexport.client.address import Address
 from tfexport.client.runtime.protos import predict_request, to_array
 from tfexport.client.transport import RemoteTransport, Tls
 from tfexport.errors import ServerError
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 _CHANNEL_OPTIONS = [
     # The default is 4 MiB.

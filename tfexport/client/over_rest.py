@@ -11,7 +11,7 @@ import urllib3
 from tfexport.client.address import Address
 from tfexport.client.transport import RemoteTransport, Tls
 from tfexport.errors import ServerError, brief
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 _MAX_CONNECTIONS = 64
 # The gRPC code that stands for each HTTP status.

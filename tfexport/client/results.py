@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from tfexport.format.payloads import Tensors
 from tfexport.format.signature_record import Output, Signature
-from tfexport.format.signatures import Tensors
 
 
 def trim(row: Tensors, name: str, length: str = "length") -> list[Any]:

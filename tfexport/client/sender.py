@@ -8,9 +8,9 @@ from tfexport.client import arguments
 from tfexport.client.results import text_of
 from tfexport.client.transport import Transport
 from tfexport.errors import InputError, RowError, ServerError
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
+from tfexport.format.payloads import Tensors
 from tfexport.format.signature_record import Signature
-from tfexport.format.signatures import Tensors
 
 Result = TypeVar("Result")
 # What may stand in the place of a row's result: `RowError` where errors are returned, and `Never`
@@ -60,14 +60,14 @@ class Sender(Generic[Failure]):
         `parse_row` gets a row's inputs and outputs by name, without the rows axis. An output hides
         an input of the same name.
         """
-        record = contract.record_of(signature)
+        record = payloads.record_of(signature)
         rows, sizes = arguments.first_input(record, rows)
         columns = arguments.per_row(record, options, len(rows))
         pairs = columns.get("text_pair", [""] * len(rows))
 
         def request_for(batch: slice) -> Tensors:
             batch_options = {name: column[batch] for name, column in columns.items()}
-            return contract.request(record, rows[batch], **batch_options)
+            return payloads.request(record, rows[batch], **batch_options)
 
         sizes = [size + len(pair) for size, pair in zip(sizes, pairs, strict=True)]
         return self.send(parse_row, record.name, sizes, request_for)
@@ -103,9 +103,9 @@ class Sender(Generic[Failure]):
         A batch that is too large for the export is sent again in halves.
         """
         is_document = signature.endswith("_document")
-        max_bytes = _DOCUMENT_BATCH_BYTES if is_document else contract.BATCH_BYTES
+        max_bytes = _DOCUMENT_BATCH_BYTES if is_document else payloads.BATCH_BYTES
         # This is a stack, with the next batch last.
-        waiting = list(contract.batches(sizes, self.batch_size, max_bytes))[::-1]
+        waiting = list(payloads.batches(sizes, self.batch_size, max_bytes))[::-1]
         while waiting:
             batch = waiting.pop()
             request = request_for(batch)

@@ -14,7 +14,7 @@ from tfexport.client import arguments
 from tfexport.client.chat import end_of_turn_stops
 from tfexport.client.results import Generation, token_ids_of
 from tfexport.client.sender import Sender
-from tfexport.client.spelling import TokenDecoder
+from tfexport.client.token_decoder import TokenDecoder
 from tfexport.format.manifest import Manifest
 from tfexport.format.options import INT32_MAX
 from tfexport.format.signatures import DEFAULT_MAX_NEW_TOKENS

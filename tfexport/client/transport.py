@@ -12,7 +12,7 @@ from typing import TypeVar
 from tfexport.client.address import Address
 from tfexport.errors import InputError, ServerError
 from tfexport.format.manifest import Manifest
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 Result = TypeVar("Result")
 

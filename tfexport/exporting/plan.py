@@ -120,7 +120,7 @@ class ExportPlan:
         return dict(zip(texts, tokenizer.reference(texts), strict=True))
 
     def long_texts(self, room: int) -> list[str]:
-        """Returns a text past each of the network's `length_thresholds` that `room` tokens can pass."""
+        """Returns a text past each of the network's `length_thresholds` below `room` tokens."""
         # A few tokens past a long window would change too little to be seen.
         lengths = {
             min(threshold + threshold // 4 + 8, room)

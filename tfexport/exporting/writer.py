@@ -16,10 +16,9 @@ from tfexport.exporting.keras_archive.tracking import ResourceCarrier
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import SignatureBuilder, tensor_spec
 from tfexport.exporting.signatures.shared.row_errors import Outputs
-from tfexport.format import signatures as contract
 from tfexport.format.limits import Limits
 from tfexport.format.manifest import EXTRA, WARMUP_FILE
-from tfexport.format.signature_record import Signature
+from tfexport.format.signature_record import Input, Signature
 from tfexport.format.signatures import SIGNATURES
 from tfexport.ops.noinline import noinline_function
 from tfexport.progress import step
@@ -88,18 +87,18 @@ def _traced(
     return lambda *tensors: concrete(*tensors)
 
 
-def _is_padded(spec: contract.Input) -> bool:
+def _is_padded(spec: Input) -> bool:
     return spec.rank > 1 and not spec.shape
 
 
-def _describe_input(name: str, spec: contract.Input) -> str:
+def _describe_input(name: str, spec: Input) -> str:
     """Returns an input as an error message shows it, such as `token_ids [B, T]`."""
     sizes = spec.shape or ["T"] * (spec.rank - 1)
     return f"{name} [{', '.join(map(str, ['B', *sizes]))}]"
 
 
 def _with_shape_checks(
-    function: Callable[..., Outputs], inputs: Mapping[str, contract.Input], limits: Limits
+    function: Callable[..., Outputs], inputs: Mapping[str, Input], limits: Limits
 ) -> Callable[..., Outputs]:
     """Wraps `function` so that a request fails if its inputs have wrong or too large shapes.
 

@@ -25,7 +25,8 @@ from tfexport.format.manifest_sections import (
     VerificationInfo,
 )
 from tfexport.format.manifest_upgrade import upgraded
-from tfexport.format.signatures import SIGNATURES, Signature
+from tfexport.format.signature_record import Signature
+from tfexport.format.signatures import SIGNATURES
 
 FORMAT_VERSION = 1
 EXTRA = "assets.extra"

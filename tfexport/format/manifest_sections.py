@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfexport.format.limits import Limits
-from tfexport.format.signatures import Input
+from tfexport.format.signature_record import Input
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfexport.format.manifest_sections import GraphInfo
 from tfexport.format.options import DType
-from tfexport.models.decoding.rows import OutputProcessor
+from tfexport.models.decoding.output_processor import OutputProcessor
 from tfexport.models.decoding.scheduler import Stepper
 from tfexport.models.decoding.scoring import SCORED_CHUNK, ScoreTable, log_probabilities
 from tfexport.models.decoding.tuned_stepper import (

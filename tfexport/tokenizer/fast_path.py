@@ -36,7 +36,7 @@ class FastPath:
                 self._steps.append(step)
 
     def accepts_batch(self, rows: tf.Tensor, max_bytes: int) -> tf.Tensor:
-        """Tells, as a scalar, whether `rows`, `[rows]`, are short together and it `accepts_texts` them."""
+        """Tells, as a scalar, whether `rows`, `[rows]`, are short and pass `accepts_texts`."""
         max_bytes = min(max_bytes, MAX_BYTES)
         sizes = tf.cast(tf.strings.length(rows), tf.int64)
         # The size is that of the rows joined by newlines. A long request is not even joined.
@@ -57,7 +57,7 @@ class FastPath:
         return utf8.is_valid(texts)
 
     def ids(self, rows: tf.Tensor) -> Ragged:
-        """Returns the ids, `[tokens]`, and splits, `[rows + 1]`, of strings that it `accepts_texts`."""
+        """Returns the ids, `[tokens]`, and splits, `[rows + 1]`, of texts that it accepts."""
         text = Text.of(rows)
         for step in self._steps:
             text = step(text)

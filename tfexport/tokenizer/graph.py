@@ -22,7 +22,7 @@ from tfexport.tokenizer.models.unigram import UnigramModel
 from tfexport.tokenizer.models.wordpiece import WordPieceModel
 from tfexport.tokenizer.shards import in_shards
 from tfexport.tokenizer.steps import matching, normalizing
-from tfexport.tokenizer.steps.added import AddedFinder
+from tfexport.tokenizer.steps.added_tokens import AddedFinder
 from tfexport.tokenizer.steps.rules import ClassSplitter, RuleSplitter
 from tfexport.tokenizer.steps.sentencepiece import SentencePieceNormalizer
 from tfexport.tokenizer.text import Edit, ModelTokens, Text, TextStep, Tokens

@@ -76,9 +76,9 @@ def open_side(
         return exported.side_of(name, _client(name, match, ca_cert, "offsets"))
     location = _locate(name, with_weights=False)
     step(f"Reading the tokenizer of {name}")
-    from tfexport.tools.diff import quick
+    from tfexport.tools.diff import without_tensorflow
 
-    if texts and (side := quick.side_of(name, location, match, texts)):
+    if texts and (side := without_tensorflow.side_of(name, location, match, texts)):
         return side
     from tfexport.sources.opening import open_location
     from tfexport.tools.diff import compiled
@@ -114,6 +114,6 @@ def open_inspector(
     inversions = [read_textual_inversion(file) for file in dict.fromkeys(embeddings)]
     location = _locate(name, with_weights=True)
     from tfexport.sources.opening import open_location
-    from tfexport.tools.inspection.compiled import inspector_of
+    from tfexport.tools.inspection.in_process import inspector_of
 
     return inspector_of(name, open_location(name, location, with_weights=True), match, inversions)

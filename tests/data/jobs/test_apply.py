@@ -12,7 +12,8 @@ from tests.support.jobs import invoke, records, run, write_rows
 from tests.support.models import log_probabilities
 from tfexport.data.jobs import formats
 from tfexport.data.jobs.unpadding import columns_of
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
+from tfexport.format.signatures import SIGNATURES
 
 TEXTS = [line for line in texts.prose()[:4000].splitlines() if line.strip()][:30]
 
@@ -116,8 +117,8 @@ def test_every_signature_runs(apply, embedded, tiny_client, tmp_path):
 
 def test_masks_and_their_tokens_lose_their_padding():
     table = np.arange(20, dtype=np.int32).reshape(2, 2, 5)
-    reply = {"top_ids": table, "mask_count": np.array([1, 2]), "error": contract.strings(["", ""])}
-    assert columns_of(contract.SIGNATURES["fill_mask"], {}, reply)["top_ids"].to_pylist() == [
+    reply = {"top_ids": table, "mask_count": np.array([1, 2]), "error": payloads.strings(["", ""])}
+    assert columns_of(SIGNATURES["fill_mask"], {}, reply)["top_ids"].to_pylist() == [
         table[0, :1].tolist(),
         table[1].tolist(),
     ]
@@ -187,10 +188,10 @@ def test_rows_of_like_length_share_a_batch(apply, tmp_path, monkeypatch):
     dataset, batches, request = (
         write_rows(tmp_path / "a.txt", ["a", "b " * 20] * 32),
         [],
-        contract.request,
+        payloads.request,
     )
     monkeypatch.setattr(
-        contract,
+        payloads,
         "request",
         lambda name, rows, **x: (batches.append(set(rows)), request(name, rows, **x))[1],
     )

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfexport.data.readers import decoding
+from tfexport.data.readers import text_decoding
 from tfexport.data.readers.opening import RowReader, open_dataset
 from tfexport.data.readers.selection import Selection
 from tfexport.data.readers.sources import sources_of
@@ -119,7 +119,7 @@ def test_one_bad_byte_garbles_no_other_line(read):
 
 
 def test_line_ends_and_characters_that_span_chunks(read, monkeypatch):
-    monkeypatch.setattr(decoding, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(text_decoding, "_CHUNK_BYTES", 1)
     for save in SAVINGS.values():
         assert read("a.csv", save(FILES["commas.csv"])) == TEXTS
 
@@ -338,7 +338,7 @@ def test_limit_counts_texts_and_reads_no_further(read):
 
 
 def test_a_row_has_a_bound(read, monkeypatch):
-    monkeypatch.setattr(decoding, "LONGEST_ROW", 100)
+    monkeypatch.setattr(text_decoding, "LONGEST_ROW", 100)
     with pytest.raises(InputError, match=r"Line 2 of a\.txt has over 100 characters"):
         read("a.txt", "a\n" + "b" * 200)
 

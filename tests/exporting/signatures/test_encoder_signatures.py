@@ -15,7 +15,7 @@ from tests.support.in_process import InProcess
 from tfexport.errors import InputError, RowError, VerificationError
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.verification.verify import checks_of
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.limits import Limits
 from tfexport.format.manifest import Manifest
 from tfexport.sources.references.expected import Expected
@@ -110,7 +110,7 @@ def test_a_decoder(tiny_model, tiny_client):
 @pytest.mark.parametrize("signature", ["embed", "inspect", "classify", "classify_pair"])
 def test_a_bad_row_is_blank_and_spares_its_neighbours(served, client, signature):
     def call(texts):
-        request = contract.request(signature, texts, text_pair="film")
+        request = payloads.request(signature, texts, text_pair="film")
         return client.model.transport.call(signature, request)
 
     reply, alone = call([b"\xff", "good film", "x" * 2001]), call(["good film"])

@@ -9,8 +9,9 @@ from tests.support.bad_requests import codes, request
 from tfexport.errors import ServerError
 from tfexport.exporting.signatures.preprocess import padded_features
 from tfexport.exporting.signatures.shared.row_errors import RowErrors
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.limits import Limits
+from tfexport.format.signatures import SIGNATURES
 from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 
 # The others are in test_encoder_signatures.py, test_real_tasks.py and test_own_models.py.
@@ -19,8 +20,8 @@ ALL = (
     *("generate_until", "generate_ids_until", "neighbours", "offsets", "pieces", "preprocess"),
     *("score", "score_ids", "serving_default", "tokenize", "top_logprobs"),
 )
-ON_TEXT = [name for name in ALL if "text" in contract.SIGNATURES[name].inputs and name != "info"]
-ON_IDS = [name for name in ALL if "token_ids" in contract.SIGNATURES[name].inputs]
+ON_TEXT = [name for name in ALL if "text" in SIGNATURES[name].inputs and name != "info"]
+ON_IDS = [name for name in ALL if "token_ids" in SIGNATURES[name].inputs]
 
 
 @pytest.fixture(scope="module")
@@ -105,14 +106,14 @@ def test_bad_ids_fail_their_own_row(model, name):
 @pytest.mark.parametrize("name", ALL)
 def test_empty_batches_and_empty_rows(model, name):
     assert {len(values) for values in model.call(name, request(name, [])).values()} == {0}
-    tensors = request(name, [""] if "text" in contract.SIGNATURES[name].inputs else [[]])
+    tensors = request(name, [""] if "text" in SIGNATURES[name].inputs else [[]])
     tensors |= {key: values[:, :0] for key, values in tensors.items() if values.ndim == 2}
     assert codes(model.call(name, tensors)) == ["empty_prompt" if "generate_ids" in name else ""]
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_wrong_shapes_are_refused(model, name):
-    good = request(name, ["a", "b"] if "text" in contract.SIGNATURES[name].inputs else [[1], [2]])
+    good = request(name, ["a", "b"] if "text" in SIGNATURES[name].inputs else [[1], [2]])
     last = list(good)[-1]
     wrong = [good[last][:, None], good[last][:1].reshape(())] + [good[last][:1]] * (len(good) > 1)
     for values in wrong:
@@ -167,7 +168,7 @@ def test_fixed_width_outputs_keep_to_the_limit(model):
 def test_python_can_load_an_export_too(tiny_out):
     loaded = tf.saved_model.load(tiny_out / "1")
     reply = loaded.signatures["tokenize"](text=tf.constant(rows := ["The fox", "é " * 900]))
-    got = contract.trimmed(reply["token_ids"].numpy(), reply["length"].numpy())
+    got = payloads.trimmed(reply["token_ids"].numpy(), reply["length"].numpy())
     assert got == tiny.tokenizer()(rows)
 
 

@@ -10,7 +10,7 @@ from tests.support import encoders, seeded, task_parity, tiny
 from tests.support import task_cases as cases
 from tests.support.in_process import InProcess
 from tfexport import InputError, RowError
-from tfexport.cli.summary import usage
+from tfexport.cli.show_view import describe
 
 TINY = {name: made for name, made in cases.recorded().items() if "config" in made}
 TAGGER, ANSWERER, MASKED = (
@@ -123,7 +123,7 @@ def test_a_head_that_cannot_be_served_stops_the_export(opened, name, changes, re
         opened(name, **changes)
     manifest = opened(name, **changes, backbone_only=True).manifest
     assert manifest.left_out and manifest.default_signature == "embed"
-    assert not usage(asdict(manifest))
+    assert describe(manifest).keys().isdisjoint({"Reranking", "Entities", "Answers", "Masks"})
 
 
 def test_sentence_embedding_is_only_given_where_it_is_right(opened):

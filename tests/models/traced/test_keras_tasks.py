@@ -11,7 +11,7 @@ from tests.support import tiny
 from tests.support.in_process import InProcess
 from tests.support.keras_classes import NEEDS_MEDIA, NOT_EXPORTED, TASKS, task_of
 from tests.support.task_checks import SIGNATURES, TEXTS, check_export, greedy_in_python, kind_of
-from tfexport.format.signatures import trimmed
+from tfexport.format.payloads import trimmed
 from tfexport.models.families.base import for_keras_class
 from tfexport.models.kerashub.tasks import require_text_model
 

@@ -15,7 +15,7 @@ from tests.support import families, texts, tiny
 from tfexport.client.results import Alignment
 from tfexport.errors import InputError, RowError
 from tfexport.exporting.signatures.align import AlignmentGraphs, AlignmentSide
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.limits import Limits
 from tfexport.models.kerashub.tokenizers import pipeline_of
 from tfexport.tokenizer.alphabet import spell, unspell
@@ -72,7 +72,7 @@ def signatures(student="student", teacher="teacher"):
 
 def call(name, rows, *sides):
     """An `Alignment` for each row, or its error."""
-    request = contract.request(name, rows)
+    request = payloads.request(name, rows)
     reply = getattr(signatures(*sides), name)(
         **{key: tf.constant(value) for key, value in request.items()}
     )

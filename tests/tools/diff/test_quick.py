@@ -11,8 +11,8 @@ from tests.sources.test_hf_tokenizers import write
 from tests.support import commands, pairs, texts, tiny
 from tfexport.sources.references.hard_texts import hard_texts
 from tfexport.tokenizer.pipeline import Pipeline
-from tfexport.tools.diff import quick
-from tfexport.tools.diff.uncompiled import library_side
+from tfexport.tools.diff import without_tensorflow
+from tfexport.tools.diff.hf_tokenizers import library_side
 from tfexport.tools.targets import open_side
 
 # Both tokenizers can spell these, and the WordPiece one cannot spell the others.
@@ -73,7 +73,9 @@ def like_bert():
 
 
 def quick_side(tokenizer, text):
-    return quick.checked_side("it", Pipeline.from_tokenizer(tokenizer), tokenizer, [text])
+    return without_tensorflow.checked_side(
+        "it", Pipeline.from_tokenizer(tokenizer), tokenizer, [text]
+    )
 
 
 @pytest.mark.parametrize(

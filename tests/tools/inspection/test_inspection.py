@@ -165,6 +165,6 @@ def test_sources_that_cannot_be_inspected(tiny_out, gpt2_folder, tmp_path):
 
 def test_a_special_token_with_no_embedding_is_only_noted(clip):
     report = replace(
-        clip, encoder_info=clip.encoder_info | {"special_tokens": ["<cat-toy>"]}
+        clip, encoder_info=replace(clip.encoder_info, special_tokens=["<cat-toy>"])
     ).inspect([])
     assert report.notes == ["The model has no embedding for '<cat-toy>'."]

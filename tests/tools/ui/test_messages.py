@@ -11,7 +11,7 @@ MODULES = (
     "data/readers/*",
     "client/transport",
     "tokenizer/reading/refusal",
-    "models/kerashub/tokenizer_families",
+    "models/kerashub/tokenizer_kinds",
 )
 
 

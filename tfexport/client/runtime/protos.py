@@ -6,7 +6,7 @@ import numpy as np
 from tensorflow.core.framework import tensor_pb2, types_pb2
 from tensorflow_serving.apis import predict_pb2
 
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 # Each dtype that REST also carries: its NumPy type and its typed field.
 DTYPES: dict[int, tuple[type, str]] = {

@@ -19,7 +19,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 from tfexport.client.runtime.protos import to_array
 from tfexport.errors import ServerError, TfexportError, brief
 from tfexport.format.manifest import CONFIG_FILE, NO_OPTIMIZER, WARMUP_FILE
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 # The C++ symbol of `tensorflow::DisableXlaCompilation()`.
 _DISABLE_XLA = "_ZN10tensorflow21DisableXlaCompilationEv"

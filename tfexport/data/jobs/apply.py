@@ -18,9 +18,11 @@ from tfexport.data.readers import cells
 from tfexport.data.readers.rows import Row, is_missing
 from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError, RowError
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.limits import BATCH_ROWS
-from tfexport.format.signatures import Input, Tensors
+from tfexport.format.payloads import Tensors
+from tfexport.format.signature_record import Input
+from tfexport.format.signatures import SIGNATURES
 
 # These give the rows of a request and of a shard, for each kind of `Signature.work`. A tokenizer is
 # fastest on a few hundred kilobytes at once.
@@ -72,11 +74,9 @@ class SignatureWork:
         self._target = target
         self._signature = signature
         self._chat = chat
-        if signature not in contract.SIGNATURES:
+        if signature not in SIGNATURES:
             raise InputError(f"This tfexport does not know the signature {signature}. Upgrade it.")
-        self._declaration = (
-            manifest.signature(signature) if manifest else contract.SIGNATURES[signature]
-        )
+        self._declaration = manifest.signature(signature) if manifest else SIGNATURES[signature]
         self._inputs = self._declaration.inputs
         # A length is worked out from its ids.
         names = [x for x in self._inputs if signature == "predict" or not x.endswith("length")]
@@ -178,9 +178,9 @@ class SignatureWork:
         """Returns each completion as the text of the assistant's message, `[rows]`."""
         token_decoder = self._target.pinned.streamer.token_decoder
         rows = zip(
-            reply["completion"], contract.trimmed(reply["token_ids"], reply["length"]), strict=True
+            reply["completion"], payloads.trimmed(reply["token_ids"], reply["length"]), strict=True
         )
-        return contract.strings(
+        return payloads.strings(
             [token_decoder.as_reply(bytes(text).decode(), ids) for text, ids in rows]
         )
 
@@ -188,11 +188,11 @@ class SignatureWork:
         """Returns the signature's input tensors for one batch, each `[rows, …]`."""
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         if self._signature == "predict":
-            return contract.tensors_of(self._inputs, columns)
+            return payloads.tensors_of(self._inputs, columns)
         main_column = columns.pop(self._main_input)
         if "teacher_ids" in columns:
             main_column = list(zip(main_column, columns.pop("teacher_ids"), strict=True))
-        return contract.request(signature, main_column, **columns)
+        return payloads.request(signature, main_column, **columns)
 
     def _inputs_of(self, row: Row) -> RowInputs:
         """Returns the inputs that come from the row's cells, or raises the row's error."""

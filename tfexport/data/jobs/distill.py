@@ -21,7 +21,8 @@ from tfexport.data.readers.selection import CHAT_COLUMNS, Selection, normalized_
 from tfexport.errors import InputError
 from tfexport.format.chat_template import ChatTemplate
 from tfexport.format.options import check_count
-from tfexport.format.signatures import MAX_TOP_K, Tensors
+from tfexport.format.payloads import Tensors
+from tfexport.format.signatures import MAX_TOP_K
 
 _ROLES = ("student", "teacher")
 _INTS, _FLOATS = pa.list_(pa.int32()), pa.list_(pa.float32())

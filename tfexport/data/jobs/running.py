@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tfexport.data.jobs import cluster, local
+from tfexport.data.jobs import beam_runner, local_runner
 from tfexport.data.jobs.apply import SignatureWork
 from tfexport.data.jobs.apply_methods import METHODS, MethodWork
 from tfexport.data.jobs.folder import OutputFolder
@@ -94,9 +94,9 @@ def run(
     job = Job(work, sources, selection, folder, format, keep, shard_rows)
     try:
         if beam_arguments:
-            cluster.run(job, summary, notify, progress, beam_arguments)
+            beam_runner.run(job, summary, notify, progress, beam_arguments)
         else:
-            local.run(job, summary, notify, progress)
+            local_runner.run(job, summary, notify, progress)
     except BaseException:
         folder.release()
         raise

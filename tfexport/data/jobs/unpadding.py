@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+from tfexport.format.payloads import Tensors
 from tfexport.format.signature_record import Signature
-from tfexport.format.signatures import Tensors
 
 
 def columns_of(record: Signature, request: Tensors, reply: Tensors) -> dict[str, pa.Array]:

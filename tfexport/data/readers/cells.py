@@ -4,9 +4,9 @@ import ast
 import json
 from typing import Any
 
-from tfexport.data.readers.decoding import is_text
 from tfexport.data.readers.rows import Row, is_missing
 from tfexport.data.readers.selection import CHAT_COLUMNS, matching_columns, normalized_name
+from tfexport.data.readers.text_decoding import is_text
 from tfexport.errors import InputError
 
 # Error messages call a value that is not text by these words.

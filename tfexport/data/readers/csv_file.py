@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from tfexport.data.readers.csv_header import USUAL_DELIMITERS, Line, find_header
-from tfexport.data.readers.decoding import LONGEST_ROW, TextFile
 from tfexport.data.readers.selection import Notify, Records, Selection, Unreadable
+from tfexport.data.readers.text_decoding import LONGEST_ROW, TextFile
 from tfexport.data.readers.text_file import nul_record, require_encoding_for_nul
 from tfexport.errors import InputError
 from tfexport.progress import count

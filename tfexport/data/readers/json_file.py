@@ -9,8 +9,8 @@ import json_stream
 from json_stream.base import StreamingJSONList
 
 from tfexport.data.readers.cells import is_conversation
-from tfexport.data.readers.decoding import TextFile
 from tfexport.data.readers.selection import Notify, Records, Selection, Unreadable
+from tfexport.data.readers.text_decoding import TextFile
 from tfexport.data.readers.text_file import nul_record, require_encoding_for_nul
 from tfexport.errors import InputError, brief
 

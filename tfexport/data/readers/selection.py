@@ -67,7 +67,7 @@ class Selection:
     # Further columns that are read if a table has them.
     optional: tuple[str, ...] = ()
     # Whether to read all the text there is, to check a tokenizer on it. Plain text then comes in
-    # passages with its own line ends, and a table with none of `default_columns` gives all its columns.
+    # passages with its own line ends, and a table with no default column gives all its columns.
     reads_all_text: bool = False
 
     def __post_init__(self) -> None:
@@ -92,7 +92,7 @@ class Selection:
         return self.default_columns if self.column is None else ((self.column,),)
 
     def has_text_columns(self, columns: Sequence[str]) -> bool:
-        """Tells whether `columns` include the chosen column, or else a whole set of `default_columns`."""
+        """Tells whether `columns` include the chosen column, or else a set of default ones."""
         return any(_has_all(columns, names) for names in self._choices)
 
     def text_columns(self, columns: Iterable[str], source: str) -> list[str]:

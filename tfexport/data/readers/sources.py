@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from tfexport.data.readers import arrow_file, csv_file, hub, json_file, text_file
-from tfexport.data.readers.decoding import TextFile
 from tfexport.data.readers.selection import Notify, Records, Selection, format_names
+from tfexport.data.readers.text_decoding import TextFile
 from tfexport.errors import InputError, TfexportError, brief
 from tfexport.files import file_system
 from tfexport.progress import count

@@ -1,7 +1,7 @@
 """Reads plain text, which has a text on each line."""
 
-from tfexport.data.readers.decoding import TextFile
 from tfexport.data.readers.selection import Notify, Records, Selection, Unreadable
+from tfexport.data.readers.text_decoding import TextFile
 from tfexport.errors import InputError
 
 # A passage ends once it has this many characters.

@@ -14,7 +14,7 @@ from tfexport.exporting.signatures.shared.checks import CheckRun, spelling_of, t
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.format.limits import Limits
 from tfexport.format.manifest_sections import TeacherInfo
-from tfexport.format.signatures import Tensors, request
+from tfexport.format.payloads import Tensors, request
 from tfexport.ops.ragged import lengths_of
 from tfexport.progress import log
 from tfexport.sources.references.expected import Expected

@@ -19,7 +19,7 @@ from tfexport.exporting.signatures.shared.windows import (
     windows_of,
 )
 from tfexport.format.manifest_sections import TokenHeadInfo
-from tfexport.format.signatures import Tensors, request
+from tfexport.format.payloads import Tensors, request
 from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.layers import MASKED
 from tfexport.ops.batching.columns import take_rows

@@ -11,7 +11,9 @@ from tfexport.errors import InputError
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.row_errors import Outputs
-from tfexport.format.signatures import SIGNATURES, Input, Tensors, request
+from tfexport.format.payloads import Tensors, request
+from tfexport.format.signature_record import Input
+from tfexport.format.signatures import SIGNATURES
 from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.models import Forward
 
@@ -90,7 +92,7 @@ class SignatureBuilder:
         return []
 
     def prepare(self) -> None:
-        """Does any work for `record_expected` that needs the export's weights, before they are freed."""
+        """Does any work for `record_expected` that needs the weights, before they are freed."""
 
     def record_expected(self, expected: Expected, forward: Forward) -> None:
         """Stores the references' answers in `expected`, for the checks to compare with.

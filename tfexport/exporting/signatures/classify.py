@@ -9,11 +9,11 @@ import tensorflow as tf
 from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.encode import sentence_transformers_of
 from tfexport.exporting.signatures.shared.checks import CheckRun, texts_of_case
-from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, json_ready
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.exporting.signatures.shared.text_encoder import TextEncoder, json_ready
 from tfexport.format.manifest_sections import ClassifierInfo
+from tfexport.format.payloads import Tensors, request
 from tfexport.format.reranking import scorer
-from tfexport.format.signatures import Tensors, request
 from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.weights import Classifier
 from tfexport.ops.batching.columns import place_column

@@ -11,14 +11,14 @@ from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.encode import embed_gives_sentence
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import (
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
+from tfexport.exporting.signatures.shared.text_encoder import (
     LONGEST_CHECKED,
     TextEncoder,
     json_ready,
 )
-from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
 from tfexport.format.manifest_sections import EncoderInfo
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import sentence_embedding
 from tfexport.ops.batching.columns import place_column

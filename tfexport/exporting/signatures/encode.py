@@ -9,8 +9,8 @@ import tensorflow as tf
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import TextEncoder, json_ready
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.exporting.signatures.shared.text_encoder import TextEncoder, json_ready
 from tfexport.format.manifest_sections import SentenceInfo
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import sentence_embedding

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import json_ready
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
+from tfexport.exporting.signatures.shared.text_encoder import json_ready
 from tfexport.exporting.signatures.shared.token_heads import TokenHeadBuilder
 from tfexport.format.manifest_sections import TokenHeadInfo
-from tfexport.format.signatures import Tensors, request
+from tfexport.format.payloads import Tensors, request
 from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.layers import loop
 from tfexport.ops.batching.columns import packed, place_column, unpacked

@@ -18,8 +18,9 @@ from tfexport.exporting.signatures.shared.continuations import (
 from tfexport.exporting.signatures.shared.prompts import Prompts
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
 from tfexport.format.manifest_sections import LanguageModelInfo
-from tfexport.format.signatures import SIGNATURES, Tensors, batches, request, trimmed
-from tfexport.models.decoding.rows import STOP_SEPARATOR, Completions, OutputProcessor
+from tfexport.format.payloads import Tensors, batches, request, trimmed
+from tfexport.format.signatures import SIGNATURES
+from tfexport.models.decoding.output_processor import STOP_SEPARATOR, Completions, OutputProcessor
 from tfexport.models.decoding.sampling import SamplingParams, draw_seeds
 from tfexport.models.decoding.scheduler import Scheduler
 from tfexport.models.tuned.weights import parameter_count

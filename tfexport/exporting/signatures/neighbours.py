@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfexport.exporting.signatures.base import SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import json_ready
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.exporting.signatures.shared.text_encoder import json_ready
 from tfexport.models.tuned.neighbours import NUM_NEIGHBOURS, inverse_norms, nearest
 from tfexport.models.tuned.weights import variable
 from tfexport.ops.batching.columns import place_column, take_rows

@@ -11,10 +11,11 @@ from tfexport.errors import InputError, VerificationError
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
+from tfexport.exporting.signatures.shared.predictor import Predictor
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
-from tfexport.exporting.signatures.shared.user_model import Predictor
 from tfexport.format.manifest_sections import GraphInfo, PredictorInfo, TensorInfo
-from tfexport.format.signatures import Input, Tensors
+from tfexport.format.payloads import Tensors
+from tfexport.format.signature_record import Input
 from tfexport.ops.batching.columns import argsort_descending, place_column, take_rows
 from tfexport.ops.batching.queue import SLICE_TOKENS, TOKEN_BYTES, BatchQueue
 from tfexport.ops.batching.thread import BatchThread

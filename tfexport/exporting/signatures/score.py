@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfexport.exporting.signatures.base import SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import json_ready
 from tfexport.exporting.signatures.shared.prompts import Prompts
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
+from tfexport.exporting.signatures.shared.text_encoder import json_ready
 from tfexport.format.signatures import MAX_TOP_K
 from tfexport.models.decoding.scoring import ScoreTable
 from tfexport.ops.batching.columns import packed, place_column, unpacked

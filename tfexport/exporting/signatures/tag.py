@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import json_ready
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.exporting.signatures.shared.text_encoder import json_ready
 from tfexport.exporting.signatures.shared.token_heads import TokenHeadBuilder
 from tfexport.exporting.signatures.shared.tolerances import FLOAT32
 from tfexport.exporting.signatures.shared.windows import (

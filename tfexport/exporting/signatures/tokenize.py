@@ -16,7 +16,7 @@ from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
 from tfexport.format.limits import BATCH_ROWS
 from tfexport.format.manifest_sections import TokenizerInfo
 from tfexport.format.options import Match
-from tfexport.format.signatures import request, trimmed
+from tfexport.format.payloads import request, trimmed
 from tfexport.ops import utf8
 from tfexport.ops.ragged import lengths_of, to_dense
 from tfexport.progress import count, step

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from tfexport.errors import VerificationError
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 from tfexport.subprocesses import Subprocess
 
 

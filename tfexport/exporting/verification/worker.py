@@ -7,7 +7,7 @@ from pathlib import Path
 from tfexport.client.runtime.session import ModelSession, disable_xla
 from tfexport.errors import TfexportError
 from tfexport.exporting.verification.op_audit import audit
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 from tfexport.ops.buffers import return_freed_memory
 
 

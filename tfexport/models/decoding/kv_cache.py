@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfexport.models.decoding.output_processor import GenerationState
 from tfexport.models.decoding.prompt_lookup import INITIAL_MIN_MATCH
-from tfexport.models.decoding.rows import GenerationState
 from tfexport.models.decoding.scheduler import SequenceIds
 from tfexport.ops.batching.columns import concat_rows, index_in
 from tfexport.ops.ragged import assign, positions, scatter

@@ -14,8 +14,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import tensorflow as tf
 
+from tfexport.models.decoding.output_processor import GenerationState
 from tfexport.models.decoding.prefill import rows_that_fit
-from tfexport.models.decoding.rows import GenerationState
 from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.tuned.layers import loop
 from tfexport.ops.batching.columns import (

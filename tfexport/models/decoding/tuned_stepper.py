@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfexport.models.decoding import kv_cache, prompt_lookup
 from tfexport.models.decoding.kv_cache import CacheSlots, PersistentCache
-from tfexport.models.decoding.rows import GenerationState, OutputProcessor
+from tfexport.models.decoding.output_processor import GenerationState, OutputProcessor
 from tfexport.models.decoding.sampling import sample
 from tfexport.models.decoding.scheduler import CACHE_GROWTH, SequenceIds
 from tfexport.models.hidden_states import hidden_states, row_encoder

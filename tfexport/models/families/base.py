@@ -91,12 +91,12 @@ class Architecture:
     def masked_lm(self, config: Any, checkpoint: Checkpoint) -> TokenHead:
         """Returns the head of a `…ForMaskedLM`.
 
-        A family that defines this gets the heads of `token_classification_head` and `question_answering_head` too.
+        A family that defines this also gets heads for token classification and question answering.
         """
         raise NotImplementedError
 
     def head_hidden_layers(self, config: Any, checkpoint: Checkpoint) -> tuple[Dense, ...]:
-        """Returns the layers that `token_classification_head` and `question_answering_head` put before their last one."""
+        """Returns the layers that a head for tokens or for answers has before its last one."""
         return ()
 
     def token_classification_head(self, config: Any, checkpoint: Checkpoint) -> TokenHead:

@@ -13,9 +13,9 @@ from tfexport.format.options import Match
 from tfexport.models.kerashub.copies import resources_of as resources_of
 from tfexport.models.kerashub.copies import tokenizer_copy as tokenizer_copy
 from tfexport.models.kerashub.copies import unpadded_copy as unpadded_copy
-from tfexport.models.kerashub.tokenizer_families import FAMILIES, NOT_REBUILT
-from tfexport.models.kerashub.tokenizer_families import is_tokenizer_kind as is_tokenizer_kind
-from tfexport.models.kerashub.tokenizer_families import special_tokens as special_tokens
+from tfexport.models.kerashub.tokenizer_kinds import FAMILIES, NOT_REBUILT
+from tfexport.models.kerashub.tokenizer_kinds import is_tokenizer_kind as is_tokenizer_kind
+from tfexport.models.kerashub.tokenizer_kinds import special_tokens as special_tokens
 from tfexport.tokenizer.pipeline import Pipeline, check_ids
 
 # A method whose name starts with one of these decides which ids or text a tokenizer gives.

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
 from tfexport.format.manifest_sections import GraphInfo
+from tfexport.models.decoding.output_processor import OutputProcessor
 from tfexport.models.decoding.prefill import in_groups
-from tfexport.models.decoding.rows import OutputProcessor
 from tfexport.models.decoding.scheduler import Stepper
 from tfexport.models.decoding.scoring import ScoreTable
 from tfexport.models.hidden_states import HiddenStates, hidden_states

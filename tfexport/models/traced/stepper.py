@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfexport.models.decoding.output_processor import GenerationState, OutputProcessor
 from tfexport.models.decoding.prefill import in_groups
-from tfexport.models.decoding.rows import GenerationState, OutputProcessor
 from tfexport.models.decoding.sampling import sample
 from tfexport.models.decoding.scheduler import SequenceIds
 from tfexport.models.kerashub.copies import shallow_copy

@@ -9,7 +9,7 @@ import keras_hub
 import tensorflow as tf
 
 from tfexport.errors import InputError, UnsupportedError
-from tfexport.format.signatures import Input
+from tfexport.format.signature_record import Input
 from tfexport.models.kerashub.tasks import is_stock
 from tfexport.models.traced.stock_ops import ignoring_keras_warnings
 

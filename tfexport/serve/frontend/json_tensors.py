@@ -10,7 +10,7 @@ import numpy as np
 
 from tfexport.client.runtime.protos import DTYPES
 from tfexport.errors import ServerError
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 # Each kind of NumPy type takes these JSON values. `1.0` is no integer and `1` no boolean.
 _ACCEPTED_TYPES = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float)}

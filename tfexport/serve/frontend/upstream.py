@@ -21,7 +21,7 @@ from tensorflow_serving.apis import (
 
 from tfexport.client.runtime.protos import predict_request, to_array
 from tfexport.errors import ServerError, TfexportError
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),

@@ -23,8 +23,8 @@ from tfexport.format.manifest_sections import (
     PredictorInfo,
 )
 from tfexport.progress import log
+from tfexport.serve.gateway.admission import WorkTransport
 from tfexport.serve.gateway.errors import ApiError
-from tfexport.serve.gateway.threads import WorkTransport
 
 _TIMEOUT_SECONDS = 300
 # This is the timeout for asking a server which versions it has.

@@ -12,10 +12,10 @@ from typing import Any
 from aiohttp import web
 
 from tfexport.serve.gateway import bodies, connections
+from tfexport.serve.gateway.admission import RequestWork
 from tfexport.serve.gateway.choices import Choice
 from tfexport.serve.gateway.errors import as_api_error
 from tfexport.serve.gateway.middleware import RECORD
-from tfexport.serve.gateway.threads import RequestWork
 
 # `next` gives this for a choice that has finished.
 _END = object()

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
+from tfexport.serve.gateway.admission import too_many_requests
 from tfexport.serve.gateway.errors import ApiError
 from tfexport.serve.gateway.settings import Settings
-from tfexport.serve.gateway.threads import too_many_requests
 
 # A caller has this long to begin its first request, to send a body, or to read a block of a reply.
 PEER_SECONDS = 30

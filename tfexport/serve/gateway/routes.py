@@ -12,6 +12,7 @@ from aiohttp import web
 
 from tfexport.errors import ServerError
 from tfexport.serve.gateway import bodies, connections, heads, retrieval, tokens
+from tfexport.serve.gateway.admission import RequestSlots, RequestWork
 from tfexport.serve.gateway.backend import Backend, ModelVersion
 from tfexport.serve.gateway.choices import make_choices
 from tfexport.serve.gateway.completions import complete
@@ -21,7 +22,6 @@ from tfexport.serve.gateway.metrics import RequestRecorder
 from tfexport.serve.gateway.middleware import RECORD, Middleware
 from tfexport.serve.gateway.rows import ReplyBudget
 from tfexport.serve.gateway.settings import Settings
-from tfexport.serve.gateway.threads import RequestSlots, RequestWork
 
 # A handler runs in a thread. It takes its route's kind of body, and returns the reply's JSON. The
 # two routes that generate return their choices instead, which `complete` then runs.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from tfexport.errors import VerificationError
-from tfexport.format import signatures as contract
-from tfexport.format.signatures import Tensors
+from tfexport.format import payloads
+from tfexport.format.payloads import Tensors
 from tfexport.sources.references.pipelines import Encode
 
 # The most that a request's rows times its longest text may come to.
@@ -23,7 +23,7 @@ class Served(Protocol):
 
 def ask(served: Served, signature: str, rows: Sequence[Any], **options: Any) -> Tensors:
     """Calls a signature on rows that should all succeed, and returns its outputs, `[rows, ...]`."""
-    reply = served.call(signature, contract.request(signature, rows, **options))
+    reply = served.call(signature, payloads.request(signature, rows, **options))
     for row, error in zip(rows, reply["error"], strict=True):
         if error:
             raise VerificationError(f"{signature} refused {excerpt(row)}: {error.decode()}")
@@ -33,7 +33,7 @@ def ask(served: Served, signature: str, rows: Sequence[Any], **options: Any) -> 
 def batches(texts: Sequence[str]) -> Iterator[Sequence[str]]:
     """Yields the texts in batches that each fit one request."""
     lengths = [len(text) for text in texts]
-    return (texts[part] for part in contract.batches(lengths, area=_BATCH_CHARACTERS))
+    return (texts[part] for part in payloads.batches(lengths, area=_BATCH_CHARACTERS))
 
 
 def served_encoder(
@@ -53,7 +53,7 @@ def served_encoder(
         return [
             row
             for reply in replies
-            for row in contract.trimmed(reply[ids_name], reply[length_name])
+            for row in payloads.trimmed(reply[ids_name], reply[length_name])
         ]
 
     return encode

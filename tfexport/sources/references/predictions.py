@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.errors import UnsupportedError
-from tfexport.format.signatures import Input, Tensors, tensors_of
+from tfexport.format.payloads import Tensors, tensors_of
+from tfexport.format.signature_record import Input
 from tfexport.sources.references.expected import Answers
 
 # Runs a model on a batch, from its inputs by name to its outputs by name.

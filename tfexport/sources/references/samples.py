@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfexport.format.signatures import Input
+from tfexport.format.signature_record import Input
 from tfexport.sources.references.expected import Answers
 
 _FLOAT_DECIMALS = 3

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tfexport.tokenizer.description import AddedToken, FindAdded
-from tfexport.tokenizer.reading.classes import WHITE_SPACE, Transform, rust_word
+from tfexport.tokenizer.reading.character_classes import WHITE_SPACE, Transform, rust_word
 from tfexport.tokenizer.reading.refusal import refuse
 
 

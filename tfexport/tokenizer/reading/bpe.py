@@ -7,7 +7,7 @@ from tfexport.errors import InputError
 from tfexport.tokenizer.alphabet import unspell
 from tfexport.tokenizer.description import UNKNOWN, WORD_END, Bpe, DropBytes, Replace, Step, Unknown
 from tfexport.tokenizer.pipeline import Pipeline
-from tfexport.tokenizer.reading.classes import complement_of
+from tfexport.tokenizer.reading.character_classes import complement_of
 from tfexport.tokenizer.reading.patterns import Atom, build_pattern
 from tfexport.tokenizer.reading.refusal import refuse
 

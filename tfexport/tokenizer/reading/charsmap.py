@@ -7,7 +7,7 @@ import sentencepiece
 from tokenizers import normalizers
 
 from tfexport.tokenizer.description import SHORT_GRAPHEME, Charsmap, Pattern, Ranges
-from tfexport.tokenizer.reading.classes import complement_of, every_character, ranges_of
+from tfexport.tokenizer.reading.character_classes import complement_of, every_character, ranges_of
 from tfexport.tokenizer.reading.patterns import Atom, build_pattern
 from tfexport.tokenizer.reading.refusal import refuse
 from tfexport.tokenizer.sentencepiece_proto import ModelProto

@@ -8,7 +8,7 @@ from typing import Literal
 from tokenizers import normalizers
 
 from tfexport.tokenizer.description import MapCharacters, Normalize
-from tfexport.tokenizer.reading.classes import Transform, changed_characters
+from tfexport.tokenizer.reading.character_classes import Transform, changed_characters
 
 Engine = Literal["rust", "python", "icu"]
 

@@ -8,9 +8,9 @@ from typing import Any
 from tokenizers import normalizers
 
 from tfexport.tokenizer.description import MapCharacters, Pattern, Prefix, Replace, Step
-from tfexport.tokenizer.re2 import any_of
+from tfexport.tokenizer.re2_syntax import any_of
+from tfexport.tokenizer.reading.character_classes import WHITE_SPACE
 from tfexport.tokenizer.reading.charsmap import read_charsmap
-from tfexport.tokenizer.reading.classes import WHITE_SPACE
 from tfexport.tokenizer.reading.normal_forms import character_map, normal_form
 from tfexport.tokenizer.reading.patterns import read_pattern
 from tfexport.tokenizer.reading.refusal import refuse

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tfexport.tokenizer.description import Pattern, Ranges
-from tfexport.tokenizer.re2 import any_of, escaped
-from tfexport.tokenizer.reading.classes import oniguruma_class
+from tfexport.tokenizer.re2_syntax import any_of, escaped
+from tfexport.tokenizer.reading.character_classes import oniguruma_class
 from tfexport.tokenizer.reading.refusal import refuse
 
 

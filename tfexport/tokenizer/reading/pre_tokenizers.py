@@ -16,7 +16,7 @@ from tfexport.tokenizer.description import (
     Step,
 )
 from tfexport.tokenizer.pipeline import flatten_sequence
-from tfexport.tokenizer.reading import classes
+from tfexport.tokenizer.reading import character_classes
 from tfexport.tokenizer.reading.patterns import Atom, build_pattern, literal, read_pattern
 from tfexport.tokenizer.reading.refusal import refuse
 
@@ -54,11 +54,11 @@ def _read_part(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
 
     def at_white_space(isolated: Ranges = ()) -> Iterator[Step]:
         if not on_bytes:
-            yield ClassSplit(classes.WHITE_SPACE, isolated)
+            yield ClassSplit(character_classes.WHITE_SPACE, isolated)
             return
         if isolated:
             yield split("isolated", Atom(isolated))
-        yield split("removed", Atom(classes.WHITE_SPACE), "+")
+        yield split("removed", Atom(character_classes.WHITE_SPACE), "+")
 
     match config["type"]:
         case "ByteLevel":
@@ -76,16 +76,16 @@ def _read_part(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
                 yield Split(read_pattern(config["pattern"], on_bytes), behavior)
         case "Digits":
             repeat = "" if config["individual_digits"] else "+"
-            yield split("isolated", Atom(classes.rust_numbers()), repeat)
+            yield split("isolated", Atom(character_classes.rust_numbers()), repeat)
         case "Punctuation":
             behavior, _ = _BEHAVIORS[config["behavior"]]
-            yield split(behavior, Atom(classes.rust_punctuation()))
+            yield split(behavior, Atom(character_classes.rust_punctuation()))
         case "WhitespaceSplit":
             yield from at_white_space()
         case "BertPreTokenizer":
-            yield from at_white_space(classes.rust_punctuation())
+            yield from at_white_space(character_classes.rust_punctuation())
         case "Whitespace":
-            yield split("isolated", Atom(classes.rust_word()), "+")
+            yield split("isolated", Atom(character_classes.rust_word()), "+")
             yield from at_white_space()
         case "CharDelimiterSplit":
             yield Split(literal(config["delimiter"], on_bytes), "removed")
@@ -96,9 +96,9 @@ def _read_part(config: dict[str, Any], on_bytes: bool) -> Iterator[Step]:
 
 
 def _rule(name: _RuleName) -> RuleSplit:
-    letters = classes.oniguruma_class(r"\p{L}")
-    numbers = classes.oniguruma_class(r"\p{N}")
-    spaces = classes.oniguruma_class(r"\s")
+    letters = character_classes.oniguruma_class(r"\p{L}")
+    numbers = character_classes.oniguruma_class(r"\p{N}")
+    spaces = character_classes.oniguruma_class(r"\s")
     return RuleSplit(name, letters, numbers, spaces)
 
 

@@ -28,7 +28,7 @@ from tfexport.tokenizer.description import (
     Normalize,
     Ranges,
 )
-from tfexport.tokenizer.re2 import any_of
+from tfexport.tokenizer.re2_syntax import any_of
 from tfexport.tokenizer.steps.matching import Matcher
 from tfexport.tokenizer.text import Text
 

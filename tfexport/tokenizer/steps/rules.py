@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfexport.ops import utf8
 from tfexport.ops.ragged import between, positions, previous, scatter, select, take
 from tfexport.tokenizer.description import ClassSplit, RuleSplit
-from tfexport.tokenizer.steps.neighbours import ByteContext, CharacterClasses
+from tfexport.tokenizer.steps.byte_context import ByteContext, CharacterClasses
 from tfexport.tokenizer.text import Text
 
 _TO_LOWER_CASE = ord("a") - ord("A")

@@ -13,7 +13,7 @@ from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.reader import describe
 from tfexport.tokenizer.vocabulary import read_entries
-from tfexport.tools.diff import uncompiled
+from tfexport.tools.diff import hf_tokenizers
 from tfexport.tools.diff.side import Side
 
 
@@ -23,7 +23,7 @@ def side_of(name: str, source: Source, match: Match | None) -> Side:
     try:
         graph = GraphTokenizer(describe(tokenizer.pipeline))
     except UnsupportedError:
-        if not (side := uncompiled.side_of(name, tokenizer.match, tokenizer.pipeline)):
+        if not (side := hf_tokenizers.side_of(name, tokenizer.match, tokenizer.pipeline)):
             raise
         log.info("%s cannot be exported, so its offsets are Hugging Face's own", name)
         return side

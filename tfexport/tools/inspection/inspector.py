@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfexport.errors import InputError, TfexportError
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.limits import BATCH_ROWS
 from tfexport.format.manifest_sections import EncoderInfo
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 from tfexport.progress import count, step
 from tfexport.tokenizer.alphabet import unspell
 from tfexport.tools.inspection.report import InspectedText, Inspection, Neighbour, Token
@@ -110,13 +110,13 @@ class Inspector:
         # No text has more tokens than bytes, and the reply holds a vector for each.
         sizes = [
             min(len(data) + _SPECIAL_TOKEN_ALLOWANCE, self.encoder_info.window)
-            for data in contract.strings(texts)
+            for data in payloads.strings(texts)
         ]
         rows = {}
-        for part in contract.batches(
+        for part in payloads.batches(
             sizes, self.batch_rows, _MAX_REPLY_VALUES // self.encoder_info.width
         ):
-            reply = self.call("inspect", contract.request("inspect", texts[part]))
+            reply = self.call("inspect", payloads.request("inspect", texts[part]))
             for i, text in enumerate(texts[part]):
                 rows[text] = {name: reply[name][i] for name in ("embedding", "truncated", "error")}
                 rows[text]["token_ids"] = reply["token_ids"][i, : reply["length"][i]]
@@ -169,13 +169,13 @@ class Inspector:
         """Calls a signature that takes ids. Returns for each output a list with a value per id."""
         rows = [ids[start : start + _IDS_PER_ROW] for start in range(0, len(ids), _IDS_PER_ROW)]
         columns: list[list[Any]] = [[] for _ in outputs]
-        for part in contract.batches([len(row) for row in rows]):
-            request = contract.request(signature, rows[part])
+        for part in payloads.batches([len(row) for row in rows]):
+            request = payloads.request(signature, rows[part])
             reply = self.call(signature, request)
             if error := next(filter(None, reply["error"]), None):
                 raise TfexportError(f"{self.name} refused its own ids: {error.decode()}.")
             for values, name in zip(columns, outputs, strict=True):
-                values += chain.from_iterable(contract.trimmed(reply[name], request["length"]))
+                values += chain.from_iterable(payloads.trimmed(reply[name], request["length"]))
         return columns
 
     @property
@@ -237,7 +237,8 @@ class Inspector:
         if num_truncated:
             notes.append(
                 f"{count(num_truncated, 'text')} did not fit the window of "
-                f"{self.encoder_info.window:,} tokens, and got cut as the model's own tokenizer cuts."
+                f"{self.encoder_info.window:,} tokens, and got cut as the model's own "
+                "tokenizer cuts."
             )
         return notes
 

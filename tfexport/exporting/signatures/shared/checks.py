@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfexport.exporting.signatures.shared.tolerances import BFLOAT16, FLOAT32, Rounding
-from tfexport.format import signatures as contract
+from tfexport.format import payloads
 from tfexport.format.manifest import Manifest
-from tfexport.format.signatures import SIGNATURES, Tensors
+from tfexport.format.payloads import Tensors
+from tfexport.format.signatures import SIGNATURES
 from tfexport.sources.references.expected import Answers, Continuation, Expected
 from tfexport.sources.references.parity import Served, ask, batches, require
 from tfexport.sources.references.pipelines import Encode, entries_of
@@ -104,7 +105,7 @@ class CheckRun:
     def requests(self, sizes: Sequence[int]) -> Iterator[slice]:
         """Splits rows of at most `sizes` tokens into requests that the model takes."""
         max_tokens = self.manifest.limits.max_model_tokens
-        return contract.batches(sizes, area=min(max_tokens, _REQUEST_TOKENS))
+        return payloads.batches(sizes, area=min(max_tokens, _REQUEST_TOKENS))
 
     def continuations(self) -> Iterator[dict[str, Continuation]]:
         """Yields the stored continuations by their texts, a request's worth at a time."""

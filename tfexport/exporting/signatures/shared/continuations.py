@@ -7,7 +7,7 @@ import numpy as np
 
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.tolerances import FLOAT32, Rounding
-from tfexport.format.signatures import Tensors, trimmed
+from tfexport.format.payloads import Tensors, trimmed
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.sources.references.expected import Continuation
 from tfexport.sources.references.parity import require

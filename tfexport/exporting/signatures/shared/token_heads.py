@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.exporting.signatures.base import SignatureBuilder
+from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.pooled_states import TextEncoder
 from tfexport.exporting.signatures.shared.row_errors import Outputs
-from tfexport.format.signatures import SIGNATURES, Input
+from tfexport.exporting.signatures.shared.text_encoder import TextEncoder
+from tfexport.format.signature_record import Input
+from tfexport.format.signatures import SIGNATURES
 from tfexport.models.tuned.weights import Dense, TokenHead
 from tfexport.ops.batching.columns import packed, place_rows, take_rows, unpacked
 from tfexport.ops.batching.queue import BatchQueue
@@ -27,7 +28,7 @@ HeadFunction = Callable[[tf.Tensor, TokenRows, Any], Any]
 class TokenHeadBuilder(SignatureBuilder):
     """This task serves a token head. Its first signature is the `kind` of that head."""
 
-    default_rank = 3
+    default_rank = DefaultRank.HEAD
     builds_on = "embed"
     runs_model = True
 

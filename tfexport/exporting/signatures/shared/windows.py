@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tfexport.exporting.plan import ExportPlan
-from tfexport.exporting.signatures.shared.pooled_states import TextEncoder
 from tfexport.exporting.signatures.shared.row_errors import RowErrors
+from tfexport.exporting.signatures.shared.text_encoder import TextEncoder
 from tfexport.ops import utf8
 from tfexport.ops.batching.columns import take_rows
 from tfexport.ops.ragged import (
@@ -80,7 +80,7 @@ def windows_of(
     question: tf.Tensor | None = None,
     has_token_outputs: bool = False,
 ) -> Windows:
-    """Splits each `document` into windows that share `overlap` tokens, or cuts it for `SINGLE_WINDOW`.
+    """Splits each `document` into windows that share `overlap` tokens, or into a `SINGLE_WINDOW`.
 
     `document`, `overlap` and `question` are `[rows]`. A `question` opens each window of its row,
     and a bad row gets no window. `has_token_outputs` says that the reply has a value for each token

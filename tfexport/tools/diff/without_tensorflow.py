@@ -16,8 +16,8 @@ from tfexport.sources.locate import Location
 from tfexport.tokenizer.alignment.offsets import TokenSpans
 from tfexport.tokenizer.pipeline import Pipeline
 from tfexport.tokenizer.vocabulary import read_entries
+from tfexport.tools.diff.hf_tokenizers import library_side
 from tfexport.tools.diff.side import Entries, Side
-from tfexport.tools.diff.uncompiled import library_side
 
 # The check tokenizes the texts a second time, so the graph is faster on a large corpus.
 _MOST_CHARACTERS = 1_000_000

@@ -12,7 +12,7 @@ from tfexport.exporting.signatures.neighbours import NeighboursBuilder
 from tfexport.exporting.signatures.offsets import OffsetsBuilder
 from tfexport.format.export_options import ExportOptions
 from tfexport.format.options import Match
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 from tfexport.sources.source import Source
 from tfexport.tools.inspection.inspector import LOCAL_BATCH_ROWS, Call, Inspector
 from tfexport.tools.inspection.learned import LearnedTokens

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from tfexport.client.transport import Transport, is_busy
 from tfexport.errors import ServerError
-from tfexport.format.signatures import Tensors
+from tfexport.format.payloads import Tensors
 from tfexport.serve.gateway.errors import ApiError
 
 Result = TypeVar("Result")

@@ -10,7 +10,7 @@ from tfexport.ops.ragged import between, distinct, following, previous, select
 from tfexport.ops.resources import Table
 from tfexport.tokenizer.characters import ADDED_TOKEN_BYTE
 from tfexport.tokenizer.description import AddedToken, FindAdded, Pattern
-from tfexport.tokenizer.re2 import any_of, escaped
+from tfexport.tokenizer.re2_syntax import any_of, escaped
 from tfexport.tokenizer.steps.matching import Matcher, if_matches
 from tfexport.tokenizer.text import Text
 

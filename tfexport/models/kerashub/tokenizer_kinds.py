@@ -16,7 +16,7 @@ from tfexport.models.kerashub import original_tokenizers
 from tfexport.models.kerashub.copies import tokenizer_copy
 from tfexport.tokenizer.description import Ranges
 from tfexport.tokenizer.pipeline import KERAS_PATTERNS, KERAS_WORD_PIECE, Pipeline
-from tfexport.tokenizer.reading.classes import every_character, ranges_of, re2_class
+from tfexport.tokenizer.reading.character_classes import every_character, ranges_of, re2_class
 
 # A tokenizer that has one of these methods can run in Python, outside KerasHub's graph.
 _PYTHON_PATH_METHODS = ("_tokenize_tokenizers", "_tokenize_python", "_tokenize_spm")
