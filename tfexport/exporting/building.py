@@ -113,7 +113,7 @@ def _record_references(plan: ExportPlan, builders: Sequence[SignatureBuilder]) -
         for builder in builders:
             builder.prepare()
         plan.network.release()
-    # With no model this is None, which no task then reads.
+    # With no model this is None, which no builder then reads.
     forward: Any
     with model.reference.open(plan.bundle.model_template) if model else nullcontext() as forward:
         for builder in builders:
@@ -147,20 +147,20 @@ def _verification(plan: ExportPlan, expected: Expected) -> VerificationInfo:
 
 def _manifest(plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> Manifest:
     """Returns the manifest as it is before verification, with no ops or checksums yet."""
-    manifest_fields: dict[str, Any] = dict.fromkeys(("tokenizer", "teacher", "model", "chat"))
+    sections: dict[str, Any] = dict.fromkeys(("tokenizer", "teacher", "model", "chat"))
     if plan.bundle.model:
-        manifest_fields["graph"] = plan.network.graph_info(plan.bundle.model_template)
+        sections["graph"] = plan.network.graph_info(plan.bundle.model_template)
         generation = plan.bundle.generation
         prompt_window = generation.prompt.length if generation else 0
         tokens = max(plan.bundle.model_template.length, prompt_window)
         cache, activations = plan.network.row_memory(tokens)
-        manifest_fields["full_row"] = RowMemory(tokens, cache, activations)
-        manifest_fields["left_out"] = dict.fromkeys(
+        sections["full_row"] = RowMemory(tokens, cache, activations)
+        sections["left_out"] = dict.fromkeys(
             plan.bundle.model.left_out, "--backbone-only was given"
         )
-    # Where two tasks give the same field, the earlier task wins.
+    # Where two builders give the same field, the earlier one wins.
     for builder in reversed(builders):
-        manifest_fields |= builder.manifest_fields()
+        sections |= builder.manifest_fields()
     return Manifest(
         name=plan.bundle.source.name,
         source=plan.bundle.source.origin,
@@ -175,7 +175,7 @@ def _manifest(plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> Manifes
         ),
         default_signature=builders[0].signatures[0],
         libraries={"tfexport": VERSION} | {name: version(name) for name in _LIBRARIES},
-        **manifest_fields,
+        **sections,
     )
 
 

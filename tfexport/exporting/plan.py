@@ -1,4 +1,4 @@
-"""Holds what the tasks of one export share: the source, the options and parts of the graph."""
+"""Holds what the builders of one export share: the source, the options and parts of the graph."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -40,7 +40,7 @@ class ExportPlan:
         self.corpus = corpus
         # The texts of the corpus on which the model's answers are checked too.
         self.sample = sample_of(corpus)
-        # The export stores no answer to these. A task adds those that it makes from the sample.
+        # The export stores no answer to these. A builder adds those that it makes from them.
         self.private_texts = set(self.sample)
         self.options = options
         self.limits = options.limits
@@ -97,7 +97,7 @@ class ExportPlan:
         return BatchThread(self.network.is_traced)
 
     def shared(self, make: Callable[["ExportPlan"], Shared]) -> Shared:
-        """Returns `make(plan)`, made once for all tasks, so that the archive holds one trace."""
+        """Returns `make(plan)`, made once for all builders, so the archive holds one trace."""
         if make not in self._shared:
             self._shared[make] = make(self)
         return self._shared[make]

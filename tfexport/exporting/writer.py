@@ -25,7 +25,7 @@ from tfexport.progress import step
 
 
 def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> None:
-    """Traces and saves the signatures of `builders`. The first task gives `serving_default`."""
+    """Traces and saves the signatures of `builders`. The first one gives `serving_default`."""
     owners = {name: builder for builder in builders for name in builder.exported_signatures()}
     owners["serving_default"] = builders[0]
     resources = list(plan.tokenizer.resources)

@@ -74,15 +74,29 @@ class ExportOptions:
         ),
     ] = None
     teacher: Annotated[
-        Any, Flag("The other tokenizer of align.", "SOURCE", "the same model", str | None)
+        Any,
+        Flag(
+            "The tokenizer that the signature align compares this one with.",
+            "SOURCE",
+            "the same model",
+            str | None,
+        ),
     ] = None
     teacher_match: Annotated[Match | None, Flag("The --match of the teacher.")] = None
     tokenizer_only: Annotated[bool, Flag("Leave the model out.")] = False
     cache: Annotated[
-        Cache, Flag("strip rebuilds the tokenizer without state. track keeps KerasHub's graph.")
+        Cache,
+        Flag(
+            "How to export the tokenizer: strip rebuilds it with no cache, and track keeps "
+            "KerasHub's own graph, whose cache grows as it serves."
+        ),
     ] = "strip"
     special_tokens: Annotated[
-        SpecialTokensMode, Flag("text keeps <|endoftext|> in a user's text as plain text.")
+        SpecialTokensMode,
+        Flag(
+            "What a special token such as <|endoftext|> in a text becomes: its own id (parse), "
+            "or the ids of its letters (text)."
+        ),
     ] = "parse"
     sequence_length: Annotated[
         int | None,
@@ -101,7 +115,7 @@ class ExportOptions:
     ] = None
     max_output_elements: Annotated[
         int | None,
-        _limit("The most rows times width of a padded output.", "room for 32 of the longest"),
+        _limit("The most values in one output, with its padding.", "room for 32 of the longest"),
     ] = None
     new_token_limit: Annotated[
         int | None, _limit("The most new tokens that a row may ask for.", DEFAULT_NEW_TOKEN_LIMIT)
@@ -123,7 +137,11 @@ class ExportOptions:
         str | None, Flag("A branch, tag or commit of a Hugging Face source.", "REV", "main")
     ] = None
     graph: Annotated[
-        Graph, Flag("tuned is tfexport's own transformer. traced is the Keras model's own code.")
+        Graph,
+        Flag(
+            "How the model runs: in tfexport's own transformer (tuned), or in the Keras model's "
+            "own code (traced). auto takes tuned where that is exact."
+        ),
     ] = "auto"
     preprocessor: Annotated[
         Any,
@@ -139,7 +157,11 @@ class ExportOptions:
         Flag("Names for a classifier's classes, in order, as CSV.", NAMES, type=str | None),
     ] = None
     no_answer: Annotated[
-        NoAnswer, Flag("Whether answer may find none. auto allows it if the model knows SQuAD 2.")
+        NoAnswer,
+        Flag(
+            "Whether a question may get no answer. auto allows it if the model was trained on "
+            "SQuAD 2."
+        ),
     ] = "auto"
     dtype: Annotated[
         DType, Flag("bfloat16 halves disk and memory, and is slow on a CPU that lacks it.")

@@ -71,12 +71,12 @@ def test_a_stream_adds_up_to_the_whole_reply(create, client, options):
 
 
 @pytest.mark.slow
-def test_stop_strings_and_characters_that_span_stretches(client):
+def test_stop_strings_and_characters_that_span_chunks(client):
     for seed in range(4):
         options = SEEDED | {"seed": seed, "max_new_tokens": 30, "repetition_penalty": 1.3}
         (free,) = client.generate([PROMPT], **options)
         assert "".join(client.stream(PROMPT, **options)) == free.completion
-        # The first stretches end after 1 token and after 5 to 10.
+        # The first chunks end after 1 token and after 5 to 10.
         for start in (0, 2, 5, 9, 14):
             stops = [free.completion[start : start + 7], free.completion[start:][:3] + "never"]
             (whole,) = client.generate([PROMPT], stop_strings=stops, **options)

@@ -123,19 +123,17 @@ def builders_of(plan: ExportPlan) -> list[SignatureBuilder]:
     """
     all_builders = [cls(plan) for cls in builder_classes()]
     chosen = [builder for builder in all_builders if builder.exported_signatures()]
-    exported_signatures = {
+    exported = {
         "serving_default",
         *(name for builder in chosen for name in builder.exported_signatures()),
     }
-    if missing := [
-        name for name in plan.options.signatures or () if name not in exported_signatures
-    ]:
-        supported_signatures = sorted(
+    if missing := [name for name in plan.options.signatures or () if name not in exported]:
+        supported = sorted(
             name for builder in all_builders for name in builder.supported_signatures()
         )
         raise InputError(
             f"--signatures asks for {missing[0]}, which this source does not have with these "
-            f"options. Choose among {', '.join(supported_signatures)}."
+            f"options. Choose among {', '.join(supported)}."
         )
     if not any(builder.runs_model for builder in chosen):
         plan.leave_model_out()

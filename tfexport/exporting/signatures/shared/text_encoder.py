@@ -1,4 +1,4 @@
-"""Turns texts into pooled hidden states, for the tasks that embed and classify them."""
+"""Turns texts into pooled hidden states, for the signatures that embed and classify them."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial

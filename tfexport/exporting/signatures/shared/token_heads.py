@@ -26,7 +26,7 @@ HeadFunction = Callable[[tf.Tensor, TokenRows, Any], Any]
 
 
 class TokenHeadBuilder(SignatureBuilder):
-    """This task serves a token head. Its first signature is the `kind` of that head."""
+    """This builder serves a token head. Its first signature is the `kind` of that head."""
 
     default_rank = DefaultRank.HEAD
     builds_on = "embed"
