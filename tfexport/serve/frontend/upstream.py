@@ -130,8 +130,10 @@ class Upstream:
         """Sends a config with just the models that are held, and waits for it to take effect."""
         request = model_management_pb2.ReloadConfigRequest()
         request.config.model_config_list.SetInParent()
-        self._configured = set(self._models)
-        for name in sorted(self._configured):
+        names = set(self._models)
+        # Until this succeeds, TF-Serving may hold the old models and the new, so both count.
+        self._configured |= names
+        for name in sorted(names):
             path = str(self._links / name)
             request.config.model_config_list.config.add(
                 name=name, base_path=path, model_platform="tensorflow"
@@ -139,3 +141,4 @@ class Upstream:
         status = _call_rpc(self._management.HandleReloadConfigRequest, request).status
         if status.error_code:
             raise ServerError("UNKNOWN", status.error_message)
+        self._configured = names

@@ -1,5 +1,6 @@
 """Answers `/tokenize`, `/detokenize` and `/align`, which any export with a tokenizer serves."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
@@ -94,7 +95,10 @@ def detokenize(
     version: ModelVersion, body: bodies.Detokenize, budget: ReplyBudget
 ) -> dict[str, Any]:
     version.require_signature("detokenize", "detokenize")
-    return {"prompt": version.client.detokenize([body.tokens])[0]}
+    (text,) = version.client.detokenize([body.tokens])
+    # One id may stand for a hundred bytes, so only the text itself tells the reply's size.
+    budget.spend(len(json.dumps(text)))
+    return {"prompt": text}
 
 
 def align(version: ModelVersion, body: bodies.Align, budget: ReplyBudget) -> dict[str, Any]:
