@@ -45,13 +45,13 @@ def apply(tmp_path):
 
 def test_an_answer_comes_from_the_whole_context(model, apply):
     recipe, _ = model("BertForQuestionAnswering")
-    rows = [{"question": x["question"], "context": x["context"]} for x in recipe["answers"]]
-    flags = "--input-column", "text_pair=context", "--overlap", recipe["overlap"]
+    rows = [{"question": x["question"], "text": x["context"]} for x in recipe["answers"]]
+    flags = "--input-column", "text_pair=text", "--overlap", recipe["overlap"]
     *found, bad = records(apply("answer", [*rows, {"question": "Why?"}], *flags))
     for record, case in zip(found, recipe["answers"], strict=True):
         assert_close([record[name] for name in ("start", "end", "score")], case["never"])
         assert record["answer"] == case["context"][record["start"] : record["end"]]
-    assert "has no 'context'" in bad["error"]
+    assert "has no 'text'" in bad["error"]
 
 
 def test_entities_tags_and_chunks(model, apply, tmp_path):

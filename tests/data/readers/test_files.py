@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfexport.data.readers import text_decoding
+from tfexport.data.readers import cells, text_decoding
 from tfexport.data.readers.opening import RowReader, open_dataset
 from tfexport.data.readers.selection import Selection
 from tfexport.data.readers.sources import sources_of
@@ -136,6 +136,11 @@ SURVEY = 'Made on:,Monday,,\n,,,\nNo,Asked,Said,Mark\n1,Why?,"So\nit is",4\n2,Ho
         ("Line\nOne, two\ntext\n", {"column": "Line"}, ["One, two", "text"], "^$"),
         ("Our corpus\ntext\na\n", {"column": "text"}, ["a"], "1 line above"),
         ("Price\n1,5\n2,5\n", {"column": "Price"}, ["1,5", "2,5"], "^$"),
+        ("Line\nText, or sound\nYes, fine\n", {}, ["Text, or sound", "Yes, fine"], "'Line', is"),
+        ("Exported,Monday,\nid,text,n\n1,a,2\n", {"column": "text"}, ["a"], "1 line above"),
+        ("Exported,Monday\n\nid,text\n1,a\n", {}, ["a"], "1 line above"),
+        ("Report,,Q3\n,,\nid,text,n\n1,a,2\n", {}, ["a"], "1 line above"),
+        ("\ufeffid,text\n1,café\n", {"encoding": "cp1252"}, ["café"], "^$"),
         ("id:text\n1:a,b\n", {"delimiter": ":"}, ["a,b"], "^$"),
         ("A first row\nA second\n", {}, ["A second"], "'A first row', is taken.*--no-header"),
         ("A first row\nA second\n", {"has_header": False}, ["A first row", "A second"], "^$"),
@@ -166,6 +171,11 @@ def test_no_row_of_a_table_is_lost_without_a_notice(read, content, selection, te
         ("a.csv", "kind,body\nimage,a\n\ntext,Hello\n", "'kind', 'body'"),
         ("a.csv", 'id,body\n1,"a\n\ntext\nb"\n', "'id', 'body'"),
         ("a.csv", "id,body\n1,a;text;b\n2,c\n", "'id', 'body'"),
+        ("a.csv", "id;note\n1;Hi\n2;Call, text, or mail\n3;Yes, fine, thanks\n", "'id', 'note'"),
+        ("a.csv", "id;note\n1;Hi\n2;call,text,mail\n3;red,green,blue\n", "'id', 'note'"),
+        ("a.csv", "kind,body\nimage,a\n\ntext,Hi\nimage,b\n", "Line 4 has such a name"),
+        ("a.csv", "kind,body\n\ntext,Hi\n\nimage,b\n", "Line 3 has such a name"),
+        ("a.csv", "review\ngood\nbad\n\ntext\nfine\n", "between 'review' and 'text'"),
         ("a.csv", "word\ntext\nmore\n", "between 'word' and 'text'"),
         ("a.csv", "Our corpus\nid,body\n1,a\n", "between 'Our corpus' and one of 'id', 'body'"),
         ("a.csv", "Our corpus,\nid,body\n1,a\n", "between 'Our corpus' and one of 'id', 'body'"),
@@ -187,6 +197,7 @@ def test_quotes_between_tabs_are_text_unless_they_quote_a_cell(read):
         "end",
     ]
     assert read("a.tsv", 'id\ttext\n1\t"two\nlines"\n2\t"a\tb"\n') == ["two\nlines", "a\tb"]
+    assert read("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n') == ["def f():\n\treturn 1"]
     assert read("a.tsv", "a,b,c\td\n1,2,3\t4\n", column="d") == ["4"]
 
 
@@ -200,6 +211,19 @@ def test_an_open_quote_fails_only_its_own_line(tmp_path):
 def test_excels_unicode_text_is_a_table_with_a_delimiter(read):
     content = table("\t").replace("\n", "\r\n").encode("utf-16")
     assert read("a.txt", content, delimiter="tab") == TEXTS
+
+
+def test_rows_with_a_role_are_no_conversation(read):
+    rows = [{"role": "dev", "content": "a", "text": "x"}, {"role": "ops", "text": "y"}]
+    assert (
+        read("a.json", json.dumps(rows)) == read("a.json", json.dumps({"data": rows})) == ["x", "y"]
+    )
+
+
+def test_strings_that_numpy_wrote_are_not_joined():
+    assert cells.parse_cell("['a', 'b']", "documents", "Line 2") == ["a", "b"]
+    with pytest.raises(InputError, match="not valid JSON"):
+        cells.parse_cell("['a' 'b']", "documents", "Line 2")
 
 
 def test_sharegpt(read):
@@ -284,7 +308,9 @@ def test_an_ambiguous_file_lists_its_columns_and_column_chooses(read, name):
     ("name", "content", "message"),
     [
         ("a.txt", b"fine\n" * 50_000 + "café".encode("cp1252"), "Line 50001 .* --encoding"),
-        ("a.txt", "a\nbc".encode("utf-16")[:-1], "Cannot read a.txt: .*truncated"),
+        ("a.txt", "a\nbc".encode("utf-16")[:-1], "Line 2 of a.txt is not UTF-8"),
+        ("a.tsv", 'id\ttext\n1\t"say \\"hi\\" now"\n', "Line 2 of a.tsv has a quote"),
+        ("a.json", '{"posts": [{"content": "a"}, {"content": "b"}]}', "save that list alone"),
         ("a.tsv", "id,text\n1,a\n", "Line 1 of a.tsv has another separator.* --delimiter"),
         ("a.tsv", 'text\n"a\nb\nc"\n', "Line 2 of a.tsv opens a quote"),
         ("a.jsonl", '["a", "b"]\n["c"]\n', "Line 1 of a.jsonl has a list"),
@@ -292,6 +318,7 @@ def test_an_ambiguous_file_lists_its_columns_and_column_chooses(read, name):
         ("a.txt", "\n \n", "a.txt holds no text"),
         ("a.csv", "", "a.csv holds no text"),
         ("a.csv", "id,text\n1,a\n\n2,b,c\n", "Line 4 of a.csv has 3 cells, and the header 2"),
+        ("a.csv", "Title\nid,text,n\n1,a\n2,b,3\n", "Line 3 of a.csv has 2 of the header's 3"),
         ("a.csv", "id,text\n1,a\n2\n", "Line 3 of a.csv has 1 of the header's 2 cells"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "Line 3 of a.csv has a quote"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),

@@ -1,5 +1,6 @@
 """Runs `tfexport apply` for the methods of `Client` that do more than send one signature."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from tfexport.data.jobs.job import row_error
 from tfexport.data.jobs.job_model import JobModel
 from tfexport.data.readers import cells
 from tfexport.data.readers.rows import Row, is_missing
-from tfexport.data.readers.selection import Selection
+from tfexport.data.readers.selection import Selection, normalized_name
 from tfexport.errors import InputError
 
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int32(), pa.float32(), pa.bool_()
@@ -111,6 +112,9 @@ class MethodWork:
         if main_column := {"answer": "question", "rerank": "query"}.get(self._name):
             # Only the column `text` is preferred to it.
             defaults = (*defaults[:1], (main_column,), *defaults[1:])
+        # One column cannot be both inputs, unless the user says so.
+        second = (normalized_name(self._second_column or ""),)
+        defaults = tuple(names for names in defaults if names != second)
         return replace(
             requested,
             default_columns=defaults,
@@ -166,7 +170,7 @@ class MethodWork:
         if self._name == "answer":
             return cells.text_of_cell(value, name, row.where)
         # In a CSV file, a list is written in brackets.
-        if isinstance(value, str) and value.startswith(('["', "['")):
+        if isinstance(value, str) and re.match(r"""\s*\[\s*("|'|\]\s*$)""", value):
             value = cells.parse_cell(value, name, row.where)
         documents = value if isinstance(value, list) else [value]
         return [cells.text_of_cell(document, name, row.where) for document in documents]

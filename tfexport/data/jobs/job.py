@@ -184,7 +184,8 @@ class Job:
         if receipt["digest"] != shard.digest:
             raise InputError(
                 f"{self.sources[shard.source].name} has changed since {self.folder.name} got its "
-                f"rows from {shard.first_row:,} on. Restore it, or give --out another folder."
+                f"rows from {shard.first_row:,} on, or another tfexport read it otherwise. Restore "
+                "it, or give --out another folder."
             )
         return receipt
 

@@ -59,7 +59,10 @@ def example_of(row: Row) -> Example:
         chat or [{"role": role, "content": cells.text_of_cell(value, column, row.where)}]
         for chat, role, (column, value) in zip(chats, roles, main_cells, strict=False)
     ]
-    messages = [with_plain_calls(message, row) for part in messages_by_cell for message in part]
+    # Messages that were stored as JSON text hold only the nulls that were meant.
+    has_objects = any(cells.is_conversation(value) for _, value in main_cells)
+    origin = row._replace(is_columnar=row.is_columnar and has_objects)
+    messages = [with_plain_calls(message, origin) for part in messages_by_cell for message in part]
     # Only the last cell has replies, since the assistant's turns in a prompt are not to be learned.
     replies = []
     for index in range(len(messages) - len(messages_by_cell[-1]), len(messages)):

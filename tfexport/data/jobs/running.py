@@ -32,7 +32,7 @@ def work_named(
     manifest = target.pinned.find_manifest()
     default = manifest.default_signature if manifest else "tokenize"
     # These have inputs or outputs that are known only under their own names.
-    if name == "serving_default" and default in ("predict", "answer", "fill_mask"):
+    if name == "serving_default" and default in ("predict", "answer", "tag", "fill_mask"):
         name = default
     # A stored job may have begun with the bare signature, and its records must all be alike.
     stored_job = OutputFolder(out).stored_job() or {}

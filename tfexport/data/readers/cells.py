@@ -2,6 +2,7 @@
 
 import ast
 import json
+from contextlib import suppress
 from typing import Any
 
 from tfexport.data.readers.rows import Row, is_missing
@@ -54,6 +55,11 @@ def text_of_cell(value: Any, column: str, where: str) -> str:
     if not isinstance(value, str):
         kind = _KINDS.get(type(value), "a value")
         under_column = f" under {column!r}" if column else ""
+        if isinstance(value, list) and isinstance(value[0], dict):
+            raise InputError(
+                f"{where} has a list of objects{under_column}, which are no messages. If they are "
+                "the rows, save that list alone as a .json file."
+            )
         raise InputError(
             f"{where} has {kind}{under_column}, not text or a list of messages. Correct it, or "
             "choose another column with --column."
@@ -76,24 +82,30 @@ def conversation_of(value: Any, column: str, where: str) -> list[dict[str, Any]]
 
     Text counts as JSON only in a column whose name is among `CHAT_COLUMNS`.
     """
-    if isinstance(value, str | list) and normalized_name(column) in CHAT_COLUMNS:
+    is_chat_column = isinstance(value, str | list) and normalized_name(column) in CHAT_COLUMNS
+    if is_chat_column:
         if isinstance(value, str) and value.lstrip().startswith("["):
             value = parse_cell(value, column, where)
         if isinstance(value, list):
             # `datasets` stores objects of unlike shapes as JSON text.
             value = [parse_cell(x, column, where) if isinstance(x, str) else x for x in value]
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+    if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
+        return None
+    if is_chat_column or not value or is_conversation(value):
         return [_standard_message(message, where) for message in value]
     return None
 
 
 def parse_cell(cell: str, column: str, where: str) -> Any:
     """Parses a value in one cell of a table: JSON, or Python's notation if pandas wrote it."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        value = ast.literal_eval(cell.strip())
+        # NumPy writes strings with no commas between them, which Python would join into one.
+        is_one_string = isinstance(value, list) and len(value) == 1 and isinstance(value[0], str)
+        if not is_one_string or repr(value) == cell.strip():
+            return value
     raise InputError(f"{where} is not valid JSON under {column!r}. Correct that cell.")
 
 

@@ -127,19 +127,14 @@ def _split_rows(lines: Iterator[str], header: Line, name: str, selection: Select
             return
         except csv.Error:
             cells = None
-        if cells and has_tabs and len(row_lines) > 1:
-            if len(header.cells) == 1:
-                raise InputError(
-                    f"{where} opens a quote that closes on a later line. End the file's name in "
-                    ".csv if those lines are one cell, or in .txt if each is a text."
-                )
-            if any("\n" in cell and "\t" in cell for cell in cells):
-                cells = None
+        if cells and has_tabs and len(row_lines) > 1 and _are_rows(row_lines, header, where):
+            cells = None
         if cells is None:
             retried_lines.extendleft(reversed(row_lines[1:]))
             del row_lines[1:]
             reader = new_reader()
-            if not has_tabs:
+            # R escapes a quote with a backslash, which would then stay in the text.
+            if not has_tabs or '\\"' in row_lines[0]:
                 yield where, Unreadable(f"has a quote that is stray or open. {_QUOTING_FIX}")
                 continue
             cells = row_lines[0].removesuffix("\n").split("\t")
@@ -147,3 +142,17 @@ def _split_rows(lines: Iterator[str], header: Line, name: str, selection: Select
             yield nul_record(where, selection)
         else:
             yield where, cells
+
+
+def _are_rows(lines: list[str], header: Line, where: str) -> bool:
+    """Tells whether tab-separated lines that a quote spans are rows, rather than one cell."""
+    tabs = len(header.cells) - 1
+    is_row = [x.count("\t") == tabs and not x[0].isspace() for x in lines if not x.isspace()]
+    if tabs and all(is_row):
+        return True
+    if tabs and sum(is_row) <= 1:
+        return False
+    raise InputError(
+        f"{where} opens a quote that closes on a later line. If those lines are one cell, save the "
+        "table with commas. If each is a row, remove that quote."
+    )

@@ -49,16 +49,26 @@ def find_header(head: list[str], delimiters: str, selection: Selection, name: st
 
     def is_candidate(line: Line) -> bool:
         # A separator that a line lacks leaves it as one cell, which says nothing in its favour.
-        is_plausible = line.width > 1 or line.delimiter == first.delimiter
-        return is_plausible and selection.has_text_columns(line.cells)
+        is_split = line.width > 1 or line.delimiter == first.delimiter
+        is_sentence = line.is_spaced and line.start > first.start and not selection.column
+        return is_split and not is_sentence and selection.has_text_columns(line.cells)
 
     candidates = [line for table in tables.values() for line in table if is_candidate(line)]
     candidates.sort(key=lambda line: (line.start, -line.width))
     for line in candidates:
-        if _is_under_notes(line, tables[line.delimiter], is_column_named=bool(selection.column)):
+        if line.start <= first.start or _is_under_notes(line, tables, bool(selection.column)):
             return line
     if first.width == 1 and not selection.column:
         _require_one_column(first, candidates, head, name)
+    elif candidates:
+        try:
+            selection.text_columns(first.cells, name)
+        except InputError as error:
+            raise InputError(
+                error.reason,
+                f"Line {candidates[0].start + 1} has such a name, but what stands above it could "
+                "be rows. If that line is the header, remove the lines above it.",
+            ) from None
     return first
 
 
@@ -78,30 +88,39 @@ def _first_nonblank(lines: list[Line]) -> Line | None:
     return next((line for line in lines if line.width), None)
 
 
-def _is_under_notes(line: Line, table: list[Line], is_column_named: bool) -> bool:
-    """Tells whether the lines above can only be a title or notes, and not the start of a table."""
-    position = table.index(line)
+def _is_under_notes(line: Line, tables: dict[str, list[Line]], is_column_named: bool) -> bool:
+    """Tells whether the lines above can only be a title or notes, and not the start of a table.
+
+    Where they could be either, a column that the user has named settles it.
+    """
+    below = [other for other in tables[line.delimiter] if other.start > line.start]
+    if not any(other.width and len(other.cells) >= line.width for other in below):
+        return False
     # A spreadsheet's table need not start in its first column.
     indent = next(index for index, cell in enumerate(line.cells) if cell.strip())
 
-    def width_of(other: Line) -> int:
-        if not other.width:
-            return 0
-        is_sentence = other.is_spaced and not line.is_spaced
-        return 1 if is_sentence else max(other.width - indent, 1)
+    def cells_of(other: Line) -> int:
+        if other.is_spaced and not line.is_spaced:
+            return 1
+        filled = sum(bool(cell.strip()) for cell in other.cells)
+        # pandas leaves the name of its index empty.
+        has_index = other.width > indent and not other.cells[indent].strip()
+        return filled + has_index
 
-    widths_above = [width_of(other) for other in table[:position]]
-    if not any(widths_above):
-        return True
-    first_row = _first_nonblank(table[position + 1 :])
-    if first_row and len(first_row.cells) < line.width:
-        return False
-    follows_blank_line = widths_above[-1] == 0
-    widest = max(widths_above)
+    above = [other for other in tables[line.delimiter] if other.start < line.start]
+    follows_blank_line = not above[-1].width
+    widest = max(cells_of(x) for table in tables.values() for x in table if x.start < line.start)
     if widest == 1:
-        return line.width > 1 or follows_blank_line or is_column_named
-    # A note such as `Exported,Monday` has two cells.
-    return follows_blank_line and widest == 2 and (line.width > 2 or is_column_named)
+        has_one_title = sum(bool(other.width) for other in above) == 1
+        return line.width > 1 or is_column_named or (has_one_title and follows_blank_line)
+    # A note such as `Exported,Monday` has two cells, and needs two more signs of being one.
+    is_lone_note = sum(cells_of(other) == 2 for other in above) == 1 and bool(below[0].width)
+    signs = [
+        line.width > 2,
+        follows_blank_line,
+        is_column_named or (follows_blank_line and is_lone_note),
+    ]
+    return widest == 2 and sum(signs) >= 2
 
 
 def _require_one_column(first: Line, candidates: list[Line], head: list[str], name: str) -> None:

@@ -79,7 +79,7 @@ def _rows(values: Iterator[Any], selection: Selection) -> Iterator[Any]:
     # Only the first value can hold many rows. It may be null, so a slice tells whether it exists.
     for first in islice(values, 1):
         if isinstance(first, StreamingJSONList):
-            yield from _rows_of_list(map(parse, first))
+            yield from _rows_of_list(map(parse, first), selection)
             continue
         first_value = parse(first)
         following = [parse(value) for value in islice(values, 1)]
@@ -91,18 +91,21 @@ def _rows(values: Iterator[Any], selection: Selection) -> Iterator[Any]:
     yield from map(parse, values)
 
 
-def _rows_of_list(items: Iterator[Any]) -> Iterator[Any]:
+def _rows_of_list(items: Iterator[Any], selection: Selection) -> Iterator[Any]:
     """Yields each item as a row, or the whole list as one if its first item shows it is a cell."""
     head = list(islice(items, 1))
-    if _is_one_cell(head):
+    if _is_one_cell(head, selection):
         yield [*head, *items]
     else:
         yield from chain(head, items)
 
 
-def _is_one_cell(value: list[Any]) -> bool:
+def _is_one_cell(value: list[Any], selection: Selection) -> bool:
     """Tells whether a list is a conversation or a text's ids, and so no list of rows."""
-    return is_conversation(value) or (bool(value) and all(type(item) is int for item in value))
+    if is_conversation(value):
+        # A table, too, may have a column `role`.
+        return not any(selection.has_text_columns(list(x)) for x in value if isinstance(x, dict))
+    return bool(value) and all(type(item) is int for item in value)
 
 
 def _rows_of_object(value: Any, selection: Selection) -> list[Any]:
@@ -111,13 +114,14 @@ def _rows_of_object(value: Any, selection: Selection) -> list[Any]:
         return [value]
     has_text_columns = selection.has_text_columns(list(value))
     data = value.get("data")
-    if not has_text_columns and isinstance(data, list) and not _is_one_cell(data):
+    if not has_text_columns and isinstance(data, list) and not _is_one_cell(data, selection):
         return data
 
     columns = list(value.values())
     first = columns[0]
     # pandas stores each column as an object, under the rows' labels.
-    if has_text_columns and all(isinstance(x, dict) and x.keys() == first.keys() for x in columns):
+    has_labels = all(isinstance(x, dict) and x.keys() == first.keys() for x in columns)
+    if has_labels and (has_text_columns or all(label.isdecimal() for label in first)):
         return [{name: column[label] for name, column in value.items()} for label in first]
     is_table = all(isinstance(column, list) and len(column) == len(first) for column in columns)
     if is_table and any(isinstance(cell, str | list) for cell in chain.from_iterable(columns)):

@@ -165,8 +165,12 @@ def _file_sources(dataset: str, selection: Selection, notify: Notify) -> list[Da
         return DataSource(name, location, size)
 
     has_config_or_split = selection.config or selection.split
-    if files.isdir(path) and has_config_or_split and not is_remote:
+    if files.isdir(path) and has_config_or_split:
+        if is_remote:
+            raise InputError(f"{dataset} is no local folder. Name a split's files with a glob.")
         paths = hub.files_of_split(path, dataset, selection)
+        names = format_names(os.path.relpath(file, path) for file in paths)
+        notify(f"Of the files in {dataset}, only these are in the split: {names}.")
     elif selection.config or selection.split not in (None, "train"):
         raise InputError(f"{dataset} has no configs or splits. Leave those out.")
     elif files.isdir(path):

@@ -15,6 +15,9 @@ from tfexport.errors import InputError
 # A row may have this many characters, so that a file with no line ends cannot fill the memory.
 LONGEST_ROW = 2**25
 _CHUNK_BYTES = 2**16
+# A strict decoder would fail a whole chunk. A lone surrogate fails just the row that holds it.
+_MARK_BAD_BYTES = "tfexport.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udfff", getattr(error, "end", 0)))
 
 
 def is_text(text: str) -> bool:
@@ -29,7 +32,7 @@ def is_text(text: str) -> bool:
 
 
 class TextFile:
-    """A file is in the `encoding` named, or else UTF-8 unless its byte-order mark says UTF-16.
+    """A file is in the encoding that its byte-order mark says, or else in `encoding` or UTF-8.
 
     A byte that is not UTF-8 could be damage, or the sign of another encoding. So it stops the
     reading until an encoding is named, and from then on fails only its own row.
@@ -40,10 +43,13 @@ class TextFile:
         self._has_named_encoding = encoding is not None
         decompressed = xopen(raw, "rb", threads=0)
         chunks = iter(partial(decompressed.read, _CHUNK_BYTES), b"")
-        if encoding is None:
-            self._chunks, _ = webencodings.iter_decode(chunks, "utf-8", "surrogateescape")
+        codec = codecs.lookup(encoding or "utf-8")
+        # The byte-order mark of UTF-32 starts as that of UTF-16 does.
+        if codec.name.startswith("utf-32"):
+            self._chunks = codecs.iterdecode(chunks, codec.name, _MARK_BAD_BYTES)
         else:
-            self._chunks = codecs.iterdecode(chunks, encoding, "surrogateescape")
+            unmarked = webencodings.Encoding(codec.name, codec)
+            self._chunks, _ = webencodings.iter_decode(chunks, unmarked, _MARK_BAD_BYTES)
 
     def fragments(self, keeps_line_ends: bool = False) -> Iterator[tuple[int, str]]:
         """Yields each line with its number, in several fragments if the line spans chunks."""
