@@ -113,6 +113,8 @@ def _is_under_notes(line: Line, tables: dict[str, list[Line]], is_column_named: 
     if widest == 1:
         has_one_title = sum(bool(other.width) for other in above) == 1
         return line.width > 1 or is_column_named or (has_one_title and follows_blank_line)
+    if widest < line.width and follows_blank_line and is_column_named:
+        return True
     # A note such as `Exported,Monday` has two cells, and needs two more signs of being one.
     is_lone_note = sum(cells_of(other) == 2 for other in above) == 1 and bool(below[0].width)
     signs = [

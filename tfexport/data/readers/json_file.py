@@ -124,6 +124,7 @@ def _rows_of_object(value: Any, selection: Selection) -> list[Any]:
     if has_labels and (has_text_columns or all(label.isdecimal() for label in first)):
         return [{name: column[label] for name, column in value.items()} for label in first]
     is_table = all(isinstance(column, list) and len(column) == len(first) for column in columns)
+    is_table = is_table and not any(map(is_conversation, columns))
     if is_table and any(isinstance(cell, str | list) for cell in chain.from_iterable(columns)):
         return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return [value]
