@@ -75,7 +75,7 @@ class Traffic:
         assert self._model
         text, wanted = generator.choice(list(self._expected.continuations.items()))
         (row,) = client.generate([text], max_new_tokens=len(wanted.ids))
-        return agreed_ids(wanted, row.token_ids, self._model["end_ids"]) == row.token_ids
+        return agreed_ids(wanted, row.token_ids, self._model.end_ids) == row.token_ids
 
     def _bad_row(self, client: tfexport.Client, generator: random.Random) -> bool:
         try:

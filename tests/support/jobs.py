@@ -6,7 +6,7 @@ from pathlib import Path
 from pyarrow import parquet
 from typer.testing import CliRunner
 
-from tfexport.cli.app import app
+from tfexport.cli.app import app, with_default_command
 
 
 def write_rows(path, rows):
@@ -15,7 +15,7 @@ def write_rows(path, rows):
 
 
 def invoke(*arguments):
-    return CliRunner().invoke(app, [*map(str, arguments)], env={"COLUMNS": "300"})
+    return CliRunner().invoke(app, with_default_command([*map(str, arguments)]), env={"COLUMNS": "300"})
 
 
 def run(*arguments):
