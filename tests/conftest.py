@@ -101,6 +101,14 @@ def pytest_make_collect_report():
     return failed_if_skipped((yield))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def collected_garbage():
+    """What outlives a file's tests is frozen, or each export's collection would walk it again."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def gpt2_folder():
     files = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]

@@ -59,7 +59,8 @@ def test_other_labels_and_pooling(tiny_report, tiny_copy):
     def with_head(labels, pooling):
         content = json.loads((tiny_report.path / MANIFEST).read_text())
         content["encoder"]["sentence_pooling"] = [pooling]
-        return json.dumps(content | {"classifier": {"labels": labels, "activation": "softmax"}})
+        classifier = {"labels": labels, "activation": "softmax", "looks_trained": True}
+        return json.dumps(content | {"classifier": classifier})
 
     (tiny_copy / "1" / MANIFEST).write_text(with_head(["no", "yes"], "mean"))
     now = type(tiny_report.manifest).from_json(with_head(["yes", "no"], "cls"), "it")

@@ -1,6 +1,7 @@
 """Whole exports, from each kind of source and with each option."""
 
 import json
+from dataclasses import replace
 
 import keras_hub
 import pytest
@@ -91,8 +92,7 @@ def test_a_second_version_with_other_options(embedded, tiny_copy, tmp_path, gpt2
     assert [aligned.student_ids, aligned.teacher_ids] == [*plain([text]), teacher.encode(text).ids]
     assert len(client.preprocess([text])[0]["token_ids"]) == 5
     assert len(client.serving_default([text])[0].token_ids) == 2
-    many = tfexport.Client(tiny_copy, batch_size=99)
-    many.model.transport = client.model.transport
+    many = tfexport.Client(replace(client.model, batch_size=99))
     with pytest.raises(tfexport.ServerError, match="too_many_rows: send at most 40"):
         many.tokenize(["a"] * 41)
     assert client.info()["limits"]["max_request_bytes"] == 40_000

@@ -63,7 +63,7 @@ def test_the_recorded_answers(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.rotating(8)
+@pytest.mark.rotating(16)
 @pytest.mark.parametrize("name", RECORDED)
 def test_the_optimized_graph(name, tmp_path):
     ours = InProcess(checkpoints.write_folder(tmp_path, name))

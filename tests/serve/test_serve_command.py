@@ -16,6 +16,7 @@ from tensorflow_serving.config import model_server_config_pb2
 from tests.support import commands
 from tfexport.cli import serve_command
 from tfexport.errors import InputError
+from tfexport.format.manifest_sections import ClassifierInfo
 from tfexport.serve import config, engines, launch
 
 
@@ -85,7 +86,7 @@ def test_names_and_labels_of_several_models(tiny_out, tmp_path):
 
 def test_the_example_fits_the_task(tiny_report):
     def signature(labels=None, **fields):
-        head = labels and {"labels": labels}
+        head = labels and ClassifierInfo(labels, "softmax", True, None)
         manifest = replace(tiny_report.manifest, signatures=["classify_pair"], classifier=head)
         return serve_command.example(replace(manifest, **fields))[0]
 

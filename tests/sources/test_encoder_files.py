@@ -213,4 +213,4 @@ def test_a_masked_language_model_is_framed_without_masking():
     preprocessor = keras_hub.models.BertMaskedLMPreprocessor(parts.preprocessor.tokenizer, 12)
     task = tiny.randomized(keras_hub.models.BertMaskedLM(parts.backbone, preprocessor))
     facts = read(task).manifest.encoder
-    assert (facts["window"], facts["prefix"], facts["suffix"]) == (12, [2], [3])
+    assert (facts.window, facts.prefix, facts.suffix) == (12, [2], [3])

@@ -15,7 +15,9 @@ def write_rows(path, rows):
 
 
 def invoke(*arguments):
-    return CliRunner().invoke(app, with_default_command([*map(str, arguments)]), env={"COLUMNS": "300"})
+    return CliRunner().invoke(
+        app, with_default_command([*map(str, arguments)]), env={"COLUMNS": "300"}
+    )
 
 
 def run(*arguments):

@@ -73,7 +73,7 @@ class Transport(ABC):
 
 
 class RemoteTransport(Transport):
-    """This is what gRPC and REST share: versions, the timeout and retries."""
+    """This is what gRPC and REST share: versions, deadlines and retries."""
 
     def __init__(self, address: Address, timeout: float, retries: int) -> None:
         self._address, self._timeout, self._retries = address, timeout, retries

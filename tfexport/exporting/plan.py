@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
@@ -70,12 +70,13 @@ class ExportPlan:
         return tf.as_dtype(self.options.dtype).size * self.bundle.parameters
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> GraphTokenizer:
         """This is a `GraphTokenizer` if `is_rebuilt`, and otherwise a `KerasGraphTokenizer`.
 
         The signatures that need more than the latter has are offered only with the former.
         """
-        return graph_tokenizer(self.bundle.tokenizer, set(self.turn_markers.values()))
+        tokenizer = graph_tokenizer(self.bundle.tokenizer, set(self.turn_markers.values()))
+        return cast(GraphTokenizer, tokenizer)
 
     @property
     def network(self) -> Network:

@@ -122,8 +122,10 @@ def test_load_a_dataset_page_and_hover(page, tmp_path):
     (tmp_path / "a.txt").write_text("Another config")
     (tmp_path / "b.txt").write_text("\n".join(ROWS))
     page.get_by_label("Dataset", exact=True).fill(str(tmp_path))
+    field(page, "Split").fill("train")
     press(page, "Load dataset")
     expect(page.get_by_role("alert")).to_contain_text("'a', 'b'. Choose one with the Config field")
+    field(page, "Split").clear()
     submit(page, "Config", "b")
     expect(page.get_by_text("Text 1 of 25")).to_be_visible()
     expect(heading(page).locator("dd").last).to_have_text(f"{tmp_path} config b")
@@ -169,9 +171,9 @@ def test_load_a_dataset_page_and_hover(page, tmp_path):
 def test_notices_name_fields_that_mend_the_reading(page, tmp_path):
     (file := tmp_path / "rows.csv").write_text("déjà vu\nun café\nà côté\n", "cp1252")
     submit(page, "Dataset", str(file))
-    expect(heading(page).get_by_role("note")).to_contain_text(
-        ["with the Encoding field.", "tick No header."]
-    )
+    expect(page.get_by_role("alert")).to_contain_text("encoding with the Encoding field")
+    submit(page, "Encoding", "cp1252")
+    expect(heading(page).get_by_role("note")).to_contain_text(["tick No header."])
     expect(page.get_by_label("Show white space")).to_be_checked()
     page.get_by_label("No header").check()
     submit(page, "Encoding", "cp1252")
@@ -180,6 +182,11 @@ def test_notices_name_fields_that_mend_the_reading(page, tmp_path):
     expect(heading(page).get_by_role("note")).to_contain_text(["Reading stopped after 2 texts."])
     page.get_by_label("No header").uncheck()
     field(page, "Encoding").clear()
+    (file := tmp_path / "table.txt").write_text("id:text\n1:a, b\n")
+    field(page, "Dataset").fill(str(file))
+    submit(page, "Delimiter", ":")
+    expect(page.locator(".tfx-groups .tfx-text")).to_have_text("a, b")
+    field(page, "Delimiter").clear()
 
 
 def test_a_stuck_address_can_be_stopped_or_replaced_and_blocks_nothing(
@@ -241,8 +248,8 @@ def test_an_upload_takes_the_datasets_place_and_its_markup_stays_text(page, tmp_
 def test_a_visitor_waits_in_sight_and_a_replaced_run_is_never_shown(
     page, other_page, served, pair_files, tmp_path, monkeypatch
 ):
-    if other_page.url == "about:blank":
-        other_page.goto(served.link)
+    # Only the owner's link opens paths.
+    other_page.goto(served.link)
     slow, later = (str(shutil.copy(pair_files[0], tmp_path / name)) for name in ("slow", "later"))
     gate, open_side = threading.Event(), access.open_side
 
@@ -409,7 +416,7 @@ def test_the_command_serves_visitors_no_file_and_stops_cleanly(tmp_path):
         entry = urllib3.request("GET", f"{url}?token={token}", redirect=False)
         cookie, *attributes = entry.headers["Set-Cookie"].split("; ")
         assert entry.status == 303 and {"HttpOnly", "SameSite=strict"} < set(attributes)
-        assert "There is no file or folder ./a" in load(cookie, Dataset=str(secret))
+        assert "There is no file or folder &#x27;./a" in load(cookie, Dataset=str(secret))
         forged = {"path": str(secret), "meta": {"_type": "gradio.FileData"}}
         reply = load(**{"Or a file": forged})
         assert '"success":false' in reply and "Starting" not in reply

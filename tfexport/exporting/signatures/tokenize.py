@@ -9,7 +9,7 @@ from typing import Any, get_args
 import tensorflow as tf
 
 from tfexport.errors import InputError
-from tfexport.exporting.plan import ExportPlan
+from tfexport.exporting.plan import ExportPlan, KerasGraphTokenizer
 from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
@@ -25,6 +25,7 @@ from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.models import Forward
 from tfexport.sources.references.parity import check_ids, differing, require, served_encoder
 from tfexport.sources.references.pipelines import decoding_reference, pipeline_reference
+from tfexport.tokenizer.graph import GraphTokenizer
 from tfexport.tokenizer.pipeline import Pipeline
 
 # A request of about this many characters is large enough for the graph to split it into shards.
@@ -53,6 +54,7 @@ class TokenizeBuilder(SignatureBuilder):
             return errors.ids_reply(*self.plan.tokenizer.ids(errors.checked_text(text)))
 
         def on_fast_path() -> Outputs:
+            assert fast_path
             ids, splits = fast_path.ids(text)
             return {
                 "token_ids": to_dense(ids, splits),
@@ -72,8 +74,8 @@ class TokenizeBuilder(SignatureBuilder):
         Returns `text_bytes` `[rows]`, which is exact, and `text` `[rows]`, which is valid UTF-8.
         """
         errors = RowErrors(length, self.limits)
-        tokenizer = self.plan.tokenizer
-        if self.plan.is_rebuilt:
+        tokenizer: GraphTokenizer | KerasGraphTokenizer = self.plan.tokenizer
+        if not isinstance(tokenizer, KerasGraphTokenizer):
             ids, length = errors.spellable_ids(token_ids, length, tokenizer.detokenizer)
             data = tokenizer.detokenizer.decode(ids, length)
         else:
