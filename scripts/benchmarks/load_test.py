@@ -32,6 +32,7 @@ CLIENTS = 8
 # How far the memory under any later version may pass that under the first.
 GROWTH = 1.25
 FEWEST_SWAPS = 2
+SETTLING_SECONDS = 5
 
 
 class Traffic:
@@ -101,6 +102,8 @@ def swap(base: Path, number: int, address: str) -> None:
 
 def megabytes(server: psutil.Process, seconds: float) -> float:
     """The median while one version serves."""
+    # The server returns an old version's memory a moment after that version has stopped answering.
+    time.sleep(SETTLING_SECONDS)
     samples = []
     for _ in range(10):
         time.sleep(seconds / 10)
