@@ -313,7 +313,7 @@ def test_an_ambiguous_file_lists_its_columns_and_column_chooses(read, name):
         ("a.txt", "a\nbc".encode("utf-16")[:-1], "Line 2 of a.txt is not UTF-8"),
         ("a.tsv", 'id\ttext\n1\t"say \\"hi\\" now"\n', "Line 2 of a.tsv has a quote"),
         ("a.json", '{"posts": [{"content": "a"}, {"content": "b"}]}', "save that list alone"),
-        ("a.tsv", "id,text\n1,a\n", "Line 1 of a.tsv has another separator.* --delimiter"),
+        ("a.tsv", "id,text\n1,a\n2,b\n", "Line 1 of a.tsv has another separator.* --delimiter"),
         ("a.tsv", 'text\n"a\nb\nc"\n', "Line 2 of a.tsv opens a quote"),
         ("a.jsonl", '["a", "b"]\n["c"]\n', "Line 1 of a.jsonl has a list"),
         ("a.txt", b"a line\n" + b"of words " * 9 + b"c\0d", "Line 2 of a.txt holds a NUL"),

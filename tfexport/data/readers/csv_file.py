@@ -85,8 +85,6 @@ def _report_header(
             f"above it, from {above[0][:80]!r}. If the table has no header, use --no-header."
         )
     elif not selection.has_text_columns(header.cells):
-        if header.width == 1 and selection.has_text_columns(re.split("[,;|\t]", header.cells[0])):
-            raise InputError(f"{where} has another separator. Name it with --delimiter.")
         notify(
             f"{where}, {head[header.start].strip()[:80]!r}, is taken as the header. If it is "
             "data, use --no-header."

@@ -5,6 +5,7 @@ Otherwise it is the file's first line.
 """
 
 import csv
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -58,6 +59,10 @@ def find_header(head: list[str], delimiters: str, selection: Selection, name: st
     for line in candidates:
         if line.start <= first.start or _is_under_notes(line, tables, bool(selection.column)):
             return line
+    if first.width == 1 and selection.has_text_columns(re.split("[,;|\t]", first.cells[0])):
+        raise InputError(
+            f"Line {first.start + 1} of {name} has another separator. Name it with --delimiter."
+        )
     if first.width == 1 and not selection.column:
         _require_one_column(first, candidates, head, name)
     elif candidates:
