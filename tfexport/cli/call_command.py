@@ -57,7 +57,7 @@ def run(
         Option(
             "--input",
             metavar="NAME=JSON",
-            help="Set another input of predict, to one value for all rows or to a list with a "
+            help="Set another input of the signature, to one value for all rows or to a list with a "
             "value for each row. It may be repeated.",
         ),
     ] = None,
