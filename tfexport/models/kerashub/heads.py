@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 import keras_hub
+import numpy as np
 
 from tfexport.errors import UnsupportedError
 from tfexport.models.kerashub import layers, tasks
@@ -75,8 +76,12 @@ def read_masked_lm(task: Any) -> TokenHead:
     # Keras starts the bias at zero, and the first step of training moves it.
     if bias and not bias.numpy().any():
         raise UnsupportedError("it is untrained, as from_preset leaves it")
-    _, to_vocabulary = layers.embedding_and_head(head.token_embedding)
-    decoder = Dense(Linear(to_vocabulary.kernel, bias))
+    if head.token_embedding is None:
+        # ESM's head has a kernel of its own, `[width, vocabulary]`.
+        kernel = layers.lazy(head._kernel).map(np.transpose)
+    else:
+        kernel = layers.embedding_and_head(head.token_embedding)[1].kernel
+    decoder = Dense(Linear(kernel, bias))
     dense = getattr(head, "_intermediate_dense", None)
     if not dense:
         # RoFormer V2's head has no layer before the last.
