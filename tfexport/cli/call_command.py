@@ -57,8 +57,8 @@ def run(
         Option(
             "--input",
             metavar="NAME=JSON",
-            help="Set another input of the signature, to one value for all rows or to a list with a "
-            "value for each row. It may be repeated.",
+            help="Set another input of the signature, to one value for all rows or to a list with "
+            "a value for each row. It may be repeated.",
         ),
     ] = None,
     aggregation: shared.Aggregation = None,
