@@ -22,9 +22,11 @@ if TYPE_CHECKING:
         Offsets,
         Ranked,
         Score,
+        SparseVector,
         Tags,
         TokenEmbeddings,
         TopLogprobs,
+        ZeroShot,
     )
     from tfexport.client.streaming import Piece
     from tfexport.exporting.export import export
@@ -53,11 +55,13 @@ __all__ = [
     "Score",
     "ServerError",
     "Span",
+    "SparseVector",
     "Tags",
     "TfexportError",
     "TokenEmbeddings",
     "TopLogprobs",
     "VerificationError",
+    "ZeroShot",
     "__version__",
     "export",
     "exportable",

@@ -93,7 +93,7 @@ class RowError(InputError):
         self.code = message.partition(":")[0]
 
 
-def brief(error: BaseException) -> str:
+def brief(error: BaseException | str) -> str:
     """Returns another library's exception as one line, fit to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:_MAX_QUOTED_CHARACTERS] if lines else type(error).__name__

@@ -68,6 +68,9 @@ def run(
     truncate_dim: shared.TruncateDim = None,
     top_n: shared.TopN = None,
     k: shared.K = None,
+    labels: shared.Labels = None,
+    hypothesis_template: shared.HypothesisTemplate = None,
+    multi_label: shared.MultiLabel = None,
     stream: Annotated[
         bool,
         Option(

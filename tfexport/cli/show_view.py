@@ -7,6 +7,10 @@ from tfexport.format.manifest import Manifest
 from tfexport.format.manifest_sections import GraphInfo, SentenceInfo, TensorInfo, TokenHeadInfo
 
 # Each of these ends the sentence "Rows are padded …".
+_STEPPINGS = {
+    "tokens": ". A prompt is read one token at a time",
+    "no_cache": ". Each new token runs its whole row again",
+}
 _PADDING = {
     "longest": "only to the batch's longest, which changes no answer",
     "full": "to their full length, as in Python, since less may change the answer",
@@ -68,7 +72,9 @@ def _graph(graph: GraphInfo) -> str:
     media = ". It serves text only, and no image or sound" if graph.text_only else ""
     if graph.kind == "tuned":
         return f"tuned, in bfloat16{media}" if graph.dtype == "bfloat16" else f"tuned{media}"
-    return f"traced, since {graph.reason}{media}. Rows are padded {_PADDING[str(graph.padding)]}"
+    stepping = _STEPPINGS.get(str(graph.stepping), "")
+    padding = _PADDING[str(graph.padding)]
+    return f"traced, since {graph.reason}{media}. Rows are padded {padding}{stepping}"
 
 
 def _tensors(tensors: dict[str, TensorInfo]) -> str:

@@ -24,12 +24,16 @@ _PASSED_ON = (
     "truncate_dim",
     "top_n",
     "k",
+    "labels",
+    "hypothesis_template",
+    "multi_label",
 )
 
 SignatureName = Annotated[
     str,
     Argument(
-        help="The signature to run: any that tfexport show lists, or entities, rerank or chunks."
+        help="The signature to run: any that tfexport show lists, or entities, rerank, chunks or "
+        "zero_shot."
     ),
 ]
 MaxNewTokens = Annotated[
@@ -121,6 +125,19 @@ K = Annotated[
         help="For top_logprobs, how many of the likeliest tokens to give at each position.",
         show_default="5",
     ),
+]
+Labels = Annotated[
+    str | None, Option(metavar="A,B", help="For zero_shot, the labels to choose among.")
+]
+HypothesisTemplate = Annotated[
+    str | None,
+    Option(
+        help="For zero_shot, the sentence that each label is put into.",
+        show_default="This example is {}.",
+    ),
+]
+MultiLabel = Annotated[
+    bool | None, Option("--multi-label", help="For zero_shot, score each label on its own.")
 ]
 
 

@@ -24,9 +24,11 @@ from tfexport.client.results import (
     Offsets,
     Ranked,
     Score,
+    SparseVector,
     Tags,
     TokenEmbeddings,
     TopLogprobs,
+    ZeroShot,
     text_of,
     token_ids_of,
     trim,
@@ -35,6 +37,7 @@ from tfexport.client.results import (
 from tfexport.client.sender import Failure, Sender
 from tfexport.client.streaming import Piece
 from tfexport.client.transport import Tls
+from tfexport.client.zero_shot import DEFAULT_HYPOTHESIS, zero_shot
 from tfexport.errors import InputError, RowError
 from tfexport.format.chat_template import Message
 from tfexport.format.limits import BATCH_ROWS
@@ -275,6 +278,20 @@ class Client(Generic[Failure]):
         pairs = arguments.texts(text_pairs)
         return self._sender.each(Classification.of, "classify_pair", texts, text_pair=pairs)
 
+    def zero_shot(
+        self,
+        texts: Texts,
+        labels: str | Sequence[str] = (),
+        hypothesis_template: str = DEFAULT_HYPOTHESIS,
+        multi_label: bool = False,
+    ) -> list[ZeroShot | Failure]:
+        """Ranks `labels` for each text with an NLI model, as Transformers' pipeline does.
+
+        The scores add up to 1, unless `multi_label` has each label scored on its own.
+        """
+        manifest = self.model.manifest_with("classify_pair")
+        return zero_shot(self._sender, manifest, texts, labels, hypothesis_template, multi_label)
+
     def rerank(
         self, query: str, documents: Texts, top_n: int | None = None
     ) -> list[Ranked | Failure]:
@@ -303,6 +320,13 @@ class Client(Generic[Failure]):
         return self._sender.each(
             lambda row: row["embedding"][:truncate_dim].tolist(), "encode", texts, prompt_name=name
         )
+
+    def encode_sparse(
+        self, texts: Texts, prompt_name: str | Sequence[str] | None = None
+    ) -> list[SparseVector | Failure]:
+        """Returns what `SparseEncoder.encode` gives for a SPLADE model."""
+        name = "" if prompt_name is None else prompt_name
+        return self._sender.each(SparseVector.of, "encode_sparse", texts, prompt_name=name)
 
     def chunks(
         self, texts: Texts, max_tokens: int | None = None, overlap: int = 0
@@ -360,6 +384,7 @@ _DEFAULT_RESULTS: dict[str, Any] = {
     "generate": Generation,
     "classify": Classification,
     "encode": Embedding,
+    "encode_sparse": SparseVector,
     "embed": Embedding,
     "tag": Tags,
     "fill_mask": FilledMasks,

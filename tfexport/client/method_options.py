@@ -6,7 +6,7 @@ from tfexport.client.api import Client
 from tfexport.format.signatures import SIGNATURES
 
 # These methods of `Client` have no signature of their name.
-OTHER_METHODS = ("entities", "rerank", "chunks")
+OTHER_METHODS = ("entities", "rerank", "chunks", "zero_shot")
 
 
 def options_of(name: str) -> list[str]:

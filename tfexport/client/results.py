@@ -327,3 +327,26 @@ def unpadded(record: Signature, row: Tensors) -> dict[str, Any]:
         values = values[tuple(slice(size) for size in sizes[: values.ndim])] if sizes else values
         outputs[name] = to_python(values, "string") if output.dtype == "string" else values.tolist()
     return outputs
+
+
+@dataclass(frozen=True)
+class SparseVector:
+    """These are the entries of a vector over the vocabulary that are not 0, by ascending id."""
+
+    indices: list[int]
+    values: list[float]
+    truncated: bool
+
+    @classmethod
+    def of(cls, row: Tensors) -> Self:
+        """Reads a row of `encode_sparse`, whose indices and values are `[entries]`."""
+        return cls(trim(row, "indices"), trim(row, "values"), bool(row["truncated"]))
+
+
+@dataclass(frozen=True)
+class ZeroShot:
+    """These are the labels that a caller offered for a text, from the best down."""
+
+    labels: list[str]
+    scores: list[float]
+    truncated: bool

@@ -41,6 +41,11 @@ class Sender(Generic[Failure]):
         """This is a copy that raises a bad row's error."""
         return cast("Sender[Never]", replace(self, returns_errors=False))
 
+    @property
+    def lenient(self) -> "Sender[RowError]":
+        """This is a copy that returns a bad row's error."""
+        return cast("Sender[RowError]", replace(self, returns_errors=True))
+
     def failed(self, row: int, message: str) -> Failure:
         """Returns the row's `RowError`, or raises it unless `returns_errors` is set."""
         if not self.returns_errors:

@@ -36,8 +36,9 @@ def export(source: Any, out: PathLike, **keywords: Any) -> Report:
 
     `source` and `teacher` are each a name, a path, or a KerasHub task, preprocessor or tokenizer.
     `source` may also be any `keras.Model`, whose text comes in through `preprocessor`: one of
-    those, an export's folder, or a `TextVectorization`. `chat_template` is a Jinja file. Nothing is
-    published unless it passes verification.
+    those, an export's folder, or a `TextVectorization`. Or it is a model of Transformers, PEFT or
+    sentence-transformers, whose `preprocessor` is by default the tokenizer that it was loaded with.
+    `chat_template` is a Jinja file. Nothing is published unless it passes verification.
 
     Each `corpus` is a dataset of your own texts, read by `column`, `encoding` and `delimiter`. The
     ids of all are checked, and the answers to a sample. None of them is stored.

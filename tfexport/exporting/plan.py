@@ -86,8 +86,8 @@ class ExportPlan:
     @property
     def has_keras_graph(self) -> bool:
         """Tells whether any part is traced from Keras's code."""
-        is_traced = self.bundle.user_model or (self.bundle.model and self.network.is_traced)
-        return bool(is_traced) or not self.is_rebuilt
+        has_layers = self.bundle.user_model or (self.bundle.model and self.network.needs_optimizer)
+        return bool(has_layers) or not self.is_rebuilt
 
     @cached_property
     def batch_thread(self) -> BatchThread:
@@ -95,7 +95,7 @@ class ExportPlan:
 
         Generation has a thread of its own, since its rounds must stay short.
         """
-        return BatchThread(self.network.is_traced)
+        return BatchThread(self.network.needs_optimizer)
 
     def shared(self, make: Callable[["ExportPlan"], Shared]) -> Shared:
         """Returns `make(plan)`, made once for all builders, so the archive holds one trace."""
@@ -160,6 +160,8 @@ def plan_export(source: Any, options: ExportOptions, corpus: Sequence[str]) -> E
         options.ignore_remote_code,
         template,
     )
+    if options.source_language or options.target_language:
+        opened = opened.with_languages(options.source_language, options.target_language)
     teacher = None
     if options.teacher is not None:
         teacher = open_source(

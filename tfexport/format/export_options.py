@@ -139,8 +139,8 @@ class ExportOptions:
     graph: Annotated[
         Graph,
         Flag(
-            "How the model runs: in tfexport's own transformer (tuned), or in the Keras model's "
-            "own code (traced). auto takes tuned where that is exact."
+            "How the model runs: in tfexport's own transformer (tuned), or in its own Keras or "
+            "PyTorch code (traced). auto takes tuned where that is exact."
         ),
     ] = "auto"
     preprocessor: Annotated[
@@ -187,6 +187,12 @@ class ExportOptions:
     ] = False
     chat_template: Annotated[
         PathLike | None, Flag("A Jinja chat template.", "FILE", "the source's own", str | None)
+    ] = None
+    source_language: Annotated[
+        str | None, Flag("The language that NLLB or mBART reads.", "CODE", "the tokenizer's own")
+    ] = None
+    target_language: Annotated[
+        str | None, Flag("The language that NLLB or mBART writes.", "CODE", "the model's own")
     ] = None
     corpus: Annotated[
         PathLike | Iterable[PathLike] | None,

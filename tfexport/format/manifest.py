@@ -19,6 +19,7 @@ from tfexport.format.manifest_sections import (
     RowMemory,
     SentenceInfo,
     SourceInfo,
+    SparseInfo,
     TeacherInfo,
     TokenHeadInfo,
     TokenizerInfo,
@@ -60,6 +61,7 @@ class Manifest:
     libraries: dict[str, str]
     encoder: EncoderInfo | None = None
     classifier: ClassifierInfo | None = None
+    sparse: SparseInfo | None = None
     ops: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     verification: VerificationInfo | None = None
@@ -79,6 +81,8 @@ class Manifest:
         It is `default_signature`, but for a stored export whose `serving_default` embeds or
         generates although its model has a head for something else.
         """
+        if self.default_signature == "encode_sparse":
+            return self.default_signature
         heads = ("predict", "encode", "tag", "answer", "fill_mask")
         return next((name for name in heads if name in self.signatures), self.default_signature)
 

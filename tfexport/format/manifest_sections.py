@@ -61,6 +61,7 @@ class LanguageModelInfo:
     cleans_spaces: bool
     # The checkpoint's generation settings that the export does not apply.
     unapplied_defaults: dict[str, Any]
+    strips_spaces: bool = False
 
     @property
     def is_seq2seq(self) -> bool:
@@ -153,6 +154,17 @@ class SentenceInfo:
 
 
 @dataclass(frozen=True)
+class SparseInfo:
+    """This describes `encode_sparse`, whose `dimensions` are the model's vocabulary."""
+
+    dimensions: int
+    # It is `max` or `sum`.
+    pooling: str
+    prompts: dict[str, str]
+    default_prompt_name: str | None
+
+
+@dataclass(frozen=True)
 class GraphInfo:
     """This says how the model runs. Its `kind` is `tuned` or `traced`."""
 
@@ -160,13 +172,14 @@ class GraphInfo:
     # Whether the source could also take images or sound.
     text_only: bool = False
     dtype: str = "float32"
-    # These two are for the tuned graph.
     speculation: bool = False
     prefix_cache: bool = False
     # Why the graph is traced.
     reason: str | None = None
     # How a traced graph pads its rows: `longest`, `full` or `none`.
     padding: str | None = None
+    # How a decoder that was traced from PyTorch runs: `chunks`, `tokens` or `no_cache`.
+    stepping: str | None = None
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ Distance = Literal[
     "completion",
     "states",
     "masks",
+    "sparse",
 ]
 # The ways to make a signature's rows from a dataset's texts. `tools/example_rows.py` has them.
 Example = Literal[

@@ -207,6 +207,13 @@ _RECORDS = (
         comparisons=(_SAME_VECTORS._replace(name="encode"),),
     ),
     Signature(
+        "encode_sparse",
+        _TEXT | {"prompt_name": Input("string", default="")},
+        _TRUNCATED | {"indices": _TOKEN_INTS, "values": _TOKEN_FLOATS, "length": _INT},
+        work="model",
+        comparisons=(Comparison("embeddings", "sparse", name="sparse vectors"),),
+    ),
+    Signature(
         "tag",
         _TEXT,
         _TAGS | _TRUNCATED,

@@ -1,6 +1,7 @@
 """Computes hidden states for any number of rows in bounded memory, with an encoder or a decoder."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import tensorflow as tf
@@ -11,7 +12,7 @@ from tfexport.models.tuned.encoder import Encoder
 from tfexport.models.tuned.heads import pool
 from tfexport.models.tuned.weights import Model, Pooling
 from tfexport.ops.batching.columns import argsort_descending
-from tfexport.ops.ragged import lengths_of
+from tfexport.ops.ragged import lengths_of, to_dense
 from tfexport.tokenizer.framing import TokenRows
 
 # A decoder runs this many tokens in one pass.
@@ -116,6 +117,35 @@ def _new_array(width: int) -> tf.TensorArray:
         tf.float32, size=1, dynamic_size=True, infer_shape=False, element_shape=[None, width]
     )
     return array.write(0, tf.zeros([0, width]))
+
+
+@dataclass
+class PaddedEncoder:
+    """Implements `RowEncoder` with a traced model, which takes its rows padded."""
+
+    # It takes `token_ids`, `padding_mask` and `segment_ids`, each `[rows, tokens]`.
+    encode: Callable[[dict[str, tf.Tensor]], tuple[tf.Tensor, tf.Tensor | None]]
+    width: int
+    pad_id: int
+    # The length that every row is padded to, or None for that of the longest row.
+    length: int | None
+    group_tokens: int
+    groups_at_once: int = 2
+
+    def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns the states `[tokens, width]`, and the head's output `[rows, own_width]` if any.
+
+        `visible`, `[tokens]`, is false for the tokens that no other may attend to.
+        """
+        is_token = tf.sequence_mask(lengths_of(rows.splits), self.length)
+        columns = tf.shape(is_token)[1]
+        flat = {"segment_ids": rows.segments, "padding_mask": tf.cast(visible, tf.int32)}
+        features = {name: to_dense(values, rows.splits, columns) for name, values in flat.items()}
+        features["token_ids"] = to_dense(rows.ids, rows.splits, columns, self.pad_id)
+        features = {name: tf.ensure_shape(x, [None, self.length]) for name, x in features.items()}
+        hidden, head_output = self.encode(features)
+        flat_hidden = tf.cast(tf.gather_nd(hidden, tf.where(is_token)), tf.float32)
+        return flat_hidden, None if head_output is None else tf.cast(head_output, tf.float32)
 
 
 class _DecoderAsEncoder:

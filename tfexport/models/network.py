@@ -22,12 +22,14 @@ from tfexport.models.decoding.tuned_stepper import (
 from tfexport.models.hidden_states import HiddenStates, hidden_states, row_encoder
 from tfexport.models.tuned.attention import attention_bytes
 from tfexport.models.tuned.decoder import Decoder, cache_bytes_per_token
+from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.weights import (
     Classifier,
     LazyWeight,
     Model,
     Pooling,
     SentenceHead,
+    SparseHead,
     TokenHead,
     kernels_of,
     leaves_of,
@@ -44,9 +46,9 @@ _STATE_COPIES = 12
 # Logits are held beside their softmax.
 _LOGIT_COPIES = 2
 
-Head = Classifier | SentenceHead | TokenHead
+Head = Classifier | SentenceHead | TokenHead | SparseHead
 # Each kind has the name of the field of `Model` that holds such a head.
-HeadKind = Literal["classifier", "sentence", "token_head"]
+HeadKind = Literal["classifier", "sentence", "token_head", "sparse"]
 
 
 def heads_of(model: Model) -> dict[HeadKind, Head]:
@@ -71,6 +73,8 @@ class Network(ABC):
     """
 
     is_traced: ClassVar[bool] = False
+    # Whether the server's graph optimizer gains more than it costs in time to load.
+    needs_optimizer: ClassVar[bool] = False
 
     # The input embeddings, `[vocab_size, embedding_dim]`.
     table: LazyWeight
@@ -107,6 +111,10 @@ class Network(ABC):
     @property
     def token_head(self) -> TokenHead | None:
         return cast(TokenHead | None, self.heads_by_kind.get("token_head"))
+
+    @property
+    def sparse(self) -> SparseHead | None:
+        return cast(SparseHead | None, self.heads_by_kind.get("sparse"))
 
     def with_head(self, kind: HeadKind, head: Head) -> Self:
         """Returns a copy that has `head` as its head of this kind.
@@ -148,6 +156,12 @@ class Network(ABC):
         """Returns the bias of the classifier's last layer, `[classes]`, if there is one."""
         bias = self.classifier.layers[-1].linear.bias if self.classifier else None
         return bias.numpy() if bias else None
+
+    def token_logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        """Applies the token head to `hidden` `[tokens, width]`, and returns `[tokens, classes]`."""
+        head = self.loaded_weights().token_head
+        assert head
+        return apply_dense(head.layers, hidden)
 
     @abstractmethod
     def embeddings(self) -> tf.Tensor:

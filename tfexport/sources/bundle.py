@@ -106,12 +106,11 @@ def _read(source: Source, options: ExportOptions) -> ModelBundle:
                 f"This {type(attached).__name__} is no KerasHub task, so only you know which part "
                 "is its backbone. Export that part, and leave out --backbone-only."
             )
-        backbone = source.model(bundle.tokenizer, options.graph, backbone_only=True)
-        return _with_model(bundle, backbone, options)
+        return _with_model(bundle, source.model(bundle.tokenizer, options), options)
     is_user_model = attached is not None and tasks.is_user_model(type(attached))
     if not is_user_model or (tasks.has_head(type(attached)) and source.frames_text):
         try:
-            bundle = _with_model(bundle, source.model(bundle.tokenizer, options.graph), options)
+            bundle = _with_model(bundle, source.model(bundle.tokenizer, options), options)
         except UnknownHead:
             if attached is None:
                 raise
@@ -180,6 +179,9 @@ def _model_template(
     if length != template.length:
         template = preprocessor.template(length)
     answers = network.token_head and network.token_head.kind == "answer"
+    prompt = network.classifier.pair_prompt if network.classifier else None
+    if prompt and template.length < (least := 2 * len(prompt.closing_ids) + 1):
+        raise InputError(f"--sequence-length must be at least {least}, for the prompt.")
     takes_pairs = (network.classifier or answers) and template.pair
     room = template.room(2 if takes_pairs else 1)
     if room < 1:

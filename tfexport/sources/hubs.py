@@ -4,6 +4,7 @@ import glob
 from contextlib import suppress
 from errno import EACCES, EDQUOT, ENOSPC, EROFS
 from http import HTTPStatus
+from importlib.util import find_spec
 from pathlib import Path
 
 from tfexport.errors import InputError, brief
@@ -20,6 +21,7 @@ TRANSFORMERS_FILES = (
     *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "tokenizer.model*", "tekken.json"),
     *("entity_vocab.json", "normalizer.json", "chat_template.jinja"),
+    *("source.spm", "target.spm", "target_vocab.json"),
     "additional_chat_templates/*.jinja",
 )
 # These are fetched first, so that a model can be refused before its weights are downloaded.
@@ -33,6 +35,10 @@ _SMALL_FILES = [
 _WEIGHT_FILES = [
     *("*.weights.h5", "model.weights.json", "model*.safetensors*", "adapter_model.safetensors"),
     "text_encoder/model*.safetensors*",
+]
+_PICKLED_WEIGHT_FILES = [
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"),
+    "adapter_model.bin",
 ]
 
 
@@ -55,9 +61,21 @@ def hugging_face(repo: str, with_weights: bool, revision: str | None = None) -> 
         folder = Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
         _require_listing(repo, folder)
         # sentence-transformers gives each module a folder, under any name.
-        if paths := [module.path for module in modules_of(folder) if module.path.parts]:
-            inner = [f"{glob.escape(str(path))}/{name}" for path in paths for name in patterns]
+        paths = [module.path for module in modules_of(folder) if module.path.parts]
+        prefixes = {folder / path: f"{glob.escape(str(path))}/" for path in paths}
+        if prefixes:
+            inner = [prefix + name for prefix in prefixes.values() for name in patterns]
             snapshot_download(repo, revision=folder.name, allow_patterns=inner)
+        if with_weights and find_spec("torch"):
+            # Many repositories have their weights in both formats.
+            pickles = [
+                prefix + name
+                for home, prefix in ({folder: ""} | prefixes).items()
+                for name in _PICKLED_WEIGHT_FILES
+                if not any(home.glob("*model*.safetensors")) and not any(home.glob("*.h5"))
+            ]
+            if pickles:
+                snapshot_download(repo, revision=folder.name, allow_patterns=pickles)
         return folder
     except InputError:
         raise

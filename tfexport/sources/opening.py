@@ -13,6 +13,7 @@ from tfexport.models.kerashub import tokenizers
 from tfexport.models.kerashub.versions import upgrade_advice
 from tfexport.progress import step
 from tfexport.sources.exported import ExportSource, is_export
+from tfexport.sources.hf import live
 from tfexport.sources.hf.source import HFSource
 from tfexport.sources.keras.objects import object_source
 from tfexport.sources.keras.preset import PresetSource, saved_layer
@@ -30,12 +31,16 @@ def open_source(
     ignore_remote_code: bool = False,
     chat_template: str | None = None,
 ) -> Source:
-    """Opens a name, a path or a Keras object. The arguments are those of `tfexport.export`.
+    """Opens a name, a path or a live object. The arguments are those of `tfexport.export`.
 
     `with_weights` says that the model will be read too. `chat_template` is Jinja text.
     """
     tokenizers.require_tensorflow_backend()
-    if isinstance(preprocessor, str | os.PathLike):
+    if live.is_hugging_face_object(source) and not revision:
+        return replace(live.live_source(source, preprocessor), chat_template=chat_template)
+    if live.is_hugging_face_object(preprocessor):
+        preprocessor = live.live_source(preprocessor, None)
+    elif isinstance(preprocessor, str | os.PathLike):
         if is_export(Path(preprocessor).expanduser()):
             preprocessor = ExportSource.from_path(os.fspath(preprocessor))
         else:

@@ -118,8 +118,7 @@ class TransformersPreprocessor:
 
     @property
     def default_length(self) -> int | None:
-        length = self.tokenizer.transformers.model_max_length
-        return int(length) if _MIN_MODEL_LENGTH <= length <= _MAX_MODEL_LENGTH else None
+        return usual_length(self.tokenizer.transformers)
 
     def template(self, length: int) -> InputTemplate:
         hf_tokenizer = self.tokenizer.transformers
@@ -205,6 +204,12 @@ class PipelinePreprocessor:
         }
 
 
+def usual_length(hf_tokenizer: Any) -> int | None:
+    """Returns the length at which Transformers' tokenizer truncates, if it has a real one."""
+    length = hf_tokenizer.model_max_length
+    return int(length) if _MIN_MODEL_LENGTH <= length <= _MAX_MODEL_LENGTH else None
+
+
 def _columns(cases: Sequence[Case]) -> tuple[list[str], ...]:
     """Returns the first texts of the cases, and for pairs the second texts too."""
     return tuple(map(list, zip(*cases, strict=True)))
@@ -218,7 +223,7 @@ def padded(values: list[int], template: InputTemplate, fill: int = 0) -> np.ndar
 
 def pipeline_template(pipeline: Pipeline, has_segments: bool = True) -> InputTemplate:
     """Returns the template of the pipeline's post-processor, by running it on one-token texts."""
-    if not pipeline.is_standard:
+    if not (pipeline.is_standard or pipeline.is_marian):
         return InputTemplate()
     model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
     bare = Pipeline.from_parts(model, post_processor=pipeline.config["post_processor"])

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import keras_hub
 
-from tfexport.errors import UnsupportedError
+from tfexport.errors import InputError, UnsupportedError
+from tfexport.format.export_options import ExportOptions
 from tfexport.format.manifest_sections import SourceInfo
-from tfexport.format.options import Graph, Match
+from tfexport.format.options import Match
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.models.kerashub import preprocessors, tokenizers
 from tfexport.models.kerashub.training import training_match
@@ -29,6 +30,10 @@ from tfexport.sources.references.pipelines import pipeline_reference
 from tfexport.sources.tokenizer import NO_PIPELINE, LoadedTokenizer
 from tfexport.tokenizer.input_template import FIRST, InputTemplate, slots
 
+NO_LANGUAGES = (
+    "--source-language and --target-language are for a tokenizer that has language codes, as those "
+    "of NLLB and mBART do. Leave them out."
+)
 # How a user gets the ids of each match from KerasHub.
 _MADE_BY = {"preset": "by calling the layer from Python", "tf-data": "under tf.data"}
 
@@ -93,6 +98,10 @@ class Source:
             f"feed it ({match}). If you made them {_MADE_BY[other]}, use --match {other}."
         )
         return replace(source, default_match=match, match_warning=caution)
+
+    def with_languages(self, source: str | None, target: str | None) -> Self:
+        """Returns a copy that translates between these languages."""
+        raise InputError(NO_LANGUAGES)
 
     def with_training_match(self, task: Any | None = None) -> Self:
         """Returns a copy whose default match gives the ids of `fit()` and `predict()`."""
@@ -166,18 +175,14 @@ class Source:
             return None
         return LoadedChat({"default": self.chat_template}, tokenizer)
 
-    def model(
-        self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool = False
-    ) -> LoadedModel:
+    def model(self, tokenizer: LoadedTokenizer, options: ExportOptions) -> LoadedModel:
         """Reads the attached model, or else the source's own."""
         if self.attached is None:
-            return self._read_model(tokenizer, graph, backbone_only)
+            return self._read_model(tokenizer, options)
         preprocessor = self.keras_preprocessor if tokenizer.keras else None
-        return read_keras_model(self.attached, graph, preprocessor, backbone_only)
+        return read_keras_model(self.attached, options.graph, preprocessor, options.backbone_only)
 
-    def _read_model(
-        self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool
-    ) -> LoadedModel:
+    def _read_model(self, tokenizer: LoadedTokenizer, options: ExportOptions) -> LoadedModel:
         raise NotImplementedError
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:

@@ -71,6 +71,14 @@ Behavior = Literal["isolated", "removed", "kept", "with-previous", "with-next", 
 
 
 @dataclass(frozen=True)
+class FindLanguageCode:
+    """This finds Marian's `>>code<<` at the start of a segment. Each of `codes` has its id."""
+
+    codes: tuple[tuple[str, int], ...]
+    unknown_id: int
+
+
+@dataclass(frozen=True)
 class Split:
     """Splits each segment at the matches of `pattern`."""
 
@@ -147,6 +155,8 @@ class SentencePieceNormalize:
     """Runs the normalizer of this serialized SentencePiece model."""
 
     proto: bytes
+    # Whether earlier steps may have found added tokens. Each text between those is then on its own.
+    follows_added_tokens: bool = False
 
 
 @dataclass(frozen=True)
@@ -158,6 +168,7 @@ class DropBytes:
 
 Step = (
     FindAdded
+    | FindLanguageCode
     | Split
     | RuleSplit
     | ClassSplit
@@ -181,6 +192,8 @@ class Unknown:
     byte_ids: tuple[int, ...] | None = None
     # The text of the unknown token itself, which becomes `id` and does not fall back to bytes.
     text: str = ""
+    # An unknown run that spells one of these texts gets its id after all, as in Marian.
+    spelled: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from tfexport.tokenizer.models.wordpiece import WordPieceModel
 from tfexport.tokenizer.shards import in_shards
 from tfexport.tokenizer.steps import matching, normalizing
 from tfexport.tokenizer.steps.added_tokens import AddedFinder
+from tfexport.tokenizer.steps.language_codes import LanguageCodeFinder
 from tfexport.tokenizer.steps.rules import ClassSplitter, RuleSplitter
 from tfexport.tokenizer.steps.sentencepiece import SentencePieceNormalizer
 from tfexport.tokenizer.text import Edit, ModelTokens, Text, TextStep, Tokens
@@ -35,6 +36,7 @@ _Compiled = TextStep | _CompiledModel
 # The class that builds the ops for each kind of step or model in a description.
 _COMPILERS: dict[type, Callable[..., _Compiled]] = {
     parts.FindAdded: AddedFinder,
+    parts.FindLanguageCode: LanguageCodeFinder,
     parts.Split: matching.Splitter,
     parts.Replace: matching.Replacer,
     parts.Prefix: matching.Prefixer,

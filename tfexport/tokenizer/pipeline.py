@@ -1,8 +1,8 @@
 """Holds a tokenizer in the `tokenizer.json` format, to which every source is converted.
 
 A tokenizer that has no such file is written as one with parts of our own: the pre-tokenizers
-`KerasPatterns` and `KerasWordPiece`, and the model `SentencePiece`. Exports store a pipeline as
-their reference, so these names are part of the format.
+`KerasPatterns`, `KerasWordPiece` and `Marian`, and the model `SentencePiece`. Exports store a
+pipeline as their reference, so these names are part of the format.
 """
 
 import base64
@@ -20,6 +20,7 @@ from tfexport.errors import InputError, UnsupportedError, brief
 KERAS_PATTERNS = "KerasPatterns"
 KERAS_WORD_PIECE = "KerasWordPiece"
 SENTENCE_PIECE = "SentencePiece"
+MARIAN = "Marian"
 # This key marks Unigram scores from a live tokenizer, which parsing must not change by one bit.
 _EXACT_SCORES = "exact_scores"
 # Tables are as long as the highest id, and `models/rounds.py` packs three ranks in 64 bits.
@@ -44,6 +45,10 @@ class Pipeline:
     @property
     def has_keras_patterns(self) -> bool:
         return self.pre_tokenizer_type == KERAS_PATTERNS
+
+    @property
+    def is_marian(self) -> bool:
+        return self.pre_tokenizer_type == MARIAN
 
     @property
     def is_keras_graph(self) -> bool:

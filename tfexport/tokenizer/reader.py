@@ -52,6 +52,10 @@ def _steps(pipeline: Pipeline) -> Iterator[Step]:
         yield from keras_steps.read_keras_word_piece(pre_tokenizer, added)
         return
     yield from added_tokens.read_added_tokens([token for token in added if not token["normalized"]])
+    if pipeline.is_marian:
+        codes = tuple((text, id_) for text, id_ in pipeline.ids.items() if text.startswith(">>"))
+        yield parts.FindLanguageCode(codes, config["model"]["unk_id"])
+        return
     normalizers = list(read_normalizer(config["normalizer"]))
     yield from normalizers
     if normalized_tokens := [token for token in added if token["normalized"]]:

@@ -24,6 +24,8 @@ def read_entries(pipeline: Pipeline) -> dict[int, Entry]:
     """Returns the entry of each id, and refuses a decoder whose output they cannot describe."""
     if pipeline.is_byte_level:
         return _byte_level(pipeline)
+    if pipeline.is_marian:
+        return _marian(pipeline)
     if pipeline.config["model"]["type"] == SENTENCE_PIECE:
         return _sentence_piece(pipeline)
     parts = list(flatten_sequence(pipeline.config["decoder"], "decoders"))
@@ -56,6 +58,19 @@ def _byte_level(pipeline: Pipeline) -> dict[int, Entry]:
             if stem != piece:
                 data += b" "
         entries[id_] = Entry(piece, data, data)
+    return entries
+
+
+def _marian(pipeline: Pipeline) -> dict[int, Entry]:
+    """Marian joins any pieces of either language, and strips the text."""
+    model = sentencepiece.SentencePieceProcessor(model_proto=pipeline.proto)
+    entries = {}
+    for piece, id_ in pipeline.ids.items():
+        is_silent = (
+            model.is_control(model.piece_to_id(piece)) and piece not in pipeline.special_tokens
+        )
+        text = "" if is_silent else piece.replace("▁", " ")
+        entries[id_] = Entry(piece, text.encode(), text.lstrip().encode(), not text.strip())
     return entries
 
 

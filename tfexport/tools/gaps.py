@@ -111,6 +111,13 @@ def _masks(a: Row, b: Row, _: list[str]) -> Gap:
     return Gap(float(best_a != best_b), excerpt(best_a), excerpt(best_b))
 
 
+def _sparse(a: Row, b: Row, _: list[str]) -> Gap:
+    """Compares two sparse vectors by their cosine, over the indices that either has."""
+    entries = [dict(zip(row["indices"], row["values"], strict=True)) for row in (a, b)]
+    indices = sorted(entries[0].keys() | entries[1].keys())
+    return _cosine_distance(*([vector.get(x, 0.0) for x in indices] for vector in entries))
+
+
 _MEASURES: dict[Distance, Callable[[Row, Row, list[str]], Gap | None]] = {
     "equal": _equal,
     "ids": _ids,
@@ -122,6 +129,7 @@ _MEASURES: dict[Distance, Callable[[Row, Row, list[str]], Gap | None]] = {
     "completion": _completion,
     "states": _states,
     "masks": _masks,
+    "sparse": _sparse,
 }
 
 

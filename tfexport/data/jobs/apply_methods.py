@@ -60,6 +60,10 @@ METHODS = {
         {"chunks": _list_of_structs(**_SPAN)},
         lambda spans: {"chunks": [span._asdict() for span in spans]},
     ),
+    "zero_shot": Method(
+        "classify_pair",
+        {"labels": pa.list_(_TEXT), "scores": pa.list_(_FLOAT), "truncated": _BOOL},
+    ),
     "rerank": Method(
         "classify_pair",
         {

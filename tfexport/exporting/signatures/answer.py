@@ -20,7 +20,6 @@ from tfexport.exporting.signatures.shared.windows import (
 )
 from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.payloads import Tensors, request
-from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.layers import MASKED
 from tfexport.ops.batching.columns import take_rows
 from tfexport.ops.ragged import row_of
@@ -129,7 +128,7 @@ class AnswerBuilder(TokenHeadBuilder):
         tokens it has, both `[windows]`.
         """
         # `[tokens, 2]`: the logits of starting and of ending at each token.
-        logits = apply_dense(self.layers(), hidden)
+        logits = self.plan.network.token_logits(hidden)
         window = row_of(rows.splits)
         offset, size = take_rows(contexts, window)
         position = tf.range(tf.size(window)) - tf.gather(rows.splits, window)

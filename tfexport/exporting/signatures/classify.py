@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfexport.errors import UnservableHeadError
 from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
 from tfexport.exporting.signatures.encode import sentence_transformers_of
 from tfexport.exporting.signatures.shared.checks import CheckRun, texts_of_case
@@ -42,7 +43,8 @@ class ClassifyBuilder(SignatureBuilder):
     def supported_signatures(self) -> Sequence[str]:
         if not (self.bundle.model and self.plan.network.classifier):
             return ()
-        return self.signatures if self.bundle.model_template.pair else ("classify",)
+        takes_pairs = self.bundle.model_template.pair or self._head.pair_prompt
+        return self.signatures if takes_pairs else ("classify",)
 
     @property
     def _head(self) -> Classifier:
@@ -71,6 +73,9 @@ class ClassifyBuilder(SignatureBuilder):
         checked = [errors.checked_text(text) for text in texts]
         states, truncated = encoder.encode(errors, checked, decoder_start_id=head.decoder_start_id)
         logits = apply_dense(head.layers, states.pools[head.pooling])
+        if head.verdict_ids:
+            verdicts = tf.gather(self.plan.network.token_logits(logits), head.verdict_ids, axis=1)
+            logits = verdicts[:, :1] - tf.reduce_sum(verdicts[:, 1:], 1, keepdims=True)
         scores = {"logits": logits}
         if head.activation != "none":
             activation = tf.sigmoid if head.activation == "sigmoid" else tf.nn.softmax
@@ -112,6 +117,9 @@ class ClassifyBuilder(SignatureBuilder):
 
     def record_expected(self, expected: Expected, forward: Forward) -> None:
         encoder = self.plan.shared(TextEncoder)
+        if self._head.verdict_ids:
+            self._record_verdicts(expected, forward)
+            return
         pairs = encoder.reference_answers(forward, pairs=True) if encoder.template.pair else []
         # The texts' cases are the ones that `embed` stores, so this adds to them in place.
         for answer, row, states in encoder.reference_answers(forward) + pairs:
@@ -124,6 +132,36 @@ class ClassifyBuilder(SignatureBuilder):
             for case, score in zip(cases, scores, strict=True):
                 case |= json_ready({"rerank_score": score})
 
+    def _record_verdicts(self, expected: Expected, forward: Forward) -> None:
+        """Stores the scores of a language model that reranks, which only `CrossEncoder` defines."""
+        encoder = self.plan.shared(TextEncoder)
+        library = sentence_transformers_of(self.plan, forward)
+        assert self._head.pair_prompt
+        if not library:
+            raise UnservableHeadError(
+                "CrossEncoder", "only sentence-transformers, with default options, can check it"
+            )
+        answers = encoder.reference_answers(forward)
+        all_logits = forward.token_logits([row for _, row, _ in answers])  # type: ignore[attr-defined]
+        for (answer, _, _), logits in zip(answers, all_logits, strict=True):
+            true, *false = logits[-1, list(self._head.verdict_ids)]
+            answer |= json_ready({"logits": [true - sum(false)]})
+        pairs = encoder.checked_pairs()
+        before, between, after = self._head.pair_prompt.texts
+        prompts = [before + query + between + document + after for query, document in pairs]
+        window = encoder.template.length
+        scored = zip(
+            pairs,
+            self.bundle.tokenizer.reference(prompts),
+            library.rerank(pairs, window),
+            strict=True,
+        )
+        expected.encoder["pairs"] = [
+            {"text": query, "text_pair": document, "truncated": len(ids) > window}
+            | json_ready({"rerank_score": score})
+            for (query, document), ids, score in scored
+        ]
+
     @staticmethod
     def check_classify(run: CheckRun, signature: str = "classify", kind: str = "texts") -> None:
         """Checks the scores and the label on the stored cases of one `kind`."""
@@ -134,7 +172,7 @@ class ClassifyBuilder(SignatureBuilder):
             if "rerank_score" in case:
                 score = scorer(run.manifest.classifier)(float(row["logits"][0]))
                 run.require_close(signature, "rerank_score", case, np.array(score))
-            wanted = case.get("probabilities") or case["logits"]
+            wanted = case.get("probabilities") or case.get("logits") or [case["rerank_score"]]
             label_id = int(row["label_id"])
             # Any label that ties for the best within rounding will do.
             if wanted[label_id] < max(wanted) - 2 * run.rounding.values:

@@ -55,6 +55,20 @@ def sentence_transformers_of(plan: ExportPlan, forward: Forward) -> SentenceRefe
     return getattr(forward, "sentence_transformers", None) if reads_alike else None
 
 
+def prompted(
+    errors: RowErrors, text: tf.Tensor, prompt_name: tf.Tensor, prompts: dict[str, str]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns each checked text after its prompt, and that prompt's index. All are `[rows]`."""
+    text = errors.checked_text(text)
+    matches_name = tf.equal(prompt_name[:, None], list(prompts))
+    message = "prompt_name must be empty"
+    if names := [name for name in prompts if name]:
+        message += f", or one of {', '.join(names)}"
+    errors.add(~tf.reduce_any(matches_name, 1), "invalid_option", message)
+    prompt_index = tf.argmax(tf.cast(matches_name, tf.int32), 1)
+    return errors.clear(tf.gather(list(prompts.values()), prompt_index) + text), prompt_index
+
+
 class EncodeBuilder(SignatureBuilder):
     """Builds `encode`, for a model that has a pooling of its own, as in sentence-transformers."""
 
@@ -97,10 +111,9 @@ class EncodeBuilder(SignatureBuilder):
     def resources(self) -> Sequence[Any]:
         return self._lower_tokenizer.resources if self._lower_tokenizer else ()
 
-    @cached_property
+    @property
     def _prompts(self) -> dict[str, str]:
-        """This maps each prompt's name to its text. The empty name stands for the default."""
-        return self._head.settings.prompts | {"": self._head.settings.default_prompt}
+        return self._head.settings.by_name
 
     def _with_model_case(self, text: str) -> str:
         """Lower-cases `text`, which has no special token, for the references if the graph does."""
@@ -155,14 +168,7 @@ class EncodeBuilder(SignatureBuilder):
         """
         head = self.plan.network.loaded_weights().sentence
         prompts = self._prompts
-        text = errors.checked_text(text)
-        matches_name = tf.equal(prompt_name[:, None], list(prompts))
-        message = "prompt_name must be empty"
-        if names := [name for name in prompts if name]:
-            message += f", or one of {', '.join(names)}"
-        errors.add(~tf.reduce_any(matches_name, 1), "invalid_option", message)
-        prompt_index = tf.argmax(tf.cast(matches_name, tf.int32), 1)
-        text = errors.clear(tf.gather(list(prompts.values()), prompt_index) + text)
+        text, prompt_index = prompted(errors, text, prompt_name, prompts)
         # The tokenizers that these two use must be built and run outside the trace.
         with tf.init_scope():
             unpooled = [self._num_unpooled_tokens(prompt) for prompt in prompts.values()]
@@ -209,8 +215,7 @@ class EncodeBuilder(SignatureBuilder):
         # This maps the text that the model reads to the request's text and prompt name.
         cases: dict[Case, tuple[str, str]] = {}
         for text, name in requests:
-            prompted = self._with_model_case(self._prompts[name] + text)
-            cases[(prompted,)] = text, name
+            cases[(self._with_model_case(self._prompts[name] + text),)] = text, name
         skipped = {
             case: self._num_unpooled_tokens(self._prompts[name])
             for case, (_, name) in cases.items()

@@ -13,7 +13,6 @@ from tfexport.exporting.signatures.shared.text_encoder import json_ready
 from tfexport.exporting.signatures.shared.token_heads import TokenHeadBuilder
 from tfexport.format.manifest_sections import TokenHeadInfo
 from tfexport.format.payloads import Tensors, request
-from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.layers import loop
 from tfexport.ops.batching.columns import packed, place_column, unpacked
 from tfexport.ops.ragged import Ragged, gather_from_two, positions, spans, splits_of
@@ -138,7 +137,7 @@ class FillMaskBuilder(TokenHeadBuilder):
         def next_chunk(ids: tf.Tensor, probabilities: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             """Appends the next masks' results. Both tensors are `[masks done, CANDIDATES]`."""
             chunk = mask_states[tf.shape(ids)[0] :][:_MASKS_AT_ONCE]
-            best = tf.math.top_k(tf.nn.softmax(apply_dense(self.layers(), chunk)), CANDIDATES)
+            best = tf.math.top_k(tf.nn.softmax(self.plan.network.token_logits(chunk)), CANDIDATES)
             return tf.concat([ids, best.indices], 0), tf.concat([probabilities, best.values], 0)
 
         empty = tf.zeros([0, CANDIDATES], tf.int32), tf.zeros([0, CANDIDATES])

@@ -25,12 +25,14 @@ from tfexport.models.decoding.sampling import SamplingParams, draw_seeds
 from tfexport.models.decoding.scheduler import Scheduler
 from tfexport.models.tuned.weights import parameter_count
 from tfexport.ops import utf8
+from tfexport.ops.resources import resources_in
 from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS, sample_texts
 from tfexport.sources.references.models import Forward, features
 from tfexport.sources.references.parity import ask, excerpt, require
 from tfexport.sources.references.traced_model import CustomForward
-from tfexport.tokenizer.detokenizer import clean_up_spaces
+from tfexport.tokenizer.detokenizer import Detokenizer, clean_up_spaces
+from tfexport.tokenizer.reader import describe
 
 # A row may have this many stop strings, of this many bytes each.
 MAX_STOPS = 16
@@ -60,16 +62,22 @@ class GenerateBuilder(SignatureBuilder):
 
     @cached_property
     def _output_processor(self) -> OutputProcessor:
-        detokenizer = self.plan.tokenizer.detokenizer
-        return OutputProcessor(self._prompts.settings, detokenizer, self.plan.network.is_seq2seq)
+        settings = self._prompts.settings
+        return OutputProcessor(settings, self._detokenizer, self.plan.network.is_seq2seq)
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        target = self._prompts.settings.target_pipeline
+        with tf.init_scope():
+            return Detokenizer(describe(target)) if target else self.plan.tokenizer.detokenizer
 
     @cached_property
     def _scheduler(self) -> Scheduler:
         network = self.plan.network
-        return Scheduler(network.stepper(self._output_processor), network.is_traced)
+        return Scheduler(network.stepper(self._output_processor), network.needs_optimizer)
 
     def resources(self) -> Sequence[Any]:
-        return self._scheduler.variables
+        return [*self._scheduler.variables, *resources_in(self._detokenizer)]
 
     @cached_property
     def _run(self) -> Any:
@@ -175,6 +183,8 @@ class GenerateBuilder(SignatureBuilder):
         run = self._run.python_function if tf.executing_eagerly() else self._run
         completions: Completions = run(ids[:, : widest(length)], length, new_tokens, stop, sampling)
         text = utf8.repair(completions.data)
+        if self._prompts.settings.strips_spaces:
+            text = tf.strings.strip(text)
         return errors.reply(
             completion=clean_up_spaces(text) if self._prompts.settings.cleans_spaces else text,
             token_ids=completions.ids[:, : widest(completions.length)],
@@ -212,6 +222,7 @@ class GenerateBuilder(SignatureBuilder):
             forced_first_id=settings.forced_first_id,
             skipped_ids=list(settings.skipped_ids),
             cleans_spaces=settings.cleans_spaces,
+            strips_spaces=settings.strips_spaces,
             unapplied_defaults=self.bundle.model.unapplied_defaults,
         )
 
@@ -345,7 +356,9 @@ class GenerateBuilder(SignatureBuilder):
         completion = reply["completion"][0].decode()
         model = run.manifest.model
         # Stop strings are looked for before special tokens and spaces are taken out.
-        is_changed = model.cleans_spaces or {*case.ids[:steps]} & {*model.skipped_ids}
+        is_changed = (
+            model.cleans_spaces or model.strips_spaces or {*case.ids[:steps]} & {*model.skipped_ids}
+        )
         if completion and "\ufffd" not in completion and not is_changed:
             # The first stop never matches, so the second must be the one that cuts the text.
             stops = [["\0" + completion, completion[-1]]]

@@ -19,7 +19,6 @@ from tfexport.exporting.signatures.shared.windows import (
     windows_of,
 )
 from tfexport.format.manifest_sections import TokenHeadInfo
-from tfexport.models.tuned.heads import apply_dense
 from tfexport.ops.batching.columns import packed, unpacked
 from tfexport.ops.ragged import lengths_of, row_of, spans, splits_of
 from tfexport.sources.references.expected import Answers, Expected
@@ -100,7 +99,7 @@ class TagBuilder(TokenHeadBuilder):
 
         Both are strings `[windows]`, each of which packs the values of a window's tokens.
         """
-        probabilities = tf.nn.softmax(apply_dense(self.layers(), hidden))
+        probabilities = tf.nn.softmax(self.plan.network.token_logits(hidden))
         label_id = tf.argmax(probabilities, 1, tf.int32)
         probability = tf.reduce_max(probabilities, 1)
         return packed(label_id, rows.splits), packed(probability, rows.splits)

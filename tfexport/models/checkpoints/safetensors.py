@@ -1,17 +1,26 @@
 """Opens safetensors files as lazy float32 weights."""
 
-from functools import partial
+import tempfile
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import IO
 
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from tfexport.errors import InputError, UnsupportedError, brief
+from tfexport.errors import InputError, UnsupportedError, VerificationError, brief
 from tfexport.files import read_json
 from tfexport.models.tuned.weights import LazyWeight
 from tfexport.ops.buffers import aligned_array
+from tfexport.progress import step
+from tfexport.subprocesses import Subprocess
 
+READ_PICKLES = (
+    "Convert the weights to safetensors, as `save_pretrained` does. To have PyTorch read a "
+    "pytorch_model.bin safely, run in tfexport's folder: pip install '.[torch]'."
+)
 _PICKLE_PATTERNS = ("*model*.bin", "*.pt", "*.pth", "*.ckpt")
 # Diffusers puts a variant into the file name of half-precision weights.
 _VARIANTS = ("", ".fp16", ".bf16")
@@ -32,13 +41,39 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
         if index := read_json(folder / f"{stem}.safetensors.index{variant}.json"):
             shard_names = set(index.get("weight_map", {}).values())
             return [folder / name for name in sorted(shard_names)]
+    if (pickles := _pickles(folder, stem)) and find_spec("torch"):
+        return [Path(_converted(file, file.stat().st_mtime_ns).name) for file in pickles]
     pickled = [file.name for pattern in _PICKLE_PATTERNS for file in folder.glob(pattern)]
     contents = f"only pickled weights ({pickled[0]})" if pickled else f"no {stem}.safetensors"
     raise NoSafetensorsError(
-        f"{folder} has {contents}. tfexport reads safetensors only, since loading a pickle can run "
-        "any code.",
-        "Convert the weights, as `save_pretrained` does, or use --tokenizer-only.",
+        f"{folder} has {contents}.", f"{READ_PICKLES} Or use --tokenizer-only."
     )
+
+
+def _pickles(folder: Path, stem: str) -> list[Path]:
+    """Returns the file that `torch.save` wrote for Transformers or PEFT, or its shards."""
+    file = folder / ("pytorch_model.bin" if stem == "model" else f"{stem}.bin")
+    index = read_json(file.with_suffix(".bin.index.json"))
+    shard_names = sorted(set(index.get("weight_map", {}).values()))
+    return [file] if file.is_file() else [folder / name for name in shard_names]
+
+
+@cache
+def _converted(file: Path, modified: int) -> IO[bytes]:
+    """Returns a safetensors copy of a pickle, which lasts as long as this process."""
+    step(f"Reading {file.name}")
+    # The cache holds the file open, and so keeps it.
+    copy = tempfile.NamedTemporaryFile(suffix=".safetensors")  # noqa: SIM115
+    with Subprocess("tfexport.models.checkpoints.unpickling") as child:
+        try:
+            child.ask("PyTorch's weights-only reader", "convert", file, Path(copy.name))
+        except VerificationError as error:
+            raise InputError(
+                f"Cannot read {file}, since {error}",
+                "A pickle that holds more than tensors is never loaded, as it could run any code. "
+                "Save the model with `save_pretrained`.",
+            ) from error
+    return copy
 
 
 def open_weights(file: Path) -> dict[str, LazyWeight]:

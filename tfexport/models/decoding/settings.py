@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tfexport.tokenizer.input_template import InputTemplate
+from tfexport.tokenizer.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -23,5 +24,9 @@ class GenerationSettings:
     skipped_ids: tuple[int, ...] = ()
     # This is Transformers' `clean_up_tokenization_spaces`.
     cleans_spaces: bool = False
+    # Whether a completion loses the white space at its end, as Marian's does.
+    strips_spaces: bool = False
+    # The vocabulary of the completions, where that is not the prompts'.
+    target_pipeline: Pipeline | None = None
     # The source tokenizer's way from ids to text in Python, which completions are checked against.
     decode: Callable[[list[int]], str] | None = None

@@ -153,6 +153,3 @@ class Bart(Architecture):
             )
 
         return Model(stack("encoder"), stack("decoder"), head)
-
-    def converter_config(self, config: Any) -> dict[str, Any]:
-        return config.to_dict() | {"num_hidden_layers": config.encoder_layers}

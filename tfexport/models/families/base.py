@@ -114,16 +114,6 @@ class Architecture:
         """Returns the weights of a KerasHub backbone, with its LM head if it generates."""
         raise NotImplementedError
 
-    def converter_config(self, config: Any) -> dict[str, Any]:
-        """Returns the config that KerasHub's converter needs to make a reference of the model."""
-        return config.to_dict()
-
-    def adapt_converted(self, backbone: Any, model: Model) -> None:
-        """Gives a converted `backbone` the settings of `model` that the converter does not pass."""
-        for layer in backbone._flatten_layers():
-            if hasattr(layer, "epsilon"):
-                layer.epsilon = model.body.blocks.mlp_norm.epsilon
-
     @property
     def classifies(self) -> bool:
         """Tells whether the family defines `classifier`."""
@@ -245,9 +235,12 @@ def _first_stored(checkpoint: Checkpoint, names: Sequence[str]) -> str:
     return next((name for name in names if checkpoint.get(name)), names[0])
 
 
-def labelled_classifier(config: Any, layers: Sequence[Dense]) -> Classifier:
-    """Returns a classifier of `layers`, with the config's labels."""
-    num_classes = layers[-1].linear.kernel.shape[0]
+def labelled_classifier(config: Any, layers: Sequence[Dense], num_classes: int = 0) -> Classifier:
+    """Returns a classifier of `layers`, with the config's labels.
+
+    A traced head has no layers here, and gives `num_classes` instead.
+    """
+    num_classes = num_classes or layers[-1].linear.kernel.shape[0]
     id2label = config.id2label
     # An adapter brings its own number of classes, and a config may name none.
     if all(label == f"LABEL_{id_}" for id_, label in id2label.items()):

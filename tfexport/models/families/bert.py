@@ -163,10 +163,3 @@ class Bert(Architecture):
             embedding_norm=layers.norm(backbone.embeddings_layer_norm),
         )
         return Model(encoder)
-
-    def adapt_converted(self, backbone: Any, model: Model) -> None:
-        super().adapt_converted(backbone, model)
-        # KerasHub fixes the activation, and gives BERT another GELU than Transformers does.
-        function = layers.ACTIVATIONS[model.body.spec.activation]
-        for layer in backbone.transformer_layers:
-            layer._feedforward_intermediate_dense.activation = function

@@ -172,12 +172,6 @@ class Llama(Architecture):
             down=layers.linear(layer._feedforward_output_dense),
         )
 
-    def converter_config(self, config: Any) -> dict[str, Any]:
-        settings = config.to_dict()
-        if config.rope_parameters.get("rope_type") == "llama3":
-            settings["rope_scaling"] = config.rope_parameters
-        return settings
-
 
 def window_by_type(config: Any, index: int) -> int | None:
     """Returns the sliding window of the layer `index`, for a config that lists `layer_types`."""

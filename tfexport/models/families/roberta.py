@@ -24,10 +24,3 @@ class Roberta(Bert):
 
     def spec(self, config: Any) -> Spec:
         return replace(super().spec(config), uncounted_id=config.pad_token_id)
-
-    def converter_config(self, config: Any) -> dict[str, Any]:
-        # KerasHub's converters for RoBERTa and XLM-R both skip two positions.
-        if config.pad_token_id != 1:
-            raise ValueError("its converter takes the padding id to be 1")
-        # Only XLM-R's converter keeps the token type embedding.
-        return config.to_dict() | {"model_type": "xlm-roberta"}

@@ -26,16 +26,6 @@ class NoConverterError(UnsupportedError):
     """KerasHub has no converter for a checkpoint's model type."""
 
 
-class _NeverCastArray(np.ndarray):
-    """This array ignores `astype`.
-
-    Mistral's converter casts to float16, which a reference for float32 weights must not do.
-    """
-
-    def astype(self, *_: Any, **__: Any) -> Any:
-        return self
-
-
 def has_converter(config: dict[str, Any]) -> bool:
     """Tells whether KerasHub has a converter for the contents of a config.json."""
     try:
@@ -57,12 +47,11 @@ def _converter(config: dict[str, Any]) -> Any:
         raise
 
 
-def converted_backbone(config: dict[str, Any], checkpoint: Checkpoint, exact: bool = False) -> Any:
+def converted_backbone(config: dict[str, Any], checkpoint: Checkpoint) -> Any:
     """Returns KerasHub's float32 backbone for a checkpoint, with weights that are read on use.
 
-    With `exact`, a converter cannot round the weights to a narrower type. This raises
-    `NoConverterError` if there is no converter, and whatever KerasHub does for any other config
-    that it cannot convert.
+    This raises `NoConverterError` if there is no converter, and whatever KerasHub does for any
+    other config that it cannot convert.
     """
     converter = _converter(config)
     settings = converter.convert_backbone_config(config) | {"dtype": "float32"}
@@ -71,7 +60,7 @@ def converted_backbone(config: dict[str, Any], checkpoint: Checkpoint, exact: bo
         # In here, a variable keeps its initializer in the place of a value, and calls it when read.
         with keras.StatelessScope(initialize_variables=False) as scope:
             backbone = converter.backbone_cls(**settings)
-            converter.convert_weights(backbone, _LazyLoader(checkpoint, exact), config)
+            converter.convert_weights(backbone, _LazyLoader(checkpoint), config)
         for variable in backbone.variables:
             if (value := scope.get_current_value(variable)) is not None:
                 variable._initialize(value)
@@ -92,9 +81,8 @@ def load_converted_weights(backbone: Any) -> Any:
 class _LazyLoader:
     """This stands in for KerasHub's `SafetensorLoader`, and gives each variable an initializer."""
 
-    def __init__(self, checkpoint: Checkpoint, exact: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._array_type = _NeverCastArray if exact else np.ndarray
 
     def _weight(self, key: str) -> LazyWeight:
         if key == "shared.weight" and not self._checkpoint.get(key):
@@ -117,7 +105,7 @@ class _LazyLoader:
         weight = self._weight(hf_weight_key)
 
         def read(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
-            value = weight.numpy().view(self._array_type)
+            value = weight.numpy()
             if hook_fn:
                 value = hook_fn(value, list(shape))
             value = np.asarray(value, dtype)

@@ -1,7 +1,7 @@
 """Serves a KerasHub task or backbone by tracing its own code."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -18,7 +18,7 @@ from tfexport.models.decoding.output_processor import OutputProcessor
 from tfexport.models.decoding.prefill import in_groups
 from tfexport.models.decoding.scheduler import Stepper
 from tfexport.models.decoding.scoring import ScoreTable
-from tfexport.models.hidden_states import HiddenStates, hidden_states
+from tfexport.models.hidden_states import HiddenStates, PaddedEncoder, hidden_states
 from tfexport.models.kerashub.heads import numbered_classifier
 from tfexport.models.kerashub.layers import lazy
 from tfexport.models.kerashub.tasks import derives_from, is_stock, takes_media
@@ -33,7 +33,6 @@ from tfexport.models.traced.stock_ops import (
     stock_ops,
 )
 from tfexport.models.tuned.weights import Model, Pooling, SentenceHead, leaves_of, load
-from tfexport.ops.ragged import lengths_of, to_dense
 from tfexport.tokenizer.framing import TokenRows
 from tfexport.tokenizer.input_template import InputTemplate
 
@@ -74,6 +73,7 @@ class TracedNetwork(Network):
     """This runs a Keras model's own `call` inside the export's graphs."""
 
     is_traced: ClassVar[bool] = True
+    needs_optimizer: ClassVar[bool] = True
 
     # The KerasHub task or backbone, and its backbone, which may be the same object.
     model: Any
@@ -311,7 +311,7 @@ class TracedNetwork(Network):
         length = template.length if self.needs_padding(template.length, template.pad_id) else None
         # With full padding, short rows cost as much as long ones.
         group_tokens = _GROUP_TOKENS_IF_PADDED if length else _GROUP_TOKENS
-        forward = _PaddedEncoder(self._encode, self.width, template.pad_id, length, group_tokens)
+        forward = PaddedEncoder(self._encode, self.width, template.pad_id, length, group_tokens)
         with self._tracing():
             return hidden_states(
                 forward, rows, keep_tokens, poolings, template.masked_id, self.head_output_width
@@ -345,34 +345,6 @@ class TracedNetwork(Network):
         with self._tracing():
             length = scores.length
             return in_groups(_SCORED_TOKENS, length - 1, length, score_group, scores.empty())
-
-
-@dataclass
-class _PaddedEncoder:
-    """This is a `RowEncoder` over a Keras model, which takes its rows padded."""
-
-    encode: Callable[[BatchFeatures], tuple[tf.Tensor, tf.Tensor | None]]
-    width: int
-    pad_id: int
-    # The length that every row is padded to, or None for that of the longest row.
-    length: int | None
-    group_tokens: int
-    groups_at_once: int = 2
-
-    def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """Returns the states `[tokens, width]`, and the head's output `[rows, own_width]` if any.
-
-        `visible`, `[tokens]`, is false for the tokens that no other may attend to.
-        """
-        is_token = tf.sequence_mask(lengths_of(rows.splits), self.length)
-        columns = tf.shape(is_token)[1]
-        flat = {"segment_ids": rows.segments, "padding_mask": tf.cast(visible, tf.int32)}
-        features = {name: to_dense(values, rows.splits, columns) for name, values in flat.items()}
-        features["token_ids"] = to_dense(rows.ids, rows.splits, columns, self.pad_id)
-        features = {name: tf.ensure_shape(x, [None, self.length]) for name, x in features.items()}
-        hidden, head_output = self.encode(features)
-        flat_hidden = tf.cast(tf.gather_nd(hidden, tf.where(is_token)), tf.float32)
-        return flat_hidden, None if head_output is None else tf.cast(head_output, tf.float32)
 
 
 def _is_custom(layer: Any) -> bool:

@@ -152,6 +152,15 @@ class Dense(NamedTuple):
     norm: Norm | None = None
 
 
+@dataclass(frozen=True)
+class PairPrompt:
+    """Holds what a chat template puts before, between and after a query and its document."""
+
+    texts: tuple[str, str, str]
+    # A row that is cut to the window still ends in these ids, which ask for the verdict.
+    closing_ids: tuple[int, ...]
+
+
 class Classifier(NamedTuple):
     """Holds the layers on the pooled hidden states. The last gives the logits."""
 
@@ -164,6 +173,10 @@ class Classifier(NamedTuple):
     decoder_start_id: int | None = None
     # What sentence-transformers' `CrossEncoder` does to the logit.
     rerank_activation: str = "sigmoid"
+    # A language model that reranks has no layers. Its logit is that of the first of these tokens,
+    # less that of any second, after the text that `pair_prompt` makes of a pair.
+    verdict_ids: tuple[int, ...] = ()
+    pair_prompt: PairPrompt | None = None
 
 
 class TokenHead(NamedTuple):
@@ -194,6 +207,11 @@ class SentenceSettings:
         """Returns the text of the default prompt, which is empty if there is none."""
         return self.prompts.get(self.default_prompt_name or "", "")
 
+    @property
+    def by_name(self) -> dict[str, str]:
+        """Returns each prompt's text by its name. The empty name stands for the default."""
+        return self.prompts | {"": self.default_prompt}
+
 
 # "normalize" scales a vector to the length 1.
 SentenceLayer = Dense | Norm | Literal["normalize"]
@@ -214,6 +232,16 @@ class SentenceHead(NamedTuple):
         return [x.linear.kernel.shape[0] for x in self.layers if isinstance(x, Dense)]
 
 
+@dataclass(frozen=True)
+class SparseHead:
+    """Describes SPLADE, which pools a masked language model's logits over a text's tokens."""
+
+    pooling: Literal["max", "sum"] = "max"
+    # How many times `log(1 + x)` is applied to the positive logits.
+    num_logs: int = 1
+    settings: SentenceSettings = SentenceSettings()
+
+
 class Model(NamedTuple):
     """Holds all of a model's weights: an encoder, a decoder or both, and any heads."""
 
@@ -224,6 +252,7 @@ class Model(NamedTuple):
     classifier: Classifier | None = None
     sentence: SentenceHead | None = None
     token_head: TokenHead | None = None
+    sparse: SparseHead | None = None
 
     @property
     def body(self) -> Stack:

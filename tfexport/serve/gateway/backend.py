@@ -36,6 +36,7 @@ _DEFAULT_LABEL = "stable"
 _ROUTES = {
     "generate": "/v1/completions",
     "encode": "/v1/embeddings",
+    "encode_sparse": "/embed_sparse",
     "classify": "/classify",
     "rerank": "/v1/rerank",
     "tag": "/entities",

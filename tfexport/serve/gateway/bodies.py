@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from tfexport.client.entities import Aggregation
+from tfexport.client.zero_shot import DEFAULT_HYPOTHESIS
 from tfexport.format.options import INT32_MAX
 from tfexport.format.signatures import DEFAULT_OVERLAP
 from tfexport.serve.gateway.errors import unsupported
@@ -194,6 +195,16 @@ class Embeddings(TruncatingBody):
     prompt_name: str | None = None
 
 
+class EmbedSparse(TruncatingBody):
+    """This is the body of `/embed_sparse`, as in Text Embeddings Inference."""
+
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "truncation_direction": ("Right", "right")
+    }
+    inputs: Text | Rows[Text]
+    prompt_name: str | None = None
+
+
 class Document(StrictModel):
     """This is a document to rerank that is sent as an object."""
 
@@ -224,6 +235,21 @@ class Predict(TruncatingBody):
     # A classifier takes texts and pairs, and a Keras model takes texts or objects.
     inputs: str | dict[str, Any] | Rows[str] | Rows[Rows[str]] | Rows[dict[str, Any]]
     raw_scores: bool = False
+
+
+class ZeroShotParameters(StrictModel):
+    """Holds the options of Transformers' zero-shot classification pipeline."""
+
+    candidate_labels: Text | Rows[Text]
+    hypothesis_template: str = DEFAULT_HYPOTHESIS
+    multi_label: bool = False
+
+
+class ZeroShot(TruncatingBody):
+    """This is the body of `/zero_shot`."""
+
+    inputs: str | Rows[str]
+    parameters: ZeroShotParameters
 
 
 class EntityParameters(StrictModel):

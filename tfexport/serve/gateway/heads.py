@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any
 
 from tfexport.client.results import Classification
+from tfexport.client.zero_shot import split_labels
 from tfexport.serve.gateway import bodies
 from tfexport.serve.gateway.backend import ModelVersion
 from tfexport.serve.gateway.errors import ApiError
@@ -64,6 +65,32 @@ def classify(version: ModelVersion, body: bodies.Classify, budget: ReplyBudget) 
         ],
         "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens, "completion_tokens": 0},
     }
+
+
+def zero_shot(version: ModelVersion, body: bodies.ZeroShot, budget: ReplyBudget) -> Any:
+    """Ranks the caller's labels for each text, as the zero-shot classification pipeline does."""
+    version.require_task("classify", "classify")
+    version.require_signature("classify_pair", "compare a text with a label")
+    options = body.parameters
+    texts = as_texts(body.inputs)
+    labels = options.candidate_labels
+    if isinstance(labels, str):
+        labels = split_labels(labels)
+    # Each text is sent with each hypothesis, so the work is not linear in the body.
+    hypothesis_size = len(options.hypothesis_template) + max(map(len, labels), default=0)
+    pair_bytes = sum(len(text) + hypothesis_size + _ENTRY_BYTES for text in texts) * len(labels)
+    budget.spend(pair_bytes)
+    results: list[dict[str, Any]] = []
+    truncated: list[bool] = []
+    for batch in in_batches(texts, lambda text: (len(text) + hypothesis_size) * len(labels)):
+        rows = version.client.zero_shot(
+            batch, labels, options.hypothesis_template, options.multi_label
+        )
+        for text, row in zip(batch, rows, strict=True):
+            results.append({"sequence": text, "labels": row.labels, "scores": row.scores})
+            truncated.append(row.truncated)
+        require_not_truncated(version, truncated, body.truncate)
+    return results[0] if isinstance(body.inputs, str) else results
 
 
 def predict(version: ModelVersion, body: bodies.Predict, budget: ReplyBudget) -> Any:

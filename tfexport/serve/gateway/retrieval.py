@@ -1,4 +1,4 @@
-"""Answers `/v1/embeddings` and `/v1/rerank`."""
+"""Answers `/v1/embeddings`, `/embed_sparse` and `/v1/rerank`."""
 
 import base64
 import uuid
@@ -12,6 +12,7 @@ from tfexport.serve.gateway.errors import ApiError, unsupported
 from tfexport.serve.gateway.rows import (
     FLOAT_BYTES,
     ReplyBudget,
+    as_texts,
     count_tokens,
     in_batches,
     require_not_truncated,
@@ -19,6 +20,8 @@ from tfexport.serve.gateway.rows import (
 
 # One float32 takes at most this many bytes in base64.
 _BASE64_FLOAT_BYTES = 6
+# One index with its value takes about this many bytes of JSON.
+_SPARSE_ENTRY_BYTES = 48
 # A vector of zeros is divided by this, and so stays as it is.
 _MIN_NORM = 1e-12
 
@@ -77,6 +80,21 @@ def embeddings(
         "data": data,
         "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
     }
+
+
+def embed_sparse(version: ModelVersion, body: bodies.EmbedSparse, budget: ReplyBudget) -> list[Any]:
+    """Returns each text's entries as `index` and `value`, as Text Embeddings Inference does."""
+    version.require_task("encode_sparse", "give sparse vectors")
+    vectors = []
+    truncated: list[bool] = []
+    for batch in in_batches(as_texts(body.inputs)):
+        for row in version.client.encode_sparse(batch, body.prompt_name):
+            budget.spend(len(row.indices) * _SPARSE_ENTRY_BYTES)
+            entries = zip(row.indices, row.values, strict=True)
+            vectors.append([{"index": index, "value": value} for index, value in entries])
+            truncated.append(row.truncated)
+        require_not_truncated(version, truncated, body.truncate)
+    return vectors
 
 
 def rerank(version: ModelVersion, body: bodies.Rerank, budget: ReplyBudget) -> dict[str, Any]:

@@ -32,6 +32,8 @@ _POST_ROUTES: dict[str, tuple[type[bodies.Body], Handler]] = {
     "/chat/completions": (bodies.ChatCompletion, make_choices),
     "/completions": (bodies.Completion, make_choices),
     "/embeddings": (bodies.Embeddings, retrieval.embeddings),
+    "/embed_sparse": (bodies.EmbedSparse, retrieval.embed_sparse),
+    "/zero_shot": (bodies.ZeroShot, heads.zero_shot),
     "/rerank": (bodies.Rerank, retrieval.rerank),
     "/classify": (bodies.Classify, heads.classify),
     "/predict": (bodies.Predict, heads.predict),

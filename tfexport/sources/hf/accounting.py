@@ -51,6 +51,11 @@ _BUFFERS = r".*\b(position_ids|token_type_ids|inv_freq|masked_bias)"
 _OTHER_MEDIA = (
     r"(.*\.)?(vision_(tower|model)|audio_tower|multi_modal_projector|embed_(vision|audio))\..*"
 )
+# Only pretraining reads these. DeBERTa-v3 also stores a second copy of its embeddings.
+_PRETRAINING_HEADS = (
+    r"(.*\.)?(pooler|cls|lm_head|predictions|sop_classifier|generator_lm_head"
+    r"|(lm|mask|generator|discriminator)_predictions)\..*|.*\._weight"
+)
 # Transformers has renamed these classes, and published configs still name them.
 _FORMER_CLASSES = {"T5WithLMHeadModel", "LLaMAForCausalLM"}
 # A message names at most this many tensors.
@@ -110,6 +115,26 @@ def require_all_used(
     """
     pattern = re.compile("|".join((_BUFFERS, _OTHER_MEDIA, spare)))
     unused = [name for name in checkpoint.unused() if not pattern.fullmatch(name)]
+    refuse_unused(unused, backbone, backbone_only)
+
+
+def require_all_loaded(missing: list[str], unexpected: list[str], backbone_only: bool) -> None:
+    """Refuses a checkpoint that PyTorch's class does not fit, by the keys that it reports."""
+    if missing:
+        raise UnsupportedError(
+            f"The checkpoint lacks {_listed(missing)}, which would be random.",
+            "Correct the class under architectures in config.json, or save the model again.",
+        )
+    pattern = re.compile("|".join((_BUFFERS, _OTHER_MEDIA, _PRETRAINING_HEADS)))
+    unused = [name for name in unexpected if not pattern.fullmatch(name)]
+    in_layers = {
+        name.partition(".")[0] for name in unused if re.search(r"(layers?|h|blocks?)\.\d", name)
+    }
+    refuse_unused(unused, in_layers, backbone_only)
+
+
+def refuse_unused(unused: list[str], backbone: set[str], backbone_only: bool) -> None:
+    """Refuses the tensors `unused`, but for those of a head that the user has left out."""
     if in_backbone := [name for name in unused if name.partition(".")[0] in backbone]:
         raise UnsupportedError(
             f"The checkpoint has {_listed(in_backbone)}, for which its config.json has no place, "

@@ -1,47 +1,39 @@
-"""Reads the model of a Hugging Face folder: its body, its heads and how it generates."""
+"""Reads the model of a Hugging Face folder, for the tuned graph or else for a traced one."""
 
-import re
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfexport.errors import UnservableHeadError, UnsupportedError
-from tfexport.files import read_json
-from tfexport.format.options import Graph
+from tfexport.format.export_options import ExportOptions
 from tfexport.models.checkpoints.checkpoint import Checkpoint
 from tfexport.models.families.base import (
     Architecture,
-    UnfollowedSettingError,
     UnknownFamilyError,
     for_model_type,
     require,
 )
-from tfexport.models.kerashub.conversion import (
-    converted_backbone,
-    has_converter,
-    load_converted_weights,
-)
+from tfexport.models.kerashub.conversion import has_converter, load_converted_weights
 from tfexport.models.network import TunedNetwork
-from tfexport.models.tuned.weights import Model
-from tfexport.sources.hf.accounting import (
-    require_all_used,
-    require_known_class,
-    require_known_settings,
-)
+from tfexport.sources.hf.accounting import require_all_used, require_known_settings
+from tfexport.sources.hf.converted import departure_cautions, keras_hub_backbone
+from tfexport.sources.hf.generation import unapplied_defaults
 from tfexport.sources.hf.heads import (
-    ANSWERER,
-    CLASSIFIER,
-    TAGGER,
     TASK_HEADS,
+    class_with_head,
+    declared_class,
     head_names,
     with_heads,
     without_heads,
 )
-from tfexport.sources.hf.reference import choose_reference, differences, faithful_backbone
+from tfexport.sources.hf.reference import can_run_transformers, tuned_reference
 from tfexport.sources.hf.remote_code import require_stock_model
 from tfexport.sources.hf.repo import HFRepo
 from tfexport.sources.hf.sentence_folder import sentence_window
+from tfexport.sources.hf.traced import read_traced_model
+from tfexport.sources.hf.windows import context_window
 from tfexport.sources.keras.model import (
     TRACED_ON_REQUEST,
     LoadedModel,
@@ -49,53 +41,66 @@ from tfexport.sources.keras.model import (
     traced_model,
     tuned_model,
 )
-from tfexport.sources.keras.preset import keras_hub_loading
 
-_MATCH_ORIGINAL = "Use --match original, which follows Transformers."
-# What an adapter's `task_type` makes of its base model.
-_ADAPTER_HEADS = {
-    "SEQ_CLS": CLASSIFIER,
-    "TOKEN_CLS": TAGGER,
-    "QUESTION_ANS": ANSWERER,
-    "FEATURE_EXTRACTION": "Model",
-}
 # `T5EncoderModel` loads a whole T5, and drops this part.
 _T5_DECODER = r"decoder\.(block|final_layer_norm)\..*"
-# Settings of generation that are followed, or that change no id.
-_FOLLOWED = re.compile(
-    r"(bos|eos|pad|decoder_start)_token_id|transformers_version|(_|output_|return_).*|.*cache.*"
-)
-# Transformers 4 wrote its own defaults into some configs.
-_OLD_DEFAULTS = {"max_length": 20, "top_k": 50}
+_INSTALL_TORCH = "in tfexport's folder, run: pip install '.[torch]'"
 
 
-def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool) -> LoadedModel:
+def read_model(repo: HFRepo, follows_keras: bool, options: ExportOptions) -> LoadedModel:
     """Reads the folder's model, and refuses it if any setting or tensor would be passed over.
 
     With `follows_keras`, the body is the one that KerasHub's converter makes.
     """
-    if repo.adapter:
-        repo.adapter.require_mergeable()
     if not repo.ignore_remote_code:
         require_stock_model(repo.raw_config, repo.location.path, repo.location.used)
-    try:
-        architecture = for_model_type(repo.model_type)
-    except UnknownFamilyError as error:
-        return _read_uncovered(repo, follows_keras, graph, backbone_only, error)
+    if follows_keras:
+        try:
+            return _read_covered(repo, follows_keras, options)
+        except UnknownFamilyError as error:
+            return _read_uncovered(repo, options, error)
+
+    can_trace = can_run_transformers(repo)
+    reason = TRACED_ON_REQUEST
+    if options.graph != "traced":
+        try:
+            return _read_covered(repo, follows_keras, options)
+        except UnsupportedError as error:
+            if not repo.is_built_in or "quantization_config" in repo.raw_config:
+                raise
+            if options.graph == "auto" and not can_trace:
+                error.fix = f"To trace it from PyTorch instead, {_INSTALL_TORCH}. {error.fix}"
+                raise
+            reason = reason_to_trace(error, options.graph)
+    elif not can_trace:
+        raise UnsupportedError(
+            "A Hugging Face model is traced from PyTorch.",
+            f"Leave out --graph traced, or {_INSTALL_TORCH}",
+        )
+    model = read_traced_model(repo, reason, options)
+    return _with_saved_settings(model, repo, model.context_window)
+
+
+def _read_covered(repo: HFRepo, follows_keras: bool, options: ExportOptions) -> LoadedModel:
+    """Reads a model of a family that the tuned graph covers."""
+    backbone_only = options.backbone_only
+    if repo.adapter:
+        repo.adapter.require_mergeable()
+    architecture = for_model_type(repo.model_type)
     config = _checked_config(repo, architecture)
     (name,) = config.architectures
     if name.endswith(TASK_HEADS):
         if backbone_only:
-            config.architectures = [_class_with_head(name, "Model")]
+            config.architectures = [class_with_head(name, "Model")]
         elif not architecture.classifies:
-            raise UnservableHeadError(name, "tfexport has no signature for it")
+            raise UnservableHeadError(name, "the tuned graph has no such head")
 
     checkpoint = Checkpoint(partial(_fetch_weights, repo), architecture.prefix, repo.adapter)
     user_warnings: tuple[str, ...] = ()
     if follows_keras:
-        backbone = _keras_hub_backbone(repo, checkpoint)
+        backbone = keras_hub_backbone(repo, checkpoint)
         weights = architecture.from_keras(backbone)
-        user_warnings = _departure_cautions(weights, architecture, config, checkpoint)
+        user_warnings = departure_cautions(weights, architecture, config, checkpoint)
     else:
         weights = architecture.from_transformers(config, checkpoint)
     if repo.adapter and repo.adapter.config.get("task_type") == "FEATURE_EXTRACTION":
@@ -113,46 +118,33 @@ def read_model(repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: b
     require_all_used(checkpoint, spare, backbone_modules, backbone_only)
 
     takes_media = "vision_config" in repo.config
-    if graph == "traced":
-        if not follows_keras:
-            with keras_hub_loading(f"{repo.location.used} to trace it", "Use --graph auto."):
-                backbone = faithful_backbone(architecture, config, checkpoint, weights)
+    if not follows_keras:
+        reference = tuned_reference(repo, architecture, weights)
+        model = LoadedModel(name, TunedNetwork.from_weights(weights, takes_media), reference)
+    elif options.graph == "traced":
         if weights.classifier and weights.decoder:
             raise UnsupportedError(f"KerasHub has no {name} to trace.", "Use --graph auto.")
         model = traced_model(load_converted_weights(backbone), TRACED_ON_REQUEST, None, weights)
-    elif follows_keras:
+    else:
         model = tuned_model(backbone)
         model = replace(model, network=TunedNetwork.from_weights(weights, takes_media))
-    else:
-        reference = choose_reference(repo, architecture, config, checkpoint, weights)
-        model = LoadedModel(name, TunedNetwork.from_weights(weights, takes_media), reference)
     if backbone_only:
         model = replace(model, left_out=head_names(repo, name))
     model = replace(model, user_warnings=user_warnings)
-    return _with_saved_settings(model, repo, getattr(config, "max_position_embeddings", None))
+    return _with_saved_settings(model, repo, context_window(config))
 
 
 def _checked_config(repo: HFRepo, architecture: Architecture) -> Any:
-    """Returns the config of the text model, with the one class that is exported."""
+    """Returns a copy of the text model's config, with the one class that is exported."""
     require(repo.config, quantization_config=None)
-    config = repo.config.get_text_config() if "text_config" in repo.config else repo.config
-    body = type(repo.config).__name__.replace("Config", "Model")
-    name, *_ = repo.config.architectures or [body]
-    if not repo.ignore_remote_code:
-        require_known_class(name)
-    if repo.adapter and (head := _ADAPTER_HEADS.get(repo.adapter.config.get("task_type", ""))):
-        name = _class_with_head(name, head)
-    config.architectures = [name]
+    has_parts = "text_config" in repo.config
+    config = copy(repo.config.get_text_config() if has_parts else repo.config)
+    config.architectures = [declared_class(repo)]
     require(config, is_causal=architecture.is_causal)
     require_known_settings(config, architecture)
-    if config is not repo.config:
+    if has_parts:
         require_known_settings(repo.config, architecture)
     return config
-
-
-def _class_with_head(name: str, head: str) -> str:
-    """Returns the name of the family's class that ends in `head`, such as `BertModel`."""
-    return re.sub(r"(For[A-Z].*|LMHeadModel|Model)$", head, name)
 
 
 def _fetch_weights(repo: HFRepo) -> Path:
@@ -163,7 +155,7 @@ def _fetch_weights(repo: HFRepo) -> Path:
 def _with_saved_settings(model: LoadedModel, repo: HFRepo, window: int | None) -> LoadedModel:
     """Adds the lengths and the generation defaults that the folder's configs give."""
     network = model.network
-    defaults = _unapplied_defaults(repo, network.has_encoder) if network.generates else {}
+    defaults = unapplied_defaults(repo, network.has_encoder) if network.generates else {}
     return replace(
         model,
         context_window=window,
@@ -172,27 +164,17 @@ def _with_saved_settings(model: LoadedModel, repo: HFRepo, window: int | None) -
     )
 
 
-def _read_uncovered(
-    repo: HFRepo, follows_keras: bool, graph: Graph, backbone_only: bool, error: UnknownFamilyError
-) -> LoadedModel:
-    """Traces a model whose family the tuned graph refused with `error`.
-
-    Only KerasHub can build such a model, and nothing can show that it follows the config.
-    """
+def _read_uncovered(repo: HFRepo, options: ExportOptions, error: UnknownFamilyError) -> LoadedModel:
+    """Traces KerasHub's conversion of a model whose family the tuned graph refused with `error`."""
     if not has_converter(repo.raw_config):
-        raise error
-    if not follows_keras:
         raise UnsupportedError(
-            error.reason,
-            f"{error.fix} Or trace KerasHub's conversion of it, which is not checked against "
-            "Transformers: export hf://ORG/MODEL, or the task that `from_preset` gives in Python.",
+            error.reason, "Export it as org/model, which traces Transformers' own model."
         ) from error
-    reason = reason_to_trace(error, graph)
+    backbone_only = options.backbone_only
+    reason = reason_to_trace(error, options.graph)
     require(repo.config, quantization_config=None)
     checkpoint = Checkpoint(partial(_fetch_weights, repo), r"\w+\.", None)
-    model = traced_model(
-        load_converted_weights(_keras_hub_backbone(repo, checkpoint)), reason, None
-    )
+    model = traced_model(load_converted_weights(keras_hub_backbone(repo, checkpoint)), reason, None)
     name, *_ = repo.config.architectures or [""]
     heads = head_names(repo, name)
     if heads and not backbone_only:
@@ -201,86 +183,3 @@ def _read_uncovered(
     spare = r"weight|(pooler|predictions|seq_relationship)\..*"
     require_all_used(checkpoint, spare, checkpoint.modules_in_use(), backbone_only)
     return _with_saved_settings(replace(model, left_out=heads), repo, model.context_window)
-
-
-def _keras_hub_backbone(repo: HFRepo, checkpoint: Checkpoint) -> Any:
-    """Returns the backbone that KerasHub's converter makes of the checkpoint."""
-    used = repo.location.used
-    if repo.adapter:
-        raise UnsupportedError(
-            f"{used} has a LoRA adapter, which KerasHub would ignore.", _MATCH_ORIGINAL
-        )
-    with keras_hub_loading(f"the model of {used}", _MATCH_ORIGINAL):
-        return converted_backbone(repo.raw_config, checkpoint)
-
-
-def _departure_cautions(
-    converted: Model, architecture: Architecture, config: Any, checkpoint: Checkpoint
-) -> tuple[str, ...]:
-    """Returns a caution if KerasHub's conversion has ignored some of the config."""
-    try:
-        ignored = differences(architecture.from_transformers(config, checkpoint), converted)
-    except UnfollowedSettingError as error:
-        ignored = [error.setting]
-    if not ignored:
-        return ()
-    text = "This export follows KerasHub's model, which departs from config.json in its"
-    return (f"{text} {', '.join(ignored)}. {_MATCH_ORIGINAL}",)
-
-
-class GenerationIds(NamedTuple):
-    """These are the ids that a folder's configs give for generation."""
-
-    # The settings `bos_token_id`, `decoder_start_token_id`, `forced_bos_token_id` and
-    # `eos_token_id`.
-    start: int | None
-    decoder_start: int | None
-    forced_first: int | None
-    ends: tuple[int, ...]
-
-
-def _generation_config(repo: HFRepo) -> dict[str, Any]:
-    """Returns `generation_config.json`. As in Transformers, `config.json` stands in for it."""
-    files = (read_json(home.folder / "generation_config.json") for home in (repo, repo.base))
-    return next(filter(None, files), repo.raw_config)
-
-
-def generation_ids(repo: HFRepo) -> GenerationIds:
-    """Reads the ids from the generation config, or failing that from the model's config."""
-    settings = _generation_config(repo)
-
-    def setting(key: str) -> Any:
-        return getattr(repo.config, key, None) if settings.get(key) is None else settings[key]
-
-    ends = setting("eos_token_id")
-    return GenerationIds(
-        start=setting("bos_token_id"),
-        decoder_start=setting("decoder_start_token_id"),
-        forced_first=settings.get("forced_bos_token_id"),
-        ends=(ends,) if isinstance(ends, int) else tuple(ends or ()),
-    )
-
-
-def _unapplied_defaults(repo: HFRepo, has_encoder: bool) -> dict[str, Any]:
-    """Returns the generation config's settings that have an effect which the export lacks."""
-    from transformers import GenerationConfig
-
-    known = set(GenerationConfig().to_dict())
-    if has_encoder:
-        # A sequence-to-sequence export applies this one.
-        known.discard("forced_bos_token_id")
-    return {
-        key: value
-        for key, value in _generation_config(repo).items()
-        if key in known and not _FOLLOWED.fullmatch(key) and not _is_off(key, value)
-    }
-
-
-def _is_off(key: str, value: Any) -> bool:
-    """Tells whether a setting of generation has a value at which it does nothing."""
-    if value is None:
-        return True
-    # `True` equals 1 in Python, and 0 is as good an id as any.
-    if value is True or key.endswith("_id"):
-        return False
-    return value in (0, [], _OLD_DEFAULTS.get(key)) or (value == 1 and key != "top_k")

@@ -12,7 +12,20 @@ from tfexport.errors import UnsupportedError
 from tfexport.sources.hf.sentence_folder import MODULES_FILE, modules_of
 
 # These families came with their own code, and Transformers has since taken that very code in.
-_ADOPTED_MODULES = {"phi3": ("configuration_phi3", "modeling_phi3")}
+# For each `model_type`, these are the endings of its `configuration_…` and `modeling_…` modules.
+_ADOPTED_MODULES = {
+    "phi3": ("_phi3",),
+    "phimoe": ("_phimoe",),
+    "phi": ("_phi",),
+    "falcon": ("_falcon",),
+    "stablelm": ("_stablelm",),
+    "deepseek_v2": ("_deepseek",),
+    "deepseek_v3": ("_deepseek",),
+    "exaone4": ("_exaone4",),
+    "eurobert": ("_eurobert",),
+    "nomic_bert": ("_hf_nomic_bert",),
+    "gte": ("", "_gte"),
+}
 
 
 def require_stock_model(config: Mapping[str, Any], root: Path, name: str) -> None:
@@ -38,7 +51,7 @@ def require_stock_tokenizer(
         _refuse(name, f"auto_map in tokenizer_config.json names {reference}")
     reference = _classes(config.get("auto_map")).get("AutoTokenizer")
     # Phi-4's entry is the name of a repository, which Transformers never reads.
-    if reference and str(config.get("model_type")) not in _ADOPTED_MODULES:
+    if reference and config.get("model_type") != "phi3":
         _refuse(name, f"auto_map in config.json names {reference}")
 
 
@@ -54,13 +67,17 @@ def _classes(auto_map: Any) -> dict[str, str]:
     return classes
 
 
+def has_adopted_code(config: Mapping[str, Any]) -> bool:
+    """Tells whether the config names code that Transformers has, though under other names."""
+    classes = _classes(config.get("auto_map")).values()
+    return bool(classes) and all(_is_adopted(reference, config) for reference in classes)
+
+
 def _is_adopted(reference: str, config: Mapping[str, Any]) -> bool:
     """Tells whether Transformers now has `reference`: `module.Class`, maybe after `org/model--`."""
-    import transformers
-
-    module, _, cls = reference.rpartition("--")[2].rpartition(".")
-    adopted = _ADOPTED_MODULES.get(str(config.get("model_type")), ())
-    return module in adopted and cls in dir(transformers)
+    module, _, _ = reference.rpartition("--")[2].rpartition(".")
+    endings = _ADOPTED_MODULES.get(str(config.get("model_type")), ())
+    return any(module in (f"configuration{x}", f"modeling{x}") for x in endings)
 
 
 def _refuse(name: str, what: str) -> NoReturn:

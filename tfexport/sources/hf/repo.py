@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -12,6 +13,7 @@ from tfexport.errors import InputError, UnsupportedError, brief
 from tfexport.files import read_json, read_text
 from tfexport.format.options import Match
 from tfexport.models.kerashub.original_tokenizers import bpe_model
+from tfexport.sources.hf import marian
 from tfexport.sources.hf.remote_code import require_stock_tokenizer
 from tfexport.sources.hf.sentence_folder import (
     TOKENIZER_ARGUMENTS,
@@ -39,6 +41,11 @@ class HFRepo:
         path = location.path
         self.location = location
         self.ignore_remote_code = ignore_remote_code
+        # The user's own PyTorch object, if this folder is a copy of that.
+        self.live_model: Any = None
+        # The language codes that the user has chosen for a multilingual translator.
+        self.source_language: str | None = None
+        self.target_language: str | None = None
         # Diffusers keeps the tokenizer's folder beside the model's.
         is_pipeline = (path / "text_encoder").is_dir() and not (path / "config.json").exists()
         self.folder = path / "text_encoder" if is_pipeline else transformer_folder(path)
@@ -76,7 +83,10 @@ class HFRepo:
         if self.is_lone_file and self.bare_pipeline:
             return self.bare_pipeline, True
         tokenizer = self.tokenizer
-        pipeline = Pipeline.from_tokenizer(tokenizer.backend_tokenizer)
+        if marian.is_marian(tokenizer):
+            pipeline = marian.source_pipeline(tokenizer)
+        else:
+            pipeline = Pipeline.from_tokenizer(tokenizer.backend_tokenizer)
         return pipeline, not tokenizer.split_special_tokens
 
     @cached_property
@@ -104,12 +114,16 @@ class HFRepo:
         return self.folder_config or self.base.folder_config
 
     @property
-    def model_type(self) -> object:
-        """Returns the family that Transformers resolves, which the file may call otherwise."""
+    def is_built_in(self) -> bool:
+        """Tells whether Transformers knows the config's `model_type`."""
         from transformers import CONFIG_MAPPING
 
-        named = self.raw_config.get("model_type")
-        return self.config.model_type if str(named) in CONFIG_MAPPING else named
+        return str(self.raw_config.get("model_type")) in CONFIG_MAPPING
+
+    @property
+    def model_type(self) -> object:
+        """Returns the family that Transformers resolves, which the file may call otherwise."""
+        return self.config.model_type if self.is_built_in else self.raw_config.get("model_type")
 
     @cached_property
     def config(self) -> Any:
@@ -164,6 +178,8 @@ class HFRepo:
         options = {"fix_mistral_regex": home.tokenizer_config.get("fix_mistral_regex")}
         arguments = tokenizer_arguments(self.folder)
         options |= {key: arguments[key] for key in TOKENIZER_ARGUMENTS & arguments.keys()}
+        if self.source_language:
+            options["src_lang"] = self.source_language
         with suppress(InputError):
             if home.folder_config:
                 options["config"] = self.config
@@ -173,7 +189,10 @@ class HFRepo:
             if home is not self:
                 copy_clean(self.tokenizer_folder, clean, TRANSFORMERS_FILES)
             try:
-                loaded = AutoTokenizer.from_pretrained(clean, **_OFFLINE, **options)
+                with warnings.catch_warnings():
+                    # Marian's tokenizer asks for a normalizer that it never calls.
+                    warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+                    loaded = AutoTokenizer.from_pretrained(clean, **_OFFLINE, **options)
             except Exception as error:
                 self._explain_broken_file()
                 raise UnsupportedError(
@@ -205,6 +224,8 @@ class HFRepo:
         from transformers import TokenizersBackend
 
         name = type(loaded).__name__
+        if marian.is_marian(loaded):
+            return
         if not isinstance(loaded, TokenizersBackend):
             self._refuse(name, "is written in Python, with no pipeline that tfexport can rebuild")
         # Given no files, Transformers makes a tokenizer with no words, or with no merges.

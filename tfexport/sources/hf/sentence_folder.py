@@ -56,7 +56,7 @@ def modules_of(root: Path) -> list[Module]:
 def transformer_folder(root: Path) -> Path:
     """Returns the folder of the Transformers model, which older versions kept in a subfolder."""
     modules = modules_of(root)
-    return root / modules[0].path if modules and modules[0].kind == "Transformer" else root
+    return root / modules[0].path if modules and modules[0].kind.endswith("Transformer") else root
 
 
 def transformer_config(folder: Path) -> dict[str, Any]:

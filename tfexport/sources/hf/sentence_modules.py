@@ -5,6 +5,7 @@ has no fix: `heads.py` names the head and adds one.
 """
 
 from collections.abc import Collection, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +15,14 @@ from tfexport.format.options import check_count
 from tfexport.models.checkpoints.checkpoint import Checkpoint
 from tfexport.models.tuned.spec import Activation
 from tfexport.models.tuned.weights import (
+    Classifier,
     Dense,
+    PairPrompt,
     Pooling,
     SentenceHead,
     SentenceLayer,
     SentenceSettings,
+    SparseHead,
 )
 from tfexport.sources.hf.sentence_folder import (
     MODEL_CONFIG,
@@ -72,7 +76,14 @@ _MODULE_SETTINGS = {
     "LayerNorm": ("dimension",),
     "Dropout": ("dropout",),
     "Normalize": _FEATURE_SETTINGS,
+    "SpladePooling": (
+        *("pooling_strategy", "activation_function", "chunk_size"),
+        *("word_embedding_dimension", "embedding_dimension"),
+    ),
+    "LogitScore": ("true_token_id", "false_token_id", "module_input_name"),
 }
+_AFTER_POOLING = {"Dense", "LayerNorm", "Dropout", "Normalize"}
+_SPLADE_LOGS = {"relu": 1, "log1p_relu": 2}
 # This is PyTorch's default, which the LayerNorm module gives no way to change.
 _LAYER_NORM_EPSILON = 1e-5
 
@@ -108,8 +119,7 @@ def read_sentence_head(root: Path, width: int) -> SentenceHead | None:
         return None
     if model_type != "SentenceTransformer":
         raise UnsupportedError(f"it is a {model_type} with the modules {', '.join(kinds)}")
-    after_pooling = _MODULE_SETTINGS.keys() - {"Pooling"}
-    if kinds[:2] != ["Transformer", "Pooling"] or not after_pooling.issuperset(kinds[2:]):
+    if kinds[:2] != ["Transformer", "Pooling"] or not _AFTER_POOLING.issuperset(kinds[2:]):
         raise UnsupportedError(f"its modules are {', '.join(kinds)}")
     _require_plain_transformer(root, "feature-extraction")
 
@@ -128,13 +138,86 @@ def read_sentence_head(root: Path, width: int) -> SentenceHead | None:
     return SentenceHead(poolings, tuple(layers), normalize, _settings(root, pooling))
 
 
+def is_sparse_encoder(root: Path) -> bool:
+    """Tells whether `SparseEncoder` saved this folder."""
+    return read_json(root / MODEL_CONFIG).get("model_type") == "SparseEncoder"
+
+
+def read_sparse_head(root: Path) -> SparseHead:
+    """Returns the pooling of a `SparseEncoder`, which must be SPLADE."""
+    modules = modules_of(root)
+    kinds = [module.kind for module in modules]
+    if kinds not in (["Transformer", "SpladePooling"], ["MLMTransformer", "SpladePooling"]):
+        raise UnsupportedError(f"its modules are {', '.join(kinds)}")
+    _require_plain_transformer(root, "fill-mask")
+    config = _module_config("SpladePooling", root / modules[1].path)
+    pooling = config.get("pooling_strategy", "max")
+    activation = config.get("activation_function", "relu")
+    if pooling not in ("max", "sum") or activation not in _SPLADE_LOGS:
+        raise UnsupportedError(f"it pools by {pooling} after {activation}")
+    settings = _settings(root, {})
+    if settings.lower_case or settings.truncate_dim:
+        raise UnsupportedError("it sets do_lower_case or truncate_dim")
+    return SparseHead(pooling, _SPLADE_LOGS[activation], settings)
+
+
+def is_generative_reranker(root: Path) -> bool:
+    """Tells whether this is a `CrossEncoder` that scores by a language model's next token."""
+    return [module.kind for module in modules_of(root)] == ["Transformer", "LogitScore"]
+
+
+def read_generative_reranker(root: Path, config: Mapping[str, Any], tokenizer: Any) -> Classifier:
+    """Returns the head of a reranker such as Qwen3-Reranker. `tokenizer` is Transformers'."""
+    _require_plain_transformer(root, "text-generation", takes_messages=True)
+    score = _module_config("LogitScore", root / modules_of(root)[1].path)
+    ids = tuple(score[x] for x in ("true_token_id", "false_token_id") if score.get(x) is not None)
+    settings = _settings(root, {})
+    modalities = transformer_config(transformer_folder(root)).get("modality_config") or {}
+    if "message" not in modalities or settings.lower_case or tokenizer.truncation_side != "right":
+        raise UnsupportedError("it does not read a pair through its chat template alone")
+    is_flat = modalities["message"].get("format") == "flat"
+
+    def rendered(query: str, document: str) -> str:
+        turns = [("query", query), ("document", document)]
+        if settings.default_prompt:
+            turns.insert(0, ("system", settings.default_prompt))
+        messages = [
+            {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
+            for role, text in turns
+        ]
+        return tokenizer.apply_chat_template(messages, tokenize=False)
+
+    # With their spaces and capitals, these show a template that changes a text.
+    query, document = " \ue000Query\n ", " \ue000Document\n "
+    before, _, rest = rendered(query, document).partition(query)
+    between, _, after = rest.partition(document)
+    for pair in ((query, document), ("", ""), ("a", "b " * 4096)):
+        if rendered(*pair) != before + pair[0] + between + pair[1] + after:
+            raise UnsupportedError("its chat template does more than put texts round a pair")
+    # sentence-transformers finds the closing ids as what these two pairs end in alike.
+    first, second = (
+        tokenizer.encode(rendered(text, text), add_special_tokens=False)[::-1]
+        for text in ("0", "1 2 3 4")
+    )
+    closing = [a for a, _ in takewhile(lambda x: x[0] == x[1], zip(first, second, strict=False))]
+    return Classifier(
+        layers=(),
+        labels=("LABEL_0",),
+        activation="sigmoid",
+        pooling="lasttoken",
+        rerank_activation=rerank_activation(root, config),
+        verdict_ids=ids,
+        pair_prompt=PairPrompt((before, between, after), tuple(closing[::-1])),
+    )
+
+
 def _require_known(settings: Mapping[str, Any], known: Collection[str], place: str) -> None:
     for name, value in settings.items():
         if value and name not in known:
             raise UnsupportedError(f"{place} sets {name}")
 
 
-def _require_plain_transformer(root: Path, task: str) -> None:
+def _require_plain_transformer(root: Path, task: str, takes_messages: bool = False) -> None:
     """Refuses a first module that reads a text, or runs its model, in a way of its own."""
     folder = transformer_folder(root)
     config = transformer_config(folder)
@@ -149,7 +232,10 @@ def _require_plain_transformer(root: Path, task: str) -> None:
         raise UnsupportedError(f"its transformer_task is {config['transformer_task']}")
     modalities = config.get("modality_config") or {}
     output = (modalities.get("text") or {}).get("method_output_name", "logits")
-    if "message" in modalities or output not in ("last_hidden_state", "logits"):
+    if ("message" in modalities and not takes_messages) or output not in (
+        "last_hidden_state",
+        "logits",
+    ):
         raise UnsupportedError("its Transformer sets modality_config")
 
 
@@ -188,7 +274,10 @@ def _module_config(kind: str, folder: Path) -> dict[str, Any]:
         raise UnsupportedError(f"{folder.name}/config.json is missing")
     _require_known(config, _MODULE_SETTINGS[kind], folder.name)
     features = {config.get(name) for name in _FEATURE_SETTINGS}
-    if others := features - {None, "sentence_embedding"}:
+    if others := features - {
+        None,
+        "causal_logits" if kind == "LogitScore" else "sentence_embedding",
+    }:
         raise UnsupportedError(f"{folder.name} works on {others.pop()}")
     return config
 

@@ -1,8 +1,11 @@
 """Opens a Hugging Face source. It follows Transformers, or KerasHub in KerasHub's matches."""
 
 import json
+import re
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -13,12 +16,15 @@ from tokenizers import Tokenizer
 
 from tfexport.errors import InputError, UnservableHeadError
 from tfexport.files import read_text
+from tfexport.format.export_options import ExportOptions
 from tfexport.format.manifest_sections import SourceInfo
-from tfexport.format.options import Graph, Match
+from tfexport.format.options import Match
 from tfexport.models.decoding.settings import GenerationSettings
 from tfexport.models.kerashub.preprocessors import preprocessor_class
 from tfexport.sources.chat import LoadedChat
+from tfexport.sources.hf import marian
 from tfexport.sources.hf import model as hf_model
+from tfexport.sources.hf.generation import generation_ids
 from tfexport.sources.hf.repo import HFRepo
 from tfexport.sources.keras.model import LoadedModel
 from tfexport.sources.keras.preset import keras_hub_loading
@@ -32,7 +38,7 @@ from tfexport.sources.preprocessors import (
 from tfexport.sources.references.hard_texts import hard_texts
 from tfexport.sources.references.parity import comparison, differing
 from tfexport.sources.references.pipelines import Encode, pipeline_reference
-from tfexport.sources.source import Source
+from tfexport.sources.source import NO_LANGUAGES, Source
 from tfexport.sources.tokenizer import LoadedTokenizer
 from tfexport.tokenizer.input_template import InputTemplate
 
@@ -64,6 +70,23 @@ class HFSource(Source):
             has_model=repo.has_model,
             repo=repo,
         )
+
+    def with_languages(self, source: str | None, target: str | None) -> Self:
+        repo = copy(self.repo)
+        # The tokenizer is read again, since the source language is one of its arguments.
+        vars(repo).pop("tokenizer", None)
+        if not (self.default_match == "original" and hasattr(self.repo.tokenizer, "src_lang")):
+            raise InputError(NO_LANGUAGES)
+        codes = _language_codes(self.repo.tokenizer)
+        for language in filter(None, (source, target)):
+            if language not in codes:
+                near = get_close_matches(language, codes, cutoff=0.3) or codes[:3]
+                raise InputError(
+                    f"This tokenizer has no language {language!r}.",
+                    f"Give one of its codes, such as {', '.join(near)}.",
+                )
+        repo.source_language, repo.target_language = source, target
+        return replace(self, repo=repo)
 
     @cached_property
     def keras_tokenizer(self) -> Any:
@@ -119,7 +142,13 @@ class HFSource(Source):
             user_warnings.append(
                 f"{fill} is read as in a batch call of Transformers: with no infilling."
             )
-        is_unfixed = getattr(hf_tokenizer.backend_tokenizer, "fix_mistral_regex", None) is False
+        if _lacks_target_language(self.repo):
+            user_warnings.append(
+                "Neither --target-language nor the generation config says which language to "
+                "translate into, so the model chooses, as it does in Transformers."
+            )
+        backend = getattr(hf_tokenizer, "backend_tokenizer", None)
+        is_unfixed = getattr(backend, "fix_mistral_regex", None) is False
         is_chosen = self.repo.tokenizer_config.get("fix_mistral_regex") is not None
         if is_unfixed and not is_chosen:
             user_warnings.append(_MISTRAL_REGEX_CAUTION)
@@ -159,11 +188,9 @@ class HFSource(Source):
                 return LoadedChat(templates, original)
         return super().chat(tokenizer)
 
-    def _read_model(
-        self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool
-    ) -> LoadedModel:
+    def _read_model(self, tokenizer: LoadedTokenizer, options: ExportOptions) -> LoadedModel:
         follows_keras = self.default_match == "preset" and tokenizer.match != "original"
-        model = hf_model.read_model(self.repo, follows_keras, graph, backbone_only)
+        model = hf_model.read_model(self.repo, follows_keras, options)
         head = model.network.token_head
         # `tag` and `answer` find words and offsets as Transformers' pipelines do.
         if head and head.kind != "fill_mask" and tokenizer.transformers is None:
@@ -172,7 +199,7 @@ class HFSource(Source):
         return model
 
     def generation(self, tokenizer: LoadedTokenizer, model: LoadedModel) -> GenerationSettings:
-        ids = hf_model.generation_ids(self.repo)
+        ids = generation_ids(self.repo)
         chat = self.chat(tokenizer)
         is_seq2seq = model.network.is_seq2seq
         if tokenizer.keras:
@@ -189,6 +216,8 @@ class HFSource(Source):
                 skipped_ids=tuple(sorted(tokenizer.full_pipeline.special_tokens.values())),
                 cleans_spaces=_cleans_spaces(hf_tokenizer),
                 decode=partial(hf_tokenizer.decode, skip_special_tokens=True),
+                strips_spaces=tokenizer.full_pipeline.is_marian,
+                target_pipeline=marian.target_pipeline(hf_tokenizer),
             )
         if is_seq2seq and settings.start_id is None:
             raise InputError("The config names no decoder_start_token_id. Add it to config.json.")
@@ -198,12 +227,26 @@ class HFSource(Source):
         return replace(settings, end_ids=tuple(sorted(id_ for id_ in ends if id_ is not None)))
 
 
+def _language_codes(tokenizer: Any) -> list[str]:
+    """Returns the codes of a multilingual tokenizer, such as `fra_Latn` or `fr_XX`."""
+    return [token for token in tokenizer.get_added_vocab() if re.fullmatch(r"[a-z]+_\w+", token)]
+
+
+def _lacks_target_language(repo: HFRepo) -> bool:
+    if not (hasattr(repo.tokenizer, "src_lang") and repo.folder_config.get("is_encoder_decoder")):
+        return False
+    ids = generation_ids(repo)
+    codes = repo.tokenizer.convert_tokens_to_ids(_language_codes(repo.tokenizer))
+    return ids.forced_first not in codes and ids.decoder_start not in codes
+
+
 def _cleans_spaces(tokenizer: Any) -> bool:
     """Tells whether Transformers' `decode` removes the spaces before punctuation.
 
     It ignores `clean_up_tokenization_spaces` for BPE, unless a second setting insists.
     """
-    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_bpe = backend is not None and type(backend.model).__name__ == "BPE"
     insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
     applies = not is_bpe or getattr(tokenizer, insists, False)
     return bool(tokenizer.clean_up_tokenization_spaces and applies)

@@ -3,10 +3,10 @@
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tfexport.models.checkpoints.safetensors import open_weights, weight_files
+from tfexport.models.checkpoints.safetensors import NoSafetensorsError, open_weights, weight_files
 from tfexport.sources.hf.repo import HFRepo, copy_clean
 from tfexport.sources.hf.sentence_folder import MODEL_CONFIG, MODULES_FILE, modules_of
 from tfexport.sources.hubs import TRANSFORMERS_FILES
@@ -43,7 +43,10 @@ def _stage_modules(source: Path, root: Path) -> None:
     for index, module in enumerate(modules_of(source)):
         path = f"module_{index}" if index else "/".join(module.path.parts)
         if index and module.path.parts:
-            copy_clean(source / module.path, root / path, ("config.json", "model.safetensors"))
+            copy_clean(source / module.path, root / path, ("config.json",))
+            with suppress(NoSafetensorsError):
+                weights, *_ = weight_files(source / module.path)
+                (root / path / "model.safetensors").symlink_to(weights.absolute())
         # `--ignore-remote-code` has said that the stock class of that name is meant.
         kind = module.type if module.is_stock else f"sentence_transformers.models.{module.kind}"
         listed.append({"idx": index, "name": str(index), "path": path, "type": kind})

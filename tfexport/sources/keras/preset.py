@@ -12,6 +12,7 @@ import keras_hub
 
 from tfexport.errors import TfexportError, UnservableHeadError, UnsupportedError, brief
 from tfexport.files import read_json
+from tfexport.format.export_options import ExportOptions
 from tfexport.format.manifest_sections import SourceInfo
 from tfexport.format.options import Graph
 from tfexport.models.families.base import UnknownFamilyError, for_keras_class
@@ -109,9 +110,8 @@ class PresetSource(Source):
         config = read_json(self.location.path / file)
         return keras.saving.get_registered_object(config["registered_name"]) if config else None
 
-    def _read_model(
-        self, tokenizer: LoadedTokenizer, graph: Graph, backbone_only: bool
-    ) -> LoadedModel:
+    def _read_model(self, tokenizer: LoadedTokenizer, options: ExportOptions) -> LoadedModel:
+        graph, backbone_only = options.graph, options.backbone_only
         with self._loading("model", "Use --tokenizer-only to export the tokenizer alone."):
             task = self._saved_class("task.json")
             drops_head = backbone_only and task and not issubclass(task, models.CausalLM)

@@ -38,6 +38,11 @@ class SentenceReference(Protocol):
     def embed(self, cases: Sequence[tuple[str, str]], window: int | None) -> list[np.ndarray]:
         """Returns `SentenceTransformer.encode`'s `[dimensions]` for each text and prompt's name."""
 
+    def embed_sparse(
+        self, cases: Sequence[tuple[str, str]], window: int | None
+    ) -> list[np.ndarray]:
+        """Returns `SparseEncoder.encode`'s `[vocab_size]` for each text and prompt's name."""
+
     def rerank(self, pairs: Sequence[tuple[str, str]], window: int | None) -> list[float]:
         """Returns `CrossEncoder.predict`'s score for each pair."""
 
@@ -50,8 +55,6 @@ class ModelReference(NamedTuple):
     description: str
     # Loads the reference, given the template that frames the model's texts.
     open: Callable[[InputTemplate], AbstractContextManager[Forward]]
-    # Texts with this id are left out, since the reference treats it in a way of its own.
-    avoided_id: int | None = None
 
 
 def features(ids: Sequence[int] | np.ndarray, **others: Sequence[int] | np.ndarray) -> Features:

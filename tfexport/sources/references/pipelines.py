@@ -1,5 +1,6 @@
 """Builds the tokenizers that an export is compared with. None runs any of our graph code."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import sentencepiece
@@ -20,6 +21,8 @@ def pipeline_reference(pipeline: Pipeline) -> Encode:
         return _keras_patterns(pipeline)
     if pipeline.pre_tokenizer_type == KERAS_WORD_PIECE:
         return _keras_word_piece(pipeline)
+    if pipeline.is_marian:
+        return _marian(pipeline)
     if pipeline.config["model"]["type"] == SENTENCE_PIECE:
         return _sentence_piece(pipeline)
     tokenizer = pipeline.tokenizer()
@@ -33,11 +36,33 @@ def decoding_reference(pipeline: Pipeline) -> Callable[[list[int]], str] | None:
     if pipeline.is_byte_level:
         return None
     pieces = {id_: piece for piece, id_ in pipeline.ids.items()}
+    if pipeline.is_marian:
+        return lambda ids: "".join(pieces[id_] for id_ in ids).replace("▁", " ").lstrip()
     if pipeline.config["model"]["type"] != SENTENCE_PIECE:
         decode = decoder_of(pipeline)
         return lambda ids: decode([pieces[id_] for id_ in ids])
     model = sentencepiece.SentencePieceProcessor(model_proto=pipeline.proto)
     return lambda ids: model.decode([model.piece_to_id(pieces[id_]) for id_ in ids])
+
+
+def _marian(pipeline: Pipeline) -> Encode:
+    """Follows `MarianTokenizer`, which needs its files. At export, that is the reference itself."""
+    model = sentencepiece.SentencePieceProcessor(model_proto=pipeline.proto)
+    unknown_id = pipeline.config["model"]["unk_id"]
+    added = sorted((x["content"] for x in pipeline.config["added_tokens"]), key=len, reverse=True)
+    splitter = re.compile(f"({'|'.join(map(re.escape, added)) or '(?!)'})")
+
+    def pieces(segment: str) -> list[str]:
+        if segment in added:
+            return [segment]
+        code = re.match(">>.*?<<", segment, re.DOTALL)
+        rest = model.encode(segment[code.end() if code else 0 :], out_type=str)
+        return [code[0], *rest] if code else rest
+
+    return lambda texts: [
+        [pipeline.ids.get(x, unknown_id) for part in splitter.split(text) for x in pieces(part)]
+        for text in texts
+    ]
 
 
 def _sentence_piece(pipeline: Pipeline) -> Encode:

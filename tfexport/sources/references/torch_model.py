@@ -1,126 +1,147 @@
-"""Runs Transformers' own model as a reference, in a process that never imports TensorFlow."""
+"""Runs Transformers' own model as a reference.
 
+A folder's model is loaded in a process that never imports TensorFlow. A model that the user has in
+memory is called where it is.
+"""
+
+import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
+from tfexport.models.pytorch.loading import (
+    backbone_name,
+    fresh_copy,
+    load_model,
+    logits_of,
+    row_inputs,
+    takes,
+)
+from tfexport.models.pytorch.program import ModelFiles, Task
 from tfexport.sources.references.models import Features, log_softmax
+
+
+class _BackboneHasRun(Exception):
+    """This ends a forward pass before its head, whose logits for a long row take gigabytes."""
 
 
 class Worker:
     """Implements `Forward` in PyTorch. It holds one model at a time, loaded when first needed."""
 
-    def open(
-        self,
-        class_name: str,
-        folder: Path,
-        adapter: Path | None,
-        vocab_size: int,
-        options: dict[str, Any],
-    ) -> None:
-        """Notes which model to load, and how.
+    def open(self, files: ModelFiles, task: Task, root: Path, live: Any = None) -> None:
+        """Notes which model to load. `root` is its folder for sentence-transformers.
 
-        `vocab_size` is the size of the embedding table, which an adapter may have changed.
+        `live` is the user's own object, which then takes the place of both folders.
         """
-        self._class_name = class_name
-        self._folder = folder
-        self._adapter = adapter
-        self._vocab_size = vocab_size
-        self._options = options | {"dtype": torch.float32}
-        self._classifies = "SequenceClassification" in class_name
+        self._files = files
+        self._task = task
+        self._root = root
+        self._live = None if live is None else copy.deepcopy(live).to("cpu").float().eval()
 
     @cached_property
     def _model(self) -> Any:
-        model_class = getattr(transformers, self._class_name)
-        model = model_class.from_pretrained(self._folder, use_safetensors=True, **self._options)
-        if self._adapter:
-            import peft
+        model = load_model(self._files).model if self._live is None else self._live
+        model = getattr(model, "transformers_model", model)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
 
-            if model.get_input_embeddings().num_embeddings != self._vocab_size:
-                model.resize_token_embeddings(self._vocab_size, mean_resizing=False)
-            model = peft.PeftModel.from_pretrained(model, self._adapter).get_base_model()
-        return model.eval()
-
-    def embed(
-        self, root: Path, cases: Sequence[tuple[str, str]], window: int | None
-    ) -> list[np.ndarray]:
+    def embed(self, cases: Sequence[tuple[str, str]], window: int | None) -> list[np.ndarray]:
         """Returns `SentenceTransformer.encode`'s `[dimensions]` for each text and prompt's name."""
-        model = self._sentence_model("SentenceTransformer", root, window)
+        model = self._sentence_model("SentenceTransformer", window)
         return [model.encode(text, prompt_name=name or None) for text, name in cases]
 
-    def rerank(
-        self, root: Path, pairs: Sequence[tuple[str, str]], window: int | None
-    ) -> list[float]:
+    def embed_sparse(
+        self, cases: Sequence[tuple[str, str]], window: int | None
+    ) -> list[np.ndarray]:
+        """Returns `SparseEncoder.encode`'s `[vocab_size]` for each text and prompt's name."""
+        model = self._sentence_model("SparseEncoder", window)
+        vectors = (model.encode(text, prompt_name=name or None) for text, name in cases)
+        return [vector.to_dense().numpy() for vector in vectors]
+
+    def rerank(self, pairs: Sequence[tuple[str, str]], window: int | None) -> list[float]:
         """Returns `CrossEncoder.predict`'s score for each pair."""
-        model = self._sentence_model("CrossEncoder", root, window)
+        model = self._sentence_model("CrossEncoder", window)
         return model.predict(list(pairs), batch_size=1).tolist()
 
-    def _sentence_model(self, class_name: str, root: Path, window: int | None) -> Any:
+    def _sentence_model(self, class_name: str, window: int | None) -> Any:
         """Loads a sentence-transformers model, after dropping Transformers' to free its memory."""
         import sentence_transformers
 
         vars(self).pop("_model", None)
         model_class = getattr(sentence_transformers, class_name)
-        options = dict(self._options)
-        model = model_class(str(root), device="cpu", local_files_only=True, model_kwargs=options)
+        model = self._live
+        if not isinstance(model, model_class):
+            options = {**self._files.options, "dtype": torch.float32}
+            model = model_class(
+                str(self._root), device="cpu", local_files_only=True, model_kwargs=options
+            )
         if window:
             model.max_seq_length = window
         return model
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def encode(self, rows: Sequence[Features]) -> list[Features]:
         """Returns each row's `hidden`, `[tokens, width]`, and any `logits`, `[classes]`."""
-        model = self._model
-        backbone = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
         results = []
         for row in rows:
-            inputs = self._inputs(row)
-            result = {"hidden": backbone(**inputs).last_hidden_state[0].numpy()}
-            if self._classifies:
-                result["logits"] = model(**inputs).logits[0].numpy()
+            result = {"hidden": self._hidden_states(row)}
+            if self._task == "classify":
+                result["logits"] = self._call(fresh_copy(self._model), row).logits[0].numpy()
             results.append(result)
         return results
 
-    def _inputs(self, row: Features) -> dict[str, torch.Tensor]:
-        """Returns one row under Transformers' names, each `[1, tokens]`."""
-        inputs = {"input_ids": _tensor(row["token_ids"])}
-        if getattr(self._model.config, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = _tensor(row["segment_ids"])
-        return inputs
+    def _hidden_states(self, row: Features) -> np.ndarray:
+        """Returns the states `[tokens, width]` of a model's encoder, or else of its backbone."""
+        model = fresh_copy(self._model)
+        if model.config.is_encoder_decoder and self._task != "token_logits":
+            return self._call(model.get_encoder(), row)[0][0].numpy()
+        if "_backbone" not in vars(self):
+            self._backbone = backbone_name(model, self._task, _tensor(row["token_ids"][-8:]))
+        states = []
 
-    @torch.inference_mode()
+        def record(module: torch.nn.Module, inputs: object, output: Any) -> None:
+            states.append(output if torch.is_tensor(output) else output[0])
+            raise _BackboneHasRun
+
+        model.get_submodule(self._backbone).register_forward_hook(record)
+        with suppress(_BackboneHasRun):
+            self._call(model, row)
+        return states[0][0].numpy()
+
+    def _call(self, model: Any, row: Features) -> Any:
+        """Calls `model` on one row, as on what its tokenizer gives."""
+        ids = _tensor(row["token_ids"])
+        segments = _tensor(row["segment_ids"]) if self._files.takes_segments else None
+        return model(**row_inputs(model, ids, torch.ones_like(ids), segments), return_dict=True)
+
+    @torch.no_grad()
     def token_logits(self, rows: Sequence[Features]) -> list[np.ndarray]:
         """Returns each row's logits, `[tokens, classes]`.
 
         In question answering, the two classes are an answer's start and its end.
         """
-        results = []
-        for row in rows:
-            output = self._model(**self._inputs(row))
-            if "logits" in output:
-                logits = output.logits
-            else:
-                logits = torch.stack([output.start_logits, output.end_logits], -1)
-            results.append(logits[0].numpy())
-        return results
+        return [logits_of(self._call(fresh_copy(self._model), row))[0].numpy() for row in rows]
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def next_tokens(self, rows: Sequence[Features], counts: Sequence[int]) -> list[np.ndarray]:
         """Returns the log-probabilities `[count, vocabulary]` after each row's last tokens."""
         logprobs = []
         for row, count in zip(rows, counts, strict=True):
+            model = fresh_copy(self._model)
             inputs: dict[str, Any] = {"input_ids": _tensor(row["token_ids"])}
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
             if "decoder_ids" in row:
                 inputs["decoder_input_ids"] = _tensor(row["decoder_ids"])
-            else:
+            elif takes(model, "logits_to_keep"):
                 # The logits of a whole long row would take gigabytes.
                 inputs["logits_to_keep"] = count
-            logprobs.append(log_softmax(self._model(**inputs).logits[0, -count:].numpy()))
+            logprobs.append(
+                log_softmax(model(**inputs, return_dict=True).logits[0, -count:].numpy())
+            )
         return logprobs
 
 

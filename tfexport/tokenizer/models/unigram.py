@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.ops import utf8
-from tfexport.ops.ragged import lengths_of, positions, row_of, scatter, select, splits_of, take
+from tfexport.ops.ragged import cut, lengths_of, positions, row_of, scatter, select, splits_of, take
 from tfexport.ops.resources import StoredArray, Table
 from tfexport.tokenizer.characters import ADDED_TOKEN_BYTE, CODE_POINTS
 from tfexport.tokenizer.description import UNKNOWN, Unigram
@@ -61,6 +61,8 @@ class UnigramModel(WordModel):
         self._edges = Table(edges, -1, tf.int64)
         self._longest_piece = StoredArray(longest_piece)
         self._prefix_pieces = StoredArray(prefix_pieces)
+        unknown = model.unknown
+        self._spelled = Table(dict(unknown.spelled), unknown.id) if unknown.spelled else None
 
     def tokenize_words(self, words: tf.Tensor) -> WordTokens:
         """Returns the tokens of `words`, `[words]`."""
@@ -82,7 +84,12 @@ class UnigramModel(WordModel):
         character_sizes = 1 + sum(tf.cast(code_points >= low, tf.int32) for low in _UTF8_THRESHOLDS)
         sizes = lengths_of(take(splits_of(character_sizes), cuts))
         tokens = WordTokens(take(self._ids, pieces), sizes, tf.searchsorted(cuts, splits))
-        return resolve_unknown(words, tokens, self._model.unknown)
+        tokens = resolve_unknown(words, tokens, self._model.unknown)
+        if self._spelled is None:
+            return tokens
+        texts = cut(tf.strings.reduce_join(words), splits_of(tokens.sizes))
+        is_unknown = tf.equal(tokens.ids, self._model.unknown.id)
+        return tokens._replace(ids=tf.where(is_unknown, self._spelled.lookup(texts), tokens.ids))
 
     def _longest_piece_at(self, code_points: tf.Tensor, word_end: tf.Tensor) -> tf.Tensor:
         """Returns the longest piece that starts at each character and ends within its word.

@@ -109,11 +109,16 @@ def _sentence_piece(pipeline: Pipeline) -> tuple[list[Step], Model]:
     id_of_text = {piece.piece: id_ for piece, id_ in zip(model.pieces, ids, strict=True)}
     fallback_ids = byte_fallback_ids(id_of_text) if model.trainer_spec.byte_fallback else None
     unknown = Unknown(ids[kinds.index(proto.UNKNOWN_PIECE)], True, fallback_ids)
+    if pipeline.is_marian:
+        # A run of unknown characters has none that is a piece of the model.
+        known = {text for text, _, _ in pieces if len(text) == 1}
+        spelled = [(text, id_) for text, id_ in pipeline.ids.items() if known.isdisjoint(text)]
+        unknown = Unknown(pipeline.config["model"]["unk_id"], True, spelled=tuple(spelled))
     lowest = min(piece.score for piece in model.pieces if piece.type == proto.NORMAL_PIECE)
     unknown_score = float(np.float32(lowest) - np.float32(_UNKNOWN_PENALTY))
     unigram = Unigram(tuple(pieces), unknown_score, unknown, "float32", reset_at=_SCORE_RESET)
     _require_small_table(unigram)
-    return [SentencePieceNormalize(pipeline.proto)], unigram
+    return [SentencePieceNormalize(pipeline.proto, pipeline.is_marian)], unigram
 
 
 def _require_small_table(model: Unigram) -> None:

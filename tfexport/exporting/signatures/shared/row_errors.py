@@ -89,7 +89,7 @@ class RowErrors:
             "the length is negative or more than the width of the ids",
         )
         self.check_width(length)
-        ids = ids[:, : self._max_width()]
+        ids = ids[:, : self.max_width()]
         inside = tf.sequence_mask(length, tf.shape(ids)[1])
         unknown = tf.reduce_any(inside & ~is_id(ids), 1)
         self.add(unknown, "invalid_id", "an id is not in the vocabulary")
@@ -141,9 +141,9 @@ class RowErrors:
 
     def _too_wide(self, width: tf.Tensor | int, beside: tf.Tensor | int = 0) -> tf.Tensor:
         """Tells whether `width`, a scalar or `[rows]`, is more than a padded output may have."""
-        return width > self._max_width(beside)
+        return width > self.max_width(beside)
 
-    def _max_width(self, beside: tf.Tensor | int = 0) -> tf.Tensor:
+    def max_width(self, beside: tf.Tensor | int = 0) -> tf.Tensor:
         """Returns how wide a padded output may be, in the shape of `beside`."""
         per_output = self.limits.max_output_elements
         rows = tf.maximum(self.rows, 1)

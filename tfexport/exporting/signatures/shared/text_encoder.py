@@ -12,10 +12,10 @@ from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.shared.row_errors import RowErrors
 from tfexport.models.hidden_states import HiddenStates
 from tfexport.models.tuned.heads import pool
-from tfexport.models.tuned.weights import Pooling
+from tfexport.models.tuned.weights import PairPrompt, Pooling
 from tfexport.ops.batching.columns import packed, place_column, place_rows, take_rows, unpacked
 from tfexport.ops.batching.queue import TOKEN_BYTES, BatchQueue
-from tfexport.ops.ragged import positions, row_of, splits_of
+from tfexport.ops.ragged import lengths_of, positions, row_of, splits_of
 from tfexport.sources.preprocessors import Case, prepared
 from tfexport.sources.references.expected import Answers
 from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS
@@ -23,6 +23,7 @@ from tfexport.sources.references.models import Features, Forward, features
 from tfexport.sources.special_tokens import read_special_tokens
 from tfexport.tokenizer.framing import FramedTexts, TokenRows
 from tfexport.tokenizer.graph import GraphTokenizer
+from tfexport.tokenizer.input_template import InputTemplate
 
 # The longest window that a check fills. A longer one would take most of an export's time.
 LONGEST_CHECKED = 512
@@ -74,7 +75,11 @@ class TextEncoder:
         """
         template = self.template
         tokenizer = self._tokenizer_override or self._plan.tokenizer
-        framed = FramedTexts(template, [tokenizer.ids(template.prepare(text)) for text in texts])
+        head = self._plan.network.classifier
+        if head and head.pair_prompt and len(texts) == 2:
+            framed = _prompted_pairs(tokenizer, head.pair_prompt, template.length, *texts)
+        else:
+            framed = FramedTexts(template, [tokenizer.ids(template.prepare(x)) for x in texts])
         errors.add(
             tf.equal(framed.length, 0), "no_tokens", "the text has no token, so it has no embedding"
         )
@@ -285,23 +290,24 @@ class TextEncoder:
         """Returns the plan's long texts for one text in this encoder's window."""
         return self._plan.long_texts(self.template.room())
 
+    def checked_pairs(self) -> list[tuple[str, str]]:
+        """Returns the pairs of texts to check."""
+        sample = self._plan.sample
+        pairs = [(PROMPTS[0], PROMPTS[1]), (PROMPTS[2], "")]
+        pairs += [(text, f"Three {text}") for text in self.overflowing()]
+        pairs += zip(sample[::2], sample[1::2], strict=False)
+        return [pair for pair in pairs if all(map(self._fits, pair))]
+
+    def _fits(self, text: str) -> bool:
+        return len(text.encode()) <= self._plan.limits.max_text_bytes
+
     def _reference_rows(self, pairs: bool) -> dict[Case, Features]:
         """Chooses the texts or the pairs to check, and returns the framed row of each."""
-        overflowing = self.overflowing()
         special = f"a {''.join(self.special.special_tokens[:3])} b"
-        texts = [*PROMPTS, "", self.special.unknown_token, special, DISPUTED, *overflowing]
-        sample = self._plan.sample
-        cases: list[Case] = [(text,) for text in (*texts, *self.long_texts(), *sample)]
-        if pairs:
-            cases = [
-                PROMPTS[:2],
-                (PROMPTS[2], ""),
-                *((text, f"Three {text}") for text in overflowing),
-            ]
-            cases += zip(sample[::2], sample[1::2], strict=False)
-        max_bytes = self._plan.limits.max_text_bytes
-        cases = [case for case in cases if all(len(text.encode()) <= max_bytes for text in case)]
-        rows = self.rows_of(cases)
+        texts = [*PROMPTS, "", self.special.unknown_token, special, DISPUTED, *self.overflowing()]
+        texts += [*self.long_texts(), *self._plan.sample]
+        singles = [(text,) for text in texts if self._fits(text)]
+        rows = self.rows_of(self.checked_pairs() if pairs else singles)
         if not pairs and not any(case[0] for case in rows):
             raise InputError(
                 f"The model has {self.vocab_size:,} embeddings, and takes none of this tokenizer's "
@@ -313,10 +319,9 @@ class TextEncoder:
         """Returns each case as the source's own preprocessor frames it, without the padding.
 
         Each feature is `[tokens]`. A case is left out if the preprocessor cannot frame it, or if it
-        has an id that the model or its reference does not take.
+        has an id that the model does not take.
         """
         template, bundle = self.template, self._plan.bundle
-        assert bundle.model
         prefix = template.feature_prefixes[0]
         rows = {}
         for case, padded in bundle.preprocessor.features(cases, template).items():
@@ -328,11 +333,29 @@ class TextEncoder:
             start = visible.min(initial=0 if template.padding_side == "right" else len(ids))
             unpadded = slice(start, visible.max(initial=-1) + 1)
             row_ids = ids[unpadded]
-            avoided_id = bundle.model.reference.avoided_id
-            if self._model_accepts(row_ids) and avoided_id not in row_ids.tolist():
+            if self._model_accepts(row_ids):
                 segments = padded.get("segment_ids", np.zeros_like(ids))[unpadded]
                 rows[case] = features(row_ids, segment_ids=segments, padding_mask=mask[unpadded])
         return rows
+
+
+def _prompted_pairs(
+    tokenizer: GraphTokenizer,
+    prompt: PairPrompt,
+    window: int,
+    query: tf.Tensor,
+    document: tf.Tensor,
+) -> FramedTexts:
+    """Frames each `query` and `document`, both `[rows]`, as `CrossEncoder` frames a chat."""
+    before, between, after = prompt.texts
+    ids, splits = tokenizer.ids(tf.strings.join([before, query, between, document, after]))
+    if prompt.closing_ids:
+        row = row_of(splits)
+        index = tf.range(tf.size(ids)) - tf.gather(splits, row) - (window - len(prompt.closing_ids))
+        closes = (index >= 0) & (tf.gather(lengths_of(splits), row) >= window)
+        closing = tf.gather(prompt.closing_ids, index % len(prompt.closing_ids))
+        ids = tf.where(closes, closing, ids)
+    return FramedTexts(InputTemplate(length=window), [(ids, splits)])
 
 
 def _pooled_after(states: HiddenStates, splits: tf.Tensor, skipped: tf.Tensor) -> HiddenStates:

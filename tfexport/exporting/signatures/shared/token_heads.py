@@ -12,7 +12,7 @@ from tfexport.exporting.signatures.shared.row_errors import Outputs
 from tfexport.exporting.signatures.shared.text_encoder import TextEncoder
 from tfexport.format.signature_record import Input
 from tfexport.format.signatures import SIGNATURES
-from tfexport.models.tuned.weights import Dense, TokenHead
+from tfexport.models.tuned.weights import TokenHead
 from tfexport.ops.batching.columns import packed, place_rows, take_rows, unpacked
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import lengths_of
@@ -54,12 +54,6 @@ class TokenHeadBuilder(SignatureBuilder):
     def encoder(self) -> TextEncoder:
         return self.plan.shared(TextEncoder)
 
-    def layers(self) -> Sequence[Dense]:
-        """Returns the head's layers, with their weights ready for the graph."""
-        head = self.plan.network.loaded_weights().token_head
-        assert head
-        return head.layers
-
     @staticmethod
     def shared_by_signatures(
         function: Callable[..., Outputs], *dtypes: tf.DType
@@ -89,7 +83,7 @@ class TokenHeadBuilder(SignatureBuilder):
             outputs = read(states.tokens, batch_rows.take(order), take_rows(batch_columns, order))
             return place_rows(outputs, order, tf.size(splits) - 1)
 
-        queue = BatchQueue(self.plan.batch_thread, self.head.kind, batch)
+        queue = BatchQueue(self.plan.batch_thread, self.signatures[0], batch)
         inputs = packed(rows.ids, rows.splits), packed(rows.segments, rows.splits), columns
         order, outputs = queue.in_slices(inputs, lengths_of(rows.splits))
         return place_rows(outputs, order, tf.size(rows.splits) - 1)
