@@ -1,7 +1,8 @@
 """Tiny seeded models of any type that Transformers has built in. This needs PyTorch."""
 
+import re
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from unittest.mock import patch
@@ -45,18 +46,21 @@ SIZES = {
     16: """kv_lora_rank q_lora_rank o_lora_rank index_head_dim mamba_chunk_size chunk_size
         sliding_window attention_chunk_size window_size local_attention attention_window_size
         keep_window_size index_topk""",
-    2: """num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k top_k_experts
-        num_global_key_value_heads swa_num_key_value_heads moe_top_k""",
     1: """n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers
         pad_token_id pad_index""",
     0: "bos_token_id bos_index cls_token_id num_kv_shared_layers num_nextn_predict_layers",
     LAYERS: """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers
         num_decoder_layers num_encoder_layers eos_token_id eos_index sep_token_id
-        decoder_start_token_id""",
+        decoder_start_token_id num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k
+        top_k_experts num_global_key_value_heads swa_num_key_value_heads moe_top_k""",
     WINDOW: """max_position_embeddings n_positions max_seq_len context_length
         max_encoder_position_embeddings max_decoder_position_embeddings""",
 }
 SETTINGS = {name: size for size, names in SIZES.items() for name in names.split()}
+# These are set even where a config's default is None.
+_NEEDED = re.compile("token_id|experts|^head_dim|^num_key_value_heads|^vocab_size")
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": WINDOW // 2}
+_ZAMBA = {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 16}
 _MAMBA_2 = {"num_heads": 8, "head_dim": 8}
 # What the sizes above do not make consistent, or would leave a kind of layer out of.
 OVERRIDES = {
@@ -64,7 +68,6 @@ OVERRIDES = {
     "big_bird": {"block_size": 8, "num_random_blocks": 1},
     "bigbird_pegasus": {"block_size": 8, "num_random_blocks": 1},
     "codegen": {"num_attention_heads": 4, "rotary_dim": 4},
-    "cpmant": {"prompt_length": 4, "prompt_types": 2},
     "falcon_h1": {"mamba_d_ssm": 64},
     "funnel": {"block_sizes": [1, 1], "architectures": ["FunnelForMaskedLM"]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
@@ -84,6 +87,20 @@ OVERRIDES = {
         "attn_layers": ["local", "local"],
         "local_attn_chunk_length": 8,
     },
+    "t5": {"decoder_start_token_id": 1},
+    "neomme": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "esmc": {"num_key_value_heads": HEADS},
+    "dots1": {"n_shared_experts": 1},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "zaya": {"num_experts_per_tok": 1},
+    "cpmant": {"prompt_length": 4},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "ministral3": {"rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.1}},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]} | _ZAMBA,
+    "zamba2": {"mamba_headdim": 8} | _ZAMBA,
+    "xlstm": {"hidden_size": 256, "embedding_dim": 256},
+    "longcat_flash": {"head_dim": 8},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -96,9 +113,11 @@ def text_only_types(kind):
 def _is_text_only(model_type, kind):
     config = transformers.CONFIG_MAPPING[model_type]
     parts = " ".join(config.sub_configs)
-    has_media = any(x in parts for x in ("vision", "audio", "vq", "speech", "image", "visual"))
+    has_media = any(
+        x in parts for x in ("vision", "audio", "vq", "speech", "image", "visual", "acoustic")
+    )
     has_media |= model_type in ("whisper", "wav2vec2", "musicgen", "musicgen_melody", "trocr")
-    has_media |= model_type.startswith("seamless") or model_type == "fuyu"
+    has_media |= model_type.startswith(("seamless", "granite_speech")) or model_type == "fuyu"
     # Transformers' generic pair of any two models has no config of its own to shrink.
     is_wrapper = model_type == "encoder-decoder" or model_type.endswith("_assistant")
     # BART lists its generator among the masked language models too.
@@ -133,10 +152,8 @@ def _shrunk(defaults):
     for name, value in defaults.items():
         if isinstance(value, dict) and {"model_type", *SETTINGS} & value.keys():
             settings[name] = _shrunk(value)
-        elif name in SETTINGS and (type(value) is int or name.endswith("token_id")):
+        elif name in SETTINGS and (type(value) is int or (not value and _NEEDED.search(name))):
             settings[name] = SETTINGS[name]
-        elif name in ("num_key_value_heads", "head_dim") and value is None:
-            continue
         elif isinstance(value, list) and name in SETTINGS:
             settings[name] = [SETTINGS[name]] * LAYERS
         elif isinstance(value, list) and len(value) == defaults.get("num_hidden_layers"):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tfexport.models.pytorch.capture import Weights, capture, exportable_transformers
 from tfexport.models.pytorch.guards import Batch, Guards, batches_to_check
@@ -26,7 +27,20 @@ from tfexport.models.pytorch.wrappers import CacheLayout, Source, Step, Tensors,
 
 # No two of these are equal, or PyTorch would take them for one size.
 _SAMPLE_SIZES = {"rows": 3, "tokens": 7, "past": 5, "source": 11, "selected": 13}
+# A pass over several tokens that takes this many times the ops of one token has a loop, such as the
+# delta rule's. Unrolled, that takes minutes to capture, and holds only for short rows.
+_MAX_OP_RATIO = 2.5
 Axes = dict[str, tuple[Any, ...]]
+
+
+class _OpCounter(TorchDispatchMode):
+    """Counts the ops that run inside it."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return op(*args, **kwargs or {})
 
 
 class Worker:
@@ -39,7 +53,7 @@ class Worker:
             if model.active_peft_config.is_prompt_learning:
                 raise ValueError("an adapter that learns a prompt cannot be merged")
             model = model.merge_and_unload()
-        table = model.get_input_embeddings().weight
+        table = model.get_input_embeddings()
         if task == "embed" and model.config.is_encoder_decoder:
             model = model.get_encoder()
         self._model = model
@@ -51,7 +65,7 @@ class Worker:
         dense = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
         return ModelFacts(
             parameters=sum(parameter.numel() for parameter in model.parameters()),
-            embeddings=self._weights.name_of(table),
+            embeddings=self._weights.name_of(getattr(table, "weight", table)),
             max_length=_room_for_positions(model),
             is_causal=any(getattr(x, "is_causal", False) is True for x in model.modules()),
             last_bias=dense[-1].bias.tolist() if dense and dense[-1].bias is not None else None,
@@ -101,7 +115,13 @@ class Worker:
         def step() -> Step:
             return Step(fresh_copy(self._model), self._backbone, layout)
 
-        width = step()(self._sample(axes, dtypes))["hidden"].shape[2]
+        sample = self._sample(axes, dtypes)
+        with _OpCounter() as for_all:
+            width = step()(sample)["hidden"].shape[2]
+        with _OpCounter() as for_one:
+            step()(sample | {"ids": sample["ids"][:, :1]})
+        if stepping == "chunks" and for_all.count > _MAX_OP_RATIO * for_one.count:
+            raise ValueError("its code loops over the tokens in Python")
         program = self._captured(
             "step", step(), axes | {"head_input": (1, "selected", width)}, dtypes
         )

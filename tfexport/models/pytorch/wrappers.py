@@ -17,7 +17,7 @@ from tfexport.models.pytorch.program import Axis, CacheTensor
 
 Tensors = dict[str, torch.Tensor]
 # The names under which a decoder takes and returns its cache.
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # A cache is measured at both these sizes, which tells what each of its axes follows.
 _MEASURED_SIZES = ({"rows": 2, "past": 5, "source": 7}, {"rows": 3, "past": 11, "source": 13})
 
@@ -59,10 +59,14 @@ class CacheLayout:
         self._is_seq2seq = model.config.is_encoder_decoder
         self._template, other = (self._measured(model, token_id, x) for x in _MEASURED_SIZES)
         tensors, others = list(_tensors_in(self._template)), list(_tensors_in(other))
+        pairs = list(zip(tensors, others, strict=True))
+        # A recurrent layer counts its tokens, and the mask of a step tells that number.
+        past_sizes = [sizes["past"] for sizes in _MEASURED_SIZES]
+        self._counters = [a for a, b in pairs if a.ndim == 0 and [a, b] == past_sizes]
         # What is the same at both sizes is a setting, and stays in the template.
         self._varies = [
-            a.shape != b.shape or not torch.equal(a, b)
-            for a, b in zip(tensors, others, strict=True)
+            not (torch.equal(a, b) or any(a is counter for counter in self._counters))
+            for a, b in pairs
         ]
         self.tensors = tuple(
             CacheTensor(str(a.dtype).removeprefix("torch."), _axes(a.shape, b.shape))
@@ -84,14 +88,14 @@ class CacheLayout:
     def cache_of(self, output: Any) -> list[Any]:
         """Returns the encoder's states or None, and the cache object, from a model's output."""
         states = output.encoder_last_hidden_state if self._is_seq2seq else None
-        return [states, output.get(self._name)]
+        return [states, next((output[name] for name in _CACHE_NAMES if name in output), None)]
 
     def flatten(self, output: Any) -> list[torch.Tensor]:
         """Returns the tensors of the cache in a model's output, as `tensors` describes them."""
         return self._varying(list(_tensors_in(self.cache_of(output))))
 
-    def arguments(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-        """Returns the arguments of `forward` that hold a cache with these tensors."""
+    def arguments(self, tensors: Sequence[torch.Tensor], past: int) -> dict[str, Any]:
+        """Returns the arguments of `forward` that hold these tensors, a cache of `past` tokens."""
         stored = list(_tensors_in(self._template))
         # A recurrent layer writes to its state in place, and an input must not change.
         copies = [
@@ -100,6 +104,7 @@ class CacheLayout:
         ]
         substitutes = {id(tensor): tensor for tensor in stored}
         substitutes |= dict(zip(map(id, self._varying(stored)), copies, strict=True))
+        substitutes |= {id(x): torch.full((), past, dtype=x.dtype) for x in self._counters}
         states, cache = copy.deepcopy(self._template, substitutes)
         arguments = {str(self._name): cache}
         if self._is_seq2seq:
@@ -153,9 +158,10 @@ class Step(torch.nn.Module):
         cache = [tensor for name, tensor in inputs.items() if name.startswith("cache_")]
         mask = torch.cat([inputs["past_mask"], torch.ones_like(ids)], 1)
         positions = inputs["past_mask"].sum(1, keepdim=True) + torch.arange(ids.shape[1])
+        past = inputs["past_mask"].shape[1]
         is_seq2seq = self.model.config.is_encoder_decoder
         if self._layout:
-            arguments = self._layout.arguments(cache) | {"use_cache": True}
+            arguments = self._layout.arguments(cache, past) | {"use_cache": True}
         else:
             ids = cache[-1] = torch.cat([cache[-1], ids], 1)
             positions = (mask.cumsum(1) - 1).clamp(min=0)
@@ -167,7 +173,9 @@ class Step(torch.nn.Module):
             arguments |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
             arguments |= {"input_ids": None, "attention_mask": inputs["source_mask"]}
         else:
-            arguments |= {"input_ids": ids, "attention_mask": mask}
+            # Only keys and values are padded. Mamba, which has none, takes no mask of its past.
+            has_keys = not self._layout or any("past" in x.axes for x in self._layout.tensors)
+            arguments |= {"input_ids": ids, "attention_mask": mask if has_keys else None}
             if takes(self.model, "position_ids"):
                 arguments["position_ids"] = positions
         backbone = self.model.get_submodule(self._backbone)
@@ -177,7 +185,7 @@ class Step(torch.nn.Module):
         if self._layout:
             cache = self._layout.flatten(output)
         else:
-            hidden = hidden[:, inputs["past_mask"].shape[1] :]
+            hidden = hidden[:, past:]
         outputs = {f"cache_{index}": tensor for index, tensor in enumerate(cache)}
         return outputs | {"hidden": hidden, "logits": output.logits}
 
@@ -199,7 +207,9 @@ def _axes(shape: Sequence[int], other_shape: Sequence[int]) -> tuple[Axis, ...]:
     """Names the axes of a tensor of the cache, from its shapes at the two measured sizes."""
     small, large = _MEASURED_SIZES
     names: dict[tuple[int, int], Any] = {(small[name], large[name]): name for name in small}
-    axes: list[Any] = [a if a == b else names.get((a, b)) for a, b in zip(shape, other_shape, strict=True)]
+    axes: list[Any] = [
+        a if a == b else names.get((a, b)) for a, b in zip(shape, other_shape, strict=True)
+    ]
     varying = [axis for axis in axes if not isinstance(axis, int)]
     if sorted(map(str, varying)) not in (["rows"], ["past", "rows"], ["rows", "source"]):
         raise ValueError(f"its cache has a tensor whose shape, {list(shape)}, follows no pattern")

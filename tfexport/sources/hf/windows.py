@@ -34,5 +34,7 @@ def length_thresholds(config: Any) -> list[int]:
 
 
 def _positive(config: Any, names: tuple[str, ...]) -> list[int]:
-    values = (getattr(config, name, None) for name in names)
+    # A setting that differs from layer to layer raises if it is read as an attribute.
+    settings = vars(config)
+    values = (settings.get(config.attribute_map.get(name, name)) for name in names)
     return [value for value in values if isinstance(value, int) and value > 1]

@@ -147,7 +147,8 @@ def index_put(
     values = tf.broadcast_to(values, tf.gather(sizes, tf.constant(result_order, tf.int32)))
     values = permuted(values, np.argsort(result_order).tolist())
     write = tf.tensor_scatter_nd_add if accumulates else tf.tensor_scatter_nd_update
-    return permuted(write(tensor, places, values), np.argsort(order).tolist())
+    # With an axis of their own, even scalar indices are a list of places.
+    return permuted(write(tensor, places[None], values[None]), np.argsort(order).tolist())
 
 
 @lowers("slice_scatter")
@@ -158,9 +159,8 @@ def slice_scatter(call: Call, tensor: tf.Tensor, values: tf.Tensor, axis: int, *
 
 @lowers("select_scatter")
 def select_scatter(call: Call, tensor: tf.Tensor, values: tf.Tensor, axis: int, at: Size) -> Any:
-    return index_put(
-        call, tensor, [None] * (axis % tensor.shape.rank) + [as_dtype(at, tf.int64)], values
-    )
+    axis %= tensor.shape.rank
+    return index_put(call, tensor, [None] * axis + [vector([at])], tf.expand_dims(values, axis))
 
 
 @lowers("unfold")
