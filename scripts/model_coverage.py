@@ -22,15 +22,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import transformers
 
 from tests.support import model_types
-from tests.support.traced_parity import TfServing, export_and_compare
+from tests.support.traced_parity import TABLE, TITLES, TfServing, export_and_compare
 
-TABLE = Path(__file__).parents[1] / "docs/model-types.md"
 MARKER = "<!-- scripts/model_coverage.py writes what follows. -->"
-TITLES = {
-    "masked": "Masked language models",
-    "causal": "Causal language models",
-    "seq2seq": "Sequence-to-sequence models",
-}
 NOTES = {
     "tokens": "reads a prompt one token at a time",
     "no_cache": "runs the whole row for each new token",

@@ -86,7 +86,7 @@ def main(arguments: list[str]) -> None:
     run(PYTHON, "-m", "ruff", "check", ".")
     run(PYTHON, "-m", "ruff", "format", "--check", ".")
     run(PYTHON.with_name("lint-imports"), "--no-cache")
-    # The tests of one file share their fixtures, but those for PyTorch are all in one file.
+    # The tests of one file share their fixtures. Those for PyTorch have none, and few files.
     by_file = "--dist=loadfile", "--no-loadscope-reorder"
     runs = [(PYTHON, "-m", "not slow", *by_file)]
     if "--all" in arguments:

@@ -66,6 +66,8 @@ PRESENT = {
     "large": os.environ.get("TFEXPORT_TEST_LARGE"),
     "kaggle": os.environ.get("TFEXPORT_TEST_KAGGLE"),
 }
+# These files import PyTorch.
+collect_ignore = [] if PRESENT["torch"] else ["models/pytorch"]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -85,7 +85,7 @@ class InProcess(Transport):
         tensors = inputs | payloads.request(signature, rows, **inputs)
         # An export of a tuned model turns the server's optimizer off.
         # Inner calls keep the setting under which they were traced.
-        is_tuned = bool(self.plan.bundle.model) and not self.plan.network.is_traced
+        is_tuned = bool(self.plan.bundle.model) and not self.plan.network.needs_optimizer
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_tuned})
         try:
             traced = tf.function(builder.function(signature), autograph=False)

@@ -1,5 +1,6 @@
 """Exports a tiny model on the traced graph, and compares it with PyTorch on texts of its own."""
 
+import re
 import subprocess
 import tempfile
 import time
@@ -13,6 +14,7 @@ from transformers import AutoTokenizer
 
 import tfexport
 from tests.support import model_types
+from tests.support.commands import ROOT
 from tfexport.client.in_process import LocalTransport
 from tfexport.errors import brief
 from tfexport.exporting.verification.op_audit import audit
@@ -22,6 +24,23 @@ from tfexport.serve.frontend.upstream import Upstream
 TEXTS = ["Hi", "What a day it was", "Zürich, 1984: the quick brown fox left."]
 NEW_TOKENS = 18
 SIGNATURES = {"masked": ["fill_mask"], "causal": ["generate"], "seq2seq": ["generate"]}
+TABLE = ROOT / "docs/model-types.md"
+TITLES = {
+    "masked": "Masked language models",
+    "causal": "Causal language models",
+    "seq2seq": "Sequence-to-sequence models",
+}
+
+
+def published_outcomes():
+    """Whether each kind and type exports, as the docs' table says."""
+    outcomes = {}
+    for kind, title in TITLES.items():
+        section = TABLE.read_text().partition(f"## {title}")[2].partition("\n## ")[0]
+        exported, _, refused = section.partition("| Not exported")
+        outcomes |= {(kind, name): True for name in re.findall("`(.+?)`", exported)}
+        outcomes |= {(kind, name): False for name in re.findall(r"\n\| `(.+?)`", refused)}
+    return outcomes
 
 
 def assert_generates_as_pytorch(client, model, tokenizer, texts=TEXTS, new_tokens=NEW_TOKENS):

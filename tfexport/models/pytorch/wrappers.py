@@ -22,6 +22,12 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _MEASURED_SIZES = ({"rows": 2, "past": 5, "source": 7}, {"rows": 3, "past": 11, "source": 13})
 
 
+class _EncoderOutput(BaseModelOutput):
+    """Holds an encoder's states. A mixture of experts also asks it for its router's logits."""
+
+    router_logits = router_probs = None
+
+
 class WholeRows(torch.nn.Module):
     """Runs `ids`, `mask` and `segments`, each `[rows, tokens]`, through the model at once."""
 
@@ -108,7 +114,7 @@ class CacheLayout:
         states, cache = copy.deepcopy(self._template, substitutes)
         arguments = {str(self._name): cache}
         if self._is_seq2seq:
-            arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=states)
+            arguments["encoder_outputs"] = _EncoderOutput(last_hidden_state=states)
         return arguments
 
 
@@ -167,7 +173,7 @@ class Step(torch.nn.Module):
             positions = (mask.cumsum(1) - 1).clamp(min=0)
             arguments = {"use_cache": False} if takes(self.model, "use_cache") else {}
             if is_seq2seq:
-                arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=cache[0])
+                arguments["encoder_outputs"] = _EncoderOutput(last_hidden_state=cache[0])
 
         if is_seq2seq:
             arguments |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
