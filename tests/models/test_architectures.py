@@ -12,7 +12,7 @@ from tests.support.in_process import shared_batch_threads
 from tests.support.models import assert_greedy, log_probabilities
 from tfexport.errors import InputError
 from tfexport.format import payloads
-from tfexport.models.decoding import prompt_lookup, scoring, tuned_stepper
+from tfexport.models.decoding import prompt_lookup, rules, scoring, tuned_stepper
 from tfexport.models.decoding.output_processor import OutputProcessor
 from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.decoding.scheduler import Scheduler
@@ -101,7 +101,9 @@ def generator_of(model, speculates=True, batch_tokens=150, request_tokens=None):
 
     def generate(ids, length, new_tokens):
         rows = tf.shape(length)
-        greedy = SamplingParams(*(tf.fill(rows, value) for value in (0.0, 0, 1.0, 1.0, 0)))
+        greedy = SamplingParams(
+            *(tf.fill(rows, value) for value in (0.0, 0, 1.0, 0.0, 0)), rules.pack(rows[0], {}, {})
+        )
         state = output_processor.start(ids, length, new_tokens, tf.fill(rows, ""), greedy)
         return output_processor.completions(scheduler.generate(*state), length).ids
 

@@ -3,6 +3,7 @@
 import pytest
 import tensorflow as tf
 
+from tfexport.models.decoding import rules
 from tfexport.models.decoding.output_processor import GenerationState
 from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.decoding.scheduler import Scheduler
@@ -55,7 +56,9 @@ def request(*max_lengths):
         output_bytes=tf.fill([rows], ""),
         stop=tf.fill([rows], ""),
         stopped=tf.zeros(rows, tf.bool),
-        sampling=SamplingParams(*(tf.cast(ones, dtype) for dtype in SAMPLING_DTYPES)),
+        sampling=SamplingParams(
+            *(tf.cast(ones, dtype) for dtype in SAMPLING_DTYPES), rules.pack(tf.size(ones), {}, {})
+        ),
     )
 
 

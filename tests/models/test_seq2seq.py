@@ -6,6 +6,7 @@ import pytest
 from tests.support import checkpoints, tiny
 from tests.support.in_process import InProcess
 from tests.support.task_checks import as_in_training
+from tfexport.errors import UnsupportedError
 from tfexport.format.payloads import trimmed
 
 hub = keras_hub.models
@@ -22,10 +23,19 @@ def bart(tmp_path_factory):
     return InProcess(checkpoints.write_folder(tmp_path_factory.mktemp("bart"), "bart"))
 
 
-def test_the_defaults_that_do_not_apply_are_named(bart):
-    (caution,) = bart.user_warnings
-    assert caution.endswith("do not apply: num_beams=4, no_repeat_ngram_size=3.")
+def test_the_checkpoints_defaults_are_in_the_manifest(bart):
+    assert bart.user_warnings == []
+    assert bart.manifest.model.generation_defaults == {"num_beams": 4, "no_repeat_ngram_size": 3}
     assert "score" not in bart.manifest.signatures
+
+
+def test_kerashubs_beam_sampler_is_refused_by_name():
+    model = tiny.gpt2()
+    model.compile(sampler=keras_hub.samplers.BeamSampler())
+    with pytest.raises(UnsupportedError, match="BeamSampler"):
+        InProcess(model)
+    (caution,) = InProcess(model, ignore_generation_config=True).builders[0].user_warnings()
+    assert "do not apply: sampler=" in caution
 
 
 def test_each_row_has_its_own_options(bart):

@@ -49,6 +49,7 @@ class InProcess(Transport):
             plan.tokenizer = compiled(describe(plan.bundle.tokenizer.pipeline))
         self.manifest = building._manifest(plan, self.builders)
         self._call = in_this_process(*self.builders)
+        self._graphs = {}
 
     def signatures(self):
         return self.manifest.signatures
@@ -74,23 +75,35 @@ class InProcess(Transport):
     def ask(self, signature, rows, **inputs):
         return self.call(signature, payloads.request(signature, rows, **inputs))
 
-    @shared_batch_threads()
     def ask_optimized(self, signature, rows, **inputs):
+        return self._call_graph(signature, inputs | payloads.request(signature, rows, **inputs))
+
+    def with_graphs(self):
+        """From now on, generation runs as a graph. That pays off after about a hundred steps."""
+        eager = self._call
+        self._call = lambda name, tensors: (
+            self._call_graph if name.startswith("complete") else eager
+        )(name, tensors)
+        return self
+
+    @shared_batch_threads()
+    def _call_graph(self, signature, tensors):
         """As a traced graph of any size, with its queues, and optimized where a server does."""
         (builder,) = (
             builder for builder in self.builders if signature in builder.exported_signatures()
         )
         _ = self.plan.bundle.model and self.plan.network.variables(), builder.resources()
         specs = {name: tensor_spec(spec) for name, spec in builder.inputs(signature).items()}
-        tensors = inputs | payloads.request(signature, rows, **inputs)
         # An export of a tuned model turns the server's optimizer off.
         # Inner calls keep the setting under which they were traced.
         is_tuned = bool(self.plan.bundle.model) and not self.plan.network.needs_optimizer
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_tuned})
         try:
-            traced = tf.function(builder.function(signature), autograph=False)
-            graph = traced.get_concrete_function(**specs)
-            reply = graph(**{k: tf.constant(v, specs[k].dtype) for k, v in tensors.items()})
+            if signature not in self._graphs:
+                traced = tf.function(builder.function(signature), autograph=False)
+                self._graphs[signature] = traced.get_concrete_function(**specs)
+            inputs = {name: tf.constant(x, specs[name].dtype) for name, x in tensors.items()}
+            reply = self._graphs[signature](**inputs)
         finally:
             tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
         return {name: values.numpy() for name, values in reply.items()}

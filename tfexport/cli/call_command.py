@@ -19,6 +19,8 @@ _METHOD_OF_SIGNATURE = {
     "tag": "entities",
     "tag_document": "entities",
     "answer_document": "answer",
+    "complete": "generate",
+    "complete_ids": "generate_ids",
     "generate_until": "generate",
     "generate_ids_until": "generate_ids",
 }
@@ -42,6 +44,9 @@ def run(
     repetition_penalty: shared.RepetitionPenalty = None,
     seed: shared.Seed = None,
     stop: shared.Stop = None,
+    num_beams: shared.NumBeams = None,
+    truncation: shared.Truncation = None,
+    option: shared.GenerationOption = None,
     text_pair: Annotated[
         list[str] | None,
         Option(
@@ -109,7 +114,7 @@ def run(
         if model_input and has_method and signature != "predict":
             raise InputError(f"{signature} takes no --input. That is an option of predict.")
         options |= shared.named_values("input", model_input)
-        if stop and has_method:
+        if "stop" in options and has_method:
             options["stop_strings"] = options.pop("stop")
         inputs: list[Any] = []
         if chat:
@@ -142,6 +147,10 @@ def _require_option(signature: str, method: str, name: str) -> None:
     wanted = "max_new_tokens" if name in ("chat", "stream") else name
     methods = (x for x in (*OTHER_METHODS, *SIGNATURES) if x not in _METHOD_OF_SIGNATURE)
     owners = [other for other in methods if wanted in options_of(other)]
+    if not owners:
+        raise InputError(
+            f"There is no option {name}. Generation has {', '.join(options_of('generate'))}."
+        )
     if method not in owners:
         flag = name.replace("_", "-")
         raise InputError(f"{signature} takes no --{flag}. That is an option of {owners[0]}.")

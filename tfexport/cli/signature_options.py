@@ -16,6 +16,8 @@ _PASSED_ON = (
     "top_p",
     "repetition_penalty",
     "seed",
+    "num_beams",
+    "truncation",
     "stop",
     "aggregation",
     "overlap",
@@ -37,7 +39,8 @@ SignatureName = Annotated[
     ),
 ]
 MaxNewTokens = Annotated[
-    int | None, Option(help="Generate at most this many tokens for each row.", show_default="64")
+    int | None,
+    Option(help="Generate at most this many tokens for each row.", show_default="the export's own"),
 ]
 Temperature = Annotated[
     float | None,
@@ -48,25 +51,41 @@ Temperature = Annotated[
 ]
 TopK = Annotated[
     int | None,
-    Option(help="Sample only from this many of the likeliest tokens.", show_default="0, off"),
+    Option(
+        help="Sample only from this many of the likeliest tokens.", show_default="the model's own"
+    ),
 ]
 TopP = Annotated[
     float | None,
     Option(
         help="Sample only from the likeliest tokens whose probabilities add up to this.",
-        show_default="1, off",
+        show_default="the model's own",
     ),
 ]
 RepetitionPenalty = Annotated[
     float | None,
     Option(
         help="Values above 1 make tokens that have already appeared less likely.",
-        show_default="1, off",
+        show_default="the model's own",
     ),
 ]
 Seed = Annotated[
     int | None,
     Option(help="The random seed, which makes sampling repeatable.", show_default="random"),
+]
+NumBeams = Annotated[
+    int | None, Option(help="Search with this many beams.", show_default="the model's own")
+]
+Truncation = Annotated[
+    bool | None, Option("--truncation", help="Cut a prompt that is too long for the model.")
+]
+GenerationOption = Annotated[
+    list[str] | None,
+    Option(
+        "--option",
+        metavar="NAME=JSON",
+        help="Set another option of generation, as in no_repeat_ngram_size=3. It may be repeated.",
+    ),
 ]
 Stop = Annotated[
     list[str] | None, Option(help="End the completion before this string. It may be repeated.")
@@ -143,7 +162,8 @@ MultiLabel = Annotated[
 
 def chosen_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the signature's options that the user set. `parameters` is a command's `locals()`."""
-    return {name: parameters[name] for name in _PASSED_ON if parameters[name] is not None}
+    chosen = {name: parameters[name] for name in _PASSED_ON if parameters[name] is not None}
+    return named_values("option", parameters["option"]) | chosen
 
 
 def named_values(flag: str, assignments: Iterable[str] | None) -> dict[str, Any]:

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Literal, Never, Self, TypedDict, Unpack, overload
+from typing import Any, Generic, Literal, Never, Self, Unpack, overload
 
 from tfexport.client import arguments, combined
 from tfexport.client.chat import ChatPrompter
 from tfexport.client.chunks import Span, chunks, max_chunk_tokens
 from tfexport.client.entities import Aggregation, Entity, entities
-from tfexport.client.model import Model, open_model
+from tfexport.client.generation import Options
+from tfexport.client.model import Model, PinnedModel, open_model
 from tfexport.client.results import (
     Alignment,
     Answer,
@@ -51,20 +52,6 @@ IdLists = Iterable[Iterable[int]]
 Conversations = Iterable[str | Sequence[Message]]
 
 Errors = Literal["raise", "return"]
-
-
-class Options(TypedDict, total=False):
-    """These are the options of generation. Each is one value, or a list with one for each row."""
-
-    max_new_tokens: int | Sequence[int]
-    temperature: float | Sequence[float]
-    top_k: int | Sequence[int]
-    top_p: float | Sequence[float]
-    repetition_penalty: float | Sequence[float]
-    seed: int | Sequence[int]
-    stop: str | Sequence[str]
-    # Several stop strings a row, as one list for all rows or as a list for each row.
-    stop_strings: Sequence[str] | Sequence[Sequence[str]]
 
 
 class Client(Generic[Failure]):
@@ -110,6 +97,18 @@ class Client(Generic[Failure]):
         # This is the version that the address names, if it names one.
         self.version = target.version
         self._sender: Sender[Failure] = target.sender(returns_errors=errors == "return")
+        self._last_pinned: PinnedModel | None = None
+
+    def _pinned(self) -> PinnedModel:
+        """Returns the version that answers now. An unchanged one keeps the vocabulary it read."""
+        last, pinned = self._last_pinned, self.model.pinned()
+        if last and (last.version, last.pinned_manifest) == (
+            pinned.version,
+            pinned.pinned_manifest,
+        ):
+            return last
+        self._last_pinned = pinned
+        return pinned
 
     def __enter__(self) -> Self:
         return self
@@ -200,21 +199,23 @@ class Client(Generic[Failure]):
         return self._sender.each(Alignment.of, "align_ids", zip(student, teacher, strict=True))
 
     def generate(self, texts: Texts, **options: Unpack[Options]) -> list[Generation | Failure]:
-        """Continues each text, by default greedily and for at most 64 tokens."""
-        return combined.generate(self._sender, "generate", texts, options)
+        """Continues each text, by default as `model.generate(do_sample=False)` does."""
+        return combined.generate(self._sender, self.model, self._pinned, "generate", texts, options)
 
     def generate_ids(
         self, token_ids: IdLists, **options: Unpack[Options]
     ) -> list[Generation | Failure]:
         """Continues each list of ids, to which nothing is added first."""
-        return combined.generate(self._sender, "generate_ids", token_ids, options)
+        return combined.generate(
+            self._sender, self.model, self._pinned, "generate_ids", token_ids, options
+        )
 
     def chat(self, conversations: Conversations, **options: Any) -> list[Generation | Failure]:
         """Returns the assistant's next turn in each conversation. A string is a user's message.
 
         It takes the options of `generate`, and the arguments of `chat_prompts`.
         """
-        return combined.chat(self._sender, self.model.manifest(), conversations, options)
+        return combined.chat(self._sender, self.model, self._pinned, conversations, options)
 
     def stream(
         self, prompt: str | Sequence[int] | Sequence[Message], **options: Any
@@ -224,7 +225,7 @@ class Client(Generic[Failure]):
         It takes the options of `generate` or `chat`, and stays on one version. A piece is a `str`
         with `token_ids`, `prompt_length` and, in the last, a `finish_reason`.
         """
-        return combined.stream(self.model.pinned(), prompt, options)
+        return combined.stream(self._pinned(), prompt, options)
 
     def chat_prompts(
         self, conversations: Conversations, **template_arguments: Any
@@ -232,7 +233,7 @@ class Client(Generic[Failure]):
         """Returns the ids that `chat` sends. Special tokens inside a message stay plain text.
 
         As `apply_chat_template` does, it takes `tools`, `add_generation_prompt` (here True by
-        default) and the template's own arguments, such as `enable_thinking`.
+        default), `continue_final_message` and the template's own, such as `enable_thinking`.
         """
         prompter = ChatPrompter(self._sender, self.model.manifest())
         return prompter.prompts(conversations, template_arguments)

@@ -93,18 +93,24 @@ def per_row(
             raise InputError(f"{record.name} needs the input {name}. Give one for each row.")
     for name, value in options.items():
         if name not in option_names:
-            known = [*option_names, "stop_strings"] if "stop" in option_names else option_names
-            fix = f"The options are {', '.join(known)}." if known else "Leave it out."
+            fix = f"The options are {', '.join(option_names)}." if option_names else "Leave it out."
             raise InputError(f"{record.name} has no option {name}. {fix}")
-        values = list(value) if _is_list(value) else [value] * rows
-        columns[name] = values
-        is_valid, description = _DTYPE_CHECKS[record.inputs[name].dtype]
-        scalars = values if record.inputs[name].rank == 1 else chain.from_iterable(values)
-        if len(values) != rows or not all(map(is_valid, scalars)):
-            raise InputError(
-                f"{name} must be {description}, or a list with one for each of {rows} rows."
-            )
+        columns[name] = column(
+            name, value, rows, record.inputs[name].dtype, record.inputs[name].rank
+        )
     return columns
+
+
+def column(name: str, value: Any, rows: int, dtype: str, rank: int = 1) -> list[Any]:
+    """Returns one checked value a row, from one `value` for all rows or from a list of them."""
+    values = list(value) if _is_list(value) else [value] * rows
+    is_valid, description = _DTYPE_CHECKS[dtype]
+    scalars = values if rank == 1 else chain.from_iterable(values)
+    if len(values) != rows or not all(map(is_valid, scalars)):
+        raise InputError(
+            f"{name} must be {description}, or a list with one for each of {rows} rows."
+        )
+    return values
 
 
 def stop_lists(stop: Any, stop_strings: Any, rows: int) -> list[list[Any]]:
@@ -113,7 +119,8 @@ def stop_lists(stop: Any, stop_strings: Any, rows: int) -> list[list[Any]]:
     lists = items if any(map(_is_list, items)) else [items] * rows
     if len(lists) != rows or not all(map(_is_list, lists)):
         raise InputError(f"stop_strings must be a list, or one list for each of {rows} rows.")
-    single_stops = per_row("generate", {"stop": stop}, rows)["stop"]
+    single_stops = column("stop", stop, rows, "string")
+    column("stop", lists, rows, "string", rank=2)
     return [
         [text for text in (single_stop, *others) if text != ""]
         for single_stop, others in zip(single_stops, lists, strict=True)

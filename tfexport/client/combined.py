@@ -1,14 +1,16 @@
 """These are the methods of `Client` that combine several requests, or choose among signatures."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from tfexport.client import arguments
+from tfexport.client import arguments, constrained, generation
 from tfexport.client.chat import ChatPrompter, end_of_turn_stops
-from tfexport.client.model import PinnedModel
+from tfexport.client.generation import RowOptions
+from tfexport.client.grammars import pop_grammar
+from tfexport.client.model import Model, PinnedModel
 from tfexport.client.results import (
     Alignment,
     Classification,
@@ -21,51 +23,87 @@ from tfexport.client.results import (
 from tfexport.client.sender import Failure, Sender, is_error
 from tfexport.client.streaming import Piece
 from tfexport.client.token_decoder import TokenDecoder
-from tfexport.errors import InputError
+from tfexport.errors import InputError, RowError
 from tfexport.format.chat_template import Message
-from tfexport.format.manifest import Manifest
 from tfexport.format.manifest_sections import ClassifierInfo, PredictorInfo
 from tfexport.format.payloads import tensors_of
 from tfexport.format.reranking import scorer
-from tfexport.format.signatures import SIGNATURES
 
-# No argument of a chat template can have one of these names.
-_GENERATION_OPTIONS = (*SIGNATURES["generate"].options, "stop_strings")
+# This returns the model, held to the version that answers now.
+Pin = Callable[[], PinnedModel]
 
 
 def generate(
-    sender: Sender[Failure], signature: str, rows: Any, options: Mapping[str, Any]
+    sender: Sender[Failure],
+    model: Model,
+    pin: Pin,
+    signature: str,
+    rows: Any,
+    options: Mapping[str, Any],
 ) -> list[Generation | Failure]:
-    """Calls `generate` or `generate_ids`, or its `_until` form for several stop strings a row."""
-    rows = arguments.listed(rows, "texts" if signature == "generate" else "lists of ids")
-    inputs = dict(options)
-    if "stop_strings" not in inputs:
-        return sender.each(Generation.of, signature, rows, **inputs)
-    stops = arguments.stop_lists(inputs.pop("stop", ""), inputs.pop("stop_strings"), len(rows))
-    # An export may have only the signature for one stop string.
-    if max(map(len, stops), default=0) <= 1:
-        inputs["stop"] = [row_stops[0] if row_stops else "" for row_stops in stops]
-        return sender.each(Generation.of, signature, rows, **inputs)
-    return sender.each(Generation.of, f"{signature}_until", rows, stop=stops, **inputs)
+    """Continues texts for the `signature` "generate", or lists of ids for "generate_ids"."""
+    rows = arguments.texts(rows) if signature == "generate" else arguments.id_lists(rows)
+    options = dict(options)
+    grammar = pop_grammar(options)
+    by_row = generation.options_by_row(options, len(rows))
+    if grammar:
+        return _constrained(sender, pin(), grammar, rows, by_row)
+    return generation.send(sender, model.signatures(), signature, rows, by_row)
+
+
+def _constrained(
+    sender: Sender[Failure],
+    model: PinnedModel,
+    grammar: str,
+    rows: Sequence[Any],
+    options: Sequence[RowOptions],
+) -> list[Generation | Failure]:
+    """Continues each text or list of ids under `grammar`."""
+    streamer = model.streamer
+    results: dict[int, Generation | RowError] = {}
+    for start in range(0, len(rows), constrained.MAX_ROWS):
+        running = {}
+        for index, row in list(enumerate(rows))[start : start + constrained.MAX_ROWS]:
+            try:
+                prompt = row if isinstance(row, list) else streamer.prompt_ids(row)
+                running[index] = streamer.constrained_row(prompt, options[index], grammar)
+            except RowError as error:
+                results[index] = error
+        for _ in constrained.steps(model.sender().lenient, list(running.values())):
+            pass
+        for index, done in running.items():
+            text = b"".join(streamer.token_decoder.bytes_of(done.ids)).decode(errors="replace")
+            reason = done.finish_reason or "error"
+            results[index] = done.error or Generation(text, done.ids, len(done.prompt), reason)
+    return [
+        result if isinstance(result, Generation) else sender.failed(index, result.message)
+        for index, result in sorted(results.items())
+    ]
 
 
 def chat(
-    sender: Sender[Failure], manifest: Manifest, conversations: Any, options: dict[str, Any]
+    sender: Sender[Failure], model: Model, pin: Pin, conversations: Any, options: dict[str, Any]
 ) -> list[Generation | Failure]:
     """Returns the assistant's next turn in each conversation."""
+    manifest = model.manifest()
     prompter = ChatPrompter(sender, manifest)
-    prompts = prompter.prompts(conversations, prompter.take_arguments(options, _GENERATION_OPTIONS))
-    stop, stop_strings = options.pop("stop", ""), options.pop("stop_strings", [])
-    turn_ends = end_of_turn_stops(manifest)
-    options["stop_strings"] = [
-        stops + turn_ends for stops in arguments.stop_lists(stop, stop_strings, len(prompts))
-    ]
+    template_arguments = prompter.take_arguments(options, generation.KEYWORDS)
+    prompts = prompter.prompts(conversations, template_arguments)
+    grammar = pop_grammar(options)
+    by_row = generation.options_by_row(options, len(prompts))
     # A prompt that failed goes as an empty one, so that options with one value a row still fit.
     rows: list[Any] = [[] if is_error(ids) else ids for ids in prompts]
+    if grammar:
+        generated = _constrained(sender, pin(), grammar, rows, by_row)
+    else:
+        turn_ends = end_of_turn_stops(manifest)
+        by_row = [x | {"stop": x["stop"] + turn_ends} for x in by_row]
+        generated = generation.send(sender, manifest.signatures, "generate_ids", rows, by_row)
+    keeps_space = grammar or template_arguments.get("continue_final_message")
     token_decoder = TokenDecoder(sender, manifest)
     replies: list[Generation | Failure] = []
-    for ids, reply in zip(prompts, generate(sender, "generate_ids", rows, options), strict=True):
-        if isinstance(reply, Generation):
+    for ids, reply in zip(prompts, generated, strict=True):
+        if isinstance(reply, Generation) and not keeps_space:
             reply = replace(
                 reply, completion=token_decoder.as_reply(reply.completion, reply.token_ids)
             )
@@ -79,15 +117,16 @@ def stream(
     """Returns the pieces of one completion, without those that bring nothing new."""
     streamer = model.streamer
     if isinstance(prompt, str | bytes):
-        pieces = streamer.pieces(streamer.prompt_ids(prompt), options, "live")
+        pieces = streamer.pieces_of_text(prompt, options, "live")
     else:
         items = arguments.listed(prompt, "messages or ids")
         if all(isinstance(item, Integral) for item in items):
             pieces = streamer.pieces(arguments.id_lists([items])[0], options, "live")
         else:
-            template_arguments = model.prompter.take_arguments(options, _GENERATION_OPTIONS)
+            template_arguments = model.prompter.take_arguments(options, generation.KEYWORDS)
             ids = model.prompter.prompt(items, template_arguments)
-            pieces = streamer.reply(ids, options, "live")
+            continues = bool(template_arguments.get("continue_final_message"))
+            pieces = streamer.reply(ids, options, "live", continues)
     return (piece for piece in pieces if piece or piece.token_ids or piece.finish_reason)
 
 

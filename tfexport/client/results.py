@@ -81,12 +81,15 @@ class Generation:
     prompt_length: int
     # Why generation ended, which is "stop" or "length".
     finish_reason: str
+    # Whether the option `truncation` has cut the prompt.
+    truncated: bool = False
 
     @classmethod
     def of(cls, row: Tensors) -> Self:
         """Reads a row of `generate`, whose `token_ids` are `[tokens]` and the rest scalars."""
         completion, reason = text_of(row["completion"]), text_of(row["finish_reason"])
-        return cls(completion, trim(row, "token_ids"), int(row["prompt_length"]), reason)
+        ids, was_cut = trim(row, "token_ids"), bool(row.get("truncated"))
+        return cls(completion, ids, int(row["prompt_length"]), reason, was_cut)
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,20 @@ its seed, so the chunks add up to the whole reply, and any replica can take the 
 
 import codecs
 import random
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
-from tfexport.client import arguments
+from tfexport.client import arguments, constrained, generation
 from tfexport.client.chat import end_of_turn_stops
+from tfexport.client.constrained import ConstrainedRow
+from tfexport.client.generation import RowOptions
+from tfexport.client.grammars import GrammarTokenizer, pop_grammar
 from tfexport.client.results import Generation, token_ids_of
 from tfexport.client.sender import Sender
 from tfexport.client.token_decoder import TokenDecoder
+from tfexport.errors import InputError
 from tfexport.format.manifest import Manifest
 from tfexport.format.options import INT32_MAX
 from tfexport.format.signatures import DEFAULT_MAX_NEW_TOKENS
@@ -45,6 +50,7 @@ class Piece(str):
     token_ids: list[int]
     prompt_length: int
     finish_reason: str | None
+    truncated: bool = False
 
     @classmethod
     def of(cls, text: str, ids: list[int], prompt_length: int, reason: str | None = None) -> Self:
@@ -65,7 +71,10 @@ class Streamer:
         self._manifest = manifest
         self._model = manifest.model
         self._has_prefix_cache = bool(manifest.graph and manifest.graph.prefix_cache)
+        self._is_open = "complete_ids" in manifest.signatures
         self.token_decoder = TokenDecoder(sender, manifest)
+        self._grammar_tokenizer: GrammarTokenizer | None = None
+        self._lock = threading.Lock()
 
     def prompt_ids(self, text: str | bytes) -> list[int]:
         """Returns the ids that `generate` starts from for this text."""
@@ -75,17 +84,41 @@ class Streamer:
             return [self._model.empty_prompt_id]
         return ids
 
-    def reply(self, prompt: list[int], options: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
-        """Yields the `pieces` of a chat's reply, which is a text of its own and one turn long."""
+    def pieces_of_text(
+        self, text: str | bytes, options: Mapping[str, Any], pace: Pace
+    ) -> Iterator[Piece]:
+        """Returns the `pieces` of a text's completion. Only the export can cut a text to fit."""
+        is_constrained = any(options.get(name) is not None for name in generation.CONSTRAINTS)
+        if not options.get("truncation") or is_constrained:
+            return self.pieces(self.prompt_ids(text), options, pace)
+        by_row = generation.options_by_row(options, 1)
+        signatures = self._manifest.signatures
+        (whole,) = generation.send(self._sender, signatures, "generate", [text], by_row)
+        piece = Piece.of(
+            whole.completion, whole.token_ids, whole.prompt_length, whole.finish_reason
+        )
+        piece.truncated = whole.truncated
+        return iter([piece])
+
+    def reply(
+        self, prompt: list[int], options: Mapping[str, Any], pace: Pace, continues: bool = False
+    ) -> Iterator[Piece]:
+        """Yields the `pieces` of a chat's reply, which is one turn long.
+
+        It is a text of its own, with no leading space, unless it `continues` the last message.
+        """
         options = dict(options)
-        stops = _pop_stops(options)
+        if any(options.get(name) is not None for name in generation.CONSTRAINTS):
+            yield from self.pieces(prompt, options, pace)
+            return
+        (stops,) = arguments.stop_lists(options.pop("stop", ""), options.pop("stop_strings", []), 1)
         options["stop_strings"] = stops + end_of_turn_stops(self._manifest)
         ids: list[int] = []
         text = ""
         num_sent = 0
         for piece in self.pieces(prompt, options, pace):
             # Only the spaces before the first word can change.
-            if not text.strip(" "):
+            if not (continues or text.strip(" ")):
                 ids += piece.token_ids
                 text += piece
                 reply = self.token_decoder.as_reply(text, ids)
@@ -97,26 +130,70 @@ class Streamer:
 
     def pieces(self, prompt: list[int], options: Mapping[str, Any], pace: Pace) -> Iterator[Piece]:
         """Yields a completion as one piece for each request, so some pieces are empty."""
-        options = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, "seed": -1, **options}
-        stops = _pop_stops(options)
-        columns = arguments.per_row("generate_ids", options, 1)
-        sampling = {name: value for name, (value,) in columns.items()}
-        max_new_tokens = sampling.pop("max_new_tokens")
-        if sampling["seed"] < 0:
-            # All chunks must have the same seed.
-            sampling["seed"] = random.randint(0, INT32_MAX)
-        if self._needs_one_request(len(prompt), max_new_tokens):
-            whole = self._generate(prompt, max_new_tokens, stops, sampling)
+        options = dict(options)
+        grammar = pop_grammar(options)
+        (sampling,) = generation.options_by_row(options, 1)
+        if grammar:
+            yield from self._constrained(self.constrained_row(prompt, sampling, grammar))
+            return
+        max_new_tokens = sampling.get("max_new_tokens")
+        if max_new_tokens is None:
+            max_new_tokens = self._model.max_new_tokens if self._is_open else DEFAULT_MAX_NEW_TOKENS
+        if self._needs_one_request(len(prompt), max_new_tokens, sampling):
+            whole = self._send(prompt, sampling)
             yield Piece.of(whole.completion, whole.token_ids, len(prompt), whole.finish_reason)
             return
+        if sampling.get("seed") is None or sampling["seed"] < 0:
+            # All chunks must have the same seed.
+            sampling["seed"] = random.randint(0, INT32_MAX)
         if self._has_prefix_cache:
             yield from self._prefill(prompt, sampling)
         else:
             pace = "doubling"
-        yield from self._decode(prompt, max_new_tokens, stops, sampling, pace)
+        if self._is_open:
+            sampling.setdefault("completion_start", len(prompt))
+        yield from self._decode(prompt, max_new_tokens, sampling["stop"], sampling, pace)
 
-    def _needs_one_request(self, prompt_length: int, max_new_tokens: int) -> bool:
+    def constrained_row(
+        self, prompt: list[int], options: RowOptions, grammar: str
+    ) -> ConstrainedRow:
+        """Starts a completion under a grammar. The first one reads the export's vocabulary."""
+        what = "A schema, a regex or a list of choices"
+        if not self._is_open:
+            raise generation.needs_open_form(what, "complete_ids")
+        if self._model.is_seq2seq or not self._model.end_ids:
+            raise InputError(f"{what} needs a causal language model that has an end token.")
+        with self._lock:
+            if self._grammar_tokenizer is None:
+                tokenizer = GrammarTokenizer(self._sender, self._manifest, self.token_decoder)
+                self._grammar_tokenizer = tokenizer
+        return ConstrainedRow(self._grammar_tokenizer, grammar, self._manifest, prompt, options)
+
+    def _constrained(self, row: ConstrainedRow) -> Iterator[Piece]:
+        """Yields a piece before each step of `row`, and its last one."""
+        buffer = _StopBuffer([])
+        num_added = 0
+        for step, _ in enumerate(constrained.steps(self._sender.lenient, [row])):
+            if row.error:
+                raise row.error
+            # Forced tokens wait for the first step, so that a refused request has sent nothing.
+            if step or row.finish_reason:
+                new_ids, num_added = row.ids[num_added:], len(row.ids)
+                spelled = self.token_decoder.bytes_of(new_ids)
+                buffer.add(new_ids, spelled, spelled)
+                text, ids = buffer.release(everything=bool(row.finish_reason))
+                yield Piece.of(text, ids, len(row.prompt), row.finish_reason)
+
+    def _needs_one_request(
+        self, prompt_length: int, max_new_tokens: int, options: RowOptions
+    ) -> bool:
         """Tells whether a completion cannot be made in chunks."""
+        # Each of these looks at the completion as a whole.
+        effective = self._model.generation_defaults | options
+        if (effective.get("num_beams") or 1) > 1 or any(
+            effective.get(name) is not None for name in ("forced_eos_token_id", "max_length")
+        ):
+            return True
         # A decoder that has an encoder cannot be given its own tokens back, and a clean-up of
         # spaces changes text that has gone out.
         if self._model.is_seq2seq or self._model.cleans_spaces:
@@ -146,7 +223,8 @@ class Streamer:
         remaining = max_new_tokens
         buffer = _StopBuffer(stops)
         chunk_size = _first_chunk_size(self._model.parameters, pace)
-        export_takes_stops = len(stops) < 2 or "generate_ids_until" in self._manifest.signatures
+        has_until = "generate_ids_until" in self._manifest.signatures
+        export_takes_stops = len(stops) < 2 or self._is_open or has_until
         while True:
             # The graph can find a stop string only if none has begun in an earlier chunk.
             graph_finds_stops = export_takes_stops and buffer.is_empty
@@ -177,21 +255,12 @@ class Streamer:
         stops: list[str | bytes],
         sampling: dict[str, Any],
     ) -> Generation:
-        """Sends one request of one row."""
-        inputs = sampling | {"max_new_tokens": max_new_tokens}
-        if len(stops) > 1:
-            signature = "generate_ids_until"
-            inputs["stop"] = [stops]
-        else:
-            signature = "generate_ids"
-            inputs["stop"] = stops or [""]
-        return self._sender.each(Generation.of, signature, [ids], **inputs)[0]
+        """Asks for one chunk."""
+        return self._send(ids, sampling | {"max_new_tokens": max_new_tokens, "stop": stops})
 
-
-def _pop_stops(options: dict[str, Any]) -> list[Any]:
-    """Removes `stop` and `stop_strings` from one row's options, and returns them as one list."""
-    (stops,) = arguments.stop_lists(options.pop("stop", ""), options.pop("stop_strings", []), 1)
-    return stops
+    def _send(self, ids: list[int], options: RowOptions) -> Generation:
+        signatures = self._manifest.signatures
+        return generation.send(self._sender, signatures, "generate_ids", [ids], [options])[0]
 
 
 def _first_chunk_size(parameters: int, pace: Pace) -> int:

@@ -23,7 +23,11 @@ Message = Mapping[str, Any]
 Encode = Callable[[list[str]], list[list[int]]]
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_STANDARD_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "enable_thinking")
+_STANDARD_ARGUMENTS = (
+    *("tools", "documents", "add_generation_prompt", "continue_final_message", "enable_thinking"),
+)
+# This follows a message that is to be continued, and shows where to cut the rendered prompt.
+_CONTINUE_HERE = "Zq7continue "
 # This is a message's text when a template is probed. No template holds it itself.
 _PLACEHOLDER = "Zq7 reply"
 # A marker such as <|im_end|> may be missing from the vocabulary, and is then spelled in pieces.
@@ -52,6 +56,15 @@ class ChatTemplate:
         return name in _STANDARD_ARGUMENTS or any(
             name in re.findall(r"\w+", text) for text in sources
         )
+
+    def mentions(self, text: str) -> bool:
+        """Tells whether `text` is in the template's source."""
+        return text in self._chat.template
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """This tells whether the template has a place for tools."""
+        return bool(re.search(r"\btools\b", self._chat.tool_template or self._chat.template))
 
     def prompt(
         self, conversation: Any, tokenize: Encode, tokenize_plain: Encode, /, **arguments: Any
@@ -130,8 +143,7 @@ class ChatTemplate:
 
         Plain text is at the even indices, and those tokens are at the odd ones.
         """
-        if arguments.get("continue_final_message"):
-            raise InputError("continue_final_message is not supported. Use generate_ids.")
+        continues = arguments.pop("continue_final_message", False)
         if tools := arguments.get("tools"):
             arguments["tools"] = [_tool_schema(tool) if callable(tool) else tool for tool in tools]
         source = self._chat.template
@@ -140,8 +152,12 @@ class ChatTemplate:
         context = _json_copy(arguments) | {"messages": _messages(conversation)}
         self._check_for_plain_markers(arguments, context["messages"])
 
+        if continues:
+            _mark_end_of_last_message(context)
+
         def render_and_split(values: dict[str, Any]) -> list[str]:
-            return self._special_pattern.split(_render(source, self._chat.variables | values))
+            text = _render(source, self._chat.variables | values)
+            return self._special_pattern.split(_cut_at_mark(text) if continues else text)
 
         hidden_parts = render_and_split(
             _json_copy(context, lambda text: text.translate(self._hide))
@@ -205,6 +221,28 @@ def turn_markers(
             generation_prompt = render("user", True).removeprefix(render("user"))
             markers.update(pattern.findall(generation_prompt)[:1])
     return sorted(markers)
+
+
+def _mark_end_of_last_message(context: dict[str, Any]) -> None:
+    """Prepares a template's `context` for `continue_final_message`."""
+    if context.setdefault("add_generation_prompt", False):
+        raise InputError("Give only one of continue_final_message and add_generation_prompt.")
+    holder, key = context["messages"][-1], "content"
+    if isinstance(parts := holder.get(key), list):
+        texts = [part for part in parts if isinstance(part, dict) and "text" in part]
+        holder, key = texts[-1] if texts else {}, "text"
+    if not isinstance(holder.get(key), str):
+        raise InputError("continue_final_message needs a last message that has text.")
+    holder[key] += _CONTINUE_HERE
+
+
+def _cut_at_mark(prompt: str) -> str:
+    """Returns the prompt up to the end of its last message, as Transformers cuts it."""
+    before, mark, after = prompt.rpartition(_CONTINUE_HERE.strip())
+    if not mark:
+        raise InputError("The chat template drops the last message, so it cannot be continued.")
+    # A template that has trimmed the mark would have trimmed the message.
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -188,6 +188,9 @@ class ExportOptions:
     chat_template: Annotated[
         PathLike | None, Flag("A Jinja chat template.", "FILE", "the source's own", str | None)
     ] = None
+    ignore_generation_config: Annotated[
+        bool, Flag("Generate greedily by default, whatever beams or penalties the model asks for.")
+    ] = False
     source_language: Annotated[
         str | None, Flag("The language that NLLB or mBART reads.", "CODE", "the tokenizer's own")
     ] = None

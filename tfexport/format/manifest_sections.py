@@ -62,6 +62,9 @@ class LanguageModelInfo:
     # The checkpoint's generation settings that the export does not apply.
     unapplied_defaults: dict[str, Any]
     strips_spaces: bool = False
+    # The checkpoint's generation settings that a row of `complete` gets unless it has its own.
+    generation_defaults: dict[str, Any] = field(default_factory=dict)
+    max_beams: int = 1
 
     @property
     def is_seq2seq(self) -> bool:

@@ -1,5 +1,6 @@
 """This has one record for each signature. docs/signatures.md says what their tensors mean."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,6 +34,14 @@ _SAMPLING = {
 }
 _SEVERAL_STOPS = {"stop": Input("string", 2, default="")}
 _OVERLAP = {"overlap": Input("int32", default=DEFAULT_OVERLAP)}
+_JSON_OPTIONS = {"options": Input("string", default="")}
+# For each signature whose options are tensors, the one that takes them and all others as JSON.
+OPEN_FORMS = {
+    "generate": "complete",
+    "generate_ids": "complete_ids",
+    "generate_until": "complete",
+    "generate_ids_until": "complete_ids",
+}
 
 _INT, _FLOAT, _STRING = Output("int32"), Output("float32"), Output("string")
 _VECTOR = Output("float32", (None,))
@@ -76,12 +85,16 @@ def _generation_signature(
 ) -> Signature:
     # This many tokens show that two decoders differ, and are few enough for a whole dataset.
     options: dict[str, Any] = {"max_new_tokens": 16}
-    if inputs["stop"].rank == 2:
+    outputs = _TOKENS | {"completion": _STRING, "prompt_length": _INT, "finish_reason": _STRING}
+    if "options" in inputs:
+        options = {"options": json.dumps(options)}
+        outputs |= _TRUNCATED if "text" in inputs else {}
+    elif inputs["stop"].rank == 2:
         options["stop"] = [".", "\n"]
     return Signature(
         name,
         inputs,
-        _TOKENS | {"completion": _STRING, "prompt_length": _INT, "finish_reason": _STRING},
+        outputs,
         work="slow_model",
         companions=companions,
         example="texts" if "text" in inputs else "ids",
@@ -123,6 +136,8 @@ _RECORDS = (
         },
     ),
     Signature("align_ids", _ALIGNED_IDS, _GROUPS, companions=("align",), example="aligned_ids"),
+    _generation_signature("complete", _TEXT | _JSON_OPTIONS),
+    _generation_signature("complete_ids", _IDS | _JSON_OPTIONS, "detokenize", "tokenize_plain"),
     _generation_signature("generate", _TEXT | _SAMPLING, comparison="completions"),
     _generation_signature("generate_ids", _IDS | _SAMPLING, "detokenize", "tokenize_plain"),
     _generation_signature("generate_until", _TEXT | _SAMPLING | _SEVERAL_STOPS),

@@ -11,9 +11,11 @@ import tensorflow as tf
 
 from tfexport.format.manifest_sections import GraphInfo
 from tfexport.format.options import DType
+from tfexport.models.decoding.beam_search import BeamModel
 from tfexport.models.decoding.output_processor import OutputProcessor
 from tfexport.models.decoding.scheduler import Stepper
 from tfexport.models.decoding.scoring import SCORED_CHUNK, ScoreTable, log_probabilities
+from tfexport.models.decoding.tuned_beams import TunedBeams
 from tfexport.models.decoding.tuned_stepper import (
     TunedStepper,
     can_speculate,
@@ -187,6 +189,15 @@ class Network(ABC):
     def stepper(self, output_processor: OutputProcessor) -> Stepper:
         """Returns what the scheduler calls to generate tokens."""
 
+    @property
+    def can_search_beams(self) -> bool:
+        """Tells whether this network has a `beam_model`."""
+        return False
+
+    def beam_model(self) -> BeamModel:
+        """Returns what beam search calls to run the decoder."""
+        raise NotImplementedError
+
     @abstractmethod
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
         """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""
@@ -273,6 +284,13 @@ class TunedNetwork(Network):
 
     def stepper(self, output_processor: OutputProcessor) -> Stepper:
         return TunedStepper(self._model, output_processor, self.speculates)
+
+    @property
+    def can_search_beams(self) -> bool:
+        return True
+
+    def beam_model(self) -> BeamModel:
+        return TunedBeams(self._model)
 
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
         """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""

@@ -10,6 +10,7 @@ import pyarrow as pa
 from tfexport.client import arguments
 from tfexport.client.api import Client
 from tfexport.client.chat import end_of_turn_stops
+from tfexport.client.generation import as_json
 from tfexport.client.sender import is_error
 from tfexport.data.jobs.job import row_error
 from tfexport.data.jobs.job_model import JobModel
@@ -19,10 +20,11 @@ from tfexport.data.readers.rows import Row, is_missing
 from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError, RowError
 from tfexport.format import payloads
+from tfexport.format.generation_options import OPTIONS
 from tfexport.format.limits import BATCH_ROWS
 from tfexport.format.payloads import Tensors
 from tfexport.format.signature_record import Input
-from tfexport.format.signatures import SIGNATURES
+from tfexport.format.signatures import OPEN_FORMS, SIGNATURES
 
 # These give the rows of a request and of a shard, for each kind of `Signature.work`. A tokenizer is
 # fastest on a few hundred kilobytes at once.
@@ -70,7 +72,16 @@ class SignatureWork:
                 signature = signature.removesuffix("_until") + "_until"
             else:
                 (values["stop"],) = stops
-        target.require(signature)
+        # As `Client` does, this calls `complete` where it can, for the checkpoint's settings.
+        self._open_form = OPEN_FORMS.get(signature)
+        if self._open_form not in target.pinned.signatures():
+            self._open_form = None
+        # These options are not among the signature's own inputs.
+        self._more_options = {}
+        if self._open_form:
+            names = values.keys() - SIGNATURES[signature].inputs.keys()
+            self._more_options = {name: values.pop(name) for name in sorted(names & OPTIONS.keys())}
+        target.require(self._open_form or signature)
         self._target = target
         self._signature = signature
         self._chat = chat
@@ -89,7 +100,9 @@ class SignatureWork:
         self._columns = {
             name: columns.get(name, name) for name in others if name in columns or name not in fixed
         }
-        self._values = {name: fixed[name] for name in others if name not in self._columns}
+        if self._open_form:
+            fixed = {"stop": fixed["stop"]} | values
+        self._values = {x: fixed[x] for x in others if x in fixed and x not in self._columns}
         for name, value in self._values.items():
             self._checked_value(name, value, f"--{name.replace('_', '-')}")
         self.shard_rows = _SHARD_ROWS[self._declaration.work]
@@ -106,7 +119,11 @@ class SignatureWork:
             "input columns": self._columns,
             "chat": self._chat,
             "option truncate_dim": self._truncate_dim,
-        } | {f"option {name}": value for name, value in self._values.items()}
+        } | {f"option {name}": value for name, value in self._all_values.items()}
+
+    @property
+    def _all_values(self) -> RowInputs:
+        return self._values | self._more_options
 
     def models(self) -> Sequence[JobModel]:
         return [self._target]
@@ -145,14 +162,16 @@ class SignatureWork:
         predictor = self._manifest.predictor if self._manifest else None
         outputs = predictor.outputs if predictor and self._signature == "predict" else {}
         signature = self._signature
-        inputs = [self._values | row for row in inputs]
+        inputs = [self._all_values | row for row in inputs]
         if self._chat is not None:
             signature, inputs = self._with_turn_stops(inputs)
+        if self._open_form:
+            signature, inputs = self._open_form, list(map(self._with_json_options, inputs))
         tables = []
         for request, reply in sender.replies(
             signature, sizes, lambda batch: self._request(signature, inputs[batch])
         ):
-            if self._chat is not None:
+            if self._chat is not None and not self._chat.get("continue_final_message"):
                 reply["completion"] = self._message_texts(reply)
             if self._truncate_dim:
                 reply["embedding"] = reply["embedding"][:, : self._truncate_dim]
@@ -161,6 +180,11 @@ class SignatureWork:
                 reply[name] = reply[name].astype(port.dtype.replace("string", "object"))
             tables.append(pa.table(columns_of(self._declaration, request, reply)))
         return pa.concat_tables(tables)
+
+    def _with_json_options(self, row: RowInputs) -> RowInputs:
+        """Returns one row's inputs for `complete` or `complete_ids`."""
+        options = {name: value for name, value in row.items() if name != self._main_input}
+        return {self._main_input: row[self._main_input], "options": as_json(options)}
 
     def _with_turn_stops(self, inputs: list[RowInputs]) -> tuple[str, list[RowInputs]]:
         """Returns the signature and the rows that also stop at the end of the assistant's turn."""

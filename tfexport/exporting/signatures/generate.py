@@ -1,5 +1,6 @@
-"""Builds `generate` and `generate_ids`, and their `_until` forms with several stop strings."""
+"""Builds `complete` and `complete_ids`, and the `generate` signatures, whose options are fixed."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,38 +8,26 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfexport.errors import InputError
+from tfexport.errors import InputError, UnsupportedError
+from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import DefaultRank, SignatureBuilder
+from tfexport.exporting.signatures.shared import checkpoint_defaults, generation_checks, row_options
 from tfexport.exporting.signatures.shared.checks import CheckRun
-from tfexport.exporting.signatures.shared.continuations import (
-    greedy_continuation,
-    require_continuations,
-    with_text,
-)
+from tfexport.exporting.signatures.shared.continuations import greedy_continuation, with_text
+from tfexport.exporting.signatures.shared.generator import Generator
 from tfexport.exporting.signatures.shared.prompts import Prompts
-from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors, widest
+from tfexport.exporting.signatures.shared.row_errors import Outputs, RowErrors
+from tfexport.exporting.signatures.shared.row_options import RowOptions
 from tfexport.format.manifest_sections import LanguageModelInfo
 from tfexport.format.payloads import Tensors, batches, request, trimmed
-from tfexport.format.signatures import SIGNATURES
-from tfexport.models.decoding.output_processor import STOP_SEPARATOR, Completions, OutputProcessor
-from tfexport.models.decoding.sampling import SamplingParams, draw_seeds
-from tfexport.models.decoding.scheduler import Scheduler
+from tfexport.format.signatures import OPEN_FORMS, SIGNATURES
 from tfexport.models.tuned.weights import parameter_count
-from tfexport.ops import utf8
-from tfexport.ops.resources import resources_in
 from tfexport.sources.references.expected import Expected
 from tfexport.sources.references.hard_texts import DISPUTED, PROMPTS, sample_texts
 from tfexport.sources.references.models import Forward, features
-from tfexport.sources.references.parity import ask, excerpt, require
+from tfexport.sources.references.parity import excerpt
 from tfexport.sources.references.traced_model import CustomForward
-from tfexport.tokenizer.detokenizer import Detokenizer, clean_up_spaces
-from tfexport.tokenizer.reader import describe
 
-# A row may have this many stop strings, of this many bytes each.
-MAX_STOPS = 16
-MAX_STOP_BYTES = 1024
-# Empty strings may pad a row of stops. Past this many columns, all must be empty.
-_STOP_COLUMNS = 4 * MAX_STOPS
 # The checks compare at most this many greedy tokens for each prompt.
 _GREEDY_STEPS = 12
 
@@ -46,75 +35,106 @@ _GREEDY_STEPS = 12
 class GenerateBuilder(SignatureBuilder):
     """Builds the signatures that continue a prompt, for a causal or sequence-to-sequence model."""
 
-    signatures = ("generate", "generate_ids", "generate_until", "generate_ids_until")
+    signatures = (*OPEN_FORMS, "complete", "complete_ids")
     default_rank = DefaultRank.GENERATE
     runs_model = True
 
+    def __init__(self, plan: ExportPlan) -> None:
+        super().__init__(plan)
+        # These are the checkpoint's settings, as the options that a row of `complete` leaves out.
+        self._defaults: dict[str, Any] = {}
+        model = self.bundle.model
+        if model and self.exported_signatures() and not self._ignores_settings:
+            self._defaults = checkpoint_defaults.defaults_of(model.generation_config)
+            self._require_valid_defaults()
+
+    @property
+    def _ignores_settings(self) -> bool:
+        assert self.bundle.model
+        return self.plan.options.ignore_generation_config or self.bundle.model.ignores_config
+
     def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.bundle.generation else ()
+
+    def exported_signatures(self) -> list[str]:
+        """Adds `complete` where the checkpoint has settings, since `Client` follows them by it."""
+        names = super().exported_signatures()
+        if self._defaults:
+            names += [OPEN_FORMS[name] for name in names if name in OPEN_FORMS]
+        return list(dict.fromkeys(names))
 
     def function(self, signature: str) -> Callable[..., Outputs]:
         return getattr(self, signature)
 
     @cached_property
+    def _generator(self) -> Generator:
+        is_open = not set(self.exported_signatures()) <= OPEN_FORMS.keys()
+        return Generator(self.plan, searches_beams=is_open)
+
+    @property
     def _prompts(self) -> Prompts:
-        return Prompts(self.plan)
-
-    @cached_property
-    def _output_processor(self) -> OutputProcessor:
-        settings = self._prompts.settings
-        return OutputProcessor(settings, self._detokenizer, self.plan.network.is_seq2seq)
-
-    @cached_property
-    def _detokenizer(self) -> Detokenizer:
-        target = self._prompts.settings.target_pipeline
-        with tf.init_scope():
-            return Detokenizer(describe(target)) if target else self.plan.tokenizer.detokenizer
-
-    @cached_property
-    def _scheduler(self) -> Scheduler:
-        network = self.plan.network
-        return Scheduler(network.stepper(self._output_processor), network.needs_optimizer)
+        return self._generator.prompts
 
     def resources(self) -> Sequence[Any]:
-        return [*self._scheduler.variables, *resources_in(self._detokenizer)]
+        return self._generator.resources()
 
-    @cached_property
-    def _run(self) -> Any:
-        """This is the decoding loop, traced once so that the archive holds one copy of it.
+    def _require_valid_defaults(self) -> None:
+        """Refuses settings with which every request would fail."""
+        if not self._defaults:
+            return
+        errors = RowErrors(tf.constant([""]), self.limits)
+        self._from_json(errors, tf.constant([""]))
+        problem = errors.messages.numpy()[0].decode().partition(": ")[2]
+        if not problem and self._defaults.get("num_beams", 1) > self._generator.max_beams:
+            problem = f"num_beams may be at most {self._generator.max_beams} on this model's graph"
+        if problem:
+            raise UnsupportedError(
+                f"tfexport cannot follow this model's generation config: {problem}.",
+                checkpoint_defaults.IGNORE_THEM,
+            )
 
-        It takes the prompts' ids `[rows, tokens]`, and then their lengths, the most new tokens, the
-        joined stop strings and the sampling options, each `[rows]`.
-        """
-        output_processor = self._output_processor
-        scheduler = self._scheduler
+    @property
+    def _forced_first(self) -> dict[str, int]:
+        """This is the one option that the `generate` signatures take from the checkpoint."""
+        token_id = self._prompts.settings.forced_first_id
+        return {} if token_id is None else {"forced_bos_token_id": token_id}
 
-        def run(*request: Any) -> Completions:
-            rows, source = output_processor.start(*request)
-            return output_processor.completions(scheduler.generate(rows, source), rows.length)
-
-        ints = tf.TensorSpec([None], tf.int32)
-        floats = tf.TensorSpec([None], tf.float32)
-        ids = tf.TensorSpec([None, None], tf.int32)
-        stop = tf.TensorSpec([None], tf.string)
-        return tf.function(
-            run,
-            input_signature=[
-                ids,
-                ints,
-                ints,
-                stop,
-                SamplingParams(floats, ints, floats, floats, ints),
-            ],
-            autograph=False,
-        )
+    def _from_json(self, errors: RowErrors, options: tf.Tensor) -> RowOptions:
+        defaults = self._defaults | self._forced_first
+        end_ids = self._prompts.settings.end_ids
+        return row_options.from_json(errors, options, defaults, self._generator.vocab_size, end_ids)
 
     def serving_default(self, text: tf.Tensor) -> Outputs:
-        """Runs `generate` greedily on `text` `[rows]`, with the export's `max_new_tokens`."""
+        """Runs `complete` on `text` `[rows]` with no options, and returns `generate`'s outputs."""
+        if checkpoint_defaults.changes_greedy_output(self._defaults):
+            outputs = self.complete(text, tf.zeros_like(text))
+            return {name: x for name, x in outputs.items() if name != "truncated"}
+        # This gives the same, and keeps beam search out of an export that has no other use for it.
         max_new_tokens = self.plan.options.max_new_tokens
         defaults = SIGNATURES["generate"].options | {"max_new_tokens": max_new_tokens}
         options = {name: tf.fill(tf.shape(text), value) for name, value in defaults.items()}
         return self.generate(text, **options)
+
+    def complete(self, text: tf.Tensor, options: tf.Tensor) -> Outputs:
+        """Continues each prompt in `text` `[rows]`, by its JSON object in `options` `[rows]`.
+
+        Returns the outputs of `generate`, and `truncated` `[rows]`.
+        """
+        errors = RowErrors(text, self.limits)
+        parsed = self._from_json(errors, options)
+        may_cut = parsed.numbers["truncation"] > 0
+        room = tf.where(may_cut, self._generator.prompt_room(parsed.numbers), tf.int32.max)
+        ids, length, was_cut = self._prompts.for_generation(errors, text, room)
+        outputs = self._generator(errors, ids, length, parsed, has_all_options=True)
+        return outputs | {"truncated": was_cut & errors.ok}
+
+    def complete_ids(self, token_ids: tf.Tensor, length: tf.Tensor, options: tf.Tensor) -> Outputs:
+        """Does as `generate_ids`, with the options of `complete`."""
+        errors = RowErrors(length, self.limits)
+        parsed = self._from_json(errors, options)
+        message = "truncation needs a text; cut the ids before you send them"
+        errors.add(parsed.numbers["truncation"] > 0, "invalid_option", message)
+        return self._generator(errors, token_ids, length, parsed, has_all_options=True)
 
     def generate(self, text: tf.Tensor, **options: tf.Tensor) -> Outputs:
         """Continues each prompt in `text` `[rows]`. Each option is `[rows]` too.
@@ -123,13 +143,9 @@ class GenerateBuilder(SignatureBuilder):
         `finish_reason` `[rows]`.
         """
         errors = RowErrors(text, self.limits)
-        settings = self._prompts.settings
-        ids, length = self._prompts.from_text(errors, text, settings.prompt)
-        if settings.start_id is not None and not self.plan.network.is_seq2seq:
-            # As in Transformers, an empty prompt becomes the start token.
-            ids = tf.where(length[:, None] > 0, tf.pad(ids, [[0, 0], [0, 1]]), settings.start_id)
-            length = tf.maximum(length, 1)
-        return self._continue(errors, ids, length, **options)
+        ids, length, _ = self._prompts.for_generation(errors, text, tf.int32.max)
+        parsed = row_options.from_tensors(errors, options, self._forced_first)
+        return self._generator(errors, ids, length, parsed)
 
     def generate_ids(
         self, token_ids: tf.Tensor, length: tf.Tensor, **options: tf.Tensor
@@ -138,7 +154,9 @@ class GenerateBuilder(SignatureBuilder):
 
         The options and the outputs are those of `generate`.
         """
-        return self._continue(RowErrors(length, self.limits), token_ids, length, **options)
+        errors = RowErrors(length, self.limits)
+        parsed = row_options.from_tensors(errors, options, self._forced_first)
+        return self._generator(errors, token_ids, length, parsed)
 
     def generate_until(self, text: tf.Tensor, **options: tf.Tensor) -> Outputs:
         """Runs `generate` on `text` `[rows]`, with `stop` as `[rows, stops]`."""
@@ -150,57 +168,13 @@ class GenerateBuilder(SignatureBuilder):
         """Runs `generate_ids` on `token_ids` `[rows, tokens]`, with `stop` as `[rows, stops]`."""
         return self.generate_ids(token_ids, length, **options)
 
-    def _continue(
-        self,
-        errors: RowErrors,
-        ids: tf.Tensor,
-        length: tf.Tensor,
-        max_new_tokens: tf.Tensor,
-        stop: tf.Tensor,
-        **options: tf.Tensor,
-    ) -> Outputs:
-        """Checks the request, runs the decoding loop, and returns the outputs of `generate`.
-
-        `ids` is `[rows, tokens]`, `stop` is `[rows]` or `[rows, stops]`, and the rest are `[rows]`.
-        """
-        ids, length = self._prompts.checked(errors, ids, length)
-        errors.add(tf.equal(length, 0), "empty_prompt", "the prompt needs at least one token")
-        sampling = SamplingParams(**options)
-        _check_options(errors, max_new_tokens, sampling)
-        stop = _joined_stops(errors, stop)
-        # A sequence-to-sequence model's decoder holds only its start token, not the prompt.
-        used_window = 1 if self.plan.network.is_seq2seq else length
-        new_tokens = tf.minimum(max_new_tokens, self._prompts.window - used_window)
-        limit = self.limits.new_token_limit
-        message = f"a row may ask for at most {limit} new tokens; lower max_new_tokens"
-        errors.add(new_tokens > limit, "too_many_new_tokens", message)
-        errors.check_width(used_window + new_tokens)
-        errors.check_model_tokens(length + new_tokens)
-        length = errors.clear(length)
-        new_tokens = errors.clear(new_tokens)
-        sampling = sampling._replace(seed=draw_seeds(sampling.seed))
-        # Outside an export, tracing would take longer than one call does.
-        run = self._run.python_function if tf.executing_eagerly() else self._run
-        completions: Completions = run(ids[:, : widest(length)], length, new_tokens, stop, sampling)
-        text = utf8.repair(completions.data)
-        if self._prompts.settings.strips_spaces:
-            text = tf.strings.strip(text)
-        return errors.reply(
-            completion=clean_up_spaces(text) if self._prompts.settings.cleans_spaces else text,
-            token_ids=completions.ids[:, : widest(completions.length)],
-            length=completions.length,
-            prompt_length=length,
-            finish_reason=tf.where(
-                errors.ok, tf.where(completions.stopped, "stop", "length"), "error"
-            ),
-        )
-
     def warm_up_request(self, signature: str) -> Tensors:
         if signature == "serving_default":
             # A row that is refused prepares the signature, without a whole generation.
             return request(signature, [b"\xff"])
         rows = [[0, 1, 2]] if "ids" in signature else PROMPTS[:1]
-        return request(signature, rows, max_new_tokens=2, temperature=1.0, top_p=0.9)
+        options = {"max_new_tokens": 2, "temperature": 1.0, "top_p": 0.9}
+        return request(signature, rows, options=json.dumps(options), **options)
 
     def manifest_fields(self) -> dict[str, Any]:
         return {"model": self._model_info()}
@@ -223,7 +197,11 @@ class GenerateBuilder(SignatureBuilder):
             skipped_ids=list(settings.skipped_ids),
             cleans_spaces=settings.cleans_spaces,
             strips_spaces=settings.strips_spaces,
-            unapplied_defaults=self.bundle.model.unapplied_defaults,
+            unapplied_defaults=self.bundle.model.generation_config
+            if self._ignores_settings
+            else {},
+            generation_defaults=self._defaults,
+            max_beams=self._generator.max_beams,
         )
 
     def user_warnings(self) -> list[str]:
@@ -235,7 +213,16 @@ class GenerateBuilder(SignatureBuilder):
                 "generate is greedy unless a request's own options say otherwise, so these "
                 f"defaults of the checkpoint do not apply: {listed}."
             )
-        if self.bundle.model and (fault := self.bundle.model.generate_fault):
+        assert self.bundle.model
+        lengths = self.bundle.model.generation_config
+        own_length = lengths.get("max_new_tokens", lengths.get("max_length", 0))
+        if self.plan.network.is_seq2seq and own_length > model.max_new_tokens:
+            messages.append(
+                f"The checkpoint generates up to {own_length} tokens, and this export "
+                f"{model.max_new_tokens} unless a request says otherwise. "
+                "--max-new-tokens sets that."
+            )
+        if fault := self.bundle.model.generate_fault:
             messages.append(
                 f"KerasHub's generate() {fault}, so its completions differ from this export's, "
                 "which follow the model's forward pass."
@@ -321,88 +308,34 @@ class GenerateBuilder(SignatureBuilder):
                 scores[0] = np.where(is_forced, 0, -1e9)
             case = greedy_continuation(prompt, draft, scores, logprobs)
             expected.continuations[text] = with_text(case, settings, self.plan.network.is_seq2seq)
-
-    @staticmethod
-    def check_serving_default(run: CheckRun) -> None:
-        assert run.manifest.model
-        text, case = next(iter(run.expected.continuations.items()))
-        reply = ask(run.served, "serving_default", [text])
-        require_continuations(
-            run, "serving_default", {text: case}, reply, run.manifest.model.max_new_tokens
-        )
-
-    @staticmethod
-    def check_generate(run: CheckRun, signature: str = "generate") -> None:
-        for cases in run.continuations():
-            rows = list(cases) if signature == "generate" else [x.prompt for x in cases.values()]
-            steps = [len(case.ids) for case in cases.values()]
-            require_continuations(
-                run, signature, cases, ask(run.served, signature, rows, max_new_tokens=steps)
+        if self._generator.max_beams > 1 or self._defaults:
+            prompts = {text: prompt for text, (prompt, _) in self._drafts.items()}
+            generation_checks.record_generated(
+                expected, forward, prompts, self._model_info(), self.plan
             )
 
-    @classmethod
-    def check_generate_ids(cls, run: CheckRun) -> None:
-        cls.check_generate(run, "generate_ids")
+    check_serving_default = staticmethod(generation_checks.check_serving_default)
 
     @staticmethod
-    def check_generate_until(run: CheckRun, signature: str = "generate_until") -> None:
-        """Checks on two tokens that the stops arrive. The checks of `generate` cover the model."""
-        text, case = next(iter(run.expected.continuations.items()))
-        rows = [case.prompt if "ids" in signature else text]
-        steps = min(len(case.ids), 2)
-        reply = ask(run.served, signature, rows, max_new_tokens=steps)
-        require_continuations(run, signature, {text: case}, reply, steps)
-        assert run.manifest.model
-        completion = reply["completion"][0].decode()
-        model = run.manifest.model
-        # Stop strings are looked for before special tokens and spaces are taken out.
-        is_changed = (
-            model.cleans_spaces or model.strips_spaces or {*case.ids[:steps]} & {*model.skipped_ids}
-        )
-        if completion and "\ufffd" not in completion and not is_changed:
-            # The first stop never matches, so the second must be the one that cuts the text.
-            stops = [["\0" + completion, completion[-1]]]
-            reply = ask(run.served, signature, rows, max_new_tokens=steps, stop=stops)
-            (cut,) = reply["completion"]
-            wanted = completion[: completion.index(completion[-1])]
-            require(f"{signature} (stop)", text, cut.decode(), wanted)
+    def check_complete(run: CheckRun) -> None:
+        generation_checks.check_open(run, "complete")
 
-    @classmethod
-    def check_generate_ids_until(cls, run: CheckRun) -> None:
-        cls.check_generate_until(run, "generate_ids_until")
+    @staticmethod
+    def check_complete_ids(run: CheckRun) -> None:
+        generation_checks.check_open(run, "complete_ids")
 
+    @staticmethod
+    def check_generate(run: CheckRun) -> None:
+        generation_checks.check_greedy(run, "generate")
 
-def _joined_stops(errors: RowErrors, stop: tf.Tensor) -> tf.Tensor:
-    """Checks `stop`, which is `[rows]` or `[rows, stops]`, and joins each row's stop strings.
+    @staticmethod
+    def check_generate_ids(run: CheckRun) -> None:
+        generation_checks.check_greedy(run, "generate_ids")
 
-    Returns strings `[rows]`, in which `STOP_SEPARATOR` follows each stop string.
-    """
-    stops = stop[:, None] if stop.shape.rank == 1 else stop
-    too_many = f"a row may have {MAX_STOPS} stop strings"
-    errors.add(
-        tf.reduce_any(tf.not_equal(stops[:, _STOP_COLUMNS:], ""), 1), "invalid_option", too_many
-    )
-    stops = stops[:, :_STOP_COLUMNS]
-    is_valid = utf8.is_valid(stops) & (tf.strings.length(stops) <= MAX_STOP_BYTES)
-    message = f"stop must be valid UTF-8 of at most {MAX_STOP_BYTES} bytes"
-    errors.add(~tf.reduce_all(is_valid, 1), "invalid_option", message)
-    num_stops = tf.reduce_sum(tf.cast(tf.not_equal(stops, ""), tf.int32), 1)
-    errors.add(num_stops > MAX_STOPS, "invalid_option", too_many)
-    terminated = tf.where(tf.equal(stops, ""), stops, stops + STOP_SEPARATOR)
-    return errors.clear(tf.strings.reduce_join(terminated, 1))
+    @staticmethod
+    def check_generate_until(run: CheckRun) -> None:
+        generation_checks.check_stops(run, "generate_until")
 
-
-def _check_options(errors: RowErrors, max_new_tokens: tf.Tensor, sampling: SamplingParams) -> None:
-    """Fails each row that has an option out of range. Each option is `[rows]`."""
-    temperature, top_k, top_p, penalty, _ = sampling
-    infinity = float("inf")
-    # Each test is false for NaN.
-    rules = {
-        "max_new_tokens must be 0 or more": max_new_tokens >= 0,
-        "temperature must be finite and 0 or more": (temperature >= 0) & (temperature < infinity),
-        "top_k must be 0 or more": top_k >= 0,
-        "top_p must be above 0 and at most 1": (top_p > 0) & (top_p <= 1),
-        "repetition_penalty must be finite and above 0": (penalty > 0) & (penalty < infinity),
-    }
-    for message, holds in rules.items():
-        errors.add(~holds, "invalid_option", message)
+    @staticmethod
+    def check_generate_ids_until(run: CheckRun) -> None:
+        generation_checks.check_stops(run, "generate_ids_until")

@@ -28,7 +28,7 @@ class Completions(NamedTuple):
 
 
 class GenerationState(NamedTuple):
-    """Holds the rows that are generating. Each tensor is `[rows]`, except for `ids`."""
+    """Holds the rows that are generating. Each tensor is `[rows]`, but for `ids` and the rules."""
 
     # Where each row belongs in the batch that it was taken from.
     index: tf.Tensor
@@ -73,7 +73,7 @@ class OutputProcessor:
         self._settings = settings
         self._detokenizer = detokenizer
         self.is_seq2seq = is_seq2seq
-        self.forced_first_id = settings.forced_first_id
+        self.end_ids = settings.end_ids
 
     def start(
         self,
@@ -130,7 +130,7 @@ class OutputProcessor:
         detokenizer = self._detokenizer
         if not self.is_seq2seq:
             return detokenizer.bytes(ids)
-        forced_id = self.forced_first_id
+        forced_id = self._settings.forced_first_id
         # The text opens after the decoder's start token, and after the forced one.
         is_first = tf.equal(position, 1 if forced_id is None else 2)
         token_bytes = tf.where(is_first, detokenizer.opening(ids), detokenizer.bytes(ids))

@@ -1,21 +1,19 @@
-"""Chooses each row's next token. The tuned and the traced graph share this one step.
+"""Chooses each row's next token. The tuned and the traced graphs share this one step.
 
-The logits processors are named as in Transformers, and run in the same order. To add one, give
-`SamplingParams` its option and add an entry to `LOGITS_PROCESSORS`.
+The logits processors run first. Then a row that samples has its scores warped, in Transformers'
+order. Each warper takes one row's `scores` `[vocab_size]` and `params` of scalars.
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfexport.models.decoding.logits_processors import MAX_SCORE, process
+from tfexport.models.decoding.rules import Rules, has_rules
 from tfexport.models.tuned.layers import loop
 from tfexport.ops.ragged import assign, positions
 
-# Penalized scores are clipped to this, so that the difference of two is still a finite float32.
-_MAX_SCORE = 1e37
 # A uniform float32 is one of 2**23 values from 0 up. Half a step centres each of them in its
 # interval, and so avoids 0.
 _HALF_UNIFORM_STEP = 2.0**-24
@@ -28,96 +26,51 @@ class SamplingParams(NamedTuple):
     temperature: tf.Tensor
     top_k: tf.Tensor
     top_p: tf.Tensor
-    repetition_penalty: tf.Tensor
+    min_p: tf.Tensor
     # A seed is never negative here; see `draw_seeds`.
     seed: tf.Tensor
+    # All other options, as `rules.pack` gives them. This one has a second axis.
+    rules: tf.Tensor
 
 
-class LogitsProcessor(ABC):
-    """Changes one row's scores before its next token is chosen."""
-
-    @abstractmethod
-    def __call__(
-        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
-    ) -> tf.Tensor:
-        """Returns the new `scores` `[vocab_size]`.
-
-        `input_ids` `[tokens]` is the row's prompt and completion so far. `params` holds scalars.
-        """
-
-    def changes_argmax(self, params: SamplingParams) -> tf.Tensor | None:
-        """Tells for which rows of a batch this may change the best token, `[rows]`.
-
-        None means that it never does, so greedy rows skip it.
-        """
-        return None
-
-
-class RepetitionPenaltyLogitsProcessor(LogitsProcessor):
-    """Penalizes the tokens that the prompt or the completion already has."""
-
-    def __call__(
-        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
-    ) -> tf.Tensor:
-        penalty = params.repetition_penalty
-        repeated = tf.gather(scores, input_ids)
-        penalized = tf.where(repeated > 0, repeated / penalty, repeated * penalty)
-        return assign(scores, input_ids, tf.clip_by_value(penalized, -_MAX_SCORE, _MAX_SCORE))
-
-    def changes_argmax(self, params: SamplingParams) -> tf.Tensor:
-        return tf.not_equal(params.repetition_penalty, 1)
-
-
-class TemperatureLogitsWarper(LogitsProcessor):
+def temperature_warper(scores: tf.Tensor, params: SamplingParams) -> tf.Tensor:
     """Divides the scores by the temperature."""
-
-    def __call__(
-        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
-    ) -> tf.Tensor:
-        # With the best score at 0, a tiny temperature cannot make it overflow.
-        return (scores - tf.reduce_max(scores)) / params.temperature
+    # With the best score at 0, a tiny temperature cannot make it overflow.
+    return (scores - tf.reduce_max(scores)) / params.temperature
 
 
-class TopKLogitsWarper(LogitsProcessor):
+def top_k_warper(scores: tf.Tensor, params: SamplingParams) -> tf.Tensor:
     """Keeps the `top_k` best tokens and those that tie with them. A `top_k` of 0 keeps all."""
-
-    def __call__(
-        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
-    ) -> tf.Tensor:
-        threshold = tf.cond(
-            (params.top_k > 0) & (params.top_k < tf.size(scores)),
-            lambda: tf.math.top_k(scores, params.top_k).values[-1],
-            lambda: tf.constant(-math.inf),
-        )
-        return tf.where(scores >= threshold, scores, -math.inf)
+    threshold = tf.cond(
+        (params.top_k > 0) & (params.top_k < tf.size(scores)),
+        lambda: tf.math.top_k(scores, params.top_k).values[-1],
+        lambda: tf.constant(-math.inf),
+    )
+    return tf.where(scores >= threshold, scores, -math.inf)
 
 
-class TopPLogitsWarper(LogitsProcessor):
+def top_p_warper(scores: tf.Tensor, params: SamplingParams) -> tf.Tensor:
     """Keeps the fewest best tokens whose probabilities reach `top_p`."""
 
-    def __call__(
-        self, input_ids: tf.Tensor, scores: tf.Tensor, params: SamplingParams
-    ) -> tf.Tensor:
-        def nucleus() -> tf.Tensor:
-            probs = tf.nn.softmax(scores)
-            # Tokens this rare sum to less than what is cut, so only the others need sorting.
-            rare = (1 - params.top_p) / tf.cast(2 * tf.size(scores), tf.float32)
-            ranked = tf.sort(tf.gather(probs, positions(probs >= rare)), direction="DESCENDING")
-            mass_before = tf.cumsum(tf.cast(ranked, tf.float64), exclusive=True)
-            is_kept = mass_before < tf.cast(params.top_p, tf.float64)
-            last_kept = tf.reduce_sum(tf.cast(is_kept, tf.int32)) - 1
-            return tf.where(probs >= ranked[last_kept], scores, -math.inf)
+    def nucleus() -> tf.Tensor:
+        probs = tf.nn.softmax(scores)
+        # Tokens this rare sum to less than what is cut, so only the others need sorting.
+        rare = (1 - params.top_p) / tf.cast(2 * tf.size(scores), tf.float32)
+        ranked = tf.sort(tf.gather(probs, positions(probs >= rare)), direction="DESCENDING")
+        mass_before = tf.cumsum(tf.cast(ranked, tf.float64), exclusive=True)
+        is_kept = mass_before < tf.cast(params.top_p, tf.float64)
+        last_kept = tf.reduce_sum(tf.cast(is_kept, tf.int32)) - 1
+        return tf.where(probs >= ranked[last_kept], scores, -math.inf)
 
-        return tf.cond(params.top_p < 1, nucleus, lambda: scores)
+    return tf.cond(params.top_p < 1, nucleus, lambda: scores)
 
 
-# Those that may change the best token run first, and then the others, each in this order.
-LOGITS_PROCESSORS: tuple[LogitsProcessor, ...] = (
-    RepetitionPenaltyLogitsProcessor(),
-    TemperatureLogitsWarper(),
-    TopKLogitsWarper(),
-    TopPLogitsWarper(),
-)
+def min_p_warper(scores: tf.Tensor, params: SamplingParams) -> tf.Tensor:
+    """Keeps the tokens that are at least `min_p` times as likely as the best, whose score is 0."""
+    return tf.where(scores >= tf.math.log(params.min_p), scores, -math.inf)
+
+
+LOGITS_WARPERS = (temperature_warper, top_k_warper, top_p_warper, min_p_warper)
 
 
 def draw_seeds(seed: tf.Tensor) -> tf.Tensor:
@@ -132,34 +85,33 @@ def sample(
     params: SamplingParams,
     input_ids: tf.Tensor,
     length: tf.Tensor,
-    forced_first_id: int | None = None,
+    end_ids: tuple[int, ...],
 ) -> tf.Tensor:
     """Returns each row's next token `[rows]`, from `logits` `[rows, vocab_size]`.
 
-    `input_ids[row, :length[row]]` is a row's prompt and completion so far. A row that has only its
-    decoder's start token gets `forced_first_id`, if there is one.
-
-    Plain greedy rows share one argmax. The others go through the processors one row at a time.
+    `input_ids[row, :length[row]]` is a row's prompt and completion so far. Plain greedy rows share
+    one argmax. The others are worked out one row at a time.
     """
-    needs_processing = params.temperature > 0
-    for_all_rows, for_sampled_rows = [], []
-    for processor in LOGITS_PROCESSORS:
-        changes_argmax = processor.changes_argmax(params)
-        if changes_argmax is None:
-            for_sampled_rows.append(processor)
-        else:
-            for_all_rows.append(processor)
-            needs_processing |= changes_argmax
+    is_processed = has_rules(params.rules)
 
     def next_row(remaining: tf.Tensor, tokens: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         row = remaining[0]
         row_params = SamplingParams(*(option[row] for option in params))
         row_length = length[row]
-        row_ids = input_ids[row, :row_length]
-        scores = _process(for_all_rows, row_ids, logits[row], row_params)
+        row_logits = logits[row]
+
+        def processed() -> tf.Tensor:
+            rules = Rules.unpack(row_params.rules, end_ids)
+            scores = process(input_ids[row, :row_length][None], row_logits[None], rules)[0]
+            # A row that bans every token must not fail the rows that share its batch.
+            return tf.where(tf.reduce_max(scores) > -math.inf, scores, -MAX_SCORE)
+
+        scores = tf.cond(is_processed[row], processed, lambda: row_logits)
 
         def sampled() -> tf.Tensor:
-            warped = _process(for_sampled_rows, row_ids, scores, row_params)
+            warped = scores
+            for warper in LOGITS_WARPERS:
+                warped = warper(warped, row_params)
             return _gumbel_max(warped, row_params.seed, row_length)
 
         token = tf.cond(
@@ -168,25 +120,9 @@ def sample(
         return remaining[1:], assign(tokens, remaining[:1], token)
 
     greedy = tf.argmax(logits, 1, output_type=tf.int32)
-    _, tokens = loop(
-        lambda remaining, _: tf.size(remaining) > 0, next_row, positions(needs_processing), greedy
-    )
-    if forced_first_id is None:
-        return tokens
-    # As a logits processor, this would take every row's first step off the shared argmax.
-    return tf.where(tf.equal(length, 1), forced_first_id, tokens)
-
-
-def _process(
-    processors: Sequence[LogitsProcessor],
-    input_ids: tf.Tensor,
-    scores: tf.Tensor,
-    params: SamplingParams,
-) -> tf.Tensor:
-    """Returns one row's `scores` `[vocab_size]` after each of the `processors`."""
-    for processor in processors:
-        scores = processor(input_ids, scores, params)
-    return scores
+    one_by_one = positions(is_processed | (params.temperature > 0))
+    _, tokens = loop(lambda remaining, _: tf.size(remaining) > 0, next_row, one_by_one, greedy)
+    return tokens
 
 
 def _gumbel_max(scores: tf.Tensor, seed: tf.Tensor, position: tf.Tensor) -> tf.Tensor:

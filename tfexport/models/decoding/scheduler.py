@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tfexport.models.decoding.output_processor import GenerationState
 from tfexport.models.decoding.prefill import rows_that_fit
+from tfexport.models.decoding.rules import NUM_COLUMNS
 from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.tuned.layers import loop
 from tfexport.ops.batching.columns import (
@@ -133,7 +134,9 @@ def _no_sequences() -> _Sequences:
         output_bytes=strings,
         stop=strings,
         stopped=tf.zeros([0], tf.bool),
-        sampling=SamplingParams(floats, ints, floats, floats, ints),
+        sampling=SamplingParams(
+            floats, ints, floats, floats, ints, tf.zeros([0, NUM_COLUMNS], tf.string)
+        ),
     )
     return _Sequences(SequenceIds(ids, ids), strings, state, ints, ints)
 

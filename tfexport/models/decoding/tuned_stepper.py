@@ -70,10 +70,7 @@ class TunedStepper:
         self._output_processor = output_processor
         self._prefix_caching = supports_prefix_caching(model)
         self._speculates = speculates and can_speculate(model)
-        token_bytes = cache_bytes_per_token(self._spec)
-        # A large model gets a byte a parameter: a quarter of what its weights take in float32.
-        self.max_batch_tokens = max(_MIN_CACHE_BYTES, parameter_count(model)) // token_bytes
-        self.max_request_tokens = _REQUEST_CACHE_BYTES // token_bytes
+        self.max_batch_tokens, self.max_request_tokens = cache_budgets(model)
 
     def empty_cache(self) -> PersistentCache:
         """Returns a cache with one placeholder slot, of one column."""
@@ -340,7 +337,7 @@ class TunedStepper:
             part = rows.take(indices)
             part_logits = tf.gather(logits, active * columns + column)
             token = sample(
-                part_logits, part.sampling, part.ids, part.length, output_processor.forced_first_id
+                part_logits, part.sampling, part.ids, part.length, output_processor.end_ids
             )
             part = output_processor.append(part, token)
             accepted = part.is_unfinished & tf.equal(token, tf.gather(drafts[:, column], indices))
@@ -352,6 +349,15 @@ class TunedStepper:
             lambda _, active, *__: tf.size(active) > 0, next_column, *start
         )
         return rows, num_accepted
+
+
+def cache_budgets(model: Model) -> tuple[int, int]:
+    """Returns how many tokens the cache may hold for all requests together, and for one."""
+    assert model.decoder
+    token_bytes = cache_bytes_per_token(model.decoder.spec)
+    # A large model gets a byte a parameter: a quarter of what its weights take in float32.
+    batch_bytes = max(_MIN_CACHE_BYTES, parameter_count(model))
+    return batch_bytes // token_bytes, _REQUEST_CACHE_BYTES // token_bytes
 
 
 def can_speculate(model: Model) -> bool:

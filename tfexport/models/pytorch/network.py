@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfexport.format.manifest_sections import GraphInfo
+from tfexport.models.decoding.beam_search import BeamModel
 from tfexport.models.decoding.output_processor import OutputProcessor
 from tfexport.models.decoding.prefill import in_groups
 from tfexport.models.decoding.scheduler import Stepper
@@ -16,6 +17,7 @@ from tfexport.models.decoding.scoring import SCORED_CHUNK, ScoreTable
 from tfexport.models.hidden_states import HiddenStates, PaddedEncoder, hidden_states
 from tfexport.models.network import Network, RowMemory
 from tfexport.models.pytorch.aten.layers import QUERY_CHUNK
+from tfexport.models.pytorch.beams import TorchBeams
 from tfexport.models.pytorch.cache_store import entry_size
 from tfexport.models.pytorch.lowered_model import LoweredModel
 from tfexport.models.pytorch.program import GROUP_TOKENS, ModelFacts
@@ -136,6 +138,13 @@ class TorchNetwork(Network):
 
     def stepper(self, output_processor: OutputProcessor) -> Stepper:
         return TorchStepper(self.model, self.batching, output_processor, self.parameters)
+
+    @property
+    def can_search_beams(self) -> bool:
+        return self.batching.same_length
+
+    def beam_model(self) -> BeamModel:
+        return TorchBeams(self.model, self.batching, self.is_seq2seq, self.parameters)
 
     def log_probabilities(self, scores: ScoreTable) -> tf.Tensor:
         """Returns each token's log-probability and top-k, `[tokens, 1 + 2k]`."""

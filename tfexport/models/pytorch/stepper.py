@@ -78,6 +78,11 @@ def max_batch_tokens(capture: Capture, parameters: int) -> int:
     return max(_MIN_CACHE_BYTES, parameters) // token_bytes(capture)
 
 
+def max_request_tokens(capture: Capture) -> int:
+    """Returns that bound for the rows of one request."""
+    return _REQUEST_CACHE_BYTES // token_bytes(capture)
+
+
 class TorchStepper:
     """Implements `Stepper` for a decoder that was traced from PyTorch."""
 
@@ -96,7 +101,7 @@ class TorchStepper:
         self._output_processor = output_processor
         self._is_seq2seq = output_processor.is_seq2seq
         self.max_batch_tokens = max_batch_tokens(model.capture, parameters)
-        self.max_request_tokens = _REQUEST_CACHE_BYTES // token_bytes(model.capture)
+        self.max_request_tokens = max_request_tokens(model.capture)
 
     def empty_cache(self) -> _RoundCache:
         ints = tf.zeros([0], tf.int32)
@@ -259,9 +264,7 @@ class TorchStepper:
         """Gives each row its next token, from its last token's `hidden` `[rows, width]`."""
         output_processor = self._output_processor
         logits = self._model.logits(hidden)
-        token = sample(
-            logits, rows.sampling, rows.ids, rows.length, output_processor.forced_first_id
-        )
+        token = sample(logits, rows.sampling, rows.ids, rows.length, output_processor.end_ids)
         return output_processor.append(rows, token)
 
 

@@ -125,9 +125,7 @@ class TracedStepper:
             ready = positions(rows.is_unfinished & tf.equal(rows.length, position))
             part = rows.take(ready)
             logits = tf.cast(tf.gather(logits, ready), tf.float32)
-            token = sample(
-                logits, part.sampling, part.ids, part.length, output_processor.forced_first_id
-            )
+            token = sample(logits, part.sampling, part.ids, part.length, output_processor.end_ids)
             rows = rows.put(output_processor.append(part, token))
             return position + 1, rows, tf.nest.map_structure(_shaped_like, new_cache, cache)
 

@@ -109,12 +109,14 @@ class Decoder:
         lengths: tf.Tensor,
         cache: Cache,
         num_keys: tf.Tensor | None = None,
+        shares_memory: bool = False,
     ) -> tuple[tf.Tensor, Cache]:
         """Returns the hidden states `[rows * tokens, width]` before `final`, and the cache.
 
         `ids` and `positions` are `[rows, tokens]`, and the rows are the cache's first ones.
         `lengths` `[rows]` are those of the whole sequences, by which LongRoPE chooses. Several
-        tokens a row need `num_keys`: how many of the cache's first columns they attend to.
+        tokens a row need `num_keys`: how many of the cache's first columns they attend to. With
+        `shares_memory`, each row has one token, and is one of several beams of a row of the memory.
         """
         attention = _CachedAttention(self._stack, positions, lengths, cache, num_keys)
         hidden = embed(self._stack, tf.reshape(ids, [-1]), tf.reshape(positions, [-1]))
@@ -122,8 +124,9 @@ class Decoder:
             tf.reshape(part, [-1, self.spec.head_dim]) for part in (cache.keys, cache.values)
         )
         unroll = _DECODE_UNROLL if num_keys is None else 1
+        cross_attend = attention.cross_attend_beams if shares_memory else attention.cross_attend
         hidden, flat_cache = run_layers(
-            self._stack, hidden, attention, flat_cache, attention.cross_attend, unroll
+            self._stack, hidden, attention, flat_cache, cross_attend, unroll
         )
         keys, values = (tf.reshape(part, attention.cache_shape) for part in flat_cache)
         return hidden, Cache(keys, values, cache.memory)
@@ -244,6 +247,17 @@ class _CachedAttention:
         keys = of_pass(all_keys[layer])
         values = of_pass(all_values[layer])
         return self._attend(query, keys, values, of_pass(mask[0]), self._spec.heads)
+
+    def cross_attend_beams(self, query: tf.Tensor, layer: tf.Tensor) -> tf.Tensor:
+        """Does as `cross_attend` for beams, which are queries of one product with their memory."""
+        spec = self._spec
+        all_keys, all_values, mask = self._memory
+        query = scaled(self._unpadded(query), spec.query_scale)
+        query = tf.reshape(query, [tf.shape(mask)[1], -1, spec.heads, spec.head_dim])
+        query = transposed(query, [0, 2, 1, 3])
+        output = decode_attention(spec, query, all_keys[layer], all_values[layer], mask[0])
+        output = tf.reshape(transposed(output, [0, 2, 1, 3]), [-1, spec.heads * spec.head_dim])
+        return tf.pad(output, self._padding)
 
     def _attend(
         self, query: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, bias: tf.Tensor, kv_heads: int

@@ -56,7 +56,9 @@ def _working_bytes(folder: Path, manifest: Manifest) -> tuple[int, int]:
         )
     # The cache is in memory twice while rows join or leave.
     cache = max(_GIB, manifest.model.parameters, row.cache_bytes)
-    return 2 * cache + row.activation_bytes, long_row
+    # Beam search runs beside the other rows, with a cache of its own.
+    beam_cache = max(_GIB, manifest.model.parameters) if manifest.model.max_beams > 1 else 0
+    return 2 * cache + row.activation_bytes, long_row + beam_cache
 
 
 def _mebibytes(size: int) -> int:

@@ -114,7 +114,8 @@ class ModelVersion:
     @cached_property
     def streamer(self) -> Streamer:
         self.require_task("generate", "generate text")
-        self.require_signature("generate_ids", "generate text")
+        if "complete_ids" not in self.manifest.signatures:
+            self.require_signature("generate_ids", "generate text")
         return self.model.streamer
 
     @cached_property

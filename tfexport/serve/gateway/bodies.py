@@ -3,64 +3,24 @@
 A field that is not declared here is refused. So is a value that the gateway would not honour.
 """
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field
 
 from tfexport.client.entities import Aggregation
 from tfexport.client.zero_shot import DEFAULT_HYPOTHESIS
 from tfexport.format.options import INT32_MAX
 from tfexport.format.signatures import DEFAULT_OVERLAP
-from tfexport.serve.gateway.errors import unsupported
+from tfexport.serve.gateway.body_types import MAX_ROWS, Count, Ids, Rows, StrictModel, Text
+from tfexport.serve.gateway.chat_bodies import AllowedToolsChoice, Messages, NamedTool, Tools
+from tfexport.serve.gateway.errors import ApiError
 
 MAX_CHOICES = 128
-_MAX_ROWS = 2048
-_MAX_MESSAGES = 4096
 _MAX_STOP_STRINGS = 16
 _MAX_TOP_LOGPROBS = 20
 # OpenAI's API allows a `top_p` of 0 and an export does not. This keeps only the likeliest token.
 _MIN_TOP_P = 1e-30
-
-Count = Annotated[int, Field(ge=0, le=INT32_MAX)]
-Text = Annotated[str, Field(min_length=1)]
-
-Item = TypeVar("Item")
-# Without `fail_fast`, each item would get an error of its own for each branch of a union.
-ListOf = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
-Rows = Annotated[ListOf[Item], Field(max_length=_MAX_ROWS)]
-Ids = ListOf[Count]
-
-
-class StrictModel(BaseModel):
-    """This is the base of each body, and of each object inside one."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    # These fields change no answer, so they are accepted and dropped.
-    ignored_fields: ClassVar[tuple[str, ...]] = ()
-    # These fields are not supported, but are accepted at the values that would change no answer.
-    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_no_ops(cls, data: Any) -> Any:
-        """Drops the fields that are null or change nothing."""
-        if not isinstance(data, dict):
-            return data
-        fields = {
-            name: value
-            for name, value in data.items()
-            if value is not None and name not in cls.ignored_fields
-        }
-        for name, no_ops in cls.no_op_values.items():
-            if name in fields and fields.pop(name) not in no_ops:
-                raise unsupported(name)
-        # Each unknown field would get an error of its own, and one is enough.
-        first_unknown = next((name for name in fields if name not in cls.model_fields), None)
-        return {
-            name: value
-            for name, value in fields.items()
-            if name in cls.model_fields or name == first_unknown
-        }
 
 
 class Body(StrictModel):
@@ -91,84 +51,95 @@ class StreamOptions(StrictModel):
     include_usage: bool = False
 
 
+class JsonSchema(StrictModel):
+    """This is the `json_schema` of a `response_format`. A reply is held to it, strict or not."""
+
+    ignored_fields = ("name", "description", "strict")
+    # pydantic's models have a method of the name `schema`.
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(StrictModel):
+    """This is OpenAI's `response_format`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
 class GenerationBody(Body):
-    """Holds the fields that chats and completions share."""
+    """Holds the fields that chats and completions share. None leaves one to the checkpoint."""
 
     ignored_fields = (
         *Body.ignored_fields,
         "prompt_cache_key",
         "prompt_cache_retention",
-        "parallel_tool_calls",
         "prediction",
     )
     no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "logit_bias": ({},),
         "suffix": ("",),
-        "tools": ([],),
         "functions": ([],),
-        "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
-        "response_format": ({"type": "text"},),
         "modalities": (["text"],),
     }
     max_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     seed: int | None = None
     stop: str | Annotated[list[str], Field(max_length=_MAX_STOP_STRINGS, fail_fast=True)] = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # These two fields come from vLLM. Its `top_k` of -1 means no limit, as 0 does for an export.
-    top_k: Annotated[int, Field(ge=-1, le=INT32_MAX)] = 0
-    repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    # The export checks the ids and the biases.
+    logit_bias: dict[str, Any] = Field(default_factory=dict, max_length=MAX_ROWS)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    # These fields come from vLLM. Its `top_k` of -1 means no limit, as 0 does for an export.
+    top_k: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_tokens: Count | None = None
 
-    def options(self, choice_index: int) -> dict[str, Any]:
-        """Returns the generation options of one of a prompt's `n` choices. Their seeds differ."""
-        return {
-            "temperature": self.temperature,
-            "top_p": max(self.top_p, _MIN_TOP_P),
-            "top_k": max(self.top_k, 0),
+    @property
+    def json_schema(self) -> dict[str, Any] | None:
+        """This is the schema that `response_format` asks for, if any."""
+        wanted = self.response_format
+        if wanted.type != "json_schema":
+            return {"type": "object"} if wanted.type == "json_object" else None
+        if not wanted.json_schema:
+            raise ApiError("response_format lacks its json_schema.", "response_format")
+        return wanted.json_schema.definition
+
+    def options(self, choice_index: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the options of one of a prompt's `n` choices. `defaults` are the model's."""
+        temperature = self.temperature
+        options = {
+            # A request samples unless it says otherwise, as in OpenAI's API.
+            "temperature": defaults.get("temperature", 1) if temperature is None else temperature,
+            "top_p": None if self.top_p is None else max(self.top_p, _MIN_TOP_P),
+            "top_k": None if self.top_k is None else max(self.top_k, 0),
             "repetition_penalty": self.repetition_penalty,
+            "min_p": self.min_p,
+            "min_new_tokens": self.min_tokens,
+            "presence_penalty": self.presence_penalty or None,
+            "frequency_penalty": self.frequency_penalty or None,
+            "logit_bias": self.logit_bias or None,
             "seed": -1 if self.seed is None else (self.seed + choice_index) % (INT32_MAX + 1),
             "stop_strings": [self.stop] if isinstance(self.stop, str) else self.stop,
         }
-
-
-class TextPart(StrictModel):
-    """This is one item of a message's `content`."""
-
-    type: Literal["text"]
-    text: str
-
-
-class Message(StrictModel):
-    """This is one message of a conversation."""
-
-    # A client sends an earlier reply back as it got it, with these empty fields.
-    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {"annotations": ([],), "tool_calls": ([],)}
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], Field(max_length=_MAX_ROWS, fail_fast=True)]
-    name: str | None = None
-    reasoning_content: str | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        """Returns the message as a chat template takes it."""
-        parts = self.content
-        content = parts if isinstance(parts, str) else "".join(part.text for part in parts)
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role, "content": content}
-
-
-Messages = Annotated[ListOf[Message], Field(max_length=_MAX_MESSAGES)]
+        return {name: value for name, value in options.items() if value is not None}
 
 
 class ChatCompletion(GenerationBody):
     """This is the body of `/v1/chat/completions`."""
 
     messages: Messages
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice = "auto"
+    parallel_tool_calls: bool = True
+    # These two fields come from vLLM.
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)] = 0

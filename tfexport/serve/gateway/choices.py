@@ -10,7 +10,10 @@ from tfexport.client.results import to_character_offsets
 from tfexport.client.streaming import Pace, Piece
 from tfexport.serve.gateway import bodies
 from tfexport.serve.gateway.backend import ModelVersion
+from tfexport.serve.gateway.chat_messages import MessageWriter
+from tfexport.serve.gateway.chat_requests import read_chat
 from tfexport.serve.gateway.errors import ApiError, unsupported
+from tfexport.serve.gateway.reply_parsing import MARKERS, ReplyParser
 from tfexport.serve.gateway.rows import ReplyBudget
 
 _Body = bodies.ChatCompletion | bodies.Completion
@@ -27,6 +30,10 @@ class Prompt(NamedTuple):
     ids: list[int]
     # This is the caller's text, or None if the caller sent ids or messages.
     text: str | None = None
+    # The schema that the completion is held to.
+    json_schema: dict[str, Any] | None = None
+    # For a chat, this parses the reply.
+    parser: ReplyParser = ReplyParser()
 
 
 class _TokenLogprobs(NamedTuple):
@@ -63,28 +70,58 @@ class Choice:
         streamer = self.version.streamer
         # Log-probabilities take a pass over all the ids, so they too are made in long chunks.
         pace: Pace = "live" if body.stream and self._num_top_logprobs is None else "coarse"
-        options = body.options(self.index % body.n) | {"max_new_tokens": self.max_new_tokens}
+        options = body.options(self.index % body.n, self.version.language_model.generation_defaults)
+        options |= {"max_new_tokens": self.max_new_tokens, "json_schema": self.prompt.json_schema}
         ids = list(self.prompt.ids)
         if isinstance(body, bodies.Completion) and body.echo:
             unsent_text, first_unsent = self._prompt_text, 0
         else:
             unsent_text, first_unsent = "", len(ids)
-        generate = streamer.reply if isinstance(body, bodies.ChatCompletion) else streamer.pieces
-        is_first = True
-        for piece in generate(self.prompt.ids, options, pace):
+        if isinstance(body, bodies.ChatCompletion):
+            pieces = streamer.reply(self.prompt.ids, options, pace, body.continue_final_message)
+        else:
+            pieces = streamer.pieces(self.prompt.ids, options, pace)
+        for piece in pieces:
             ids = ids + piece.token_ids
-            unsent_text += piece
+            unsent_text += self._with_markers(piece, ids)
             self.num_completion_tokens += len(piece.token_ids)
             if piece.finish_reason or (body.stream and unsent_text):
-                yield self._entry(unsent_text, piece, ids, first_unsent, is_first)
+                yield self._entry(unsent_text, piece, ids, first_unsent)
                 unsent_text, first_unsent = "", len(ids)
-                is_first = False
             else:
                 yield None
 
     @cached_property
+    def _writer(self) -> MessageWriter:
+        return MessageWriter(self.prompt.parser)
+
+    @cached_property
+    def _skipped_markers(self) -> dict[int, bytes]:
+        """This has the special tokens that the reply's parser must see, by their ids."""
+        parser = self.prompt.parser
+        if not (parser.may_reason or parser.call_format):
+            return {}
+        skipped = self.version.language_model.skipped_ids
+        spelled = self.version.streamer.token_decoder.bytes_of(skipped)
+        markers = set(map(str.encode, MARKERS))
+        return {id_: data for id_, data in zip(skipped, spelled, strict=True) if data in markers}
+
+    def _with_markers(self, piece: Piece, ids: list[int]) -> str:
+        """Returns the text of `piece`, which `ids` end in, with those special tokens put back."""
+        if self._skipped_markers.keys().isdisjoint(piece.token_ids):
+            return piece
+        new_ids = ids[len(self.prompt.ids) :]
+        token_decoder = self.version.streamer.token_decoder
+        parts = token_decoder.visible(new_ids, len(new_ids) - len(piece.token_ids))
+        text, rest = b"", piece.encode()
+        for id_, part in zip(piece.token_ids, parts, strict=True):
+            text += self._skipped_markers.get(id_, b"") + rest[: len(part)]
+            rest = rest[len(part) :]
+        return (text + rest).decode(errors="replace")
+
+    @cached_property
     def _prompt_text(self) -> str:
-        ids, text = self.prompt
+        ids, text, *_ = self.prompt
         return self.version.client.detokenize([ids])[0] if text is None else text
 
     def _token_logprobs(self, ids: list[int], start: int) -> list[_TokenLogprobs]:
@@ -146,9 +183,7 @@ class Choice:
         end_offsets = [len(self._prompt_text)] * num_end_tokens
         return [0] * num_start_tokens + prompt_offsets + end_offsets + completion_offsets
 
-    def _entry(
-        self, text: str, piece: Piece, ids: list[int], start: int, is_first: bool
-    ) -> dict[str, Any]:
+    def _entry(self, text: str, piece: Piece, ids: list[int], start: int) -> dict[str, Any]:
         """Returns an entry of `choices`, with `text` and any log-probabilities of `ids[start:]`."""
         tokens = None if self._num_top_logprobs is None else self._token_logprobs(ids, start)
         entry: dict[str, Any] = {"index": self.index, "finish_reason": piece.finish_reason}
@@ -158,10 +193,13 @@ class Choice:
         entry["logprobs"] = None
         if tokens is not None:
             entry["logprobs"] = {"content": list(map(_chat_logprobs, tokens)), "refusal": None}
-        if not self.body.stream:
-            return entry | {"message": {"role": "assistant", "content": text, "refusal": None}}
-        delta = {"role": "assistant", "content": text} if is_first else {"content": text}
-        return entry | {"delta": delta}
+        if self.body.stream:
+            entry["delta"] = self._writer.delta(text, is_final=bool(piece.finish_reason))
+        else:
+            entry["message"] = self._writer.message(text)
+        if piece.finish_reason == "stop" and self._writer.has_calls:
+            entry["finish_reason"] = "tool_calls"
+        return entry
 
     def _completion_logprobs(
         self, tokens: list[_TokenLogprobs], ids: list[int], start: int
@@ -225,11 +263,15 @@ def _prompts(version: ModelVersion, body: _Body) -> Iterable[Prompt]:
     if isinstance(body, bodies.ChatCompletion):
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return [Prompt(chat_prompt(version, body.messages, body.chat_template_kwargs))]
+        chat = read_chat(version, body)
+        return [Prompt(chat.prompt, None, chat.json_schema, chat.parser)]
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of")
+    schema = body.json_schema
     return (
-        Prompt(streamer.prompt_ids(raw), raw) if isinstance(raw, str) else Prompt(raw)
+        Prompt(streamer.prompt_ids(raw), raw, schema)
+        if isinstance(raw, str)
+        else Prompt(raw, None, schema)
         for raw in _raw_prompts(body)
     )
 
@@ -282,18 +324,3 @@ def _requested_top_logprobs(body: _Body) -> int | None:
     if isinstance(body, bodies.Completion):
         return body.logprobs
     return body.top_logprobs if body.logprobs else None
-
-
-def chat_prompt(
-    version: ModelVersion, messages: list[bodies.Message], template_kwargs: dict[str, Any]
-) -> list[int]:
-    """Returns the ids of a conversation, as the model's chat template renders it."""
-    template = version.prompter.template
-    # The template writes its own special tokens through variables such as `eos_token`.
-    reserved = {"messages", "tools", *template.variables}
-    for name in template_kwargs:
-        if name in reserved or name.endswith("_token") or not template.takes(name):
-            raise unsupported("chat_template_kwargs", f"Leave out {name[:100]}.")
-    return version.prompter.prompt(
-        [message.for_template() for message in messages], template_kwargs
-    )

@@ -6,7 +6,7 @@ from typing import Any
 
 from tfexport.serve.gateway import bodies
 from tfexport.serve.gateway.backend import ModelVersion
-from tfexport.serve.gateway.choices import chat_prompt
+from tfexport.serve.gateway.chat_requests import chat_prompt
 from tfexport.serve.gateway.errors import ApiError
 from tfexport.serve.gateway.rows import ReplyBudget, as_texts, in_batches
 

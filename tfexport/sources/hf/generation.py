@@ -4,14 +4,15 @@ import re
 from typing import Any, NamedTuple
 
 from tfexport.files import read_json
+from tfexport.format.generation_options import OPTIONS
 from tfexport.sources.hf.repo import HFRepo
 
-# Settings of generation that are followed, or that change no id.
-_FOLLOWED = re.compile(
-    r"(bos|eos|pad|decoder_start)_token_id|transformers_version|(_|output_|return_).*|.*cache.*"
+# These settings are ids that are read apart, or change only the speed or what else is returned.
+_CHANGES_NO_ID = re.compile(
+    r"(bos|eos|pad|decoder_start)_token_id|transformers_version|(_|output_|return_).*"
+    r"|.*(cache|assistant|lookbehind|compile|batching).*|remove_invalid_values|prefill_chunk_size"
+    r"|prompt_lookup_num_tokens|max_matching_ngram_size|speculation_type|use_mtp"
 )
-# Transformers 4 wrote its own defaults into some configs.
-_OLD_DEFAULTS = {"max_length": 20, "top_k": 50}
 
 
 class GenerationIds(NamedTuple):
@@ -54,26 +55,29 @@ def generation_ids(repo: HFRepo) -> GenerationIds:
     return ids._replace(forced_first=language_id)
 
 
-def unapplied_defaults(repo: HFRepo, has_encoder: bool) -> dict[str, Any]:
-    """Returns the generation config's settings that have an effect which the export lacks."""
+def generation_settings(repo: HFRepo, has_encoder: bool) -> dict[str, Any]:
+    """Returns the settings of the generation config that have an effect, but for its ids."""
     from transformers import GenerationConfig
 
     known = set(GenerationConfig().to_dict())
     if has_encoder:
-        # A sequence-to-sequence export applies this one.
+        # `generation_ids` reads this one, which a target language replaces.
         known.discard("forced_bos_token_id")
+    settings = _generation_config(repo)
+    # Transformers 4 wrote its own defaults into `config.json`.
+    old_defaults = {"max_length": 20, "top_k": 50} if settings is repo.raw_config else {}
     return {
         key: value
-        for key, value in _generation_config(repo).items()
-        if key in known and not _FOLLOWED.fullmatch(key) and not _is_off(key, value)
+        for key, value in settings.items()
+        if key in known and not _CHANGES_NO_ID.fullmatch(key)
+        if not (_is_off(key, value) or value == old_defaults.get(key))
     }
 
 
 def _is_off(key: str, value: Any) -> bool:
     """Tells whether a setting of generation has a value at which it does nothing."""
-    if value is None:
-        return True
-    # `True` equals 1 in Python, and 0 is as good an id as any.
-    if value is True or key.endswith("_id"):
-        return False
-    return value in (0, [], _OLD_DEFAULTS.get(key)) or (value == 1 and key != "top_k")
+    if key in OPTIONS and key != "do_sample":
+        return value in (None, OPTIONS[key].off)
+    # `True` equals 1 in Python.
+    is_factor = key.startswith(("num_", "typical_p", "encoder_repetition", "guidance"))
+    return not value or (is_factor and value == 1)

@@ -19,7 +19,7 @@ from tfexport.models.kerashub.conversion import has_converter, load_converted_we
 from tfexport.models.network import TunedNetwork
 from tfexport.sources.hf.accounting import require_all_used, require_known_settings
 from tfexport.sources.hf.converted import departure_cautions, keras_hub_backbone
-from tfexport.sources.hf.generation import unapplied_defaults
+from tfexport.sources.hf.generation import generation_settings
 from tfexport.sources.hf.heads import (
     TASK_HEADS,
     class_with_head,
@@ -56,9 +56,10 @@ def read_model(repo: HFRepo, follows_keras: bool, options: ExportOptions) -> Loa
         require_stock_model(repo.raw_config, repo.location.path, repo.location.used)
     if follows_keras:
         try:
-            return _read_covered(repo, follows_keras, options)
+            model = _read_covered(repo, follows_keras, options)
         except UnknownFamilyError as error:
-            return _read_uncovered(repo, options, error)
+            model = _read_uncovered(repo, options, error)
+        return replace(model, ignores_config=True)
 
     can_trace = can_run_transformers(repo)
     reason = TRACED_ON_REQUEST
@@ -155,12 +156,12 @@ def _fetch_weights(repo: HFRepo) -> Path:
 def _with_saved_settings(model: LoadedModel, repo: HFRepo, window: int | None) -> LoadedModel:
     """Adds the lengths and the generation defaults that the folder's configs give."""
     network = model.network
-    defaults = unapplied_defaults(repo, network.has_encoder) if network.generates else {}
+    settings = generation_settings(repo, network.has_encoder) if network.generates else {}
     return replace(
         model,
         context_window=window,
         usual_length=sentence_window(repo.folder),
-        unapplied_defaults=defaults,
+        generation_config=settings,
     )
 
 

@@ -19,7 +19,7 @@ from tfexport.sources.references.models import ModelReference
 from tfexport.subprocesses import Subprocess
 
 # The methods that the reference has for Transformers, and for sentence-transformers.
-_TRANSFORMERS_CALLS = ("encode", "next_tokens", "token_logits")
+_TRANSFORMERS_CALLS = ("encode", "next_tokens", "token_logits", "generate")
 _SENTENCE_CALLS = ("embed", "embed_sparse", "rerank")
 # For each kind of token head, the class that loads it.
 TOKEN_CLASSES = {

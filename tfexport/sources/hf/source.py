@@ -206,7 +206,8 @@ class HFSource(Source):
             settings = super().generation(tokenizer, model)
         else:
             hf_tokenizer = tokenizer.transformers
-            prompt = InputTemplate(self.preprocessor(tokenizer).template(TRIAL_LENGTH).single)
+            template = self.preprocessor(tokenizer).template(TRIAL_LENGTH)
+            prompt = InputTemplate(template.single, truncation_side=template.truncation_side)
             start = ids.decoder_start if is_seq2seq else ids.start
             settings = GenerationSettings(
                 prompt,

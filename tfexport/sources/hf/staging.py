@@ -25,6 +25,8 @@ def staged_model(repo: HFRepo) -> Iterator[tuple[Path, Path]]:
         folder.mkdir(parents=True, exist_ok=True)
         config_home = repo.folder if repo.folder_config else repo.base.folder
         copy_clean(config_home, folder, (*TRANSFORMERS_FILES, "sentence_*_config.json"))
+        for home_of_settings in (repo.base.folder, repo.folder):
+            copy_clean(home_of_settings, folder, ("generation_config.json",))
         shards: dict[str, str] = {}
         for number, file in enumerate(weight_files(repo.base.folder)):
             name = f"{number}.safetensors"

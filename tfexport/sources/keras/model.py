@@ -39,8 +39,10 @@ class LoadedModel:
     # The longest sequence that its config speaks of, and the length that it is usually run at.
     context_window: int | None = None
     usual_length: int | None = None
-    # The checkpoint's own defaults for generation, which a request's options replace.
-    unapplied_defaults: dict[str, Any] = field(default_factory=dict)
+    # The checkpoint's own settings for generation, without those that are off.
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    # Whether the library that the export follows leaves them unread, as KerasHub does.
+    ignores_config: bool = False
     # Where generation stops, besides the tokenizer's end tokens.
     stop_tokens: tuple[str, ...] = ()
     # How KerasHub's own `generate` departs from the model, if it does.
@@ -63,7 +65,12 @@ def read_keras_model(
     tasks.require_text_model(type(model))
     if tasks.derives_from(type(model), "MaskedLM"):
         return _masked_lm(precision.task_in_float32(model), graph, preprocessor)
-    return _tuned_or_traced(model, graph, preprocessor)
+    loaded = _tuned_or_traced(model, graph, preprocessor)
+    # The other samplers draw at random or are greedy, and an export is greedy by default.
+    sampler = getattr(model, "sampler", None)
+    if isinstance(sampler, keras_hub.samplers.BeamSampler | keras_hub.samplers.ContrastiveSampler):
+        return replace(loaded, generation_config={"sampler": type(sampler).__name__})
+    return loaded
 
 
 def _tuned_or_traced(

@@ -17,7 +17,8 @@ Features = dict[str, np.ndarray]
 class Forward(Protocol):
     """Runs a model's forward pass in Python.
 
-    A reference that has the model's own token head also has `token_logits(rows)`. One that can run
+    A reference that has the model's own token head also has `token_logits(rows)`, and Transformers
+    has `generate`. One that can run
     sentence-transformers has a `SentenceReference` as its `sentence_transformers`.
     """
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 
 from tfexport.models.pytorch.loading import (
     backbone_name,
@@ -24,6 +25,9 @@ from tfexport.models.pytorch.loading import (
 )
 from tfexport.models.pytorch.program import ModelFiles, Task
 from tfexport.sources.references.models import Features, log_softmax
+
+# This is the deviation of the noise by which a tie between two tokens or beams is found.
+_ROUNDING_NOISE = 1e-3
 
 
 class _BackboneHasRun(Exception):
@@ -143,6 +147,42 @@ class Worker:
                 log_softmax(model(**inputs, return_dict=True).logits[0, -count:].numpy())
             )
         return logprobs
+
+    @torch.no_grad()
+    def generate(
+        self, prompt: list[int], options: dict[str, Any], ignores_config: bool
+    ) -> list[int] | None:
+        """Returns the new ids of `generate(do_sample=False)`, or None if they prove nothing.
+
+        They prove nothing if noise of the size of rounding changes them, or if Transformers fails.
+        """
+        ids = _tensor(np.array(prompt))
+        results = []
+        for noise in (0, _ROUNDING_NOISE, -_ROUNDING_NOISE):
+            model = fresh_copy(self._model)
+            if ignores_config:
+                model.generation_config = transformers.GenerationConfig()
+            random = torch.Generator().manual_seed(0)
+
+            def shaken(_: object, scores: Any, noise: float = noise, random: Any = random) -> Any:
+                return scores + noise * torch.randn(scores.shape, generator=random)
+
+            try:
+                output = model.generate(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    do_sample=False,
+                    logits_processor=[shaken],
+                    return_dict_in_generate=False,
+                    **options,
+                )
+            except Exception:
+                # Some models cannot reorder their cache, and each says so in its own way.
+                return None
+            results.append(
+                output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+            )
+        return results[0] if results[0] == results[1] == results[2] else None
 
 
 def _tensor(ids: np.ndarray) -> torch.Tensor:

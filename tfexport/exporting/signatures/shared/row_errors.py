@@ -56,7 +56,7 @@ class RowErrors:
             f"the text has more than {max_bytes} bytes; split it, or export with a higher "
             "--max-text-bytes",
         )
-        self._check_total(tf.strings.length(text), self.limits.max_request_bytes)
+        self.check_total(tf.strings.length(text), self.limits.max_request_bytes)
         text = self.clear(text)
         self.add(~utf8.is_valid(text), "invalid_utf8", "the text is not valid UTF-8")
         return self.clear(text)
@@ -64,9 +64,9 @@ class RowErrors:
     def check_model_tokens(self, tokens: tf.Tensor) -> None:
         """Holds the sum of `tokens` `[rows]` to `max_model_tokens`. A single row always passes."""
         limit = self.limits.max_model_tokens
-        self._check_total(tf.where(self.rows > 1, tokens, 0), limit, "tokens")
+        self.check_total(tf.where(self.rows > 1, tokens, 0), limit, "tokens")
 
-    def _check_total(self, sizes: tf.Tensor, limit: int, unit: str = "bytes") -> None:
+    def check_total(self, sizes: tf.Tensor, limit: int, unit: str = "bytes") -> None:
         """Fails rows past their share of `limit`, if the good rows' `sizes` `[rows]` pass it."""
         sizes = tf.cast(self.clear(sizes), tf.int64)
         share = limit // tf.cast(tf.maximum(self.rows, 1), tf.int64)
@@ -113,7 +113,7 @@ class RowErrors:
             max_bytes = 2 * self.limits.max_text_bytes
             message = f"the ids spell more than {max_bytes} bytes; split them"
             self.add(row_bytes > max_bytes, "text_too_long", message)
-        self._check_total(row_bytes, min(2 * self.limits.max_request_bytes, tf.int32.max))
+        self.check_total(row_bytes, min(2 * self.limits.max_request_bytes, tf.int32.max))
         return ids, self.clear(length)
 
     def check_width(self, *lengths: tf.Tensor, beside: tf.Tensor | int = 0) -> None:
