@@ -102,7 +102,7 @@ class ExportOptions:
         int | None,
         Flag("The width of preprocess, and the window of embed and classify.", "N", "the preset's"),
     ] = None
-    max_new_tokens: Annotated[int, Flag("How many tokens serving_default generates.", "N")] = (
+    max_new_tokens: Annotated[int, Flag("How many tokens to generate by default.", "N")] = (
         DEFAULT_MAX_NEW_TOKENS
     )
     max_text_bytes: Annotated[int, _limit("The most bytes of one text.")] = DEFAULT_MAX_TEXT_BYTES

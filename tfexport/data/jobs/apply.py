@@ -79,8 +79,8 @@ class SignatureWork:
         # These options are not among the signature's own inputs.
         self._more_options = {}
         if self._open_form:
-            names = values.keys() - SIGNATURES[signature].inputs.keys()
-            self._more_options = {name: values.pop(name) for name in sorted(names & OPTIONS.keys())}
+            more = (values.keys() & OPTIONS.keys()) - SIGNATURES[signature].inputs.keys()
+            self._more_options = {name: values.pop(name) for name in sorted(more)}
         target.require(self._open_form or signature)
         self._target = target
         self._signature = signature
