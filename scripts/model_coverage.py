@@ -11,6 +11,7 @@ import argparse
 import gc
 import json
 import os
+import re
 import tempfile
 from collections import defaultdict
 from contextlib import nullcontext
@@ -37,6 +38,19 @@ def result_of(case: str) -> dict[str, Any]:
         return {"case": case} | export_and_compare(Path(home), model_type, kind)
 
 
+def readable(reason: str) -> str:
+    """Returns a refusal without the details that only the tiny model or PyTorch's insides give."""
+    rewritten = {
+        "Could not guard on data": "Its code branches on the values of a tensor.",
+        "differs from its reference": "Verification finds other tokens than Transformers gives.",
+        "its graph differs|graph gives the shape": "The captured graph differs from PyTorch.",
+        "its graph fails": "The captured graph fails on some lengths.",
+        "No tiny model": "This was not tried, since the script cannot make a tiny model of it.",
+    }
+    found = (text for pattern, text in rewritten.items() if re.search(pattern, reason))
+    return next(found, reason.replace("|", "/").replace("[", "(").replace("]", ")"))
+
+
 def table(results: dict[str, dict[str, Any]]) -> str:
     summary = ["| Kind | Types | Exported | Wrong |", "|---|---|---|---|"]
     sections = []
@@ -50,7 +64,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
                 note = NOTES.get(result["stepping"], "")
                 by_note["has its window lowered" if result["is_lowered"] else note].append(name)
             else:
-                refused.append(f"| `{name}` | {result['reason'].replace('|', '/')} |")
+                refused.append(f"| `{name}` | {readable(result['reason'])} |")
         exported = len(names) - len(refused)
         wrong = sum(result["outcome"] == "wrong" for result in outcomes)
         summary.append(

@@ -19,7 +19,8 @@ COMMANDS = {
     "--max-reply-values --context-window --hub "
     "--model-version --revision --graph --preprocessor --require-compatible --labels "
     "--no-answer --dtype --speculation --signatures --backbone-only --ignore-remote-code "
-    "--allow-breaking --chat-template --corpus --column --encoding --delimiter --json --verbose -v",
+    "--allow-breaking --chat-template --ignore-generation-config --source-language "
+    "--target-language --corpus --column --encoding --delimiter --json --verbose -v",
     "verify": "out --corpus --column --encoding --delimiter --server --gpu "
     "--ca-cert --json --verbose -v",
     "show": "target --ca-cert --json --verbose -v",
@@ -32,8 +33,10 @@ COMMANDS = {
     "--verbose -v",
     "apply": "target signature --dataset --out --format --keep --config --split --column --limit "
     "--encoding --delimiter --no-header --input-column --input --max-new-tokens --temperature "
-    "--top-k --top-p --repetition-penalty --seed --stop --chat --system --template-argument "
-    "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n --k --shard-rows "
+    "--top-k --top-p --repetition-penalty --seed --stop --num-beams --truncation --option "
+    "--chat --system --template-argument "
+    "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n --k --labels "
+    "--hypothesis-template --multi-label --shard-rows "
     "--runner --ca-cert --json --verbose -v",
     "distill": "student teacher --dataset --out --top-k --format --keep --config --split --column "
     "--completion-column --limit --encoding --delimiter --no-header --template-argument "
@@ -43,8 +46,10 @@ COMMANDS = {
     "--no-header --show --max-ids --max-labels "
     "--max-embeddings --max-logprobs --max-outputs --max-completions --ca-cert --json --verbose -v",
     "call": "target signature text --max-new-tokens --temperature --top-k --top-p "
-    "--repetition-penalty --seed --stop --text-pair --chat --system --template-argument --input "
-    "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n --k --stream "
+    "--repetition-penalty --seed --stop --num-beams --truncation --option "
+    "--text-pair --chat --system --template-argument --input "
+    "--aggregation --overlap --max-tokens --prompt-name --truncate-dim --top-n --k --labels "
+    "--hypothesis-template --multi-label --stream "
     "--timeout --ca-cert --json --verbose -v",
     "diff": "student teacher --text --dataset --config --split --column --limit --encoding "
     "--delimiter --no-header --show --match --teacher-match --whitespace --html --ca-cert --json "
@@ -61,7 +66,8 @@ KEYWORDS = (
     "*require_compatible=False *labels=None *no_answer='auto' *dtype='float32' "
     "*speculation=True *signatures=None *backbone_only=False *ignore_remote_code=False "
     "*allow_breaking=False *corpus=None *column=None *encoding=None *delimiter=None "
-    "*context_window=None *chat_template=None"
+    "*context_window=None *chat_template=None *ignore_generation_config=False "
+    "*source_language=None *target_language=None"
 )
 
 
@@ -80,7 +86,7 @@ def test_the_names():
         *("VerificationError", "__version__", "export", "exportable", "verify", "Manifest"),
         *("Alignment", "Answer", "Classification", "Embedding", "Entity", "FilledMasks"),
         *("Generation", "GroupScores", "Neighbours", "Offsets", "Piece", "Ranked", "Score"),
-        *("Span", "Tags", "TokenEmbeddings", "TopLogprobs"),
+        *("Span", "Tags", "TokenEmbeddings", "TopLogprobs", "SparseVector", "ZeroShot"),
     }
     assert all(getattr(tfexport, name) for name in tfexport.__all__)
     names = [field.name for field in fields(tfexport.Report)]
@@ -108,6 +114,8 @@ def test_the_client():
         "texts": "align classify embed inspect offsets preprocess score serving_default tokenize "
         "tokenize_plain tag fill_mask",
         "texts prompt_name=None truncate_dim=None": "encode",
+        "texts prompt_name=None": "encode_sparse",
+        "texts labels=() hypothesis_template='This example is {}.' multi_label=False": "zero_shot",
         "texts max_tokens=None overlap=0": "chunks",
         "texts aggregation='simple' overlap=128": "entities",
         "questions contexts overlap=128": "answer",
@@ -157,8 +165,10 @@ def test_the_signatures_inputs():
         f"{text} text_pair:string:1": "classify_pair answer",
         f"{text} text_pair:string:1 overlap:int32:1": "answer_document",
         f"{text} overlap:int32:1": "tag_document",
-        f"{text} prompt_name:string:1": "encode",
+        f"{text} prompt_name:string:1": "encode encode_sparse",
         f"{text} {options[:-1]}2": "generate_until",
+        f"{text} options:string:1": "complete",
+        f"{ids} options:string:1": "complete_ids",
         f"{ids} {options[:-1]}2": "generate_ids_until",
         "student_ids:int32:2 student_length:int32:1 teacher_ids:int32:2 teacher_length:int32:1": (
             "align_ids"

@@ -12,22 +12,6 @@ from tfexport.format.payloads import request, trimmed
 RECORDED = {name: made for name, made in checkpoints.recorded().items() if "config" in made}
 # Exported whole, beside the real checkpoints, and the decoder in test_bfloat16.py.
 EXPORTED = ("bart", "modernbert")
-# With no PyTorch, KerasHub's converter is the reference for these, and for no others.
-CONVERTED = {
-    *(
-        "gpt2",
-        "llama",
-        "llama3",
-        "llama_dynamic",
-        "mistral",
-        "qwen2",
-        "qwen3",
-        "smollm3",
-        "gemma",
-        "bart",
-    ),
-    *("bart_classifier", "lora_gpt2", "lora_scaled", "lora_dora", "lora_classifier"),
-}
 
 
 def check(ask, made, new_tokens=NEW_TOKENS):
@@ -75,7 +59,7 @@ def test_the_optimized_graph(name, tmp_path):
         return way(signature, rows, **inputs)
 
     check(ask, RECORDED[name])
-    assert ours.verify() in ("transformers", "keras-hub" if name in CONVERTED else "tfexport")
+    assert ours.verify() in ("transformers", "tfexport")
 
 
 @pytest.mark.slow
@@ -84,7 +68,7 @@ def test_a_bart_whose_tokenizer_names_no_start_or_end_token(tmp_path):
     checkpoints.write_tokenizer(folder, "<s> $A </s>", bos_token=None, eos_token=None)
     ours = InProcess(folder)
     check(ours.ask, RECORDED["bart"])
-    assert ours.verify() in ("transformers", "keras-hub")
+    assert ours.verify() in ("transformers", "tfexport")
 
 
 @pytest.mark.rotating(2)

@@ -12,7 +12,7 @@ from tfexport.models.tuned.encoder import Encoder
 from tfexport.models.tuned.heads import pool
 from tfexport.models.tuned.weights import Model, Pooling
 from tfexport.ops.batching.columns import argsort_descending
-from tfexport.ops.ragged import lengths_of, to_dense
+from tfexport.ops.ragged import lengths_of, select, to_dense
 from tfexport.tokenizer.framing import TokenRows
 
 # A decoder runs this many tokens in one pass.
@@ -20,6 +20,9 @@ _DECODER_CHUNK = 512
 
 # The results of the groups so far: an array for each pooling, and one for the tokens' states.
 _Arrays = tuple[dict[Pooling, tf.TensorArray], tf.TensorArray]
+
+# A further pass costs about as much as this many tokens of padding.
+_PASS_TOKENS = 24
 
 
 class HiddenStates(NamedTuple):
@@ -40,6 +43,8 @@ class RowEncoder(Protocol):
     group_tokens: int
     # How many groups may run side by side.
     groups_at_once: int
+    # A row may join a group if it is at least this share of the longest.
+    min_fill: float
     # The size of a hidden state.
     width: int
 
@@ -84,6 +89,12 @@ def hidden_states(
     ) -> tuple[tf.Tensor, tf.Tensor, _Arrays]:
         max_rows = tf.maximum(forward.group_tokens // lengths[order[start]], 1)
         indices = order[start : start + max_rows]
+        if forward.min_fill:
+            longest = lengths[order[start]]
+            padding = tf.cast(longest - tf.gather(lengths, indices), tf.float32)
+            is_close = padding <= (1 - forward.min_fill) * tf.cast(longest, tf.float32)
+            is_cheap = tf.cumsum(padding) <= _PASS_TOKENS
+            indices = select(indices, is_close | is_cheap)
         group = rows.take(indices)
         visible = tf.not_equal(group.ids, masked_id)
         outputs = forward(group, visible)
@@ -131,6 +142,7 @@ class PaddedEncoder:
     length: int | None
     group_tokens: int
     groups_at_once: int = 2
+    min_fill: float = 0
 
     def __call__(self, rows: TokenRows, visible: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Returns the states `[tokens, width]`, and the head's output `[rows, own_width]` if any.
@@ -153,6 +165,7 @@ class _DecoderAsEncoder:
 
     group_tokens = 2048
     groups_at_once = 1
+    min_fill = 0.0
 
     def __init__(self, model: Model, start_id: int | None) -> None:
         self._decoder = Decoder(model)

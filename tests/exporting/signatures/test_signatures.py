@@ -19,6 +19,7 @@ ALL = (
     *("align", "align_ids", "detokenize", "embed", "generate", "generate_ids", "info", "inspect"),
     *("generate_until", "generate_ids_until", "neighbours", "offsets", "pieces", "preprocess"),
     *("score", "score_ids", "serving_default", "tokenize", "top_logprobs"),
+    *("complete", "complete_ids"),
 )
 ON_TEXT = [name for name in ALL if "text" in SIGNATURES[name].inputs and name != "info"]
 ON_IDS = [name for name in ALL if "token_ids" in SIGNATURES[name].inputs]
@@ -67,6 +68,8 @@ def test_inputs_and_outputs_are_the_documented_ones(model):
         "preprocess": ({"text"}, {"token_ids", "padding_mask", "truncated"}),
         "align": ({"text"}, sides | {"group_end", "group_count"}),
         "align_ids": (sides - groups, groups | {"group_end", "group_count"}),
+        "complete": ({"text", "options"}, ids | generated | {"truncated"}),
+        "complete_ids": (ids | {"options"}, ids | generated),
         "generate": ({"text"} | options, ids | generated),
         "generate_ids": (ids | options, ids | generated),
         "generate_until": ({"text"} | options, ids | generated),

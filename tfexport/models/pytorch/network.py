@@ -109,7 +109,9 @@ class TorchNetwork(Network):
         decoder_start_id: int | None,
     ) -> HiddenStates:
         """Returns the pooled states `[rows, width]`, and if asked `[tokens, width]`."""
-        forward = PaddedEncoder(self._encode, self.width, self.pad_id, None, self._group_tokens)
+        forward = PaddedEncoder(
+            self._encode, self.width, self.pad_id, None, self._group_tokens, min_fill=0.85
+        )
         return hidden_states(
             forward, rows, keep_tokens, poolings, template.masked_id, self.head_output_width
         )

@@ -34,6 +34,7 @@ class Encoder:
     # core each, so two small passes side by side beat one large one.
     group_tokens = 384
     groups_at_once = 2
+    min_fill = 0.0
 
     def __init__(self, stack: Stack) -> None:
         self._stack = read(stack)
