@@ -12,6 +12,6 @@ services:
     ports:
       - 127.0.0.1:8500:8500
       - 127.0.0.1:8501:8501
-    mem_limit: 6400m
+    mem_limit: 7424m
     # config/start.sh ends the server as soon as its requests are answered.
     stop_grace_period: 360s

@@ -62,6 +62,7 @@ PRESENT = {
     "tf_serving": shutil.which("tensorflow_model_server"),
     "deploy_tools": shutil.which("kubectl") and shutil.which("docker-compose"),
     "torch": find_spec("torch"),
+    "frameworks": all(map(find_spec, ("torch", "langchain_openai", "llama_index", "lm_eval"))),
     "old_keras": sys.version_info < (3, 13),
     "large": os.environ.get("TFEXPORT_TEST_LARGE"),
     "kaggle": os.environ.get("TFEXPORT_TEST_KAGGLE"),

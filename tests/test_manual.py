@@ -133,6 +133,7 @@ class Reader:
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(blocks_to_run(page))], ids=lambda page: page.name
 )
+@pytest.mark.rotating(3)
 def test_the_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ExitStack() as stack:

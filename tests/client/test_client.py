@@ -148,7 +148,7 @@ def test_mutual_tls(embedded, tiny_client, tmp_path, scheme):
         ("detokenize", [[1.5]], {}, "Row 0 has an id"),
         ("generate", ["a"], {"top_k": 1.5}, "top_k must be a whole number"),
         ("generate", ["a"], {"stop": ["x", "y"]}, "one for each of 1 rows"),
-        ("generate", ["a"], {"max_length": 3}, "no option max_length"),
+        ("generate", ["a"], {"max_tokens": 3}, "no option max_tokens"),
         ("chat", ["a"], {}, "no chat template"),
     ],
 )

@@ -99,6 +99,7 @@ def test_a_second_version_with_other_options(embedded, tiny_copy, tmp_path, gpt2
 
 
 @pytest.mark.slow
+@pytest.mark.rotating(2)
 def test_cache_track_from_a_preset_folder(tmp_path):
     tiny.gpt2().save_to_preset(tmp_path / "preset")
     options = {"cache": "track", "model_version": 7, "max_text_bytes": 200}

@@ -33,6 +33,7 @@ def check_on_tensorflow_2_20(report, other_python):
         check_signatures(served, report.manifest, Expected.read(report.path), None)
 
 
+@pytest.mark.rotating(2)
 def test_folders_with_no_tokenizer_json(tmp_path, other_python):
     settings = {"tokenizer_class": "BertTokenizer", "pad_token": "[PAD]", "model_max_length": 12}
     bert = folder(tmp_path / "bert", settings, vocab_txt=" \r\n".join(tiny.word_pieces()))
@@ -56,6 +57,7 @@ def test_folders_with_no_tokenizer_json(tmp_path, other_python):
     check_on_tensorflow_2_20(report, other_python)
 
 
+@pytest.mark.rotating(2)
 def test_a_sentence_piece_model_with_a_unigram_teacher(tmp_path, other_python):
     rules = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     tokenizer = hub.MistralTokenizer(tiny.proto(model_type="bpe", byte_fallback=True, **rules))

@@ -101,11 +101,10 @@ def test_chat_follows_the_template_and_ends_with_the_turn(smol):
     )
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": question}]
     assert smol.chat_prompts([messages]) == [tokenizer_of(SMOL).encode(rendered).ids]
-    (reply,) = smol.chat([messages])
+    (reply,) = smol.chat([messages], max_new_tokens=64)
     assert "Paris" in reply.completion and reply.finish_reason == "stop"
-    result = commands.succeed(
-        "call", smol.model.name, "generate", "--chat", "--system", "Be brief.", question
-    )
+    flags = "--chat", "--system", "Be brief.", "--max-new-tokens", "64"
+    result = commands.succeed("call", smol.model.name, "generate", *flags, question)
     assert result.stdout == reply.completion + "\n"
 
 

@@ -9,7 +9,7 @@ import tfexport
 from tests.support import bad_requests
 from tfexport.format import signatures
 
-NOT_IN_GPT2 = {"tokenize_plain", "classify", "classify_pair", "predict", "encode"}
+NOT_IN_GPT2 = {"tokenize_plain", "classify", "classify_pair", "predict", "encode", "encode_sparse"}
 NOT_IN_GPT2 |= {"tag", "tag_document", "answer", "answer_document", "fill_mask"}
 SIGNATURES = sorted(set(signatures.SIGNATURES) - NOT_IN_GPT2)
 

@@ -12,12 +12,13 @@ from tests.support.checkpoints import PROMPTS
 from tests.support.encoders import assert_close
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
+from tfexport.format.export_options import ExportOptions
 from tfexport.sources.opening import open_source
 
 
 def read_model(folder, **options):
     source = open_source(folder, **options)
-    return source.model(source.tokenizer(), "auto")
+    return source.model(source.tokenizer(), ExportOptions())
 
 
 def configure(file, **changes):

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tests.support import checkpoints
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
+from tfexport.format.export_options import ExportOptions
 from tfexport.sources.opening import open_source
 
 
@@ -25,7 +26,7 @@ def configure(folder, **changes):
 
 def read_model(folder):
     source = open_source(folder)
-    return source.model(source.tokenizer(), "auto")
+    return source.model(source.tokenizer(), ExportOptions())
 
 
 @pytest.mark.parametrize("place", ["beside", "relative"])

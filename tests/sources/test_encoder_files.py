@@ -115,7 +115,7 @@ def test_pickled_and_damaged_weights(folder):
     with pytest.raises(InputError, match="download it again"):
         read(folder)
     file.rename(folder / "pytorch_model.bin")
-    with pytest.raises(InputError, match=r"pickled weights \(pytorch_model.bin\).*run any code"):
+    with pytest.raises(InputError, match=r"pickled weights \(pytorch_model.bin\).*\[torch\]"):
         read(folder)
 
 

@@ -14,6 +14,7 @@ import pytest
 from tests.support import checkpoints, seeded, tiny
 from tests.support.in_process import InProcess
 from tfexport.errors import InputError
+from tfexport.format.export_options import ExportOptions
 from tfexport.models.kerashub import versions
 from tfexport.sources.opening import open_source
 
@@ -33,9 +34,9 @@ def encode(source, text):
     return open_source(source).tokenizer().reference([text])[0]
 
 
-def read_model(source, match=None):
+def read_model(source, match=None, graph="tuned"):
     opened = open_source(source)
-    return opened.model(opened.tokenizer(match), "tuned")
+    return opened.model(opened.tokenizer(match), ExportOptions(graph=graph))
 
 
 @pytest.mark.parametrize("missing", ["tokenizer.json", "vocab.json", "config.json"])
@@ -150,14 +151,14 @@ def remote(tmp_path, monkeypatch):
 def test_a_config_is_refused_before_its_weights_are_fetched(remote, source, name, changes, message):
     checkpoints.write_folder(remote.files, name, **changes)
     with pytest.raises(InputError, match=f"{message}.*--tokenizer-only"):
-        read_model(source, "original")
+        read_model(source, "original", graph="auto")
     assert not list(remote.snapshot.glob("*.safetensors"))
 
 
 def test_the_weights_come_from_the_revision_that_was_read(remote):
     checkpoints.write_folder(remote.files, "gpt2")
     source = open_source("org/model", revision="v2")
-    source.model(source.tokenizer(), "auto")
+    source.model(source.tokenizer(), ExportOptions())
     assert remote.revisions == ["v2", "c0ffee"] and source.origin.revision == "c0ffee"
     with pytest.raises(InputError, match="--revision is for org/model"):
         open_source(remote.files, revision="v2")

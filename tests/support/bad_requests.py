@@ -1,5 +1,7 @@
 """What a signature must make of bad requests, through any transport."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,8 @@ from tfexport.format.signatures import SIGNATURES
 
 def request(name, rows):
     rows = [(row, row) for row in rows] if name == "align_ids" else rows
-    return payloads.request(name, rows, max_new_tokens=3, text_pair="good")
+    options = {"max_new_tokens": 3}
+    return payloads.request(name, rows, text_pair="good", options=json.dumps(options), **options)
 
 
 def codes(reply):

@@ -40,6 +40,8 @@ class InProcess(Transport):
         opened = open_source(
             source, "hf", options.with_model, None, preprocessor, options.ignore_remote_code
         )
+        if options.target_language:
+            opened = opened.with_languages(options.source_language, options.target_language)
         self.plan = plan = ExportPlan(opened, options, corpus=corpus)
         plan.limits = limits
         self.builders = [

@@ -2,6 +2,7 @@
 
 `@pytest.mark.rotating(3)` collects every third of a test's slow cases, starting from one that
 depends on the number of commits. So a failure repeats wherever that commit is checked out.
+The marked tests of one file that have no cases take turns with each other.
 """
 
 import subprocess
@@ -16,7 +17,8 @@ def this_commits_turn(items):
     seen, kept = Counter(), []
     for item in items:
         if (mark := item.get_closest_marker("rotating")) and item.get_closest_marker("slow"):
-            seen[test := (item.path, item.originalname)] += 1
+            has_cases = hasattr(item, "callspec")
+            seen[test := (item.path, has_cases and item.originalname)] += 1
             if (seen[test] + commits) % mark.args[0]:
                 continue
         kept.append(item)

@@ -52,12 +52,11 @@ def assert_generates_as_pytorch(client, model, tokenizer, texts=TEXTS, new_token
             attention_mask=torch.ones_like(ids),
             max_new_tokens=new_tokens,
             do_sample=False,
-            forced_eos_token_id=None,
             output_scores=True,
             return_dict_in_generate=True,
         )
         wanted = output.sequences[0, -len(output.scores) :].tolist()
-        got = row.token_ids + [tokenizer.eos_token_id] * (row.finish_reason == "stop")
+        got = row.token_ids + [tokenizer.eos_token_id] * (len(row.token_ids) < new_tokens)
         step = next((i for i, (a, b) in enumerate(zip(got, wanted, strict=False)) if a != b), None)
         if step is None:
             assert got == wanted, (text, got, wanted)

@@ -29,6 +29,7 @@ _JSON_STYLE: Any = {
     "coerce_one_of": False,
     "lenient": False,
 }
+_CONTAINER_KEYWORDS = {"properties", "required", "minProperties", "items", "prefixItems"}
 # To llguidance, a token that starts with this byte spells no text.
 _SPECIAL = b"\xff"
 _CACHED_TEXTS = 4096
@@ -68,7 +69,33 @@ def _grammar(name: str, value: Any) -> str:
     schema = json.loads(value) if isinstance(value, str) else value
     if not isinstance(schema, dict):
         raise ValueError("it must be an object")
-    return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_STYLE)
+    return llguidance.LLMatcher.grammar_from_json_schema(_closed(schema), overrides=_JSON_STYLE)
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy whose objects have only the properties that they list, unless they say more.
+
+    JSON Schema allows any other by default, and a small model then adds one after another for ever.
+    A schema that combines several on one object stays as it is, since each lists only its own.
+    """
+    closed = json.loads(json.dumps(schema))
+    waiting = [closed]
+    while waiting:
+        if not isinstance(part := waiting.pop(), dict):
+            continue
+        keywords = part.keys()
+        has_branches = keywords & {"anyOf", "$ref"}
+        if keywords & {"allOf", "oneOf"} or (has_branches and keywords & _CONTAINER_KEYWORDS):
+            return schema
+        listed, required = part.get("properties"), part.get("required", [])
+        is_listed = isinstance(listed, dict) and all(name in listed for name in required)
+        if listed and is_listed and not keywords & {"patternProperties", "minProperties"}:
+            part.setdefault("additionalProperties", False)
+        for keyword in ("properties", "$defs", "definitions"):
+            waiting += dict(part.get(keyword, {})).values()
+        waiting += *part.get("anyOf", ()), *part.get("prefixItems", ())
+        waiting += part.get("items"), part.get("additionalProperties")
+    return closed
 
 
 class GrammarTokenizer:

@@ -5,7 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from tfexport.format.options import INT32_MAX
 
+# A row may have the first many beams, and the rows that are searched together the second.
 MAX_BEAMS = 16
+MAX_BEAMS_AT_ONCE = 64
 MAX_NGRAM_SIZE = 64
 # A row's options may take this many bytes of JSON. The longest stop strings, all escaped, fit.
 MAX_OPTIONS_BYTES = 2**17

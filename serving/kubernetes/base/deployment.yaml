@@ -47,7 +47,7 @@ spec:
               cpu: "2"
               memory: 4096Mi
             limits:
-              memory: 6400Mi
+              memory: 7424Mi
           # The ports open once every model is loaded and warm.
           startupProbe:
             httpGet:

@@ -14,6 +14,7 @@ from tests.support.jobs import invoke, records, run, write_rows
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.rotating(2)
 def test_the_records_equal_the_local_runs_though_a_worker_is_killed(tiny_out, embedded, tmp_path):
     rows = [{"text": line} for line in texts.prose()[:30_000].splitlines() if line.strip()][:200]
     dataset = write_rows(tmp_path / "rows.jsonl", [*rows, "{"])

@@ -28,6 +28,7 @@ def test_it_fails_bare_and_works_wrapped(results, case):
     assert results[f"{case} strip"] == results[f"{case} track"] == results["python"]
 
 
+@pytest.mark.rotating(2)
 def test_tokenizer_only(other_python, tmp_path):
     command = ["-m", "tfexport", "gpt2_base_en", tmp_path, "--tokenizer-only", "--hub", "hf"]
     subprocess.run([other_python("keras37"), *command, "--max-text-bytes", "200"], check=True)

@@ -107,11 +107,16 @@ class Pet(pydantic.BaseModel):
 
 def test_a_completion_fits_its_constraint(tiny_client):
     options = {"max_new_tokens": 120, "temperature": 1.0, "seed": [1, 2, 3]}
-    schema = Pet.model_json_schema() | {"additionalProperties": False}
+    schema = Pet.model_json_schema()
     rows = tiny_client.generate(PROMPTS, json_schema=schema, **options)
     for row in rows:
         assert row.finish_reason == "stop"
-        jsonschema.validate(json.loads(row.completion), schema)
+        jsonschema.validate(json.loads(row.completion), schema | {"additionalProperties": False})
+    both = {"allOf": [{"properties": {x: {"const": 1}}, "required": [x]} for x in "ab"]}
+    (merged,) = tiny_client.generate(
+        ["a"], json_schema=both | {"type": "object"}, max_new_tokens=20
+    )
+    assert merged.completion.startswith('{"a": 1, "b": 1')
     pieces = list(tiny_client.stream(PROMPTS[0], json_schema=schema, **options | {"seed": 1}))
     assert "".join(pieces) == rows[0].completion and len(pieces) > 2
 

@@ -111,7 +111,8 @@ def test_empty_batches_and_empty_rows(model, name):
     assert {len(values) for values in model.call(name, request(name, [])).values()} == {0}
     tensors = request(name, [""] if "text" in SIGNATURES[name].inputs else [[]])
     tensors |= {key: values[:, :0] for key, values in tensors.items() if values.ndim == 2}
-    assert codes(model.call(name, tensors)) == ["empty_prompt" if "generate_ids" in name else ""]
+    needs_token = name.startswith(("generate_ids", "complete_ids"))
+    assert codes(model.call(name, tensors)) == ["empty_prompt" if needs_token else ""]
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -179,7 +180,9 @@ def test_the_tokenizer_stays_on_the_cpu_and_the_weights_are_free(model):
     ops = [op for op in model._session.graph.get_operations() if op.type == "VarHandleOp"]
     # Strings are on the CPU in any case.
     ops = [op for op in ops if op.get_attr("dtype") != tf.string]
-    # So are the options of the rows that generate, which have one axis.
-    ops = [op for op in ops if op.get_attr("dtype").is_integer or len(op.get_attr("shape").dim) > 1]
+    # So are the options of the rows that generate, and the scores of their beams.
+    shapes = {op: tf.TensorShape(op.get_attr("shape")).as_list() for op in ops}
+    state = [], [None], [None, None]
+    ops = [op for op in ops if op.get_attr("dtype").is_integer or shapes[op] not in state]
     devices = {(op.get_attr("dtype").is_floating, op.device) for op in ops}
     assert devices == {(False, "/device:CPU:0"), (True, "")}

@@ -50,7 +50,7 @@ def tiny(folder, model_type, kind, **settings):
     return model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
-@pytest.mark.rotating(3)
+@pytest.mark.rotating(6)
 @pytest.mark.parametrize(
     "model_type, kind",
     [
@@ -72,6 +72,7 @@ def test_beams(model_type, kind, tmp_path):
     ours.verify("complete")
 
 
+@pytest.mark.rotating(3)
 def test_each_logits_processor(tmp_path):
     model, tokenizer = tiny(tmp_path, "llama", "causal")
     client = InProcess(tmp_path).with_graphs().client()
@@ -117,6 +118,7 @@ def test_each_logits_processor(tmp_path):
     assert {row.token_ids[0] for row in draws} == set(kept) and len(kept) > 1
 
 
+@pytest.mark.rotating(3)
 def test_a_checkpoints_settings_are_the_defaults(tmp_path):
     settings = {"num_beams": 3, "no_repeat_ngram_size": 2, "min_length": 5, "max_length": 40}
     model, tokenizer = tiny(tmp_path, "bart", "seq2seq", forced_bos_token_id=0, **settings)
@@ -148,12 +150,15 @@ def test_a_checkpoints_settings_are_the_defaults(tmp_path):
     assert [row.token_ids for row in ignoring.client().generate(TEXTS)] == greedy
 
 
+@pytest.mark.rotating(3)
 def test_a_schema_gives_masked_greedy_decoding(tmp_path):
     model, tokenizer = tiny(tmp_path, "llama", "causal")
     properties = {"the name": {"type": "string", "maxLength": 6}, "ages": {"type": "integer"}}
     schema = {"properties": properties, "required": list(properties), "type": "object"}
     style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, style)
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(
+        schema | {"additionalProperties": False}, style
+    )
     rows = InProcess(tmp_path).client().generate(TEXTS, json_schema=schema, max_new_tokens=36)
     for text, row in zip(TEXTS, rows, strict=True):
         matcher = llguidance.LLMatcher(llguidance.hf.from_tokenizer(tokenizer), grammar)

@@ -32,6 +32,7 @@ def output_of(model, folder, *texts):
 @pytest.mark.parametrize(
     "name, kind, classes", [("deberta-v2", "masked", 3), ("qwen3", "causal", 1)]
 )
+@pytest.mark.rotating(2)
 def test_classes_regression_and_pairs(name, kind, classes, tmp_path):
     model = model_types.write_folder(tmp_path, name, kind, CLASSIFIER, num_labels=classes)
     client = (ours := InProcess(tmp_path)).client()
@@ -44,6 +45,7 @@ def test_classes_regression_and_pairs(name, kind, classes, tmp_path):
     assert ours.verify() == "transformers"
 
 
+@pytest.mark.rotating(2)
 def test_entities(tmp_path):
     labels = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
     tagger = "AutoModelForTokenClassification"
@@ -57,6 +59,7 @@ def test_entities(tmp_path):
     ours.verify()
 
 
+@pytest.mark.rotating(2)
 def test_answers(tmp_path):
     model = model_types.write_folder(tmp_path, "albert", "masked", "AutoModelForQuestionAnswering")
     (row,) = (ours := InProcess(tmp_path)).client().answer(["Who left?"], TEXTS[-1:])
@@ -73,6 +76,7 @@ def test_answers(tmp_path):
     ours.verify()
 
 
+@pytest.mark.rotating(2)
 def test_electras_discriminator_is_an_encoder(tmp_path):
     model = model_types.write_folder(tmp_path, "electra", "masked", "AutoModelForPreTraining")
     (row,) = InProcess(tmp_path).client().inspect(TEXTS[-1:])
@@ -101,6 +105,7 @@ def test_an_embedder(name, tmp_path):
     assert_embeds_as(model, InProcess(tmp_path / "source"))
 
 
+@pytest.mark.rotating(2)
 def test_embedding_gemma_with_pickled_weights(tmp_path):
     dense = modules.Dense(32, 48, bias=False, activation_function=torch.nn.Identity())
     model = embedder(tmp_path, "gemma3_text", "causal", dense, use_bidirectional_attention=True)
@@ -148,6 +153,7 @@ def test_splade(name, tmp_path):
         assert gateway.post("/embed_sparse", inputs=LONG).status == 400
 
 
+@pytest.mark.rotating(2)
 def test_a_reranker_that_reads_the_next_token(tmp_path):
     model_types.write_folder(body := tmp_path / "body", "qwen3", "causal", vocab_size=386)
     tokenizer = AutoTokenizer.from_pretrained(body)

@@ -52,6 +52,7 @@ def test_big_bird_is_served_only_where_its_attention_is_full(tmp_path):
     assert_close(long.probabilities[0], wanted.detach())
 
 
+@pytest.mark.rotating(2)
 def test_an_op_that_we_lack_is_refused_by_name(tmp_path, monkeypatch):
     model_types.write_folder(tmp_path, "electra", "masked")
     monkeypatch.delitem(registry.LOWERINGS, "embedding")
@@ -59,6 +60,7 @@ def test_an_op_that_we_lack_is_refused_by_name(tmp_path, monkeypatch):
         InProcess(tmp_path)
 
 
+@pytest.mark.rotating(2)
 def test_a_lowering_that_is_wrong_is_caught(tmp_path, monkeypatch):
     model_types.write_folder(tmp_path, "electra", "masked")
     monkeypatch.setitem(registry.LOWERINGS, "gelu", lambda call, tensor, **_: tensor)
@@ -66,6 +68,7 @@ def test_a_lowering_that_is_wrong_is_caught(tmp_path, monkeypatch):
         InProcess(tmp_path)
 
 
+@pytest.mark.rotating(2)
 def test_a_mixture_of_experts_keeps_the_contract_of_generation(tmp_path):
     model = model_types.write_folder(tmp_path, "mixtral", "causal")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
@@ -93,6 +96,7 @@ def test_a_mixture_of_experts_keeps_the_contract_of_generation(tmp_path):
 
 
 @pytest.mark.parametrize("graph", ["tuned", "traced"])
+@pytest.mark.rotating(2)
 def test_yarn_lengthens_the_window(graph, tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
     changes = {"max_position_embeddings": 32, "rope_parameters": rope | {"rope_theta": 1e4}}

@@ -57,11 +57,11 @@ def assert_translates_as(model, tokenizer, ours, **options):
     for text, row in zip(TEXTS, rows, strict=True):
         (wanted,) = model.generate(
             **tokenizer(text, return_tensors="pt"),
-            max_new_tokens=NEW_TOKENS + ("forced_bos_token_id" in options),
-            forced_eos_token_id=None,
+            max_new_tokens=NEW_TOKENS,
             **options,
         )
-        assert row.completion == tokenizer.decode(wanted, skip_special_tokens=True) != ""
+        assert row.token_ids == [id_ for id_ in wanted[1:] if id_ != tokenizer.eos_token_id] != []
+        assert row.completion == tokenizer.decode(wanted, skip_special_tokens=True)
     ours.verify("tokenize", "generate", "generate_ids")
 
 
@@ -79,6 +79,8 @@ def test_marian(separate_vocabs, tmp_path):
         **sizes,
     )
     model.save_pretrained(tmp_path)
+    # Marian's positions are not saved, but worked out as it loads.
+    model = type(model).from_pretrained(tmp_path)
     ours = InProcess(tmp_path)
     hard = [">>de<< The day", ">>fr<<x", ">> a", "a >>de<<", "</s>>>de<<b", *texts.tricky(300)]
     assert ours.ids(hard) == tokenizer(hard, add_special_tokens=False).input_ids
@@ -95,7 +97,7 @@ def multilingual_folder(folder, model_type, tokenizer_class):
     (tokenizer := tokenizer_class(**vocabulary)).save_pretrained(folder)
     model = model_types.tiny_model(model_type, "seq2seq", vocab_size=len(tokenizer))
     model.save_pretrained(folder)
-    return model
+    return type(model).from_pretrained(folder)
 
 
 @pytest.mark.rotating(3)

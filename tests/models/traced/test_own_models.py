@@ -41,6 +41,7 @@ def test_heads_and_a_numeric_feature():
 
 
 @slow
+@pytest.mark.rotating(3)
 def test_the_founding_subclass():
     model = own_models.Founding()
     check(model, {"output": model.predict(tf.constant(TEXTS), verbose=0)}, "longest")
@@ -60,6 +61,7 @@ def test_a_head_that_sees_the_padding_keeps_it():
 
 
 @slow
+@pytest.mark.rotating(3)
 def test_a_second_text():
     layer, body = preprocessor(), own_models.backbone()
     sides = {
@@ -180,6 +182,7 @@ def test_a_wrong_option_names_the_right_one(options, message):
 
 
 @slow
+@pytest.mark.rotating(3)
 def test_a_keras_file_from_export_to_every_caller(tmp_path):
     model, layer = own_models.with_heads(), preprocessor()
     model.save(tmp_path / "tickets.keras")

@@ -116,11 +116,11 @@ def test_log_probabilities_are_those_of_score(create, client):
 @pytest.mark.parametrize(
     ("given", "param"),
     [
-        ({"presence_penalty": 0.5}, "presence_penalty"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"presence_penalty": 2.5}, "presence_penalty"),
+        ({"logit_bias": [5]}, "logit_bias"),
         ({"suffix": "."}, "suffix"),
         ({"best_of": 3}, "best_of"),
-        ({"extra_body": {"min_p": 0.1}}, "min_p"),
+        ({"extra_body": {"typical_p": 0.1}}, "typical_p"),
         ({"temperature": 3}, "temperature"),
         ({"max_tokens": 5000}, "prompt"),
         ({"max_tokens": 5000, "stream": True}, "prompt"),
@@ -263,3 +263,13 @@ def test_an_open_gateway_is_refused_and_a_missing_server_is_not_ready():
     assert result.returncode == 2 and "Set TFEXPORT_API_KEY, or give" in result.stderr
     result = commands.run("gateway", target, "--host", "192.0.2.1", "--allow-no-key", timeout=60)
     assert "Anyone who can reach" in result.stderr and "Cannot listen" in result.stderr
+
+
+def test_a_bias_and_a_penalty_reach_the_model(create, client):
+    ((token_id,),) = client.tokenize(["z"])
+    options = {"temperature": 0, "max_tokens": 4, "logit_bias": {str(token_id): 100}}
+    assert create(**options).choices[0].text == "zzzz"
+    (row,) = client.generate([PROMPT], max_new_tokens=30, frequency_penalty=2.0)
+    assert (
+        create(temperature=0, max_tokens=30, frequency_penalty=2).choices[0].text == row.completion
+    )

@@ -74,7 +74,7 @@ def test_a_reply_that_has_begun_waits_for_a_full_queue(gateway, model, monkeypat
     call, refusals = model.call, iter([True, False, True, True])
 
     def sometimes_full(signature, tensors):
-        if signature == "generate_ids" and next(refusals, False):
+        if signature == "complete_ids" and next(refusals, False):
             raise ServerError("UNAVAILABLE", "The batch scheduling queue is full")
         return call(signature, tensors)
 

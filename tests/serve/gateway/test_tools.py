@@ -128,6 +128,7 @@ def client_of(folder, template, special, script):
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{gateway.port}/v1", api_key="none")
 
 
+@pytest.mark.rotating(3)
 def test_a_tool_loop_with_mistrals_special_tokens(tmp_path):
     special = "[INST] [/INST] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]".split()  # noqa: SIM905
     script = ["[/INST]", "[TOOL_CALLS]", '[{"name":"f",', '"arguments":{"city":"Oslo"}}]', "</s>"]
@@ -158,6 +159,7 @@ class Trip(pydantic.BaseModel):
     days: Literal[1, 2]
 
 
+@pytest.mark.rotating(3)
 def test_schemas_and_forced_calls_on_a_template_with_no_tools(tmp_path):
     with client_of(tmp_path, "smollm2", ["<|im_start|>", "<|im_end|>"], [":", "▁N", "o"]) as client:
         asked = {"model": "m", "messages": [QUESTION[0] | {"type": "text"}], "temperature": 0}
@@ -197,6 +199,7 @@ def test_schemas_and_forced_calls_on_a_template_with_no_tools(tmp_path):
         assert reply.choices[0].message.content == " No"
 
 
+@pytest.mark.rotating(3)
 def test_reasoning_has_a_field_of_its_own(tmp_path):
     special = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
     script = ["<0x0A>", "<think>", "H", "m", "</think>", "N", "o"]

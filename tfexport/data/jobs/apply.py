@@ -101,7 +101,8 @@ class SignatureWork:
             name: columns.get(name, name) for name in others if name in columns or name not in fixed
         }
         if self._open_form:
-            fixed = {"stop": fixed["stop"]} | values
+            # The checkpoint has the defaults of the other options.
+            fixed = {name: fixed[name] for name in ("stop", "seed")} | values
         self._values = {x: fixed[x] for x in others if x in fixed and x not in self._columns}
         for name, value in self._values.items():
             self._checked_value(name, value, f"--{name.replace('_', '-')}")

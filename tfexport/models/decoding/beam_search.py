@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from tfexport.format.generation_options import MAX_BEAMS
+from tfexport.format.generation_options import MAX_BEAMS, MAX_BEAMS_AT_ONCE
 from tfexport.models.decoding.logits_processors import process
 from tfexport.models.decoding.output_processor import GenerationState, OutputProcessor
 from tfexport.models.decoding.prefill import rows_that_fit
@@ -23,8 +23,7 @@ from tfexport.tokenizer.framing import TokenRows
 # A round takes this many steps. A pass counts as one more for each of so many tokens of a prompt.
 _ROUND_STEPS = 12
 _TOKENS_PER_STEP = 16
-# A group has at most this many beams, and its encoder reads at most this many tokens.
-_GROUP_BEAMS = 4 * MAX_BEAMS
+# The prompts of a group have at most this many tokens, with their padding.
 _GROUP_SOURCE_TOKENS = 2048
 
 
@@ -147,7 +146,7 @@ class BeamStepper:
         is_alike = tf.equal(num_beams, num_beams[0]) & tf.equal(batch.length, batch.length[0])
         if not self._model.pads_sources:
             is_alike &= tf.equal(source_length, source_length[0])
-        group = positions(is_alike)[: _GROUP_BEAMS // num_beams[0]]
+        group = positions(is_alike)[: MAX_BEAMS_AT_ONCE // num_beams[0]]
         tokens = cache_tokens(self._model, num_beams, batch.max_length, source_length)
         group = group[: rows_that_fit(tf.gather(tokens, group), self.max_request_tokens)]
         group = group[

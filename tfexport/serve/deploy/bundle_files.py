@@ -21,6 +21,7 @@ GATEWAY_LIBRARIES = (
     "aiohttp",
     "filelock",
     "jinja2",
+    "llguidance",
     "numpy",
     "prometheus-client",
     "pydantic",

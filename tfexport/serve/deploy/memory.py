@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from tfexport.format.generation_options import MAX_BEAMS_AT_ONCE
 from tfexport.format.manifest import Manifest, has_manifest
 from tfexport.format.manifest_sections import RowMemory
 from tfexport.progress import log
@@ -57,7 +58,9 @@ def _working_bytes(folder: Path, manifest: Manifest) -> tuple[int, int]:
     # The cache is in memory twice while rows join or leave.
     cache = max(_GIB, manifest.model.parameters, row.cache_bytes)
     # Beam search runs beside the other rows, with a cache of its own.
-    beam_cache = max(_GIB, manifest.model.parameters) if manifest.model.max_beams > 1 else 0
+    beam_cache = 0
+    if manifest.model.max_beams > 1:
+        beam_cache = min(max(_GIB, manifest.model.parameters), MAX_BEAMS_AT_ONCE * row.cache_bytes)
     return 2 * cache + row.activation_bytes, long_row + beam_cache
 
 

@@ -24,8 +24,8 @@ class MessageWriter:
 
     def message(self, text: str) -> dict[str, Any]:
         """Returns the message of a whole reply."""
-        message = self.delta(text, is_final=True) | {"refusal": None}
-        message.setdefault("content", None)
+        message = self.delta(text, is_final=True)
+        message.update(content=message.get("content"), refusal=None)
         for call in message.get("tool_calls", ()):
             del call["index"]
         return message

@@ -77,7 +77,8 @@ def generation_settings(repo: HFRepo, has_encoder: bool) -> dict[str, Any]:
 def _is_off(key: str, value: Any) -> bool:
     """Tells whether a setting of generation has a value at which it does nothing."""
     if key in OPTIONS and key != "do_sample":
-        return value in (None, OPTIONS[key].off)
+        # Some checkpoints turn top_k off as vLLM does.
+        return value in (None, OPTIONS[key].off) or (key, value) == ("top_k", -1)
     # `True` equals 1 in Python.
     is_factor = key.startswith(("num_", "typical_p", "encoder_repetition", "guidance"))
     return not value or (is_factor and value == 1)

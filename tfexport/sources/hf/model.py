@@ -9,6 +9,7 @@ from typing import Any
 from tfexport.errors import UnservableHeadError, UnsupportedError
 from tfexport.format.export_options import ExportOptions
 from tfexport.models.checkpoints.checkpoint import Checkpoint
+from tfexport.models.checkpoints.safetensors import NoSafetensorsError
 from tfexport.models.families.base import (
     Architecture,
     UnknownFamilyError,
@@ -67,7 +68,8 @@ def read_model(repo: HFRepo, follows_keras: bool, options: ExportOptions) -> Loa
         try:
             return _read_covered(repo, follows_keras, options)
         except UnsupportedError as error:
-            if not repo.is_built_in or "quantization_config" in repo.raw_config:
+            is_unreadable = "quantization_config" in repo.raw_config or not repo.is_built_in
+            if is_unreadable or isinstance(error, NoSafetensorsError):
                 raise
             if options.graph == "auto" and not can_trace:
                 error.fix = f"To trace it from PyTorch instead, {_INSTALL_TORCH}. {error.fix}"

@@ -236,9 +236,3 @@ lowers("item")(convert)
 @lowers("operator.sym_sum")
 def sum_of_sizes(call: Call, *terms: Any) -> tf.Tensor:
     return tf.add_n([as_dtype(term, call.dtype) for term in tf.nest.flatten(terms)])
-
-
-@lowers("copysign.Tensor")
-def copy_sign(call: Call, magnitude: tf.Tensor, sign: tf.Tensor) -> tf.Tensor:
-    # The reciprocal tells -0 from 0.
-    return tf.where((sign < 0) | (1 / sign < 0), -tf.abs(magnitude), tf.abs(magnitude))

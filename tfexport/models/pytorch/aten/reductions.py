@@ -79,26 +79,6 @@ def cumulative_product(call: Call, tensor: tf.Tensor, axis: int) -> tf.Tensor:
     return tf.math.cumprod(as_dtype(tensor, call.dtype), axis)
 
 
-@lowers("cummax")
-def cumulative_max(call: Call, tensor: tf.Tensor, axis: int) -> Any:
-    """Returns the running maximum, and the last index at which it was reached."""
-    tensor = swapped(tensor, axis, -1)
-    size = tf.shape(tensor)[-1]
-    positions = tf.range(size)
-
-    def running_max(values: tf.Tensor) -> tf.Tensor:
-        # Each pass doubles the number of earlier entries that an entry has been compared with.
-        def widen(reach: tf.Tensor, best: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            earlier = tf.gather(best, tf.maximum(positions - reach, 0), axis=-1)
-            return reach * 2, tf.ensure_shape(tf.maximum(best, earlier), values.shape)
-
-        return tf.while_loop(lambda reach, _: reach < size, widen, (1, values))[1]
-
-    values = running_max(tensor)
-    indices = running_max(tf.where(tensor == values, positions, 0))
-    return swapped(values, axis, -1), swapped(indices, axis, -1)
-
-
 @lowers("topk")
 def top_k(call: Call, tensor: tf.Tensor, k: Size, axis: int, largest: bool, *_: Any) -> Any:
     """Returns the values and their indices. Of equal values, the first comes first."""
