@@ -9,6 +9,7 @@ import re
 import string
 import sys
 import sysconfig
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -135,6 +136,17 @@ def print_machine() -> None:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     print(f"{found[1] if found else platform.machine()}, {os.cpu_count()} cores")
+
+
+def run_jobs(description: str | None, jobs: dict[str, Callable[[Path], None]]) -> None:
+    """Runs the jobs that the command line names, or all, each in a temporary folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("jobs", nargs="*", default=list(jobs))
+    chosen = parser.parse_args().jobs
+    print_machine()
+    for job in chosen:
+        with tempfile.TemporaryDirectory() as home:
+            jobs[job](Path(home))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,11 +3,9 @@
 It needs the extra `torch`. Each runtime has a process of its own, and they take turns.
 """
 
-import argparse
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -103,13 +101,7 @@ def generating(home: Path) -> None:
 
 def main() -> None:
     jobs = {"embedding": embedding, "generating": generating}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(jobs))
-    chosen = parser.parse_args().jobs
-    bench.print_machine()
-    for job in chosen:
-        with tempfile.TemporaryDirectory() as home:
-            jobs[job](Path(home))
+    bench.run_jobs(__doc__, jobs)
 
 
 if __name__ == "__main__":

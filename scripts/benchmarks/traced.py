@@ -4,11 +4,9 @@ Each runtime has a process of its own, and they take turns, so that a change in 
 reaches them all.
 """
 
-import argparse
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -89,13 +87,7 @@ def classifying(home: Path) -> None:
 
 def main() -> None:
     jobs = {"generating": generating, "classifying": classifying}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(jobs))
-    chosen = parser.parse_args().jobs
-    bench.print_machine()
-    for job in chosen:
-        with tempfile.TemporaryDirectory() as home:
-            jobs[job](Path(home))
+    bench.run_jobs(__doc__, jobs)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def _constrained(
     results: dict[int, Generation | RowError] = {}
     for start in range(0, len(rows), constrained.MAX_ROWS):
         running = {}
-        for index, row in list(enumerate(rows))[start : start + constrained.MAX_ROWS]:
+        for index, row in enumerate(rows[start : start + constrained.MAX_ROWS], start):
             try:
                 prompt = row if isinstance(row, list) else streamer.prompt_ids(row)
                 running[index] = streamer.constrained_row(prompt, options[index], grammar)

@@ -63,6 +63,11 @@ class Options(TypedDict, total=False):
     choices: Sequence[str]
 
 
+def has_constraint(options: Mapping[str, Any]) -> bool:
+    """Tells whether a caller's keywords hold the completion to a grammar."""
+    return any(options.get(name) is not None for name in CONSTRAINTS)
+
+
 def options_by_row(options: Mapping[str, Any], rows: int) -> list[RowOptions]:
     """Checks the types of a caller's keywords, and returns them for each of a number of `rows`."""
     options = dict(options)

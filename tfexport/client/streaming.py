@@ -88,8 +88,7 @@ class Streamer:
         self, text: str | bytes, options: Mapping[str, Any], pace: Pace
     ) -> Iterator[Piece]:
         """Returns the `pieces` of a text's completion. Only the export can cut a text to fit."""
-        is_constrained = any(options.get(name) is not None for name in generation.CONSTRAINTS)
-        if not options.get("truncation") or is_constrained:
+        if not options.get("truncation") or generation.has_constraint(options):
             return self.pieces(self.prompt_ids(text), options, pace)
         by_row = generation.options_by_row(options, 1)
         signatures = self._manifest.signatures
@@ -108,7 +107,7 @@ class Streamer:
         It is a text of its own, with no leading space, unless it `continues` the last message.
         """
         options = dict(options)
-        if any(options.get(name) is not None for name in generation.CONSTRAINTS):
+        if generation.has_constraint(options):
             yield from self.pieces(prompt, options, pace)
             return
         (stops,) = arguments.stop_lists(options.pop("stop", ""), options.pop("stop_strings", []), 1)
