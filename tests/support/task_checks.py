@@ -28,7 +28,10 @@ def as_in_training(preprocess, texts):
 
 def greedy_in_python(task, text, count):
     """From the task's own `generate_step`, which never stops early here."""
-    given = as_in_training(task.preprocessor.generate_preprocess, [text])
+    preprocess = task.preprocessor.generate_preprocess
+    # T5Gemma 2's preprocessor makes its dummy images in NumPy, which fails under tf.data.
+    is_eager_only = getattr(task.preprocessor, "_vision_image_size", None) is not None
+    given = preprocess([text]) if is_eager_only else as_in_training(preprocess, [text])
     side = "decoder_" * ("decoder_token_ids" in given)
     start = int(np.sum(given[f"{side}padding_mask"]))
     # The step runs to the end of what it is given.
