@@ -88,7 +88,7 @@ def score(decoder, ids, length):
     )
 
 
-def generator_of(model, speculates=True, batch_tokens=150, request_tokens=None):
+def generator_of(model, speculates=True, batch_tokens=200, request_tokens=None):
     """Returns a function that generates greedily, with no end token."""
     settings = GenerationSettings(InputTemplate(), None, ())
     detokenizer = SimpleNamespace(bytes=tf.as_string, parts=lambda ids, _: tf.as_string(ids))
@@ -164,15 +164,16 @@ def test_a_quantized_model_is_refused():
 class Watched(Decoder):
     """Records the work that it is given. It runs eagerly, so the shapes are real."""
 
-    def __init__(self):
-        self.model = model_of(tiny.randomized(BACKBONES["qwen2"]()))
+    def __init__(self, name="qwen2"):
+        self.backbone = tiny.randomized(BACKBONES[name]())
+        self.model = model_of(self.backbone)
         super().__init__(self.model)
-        self.logit_rows, self.passes, self.cache_rows = [], [], []
+        self.logit_rows, self.passes, self.cache_tokens = [], [], []
 
-    def forward(self, ids, positions, lengths, cache, *others):
+    def forward(self, ids, positions, lengths, cache, **others):
         self.passes.append(tuple(ids.shape))
-        self.cache_rows.append(cache.keys.shape[1])
-        return super().forward(ids, positions, lengths, cache, *others)
+        self.cache_tokens.append(len(cache.keys) * int(cache.block_size) // len(self.spec.layers))
+        return super().forward(ids, positions, lengths, cache, **others)
 
     def logits(self, hidden):
         self.logit_rows.append(len(hidden))
@@ -180,8 +181,8 @@ class Watched(Decoder):
 
 
 @pytest.fixture
-def watched(monkeypatch):
-    decoder = Watched()
+def watched(monkeypatch, request):
+    decoder = Watched(getattr(request, "param", "qwen2"))
     monkeypatch.setattr(tuned_stepper, "Decoder", lambda _: decoder)
     return decoder
 
@@ -248,11 +249,51 @@ def test_a_shared_prefix_is_run_once_for_a_batch_and_for_the_next_request(watche
 def test_rows_that_have_ended_do_not_swell_a_request_s_share_of_the_cache(watched):
     prompts = np.random.default_rng(0).integers(0, 50, (8, 100)).tolist()
     # The share has room for two of these rows, and the cache for all.
-    generate = generator_of(watched.model, False, batch_tokens=2000, request_tokens=310)
+    generate = generator_of(watched.model, False, batch_tokens=2000, request_tokens=400)
     for earlier in [1], [2]:
         generated(generate, [earlier], 1)
     generated(generate, prompts, 2)
-    assert max(watched.cache_rows) == 2
+    # Beside two of its rows lie the two earlier ones, which take one block each.
+    assert max(watched.cache_tokens) == 2 * 192 + 2 * 64
+
+
+def assert_continues(watched, prompts, completions):
+    rows = [SimpleNamespace(token_ids=row, finish_reason="length") for row in completions]
+    assert_greedy(watched.backbone, prompts, rows, [])
+
+
+def test_short_rows_do_not_hold_as_much_cache_as_a_long_neighbour(watched):
+    draw = np.random.default_rng(0).integers
+    prompts = [draw(0, 50, length).tolist() for length in (900, 3, 5, 4, 7)]
+    # Padded to the longest, these rows would take three times this budget.
+    completions = generated(generator_of(watched.model, False, batch_tokens=1500), prompts, 4)
+    assert_continues(watched, prompts, completions)
+    assert (5, 1) in watched.passes and max(watched.cache_tokens) == 960 + 4 * 64
+
+
+@pytest.mark.parametrize(
+    ("watched", "most"),
+    # Every layer of Mistral has a window, and every other one of Gemma 2.
+    [("mistral", 128), ("gemma2", (128 + 1280) // 2)],
+    indirect=["watched"],
+)
+def test_a_sliding_window_layer_keeps_only_its_window(watched, most):
+    prompt = np.random.default_rng(0).integers(0, 50, 1200).tolist()
+    generate = generator_of(watched.model, False, batch_tokens=5000)
+    (first,) = generated(generate, [prompt], 12)
+    assert watched.passes[-1] == (1, 1) and watched.cache_tokens[-1] <= most
+    # One row goes on from the cache. The other shares a start that the window has left behind.
+    watched.passes.clear()
+    prompts = [prompt + first, [*prompt[:300], 7]]
+    later = generated(generate, prompts, 2)
+    assert_continues(watched, [prompt, *prompts], [first, *later])
+    assert sum(rows * columns for rows, columns in watched.passes) < 320
+
+    watched.cache_tokens.clear()
+    got = score(watched, tf.constant([prompt]), tf.constant([1200]))[0, 1:]
+    (table,) = log_probabilities(watched.backbone, [prompt])
+    np.testing.assert_allclose(got, table[np.arange(1199), prompt[1:]], atol=1e-3)
+    assert max(watched.cache_tokens) <= most + scoring.SCORED_CHUNK
 
 
 def test_scoring_holds_logits_for_few_positions():

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from tfexport.models.decoding import rules
 from tfexport.models.decoding.output_processor import GenerationState
+from tfexport.models.decoding.prefill import rows_that_fit
 from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.decoding.scheduler import Scheduler
 
@@ -23,6 +24,7 @@ class FakeStepper:
     """Adds 20 tokens to each row in a round. `rounds` lists each round's rows by `max_length`."""
 
     runs_ahead = True
+    rows_that_fit = staticmethod(rows_that_fit)
     max_request_tokens = 10**6
 
     def __init__(self, max_batch_tokens=10**6):

@@ -19,11 +19,13 @@ from tfexport.models.decoding.tuned_beams import TunedBeams
 from tfexport.models.decoding.tuned_stepper import (
     TunedStepper,
     can_speculate,
+    most_cached_tokens,
     supports_prefix_caching,
 )
 from tfexport.models.hidden_states import HiddenStates, hidden_states, row_encoder
 from tfexport.models.tuned.attention import attention_bytes
-from tfexport.models.tuned.decoder import Decoder, cache_bytes_per_token
+from tfexport.models.tuned.cache import cache_bytes_per_token
+from tfexport.models.tuned.decoder import Decoder
 from tfexport.models.tuned.heads import apply_dense
 from tfexport.models.tuned.weights import (
     Classifier,
@@ -248,14 +250,17 @@ class TunedNetwork(Network):
 
     def row_memory(self, tokens: int) -> RowMemory:
         stacks = [stack for stack in (self.weights.encoder, self.weights.decoder) if stack]
-        # A decoder also holds the keys and values of its encoder's states.
-        cache = len(stacks) * cache_bytes_per_token(stacks[-1].spec) if self.weights.decoder else 0
+        cache = 0
+        if decoder := self.weights.decoder:
+            # A decoder also holds the keys and values of its encoder's states.
+            cached_tokens = most_cached_tokens(decoder.spec, tokens) + tokens * self.is_seq2seq
+            cache = cached_tokens * cache_bytes_per_token(decoder.spec)
         scores = max(attention_bytes(stack.spec, tokens) for stack in stacks)
         states = tokens * self.width * _STATE_COPIES if self.has_encoder else 0
         logits = (
             min(tokens, SCORED_CHUNK) * self.vocab_size * _LOGIT_COPIES if self.generates else 0
         )
-        return RowMemory(tokens * cache, scores + tf.float32.size * (states + logits))
+        return RowMemory(cache, scores + tf.float32.size * (states + logits))
 
     def variables(self) -> Sequence[tf.Variable]:
         return leaves_of(self._model)

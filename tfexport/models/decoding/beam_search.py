@@ -93,6 +93,7 @@ class BeamStepper:
     """Implements `Stepper` for rows that all have more than one beam."""
 
     runs_ahead = True
+    rows_that_fit = staticmethod(rows_that_fit)
 
     def __init__(self, model: BeamModel, output_processor: OutputProcessor) -> None:
         self._model = model

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfexport.models.decoding.output_processor import GenerationState
 from tfexport.models.decoding.prompt_lookup import INITIAL_MIN_MATCH
 from tfexport.models.decoding.scheduler import SequenceIds
+from tfexport.models.tuned.cache import Cache
 from tfexport.ops.batching.columns import concat_rows, index_in
 from tfexport.ops.ragged import assign, positions, scatter
 
@@ -40,9 +41,8 @@ class PersistentCache(NamedTuple):
     """Holds the KV cache from one round to the next."""
 
     slots: CacheSlots
-    # The keys and values of the decoder's tokens, and then those of the encoder's states, if any.
-    # Each is `[layers, slots, heads, capacity, head_dim]`.
-    tensors: tuple[tf.Tensor, ...]
+    # Its `memory` has only the encoder's keys and values, and no mask.
+    blocks: Cache
 
 
 def placeholder_slots() -> CacheSlots:
@@ -63,9 +63,16 @@ def common_prefix_lengths(ids: tf.Tensor, other_ids: tf.Tensor) -> tf.Tensor:
 
 
 def allocate_slots(
-    rows: GenerationState, seq_ids: SequenceIds, cached: CacheSlots, prefix_caching: bool
+    rows: GenerationState,
+    seq_ids: SequenceIds,
+    cached: CacheSlots,
+    shortest_prefix: tf.Tensor,
+    prefix_caching: bool,
 ) -> tuple[tf.Tensor, CacheSlots, tf.Tensor]:
     """Gives each row a slot for this round, and finds what it can take over from the last.
+
+    A sliding window has dropped what is needed to go on from less than a slot's `shortest_prefix`
+    `[slots]`.
 
     Returns three things: the cached slot that each row starts from, or -1, `[rows]`; the rows' new
     slots; and the indices of the other cached slots that may be kept for prefix reuse, `[kept]`.
@@ -89,6 +96,7 @@ def allocate_slots(
         common = tf.minimum(common, cached.num_cached_tokens)
         # A row's last token is always run, for its logits.
         common = tf.minimum(common, tf.gather(rows.length, prefilling)[:, None] - 1)
+        common = tf.where(common >= shortest_prefix, common, 0)
 
         # A hit is a row for which some slot has more of its tokens than its present slot does.
         hits = positions(tf.reduce_max(common, 1) > tf.gather(num_cached, prefilling))
@@ -125,19 +133,6 @@ def slots_after_round(running: CacheSlots, kept: CacheSlots) -> CacheSlots:
         return slots._replace(token_ids=tf.pad(slots.token_ids, [[0, 0], [0, missing]]))
 
     return concat_rows(padded(running), padded(kept))
-
-
-def gather_slots(cache: tf.Tensor, slots: tf.Tensor, new_capacity: tf.Tensor) -> tf.Tensor:
-    """Takes some slots of `cache` `[layers, slots, heads, capacity, head_dim]`, in one copy.
-
-    Returns `[layers, len(slots), heads, new_capacity, head_dim]`. New columns repeat the last one,
-    which does no harm, since attention masks what lies past a row's end.
-    """
-    layers, num_slots, heads, capacity, head_dim = tf.unstack(tf.shape(cache))
-    slot_index = tf.range(layers)[:, None, None] * num_slots + slots[:, None]
-    head_index = slot_index * heads + tf.range(heads)
-    columns = tf.minimum(tf.range(new_capacity), capacity - 1)
-    return tf.gather(tf.reshape(cache, [-1, head_dim]), head_index[..., None] * capacity + columns)
 
 
 def gather_memory(

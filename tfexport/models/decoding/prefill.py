@@ -6,13 +6,16 @@ from typing import TypeVar
 import tensorflow as tf
 
 from tfexport.models.tuned.attention import queries_at_once
-from tfexport.models.tuned.decoder import Cache, Decoder
+from tfexport.models.tuned.cache import Cache
+from tfexport.models.tuned.decoder import Decoder
 from tfexport.models.tuned.layers import loop
 from tfexport.ops.batching.columns import argsort_descending
 from tfexport.ops.ragged import select
 
 State = TypeVar("State")
 
+# How many tokens of prompts one pass runs, when they are read for generation.
+PREFILL_CHUNK = 512
 _MAX_GROUP_ROWS = 64
 
 
@@ -79,10 +82,11 @@ def prefill(
         end = tf.minimum(start + tf.maximum(max_queries // rows, 1), longest)
         positions = tf.broadcast_to(tf.range(start, end), [rows, end - start])
         chunk = ids[:rows, start:end]
-        hidden, cache = decoder.forward(chunk, positions, lengths[:rows], cache, end)
+        cache = decoder.layout.slide(cache, start, end)
+        hidden, cache = decoder.forward(chunk, positions, lengths[:rows], cache, is_prefill=True)
         hidden = tf.reshape(hidden, [rows, -1, decoder.width])
         return end, cache, on_chunk(hidden, start, end, state)
 
-    cache = decoder.empty_cache(tf.size(run_lengths), longest, memory)
+    cache = decoder.layout.empty(tf.size(run_lengths), longest, memory)
     _, cache, state = loop(lambda start, *_: start < longest, next_chunk, 0, cache, state)
     return cache, state

@@ -15,7 +15,6 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import tensorflow as tf
 
 from tfexport.models.decoding.output_processor import GenerationState
-from tfexport.models.decoding.prefill import rows_that_fit
 from tfexport.models.decoding.rules import NUM_COLUMNS
 from tfexport.models.decoding.sampling import SamplingParams
 from tfexport.models.tuned.layers import loop
@@ -68,7 +67,7 @@ class SequenceIds(NamedTuple):
 class Stepper(Protocol[StepperCache]):
     """Runs a model for one round."""
 
-    # These bound the rows times the longest of them: for all requests together, and for one.
+    # These bound the tokens in the cache: of all requests together, and of one.
     max_batch_tokens: int
     max_request_tokens: int
     # Whether rounds are short enough to spend on rows whose request has not asked for this round.
@@ -76,6 +75,12 @@ class Stepper(Protocol[StepperCache]):
 
     def empty_cache(self) -> StepperCache:
         """Returns what it keeps between rounds, before any row has run."""
+
+    def rows_that_fit(self, tokens: tf.Tensor, budget: int, /) -> tf.Tensor:
+        """Returns how many of the first rows, of `tokens` `[rows]`, fit a cache of `budget` tokens.
+
+        The very first row is taken whatever its size.
+        """
 
     def is_worth_keeping(self, cache: StepperCache, /) -> tf.Tensor:
         """Tells whether the cache should be kept for prefix reuse when no row is left to run."""
@@ -207,7 +212,9 @@ class Scheduler(Generic[StepperCache]):
             is_unfinished = tf.gather(state.is_unfinished, longest_first)
             unfinished = tf.gather(longest_first, positions(is_unfinished))
             requested = take_rows(seqs._replace(state=state), unfinished[: self._thread.slice_rows])
-            count = rows_that_fit(requested.num_reserved_tokens(), self._stepper.max_request_tokens)
+            count = self._stepper.rows_that_fit(
+                requested.num_reserved_tokens(), self._stepper.max_request_tokens
+            )
             requested = slice_rows(requested, 0, count)
             under_way = tf.where(self._is_idle(), 0, self._num_requests.read_value())
             weight = 1
@@ -268,7 +275,7 @@ class Scheduler(Generic[StepperCache]):
         seqs = take_rows(seqs, argsort_descending(priority)[: _count(has_caller)])
 
         candidates = seqs.num_reserved_tokens()[: tf.minimum(_count(can_run), _MAX_NUM_SEQS)]
-        num_running = rows_that_fit(candidates, self._stepper.max_batch_tokens)
+        num_running = self._stepper.rows_that_fit(candidates, self._stepper.max_batch_tokens)
         return slice_rows(seqs, 0, num_running), slice_rows(seqs, num_running, None), num_running
 
     def _step(self, seqs: _Sequences, cache: StepperCache) -> tuple[_Sequences, StepperCache]:

@@ -3,7 +3,8 @@
 import tensorflow as tf
 
 from tfexport.models.decoding.prefill import in_groups, prefill
-from tfexport.models.tuned.decoder import Decoder, cache_bytes_per_token
+from tfexport.models.tuned.cache import cache_bytes_per_token
+from tfexport.models.tuned.decoder import Decoder
 from tfexport.ops.ragged import lengths_of, positions, to_dense
 from tfexport.tokenizer.framing import TokenRows
 

@@ -1,17 +1,22 @@
 """Runs the tuned decoder for beam search."""
 
+from functools import partial
+
 import tensorflow as tf
 
+from tfexport.models.decoding.prefill import PREFILL_CHUNK
 from tfexport.models.decoding.tuned_stepper import cache_budgets
 from tfexport.models.hidden_states import hidden_states, row_encoder
 from tfexport.models.tuned.attention import queries_at_once
-from tfexport.models.tuned.decoder import Cache, Decoder
+from tfexport.models.tuned.cache import Cache, CacheLayout, Runs
+from tfexport.models.tuned.decoder import Decoder
 from tfexport.models.tuned.weights import Model
+from tfexport.ops.batching.columns import take_rows
+from tfexport.ops.ragged import positions
 from tfexport.tokenizer.framing import TokenRows
 
-_PREFILL_CHUNK = 512
-# The rank of the keys and the values, and of each part of the encoder's memory.
-_RANK = 5
+# The rank of each part of the encoder's memory.
+_MEMORY_RANK = 5
 
 
 class TunedBeams:
@@ -21,12 +26,14 @@ class TunedBeams:
     shares_sources = True
 
     def __init__(self, model: Model) -> None:
+        assert model.decoder
         self._model = model
+        self._layout = CacheLayout(model.decoder.spec)
         self.max_batch_tokens, self.max_request_tokens = cache_budgets(model)
 
     def empty_cache(self) -> Cache:
-        empty = tf.zeros([0] * _RANK)
-        return Cache(empty, empty, (empty, empty, empty) if self._model.is_seq2seq else ())
+        memory = (tf.zeros([0] * _MEMORY_RANK),) * 3 if self._model.is_seq2seq else ()
+        return self._layout.placeholder()._replace(memory=memory)
 
     def start(self, sources: TokenRows, capacity: tf.Tensor) -> Cache:
         decoder = Decoder(self._model)
@@ -34,7 +41,7 @@ class TunedBeams:
         if self._model.is_seq2seq:
             states = hidden_states(row_encoder(self._model), sources, keep_tokens=True).tokens
             memory = decoder.memory(states, sources.splits)
-        return decoder.empty_cache(tf.size(sources.splits) - 1, capacity, memory)
+        return self._layout.empty(tf.size(sources.splits) - 1, capacity, memory)
 
     def forward(
         self, cache: Cache, ids: tf.Tensor, num_cached: tf.Tensor
@@ -42,11 +49,12 @@ class TunedBeams:
         """Runs a chunk of `ids` `[beams, tokens]`. See `BeamModel`."""
         decoder = Decoder(self._model)
         beams, length = tf.unstack(tf.shape(ids))
-        chunk_tokens = tf.maximum(queries_at_once(_PREFILL_CHUNK, length) // beams, 1)
+        chunk_tokens = tf.maximum(queries_at_once(PREFILL_CHUNK, length) // beams, 1)
         end = tf.minimum(num_cached + chunk_tokens, length)
         chunk = ids[:, num_cached:end]
-        positions = tf.broadcast_to(tf.range(num_cached, end), tf.shape(chunk))
-        arguments = chunk, positions, tf.fill([beams], length), cache
+        columns = tf.broadcast_to(tf.range(num_cached, end), tf.shape(chunk))
+        cache = self._layout.slide(cache, num_cached, end)
+        arguments = chunk, columns, tf.fill([beams], length), cache
 
         def decode() -> tuple[tf.Tensor, Cache]:
             return decoder.forward(*arguments, shares_memory=True)
@@ -56,30 +64,27 @@ class TunedBeams:
             hidden, cache = decode()
         else:
             is_chunk = end - num_cached > 1
-            hidden, cache = tf.cond(is_chunk, lambda: decoder.forward(*arguments, end), decode)
+            prefill = partial(decoder.forward, *arguments, is_prefill=True)
+            hidden, cache = tf.cond(is_chunk, prefill, decode)
         last_tokens = (tf.range(beams) + 1) * (end - num_cached) - 1
         return decoder.logits(tf.gather(hidden, last_tokens)), end, cache
 
     def take(self, cache: Cache, rows: tf.Tensor, beams: tf.Tensor) -> Cache:
-        keys, values = (tf.gather(part, beams, axis=1) for part in (cache.keys, cache.values))
-        return Cache(keys, values, tuple(tf.gather(part, rows, axis=1) for part in cache.memory))
+        memory = tuple(tf.gather(part, rows, axis=1) for part in cache.memory)
+        return self._layout.take(cache, beams, take_rows(cache.runs, beams))._replace(memory=memory)
 
     def reorder(self, cache: Cache, beams: tf.Tensor, start: tf.Tensor, end: tf.Tensor) -> Cache:
-        """Copies in place just the new tokens of the beams that move, and never a long prompt."""
-        shape = tf.shape(cache.keys)
-        layers, num_beams, heads, capacity, head_dim = tf.unstack(shape)
-        moved = tf.cast(tf.where(tf.not_equal(beams, tf.range(num_beams)))[:, 0], tf.int32)
-
-        def vectors_of(slots: tf.Tensor) -> tf.Tensor:
-            slot_index = tf.range(layers)[:, None, None] * num_beams + slots[:, None]
-            head_index = slot_index * heads + tf.range(heads)
-            return tf.reshape(head_index[..., None] * capacity + tf.range(start, end), [-1])
-
-        sources, targets = vectors_of(tf.gather(beams, moved)), vectors_of(moved)
-
-        def reordered(part: tf.Tensor) -> tf.Tensor:
-            flat = tf.reshape(part, [-1, head_dim])
-            updated = tf.raw_ops.InplaceUpdate(x=flat, i=targets, v=tf.gather(flat, sources))
-            return tf.reshape(updated, shape)
-
-        return Cache(reordered(cache.keys), reordered(cache.values), cache.memory)
+        """Copies in place just the new blocks of the beams that move, and never a long prompt."""
+        moved = positions(tf.not_equal(beams, tf.range(tf.size(beams))))
+        held = take_rows(cache.runs, moved)
+        new_blocks = Runs(
+            tf.maximum(held.first, start // cache.block_size),
+            tf.minimum(held.end, end // cache.block_size + 1),
+        )
+        sources = self._layout.block_indices(cache.runs, tf.gather(beams, moved), new_blocks)
+        targets = self._layout.block_indices(cache.runs, moved, new_blocks)
+        keys, values = (
+            tf.raw_ops.InplaceUpdate(x=part, i=targets, v=tf.gather(part, sources))
+            for part in (cache.keys, cache.values)
+        )
+        return cache._replace(keys=keys, values=values)

@@ -9,16 +9,31 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfexport.models.decoding import kv_cache, prompt_lookup
-from tfexport.models.decoding.kv_cache import CacheSlots, PersistentCache
+from tfexport.models.decoding.kv_cache import PersistentCache
 from tfexport.models.decoding.output_processor import GenerationState, OutputProcessor
+from tfexport.models.decoding.prefill import PREFILL_CHUNK, rows_that_fit
 from tfexport.models.decoding.sampling import sample
 from tfexport.models.decoding.scheduler import CACHE_GROWTH, SequenceIds
 from tfexport.models.hidden_states import hidden_states, row_encoder
 from tfexport.models.tuned.attention import queries_at_once
-from tfexport.models.tuned.decoder import Cache, Decoder, cache_bytes_per_token, memory_mask
+from tfexport.models.tuned.cache import (
+    BLOCK_SIZE,
+    Cache,
+    CacheLayout,
+    Runs,
+    cache_bytes_per_token,
+)
+from tfexport.models.tuned.decoder import Decoder, memory_mask
 from tfexport.models.tuned.layers import loop
+from tfexport.models.tuned.spec import Spec
 from tfexport.models.tuned.weights import Model, parameter_count
-from tfexport.ops.batching.columns import argsort_descending, index_in, take_rows
+from tfexport.ops.batching.columns import (
+    argsort_descending,
+    concat_rows,
+    index_in,
+    slice_rows,
+    take_rows,
+)
 from tfexport.ops.ragged import lengths_of, positions, scatter, select
 from tfexport.tokenizer.framing import TokenRows
 
@@ -27,10 +42,10 @@ from tfexport.tokenizer.framing import TokenRows
 _REQUEST_CACHE_BYTES = 384 * 2**20
 # However small the model, all requests together may have this much cache.
 _MIN_CACHE_BYTES = 2**30
-# How many tokens one step prefills. A long prompt gets the smaller chunk while another request's
-# rows are waiting for their tokens.
-_PREFILL_CHUNK = 512
+# A long prompt gets this smaller chunk while another request's rows are waiting for their tokens.
 _SMALL_PREFILL_CHUNK = 128
+# Up to this many tokens a row are prefilled faster in the way that drafts are checked.
+_FEW_TOKENS = 8
 # What a round may spend, and what each kind of step costs, counted in plain decode steps.
 _ROUND_BUDGET = 9
 _PREFILL_COST = 4
@@ -56,6 +71,11 @@ class _RoundState(NamedTuple):
         return self.rows.length - self.num_cached_tokens
 
 
+def _reach(length: tf.Tensor, num_cached: tf.Tensor, beyond: int) -> tf.Tensor:
+    """Returns how far a step can take each row in its prompt, plus `beyond`. All are `[rows]`."""
+    return tf.minimum(length, num_cached + PREFILL_CHUNK) + beyond
+
+
 class TunedStepper:
     """Implements `Stepper` for the tuned graph."""
 
@@ -67,27 +87,35 @@ class TunedStepper:
         assert model.decoder
         self._model = model
         self._spec = model.decoder.spec
+        self._layout = CacheLayout(self._spec)
         self._output_processor = output_processor
         self._prefix_caching = supports_prefix_caching(model)
         self._speculates = speculates and can_speculate(model)
         self.max_batch_tokens, self.max_request_tokens = cache_budgets(model)
 
     def empty_cache(self) -> PersistentCache:
-        """Returns a cache with one placeholder slot, of one column."""
+        """Returns a cache with one placeholder slot."""
         spec = self._spec
-        head_counts = [spec.key_value_heads, spec.key_value_heads]
+        no_memory = tf.zeros([len(spec.layers), 1, spec.heads, 1, spec.head_dim])
+        memory = (no_memory, no_memory) if self._model.is_seq2seq else ()
+        blocks = self._layout.placeholder()._replace(memory=memory)
+        return PersistentCache(kv_cache.placeholder_slots(), blocks)
+
+    def rows_that_fit(self, tokens: tf.Tensor, budget: int) -> tf.Tensor:
+        """Counts each row at its own size, unless it has an encoder's memory, which is padded."""
         if self._model.is_seq2seq:
-            head_counts += [spec.heads, spec.heads]
-        shapes = [[len(spec.layers), 1, heads, 1, spec.head_dim] for heads in head_counts]
-        tensors = tuple(tf.zeros(shape) for shape in shapes)
-        return PersistentCache(kv_cache.placeholder_slots(), tensors)
+            return rows_that_fit(tokens + BLOCK_SIZE, budget)
+        # A slot is at its largest as its last chunk is prefilled.
+        num_cached = tf.maximum(tokens - CACHE_GROWTH - PREFILL_CHUNK, 0)
+        sizes = self._layout.size_in_tokens(self._layout.runs_for(num_cached, tokens, tokens))
+        is_first = tf.range(tf.size(tokens)) < 1
+        return tf.reduce_sum(tf.cast((tf.cumsum(sizes) <= budget) | is_first, tf.int32))
 
     def is_worth_keeping(self, cached: PersistentCache) -> tf.Tensor:
         """Tells whether a stream may come back to the cache, or it fits one request's share."""
-        _, num_slots, _, capacity, _ = tf.unstack(tf.shape(cached.tensors[0]))
+        size = tf.reduce_sum(self._layout.size_in_tokens(cached.blocks.runs))
         has_kept_slot = tf.reduce_any(cached.slots.rounds_to_keep > 0)
-        is_small = num_slots * capacity <= self.max_request_tokens
-        return self._prefix_caching & (has_kept_slot | is_small)
+        return self._prefix_caching & (has_kept_slot | (size <= self.max_request_tokens))
 
     def __call__(
         self,
@@ -98,44 +126,48 @@ class TunedStepper:
     ) -> tuple[GenerationState, PersistentCache]:
         """Lays the cache out for `batch` and runs one round. See `Stepper`."""
         decoder = Decoder(self._model)
-        _, num_slots, _, capacity, _ = tf.unstack(tf.shape(cached.tensors[0]))
+        layout, old = self._layout, cached.blocks
         old_slot, slots, kept_indices = kv_cache.allocate_slots(
-            batch, seq_ids, cached.slots, self._prefix_caching
+            batch, seq_ids, cached.slots, layout.shortest_prefix(old.runs), self._prefix_caching
         )
 
         # A prefill chunk runs on the first slots, so the rows with the most tokens to run go first.
         # Rows that tie keep the order of their slots.
         order = argsort_descending(
-            (batch.length - slots.num_cached_tokens) * (num_slots + 1) - old_slot
+            (batch.length - slots.num_cached_tokens) * (old.num_slots + 1) - old_slot
         )
         rows, old_slot, slots, encoder_lengths = take_rows(
             (batch, old_slot, slots, lengths_of(encoder_rows.splits)), order
         )
-        longest = tf.reduce_max(rows.length)
-        num_kept = self._num_slots_to_keep(seq_ids, longest, take_rows(cached.slots, kept_indices))
-        kept_indices = kept_indices[:num_kept]
+        num_cached = slots.num_cached_tokens
+        wanted = layout.runs_for(
+            num_cached, _reach(rows.length, num_cached, CACHE_GROWTH), rows.length + CACHE_GROWTH
+        )
+        kept_indices = kept_indices[
+            : self._num_slots_to_keep(seq_ids, wanted, cached, kept_indices)
+        ]
         kept = take_rows(cached.slots, kept_indices)
         # For each slot of the new cache, the old slot that it is copied from.
-        layout = tf.concat([old_slot, kept_indices], 0)
-        new_capacity = tf.maximum(longest + CACHE_GROWTH, tf.reduce_max(kept.num_cached_tokens))
+        sources = tf.concat([old_slot, kept_indices], 0)
 
-        def rearranged() -> tuple[tf.Tensor, ...]:
-            tensors = tuple(
-                kv_cache.gather_slots(tensor, tf.maximum(layout, 0), new_capacity)
-                for tensor in cached.tensors[:2]
-            )
+        def rearranged() -> Cache:
+            runs = concat_rows(wanted, take_rows(old.runs, kept_indices))
+            cache = layout.take(old, tf.maximum(sources, 0), runs)
             if not self._model.is_seq2seq:
-                return tensors
-            old_memory = cached.tensors[2:]
-            return tensors + self._memory(decoder, old_memory, old_slot, encoder_rows.take(order))
+                return cache
+            memory = self._memory(decoder, old.memory, old_slot, encoder_rows.take(order))
+            return cache._replace(memory=memory)
 
-        is_in_place = tf.reduce_all(tf.equal(layout, tf.range(tf.size(layout))))
-        is_in_place &= tf.equal(tf.size(layout), num_slots)
-        is_in_place &= longest + prompt_lookup.MAX_ROW_TOKENS < capacity
-        # A step reads the whole capacity, so a short row does not inherit a long one's.
-        is_in_place &= capacity <= new_capacity
-        keys, values, *memory = tf.cond(is_in_place, lambda: cached.tensors, rearranged)
-        cache = Cache(keys, values, (*memory, memory_mask(encoder_lengths)) if memory else ())
+        held = take_rows(old.runs, tf.maximum(old_slot, 0))
+        is_in_place = tf.reduce_all(tf.equal(sources, tf.range(tf.size(sources))))
+        is_in_place &= tf.equal(tf.size(sources), old.num_slots)
+        is_in_place &= self._has_room(held, rows.length, num_cached)
+        # A step reads all of a slot's blocks, so a row does not go on with many that it cannot use.
+        is_in_place &= tf.reduce_all((held.end <= wanted.end) & (held.first + 1 >= wanted.first))
+        cache = tf.cond(is_in_place, lambda: old, rearranged)
+        memory = cache.memory
+        if memory:
+            cache = cache._replace(memory=(*memory, memory_mask(encoder_lengths)))
 
         start = _RoundState(
             tf.constant(0), rows, slots.num_cached_tokens, slots.min_ngram_match, cache
@@ -147,25 +179,30 @@ class TunedStepper:
             rounds_to_keep=tf.where(end.rows.stopped, 0, slots.rounds_to_keep),
             min_ngram_match=end.min_ngram_match,
         )
-        tensors = (end.cache.keys, end.cache.values, *memory)
-        new_cache = PersistentCache(kv_cache.slots_after_round(slots, kept), tensors)
-        return batch.put(end.rows), new_cache
+        blocks = end.cache._replace(memory=memory)
+        return batch.put(end.rows), PersistentCache(kv_cache.slots_after_round(slots, kept), blocks)
+
+    def _has_room(self, runs: Runs, length: tf.Tensor, num_cached: tf.Tensor) -> tf.Tensor:
+        """Tells whether the rows, each `[rows]`, can take any step in the first slots of `runs`."""
+        reach = _reach(length, num_cached, prompt_lookup.MAX_ROW_TOKENS)
+        return self._layout.has_room(slice_rows(runs, 0, tf.size(length)), num_cached, reach)
 
     def _num_slots_to_keep(
-        self, running: SequenceIds, longest: tf.Tensor, candidates: CacheSlots
+        self, running: SequenceIds, runs: Runs, cached: PersistentCache, candidates: tf.Tensor
     ) -> tf.Tensor:
-        """Returns how many of `candidates` fit beside the running rows, to be kept for reuse.
+        """Returns how many `candidates` fit beside the running rows, to be kept for reuse.
 
-        The slots of a running request count towards its share. Any other slot adds only its own
-        size to the budget, so that short rows are not padded to a long one's width for nothing.
+        `candidates` is a vector of indices into `cached`, and `runs` are the running rows'. The
+        slots of a running request count towards its share, and any other only towards the whole.
         """
         requests = tf.unique(running.request).y
-        sizes = candidates.num_cached_tokens + CACHE_GROWTH
-        added = tf.where(index_in(candidates.seq_ids.request, requests) < 0, sizes, 0)
-        budget = tf.size(requests) * self.max_request_tokens + tf.reduce_sum(added)
+        sizes = tf.gather(self._layout.size_in_tokens(cached.blocks.runs), candidates)
+        is_other = index_in(tf.gather(cached.slots.seq_ids.request, candidates), requests) < 0
+        budget = tf.size(requests) * self.max_request_tokens
+        budget += tf.reduce_sum(tf.where(is_other, sizes, 0))
         budget = tf.minimum(budget, self.max_batch_tokens)
-        width = tf.maximum(longest + CACHE_GROWTH, tf.reduce_max(sizes))
-        return tf.maximum(budget // width - tf.size(running.row), 0)
+        totals = tf.reduce_sum(self._layout.size_in_tokens(runs)) + tf.cumsum(sizes)
+        return tf.reduce_sum(tf.cast(totals <= budget, tf.int32))
 
     def _memory(
         self,
@@ -199,12 +236,11 @@ class TunedStepper:
         """Steps until a row finishes or the round ends. `requests` `[rows]` holds request ids."""
         # A long prompt gets one chunk a round, so that new requests and short rows need not wait.
         uncached = start.num_uncached_tokens()
-        is_long = uncached[0] > _PREFILL_CHUNK
+        is_long = uncached[0] > PREFILL_CHUNK
         is_other_request = tf.not_equal(requests, requests[0])
         others_wait = tf.reduce_any(is_other_request & (uncached <= _SMALL_PREFILL_CHUNK))
-        chunk_tokens = tf.where(is_long & others_wait, _SMALL_PREFILL_CHUNK, _PREFILL_CHUNK)
+        chunk_tokens = tf.where(is_long & others_wait, _SMALL_PREFILL_CHUNK, PREFILL_CHUNK)
         chunk_tokens = queries_at_once(chunk_tokens, tf.reduce_max(start.rows.length))
-        capacity = tf.shape(start.cache.keys)[3]
         # The first row then has this round's only step, and the others copy its prefix in the next.
         first_runs_alone = self._others_share_first_prefix(start)
 
@@ -218,7 +254,7 @@ class TunedStepper:
             is_sorted = tf.reduce_all(uncached[:-1] >= uncached[1:])
             has_work = (num_prefill_rows(state) > 0) | tf.equal(uncached[-1], 1)
             has_time = state.spent < tf.where(first_runs_alone, 1, _ROUND_BUDGET)
-            has_room = tf.reduce_max(state.rows.length) + prompt_lookup.MAX_ROW_TOKENS < capacity
+            has_room = self._has_room(state.cache.runs, state.rows.length, state.num_cached_tokens)
             none_finished = tf.reduce_all(state.rows.is_unfinished)
             return has_time & has_room & none_finished & is_sorted & has_work
 
@@ -235,7 +271,9 @@ class TunedStepper:
         ids, length = state.rows.ids, state.rows.length
         common = kv_cache.common_prefix_lengths(ids, ids[:1])[:, 0]
         gain = tf.minimum(common, tf.minimum(length, length[0]) - 1) - state.num_cached_tokens
-        return tf.reduce_any(gain[1:] >= _MIN_SHARED_PREFIX)
+        # What the first row has already run was either copied, or has left a sliding window.
+        is_ahead = common > state.num_cached_tokens[0]
+        return tf.reduce_any(((gain >= _MIN_SHARED_PREFIX) & is_ahead)[1:])
 
     def _step(
         self,
@@ -270,8 +308,8 @@ class TunedStepper:
         ids = tf.concat([ids, drafts[:num_rows]], 1)
         length = rows.length[:num_rows]
         hidden, cache = tf.cond(
-            columns > 1,
-            lambda: decoder.forward(ids, position, length, cache, tf.reduce_max(position) + 1),
+            is_prefill & (columns > _FEW_TOKENS),
+            lambda: decoder.forward(ids, position, length, cache, is_prefill=True),
             lambda: decoder.forward(ids, position, length, cache),
         )
 
@@ -358,6 +396,13 @@ def cache_budgets(model: Model) -> tuple[int, int]:
     # A large model gets a byte a parameter: a quarter of what its weights take in float32.
     batch_bytes = max(_MIN_CACHE_BYTES, parameter_count(model))
     return batch_bytes // token_bytes, _REQUEST_CACHE_BYTES // token_bytes
+
+
+def most_cached_tokens(spec: Spec, length: int) -> int:
+    """Returns the most tokens of a row of this `length` that the average layer holds."""
+    beside_window = PREFILL_CHUNK + CACHE_GROWTH + 2 * BLOCK_SIZE
+    held = [min(length, (window or length) + beside_window) for window in spec.sliding_windows]
+    return sum(held) // len(held)
 
 
 def can_speculate(model: Model) -> bool:

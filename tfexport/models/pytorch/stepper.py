@@ -87,6 +87,7 @@ class TorchStepper:
     """Implements `Stepper` for a decoder that was traced from PyTorch."""
 
     runs_ahead = True
+    rows_that_fit = staticmethod(rows_that_fit)
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfexport.models.decoding.output_processor import GenerationState, OutputProcessor
-from tfexport.models.decoding.prefill import in_groups
+from tfexport.models.decoding.prefill import in_groups, rows_that_fit
 from tfexport.models.decoding.sampling import sample
 from tfexport.models.decoding.scheduler import SequenceIds
 from tfexport.models.kerashub.copies import shallow_copy
@@ -34,6 +34,7 @@ class TracedStepper:
     max_batch_tokens = _GROUP_TOKENS
     max_request_tokens = _GROUP_TOKENS
     runs_ahead = False
+    rows_that_fit = staticmethod(rows_that_fit)
 
     def __init__(
         self,

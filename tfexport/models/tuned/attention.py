@@ -4,6 +4,7 @@ Each of those is worked out once a pass for each kind of layer, and picked by th
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
 from typing import TypeVar
 
 import tensorflow as tf
@@ -37,17 +38,38 @@ def attention_bytes(spec: Spec, tokens: int) -> int:
     return _SCORE_COPIES * spec.heads * scores * tf.float32.size
 
 
-def _by_layer(
+def by_layer(
     kinds: Sequence[Kind], make: Callable[[Kind], Tensors]
 ) -> Callable[[tf.Tensor], Tensors]:
-    """Returns a function from a layer's index to `make(kinds[index])`. Each kind is made once."""
+    """Returns a function from a layer's index to `make(kinds[index])`. Each kind is made once.
+
+    The tensors of two kinds must have the same ranks, and may differ in size.
+    """
     distinct = list(dict.fromkeys(kinds))
     values = [make(kind) for kind in distinct]
     if len(values) == 1:
         return lambda _: values[0]
-    stacked = tf.nest.map_structure(lambda *parts: tf.stack(parts), *values)
+
+    def as_array(*tensors: tf.Tensor) -> tf.TensorArray:
+        array = tf.TensorArray(
+            tensors[0].dtype,
+            size=len(tensors),
+            clear_after_read=False,
+            infer_shape=False,
+            element_shape=[None] * tensors[0].shape.rank,
+        )
+        for index, tensor in enumerate(tensors):
+            array = array.write(index, tensor)
+        return array
+
+    arrays = tf.nest.map_structure(as_array, *values)
     kind_of_layer = tf.constant([distinct.index(kind) for kind in kinds])
-    return lambda layer: tf.nest.map_structure(lambda part: part[kind_of_layer[layer]], stacked)
+
+    def of_layer(layer: tf.Tensor) -> Tensors:
+        kind = tf.gather(kind_of_layer, layer)
+        return tf.nest.map_structure(lambda array: array.read(kind), arrays)
+
+    return of_layer
 
 
 class QueryKeyTransform:
@@ -78,7 +100,7 @@ class QueryKeyTransform:
             return tf.concat([cos, cos], -1), tf.concat([-sin, sin], -1)
 
         if self._rotary_dim:
-            self._cos_sin = _by_layer(ropes, cos_sin)
+            self._cos_sin = by_layer(ropes, cos_sin)
 
     def __call__(
         self, query: tf.Tensor, key: tf.Tensor, block: Block, layer: tf.Tensor
@@ -122,41 +144,34 @@ class QueryKeyTransform:
 def attention_bias(
     stack: Stack,
     relative_position: tf.Tensor,
+    window: int | None,
     visible: tf.Tensor | None = None,
     group_size: int = 1,
-) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Returns a function from a layer's index to what is added to its attention scores.
+) -> tf.Tensor:
+    """Returns what is added to the attention scores of a layer with this sliding `window`.
 
     `relative_position` `[rows, queries, keys]` is each key's position less the query's. `visible`
     `[rows, keys]` is the attention mask. With `group_size` query heads to a key, the bias
     broadcasts to `[rows, heads / group_size, group_size * queries, keys]`.
     """
     spec = stack.spec
+    conditions = []
+    if visible is not None:
+        conditions.append(visible[:, None])
+    if spec.causal:
+        conditions.append(relative_position <= 0)
+    if window:
+        conditions.append(tf.abs(relative_position) < window)
+    mask = tf.expand_dims(tf.where(reduce(tf.logical_and, conditions), 0.0, MASKED), 1)
+    if stack.relative_bias is None:
+        return tf.concat([mask] * group_size, 2)
 
-    def bias(window: int | None) -> tf.Tensor:
-        conditions = []
-        if visible is not None:
-            conditions.append(visible[:, None])
-        if spec.causal:
-            conditions.append(relative_position <= 0)
-        if window:
-            conditions.append(tf.abs(relative_position) < window)
-        mask = sum(tf.where(condition, 0.0, MASKED) for condition in conditions)
-        if window is None and any(layer.sliding_window for layer in spec.layers):
-            # This mask is stacked with those of the sliding windows, so it needs their shape.
-            mask += tf.zeros_like(relative_position, tf.float32)
-        if stack.relative_bias is None:
-            return tf.concat([tf.expand_dims(mask, 1)] * group_size, 2)
-
-        max_distance = len(spec.relative_buckets) // 2
-        clipped = tf.clip_by_value(relative_position, -max_distance, max_distance)
-        buckets = tf.gather(spec.relative_buckets, clipped + max_distance)
-        learned = tf.transpose(tf.gather(stack.relative_bias, buckets), [0, 3, 1, 2])
-        total = learned + tf.expand_dims(mask, 1)
-        rows, _, queries, keys = tf.unstack(tf.shape(total))
-        return tf.reshape(total, [rows, spec.heads // group_size, group_size * queries, keys])
-
-    return _by_layer([layer.sliding_window for layer in spec.layers], bias)
+    max_distance = len(spec.relative_buckets) // 2
+    clipped = tf.clip_by_value(relative_position, -max_distance, max_distance)
+    buckets = tf.gather(spec.relative_buckets, clipped + max_distance)
+    total = tf.transpose(tf.gather(stack.relative_bias, buckets), [0, 3, 1, 2]) + mask
+    rows, _, queries, keys = tf.unstack(tf.shape(total))
+    return tf.reshape(total, [rows, spec.heads // group_size, group_size * queries, keys])
 
 
 def dot_product_attention(
@@ -171,23 +186,21 @@ def dot_product_attention(
     return tf.matmul(tf.nn.softmax(scores + bias), values)
 
 
-def decode_attention(
+def vector_matmul(vectors: tf.Tensor, matrices: tf.Tensor, transpose: bool = False) -> tf.Tensor:
+    """Multiplies `vectors` `[..., 1, n]` by `matrices` `[..., n, m]`, or by their transposes.
+
+    This avoids `BatchMatMulV2`, since oneDNN takes that over, and needs longer to start than
+    products with vectors need to finish.
+    """
+    return tf.raw_ops.BatchMatMulV3(x=vectors, y=matrices, adj_y=transpose, Tout=tf.float32)
+
+
+def vector_attention(
     spec: Spec, query: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, bias: tf.Tensor
 ) -> tf.Tensor:
-    """Returns attention's output for one token a row, `[rows, kv_heads, group_size, head_dim]`.
-
-    The arguments are as for `dot_product_attention`. This avoids `BatchMatMulV2` and `Softmax`,
-    since oneDNN takes those over, and needs longer to start than products with vectors to finish.
-    """
-
-    def vector_matmul(vectors: tf.Tensor, matrices: tf.Tensor, transpose: bool) -> tf.Tensor:
-        products = tf.raw_ops.BatchMatMulV3(
-            x=tf.expand_dims(vectors, 3),
-            y=tf.expand_dims(matrices, 2),
-            adj_y=transpose,
-            Tout=tf.float32,
-        )
-        return tf.squeeze(products, 3)
-
-    scores = softcap(vector_matmul(query, keys, transpose=True), spec.attention_softcap) + bias
-    return vector_matmul(tf.exp(tf.nn.log_softmax(scores)), values, transpose=False)
+    """Does as `dot_product_attention`, with the same shapes, and is faster for a few queries."""
+    keys, values = tf.expand_dims(keys, 2), tf.expand_dims(values, 2)
+    scores = vector_matmul(tf.expand_dims(query, 3), keys, transpose=True)
+    scores = softcap(scores, spec.attention_softcap) + tf.expand_dims(bias, 3)
+    # oneDNN would take `Softmax` over too.
+    return tf.squeeze(vector_matmul(tf.exp(tf.nn.log_softmax(scores)), values), 3)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfexport.models.tuned.attention import (
     QueryKeyTransform,
     attention_bias,
+    by_layer,
     dot_product_attention,
     queries_at_once,
 )
@@ -84,7 +85,7 @@ class _PaddedAttention:
 
         # Each token has a vector for each query head, then each key head, then each value head.
         query_offset = tf.range(heads)
-        key_offset = heads + query_offset // (heads // kv_heads)
+        key_offset = heads + query_offset // spec.group_size
         value_offset = key_offset + kv_heads
         token_start = token_index[:, None] * (heads + 2 * kv_heads)
         # Where the padded queries, keys and values come from, each `[rows, heads, longest]`.
@@ -103,8 +104,12 @@ class _PaddedAttention:
         self._whole_bias = self._bias(self._columns) if fits_one_chunk else None
 
     def _bias(self, queries: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
-        """Returns the `attention_bias` for the queries at the columns `queries` `[queries]`."""
-        return attention_bias(self._stack, self._columns - queries[None, :, None], self._visible)
+        """Returns each layer's `attention_bias` for the columns `queries` `[queries]`."""
+        relative_position = self._columns - queries[None, :, None]
+        return by_layer(
+            self._stack.spec.sliding_windows,
+            lambda window: attention_bias(self._stack, relative_position, window, self._visible),
+        )
 
     def __call__(
         self, qkv: tf.Tensor, block: Block, layer: tf.Tensor, state: tuple[()]

@@ -12,6 +12,9 @@ from tfexport.models.tuned.weights import Linear, Norm
 MASKED = -1e30
 # Matmul works on this many rows at a time, and takes longer over 2 to 7 rows than over 8.
 _MATMUL_ROWS = 8
+# A kernel is cut into the first of these numbers of parts that divides it. Eight threads are about
+# as many as memory can feed.
+_KERNEL_PARTS = (*range(8, 33), 4, 2, 1)
 # These are the published constants of GELU's two approximations.
 _GELU_TANH_CUBIC = 0.044715
 _QUICK_GELU_SLOPE = 1.702
@@ -27,24 +30,30 @@ def loop(condition: Callable[..., tf.Tensor], body: Callable[..., Any], *state: 
     return tf.while_loop(condition, body, state, shapes, parallel_iterations=1)
 
 
-def row_padding(rows: tf.Tensor) -> tf.Tensor:
-    """Returns the paddings `[2, 2]` that round a number of `rows` up to what matmul is fast at.
+def pad_rows_to_multiple(matrix: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Adds rows of zeros to `matrix` `[rows, columns]`, up to a number that matmul is fast at.
 
     A single row is not padded.
     """
-    return tf.convert_to_tensor([[0, tf.where(rows > 1, -rows % _MATMUL_ROWS, 0)], [0, 0]])
+    return tf.pad(matrix, [[0, tf.where(rows > 1, -rows % _MATMUL_ROWS, 0)], [0, 0]])
 
 
-def pad_rows_to_multiple(matrix: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """Adds rows of zeros to `matrix` `[rows, columns]`, as `row_padding` says."""
-    return tf.pad(matrix, row_padding(rows))
+def in_parts(kernel: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """Reshapes `kernel` `[..., outputs, inputs]` to `[..., parts, outputs / parts, inputs]`.
+
+    A single row is multiplied a quarter faster by a batch of parts, which the threads share. For
+    more `rows`, there is one part.
+    """
+    *layers, outputs, inputs = kernel.shape
+    parts = next(n for n in _KERNEL_PARTS if outputs % n == 0)
+    return tf.reshape(kernel, [*layers, tf.where(rows > 1, 1, parts), -1, inputs])
 
 
 def kernel_matmul(kernel: tf.Tensor, inputs: tf.Tensor, transpose: bool = True) -> tf.Tensor:
-    """Returns `[outputs, rows]`, from `kernel` `[outputs, features]`, `inputs` `[rows, features]`.
+    """Multiplies `kernel` `[..., outputs, features]` by `inputs` `[rows, features]`.
 
-    Without `transpose`, `inputs` is `[features, rows]`. The product is worked out in the kernel's
-    type. All else stays in float32.
+    Returns `[..., outputs, rows]`. Without `transpose`, `inputs` is `[features, rows]`. The product
+    is worked out in the kernel's type. All else stays in float32.
     """
     # With the weights on the right, TensorFlow's op is up to ten times slower.
     product = tf.matmul(kernel, tf.cast(inputs, kernel.dtype), transpose_b=transpose)
@@ -62,7 +71,10 @@ def transposed(tensor: tf.Tensor, order: Sequence[int] = (1, 0)) -> tf.Tensor:
 
 def linear(inputs: tf.Tensor, layer: Linear) -> tf.Tensor:
     """Applies `layer` to `inputs` `[rows, features]`, and returns `[rows, outputs]`."""
-    outputs = transposed(kernel_matmul(layer.kernel, inputs))
+    kernel = tf.convert_to_tensor(layer.kernel)
+    rows = tf.shape(inputs)[0]
+    product = kernel_matmul(in_parts(kernel, rows), inputs)
+    outputs = transposed(tf.reshape(product, [kernel.shape[0], rows]))
     return outputs if layer.bias is None else outputs + layer.bias
 
 
@@ -80,11 +92,14 @@ def slicer(start: tf.Tensor, end: tf.Tensor | None = None) -> Callable[[tf.Tenso
     )
 
 
-def normalize(hidden: tf.Tensor, norm: Norm | None) -> tf.Tensor:
-    """Applies LayerNorm or RMSNorm to `hidden` `[..., features]`, if there is a `norm`."""
+def normalize(hidden: tf.Tensor, norm: Norm | None, axis: int | None = None) -> tf.Tensor:
+    """Applies LayerNorm or RMSNorm to `hidden` `[..., features]`, if there is a `norm`.
+
+    If the features are on another `axis`, the norm's weights must broadcast along that.
+    """
     if norm is None:
         return hidden
-    axis = hidden.shape.rank - 1
+    axis = hidden.shape.rank - 1 if axis is None else axis
     if norm.kind == "layer":
         hidden -= tf.reduce_mean(hidden, axis, keepdims=True)
     hidden *= tf.math.rsqrt(tf.reduce_mean(tf.square(hidden), axis, keepdims=True) + norm.epsilon)

@@ -67,6 +67,16 @@ class Spec:
         return self.attention_scale or self.head_dim**-0.5
 
     @property
+    def group_size(self) -> int:
+        """Returns how many query heads share a key."""
+        return self.heads // self.key_value_heads
+
+    @property
+    def sliding_windows(self) -> list[int | None]:
+        """Returns each layer's sliding window, which is None for full attention."""
+        return [layer.sliding_window for layer in self.layers]
+
+    @property
     def short_length(self) -> int | None:
         """Returns the length past which LongRoPE changes its frequencies, if the stack has it."""
         return next((layer.rope.short_length for layer in self.layers if layer.rope), None)

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tfexport.models.tuned.layers import (
     ACTIVATIONS,
+    in_parts,
     kernel_matmul,
-    linear,
     loop,
     normalize,
     pad_rows_to_multiple,
@@ -19,8 +19,7 @@ from tfexport.models.tuned.layers import (
     slicer,
     transposed,
 )
-from tfexport.models.tuned.spec import Spec
-from tfexport.models.tuned.weights import Block, Norm, Stack
+from tfexport.models.tuned.weights import Block, Linear, Norm, Stack, Weight
 
 State = TypeVar("State")
 
@@ -55,30 +54,48 @@ def run_layers(
     spec = stack.spec
     num_layers = len(spec.layers)
     layers_per_iteration = max(n for n in range(1, unroll + 1) if num_layers % n == 0)
+    tokens = tf.shape(hidden)[0]
+    hidden = pad_rows_to_multiple(hidden, tokens)
+    padded = tf.shape(hidden)[0]
+    # Inside the loop, states are columns, `[features, padded]`, which is how matmul gives them.
+    columns_shape = tf.stack([-1, padded])
+    blocks = _for_columns(stack.blocks, padded)
+
+    def project(inputs: tf.Tensor, layer: Linear, from_rows: bool = False) -> tf.Tensor:
+        outputs = tf.reshape(kernel_matmul(layer.kernel, inputs, from_rows), columns_shape)
+        return outputs if layer.bias is None else outputs + layer.bias
 
     def pre_norm(hidden: tf.Tensor, norm: Norm) -> tf.Tensor:
-        return normalize(hidden, norm) if spec.pre_norm else hidden
+        return normalize(hidden, norm, 0) if spec.pre_norm else hidden
 
     def post_norm(hidden: tf.Tensor, norm: Norm) -> tf.Tensor:
-        return hidden if spec.pre_norm else normalize(hidden, norm)
+        return hidden if spec.pre_norm else normalize(hidden, norm, 0)
+
+    def mlp(hidden: tf.Tensor, block: Block) -> tf.Tensor:
+        intermediate = project(hidden, block.up)
+        if spec.gated:
+            gate, value = tf.split(intermediate, 2)
+            return project(ACTIVATIONS[spec.activation](gate) * value, block.down)
+        return project(ACTIVATIONS[spec.activation](intermediate), block.down)
 
     def run_layer(layer: tf.Tensor, hidden: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        block = _block_at(stack.blocks, layer)
+        block = _block_at(blocks, layer)
 
         inputs = pre_norm(hidden, block.attention_norm)
         if spec.skips_first_norm:
             inputs = tf.where(layer > 0, inputs, hidden)
-        attended, state = attend(linear(inputs, block.qkv), block, layer, state)
-        update = normalize(linear(attended, block.output), block.attention_output_norm)
+        attended, state = attend(transposed(project(inputs, block.qkv)), block, layer, state)
+        update = project(attended, block.output, from_rows=True)
+        update = normalize(update, block.attention_output_norm, 0)
         hidden = post_norm(hidden + update, block.attention_norm)
 
         cross = block.cross
         if cross and cross_attend:
-            attended = cross_attend(linear(pre_norm(hidden, cross.norm), cross.query), layer)
-            hidden = post_norm(hidden + linear(attended, cross.output), cross.norm)
+            query = transposed(project(pre_norm(hidden, cross.norm), cross.query))
+            update = project(cross_attend(query, layer), cross.output, from_rows=True)
+            hidden = post_norm(hidden + update, cross.norm)
 
-        update = _mlp(pre_norm(hidden, block.mlp_norm), block, spec)
-        update = normalize(update, block.mlp_output_norm)
+        update = normalize(mlp(pre_norm(hidden, block.mlp_norm), block), block.mlp_output_norm, 0)
         return post_norm(hidden + update, block.mlp_norm), state
 
     def iteration(
@@ -89,28 +106,28 @@ def run_layers(
             layer += 1
         return layer, hidden, state
 
-    tokens = tf.shape(hidden)[0]
-    hidden = pad_rows_to_multiple(hidden, tokens)
-    _, hidden, state = loop(lambda layer, *_: layer < num_layers, iteration, 0, hidden, state)
-    return hidden[:tokens], state
+    start = 0, transposed(hidden), state
+    _, hidden, state = loop(lambda layer, *_: layer < num_layers, iteration, *start)
+    return tf.ensure_shape(transposed(hidden)[:tokens], [None, stack.width]), state
+
+
+def _for_columns(blocks: Block, padded: tf.Tensor) -> Block:
+    """Returns the weights of all layers, reshaped for states `[features, padded]`.
+
+    A kernel comes `in_parts`, and a vector becomes `[layers, features, 1]`. The norms of queries
+    and keys stay as they are, since attention has its tokens as rows.
+    """
+
+    def reshaped(weight: Weight) -> Weight:
+        if not tf.is_tensor(weight):
+            return weight
+        return in_parts(weight, padded) if weight.shape.rank == 3 else tf.expand_dims(weight, 2)
+
+    of_attention = {"query_norm": blocks.query_norm, "key_norm": blocks.key_norm}
+    return tf.nest.map_structure(reshaped, blocks)._replace(**of_attention)
 
 
 def _block_at(blocks: Block, layer: tf.Tensor) -> Block:
     """Returns one layer's weights, from those of all layers `[layers, ...]`."""
     of_layer = slicer(layer)
     return tf.nest.map_structure(lambda x: of_layer(x) if tf.is_tensor(x) else x, blocks)
-
-
-def _mlp(hidden: tf.Tensor, block: Block, spec: Spec) -> tf.Tensor:
-    """Returns the MLP's output for `hidden`. Both are `[tokens, width]`."""
-    # This stays transposed, `[features, tokens]`, as the first matmul gives it.
-    intermediate = kernel_matmul(block.up.kernel, hidden)
-    if block.up.bias is not None:
-        intermediate += tf.expand_dims(block.up.bias, 1)
-    if spec.gated:
-        gate, value = tf.split(intermediate, 2)
-        intermediate = ACTIVATIONS[spec.activation](gate) * value
-    else:
-        intermediate = ACTIVATIONS[spec.activation](intermediate)
-    output = transposed(kernel_matmul(block.down.kernel, intermediate, transpose=False))
-    return output if block.down.bias is None else output + block.down.bias

@@ -66,5 +66,6 @@ class _EagerForward:
         ids = row.get("decoder_ids", row["token_ids"])
         size = tf.size(ids)
         memory = decoder.memory(encoded, splits) if model.encoder else ()
-        cache = decoder.empty_cache(1, size, memory)
-        return encoded, decoder.forward(ids[None], tf.range(size)[None], size[None], cache, size)[0]
+        cache = decoder.layout.slide(decoder.layout.empty(1, size, memory), tf.constant(0), size)
+        positions = tf.range(size)[None]
+        return encoded, decoder.forward(ids[None], positions, size[None], cache, is_prefill=True)[0]
