@@ -31,9 +31,16 @@ class Subprocess:
     def __init__(self, module: str, python: str = sys.executable) -> None:
         """The child serves the `Worker` class of `module`."""
         self._module, self._python = module, python
+        self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
         self._log = tempfile.TemporaryFile()
+        return self
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """Returns the child. Call this before the first `ask`, to have it import meanwhile."""
+        if self._child:
+            return self._child
         # The path is appended, so that the child finds this package but keeps its own libraries.
         start = "import sys; sys.path.append(sys.argv[1]); from tfexport.subprocesses import serve"
         self._child = subprocess.Popen(
@@ -50,23 +57,25 @@ class Subprocess:
             stderr=self._log,
             env=_DEFAULT_ENV | os.environ | _FORCED_ENV,
         )
-        return self
+        return self._child
 
     def __exit__(self, *_: object) -> None:
-        self._child.kill()
-        with suppress(OSError):
-            self._child.communicate()
+        if self._child:
+            self._child.kill()
+            with suppress(OSError):
+                self._child.communicate()
         self._log.close()
 
     def ask(self, what: str, method: str, *arguments: Any) -> Any:
         """Calls a method of the child's `Worker`. `what` names the work in an error."""
-        assert self._child.stdin and self._child.stdout
+        child = self.start()
+        assert child.stdin and child.stdout
         try:
-            pickle.dump((method, arguments), self._child.stdin)
-            self._child.stdin.flush()
-            result, failure = pickle.load(self._child.stdout)
+            pickle.dump((method, arguments), child.stdin)
+            child.stdin.flush()
+            result, failure = pickle.load(child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError) as error:
-            status = self._child.wait()
+            status = child.wait()
             self._log.seek(0)
             last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             cause = "It may have run out of memory." if status == _KILLED_STATUS else last_line

@@ -134,6 +134,7 @@ class InProcess(Transport):
         with reference.open(self.plan.bundle.model_template) as forward:
             for builder in self.builders:
                 builder.record_expected(expected, forward)
+                builder.record_without_model(expected)
         usual = ("inspect", "neighbours", "classify", "classify_pair", "generate_ids", "preprocess")
         usual += "tag", "tag_document", "answer", "answer_document", "fill_mask", "encode"
         for name, check in checks_of(self.manifest).items():

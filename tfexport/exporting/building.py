@@ -1,6 +1,5 @@
 """Builds a version in a folder, and checks it against the references."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -11,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.errors import InputError, TfexportError, VerificationError, brief
+from tfexport.errors import TfexportError, VerificationError, brief
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import SignatureBuilder, builders_of
 from tfexport.exporting.signatures.shared.checks import CheckRun
@@ -48,12 +47,13 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
     Returns the version's final manifest, and the warnings that the user must be shown.
     """
     builders = builders_of(plan)
-    _require_disk_space(folder, plan.weight_bytes)
+    is_small = plan.bundle.parameters < _FEW_PARAMETERS
+    if is_small:
+        served.start()
     with writing():
-        write_saved_model(
-            folder, plan, [builder for builder in builders if builder.exported_signatures()]
-        )
-        manifest = _manifest(plan, builders)
+        exported = [builder for builder in builders if builder.exported_signatures()]
+        widened_bytes = write_saved_model(folder, plan, exported)
+        manifest = replace(_manifest(plan, builders), widened_bytes=widened_bytes)
         manifest.write(folder)
 
     def load() -> list[str]:
@@ -63,8 +63,14 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
     # that wait ends only when our caller ends the process.
     background = ThreadPoolExecutor(1)
     try:
-        loading = background.submit(load) if plan.bundle.parameters < _FEW_PARAMETERS else None
+        loading = background.submit(load) if is_small else None
         expected = _record_references(plan, builders)
+        if not loading:
+            return_freed_memory()
+            # It starts on this thread, so that our caller is sure to end it.
+            served.start()
+            loading = background.submit(load)
+        step("Loading it as TF-Serving does")
         stored = expected.without(plan.private_texts)
         verification = _verification(plan, stored)
         user_warnings = [
@@ -73,14 +79,9 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
         ]
         with writing():
             stored.write(folder)
-        if loading:
-            files = checksums(folder)
-        else:
-            files = None
-            return_freed_memory()
-        step("Loading it as TF-Serving does")
-        ops = loading.result() if loading else load()
-        checksumming = background.submit(lambda: files or checksums(folder))
+        return_freed_memory()
+        files = checksums(folder)
+        ops = loading.result()
         step(f"Verifying {count(len(manifest.signatures), 'signature')}")
         reference = plan.bundle.tokenizer.reference
         distance = check_signatures(served, manifest, expected, reference)
@@ -91,17 +92,8 @@ def build(plan: ExportPlan, folder: Path, served: ServingSubprocess) -> tuple[Ma
     finally:
         background.shutdown(wait=False)
     verification = replace(verification, distance=distance)
-    verified = replace(manifest, ops=ops, files=checksumming.result(), verification=verification)
+    verified = replace(manifest, ops=ops, files=files, verification=verification)
     return verified, user_warnings
-
-
-def _require_disk_space(folder: Path, size: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < size:
-        raise InputError(
-            f"The weights take {size / 1e6:,.0f} MB, and the disk that holds "
-            f"{folder.parents[1]} has {free / 1e6:,.0f} MB free.",
-            "Make room, or choose another folder.",
-        )
 
 
 def _record_references(plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> Expected:
@@ -118,6 +110,8 @@ def _record_references(plan: ExportPlan, builders: Sequence[SignatureBuilder]) -
     with model.reference.open(plan.bundle.model_template) if model else nullcontext() as forward:
         for builder in builders:
             builder.record_expected(expected, forward)
+    for builder in builders:
+        builder.record_without_model(expected)
     return expected
 
 

@@ -53,7 +53,6 @@ def export(source: Any, out: PathLike, **keywords: Any) -> Report:
         options.max_text_bytes,
     )
 
-    # The checking process starts now, to import TensorFlow while we build.
     with versions.staging(base, options.model_version) as folder, ServingSubprocess() as served:
         step("Starting TensorFlow")
         from tfexport.exporting.breaking_changes import changes_since_last, require_allowed

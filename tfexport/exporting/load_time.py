@@ -4,25 +4,25 @@ For every signature, a server copies the whole graph several times and optimizes
 """
 
 from collections.abc import Container, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from tensorflow.core.protobuf import config_pb2, saved_model_pb2
+from tensorflow.core.framework import types_pb2
+from tensorflow.core.protobuf import config_pb2
 
-from tfexport.format.manifest import CONFIG_FILE, NO_OPTIMIZER
 from tfexport.ops.noinline import CPU, UNOPTIMIZED
 from tfexport.ops.resources import ARRAY_NAME_PREFIX
 
+# These ops have the runtime prepare a function as a graph of its own.
+_GRAPH_STARTERS = ("MapDataset", "BatchFunction")
+_MARKER = "not_for_xla"
 
-def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:
-    """Rewrites the SavedModel in `folder` so that a server loads it sooner.
 
-    `aliases` names, for a signature, another that does the same. Unless `optimize` is set, the
-    server's graph optimizer is turned off.
+def shorten(meta_graph: Any, aliases: Mapping[str, str], optimize: bool) -> None:
+    """Rewrites a `MetaGraphDef` so that a server loads it sooner.
+
+    `aliases` names, for a signature, another that does the same. `optimize` says whether the
+    server's graph optimizer will go over it.
     """
-    file = folder / "saved_model.pb"
-    model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
-    (meta_graph,) = model.meta_graphs
     # With the same inputs and outputs, two signatures are prepared once.
     for alias, name in aliases.items():
         meta_graph.signature_def[alias].CopyFrom(meta_graph.signature_def[name])
@@ -36,11 +36,38 @@ def shorten(folder: Path, aliases: Mapping[str, str], optimize: bool) -> None:
         _drop_output_shapes(function, functions)
         _share_constants(function)
     if not optimize:
-        # The optimizer reads even the functions that it passes over, which is most of a load.
-        (folder / CONFIG_FILE).write_bytes(NO_OPTIMIZER)
         for nodes in (meta_graph.graph_def.node, *(f.node_def for f in functions.values())):
             _inline_calls(nodes)
-    file.write_bytes(model.SerializeToString())
+        _skip_xla_search(meta_graph, functions)
+
+
+def _skip_xla_search(meta_graph: Any, functions: Mapping[str, Any]) -> None:
+    """Keeps the runtime from searching through every call of every function, for each signature.
+
+    Even with XLA off, it builds each callee anew to look for TF1's reference variables, which XLA
+    cannot compile. It does not look into a call that follows one, so each graph gets an unused one.
+    """
+    outputs = (
+        x for signature in meta_graph.signature_def.values() for x in signature.outputs.values()
+    )
+    signature_calls = {output.name.partition(":")[0] for output in outputs}
+    top_nodes = meta_graph.graph_def.node
+    graphs = [(top_nodes, [node for node in top_nodes if node.name in signature_calls])]
+    started = {
+        node.attr["f"].func.name
+        for function in functions.values()
+        for node in function.node_def
+        if node.op in _GRAPH_STARTERS
+    }
+    graphs += [(functions[name].node_def, functions[name].node_def) for name in sorted(started)]
+    for nodes, candidates in graphs:
+        calls = [x for x in candidates if any(name in functions for name in _possible_callees(x))]
+        for call in calls:
+            call.input.append(f"^{_MARKER}")
+        if calls:
+            marker = nodes.add(name=_MARKER, op="VariableV2", device=CPU)
+            marker.attr["dtype"].type = types_pb2.DT_BOOL
+            marker.attr["shape"].shape.SetInParent()
 
 
 def _inline_calls(nodes: Iterable[Any]) -> None:

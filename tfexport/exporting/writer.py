@@ -2,43 +2,51 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from tfexport.client.runtime.protos import predict_request
+from tfexport.errors import InputError
 from tfexport.exporting import load_time
 from tfexport.exporting.keras_archive.tracking import ResourceCarrier
+from tfexport.exporting.narrow_weights import NarrowWeights, allow_empty_variables
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import SignatureBuilder, tensor_spec
 from tfexport.exporting.signatures.shared.row_errors import Outputs
 from tfexport.format.limits import Limits
-from tfexport.format.manifest import EXTRA, WARMUP_FILE
+from tfexport.format.manifest import CONFIG_FILE, EXTRA, NO_OPTIMIZER, WARMUP_FILE
 from tfexport.format.signature_record import Input, Signature
 from tfexport.format.signatures import SIGNATURES
 from tfexport.ops.noinline import noinline_function
 from tfexport.progress import step
 
 
-def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> None:
-    """Traces and saves the signatures of `builders`. The first one gives `serving_default`."""
+def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> int:
+    """Traces and saves the signatures of `builders`. The first one gives `serving_default`.
+
+    Returns how many bytes the weights gain as a server widens them.
+    """
     owners = {name: builder for builder in builders for name in builder.exported_signatures()}
     owners["serving_default"] = builders[0]
+    # Until the weights have been read, it is not known whether they fit 16 bits.
+    _require_disk_space(folder, tf.bfloat16.size * plan.bundle.parameters)
     resources = list(plan.tokenizer.resources)
     if plan.bundle.model:
         resources += plan.network.variables()
     step("Compiling the graph")
     resources += [resource for builder in builders for resource in builder.resources()]
-    archive = keras.export.ExportArchive()
-    distinct_resources = {id(resource): resource for resource in resources}.values()
-    archive.track(ResourceCarrier(distinct_resources))
     # A function is traced once, for the first signature that has it. The others are aliases.
     first_names: dict[Callable[..., Outputs], str] = {}
-    traces: dict[Callable[..., Outputs], Callable[..., Outputs]] = {}
+    traces: dict[Callable[..., Outputs], tf.types.experimental.PolymorphicFunction] = {}
+    archive = keras.export.ExportArchive()
     aliases = {}
     for name, builder in owners.items():
         inputs, function = builder.inputs(name), builder.function(name)
@@ -51,14 +59,55 @@ def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[Signatu
             endpoint = _with_shape_checks(body, inputs, plan.limits)
             first_names[function] = name
             traces[function] = _traced(endpoint, specs, SIGNATURES[name])
-        archive.add_endpoint(name, traces[function], specs)
+        archive.add_endpoint(name, traces[function])
+
     step("Writing the SavedModel")
+    narrow = NarrowWeights(_own_weights(plan, traces.values()))
+    if narrow.saved_bytes:
+        resources.append(narrow)
+    archive.track(ResourceCarrier({id(resource): resource for resource in resources}.values()))
+    _require_disk_space(folder, plan.weight_bytes - narrow.saved_bytes)
     # Keras 3.7 prints the endpoints whatever `verbose` says.
-    with contextlib.redirect_stdout(io.StringIO()):
+    with narrow.narrowed(), contextlib.redirect_stdout(io.StringIO()):
         archive.write_out(str(folder), verbose=False)
     (folder / EXTRA).mkdir()
-    load_time.shorten(folder, aliases, optimize=plan.has_keras_graph)
+    with _editing_meta_graph(folder) as meta_graph:
+        allow_empty_variables(meta_graph)
+        load_time.shorten(meta_graph, aliases, optimize=plan.has_keras_graph)
+    if not plan.has_keras_graph:
+        # The optimizer reads even the functions that it passes over, which is most of a load.
+        (folder / CONFIG_FILE).write_bytes(NO_OPTIMIZER)
     _write_warm_up_requests(folder, owners)
+    return narrow.saved_bytes
+
+
+def _require_disk_space(folder: Path, size: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise InputError(
+            f"The weights take at least {size / 1e6:,.0f} MB, and the disk that holds "
+            f"{folder.parents[1]} has {free / 1e6:,.0f} MB free.",
+            "Make room, or choose another folder.",
+        )
+
+
+def _own_weights(
+    plan: ExportPlan, traces: Iterable[tf.types.experimental.PolymorphicFunction]
+) -> list[tf.Variable]:
+    """Returns the weights that the signatures read, unless they are a Keras model's own."""
+    if not plan.bundle.model or not plan.network.owns_variables:
+        return []
+    used = {id(x) for trace in traces for x in trace.get_concrete_function().variables}
+    return [weight for weight in plan.network.variables() if id(weight) in used]
+
+
+@contextlib.contextmanager
+def _editing_meta_graph(folder: Path) -> Iterator[Any]:
+    """Yields the `MetaGraphDef` of the SavedModel in `folder`, and then writes it back."""
+    file = folder / "saved_model.pb"
+    model = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    (meta_graph,) = model.meta_graphs
+    yield meta_graph
+    file.write_bytes(model.SerializeToString())
 
 
 def _write_warm_up_requests(folder: Path, owners: Mapping[str, SignatureBuilder]) -> None:
@@ -74,17 +123,15 @@ def _write_warm_up_requests(folder: Path, owners: Mapping[str, SignatureBuilder]
 
 def _traced(
     function: Callable[..., Outputs], specs: list[tf.TensorSpec], record: Signature
-) -> Callable[..., Outputs]:
-    """Traces `function`, and returns a function that only calls the trace.
-
-    Keras and then TensorFlow each trace an endpoint. This leaves them one call to trace.
-    """
-    concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+) -> tf.types.experimental.PolymorphicFunction:
+    """Returns `function` as a `tf.function` with one trace, which Keras takes as it is."""
+    traced = tf.function(function, input_signature=specs, autograph=False)
+    concrete = traced.get_concrete_function()
     unlisted = concrete.structured_outputs.keys() - {"error", *record.outputs}
     assert record.has_named_outputs or not unlisted, (
         f"{record.name} gives {sorted(unlisted)}, which its record in format/signatures.py lacks."
     )
-    return lambda *tensors: concrete(*tensors)
+    return traced
 
 
 def _is_padded(spec: Input) -> bool:

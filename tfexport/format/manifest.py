@@ -73,6 +73,8 @@ class Manifest:
     left_out: dict[str, str] = field(default_factory=dict)
     default_signature: str = "tokenize"
     full_row: RowMemory | None = None
+    # The weights that are stored in 16 bits take this much more once a server has widened them.
+    widened_bytes: int = 0
 
     @property
     def task(self) -> str:

@@ -100,6 +100,9 @@ class SignatureBuilder:
         `forward` runs the reference model, and may be used only by a builder that `runs_model`.
         """
 
+    def record_without_model(self, expected: Expected) -> None:
+        """Stores answers that take much memory and no reference model, once that is closed."""
+
     def check_at_export(self, run: CheckRun) -> None:
         """Runs the checks that need the source, and so are possible only at export."""
 

@@ -17,7 +17,6 @@ from tfexport.ops.batching.columns import place_column, take_rows
 from tfexport.ops.batching.queue import BatchQueue
 from tfexport.ops.ragged import positions
 from tfexport.sources.references.expected import Expected
-from tfexport.sources.references.models import Forward
 from tfexport.sources.references.parity import ask, require
 
 # The check searches for this many tokens of the first stored text.
@@ -77,7 +76,7 @@ class NeighboursBuilder(SignatureBuilder):
         scales = self._inverse_norms.read_value()
         return nearest(network.embeddings(), scales, is_id(tf.range(network.vocab_size)), ids)
 
-    def record_expected(self, expected: Expected, forward: Forward) -> None:
+    def record_without_model(self, expected: Expected) -> None:
         embeddings = self.plan.network.table.numpy()
         norms = np.maximum(np.sqrt(np.einsum("vd,vd->v", embeddings, embeddings)), 1e-30)
         tokenizer_ids = self.bundle.tokenizer.pipeline.ids.values()

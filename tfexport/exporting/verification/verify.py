@@ -245,6 +245,7 @@ def _check(
         else:
             step("Loading it as TF-Serving does")
             served = process = stack.enter_context(ServingSubprocess())
+            process.start()
             # This refuses an export that is too new. It runs while the child starts, and before
             # the load, which an unknown op would fail.
             checks_of(manifest)

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -24,7 +24,12 @@ READ_PICKLES = (
 _PICKLE_PATTERNS = ("*model*.bin", "*.pt", "*.pth", "*.ckpt")
 # Diffusers puts a variant into the file name of half-precision weights.
 _VARIANTS = ("", ".fp16", ".bf16")
-_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+_FLOAT_DTYPES = {
+    "F64": np.float32,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+}
 # This many values are read at once, which is few enough that the allocator reuses their memory.
 _CHUNK_VALUES = 2**20
 
@@ -90,7 +95,7 @@ def open_weights(file: Path) -> dict[str, LazyWeight]:
 
 
 def _read(file: Path, key: str) -> np.ndarray:
-    """Returns one tensor as float32, in its stored shape."""
+    """Returns one tensor in its stored shape, and in its stored type if that is narrow."""
     # The file is opened for each tensor, or the pages that it maps would add up to all of it.
     with safe_open(file, "np") as opened:
         stored = opened.get_slice(key)
@@ -98,7 +103,7 @@ def _read(file: Path, key: str) -> np.ndarray:
             raise UnsupportedError(
                 f"{key} in {file} is quantized to {dtype}.", "Give the model's float weights."
             )
-        array = aligned_array(stored.get_shape())
+        array = aligned_array(stored.get_shape(), _FLOAT_DTYPES[dtype])
         if array.size <= _CHUNK_VALUES:
             array[...] = opened.get_tensor(key)
             return array

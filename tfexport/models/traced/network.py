@@ -74,6 +74,7 @@ class TracedNetwork(Network):
 
     is_traced: ClassVar[bool] = True
     needs_optimizer: ClassVar[bool] = True
+    owns_variables: ClassVar[bool] = False
 
     # The KerasHub task or backbone, and its backbone, which may be the same object.
     model: Any

@@ -30,19 +30,19 @@ class LazyWeight:
     """Stands for a float32 tensor that has not been read yet."""
 
     shape: tuple[int, ...]
-    # Each function reads one part of the values. The parts lie end to end.
+    # Each function reads one part of the values, in any float type. The parts lie end to end.
     parts: tuple[Callable[[], np.ndarray], ...]
 
     def numpy(self) -> np.ndarray:
         """Reads the values, as an array of `shape` that may be a view of their source."""
         if len(self.parts) == 1:
-            return self.parts[0]().reshape(self.shape)
+            return np.asarray(self.parts[0](), np.float32).reshape(self.shape)
         return self.copy()
 
     def copy(
         self, on_read: Callable[[int], object] = _ignore_progress, dtype: npt.DTypeLike = np.float32
     ) -> np.ndarray:
-        """Reads the values into a new array of `shape`. `on_read` gets each part's size in bytes.
+        """Reads the values into a new array of `shape`. `on_read` gets each part's float32 size.
 
         Each part is written in place, so that no weight is ever held twice.
         """
@@ -52,7 +52,7 @@ class LazyWeight:
             part = read_part()
             whole[offset : offset + part.size].reshape(part.shape)[...] = part
             offset += part.size
-            on_read(part.nbytes)
+            on_read(part.size * tf.float32.size)
         return whole.reshape(self.shape)
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "LazyWeight":

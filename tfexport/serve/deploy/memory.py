@@ -37,8 +37,9 @@ def pod_memory(folders: Iterable[Path]) -> PodMemory:
         weight_bytes = sum(file.stat().st_size for file in folder.glob("variables/*"))
         steady_bytes += _GRAPH_BYTES + weight_bytes
         if has_manifest(folder):
-            generation_bytes, long_row_bytes = _working_bytes(folder, Manifest.read(folder))
-            steady_bytes += generation_bytes
+            manifest = Manifest.read(folder)
+            generation_bytes, long_row_bytes = _working_bytes(folder, manifest)
+            steady_bytes += manifest.widened_bytes + generation_bytes
             burst_bytes += long_row_bytes
     return PodMemory(_mebibytes(steady_bytes), _mebibytes(steady_bytes + burst_bytes))
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import tensorflow as tf
 
 from tfexport.exporting.signatures.shared.checks import CheckRun
 from tfexport.exporting.signatures.shared.tolerances import FLOAT32, Rounding
@@ -27,8 +28,8 @@ def greedy_continuation(
     case = Continuation(prompt, ids=[], logprobs=[], runners_up=[], margins=[])
     steps = zip(choice_scores, score_logprobs, [*draft, None], strict=True)
     for scores, logprobs, drafted in steps:
-        best, second = np.argsort(-scores, kind="stable")[:2].tolist()
-        top_ids = np.argsort(-logprobs, kind="stable")[:_STORED_TOP_K]
+        best, second = _highest(scores, 2).tolist()
+        top_ids = _highest(logprobs, _STORED_TOP_K)
         case.ids.append(best)
         case.logprobs.append(float(logprobs[best]))
         case.runners_up.append(second)
@@ -38,6 +39,11 @@ def greedy_continuation(
         if best != drafted:
             break
     return case
+
+
+def _highest(scores: np.ndarray, count: int) -> np.ndarray:
+    """Returns the ids of the `count` highest `scores` `[vocabulary]`. The lower id wins a tie."""
+    return tf.math.top_k(scores, min(count, len(scores))).indices.numpy()
 
 
 def agreed_ids(
