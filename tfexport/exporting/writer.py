@@ -1,14 +1,12 @@
 """Writes signatures as a SavedModel, with a warm-up request for each."""
 
 import contextlib
-import io
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import keras
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
@@ -16,17 +14,19 @@ from tensorflow_serving.apis import prediction_log_pb2
 from tfexport.client.runtime.protos import predict_request
 from tfexport.errors import InputError
 from tfexport.exporting import load_time
-from tfexport.exporting.keras_archive.tracking import ResourceCarrier
 from tfexport.exporting.narrow_weights import NarrowWeights, allow_empty_variables
 from tfexport.exporting.plan import ExportPlan
 from tfexport.exporting.signatures.base import SignatureBuilder, tensor_spec
 from tfexport.exporting.signatures.shared.row_errors import Outputs
 from tfexport.format.limits import Limits
 from tfexport.format.manifest import CONFIG_FILE, EXTRA, NO_OPTIMIZER, WARMUP_FILE
-from tfexport.format.signature_record import Input, Signature
+from tfexport.format.signature_record import Input
 from tfexport.format.signatures import SIGNATURES
-from tfexport.ops.noinline import noinline_function
+from tfexport.ops.noinline import ConcreteFunction, noinline_function
 from tfexport.progress import step
+
+# Nothing differentiates an export, and looking for gradients to save means reading every op.
+_SAVE_OPTIONS = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
 
 
 def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[SignatureBuilder]) -> int:
@@ -45,31 +45,28 @@ def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[Signatu
     resources += [resource for builder in builders for resource in builder.resources()]
     # A function is traced once, for the first signature that has it. The others are aliases.
     first_names: dict[Callable[..., Outputs], str] = {}
-    traces: dict[Callable[..., Outputs], tf.types.experimental.PolymorphicFunction] = {}
-    archive = keras.export.ExportArchive()
+    traces: dict[str, ConcreteFunction] = {}
     aliases = {}
     for name, builder in owners.items():
-        inputs, function = builder.inputs(name), builder.function(name)
-        specs = [tensor_spec(spec, key) for key, spec in inputs.items()]
-        if function in traces:
-            aliases[name] = first_names[function]
+        function = builder.function(name)
+        if first_names.setdefault(function, name) == name:
+            traces[name] = _traced(plan, builder, name)
         else:
-            is_noinline = plan.is_rebuilt and not builder.runs_model and name != "info"
-            body = noinline_function(function) if is_noinline else function
-            endpoint = _with_shape_checks(body, inputs, plan.limits)
-            first_names[function] = name
-            traces[function] = _traced(endpoint, specs, SIGNATURES[name])
-        archive.add_endpoint(name, traces[function])
+            aliases[name] = first_names[function]
+            traces[name] = traces[aliases[name]]
 
     step("Writing the SavedModel")
-    narrow = NarrowWeights(_own_weights(plan, traces.values()))
-    if narrow.saved_bytes:
-        resources.append(narrow)
-    archive.track(ResourceCarrier({id(resource): resource for resource in resources}.values()))
+    variables = {id(x): x for trace in traces.values() for x in trace.variables}
+    owns_weights = plan.bundle.model and plan.network.owns_variables
+    weights = plan.network.variables() if owns_weights else ()
+    narrow = NarrowWeights(weight for weight in weights if id(weight) in variables)
     _require_disk_space(folder, plan.weight_bytes - narrow.saved_bytes)
-    # Keras 3.7 prints the endpoints whatever `verbose` says.
-    with narrow.narrowed(), contextlib.redirect_stdout(io.StringIO()):
-        archive.write_out(str(folder), verbose=False)
+    root = tf.train.Checkpoint(
+        variables=list(variables.values()),
+        resources=[*_tables_in(resources), *([narrow] if narrow.saved_bytes else [])],
+    )
+    with narrow.narrowed():
+        tf.saved_model.save(root, str(folder), traces, _SAVE_OPTIONS)
     (folder / EXTRA).mkdir()
     with _editing_meta_graph(folder) as meta_graph:
         allow_empty_variables(meta_graph)
@@ -90,14 +87,11 @@ def _require_disk_space(folder: Path, size: int) -> None:
         )
 
 
-def _own_weights(
-    plan: ExportPlan, traces: Iterable[tf.types.experimental.PolymorphicFunction]
-) -> list[tf.Variable]:
-    """Returns the weights that the signatures read, unless they are a Keras model's own."""
-    if not plan.bundle.model or not plan.network.owns_variables:
-        return []
-    used = {id(x) for trace in traces for x in trace.get_concrete_function().variables}
-    return [weight for weight in plan.network.variables() if id(weight) in used]
+def _tables_in(resources: Iterable[Any]) -> list[Any]:
+    """Returns the tables and other resources that need loading, among or inside `resources`."""
+    found = (x for resource in resources for x in tf.train.TrackableView(resource).descendants())
+    kind = tf.saved_model.experimental.TrackableResource
+    return list({id(x): x for x in found if isinstance(x, kind)}.values())
 
 
 @contextlib.contextmanager
@@ -121,17 +115,18 @@ def _write_warm_up_requests(folder: Path, owners: Mapping[str, SignatureBuilder]
             records.write(record.SerializeToString())
 
 
-def _traced(
-    function: Callable[..., Outputs], specs: list[tf.TensorSpec], record: Signature
-) -> tf.types.experimental.PolymorphicFunction:
-    """Returns `function` as a `tf.function` with one trace, which Keras takes as it is."""
-    traced = tf.function(function, input_signature=specs, autograph=False)
-    concrete = traced.get_concrete_function()
+def _traced(plan: ExportPlan, builder: SignatureBuilder, name: str) -> ConcreteFunction:
+    """Traces the signature `name`, behind the checks of its inputs' shapes."""
+    inputs, function, record = builder.inputs(name), builder.function(name), SIGNATURES[name]
+    if plan.is_rebuilt and not builder.runs_model and name != "info":
+        function = noinline_function(function)
+    endpoint = tf.function(_with_shape_checks(function, inputs, plan.limits), autograph=False)
+    concrete = endpoint.get_concrete_function(*(tensor_spec(x, key) for key, x in inputs.items()))
     unlisted = concrete.structured_outputs.keys() - {"error", *record.outputs}
     assert record.has_named_outputs or not unlisted, (
         f"{record.name} gives {sorted(unlisted)}, which its record in format/signatures.py lacks."
     )
-    return traced
+    return concrete
 
 
 def _is_padded(spec: Input) -> bool:
