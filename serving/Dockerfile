@@ -21,4 +21,4 @@ ENTRYPOINT ["sh", "/config/start.sh", "tensorflow_model_server", \
     "--grpc_channel_arguments=grpc.max_connection_age_ms=30000", \
     "--max_num_load_retries=0", \
     "--grpc_max_threads=320", \
-    "--tensorflow_inter_op_parallelism=32"]
+    "--tensorflow_inter_op_parallelism=8"]

@@ -7,6 +7,7 @@ import platform
 import random
 import re
 import string
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -20,7 +21,8 @@ from typing import Any
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["KERAS_BACKEND"] = "tensorflow"
 # The real vocabularies are read by the tests' own helpers.
-sys.path.append(str(Path(__file__).resolve().parents[2]))
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.append(str(ROOT))
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIECE, BATCH = 2000, 64
@@ -130,6 +132,35 @@ def _timed(*arguments: Any) -> tuple[float, Any]:
 
 def _times(inputs: Sequence[Any]) -> list[float]:
     return [seconds(_made[0], one) for one in inputs]
+
+
+def code_at(commit: str, home: Path) -> Path:
+    """Checks a commit of this project out under `home`."""
+    if not (folder := home / f"code-{commit}").exists():
+        subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
+        subprocess.run(["git", "checkout", "--quiet", commit], cwd=folder, check=True)
+    return folder
+
+
+def export_command(code: Path, *arguments: object) -> dict[str, Any]:
+    """The keywords for `subprocess` that run an export with the project in `code`."""
+    command = [sys.executable, "-P", "-m", "tfexport", *map(str, arguments)]
+    return {"args": command, "env": os.environ | {"PYTHONPATH": str(code)}}
+
+
+def exported(code: Path, source: str, out: Path, *flags: str) -> Path:
+    """Exports into `out`, unless an earlier run has."""
+    if not (out / "1").exists():
+        subprocess.run(**export_command(code, source, out, *flags), check=True, capture_output=True)
+    return out
+
+
+def served(out: Path) -> Callable[..., Any]:
+    """Loads an export as TF-Serving does, and returns what calls its signatures."""
+    from tfexport.client.runtime.session import ModelSession, disable_xla
+
+    disable_xla()
+    return ModelSession(out / "1").call
 
 
 def print_machine() -> None:

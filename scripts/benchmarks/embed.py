@@ -1,89 +1,100 @@
-"""`embed` on short sentences of mixed length, beside ONNX Runtime, Transformers and KerasHub.
+"""`encode` and `classify` on short texts, beside ONNX Runtime, Transformers and earlier commits.
 
-Needs `pip install onnxruntime torch`. All of them go from text to the mean of the last hidden
-state, in float32. Each has a process of its own, and they take turns, so that a change in the
-machine's speed reaches them all.
+Needs `pip install onnxruntime onnx torch`. All of them go from text to the answer, in float32. Each
+has a process of its own, and they take turns, so that a change in the machine's speed reaches all.
 """
 
 import random
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import common as bench
 import numpy as np
 
-from tfexport import Client
+from tfexport.format.payloads import request
 
-Embed = Callable[[list[str]], np.ndarray]
+Answer = Callable[[list[str]], np.ndarray]
 
 # For each batch size, the batches of one turn.
-SHAPES = {1: 16, 32: 1}
-# Where a model's float32 ONNX graph is published.
-ONNX = {"sentence-transformers/all-MiniLM-L6-v2": "Xenova/all-MiniLM-L6-v2"}
+SHAPES = {1: 24, 32: 2}
+MODELS = {
+    "encode": "sentence-transformers/all-MiniLM-L6-v2",
+    "classify": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+INPUTS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
 
-def ours(repo: str, home: str) -> Embed:
-    client = Client(home)
-    return lambda texts: np.array([row.embedding for row in client.embed(texts)])
+def ours(signature: str, out: Path) -> Answer:
+    call, output = bench.served(out), {"encode": "embedding", "classify": "logits"}[signature]
+    return lambda texts: call(signature, request(signature, texts))[output]
 
 
-def keras_hub_predict(repo: str, home: str) -> Embed:
-    import keras_hub
-
-    # Its preprocessor pads to a fixed length.
-    task = keras_hub.models.TextEmbedder.from_preset(f"hf://{repo}", normalize=False)
-    return lambda texts: task.predict(texts, batch_size=len(texts), verbose=0)
-
-
-def transformers_on_torch(repo: str, home: str) -> Embed:
-    import torch
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(repo)
-    model = transformers.AutoModel.from_pretrained(repo, dtype=torch.float32)
-
-    @torch.inference_mode()
-    def embed(texts: list[str]) -> np.ndarray:
-        inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-        mask = inputs["attention_mask"][..., None]
-        return ((model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)).numpy()
-
-    return embed
-
-
-def onnx_runtime(repo: str, home: str) -> Embed:
-    import onnxruntime
+def from_text(signature: str, model: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Answer:
+    """Puts a tokenizer before `model`, and for `encode` the pooling after it."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODELS[signature], "tokenizer.json"))
     tokenizer.enable_padding()
-    session = onnxruntime.InferenceSession(hf_hub_download(ONNX[repo], "onnx/model.onnx"))
-    names = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
-    def embed(texts: list[str]) -> np.ndarray:
+    def answer(texts: list[str]) -> np.ndarray:
         rows = tokenizer.encode_batch(texts)
-        inputs = {k: np.array([getattr(row, name) for row in rows]) for k, name in names.items()}
-        mask = inputs["attention_mask"][..., None].astype(np.float32)
-        return (session.run(None, inputs)[0] * mask).sum(1) / mask.sum(1)
+        inputs = {k: np.array([getattr(row, name) for row in rows]) for k, name in INPUTS.items()}
+        output = model(inputs)
+        if signature == "classify":
+            return output
+        total = (output * inputs["attention_mask"][..., None].astype(np.float32)).sum(1)
+        return total / np.linalg.norm(total, axis=1, keepdims=True)
 
-    return embed
+    return answer
 
 
-PEERS = {
-    "tfexport": ours,
-    "ONNX Runtime": onnx_runtime,
-    "Transformers": transformers_on_torch,
-    "KerasHub": keras_hub_predict,
-}
+def torch_model(signature: str) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    kind = "AutoModel" if signature == "encode" else "AutoModelForSequenceClassification"
+    return getattr(transformers, kind).from_pretrained(MODELS[signature])
+
+
+def transformers_on_torch(signature: str, home: Path) -> Answer:
+    import torch
+
+    model = torch.inference_mode()(torch_model(signature).forward)
+    return from_text(
+        signature, lambda x: model(**{k: torch.from_numpy(x[k]) for k in x})[0].numpy()
+    )
+
+
+def onnx_runtime(signature: str, home: Path) -> Answer:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(onnx_file(signature, home))
+    return from_text(signature, lambda inputs: session.run(None, inputs)[0])
+
+
+def onnx_file(signature: str, home: Path) -> str:
+    """The embedder's published graph, or the classifier as PyTorch exports it."""
+    if signature == "encode":
+        from huggingface_hub import hf_hub_download
+
+        return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    import torch
+
+    model, file = torch_model(signature), str(home / "classifier.onnx")
+    model.set_attn_implementation("eager")
+    sample = {name: torch.ones(2, 9, dtype=torch.int64) for name in INPUTS}
+    axes = {name: {0: "rows", 1: "tokens"} for name in INPUTS}
+    torch.onnx.export(
+        model, (), file, kwargs=sample, input_names=list(INPUTS), dynamic_axes=axes, dynamo=False
+    )
+    return file
 
 
 def sentences(prose: str) -> list[str]:
@@ -96,57 +107,51 @@ def compare(
     peers: dict[str, bench.Apart], texts: list[str], size: int, rounds: int
 ) -> list[list[str]]:
     times: dict[str, list[float]] = {name: [] for name in peers}
-    first, generator = {}, random.Random(size)
-    for turn in range(rounds + 1):
+    generator = random.Random(size)
+    first = {name: peer.timed(texts[:size])[1] for name, peer in peers.items()}
+    for _ in range(rounds):
         batches = [generator.sample(texts, size) for _ in range(SHAPES[size])]
         for name, peer in peers.items():
             # The last peer's threads may still be spinning.
-            time.sleep(0.1)
-            # KerasHub takes long, and as long for any text, so fewer turns and batches will do.
-            is_slow = name == "KerasHub"
-            if turn <= 2 or not is_slow:
-                times[name].append(statistics.mean(peer.times(batches[:4] if is_slow else batches)))
-            if not turn:
-                first[name] = peer.timed(batches[0])[1]
-    rows = []
-    for name, own in times.items():
-        # The first turn compiles.
-        ratios = [theirs / mine for theirs, mine in zip(own, times["tfexport"], strict=False)][1:]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        gap = np.abs(first[name] - first["tfexport"]).max()
-        cells = f"{statistics.median(own[1:]) * 1e3:.1f}", f"{statistics.median(ratios):.2f}"
-        rows.append([name, *cells, spread, f"{gap:.0e}"])
-    return rows
-
-
-def benchmark(repo: str, home: str, texts: list[str], rounds: int) -> None:
-    if not Path(home).exists():
-        command = [sys.executable, "-m", "tfexport", repo, home]
-        subprocess.run(command, check=True, capture_output=True)
-    with ExitStack() as stack:
-        peers = {
-            name: stack.enter_context(bench.Apart(make, repo, home))
-            for name, make in PEERS.items()
-            if make is not onnx_runtime or repo in ONNX
-        }
-        header = ["", "ms a batch", "tfexport ×", "over the turns", "largest difference"]
-        for size in SHAPES:
-            bench.print_table(f"{repo}, batch {size}", header, compare(peers, texts, size, rounds))
+            time.sleep(0.05)
+            times[name].append(1e3 * statistics.mean(peer.times(batches)))
+    medians = {name: statistics.median(own) for name, own in times.items()}
+    gaps = {name: np.abs(answer - first["tfexport"]).max() for name, answer in first.items()}
+    return [
+        [name, f"{ms:.1f}", f"{ms / medians['tfexport']:.2f}", f"{gaps[name]:.0e}"]
+        for name, ms in medians.items()
+    ]
 
 
 def main() -> None:
     parser = bench.arguments(__doc__)
-    models = ["sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"]
-    parser.add_argument("models", nargs="*", default=models)
+    parser.add_argument("signatures", nargs="*", default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--exports", help="a folder in which to keep the exports between runs")
+    parser.add_argument("--beside", metavar="COMMIT", action="append", default=[])
+    parser.add_argument("--exports", type=Path, help="a folder that keeps them for the next run")
     flags = parser.parse_args()
     bench.print_machine()
     texts = sentences(bench.corpora(flags.share)["prose"])
     print(f"{len(texts)} sentences of 4 to 24 words")
-    for repo in flags.models:
-        with tempfile.TemporaryDirectory() as scratch:
-            benchmark(repo, f"{flags.exports or scratch}/{Path(repo).name}", texts, flags.rounds)
+    for signature in flags.signatures:
+        with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+            home = (flags.exports or Path(scratch)).resolve()
+            codes = {"tfexport": bench.ROOT} | {x: bench.code_at(x, home) for x in flags.beside}
+            makers = {
+                name: (
+                    ours,
+                    signature,
+                    bench.exported(code, MODELS[signature], home / f"{signature}-{name}"),
+                )
+                for name, code in codes.items()
+            }
+            makers["ONNX Runtime"] = onnx_runtime, signature, home
+            makers["Transformers"] = transformers_on_torch, signature, home
+            peers = {name: stack.enter_context(bench.Apart(*x)) for name, x in makers.items()}
+            header = ["", "ms a batch", "tfexport's multiple", "largest difference"]
+            for size in SHAPES:
+                rows = compare(peers, texts, size, flags.rounds)
+                bench.print_table(f"{signature}, {MODELS[signature]}, batch {size}", header, rows)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,20 @@
-"""The time and memory of an export, and the speed of what it wrote, beside an earlier commit.
+"""The time and memory of an export, and a server's time to load it, beside earlier commits.
 
 The jobs are the main one, a seeded checkpoint shaped like Llama 3.2 1B, and any Hugging Face name.
-Downloads are not timed. Version 0.1.0 needs 20 GB of memory for the large job.
+Downloads are not timed. The load is timed if tensorflow_model_server is on PATH.
 """
 
 import argparse
 import json
-import os
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import common as bench
 import ml_dtypes
@@ -24,11 +22,9 @@ import numpy as np
 import psutil
 from safetensors.numpy import save_file
 
-from tfexport.format.manifest import Manifest
-from tfexport.format.payloads import request
+from tfexport.serve.config import BINARY
 from tfexport.sources import hubs
 
-ROOT = Path(__file__).resolve().parents[2]
 LLAMA = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16",
     "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
@@ -40,15 +36,9 @@ LLAMA = {
         "original_max_position_embeddings": 8192,
     },
 }  # fmt: skip
-SENTENCE = "The ferry leaves at seven, unless the fog is too thick. "
-CALLS = {
-    "`generate`, 1 row": ("generate", [SENTENCE], {"max_new_tokens": 32}),
-    "`generate`, 8 rows": ("generate", [SENTENCE] * 8, {"max_new_tokens": 32}),
-    "`generate`, a long prompt": ("generate", [SENTENCE * 36], {"max_new_tokens": 1}),
-    "`embed`, 1 row": ("embed", [SENTENCE], {}),
-    "`embed`, 32 rows": ("embed", [SENTENCE * (1 + row % 3) for row in range(32)], {}),
-}
-ROUNDS = 9
+# An export prints a line that starts with each of these as it gets there.
+PHASES = "Reading the weights", "Compiling", "Writing", "Running the ref", "Loading", "Verifying"
+LOADS = 3
 
 
 def write_llama(folder: Path) -> Path:
@@ -78,44 +68,40 @@ def write_llama(folder: Path) -> Path:
     return folder
 
 
-def export(code: Path, source: str, out: Path) -> tuple[float, int]:
-    """The seconds, and the peak memory of all its processes together."""
-    start, peak = time.perf_counter(), 0
-    job = psutil.Popen(
-        [sys.executable, "-P", "-m", "tfexport", source, out],
-        stdout=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": str(code)},
-    )
-    while job.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, sum(p.memory_info().rss for p in (job, *job.children(True))))
-        time.sleep(0.05)
-    if job.returncode:
-        sys.exit(job.returncode)
-    return time.perf_counter() - start, peak
+def export(code: Path, source: str, out: Path) -> list[tuple[float, int]]:
+    """For the start and each phase, its seconds and the peak memory of all processes together."""
+    starts, peaks = [time.perf_counter()], [0]
+    command = bench.export_command(code, source, out)
+    job = psutil.Popen(**command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+    def watch() -> None:
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                size = sum(x.memory_info().rss for x in (job, *job.children(recursive=True)))
+                peaks[-1] = max(peaks[-1], size)
+            time.sleep(0.05)
+
+    threading.Thread(target=watch).start()
+    for line in job.stderr:
+        if line.startswith(PHASES):
+            starts.append(time.perf_counter())
+            peaks.append(0)
+    if job.wait():
+        sys.exit(f"The export of {code} failed: {line}")
+    return list(zip(np.diff([*starts, time.perf_counter()]), peaks, strict=True))
 
 
-def served(version: Path) -> Callable[..., Any]:
-    from tfexport.client.runtime.session import ModelSession, disable_xla
-
-    disable_xla()
-    return ModelSession(version).call
-
-
-def compare_calls(versions: list[Path]) -> list[list[str]]:
-    """The exports take turns, so that a change in the machine's speed reaches them all."""
-    rows, offered = [], Manifest.read(versions[0]).signatures
-    with ExitStack() as stack:
-        peers = [stack.enter_context(bench.Apart(served, version)) for version in versions]
-        for label, (name, texts, options) in CALLS.items():
-            if name in offered:
-                given = name, request(name, texts, **options)
-                # The first round prepares the signature.
-                times = [[peer.timed(*given)[0] for peer in peers] for _ in range(ROUNDS + 1)][1:]
-                medians = (f"{1e3 * statistics.median(t):.1f}" for t in zip(*times, strict=True))
-                ratio = statistics.median(turn[0] / turn[-1] for turn in times)
-                rows.append([label, *medians, f"{ratio:.2f}"])
-    return rows
+def load(out: Path) -> tuple[float, int]:
+    """The seconds in which TF-Serving loads and warms up an export, and its peak memory."""
+    flags = "--port=0", f"--grpc_socket_path={out}.sock", f"--model_base_path={out}"
+    with subprocess.Popen([BINARY, *flags], stderr=subprocess.PIPE, text=True) as server:
+        next(line for line in server.stderr if "Reading SavedModel" in line)
+        start = time.perf_counter()
+        next(line for line in server.stderr if "Successfully loaded" in line)
+        seconds = time.perf_counter() - start
+        status = Path(f"/proc/{server.pid}/status").read_text()
+        server.kill()
+    return seconds, 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def benchmark(job: str, codes: dict[str, Path], home: Path) -> None:
@@ -124,27 +110,37 @@ def benchmark(job: str, codes: dict[str, Path], home: Path) -> None:
     else:
         source = "gpt2_base_en" if job == "main" else job
         hubs.hugging_face(bench.GPT2 if job == "main" else job, with_weights=True)
-    rows, versions = [], [home / f"out{number}/1" for number in range(len(codes))]
-    for (name, code), version in zip(codes.items(), versions, strict=True):
-        seconds, peak = export(code, source, version.parent)
-        size = sum(path.stat().st_size for path in version.rglob("*"))
-        rows.append([name, f"{seconds:.0f}", f"{peak / 1e9:.2f}", f"{size / 1e9:.2f}"])
-    bench.print_table(job, ["", "seconds", "peak GB, all processes", "export GB"], rows)
-    if job != "large":
-        bench.print_table("Milliseconds a call", ["", *codes, "ratio"], compare_calls(versions))
+    outs = {name: home / f"out{number}" for number, name in enumerate(codes)}
+    rows = []
+    for name, code in codes.items():
+        phases = export(code, source, outs[name])
+        total = sum(seconds for seconds, _ in phases), max(peak for _, peak in phases)
+        cells = (f"{seconds:.0f} ({peak / 1e9:.2f})" for seconds, peak in (total, *phases))
+        size = sum(path.stat().st_size for path in outs[name].rglob("*"))
+        rows.append([name, f"{size / 1e6:,.0f}", *cells])
+    header = ["", "export MB", "Whole", "Start", *PHASES]
+    bench.print_table(f"{job}: seconds (peak GB of all processes)", header, rows)
+    if shutil.which(BINARY):
+        # The exports take turns, so that a change in the machine's speed reaches them all.
+        turns = [
+            [load(out) for out in outs.values()] for _ in range(1 if job == "large" else LOADS)
+        ]
+        rows = [
+            [name, f"{statistics.median(x for x, _ in own):.1f}", f"{own[0][1] / 1e9:.2f}"]
+            for name, *own in zip(outs, *turns, strict=True)
+        ]
+        bench.print_table("Load and warm-up on TF-Serving", ["", "seconds", "peak GB"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=["main", "large"])
-    parser.add_argument("--beside", metavar="COMMIT", help="run each job at this commit too")
-    flags, codes = parser.parse_args(), {"this tree": ROOT}
+    parser.add_argument("--beside", metavar="COMMIT", action="append", default=[])
+    flags = parser.parse_args()
     bench.print_machine()
     with tempfile.TemporaryDirectory() as folder:
-        if commit := flags.beside:
-            codes[commit] = Path(folder, "code")
-            subprocess.run(["git", "clone", "--quiet", ROOT, codes[commit]], check=True)
-            subprocess.run(["git", "checkout", "--quiet", commit], cwd=codes[commit], check=True)
+        codes = {"this tree": bench.ROOT}
+        codes |= {commit: bench.code_at(commit, Path(folder)) for commit in flags.beside}
         for job in flags.jobs:
             (home := Path(folder, "job")).mkdir()
             benchmark(job, codes, home)

@@ -1,17 +1,15 @@
-"""Generation beside an earlier release, KerasHub with XLA and CTranslate2 in float32, and bfloat16.
+"""Generation beside CTranslate2 in float32 and earlier commits, after short and long prompts.
 
 Needs `pip install torch ctranslate2`. Each runtime has a process of its own, and they take turns,
 so that a change in the machine's speed reaches them all. Every round has new prompts, since an
 export would resume one that it has seen.
 """
 
+import argparse
 import ast
 import inspect
-import operator
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,11 +23,12 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from tfexport import Client
+from tfexport.format.manifest import Manifest
 
 NEW_TOKENS, COPIED_TOKENS, ROUNDS = 32, 48, 3
 SHAPES = [(1, 16), (8, 16), (1, 512)]
-OURS, PLAIN, EARLIER, NARROW = "tfexport", "no speculation", "earlier release", "bfloat16"
+LONG_PROMPT, SHORT_NEIGHBOURS = 4096, 7
+OURS, PLAIN, PEER, KERAS = "tfexport", "no speculation", "CTranslate2", "KerasHub, XLA"
 Peers = dict[str, bench.Apart]
 
 
@@ -54,7 +53,7 @@ def race(running: Peers, rounds: Sequence[Any], count: int, *options: Any) -> tu
 
 def cells(running: Peers, ours: str, rates: Any, made: Any) -> list[str]:
     def cell(name: str) -> str:
-        ratio = statistics.median(map(operator.truediv, rates[ours], rates[name]))
+        ratio = statistics.median(rates[ours]) / statistics.median(rates[name])
         # The peers go on past the end token.
         differing = sum(a != b[: len(a)] for a, b in zip(made[ours], made[name], strict=True))
         note = f", {differing} differ" * bool(differing)
@@ -109,13 +108,13 @@ def copy_tasks(prose: str) -> dict[str, list[str]]:
 
 
 def speculating(running: Peers, tokenizer: Tokenizer, prose: str) -> None:
-    rows, ours = [], {k: x for k, x in running.items() if k in (OURS, PLAIN, EARLIER)}
-    with_peer = ours | {"CTranslate2": running["CTranslate2"]}
+    rows, ours = [], {name: running[name] for name in (OURS, PLAIN)}
+    running = ours | {PEER: running[PEER]}
     starts = [prose[at : at + 80] for at in range(100_000, 135_000, 5000)]
     for task, texts in (copy_tasks(prose) | {"Sampled text": starts}).items():
         prompts = [tokenizer.encode(text).ids for text in texts]
         is_sampled = texts is starts
-        chosen = ours if is_sampled else with_peer
+        chosen = ours if is_sampled else running
         options = [{"temperature": 1.0, "seed": 1}] * is_sampled
         rates, made = race(chosen, [[ids] for ids in prompts], COPIED_TOKENS, *options)
         fair = [at for at, ids in enumerate(made[OURS]) if at and ids and not loops(ids)]
@@ -139,37 +138,70 @@ def stepping(running: Peers, ids: list[int]) -> None:
     bench.print_table("Without: tokens/s (our multiple)", ["Batch, prompt", *others], rows)
 
 
-def benchmark(repo: str, home: Path, prose: str, earlier: Path | None) -> None:
-    wanted = {OURS: ([], None), PLAIN: (["--no-speculation"], None)}
-    wanted[NARROW] = ["--no-speculation", "--dtype", "bfloat16"], None
-    makers: dict[str, Any] = {}
-    for name, (flags, source) in (wanted | ({EARLIER: ([], earlier)} if earlier else {})).items():
-        if not (out := home / name.replace(" ", "-")).exists():
-            command = [sys.executable, "-m", "tfexport", repo, str(out), *flags]
-            subprocess.run(command, check=True, capture_output=True, cwd=source)
-        makers[name] = peers.tfexport, repo, out
-    makers |= {"KerasHub, XLA": (peers.keras_hub, repo, home)}
-    makers |= {"CTranslate2": (peers.ctranslate2, repo, home)}
+def long_context(running: Peers, ids: list[int]) -> None:
+    """Times the prefill of a long prompt, and a step after it, alone and beside short rows."""
+
+    def seconds(peer: bench.Apart, prompts: list[list[int]], count: int) -> tuple[float, int]:
+        elapsed, made = peer.timed(prompts, count)
+        return elapsed, max(map(len, made))
+
+    long = ids[-LONG_PROMPT:]
+    short = [ids[at : at + 16] for at in range(0, 100 * SHORT_NEIGHBOURS, 100)]
+    found = {}
+    for name, peer in running.items():
+        if name == PEER:
+            start, *times = peer.timed([long], 2 * NEW_TOKENS, True)[1]
+            found[name] = times[0] - start, statistics.mean(np.diff(times))
+        elif name not in (OURS, KERAS):
+            prefill, _ = seconds(peer, [long], 1)
+            # These calls go on from the prompt's cache, and so time the steps alone.
+            steps = seconds(peer, [long], 2 * NEW_TOKENS), seconds(peer, [long, *short], NEW_TOKENS)
+            found[name] = prefill, *(elapsed / count for elapsed, count in steps)
+    rows = [
+        [name, *(f"{1e3 * x:,.0f} ({x / y:.2f})" for x, y in zip(own, found[PLAIN], strict=False))]
+        for name, own in found.items()
+    ]
+    header = ["", "prefill", "step", f"step beside {SHORT_NEIGHBOURS} short rows"]
+    bench.print_table(f"After {LONG_PROMPT:,} tokens: ms (our multiple)", header, rows)
+
+
+def benchmark(repo: str, home: Path, prose: str, flags: argparse.Namespace) -> None:
+    exports = {OURS: (bench.ROOT,), PLAIN: (bench.ROOT, "--no-speculation")}
+    exports |= {x: (bench.code_at(x, home), "--no-speculation") for x in flags.beside}
+    if flags.others:
+        exports["bfloat16"] = bench.ROOT, "--no-speculation", "--dtype", "bfloat16"
+    makers: dict[str, Any] = {
+        name: (peers.tfexport, repo, bench.exported(code, repo, home / name, *options))
+        for name, (code, *options) in exports.items()
+    }
+    makers[PEER] = peers.ctranslate2, repo, home
+    if flags.others:
+        makers[KERAS] = peers.keras_hub, repo, home
     tokenizer, speed = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json")), bandwidth()
-    floor = Client(home / OURS).info()["model"]["parameters"] * 4 / speed
+    model = Manifest.read(home / OURS / "1").model
+    floor = model.parameters * 4 / speed
     print(f"\n{repo}: at {speed / 1e9:.1f} GB/s, reading the weights takes {floor * 1e3:.1f} ms")
+    ids = tokenizer.encode(prose[2000:200_000]).ids
     with ExitStack() as stack:
         running = {name: stack.enter_context(bench.Apart(*x)) for name, x in makers.items()}
-        stepping(running, tokenizer.encode(prose[2000:200_000]).ids)
+        stepping(running, ids)
+        if model.context_window > LONG_PROMPT:
+            long_context(running, ids)
         speculating(running, tokenizer, prose)
 
 
 def main() -> None:
     parser = bench.arguments(__doc__)
     parser.add_argument("models", nargs="*", default=[bench.GPT2, bench.SMOL])
-    parser.add_argument("--earlier", type=Path, help="a checkout of the release to compare with")
+    parser.add_argument("--beside", metavar="COMMIT", action="append", default=[])
+    parser.add_argument("--others", action="store_true", help="add KerasHub and bfloat16")
     parser.add_argument("--exports", type=Path, help="a folder that keeps them for the next run")
     flags = parser.parse_args()
     bench.print_machine()
     for repo in flags.models:
         with tempfile.TemporaryDirectory() as scratch:
             home = (flags.exports or Path(scratch)).resolve() / Path(repo).name
-            benchmark(repo, home, bench.corpora(flags.share)["prose"], flags.earlier)
+            benchmark(repo, home, bench.corpora(flags.share)["prose"], flags)
 
 
 if __name__ == "__main__":

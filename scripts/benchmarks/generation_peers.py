@@ -1,25 +1,24 @@
 """Each runtime of generate.py, as a function from prompts and a count to new ids."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import common as bench
 import numpy as np
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]
 
 
 def tfexport(repo: str, home: Path) -> Generate:
-    from tfexport.client.runtime.session import ModelSession, disable_xla
     from tfexport.format.payloads import request
 
-    disable_xla()
-    model = ModelSession(home / "1")
-    model.warm_up()
+    call = bench.served(home)
 
     def generate(prompts: list[list[int]], count: int, options: Any = None) -> list[list[int]]:
         given = request("generate_ids", prompts, max_new_tokens=count, **(options or {}))
-        reply = model.call("generate_ids", given)
+        reply = call("generate_ids", given)
         return [
             row[:size].tolist()
             for row, size in zip(reply["token_ids"], reply["length"], strict=True)
@@ -56,9 +55,15 @@ def ctranslate2(repo: str, home: Path) -> Generate:
     generator = ctranslate2.Generator(folder, compute_type="float32", intra_threads=os.cpu_count())
     pieces = AutoTokenizer.from_pretrained(repo).convert_ids_to_tokens
 
-    def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
+    def generate(prompts: list[list[int]], count: int, gives_times: bool = False) -> Any:
+        """With `gives_times`, it returns the time of its start and then of each token."""
         options = {"max_length": count, "min_length": count, "include_prompt_in_result": False}
+        times = [time.perf_counter()]
+        if gives_times:
+            options["callback"] = lambda _: times.append(time.perf_counter())
         results = generator.generate_batch([pieces(prompt) for prompt in prompts], **options)
+        if gives_times:
+            return times
         return [result.sequences_ids[0] for result in results]
 
     return generate

@@ -9,6 +9,7 @@ ASCII_END = 0x80
 # Bytes from this one up start a character of two or more bytes.
 FIRST_MULTIBYTE_LEAD = 0xC0
 MAX_CHARACTER_BYTES = 4
+_FIRST_POINT_BY_SIZE = (0, ASCII_END, 0x800, 0x10000)
 # This is written as two ranges because RE2's `.` lets surrogates and overlong forms through.
 _WELL_FORMED = r"[\x00-\x{D7FF}\x{E000}-\x{10FFFF}]*"
 
@@ -49,3 +50,8 @@ def repair(data: tf.Tensor) -> tf.Tensor:
     Python's `errors="replace"` does the same.
     """
     return tf.strings.unicode_transcode(data, "UTF-8", "UTF-8", errors="replace")
+
+
+def size_in_bytes(points: tf.Tensor) -> tf.Tensor:
+    """Returns how many bytes UTF-8 takes for each code point of `points`, `[characters]`."""
+    return tf.searchsorted(_FIRST_POINT_BY_SIZE, points, side="right")

@@ -23,8 +23,10 @@ _LABEL = re.compile(r"(?:(.+):)?([A-Za-z0-9_]+)=([0-9]+)")
 # TF-Serving gets more request threads than a model's queues admit requests. So it is the queues
 # that refuse an overload, and health probes still get a thread.
 REQUEST_THREADS = 320
-# Each running batch holds one or two inter-op threads, and the default is one a core.
-INTER_OP_THREADS = 32
+# Each running batch holds one or two inter-op threads, and the default is one a core. More than
+# are needed slow a lone request: by a third, with 32 threads on two cores.
+_MIN_INTER_OP_THREADS = 8
+INTER_OP_THREADS = max(_MIN_INTER_OP_THREADS, os.cpu_count() or 1)
 # glibc gives each of hundreds of threads an arena, and each arena keeps what old versions freed.
 ENVIRONMENT = {"MALLOC_ARENA_MAX": "2"}
 
@@ -121,13 +123,17 @@ def _with_label(models: Mapping[str, ServedModel], label: str) -> ServedModel:
     return replace(model, all_versions=True, labels=model.labels | {match[2]: int(match[3])})
 
 
-# TF-Serving gets these from `serve` and in a bundle.
-FLAGS = [
-    # A broken version would otherwise hold up start-up, and other loads, for five minutes.
-    "--max_num_load_retries=0",
-    f"--grpc_max_threads={REQUEST_THREADS}",
-    f"--tensorflow_inter_op_parallelism={INTER_OP_THREADS}",
-]
+def _flags(inter_op_threads: int) -> list[str]:
+    """Returns the flags that TF-Serving gets both from `serve` and in a bundle."""
+    return [
+        # A broken version would otherwise hold up start-up, and other loads, for five minutes.
+        "--max_num_load_retries=0",
+        f"--grpc_max_threads={REQUEST_THREADS}",
+        f"--tensorflow_inter_op_parallelism={inter_op_threads}",
+    ]
+
+
+FLAGS = _flags(INTER_OP_THREADS)
 BUNDLE_FLAGS = [
     "--port=8500",
     "--rest_api_port=8501",
@@ -139,7 +145,8 @@ BUNDLE_FLAGS = [
     f"--rest_api_num_threads={REQUEST_THREADS}",
     # A gRPC client then connects anew now and then, and so leaves a pod that is stopping.
     "--grpc_channel_arguments=grpc.max_connection_age_ms=30000",
-    *FLAGS,
+    # A bundle does not run on the machine that writes it.
+    *_flags(_MIN_INTER_OP_THREADS),
 ]
 
 

@@ -63,23 +63,28 @@ class Content:
         return take(self.data, self.starts[:-1])
 
     @cached_property
-    def non_ascii(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns the start, end and code point of each non-ASCII character, all `[non_ascii]`."""
+    def non_ascii(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the start and the code point of each non-ASCII character, both `[non_ascii]`."""
         starts = positions(_starts_non_ascii(self.data))
         packed = four_bytes(self.data, starts)
-        first, second, third, fourth = (
-            tf.bitwise.bitwise_and(tf.bitwise.right_shift(packed, 8 * i), _PAYLOAD_MASK)
-            for i in range(4)
-        )
+
+        def payload(byte: int) -> tf.Tensor:
+            shifted = tf.bitwise.right_shift(packed, 8 * byte) if byte else packed
+            return tf.bitwise.bitwise_and(shifted, _PAYLOAD_MASK)
+
         # Decode every character as each length. A longer one drops what is left of its mark.
-        as_two = first * _PAYLOAD_VALUES + second
-        as_three = (as_two - _THREE_BYTE_MARK * _PAYLOAD_VALUES) * _PAYLOAD_VALUES + third
-        rest_of_mark = (_FOUR_BYTE_MARK - _THREE_BYTE_MARK) * _PAYLOAD_VALUES**2
-        as_four = (as_three - rest_of_mark) * _PAYLOAD_VALUES + fourth
-        is_two = first < _THREE_BYTE_MARK
-        is_at_most_three = first < _FOUR_BYTE_MARK
-        ends = starts + 4 - tf.cast(is_two, tf.int32) - tf.cast(is_at_most_three, tf.int32)
-        return starts, ends, choose(is_two, as_two, choose(is_at_most_three, as_three, as_four))
+        first = payload(0)
+        as_two = first * _PAYLOAD_VALUES + payload(1)
+        as_three = (as_two - _THREE_BYTE_MARK * _PAYLOAD_VALUES) * _PAYLOAD_VALUES + payload(2)
+        points = choose(first < _THREE_BYTE_MARK, as_two, as_three)
+
+        def with_four_bytes() -> tf.Tensor:
+            rest_of_mark = (_FOUR_BYTE_MARK - _THREE_BYTE_MARK) * _PAYLOAD_VALUES**2
+            as_four = (as_three - rest_of_mark) * _PAYLOAD_VALUES + payload(3)
+            return choose(first < _FOUR_BYTE_MARK, points, as_four)
+
+        has_four_bytes = tf.reduce_max(first) >= _FOUR_BYTE_MARK
+        return starts, tf.cond(has_four_bytes, with_four_bytes, lambda: points)
 
 
 def _starts_non_ascii(data: tf.Tensor) -> tf.Tensor:
@@ -105,4 +110,4 @@ class CodePointTable:
         """Returns the value of each character, `[characters]`, and 0 for an added token."""
         values = take(self._ascii, tf.cast(content.lead, tf.int32))
         non_ascii = positions(_starts_non_ascii(content.lead))
-        return assign(values, non_ascii, self.of_points(content.non_ascii[2]))
+        return assign(values, non_ascii, self.of_points(content.non_ascii[1]))

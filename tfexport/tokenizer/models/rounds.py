@@ -52,9 +52,9 @@ _NUM_CODES = _NUM_BYTES + 1
 
 _MAX_ROUNDS = 10
 # With fewer pairs than this left to merge, a round costs more than it saves.
-_FEW_PAIRS = 48
+_FEW_PAIRS = 200
 # With more tokens than this for each pair left to merge, most words are done, and are set aside.
-_MAX_TOKENS_PER_PAIR = 10
+_MAX_TOKENS_PER_PAIR = 20
 
 
 class _State(NamedTuple):

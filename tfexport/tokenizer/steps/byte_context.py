@@ -38,24 +38,29 @@ class CharacterClasses:
         """
         content = text.content
         data = content.data
-        non_ascii_kinds = tf.cond(
+        masks = tf.cond(
             tf.reduce_max(data) < utf8.ASCII_END,
-            lambda: tf.zeros_like(data),
-            lambda: self._non_ascii_kinds(content.copy()),
+            lambda: [tf.zeros_like(data, tf.bool)] * len(self._in_ascii),
+            lambda: self._non_ascii_masks(content.copy()),
         )
-        masks = []
-        for kind, ranges in enumerate(self._in_ascii, 1):
-            in_ranges = [_within(data, low, high) for low, high in ranges]
-            masks.append(reduce(tf.logical_or, in_ranges, tf.equal(non_ascii_kinds, kind)))
-        return masks
+        return [
+            reduce(tf.logical_or, [_within(data, low, high) for low, high in ranges], mask)
+            for ranges, mask in zip(self._in_ascii, masks, strict=True)
+        ]
 
-    def _non_ascii_kinds(self, content: Content) -> tf.Tensor:
-        """Returns the kind of each byte's character, `[bytes]`, and 0 for ASCII."""
-        starts, ends, points = content.non_ascii
-        # The first two and last two bytes are all those of a character of two to four.
-        every_byte = tf.concat([starts, starts + 1, ends - 2, ends - 1], 0)
-        kinds = tf.concat([self._kinds.of_points(points)] * 4, 0)
-        return scatter(every_byte, kinds, content.size)
+    def _non_ascii_masks(self, content: Content) -> list[tf.Tensor]:
+        """Does as `masks`, for the characters past ASCII alone."""
+        starts, points = content.non_ascii
+        kinds = scatter(starts, self._kinds.of_points(points), content.size)
+        continues = ~utf8.is_lead(content.data)
+        return [_spread(tf.equal(kinds, i + 1), continues) for i in range(len(self._in_ascii))]
+
+
+def _spread(mask: tf.Tensor, continues_character: tf.Tensor) -> tf.Tensor:
+    """Spreads a mask of first bytes over all bytes of their characters. All are `[bytes]`."""
+    for _ in range(utf8.MAX_CHARACTER_BYTES - 1):
+        mask |= previous(mask, False) & continues_character
+    return mask
 
 
 def _ascii_part(ranges: Ranges) -> Ranges:
@@ -99,9 +104,7 @@ class ByteContext:
 
     def spread(self, mask: tf.Tensor) -> tf.Tensor:
         """Spreads a mask of first bytes, `[bytes]`, over all bytes of their characters."""
-        for _ in range(utf8.MAX_CHARACTER_BYTES - 1):
-            mask |= previous(mask, False) & self._continues_character
-        return mask
+        return _spread(mask, self._continues_character)
 
     def to_lead(self, mask: tf.Tensor) -> tf.Tensor:
         """Moves a mask, `[bytes]`, from the last byte of white space characters to their first."""

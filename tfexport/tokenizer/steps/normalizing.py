@@ -38,6 +38,8 @@ _CHANGES = 1
 _ATTACHES = 2
 # The character is a composite, or the first character of one's decomposition.
 _IS_BASE = 4
+# The character is a mark that neither changes nor composes. It can only move past other marks.
+_ONLY_MOVES = 8
 # The rank of every combining mark is below this.
 _RANK_LIMIT = 256
 
@@ -122,13 +124,13 @@ class Normalizer:
         ranks = dict(step.ranks)
         self._composes = step.composites is not None
         composites = step.composites or ()
-        attaching = set(ranks)
-        for point in composites:
-            attaching.update(map(ord, decomposed[point][1:]))
+        composing = {ord(part) for point in composites for part in decomposed[point][1:]}
+        attaching = ranks.keys() | composing
         attaching |= {point for point, parts in decomposed.items() if ord(parts[0]) in attaching}
         flags = np.zeros(CODE_POINTS, np.uint8)
         flags[list(decomposed.keys() - set(composites))] |= _CHANGES
         flags[list(attaching)] |= _ATTACHES
+        flags[list(ranks.keys() - composing - decomposed.keys())] |= _ONLY_MOVES
         bases = [ord(decomposed[point][0]) for point in composites]
         flags[[*composites, *bases]] |= _IS_BASE
         # A text must match this expression for the step to change it.
@@ -141,7 +143,7 @@ class Normalizer:
         self._part_splits = splits_of(tf.constant([1, *map(len, decomposed.values())]))
 
     def __call__(self, text: Text) -> Text:
-        flags = self._flags.of_points(text.content.non_ascii[2])
+        flags = self._flags.of_points(text.content.non_ascii[1])
         may_change = tf.reduce_any(tf.bitwise.bitwise_and(flags, _CHANGES | _ATTACHES) > 0)
         return text.only_if(may_change, lambda text: self._normalized(text, flags))
 
@@ -153,17 +155,25 @@ class Normalizer:
         new = utf8.encode(self._ordered(points, splits), splits)
         if self._composes:
             new = tf_text.normalize_utf8(new, "NFC")
-        return text.edit(*(select(part, tf.not_equal(old, new)) for part in (start, end, new)))
+        differs = tf.not_equal(old, new)
+        edits = [select(part, differs) for part in (start, end, new)]
+        # Text that stays the same keeps its decoded characters for the next step.
+        return text.only_if(tf.reduce_any(differs), lambda text: text.edit(*edits))
 
     def _clusters(self, text: Text, flags: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the byte offsets at which the clusters start and end, both `[clusters]`."""
-        start, end, _ = text.content.non_ascii
-        changes, attaches, may_be_base = (
-            tf.bitwise.bitwise_and(flags, flag) > 0 for flag in (_CHANGES, _ATTACHES, _IS_BASE)
+        changes, attaches, may_be_base, only_moves = (
+            tf.bitwise.bitwise_and(flags, flag) > 0
+            for flag in (_CHANGES, _ATTACHES, _IS_BASE, _ONLY_MOVES)
         )
-        is_base = may_be_base & following(attaches, False) & tf.equal(end, following(start, -1))
-        members = positions(changes | attaches | is_base)
-        start, end, attaches = (tf.gather(part, members) for part in (start, end, attaches))
+        # Most of Thai's and Arabic's marks stand alone, and so have no other mark to move past.
+        attaches &= ~only_moves | previous(changes | attaches, False) | following(attaches, False)
+        # A base that is not right before its mark becomes a cluster of its own, and stays the same.
+        members = positions(changes | attaches | (may_be_base & following(attaches, False)))
+        start, points, attaches = (
+            tf.gather(x, members) for x in (*text.content.non_ascii, attaches)
+        )
+        end = start + utf8.size_in_bytes(points)
 
         # Nothing attaches across the start of a segment.
         attaches &= tf.not_equal(tf.gather(text.bounds, tf.searchsorted(text.bounds, start)), start)
