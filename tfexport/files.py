@@ -11,6 +11,11 @@ import webencodings
 from tfexport.errors import InputError, brief
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """Returns the path with `~` expanded. As in a shell, `~name` stays if there is no such user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111, since `Path.expanduser` would raise
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -55,8 +60,7 @@ def file_system(location: str) -> tuple[Any, str]:
     import fsspec
 
     if "://" not in location:
-        # Unlike `os.path`, `Path` raises for an unknown user.
-        return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(location))  # noqa: PTH100, PTH111
+        return fsspec.filesystem("file"), os.path.abspath(user_path(location))  # noqa: PTH100
     try:
         return fsspec.core.url_to_fs(location)
     except (ImportError, ValueError) as error:

@@ -15,16 +15,17 @@ def print_inspection(report: Inspection) -> None:
         say(note, "yellow")
     for title, entries in report.sections.items():
         say(f"\n{title}", "bold underline")
-        for entry in entries:
-            _print_entry(entry)
+        texts = [entry.text for entry in entries]
+        for label, entry in zip(labels_of(texts, wording.MAX_QUOTED_LENGTH), entries, strict=True):
+            _print_entry(label, entry)
     if len(report.words) > 1:
         labels = labels_of([word.text for word in report.words])
         _print_matrix("Distance between words", labels, report.distances)
         _print_matrix("Cosine similarity between words", labels, report.cosines)
 
 
-def _print_entry(entry: InspectedText) -> None:
-    say(f"\n{quoted(entry.text)}", "bold")
+def _print_entry(label: str, entry: InspectedText) -> None:
+    say(f"\n{label}", "bold")
     for flag in entry.flags:
         say(f"  ! {FLAGS[flag]}", "yellow")
     lines = {

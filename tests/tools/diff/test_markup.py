@@ -19,6 +19,11 @@ class Parsed(HTMLParser):
         if "data-tips" in attributes:
             self.tips.append(json.loads(attributes["data-tips"])["tips"])
             self.blocks.append([])
+        elif "data-elements" in attributes:
+            # The page's script puts these in the place of the block's plain text.
+            drawn = Parsed(f"""<div data-tips='{{"tips": []}}'>{attributes["data-elements"]}""")
+            self.tags += drawn.tags
+            self.blocks[-1] += drawn.blocks[0]
         elif "data-tip" in attributes or attributes.get("class") == "dropped":
             self.blocks[-1].append(span := attributes | {"text": ""})
             self._span = span

@@ -109,6 +109,13 @@ def test_only_a_word_of_letters_is_spelled_out(clip):
     assert [word.flags for word in words] == [[], [], [], [], ["bytes"]]
 
 
+def test_a_word_is_spelled_out_in_any_alphabet_and_two_letters_are_not(gpt2_export, gpt2):
+    inspector = replace(open_inspector(str(gpt2_export.out)), call=gpt2.model.transport.call)
+    words = inspector.inspect(["кот", "pH"]).words
+    assert [len(word.tokens) for word in words] == [3, 2]
+    assert [word.flags for word in words] == [["bytes"], []]
+
+
 def test_a_hundred_words_are_one_batch(clip):
     calls = []
 

@@ -1,4 +1,4 @@
-"""Both tabs and the page of `--html`, in one app and one browser."""
+"""Both tabs, in one app and one browser."""
 
 import json
 import shutil
@@ -13,9 +13,8 @@ import urllib3
 from playwright.sync_api import expect
 
 from tests.support import browser, commands, pairs, seeded, texts
-from tests.support.browser import contrast, field, press, style, watched
+from tests.support.browser import field, press, style, watched
 from tfexport.errors import InputError
-from tfexport.tools.diff import markup
 from tfexport.tools.ui import access, app
 from tfexport.tools.ui.access import Settings
 from tfexport.tools.ui.monitor import Visit
@@ -114,6 +113,12 @@ def check_hovering(page, text):
         expect(page.get_by_role("tooltip")).to_be_in_viewport(ratio=1)
 
 
+def test_a_fresh_page_shows_no_pager_and_no_legend(page):
+    expect(page.get_by_role("button", name="Load dataset")).to_be_visible()
+    expect(page.get_by_role("button", name="Next")).to_be_hidden()
+    expect(page.locator(".tfx-legend")).to_be_hidden()
+
+
 def test_load_a_dataset_page_and_hover(page, tmp_path):
     (tmp_path / "README.md").write_text(
         "---\nconfigs:\n- {config_name: a, data_files: a.txt}\n"
@@ -144,6 +149,14 @@ def test_load_a_dataset_page_and_hover(page, tmp_path):
         expect(page.get_by_text(f"Text {number} of 25")).to_be_visible()
     expect(page.locator(".tfx-groups .tfx-text")).to_have_text(ROWS[2])
     check_hovering(page, ROWS[2])
+    page.mouse.move(0, 0)
+    page.locator(".tfx-groups [tabindex]").nth(1).focus()
+    expect(page.get_by_role("tooltip")).to_be_visible()
+    page.get_by_role("button", name="Next").dispatch_event("click")
+    expect(page.get_by_text("Text 4 of 25")).to_be_visible()
+    expect(page.get_by_role("tooltip")).to_be_hidden()
+    press(page, "Previous")
+    expect(page.get_by_text("Text 3 of 25")).to_be_visible()
 
     press(page, "Tokens side by side")
     counts = [
@@ -180,6 +193,11 @@ def test_notices_name_fields_that_mend_the_reading(page, tmp_path):
     expect(page.locator(".tfx-groups .tfx-text")).to_have_text("déjà vu")
     submit(page, "Texts to read", "2")
     expect(heading(page).get_by_role("note")).to_contain_text(["Reading stopped after 2 texts."])
+    submit(page, "Texts to read", "3")
+    expect(status(page)).to_have_text("Compared 3 texts.")
+    expect(heading(page)).not_to_contain_text("Reading stopped")
+    submit(page, "Encoding", "utf-16")
+    expect(page.get_by_role("alert")).to_contain_text("is not utf-16")
     page.get_by_label("No header").uncheck()
     field(page, "Encoding").clear()
     (file := tmp_path / "table.txt").write_text("id:text\n1:a, b\n")
@@ -224,6 +242,11 @@ def test_a_link_fills_the_fields_with_text_and_runs_nothing(page, other_page, pa
     expect(field(other_page, "Texts to read")).to_have_value("7")
     expect(other_page.get_by_label("No header")).to_be_checked()
     assert other_page.locator(".tfx-status, .tfx-heading, img[src=x]").count() == 0
+
+    assert page.url == link
+    submit(page, "Student", pair_files[1])
+    expect(heading(page).locator("dd").first).to_contain_text(pair_files[1])
+    assert "#" not in page.url
 
 
 def test_an_upload_takes_the_datasets_place_and_its_markup_stays_text(page, tmp_path):
@@ -316,6 +339,15 @@ def test_the_inspect_tab(page, encoder):
     expect(found).to_contain_text(hostile)
     expect(found).to_contain_text("maps to the unknown token")
 
+    words.fill("\n".join(map(str, range(40))))
+    press(page, "Inspect words")
+    entries = page.locator(".tfx-entries").first.locator("tr")
+    entries.nth(39).scroll_into_view_if_needed()
+    entries.nth(30).evaluate("row => row.scrollIntoView()")
+    expect(entries.first.locator("th").first).to_be_in_viewport(ratio=0.9)
+    page.locator(".tfx-heat").first.press("ArrowRight")
+    expect(page.locator(".tfx-reading").first).to_contain_text("'0' and '1': ")
+
     words.fill("\n".join(map(str, range(101))))
     press(page, "Inspect words")
     expect(page.get_by_role("alert")).to_contain_text("takes 100 words")
@@ -335,53 +367,20 @@ def test_a_stuck_inspection_can_be_stopped_or_replaced(page, encoder, stuck):
     expect(page.locator(".tfx-inspection")).to_have_count(0)
 
 
-def test_a_text_of_100_kb_is_whole_and_laid_out_only_where_it_is_seen(page):
+def test_a_text_of_9000_lines_is_whole_and_drawn_only_where_it_is_seen(page):
     """The last test on the shared page, which so long a text would slow down."""
-    text = texts.prose()[:100_000]
+    text = "".join(f"The value {number}\n" for number in range(9000))
     paste(page, text)
     press(page, "Compare my text")
-    expect(page.locator(".tfx-summary h2")).to_contain_text(f"{len(text.encode()):,} bytes")
+    expect(page.locator(".tfx-summary h2")).to_contain_text(f"{len(text):,} bytes")
+    field(page, "Your own text").press("ControlOrMeta+A")
     assert page.locator(".tfx-groups .tfx-text").text_content() == text
-    last = page.locator(".tfx-groups .tfx-text > div:last-child > span:last-child")
-    assert not last.evaluate("e => e.checkVisibility({contentVisibilityAuto: true})")
-    page.locator(".tfx-groups .both_split").first.hover()
+    assert page.locator("#results span").count() < 5000
+    # With any such element on the page, Chromium takes seconds to select all in the field.
+    skipping = "all => all.filter(e => getComputedStyle(e).contentVisibility == 'auto').length"
+    assert page.locator("*").evaluate_all(skipping) == 0
+    page.locator(".tfx-groups [data-tip]").first.hover()
     expect(page.get_by_role("tooltip")).to_contain_text("Teacher")
-
-
-def test_the_page_of_html_stands_alone_in_both_themes(chromium, pair_files, tmp_path):
-    # The app has loaded these already.
-    sides = [access.Access(Settings("127.0.0.1"), True).side(file, None) for file in pair_files]
-    rows = [ROWS[0], pairs.HOSTILE, "אבג דה", "see مرحب", "The return value\n" * 60]
-    report = pairs.report(*sides, rows, show=4)
-    (file := tmp_path / "diff.html").write_text(markup.page(report), "utf-8")
-    page, faults = watched(chromium, file.as_uri())
-    spans = [page.locator(f".tfx-groups .{k}_split") for k in ("student", "teacher", "both")]
-    assert len({style(span, "borderBottomStyle") for span in spans}) == 3
-    for theme in "light", "dark":
-        page.emulate_media(color_scheme=theme)
-        assert all(contrast(style(s, "color"), style(s, "backgroundColor")) > 7 for s in spans)
-    expect(page.locator(".tfx-legend .one_sided")).to_be_visible()
-
-    for number, letters in (3, "אבגדה"), (4, "مرحب"):
-        page.locator(f"#text-{number} summary").click()
-        for text in page.locator(f"#text-{number} .tfx-text").all():
-            places = browser.lefts(text, letters)
-            assert places == sorted(set(places), reverse=True)
-
-    page.set_viewport_size({"width": 320, "height": 700})
-    assert browser.overflowing(page, "html, .tfx-cards section") == []
-    page.get_by_role("link", name="Show text 5").click()
-    expect(page.locator("#text-5 h2")).to_be_in_viewport()
-    # Tab scrolls to a group that is out of sight, under a pointer that rests on the text.
-    text = page.locator("#text-5 .tfx-groups .tfx-text")
-    text.hover()
-    text.locator("[tabindex]").nth(-2).evaluate("e => e.focus({preventScroll: true})")
-    page.keyboard.press("Tab")
-    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    assert text.evaluate("e => e.scrollTop") > 0
-    tip, group = page.get_by_role("tooltip").bounding_box(), page.locator(":focus").bounding_box()
-    assert abs(tip["y"] - group["y"]) < tip["height"] + group["height"]
-    assert faults == []
 
 
 def test_the_command_serves_visitors_no_file_and_stops_cleanly(tmp_path):

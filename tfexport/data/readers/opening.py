@@ -1,9 +1,11 @@
 """Opens a list of texts, files or a Hugging Face dataset as a stream of texts or of rows."""
 
+import codecs
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -24,6 +26,8 @@ class Corpus:
     share_done: Callable[[int], float | None]
     # Messages about what was left out or guessed. The list is complete once the corpus is closed.
     notices: list[str] = field(default_factory=list)
+    # Once the texts have been read, this tells whether a limit left anything unread.
+    has_more: Callable[[], bool] = lambda: False
 
 
 def corpus_of_texts(texts: Sequence[str], limit: int | None = None) -> Corpus:
@@ -65,7 +69,8 @@ class RowReader:
                 if source.is_columnar:
                     yield from ((index, row._replace(is_columnar=True)) for row in rows)
                 else:
-                    yield from ((index, row) for row in rows)
+                    with _naming_encoding(self._selection):
+                        yield from ((index, row) for row in rows)
 
     def share_done(self, done: int) -> float | None:
         """Returns the share of the work that is behind once `done` rows are, or None if unknown."""
@@ -101,10 +106,38 @@ def open_dataset(
     limit = None if selection.limit is None else min(selection.limit, sys.maxsize)
     with closing(_texts(reader, selection)) as all_texts:
         texts = islice(all_texts, limit)
-        first = next(texts, None)
-        if first is None:
-            raise InputError(f"{name or dataset} holds no text. Give a file or a column that does.")
-        yield Corpus(chain([first], texts), reader.share_done, notices)
+        with _naming_encoding(selection):
+            first = next(texts, None)
+            if first is None:
+                raise InputError(
+                    f"{name or dataset} holds no text. Give a file or a column that does."
+                )
+        yield Corpus(
+            chain([first], texts), reader.share_done, notices, partial(_has_any, all_texts)
+        )
+
+
+@contextmanager
+def _naming_encoding(selection: Selection) -> Iterator[None]:
+    """Adds the named encoding to an error, since a wrong one can make a file fail in any way."""
+    try:
+        yield
+    except InputError as error:
+        encoding = selection.encoding or "utf-8"
+        if codecs.lookup(encoding).name.startswith("utf-8") or "--encoding" in str(error):
+            raise
+        raise InputError(
+            f"The file was read as {encoding}. If that is not its encoding, name the right one "
+            f"with --encoding. {error}"
+        ) from error
+
+
+def _has_any(texts: Iterator[str]) -> bool:
+    """Reads on for one text, and tells whether there is any, or a row that cannot be read."""
+    try:
+        return next(texts, None) is not None
+    except InputError:
+        return True
 
 
 def _texts(reader: RowReader, selection: Selection) -> Generator[str, None, None]:

@@ -99,6 +99,11 @@ class SourceReader:
                     yield record
             except TfexportError:
                 raise
+            except UnicodeError as error:
+                raise InputError(
+                    f"{name} is not {selection.encoding or 'UTF-8'}: {brief(error)}. Name its "
+                    "encoding with --encoding."
+                ) from error
             except Exception as error:
                 # Each kind of compression and each file system has exceptions of its own.
                 cause = getattr(error, "strerror", None) or brief(error).rstrip(".")

@@ -12,7 +12,9 @@ from functools import cache
 from html import escape
 from importlib.resources import files
 from typing import Any
+from urllib.parse import quote
 
+import regex
 from markupsafe import Markup
 
 from tfexport.templates import templates_of
@@ -24,17 +26,50 @@ from tfexport.tools.diff.side import Side
 from tfexport.tools.diff.spans import SHOWN_BYTES, character_end, spans, token_runs, visible
 from tfexport.tools.diff.summary import Summary
 
-STYLE = (files(__package__) / "assets/diff.css").read_text("utf-8")
+# Up to this many tokens of one element are counted in a picture. See `_count_pictures`.
+_MOST_PICTURED = 20
+
+
+def _count_pictures() -> str:
+    """Returns the CSS that draws each count of tokens as a background, in right-to-left text.
+
+    There, any box for the count would stand between the digits of a number, and reverse them.
+    """
+
+    def rule(selector: str, label: str) -> str:
+        width = 6 * len(label)
+        svg = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} 10"><text y="9" '
+            f'font-size="10" font-family="monospace" fill="COLOR">{label}</text></svg>'
+        )
+        light, dark = (quote(svg.replace("COLOR", color)) for color in ("#1c2028", "#e8eaf0"))
+        return (
+            f'{selector} {{ --light-count: url("data:image/svg+xml,{light}"); '
+            f'--dark-count: url("data:image/svg+xml,{dark}"); '
+            f"--count-width: {5 * len(label)}px; }}\n"
+        )
+
+    rules = [
+        rule(f'.bidirectional [data-tokens="{n}"]', f"×{n}") for n in range(2, _MOST_PICTURED + 1)
+    ]
+    return "".join([rule(".bidirectional [data-tokens]", f">{_MOST_PICTURED}"), *rules])
+
+
+STYLE = (files(__package__) / "assets/diff.css").read_text("utf-8") + _count_pictures()
 SCRIPT = (files(__package__) / "assets/diff.js").read_text("utf-8")
 
-# Browsers lay out only the blocks in sight. A block ends at the first line end after this many
-# elements.
+# The script draws the elements of only the blocks in sight. A block ends at the first line end
+# after this many elements.
 _BLOCK_ELEMENTS = 300
 # After this many, it ends even in the middle of a line.
 _MAX_BLOCK_ELEMENTS = 4 * _BLOCK_ELEMENTS
 _TOKENS_PER_TOOLTIP = 40
 _WHITE_SPACE = re.compile(r"[^\S\n]|\n|[\u200b\ufeff]")
 _WHITE_SPACE_CLASSES = {" ": "", "\t": ' class="tab"', "\n": ' class="line"'}
+# This finds only our own tags, since users' text is escaped.
+_TAG = re.compile("<[^>]*>")
+_GRAPHEME = regex.compile(r"\X")
+_EMOJI = regex.compile(r"[\p{Extended_Pictographic}\p{Regional_Indicator}\u20e3]")
 # The blocks of Unicode that hold Hebrew, Arabic and the other right-to-left scripts.
 _RIGHT_TO_LEFT = re.compile(
     r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff]"
@@ -84,7 +119,6 @@ def page(report: DiffReport, source: str = "", notices: Sequence[str] = ()) -> s
 
     `source` names the corpus.
     """
-    digest = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
     summary = report.totals.summary()
     head = Markup(heading(wording.subjects(summary, source), notices))
     later = [row for row in report.totals.worst if row.number > len(report.shown)]
@@ -92,7 +126,13 @@ def page(report: DiffReport, source: str = "", notices: Sequence[str] = ()) -> s
         (row, Markup(text_view(report, row)), Markup(token_view(report, row)), row in later)
         for row in report.shown + later
     ]
-    return str(_templates("page").page(summary, head, texts, Markup(STYLE), Markup(SCRIPT), digest))
+    assets = Markup(STYLE), Markup(SCRIPT), digest_of(SCRIPT)
+    return str(_templates("page").page(summary, head, texts, *assets))
+
+
+def digest_of(script: str) -> str:
+    """Returns the hash by which a page's Content Security Policy allows its one script."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
 def _group_elements(row: Comparison) -> Iterator[_Element]:
@@ -103,9 +143,32 @@ def _group_elements(row: Comparison) -> Iterator[_Element]:
 
 
 def _token_elements(data: bytes, tokens: TokenSpans) -> Iterator[_Element]:
+    """Yields an element for each run of tokens, and joins the runs that are drawn as one sign."""
     ids = tokens.ids.tolist()
-    for index, (start, end, run) in enumerate(token_runs(data, tokens)):
-        yield start, end, "odd" if index % 2 else "even", (tuple(ids[run]),)
+    inside_signs = _inside_signs(data)
+    runs: list[tuple[int, int, tuple[int, ...]]] = []
+    for start, end, run in token_runs(data, tokens):
+        earlier: tuple[int, ...] = ()
+        if runs and start in inside_signs and runs[-1][1] == start:
+            start, _, earlier = runs.pop()
+        runs.append((start, end, (*earlier, *ids[run])))
+    for index, (start, end, run_ids) in enumerate(runs):
+        yield start, end, "odd" if index % 2 else "even", (run_ids,)
+
+
+def _inside_signs(data: bytes) -> set[int]:
+    """Returns the byte offsets inside joined emoji, and before the marks on right-to-left letters.
+
+    What follows such a place has no width of its own, in which to show its colour and its count.
+    """
+    offsets: set[int] = set()
+    start = 0
+    for sign in _GRAPHEME.findall(data[: character_end(data, SHOWN_BYTES)].decode()):
+        end = start + len(sign.encode())
+        if len(sign) > 1 and (_EMOJI.search(sign) or _RIGHT_TO_LEFT.match(sign)):
+            offsets.update(range(start + 1, end))
+        start = end
+    return offsets
 
 
 def _body(data: bytes, elements: Iterable[_Element], sides: dict[str, Side]) -> Markup:
@@ -147,8 +210,10 @@ def _body(data: bytes, elements: Iterable[_Element], sides: dict[str, Side]) -> 
         rows = zip(sides.values(), tooltip, strict=True)
         table.append([_tooltip_row(side, side_ids) for side, side_ids in rows])
     encoded = json.dumps({"roles": list(sides), "tips": table}, ensure_ascii=False)
-    html_blocks = [Markup("".join(block)) for block in blocks if block]
-    return _templates("fragments").body(html_blocks, encoded)
+    first, *later = ["".join(block) for block in blocks if block] or [""]
+    # A later block starts as its plain text, which is enough to scroll, search and copy.
+    undrawn = [(block, Markup(_TAG.sub("", block))) for block in later]
+    return _templates("fragments").body(Markup(first), undrawn, encoded)
 
 
 def _tooltip_row(side: Side, ids: tuple[int, ...]) -> list[Any]:

@@ -74,7 +74,7 @@ class WorstText:
 
 @dataclass(frozen=True)
 class Summary:
-    """Holds the statistics of a corpus. docs/diff.md describes each field."""
+    """Holds the statistics of a corpus. docs/guides/comparing-tokenizers.md describes them."""
 
     texts: int
     bytes: int

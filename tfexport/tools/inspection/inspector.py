@@ -7,6 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import regex
 
 from tfexport.errors import InputError, TfexportError
 from tfexport.format import payloads
@@ -21,7 +22,12 @@ from tfexport.tools.inspection.wording import quoted
 if TYPE_CHECKING:
     from tfexport.tools.inspection.learned import LearnedTokens
 
-_TWO_LETTERS = re.compile(r"[^\W\d_]{2}")
+# In these scripts a character is a word or a syllable, and so is rightly a token.
+_SYLLABIC = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}"
+# Two letters are often two tokens, as in `pH`, and most tokenizers cut around digits and marks.
+_THREE_LETTERS = regex.compile(rf"(?:[^\P{{L}}{_SYLLABIC}]\p{{M}}*){{3}}")
+# These mark where a word starts, goes on or ends, and are no letters of it.
+_WORD_MARKS = re.compile(r"^(?: |▁|##)|</w>$")
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 _IDS_PER_ROW = 256
 # This is the batch size in this process, where no server sets a limit.
@@ -204,13 +210,12 @@ class Inspector:
                 p for i, p in zip(ids, pieces, strict=True) if i != self.encoder_info.unknown_id
             }
             return ["partly_unknown" if known - {"▁"} else "unknown"]
-        parts = [self._bytes(*token) for token in zip(ids, pieces, strict=True)]
-        sizes = [len(part.removesuffix(b"</w>").removeprefix(b" ")) for part in parts]
-        # Most tokenizers cut around digits and marks, so short pieces say nothing of `3.5`.
-        is_word = len(text.split()) == 1 and _TWO_LETTERS.search(text)
-        is_spelled_out = self.encoder_info.byte_level and is_word and max(sizes) == 1
-        falls_apart = is_spelled_out or any(map(self._is_byte, ids, pieces))
-        return ["bytes"] if falls_apart else []
+        if any(map(self._is_byte, ids, pieces)):
+            return ["bytes"]
+        parts = (self._bytes(*token).decode() for token in zip(ids, pieces, strict=True))
+        longest = max(len(_WORD_MARKS.sub("", part)) for part in parts)
+        is_word = len(text.split()) == 1 and _THREE_LETTERS.search(text)
+        return ["bytes"] if is_word and longest == 1 else []
 
     def _notes(
         self, unknown: InspectedText, unencodable: list[str], num_truncated: int

@@ -46,7 +46,7 @@ class InspectedText:
 FLAGS = {
     "unknown": "maps to the unknown token",
     "partly_unknown": "has a part that maps to the unknown token",
-    "bytes": "falls apart into bytes",
+    "bytes": "falls apart into bytes or single letters",
     "dropped": "has no token of its own: the tokenizer drops it",
     "truncated": "is longer than the encoder's window, and was cut",
     "plain_text": "is read as plain text by this tokenizer, not as one token",

@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tfexport.errors import InputError, brief
+from tfexport.files import user_path
 from tfexport.progress import count
 from tfexport.tools.inspection.wording import quoted
 
@@ -50,7 +51,7 @@ class TextualInversion:
 
 def read_textual_inversion(file: Path) -> TextualInversion:
     """Reads a safetensors file, and refuses one that is not a textual inversion."""
-    file = file.expanduser()
+    file = user_path(file)
     if not file.is_file():
         raise InputError(f"There is no file {file}. Give --embedding a .safetensors file.")
     try:

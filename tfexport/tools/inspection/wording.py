@@ -5,7 +5,7 @@ import math
 from tfexport.progress import count
 from tfexport.tools.inspection.report import InspectedText, Inspection, Token
 
-_MAX_QUOTED_LENGTH = 60
+MAX_QUOTED_LENGTH = 60
 _SHOWN_DIMENSIONS = 4
 # Of a long text, the first tokens are shown, and after them only a few that are flagged.
 _MAX_FIRST_TOKENS = 24
@@ -17,7 +17,7 @@ def escaped(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def quoted(text: str, max_length: int = _MAX_QUOTED_LENGTH) -> str:
+def quoted(text: str, max_length: int = MAX_QUOTED_LENGTH) -> str:
     """Returns the text escaped, shortened and in quotes, so that a space at either end shows."""
     shown = escaped(text[: max_length + 1])
     return f"'{shown}'" if len(shown) <= max_length else f"'{shown[: max_length - 1]}…'"

@@ -20,6 +20,7 @@ from tfexport.data.readers.opening import Corpus, open_dataset
 from tfexport.data.readers.selection import Selection
 from tfexport.data.readers.sources import HUB_ID
 from tfexport.errors import InputError
+from tfexport.files import user_path
 from tfexport.format.options import Match
 from tfexport.tools.diff.side import Side
 from tfexport.tools.inspection.inspector import Inspector
@@ -111,11 +112,11 @@ def _change_stamp(name: str) -> int | None:
     A folder's own time would miss a file that is overwritten.
     """
     try:
-        path = Path(name).expanduser()
+        path = user_path(name)
         inside = filter(Path.exists, islice(path.rglob("*"), _MOST_FILES))
         stats = map(Path.stat, [path, *inside])
         return hash(frozenset((stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in stats))
-    except (OSError, RuntimeError, ValueError):
+    except (OSError, ValueError):
         return None
 
 

@@ -14,8 +14,8 @@ from starlette.middleware import Middleware
 from tfexport.client.address import endpoint
 from tfexport.errors import InputError
 from tfexport.tools.diff import markup
-from tfexport.tools.inspection.markup import STYLE as INSPECTION_STYLE
-from tfexport.tools.ui import diff_tab, inspect_tab
+from tfexport.tools.inspection import markup as inspection_markup
+from tfexport.tools.ui import diff_tab, inspect_tab, kept_fields
 from tfexport.tools.ui.access import Settings
 from tfexport.tools.ui.owner import OwnerMiddleware
 
@@ -35,11 +35,12 @@ def build(settings: Settings) -> gr.Blocks:
         delete_cache=(_HOUR_SECONDS, _HOUR_SECONDS),
     ) as app:
         gr.HTML("<h1>tfexport</h1>")
-        with gr.Tabs():
-            with gr.Tab("Diff"):
-                diff_tab.build(app, settings)
-            with gr.Tab("Inspect"):
-                inspect_tab.build(settings)
+        with gr.Tabs() as tabs:
+            with gr.Tab("Diff", id="diff"):
+                fields = diff_tab.build(app, settings)
+            with gr.Tab("Inspect", id="inspect"):
+                fields |= inspect_tab.build(settings)
+        kept_fields.keep(app, fields, tabs)
     return app
 
 
@@ -70,9 +71,11 @@ def running(settings: Settings, port: int) -> Iterator[str]:
             theme=theme,
             max_threads=_EVENTS_AT_ONCE,
             css=_STYLE,
-            head=f"<style>{markup.STYLE}{INSPECTION_STYLE}</style>"
+            head=f"<style>{markup.STYLE}{inspection_markup.STYLE}</style>"
             f'<script type="module">{markup.SCRIPT}</script>'
-            f'<script type="module">{_SCRIPT}</script>',
+            f'<script type="module">{inspection_markup.SCRIPT}</script>'
+            # This one is no module, since it must have run before the page's first event.
+            f"<script>{_SCRIPT}</script>",
             footer_links=[],
             enable_monitoring=False,
             prevent_thread_lock=True,

@@ -25,7 +25,6 @@ class Texts(NamedTuple):
     name: str
     # The options that it is read with, in words.
     remark: str
-    limit: int | None
     corpus: AbstractContextManager[Corpus]
     # The HTML of a link that fills the fields for the same comparison.
     link: str
@@ -68,7 +67,7 @@ class DiffForm:
                 "column": parts.line("Column", "text"),
             }
         with gr.Row(equal_height=True, elem_id="reading"):
-            self.upload = gr.File(label="Or a file", height=92, scale=2, elem_id="upload")
+            self.upload = gr.File(label="Or a file", height=92, min_width=260, elem_id="upload")
             self.dataset |= {
                 "limit": gr.Number(_DEFAULT_LIMIT, label="Texts to read"),
                 "encoding": parts.line("Encoding", "UTF-8"),
@@ -96,7 +95,7 @@ class DiffForm:
             raise InputError("Type or paste a text first.")
         corpus = nullcontext(corpus_of_texts([text]))
         link = links.view(self.sides | {"text": self.text}, values)
-        return Texts("Your own text", "", None, corpus, link)
+        return Texts("Your own text", "", corpus, link)
 
     def dataset_texts(self, values: Values, access: Access) -> Texts:
         """Returns the texts of the named dataset, or else of the uploaded file."""
@@ -119,11 +118,16 @@ class DiffForm:
         else:
             # Gradio has checked that this path is one of its uploads.
             name = Path(values[self.upload]).name
+            if not Path(values[self.upload]).exists():
+                raise InputError(
+                    f"The server no longer has {name}. It deletes an upload after an hour or two, "
+                    "and when it stops. Upload the file again."
+                )
             link_remark = "The file is not part of the link."
             corpus = open_dataset(values[self.upload], selection, name)
             remarks.insert(0, "uploaded")
         link = links.view(self.sides | self.dataset, values, link_remark)
-        return Texts(name, ", ".join(remarks), limit, corpus, link)
+        return Texts(name, ", ".join(remarks), corpus, link)
 
 
 def _stripped(value: str | None) -> Any:

@@ -47,8 +47,8 @@ class DiffResults:
     """Holds the components that show a comparison, and handles their paging."""
 
     def __init__(self, visit: gr.State) -> None:
-        # Unlike False, "hidden" keeps the state of the white-space switch.
-        with gr.Column(visible="hidden") as self._column:
+        # The style hides this while it has no heading, which keeps the white-space switch's state.
+        with gr.Column(elem_id="results"):
             self._heading = parts.html()
             with gr.Row(elem_id="pager", equal_height=True):
                 self._previous = gr.Button("Previous", size="md")
@@ -97,12 +97,11 @@ class DiffResults:
         """Returns the components' values while there is no result."""
         views = self._heading, self._position, self._groups, self._tokens, self._summary
         controls = {control: gr.skip() for control in (self._previous, self._go_to, self._next)}
-        return dict.fromkeys(views, "") | controls | {self._column: gr.update(visible="hidden")}
+        return dict.fromkeys(views, "") | controls
 
     def filled(self, heading: str, summary: str, pages: Pages) -> Values:
         """Returns the components' values for a new result, open at its first text."""
         return self._page(pages, 1) | {
-            self._column: gr.update(visible=True),
             self._heading: parts.fresh(heading),
             self._summary: parts.fresh(summary),
         }

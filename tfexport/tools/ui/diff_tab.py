@@ -27,7 +27,8 @@ class _Tab:
         # Whether the visitor last asked for their own text, and not for the dataset.
         self._last_choice = gr.State({"is_own_text": True})
 
-    def connect(self, app: gr.Blocks) -> None:
+    def connect(self, app: gr.Blocks) -> dict[str, Any]:
+        """Connects the events, and returns the fields by their names."""
         form = self._form
         blank = self._results.blank
         sides = {*form.sides.values(), self._last_choice}
@@ -41,7 +42,9 @@ class _Tab:
         )
         on([form.compare.click, form.text.submit], self._compare_text, sides | {form.text}, blank)
         on(list(_submit_events(sides)), self._compare_either, sides | dataset | {form.text}, blank)
-        links.fill_on_load(app, form.sides | form.dataset | {"text": form.text})
+        linked = form.sides | form.dataset | {"text": form.text}
+        links.fill_on_load(app, linked)
+        return linked | {"upload": form.upload}
 
     def _compare_dataset(self, values: Values, access: Access, run: Run) -> Result:
         values[self._last_choice]["is_own_text"] = False
@@ -72,11 +75,12 @@ class _Tab:
             with run.computing(*(side.name for side in sides)):
                 for done in report.reading(corpus.texts, archive.add):
                     run.step(f"Comparing, with {count(done, 'text')} done", corpus.share_done(done))
+            is_cut = corpus.has_more()
         summary = report.totals.summary()
         notices = [for_page(notice) for notice in corpus.notices]
-        if summary.texts == texts.limit:
+        if is_cut:
             notices.append(
-                f"Reading stopped after {count(summary.texts, 'text')}. To read any that follow, "
+                f"Reading stopped after {count(summary.texts, 'text')}. To read the rest, "
                 "raise or clear Texts to read."
             )
         if archive.size < summary.texts:
@@ -90,9 +94,9 @@ class _Tab:
         return Result(f"Compared {count(summary.texts, 'text')}.", shown, pages)
 
 
-def build(app: gr.Blocks, settings: Settings) -> None:
-    """Lays out the tab in the current Gradio block, and connects its events."""
-    _Tab(settings).connect(app)
+def build(app: gr.Blocks, settings: Settings) -> dict[str, Any]:
+    """Lays out the tab in the current Gradio block, and returns its fields by their names."""
+    return _Tab(settings).connect(app)
 
 
 def _submit_events(fields: Iterable[Any]) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Lays out the Inspect tab's fields, and connects its button."""
 
 import re
+from typing import Any
 
 import gradio as gr
 
@@ -19,8 +20,8 @@ _MOST_WORDS = 100
 _MOST_CHARACTERS = 20_000
 
 
-def build(settings: Settings) -> None:
-    """Lays out the tab in the current Gradio block, and connects its events."""
+def build(settings: Settings) -> dict[str, Any]:
+    """Lays out the tab in the current Gradio block, and returns its fields by their names."""
     with gr.Row(equal_height=True):
         with gr.Column(scale=3, min_width=280):
             with gr.Row():
@@ -51,6 +52,7 @@ def build(settings: Settings) -> None:
 
     triggers = [button.click, model.submit, text.submit]
     monitor.on(triggers, inspect, {model, match, text}, lambda: {view: ""})
+    return {"model": model, "model_match": match, "words": text}
 
 
 def _words(text: str) -> tuple[list[str], list[str]]:

@@ -27,7 +27,8 @@ def fill_on_load(app: gr.Blocks, fields: Mapping[str, Any]) -> None:
         return values or gr.skip()
 
     fragment_field = gr.Textbox(visible=False)
-    app.load(fill, fragment_field, set(fields.values()), js="() => location.hash", **parts.EVENT)
+    take_link = parts.script("tfx.link")
+    app.load(fill, fragment_field, set(fields.values()), js=take_link, **parts.EVENT)
 
 
 def _value(field: Any, text: str) -> Any:

@@ -95,7 +95,7 @@ class Monitor:
 
     def _timed(self, inputs: list[Any]) -> dict[str, Any]:
         """Returns the options of an event whose function takes the click's time, then `inputs`."""
-        script = f"(_, ...rest) => [performance.now(), ...rest.slice(0, {len(inputs)})]"
+        script = parts.script(f"[tfx.clicked(), ...values.slice(1, {len(inputs) + 1})]")
         return _UNLIMITED | {"inputs": [self._clock, *inputs], "js": script}
 
     def _ending(self, run: Run, visit: Visit) -> Values:

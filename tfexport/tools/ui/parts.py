@@ -43,6 +43,11 @@ def match_of(choice: Any) -> Match | None:
     return None if choice == "default" else choice
 
 
+def script(expression: str) -> str:
+    """Returns an event's JavaScript. `expression` may use its `values`, and app.js's `tfx`."""
+    return f"(...values) => {expression}"
+
+
 def fresh(content: str) -> str:
     """Wraps HTML in a new tag, so that Gradio replaces the old content and does not patch it."""
     tag = f"tfx-{secrets.token_hex(4)}"

@@ -1,5 +1,5 @@
-// The tooltip and the white-space switch. Listeners are on the document, since the web app
-// replaces the fragments. Text goes into the tooltip as text nodes only.
+// The tooltip, the white-space switch and the drawing of long texts. Listeners are on the document,
+// since the web app replaces the fragments. Text goes into the tooltip as text nodes only.
 const parsed = new WeakMap();
 let tooltip;
 // The span that the tooltip is for.
@@ -72,3 +72,35 @@ document.addEventListener("keydown", (event) => event.key === "Escape" && hide()
 document.addEventListener("change", ({ target }) => {
   if (target.matches(".tfx-reveal")) document.body.classList.toggle("tfx-revealed", target.checked);
 });
+
+// Only the blocks near the view hold their elements. CSS's `content-visibility` would do that too,
+// but on a page that uses it, Chromium takes seconds over each selection in a long text field.
+const watched = new WeakSet();
+
+function draw({ target: block, isIntersecting }) {
+  if (isIntersecting === block.childElementCount > 0) return;
+  // The server wrote this markup, and escaped the text in it.
+  if (isIntersecting) block.innerHTML = block.dataset.elements;
+  else if (!isInUse(block)) block.replaceChildren(block.textContent);
+}
+
+function isInUse(block) {
+  const { anchorNode, focusNode } = getSelection();
+  return [anchorNode, focusNode, document.activeElement].some((node) => block.contains(node));
+}
+
+function watchTexts() {
+  for (const text of document.querySelectorAll(".tfx-text")) {
+    if (watched.has(text)) continue;
+    watched.add(text);
+    const options = { root: text, rootMargin: "100% 0px" };
+    const observer = new IntersectionObserver((entries) => entries.forEach(draw), options);
+    for (const block of text.querySelectorAll("[data-elements]")) observer.observe(block);
+  }
+}
+
+watchTexts();
+new MutationObserver(() => {
+  if (anchor && !anchor.isConnected) hide();
+  watchTexts();
+}).observe(document.body, { childList: true, subtree: true });
