@@ -95,5 +95,8 @@ class RowError(InputError):
 
 def brief(error: BaseException | str) -> str:
     """Returns another library's exception as one line, fit to quote in a message of ours."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:_MAX_QUOTED_CHARACTERS] if lines else type(error).__name__
+    lines = [line.strip() for line in str(error).strip().splitlines()]
+    if not lines:
+        return type(error).__name__
+    # A first line that ends in a colon says nothing without those that follow it.
+    return (" ".join(lines) if lines[0].endswith(":") else lines[0])[:_MAX_QUOTED_CHARACTERS]

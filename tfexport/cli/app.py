@@ -49,6 +49,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 # A first word at least this similar to a command, from 0 to 1, is taken for a typo of it.
 _TYPO_SIMILARITY = 0.7
+_TYPO_LETTERS = 2
 # By the shell's convention, this is 128 plus the signal's number.
 _TERMINATED_EXIT_CODE = 143
 
@@ -90,7 +91,9 @@ def with_default_command(arguments: list[str]) -> list[str]:
     word = arguments[0]
     # A mistyped command is passed on, so that the parser suggests the right one.
     similar_commands = difflib.get_close_matches(word.lower(), COMMANDS, cutoff=_TYPO_SIMILARITY)
-    if similar_commands and not Path(word).exists():
+    # A slip of the hand changes a word's length little, unlike a name such as distilgpt2.
+    is_slip = any(abs(len(word) - len(name)) <= _TYPO_LETTERS for name in similar_commands)
+    if is_slip and word.isalpha() and not Path(word).exists():
         return [word.lower(), *arguments[1:]]
     return ["export", *arguments]
 

@@ -8,6 +8,7 @@ from tfexport.cli.show_view import describe
 from tfexport.cli.terminal import CaCert, Json, Target, Verbose, say, say_json, working
 from tfexport.client.address import is_folder
 from tfexport.errors import InputError
+from tfexport.files import user_path
 from tfexport.format.manifest import has_manifest
 from tfexport.format.versions import find_version
 
@@ -17,7 +18,7 @@ def run(
 ) -> None:
     """Describe an export, a served model or any other SavedModel."""
     with working(verbose):
-        folder = find_version(Path(target).expanduser()) if is_folder(target) else None
+        folder = find_version(user_path(target)) if is_folder(target) else None
         if folder and not has_manifest(folder):
             return _show_saved_model(folder, as_json)
     with working(verbose), tfexport.Client(target, ca_cert=ca_cert) as client:

@@ -88,7 +88,18 @@ def endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def missing_scheme_error(text: str) -> InputError:
+    """Returns the error for an address that starts with HOST:PORT."""
+    whole = text if "/" in text.rstrip("/") else f"{text.rstrip('/')}/NAME"
+    return InputError(
+        f"{text!r} is not an address, since it has no scheme. Write grpc://{whole} if that is the "
+        f"server's port for gRPC, or http://{whole} if it is the one for REST."
+    )
+
+
 def parse_address(text: str) -> Address:
+    if _ENDPOINT.match(text):
+        raise missing_scheme_error(text)
     try:
         url = urlsplit(text)
         port = url.port or _DEFAULT_PORTS[url.scheme]

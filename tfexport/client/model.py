@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from tfexport.client.address import is_folder, parse_address
 from tfexport.client.chat import ChatPrompter
@@ -12,6 +11,7 @@ from tfexport.client.sender import Sender
 from tfexport.client.streaming import Streamer
 from tfexport.client.transport import Tls, Transport
 from tfexport.errors import InputError
+from tfexport.files import user_path
 from tfexport.format.limits import BATCH_ROWS
 from tfexport.format.manifest import Manifest
 
@@ -107,7 +107,7 @@ def open_model(
     if tls != Tls() and not (address and address.uses_tls):
         raise InputError("Certificates need a grpcs:// or https:// address.")
     if address is None:
-        return Model(name, LocalTransport(Path(name).expanduser(), timeout), batch_size)
+        return Model(name, LocalTransport(user_path(name), timeout), batch_size)
     transport: Transport
     if address.scheme.startswith("grpc"):
         from tfexport.client.over_grpc import GrpcTransport

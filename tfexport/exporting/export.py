@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from inspect import signature
-from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from tfexport.exporting.verification.serving_subprocess import ServingSubprocess
 from tfexport.exporting.verification.verify import Report, read_corpus
+from tfexport.files import user_path
 from tfexport.format import versions
 from tfexport.format.export_options import ExportOptions, PathLike
 from tfexport.progress import log, step
@@ -44,7 +44,7 @@ def export(source: Any, out: PathLike, **keywords: Any) -> Report:
     ids of all are checked, and the answers to a sample. None of them is stored.
     """
     options = ExportOptions(**keywords)
-    base = Path(out).expanduser()
+    base = user_path(out)
     texts = read_corpus(
         options.corpus or (),
         options.column,

@@ -95,7 +95,7 @@ class NarrowWeights(tf.saved_model.experimental.TrackableResource):
         """Moves one weight at a time, so that only one is ever held in both types."""
         # From a constant 0, the graph optimizer would conclude that the variables are always empty.
         zero = tf.convert_to_tensor(self._is_narrow.assign(0))
-        previous = []
+        previous: list[Any] = []
         for wide, narrow in self._pairs:
             with tf.control_dependencies(previous):
                 previous = [_move(narrow, wide, zero)]

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
+from tfexport.files import user_path
 from tfexport.format.export_options import ExportOptions
 from tfexport.format.signatures import with_companions
 from tfexport.models.kerashub import tokenizers
@@ -150,7 +150,7 @@ def plan_export(source: Any, options: ExportOptions, corpus: Sequence[str]) -> E
     """Opens the source and the teacher. All that can be refused is refused before weights load."""
     template = None
     if options.chat_template is not None:
-        template = read_chat_template(Path(options.chat_template).expanduser())
+        template = read_chat_template(user_path(options.chat_template))
     opened = open_source(
         source,
         options.hub,

@@ -62,7 +62,7 @@ def _limit(help: str, default: str | int | None = None) -> Flag:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    """These are the options of an export. docs/exporting.md says more of each."""
+    """These are the options of an export. docs/reference/exporting.md says more of them."""
 
     match: Annotated[
         Match | None,
@@ -100,7 +100,7 @@ class ExportOptions:
     ] = "parse"
     sequence_length: Annotated[
         int | None,
-        Flag("The width of preprocess, and the window of embed and classify.", "N", "the preset's"),
+        Flag("The width of preprocess, and the window of embed and classify.", "N", "the source's"),
     ] = None
     max_new_tokens: Annotated[int, Flag("How many tokens to generate by default.", "N")] = (
         DEFAULT_MAX_NEW_TOKENS
@@ -164,7 +164,11 @@ class ExportOptions:
         ),
     ] = "auto"
     dtype: Annotated[
-        DType, Flag("bfloat16 halves disk and memory, and is slow on a CPU that lacks it.")
+        DType,
+        Flag(
+            "The type that the model computes in. bfloat16 halves its memory, and is slow on a "
+            "CPU that lacks it."
+        ),
     ] = "float32"
     speculation: Annotated[bool, Flag("Use prompt-lookup decoding, which changes no id.")] = True
     signatures: Annotated[

@@ -1,4 +1,4 @@
-"""This says what one request may ask of an export. docs/limits.md gives the reasons."""
+"""This says what one request may ask of an export. docs/reference/limits.md gives the reasons."""
 
 from dataclasses import dataclass
 from typing import Self

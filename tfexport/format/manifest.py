@@ -45,7 +45,7 @@ _COPIES = (_MANIFEST_PATH, _SERVED_COPY_PATH)
 
 @dataclass(frozen=True)
 class Manifest:
-    """This says what an export is. docs/format.md describes each field."""
+    """This says what an export is. docs/reference/format.md describes each field."""
 
     name: str
     source: SourceInfo

@@ -1,4 +1,4 @@
-"""These are the manifest's sections. Their fields are its JSON keys, as in docs/format.md."""
+"""These are the manifest's sections. docs/reference/format.md describes their fields."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""This has one record for each signature. docs/signatures.md says what their tensors mean."""
+"""This has one record for each signature. docs/reference/signatures.md describes them."""
 
 import json
 from collections.abc import Iterable

@@ -22,6 +22,7 @@ _STAGING = ".unpublished-"
 RETIRED = "retired-"
 # This goes before the number of a deleted version, in the name of a file that marks it as taken.
 DELETED = ".deleted-"
+_SAVED_MODEL_PARTS = ("saved_model.pb", "fingerprint.pb", "variables")
 
 
 def versions(base: Path, prefix: str = "") -> dict[int, Path]:
@@ -53,8 +54,17 @@ def find_version(path: Path) -> Path:
         return path
     if folders := versions(path):
         return folders[max(folders)]
+    refuse_part_of_version(path)
     problem = "holds no numbered version" if path.is_dir() else "is not a folder"
     raise InputError(f"{path} {problem}. Write one with `tfexport export SOURCE {path}`.")
+
+
+def refuse_part_of_version(path: Path) -> None:
+    """Raises if `path` is the graph or the weights of a SavedModel, and not its folder."""
+    for folder in path.parents:
+        is_part = path.relative_to(folder).parts[0] in _SAVED_MODEL_PARTS
+        if is_part and os.path.isfile(folder / "saved_model.pb"):  # noqa: PTH113, it never raises
+            raise InputError(f"{path} is only a part of a SavedModel. Give its folder, {folder}.")
 
 
 def _check_target(base: Path, number: int | None) -> None:

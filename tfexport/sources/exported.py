@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from tfexport.errors import InputError, UnsupportedError
-from tfexport.files import read_json
+from tfexport.files import read_json, user_path
 from tfexport.format.manifest import Manifest, has_manifest
 from tfexport.format.manifest_sections import SourceInfo
 from tfexport.format.options import Match
@@ -40,7 +40,7 @@ class ExportSource(Source):
 
     @classmethod
     def from_path(cls, requested: str) -> Self:
-        folder = find_version(Path(requested).expanduser())
+        folder = find_version(user_path(requested))
         manifest = Manifest.read(folder)
         pipeline = Expected.read(folder).pipeline
         stored = read_json(folder / PREPROCESSOR)

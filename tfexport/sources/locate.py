@@ -8,8 +8,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from tfexport.errors import InputError
-from tfexport.files import read_json
+from tfexport.files import read_json, user_path
 from tfexport.format.options import Hub
+from tfexport.format.versions import versions
 from tfexport.models.kerashub.versions import upgrade_advice
 from tfexport.progress import log
 from tfexport.sources import hubs
@@ -73,7 +74,7 @@ def locate(source: str, hub: Hub, with_weights: bool, revision: str | None = Non
     scheme, separator, rest = source.partition("://")
     if separator and scheme == "hf":
         return replace(_from_hugging_face(rest, revision), named_for_keras=True)
-    path = Path(source).expanduser()
+    path = user_path(source)
     is_file_name = path.suffix in (".keras", ".json")
     if _REPOSITORY.fullmatch(source) and not (is_file_name or path.exists()):
         return _from_hugging_face(source, revision)
@@ -89,6 +90,7 @@ def locate(source: str, hub: Hub, with_weights: bool, revision: str | None = Non
     if is_word and (source in _presets() or not path.exists()):
         return _from_preset(source, hub, with_weights)
     if source and path.exists():
+        _refuse_saved_model(path)
         path = path.absolute()
         named = path.resolve().parent if path.name == "tokenizer.json" else path.resolve()
         return Location(named.name.removesuffix(".keras").removesuffix(".json"), path, source)
@@ -98,11 +100,23 @@ def locate(source: str, hub: Hub, with_weights: bool, revision: str | None = Non
     )
 
 
+def _refuse_saved_model(path: Path) -> None:
+    """Raises for a SavedModel, unless its folder also holds a config or a vocabulary."""
+    folders = (path, *versions(path).values())
+    is_saved_model = any((folder / "saved_model.pb").is_file() for folder in folders)
+    has_source_files = any(path.glob("*.json")) or any(path.glob("*.txt"))
+    if path.name == "saved_model.pb" or (is_saved_model and not has_source_files):
+        raise InputError(
+            f"{path} is already a SavedModel, which is not a source. Give the model that it was "
+            "made from."
+        )
+
+
 def locate_base_model(name: object, revision: str | None, adapter: Path) -> Location:
     """Finds the model that an adapter names. A relative path may also start at the adapter."""
     text = str(name or "")
     if text:
-        for path in (Path(text).expanduser(), adapter / text):
+        for path in (user_path(text), adapter / text):
             if path.is_dir():
                 return Location(path.name, path.absolute(), text)
     # Some of the first models, such as gpt2, have no organization in their name.

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from tfexport.errors import InputError, brief
+from tfexport.files import user_path
 from tfexport.format.options import Hub
 from tfexport.models.kerashub import tokenizers
 from tfexport.models.kerashub.versions import upgrade_advice
@@ -41,7 +42,7 @@ def open_source(
     if live.is_hugging_face_object(preprocessor):
         preprocessor = live.live_source(preprocessor, None)
     elif isinstance(preprocessor, str | os.PathLike):
-        if is_export(Path(preprocessor).expanduser()):
+        if is_export(user_path(preprocessor)):
             preprocessor = ExportSource.from_path(os.fspath(preprocessor))
         else:
             preprocessor = open_source(preprocessor, hub, ignore_remote_code=ignore_remote_code)

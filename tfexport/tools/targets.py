@@ -1,16 +1,16 @@
 """Opens what a user names for `diff` or `inspect`: an address, an export's folder, or a source."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tfexport.client.address import certificate_for, is_address
+from tfexport.client.address import certificate_for, is_address, is_folder, missing_scheme_error
 from tfexport.client.api import Client
 from tfexport.errors import InputError
+from tfexport.files import user_path
 from tfexport.format.limits import BATCH_ROWS
 from tfexport.format.options import Match
-from tfexport.format.versions import versions
+from tfexport.format.versions import refuse_part_of_version, versions
 from tfexport.progress import step
 from tfexport.tools.diff import exported
 from tfexport.tools.diff.side import Side
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def is_export(name: str) -> bool:
     """Tells whether `name` is the folder of a SavedModel, or of numbered versions of one."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111, since Path raises for an unknown user
+    path = user_path(name)
     try:
         folders = (path, *versions(path).values()) if name else ()
         return any((folder / "saved_model.pb").is_file() for folder in folders)
@@ -35,6 +35,9 @@ def _is_source(name: str) -> bool:
 
 
 def _locate(name: str, with_weights: bool) -> "Location":
+    if "://" not in name and not is_folder(name):
+        raise missing_scheme_error(name)
+    refuse_part_of_version(user_path(name))
     step(f"Loading {name}")
     from tfexport.sources.locate import locate
 

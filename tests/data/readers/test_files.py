@@ -356,6 +356,15 @@ def test_options_that_a_file_has_no_use_for(read):
         read("a.txt", "a", split="test")
     with pytest.raises(InputError, match="no encoding 'ansi2'"):
         read("a.txt", "a", encoding="ansi2")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp500"])
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", "id,text\n1,a\n"), ("a.jsonl", '{"text": "a"}\n')]
+)
+def test_a_wrong_encoding_is_named_as_the_cause(read, name, content, encoding):
+    with pytest.raises(InputError, match=rf"(read as|is not) {encoding}.* with --encoding"):
+        read(name, content, encoding=encoding)
     with pytest.raises(InputError, match="Give one character"):
         read("a.csv", "a", delimiter="ab")
     with pytest.raises(InputError, match="has no columns"):

@@ -16,7 +16,7 @@ from tfexport.client.address import certificate_for, is_address, parse_address
 from tfexport.client.model import PinnedModel, open_model
 from tfexport.client.transport import Tls
 from tfexport.errors import InputError, TfexportError
-from tfexport.files import file_system
+from tfexport.files import file_system, user_path
 from tfexport.format.versions import find_version
 from tfexport.progress import step
 
@@ -90,7 +90,7 @@ def _resolve_version(name: str, ca_cert: Path | None) -> str:
             version = model.pinned().version
         return f"{address.scheme}://{address.endpoint}/{address.name}/versions/{version}"
     if "://" not in name:
-        return str(find_version(Path(name).expanduser()).resolve())
+        return str(find_version(user_path(name)).resolve())
     files, path = file_system(name)
     graphs = files.glob(f"{path}/saved_model.pb") or files.glob(f"{path}/[0-9]*/saved_model.pb")
     if not graphs:

@@ -13,6 +13,7 @@ from tfexport.data.readers.opening import open_dataset
 from tfexport.data.readers.selection import Selection
 from tfexport.errors import InputError, TooOldError, VerificationError
 from tfexport.exporting.verification.serving_subprocess import ServingSubprocess
+from tfexport.files import user_path
 from tfexport.format.manifest import Manifest, checksums
 from tfexport.format.options import Match
 from tfexport.format.versions import find_version, retired, versions
@@ -115,7 +116,7 @@ def verify(
             return verify(
                 out, corpus, client, column=column, encoding=encoding, delimiter=delimiter, gpu=gpu
             )
-    base = Path(out).expanduser()
+    base = user_path(out)
     folder = find_version(base)
     if server and server.version is not None and folder != base:
         published = versions(base)

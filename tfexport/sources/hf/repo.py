@@ -195,12 +195,34 @@ class HFRepo:
                     loaded = AutoTokenizer.from_pretrained(clean, **_OFFLINE, **options)
             except Exception as error:
                 self._explain_broken_file()
+                if not home.has_vocabulary:
+                    raise home._no_tokenizer_error() from error
+                cause = brief(error).rstrip(".")
                 raise UnsupportedError(
-                    f"Transformers cannot load the {name} of {self.location.used}: {brief(error)}",
+                    f"Transformers cannot load the {name} of {self.location.used}: {cause}.",
                     f"Save or download it again. {self._bare_file_fix}".rstrip(),
                 ) from error
         self._require_usable(loaded, home)
         return loaded
+
+    def _no_tokenizer_error(self) -> InputError:
+        """Returns the error for a folder with no vocabulary, whose model may not read text."""
+        from transformers.models.auto import feature_extraction_auto, image_processing_auto
+
+        used, model_type = self.location.used, str(self.raw_config.get("model_type"))
+        reads: dict[str, Any] = {
+            "images": image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES,
+            "sound": feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES,
+        }
+        for kind, model_types in reads.items():
+            if model_type in model_types:
+                return InputError(
+                    f"{used} is a {model_type} model, which reads {kind} and has no tokenizer.",
+                    "tfexport exports only models that read text.",
+                )
+        return InputError(
+            f"{used} has no tokenizer.", "Save the model's tokenizer there with `save_pretrained`."
+        )
 
     def _explain_broken_file(self) -> None:
         """Raises if a file is broken, and names the file and line, as Transformers does not."""

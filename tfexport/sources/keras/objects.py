@@ -18,6 +18,9 @@ from tfexport.sources.tokenizer import NO_PIPELINE, LoadedTokenizer
 
 models = keras_hub.models
 
+# A batch of images is `[rows, height, width, channels]`.
+_IMAGE_RANK = 4
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LayerSource(Source):
@@ -143,12 +146,22 @@ def _may_take_strings(model: Any) -> bool:
     return not takes_ids and any(spec.dtype == "string" for spec in model.inputs)
 
 
+def image_model_error(name: str) -> InputError:
+    return InputError(
+        f"{name} reads images, and has no tokenizer.",
+        "tfexport exports only models that read text.",
+    )
+
+
 def _tokenizer_source(model: Any, layer: Any) -> Source:
     """Returns the source of the tokenizer in `layer`, or with no layer, in `model` itself."""
     if layer is None and not text_layers(model):
         if _may_take_strings(model):
             # It gets its name and origin from the model.
             return NoTokenizerSource(name="", origin=SourceInfo("", ""))
+        inputs = getattr(model, "inputs", None)
+        if inputs and all(len(spec.shape) == _IMAGE_RANK for spec in inputs):
+            raise image_model_error(f"This {type(model).__name__}")
         raise InputError(
             f"This {type(model).__name__} holds no KerasHub tokenizer and no TextVectorization. "
             "Give what it was trained with as preprocessor=, or with --preprocessor."

@@ -21,6 +21,7 @@ from tfexport.models.kerashub.conversion import NoConverterError
 from tfexport.models.kerashub.preprocessors import preprocessor_class
 from tfexport.models.kerashub.versions import NEWEST_KERAS_HUB, upgrade_advice
 from tfexport.sources.keras.model import LoadedModel, read_keras_model, reason_to_trace
+from tfexport.sources.keras.objects import image_model_error
 from tfexport.sources.keras.screening import screen_preset
 from tfexport.sources.locate import Location
 from tfexport.sources.source import Source
@@ -85,6 +86,9 @@ class PresetSource(Source):
 
     @cached_property
     def _bare_tokenizer(self) -> Any:
+        config = read_json(self.location.path / "config.json").get("config", {})
+        if "image_shape" in config and not (self.location.path / "tokenizer.json").is_file():
+            raise image_model_error(self.location.used)
         with self._loading("tokenizer", "Check that the folder is whole."):
             return keras_hub.tokenizers.Tokenizer.from_preset(self._preset)
 
