@@ -18,7 +18,7 @@ import benchmarks.common  # noqa: F401
 from tests.support.keras_classes import NOT_EXPORTED, TASKS, task_of
 from tests.support.task_checks import check_export
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/models.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/models.md"
 
 
 def path_of(home: Path, name: str) -> str | None:

@@ -21,7 +21,7 @@ from tests.support import families, texts
 from tfexport.sources.references.hard_texts import hard_texts
 from tfexport.sources.references.parity import comparison
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/models.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/tokenizers.md"
 MODES = ("preset", "tf-data", "original")
 BATCH = 2048
 

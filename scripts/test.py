@@ -1,4 +1,4 @@
-"""Installs the project in .venv and runs the checkers and the tests. Needs only Python 3.11+.
+"""Installs the project in .venv and runs the checkers and the tests. Needs only Python.
 
 Usage: python3 scripts/test.py [--all] [PYTEST ARGUMENT]...
 
@@ -7,6 +7,7 @@ and the browser. It builds three more environments for them, and needs Chromium 
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -64,6 +65,8 @@ def build_other_environments() -> None:
             venv.create(home := ROOT / f".venv-{name}", symlinks=True)
             add(*requirements, python=home / "bin/python")
     build_torch_environment()
+    if shutil.which("npm"):
+        run("npm", "install", "--silent", "--prefix", "serving/clients/node")
 
 
 def build_torch_environment() -> None:

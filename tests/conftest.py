@@ -61,6 +61,7 @@ QUICK = (
 PRESENT = {
     "tf_serving": shutil.which("tensorflow_model_server"),
     "deploy_tools": shutil.which("kubectl") and shutil.which("docker-compose"),
+    "node": (commands.ROOT / "serving/clients/node/node_modules").is_dir(),
     "torch": find_spec("torch"),
     "frameworks": all(map(find_spec, ("torch", "langchain_openai", "llama_index", "lm_eval"))),
     "old_keras": sys.version_info < (3, 13),

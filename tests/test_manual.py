@@ -16,11 +16,12 @@ from pathlib import Path
 import pytest
 
 import tfexport
-from tests.support import commands, jobs, task_cases
+from scripts import write_reference
+from tests.support import checkpoints, commands, jobs, task_cases
 from tests.support.commands import ROOT, SMOL
 from tests.support.in_process import InProcess
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 BLOCK = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
 
 # The start of each line that is run elsewhere, and where.
@@ -33,6 +34,8 @@ ELSEWHERE = {
     "tensorflow_model_server": "the serving tests, where it is on PATH",
     "pip install '.[ui]'": "tests/tools/ui",
     "tfexport ui": "tests/tools/ui",
+    "npm install": "scripts/test.py",
+    "node serving/": "tests/serve/deploy/test_examples.py",
 }
 SHARED = {
     f"tfexport distilbert/distilgpt2 trained --teacher {SMOL}": ("trained", "distilgpt2_out"),
@@ -44,8 +47,15 @@ SHARED = {
         "distilgpt2_out",
     ),
 }
-SST_2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-IN_PROCESS = (task_cases.NER, task_cases.SQUAD, task_cases.MASKED_LM, SST_2)
+# These run in this process, with no export. The pages state answers that need their real weights.
+IN_PROCESS = (task_cases.NER, task_cases.SQUAD, task_cases.MASKED_LM, "google-t5/t5-small")
+IN_PROCESS += ("distilbert/distilbert-base-uncased-finetuned-sst-2-english",)
+# The real weights of this one would prove nothing more than a tiny model of the same layout.
+NLI = "facebook/bart-large-mnli"
+NLI_LABELS = dict(enumerate(["contradiction", "neutral", "entailment"]))
+# Each of these pages trains a model or starts a gateway, so they take turns.
+COSTLY = ("python.md", "own-model.md", "chat.md", "distillation.md")
+TASK_ROW = re.compile(r"\| `(tfexport [^`]*)` \| `(tfexport call [^`]*)` \|")
 
 
 def blocks_to_run(page):
@@ -73,7 +83,7 @@ class Reader:
     def __init__(self, request, home, stack):
         self._fixture, self._home, self._stack = request.getfixturevalue, home, stack
         # Starting TensorFlow takes longer than most commands, so only the README's start programs.
-        self._starts_programs = request.node.callspec.id == "README.md"
+        self._starts_programs = request.node.name == "test_the_examples_run[README.md]"
         self._names = {"tfexport": tfexport}
         self.ran = 0
 
@@ -107,6 +117,11 @@ class Reader:
                 self._link(words[2], self._fixture("retrieval_outs")[words[2]])
             elif words[1] in IN_PROCESS and len(words) == 3:
                 self._stack.enter_context(InProcess(words[1]).as_every_export())
+            elif words[1] == NLI:
+                folder = checkpoints.write_folder(
+                    self._home / "tiny", "bart_classifier", id2label=NLI_LABELS
+                )
+                self._stack.enter_context(InProcess(folder).as_every_export())
             elif words[0] == "tfexport" and not self._starts_programs:
                 self.ran += 1
                 result = jobs.invoke(*shlex.split(self._localized(line), comments=True)[1:])
@@ -129,18 +144,47 @@ class Reader:
                 exec(ast.unparse(statement), self._names)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(blocks_to_run(page))], ids=lambda page: page.name
-)
-@pytest.mark.rotating(3)
-def test_the_examples_run(page, request, tmp_path, monkeypatch):
+@pytest.fixture
+def reader(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ExitStack() as stack:
-        reader = Reader(request, tmp_path, stack)
-        for language, block in blocks_to_run(page):
-            getattr(reader, language)(block)
+        yield Reader(request, tmp_path, stack)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.rotating(2)] * (page.name in COSTLY))
+        for page in PAGES
+        if any(blocks_to_run(page))
+    ],
+)
+def test_the_examples_run(page, reader):
+    for language, block in blocks_to_run(page):
+        getattr(reader, language)(block)
     assert reader.ran
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("export", "call"), TASK_ROW.findall(PAGES[0].read_text()), ids=lambda line: line.split()[2]
+)
+def test_the_readmes_tasks_run(export, call, reader):
+    reader.sh(f"{export}\n{call}")
+    assert reader.ran == 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_generated_tables_are_current(page):
+    text = page.read_text()
+    assert write_reference.renewed(text) == text, "run python -m scripts.write_reference"
+    assert not re.search(r"^\| `\w+` \|  \|", text, re.MULTILINE), "describe each new row"
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
 
 
 def test_the_readme_starts_with_the_main_job():
@@ -148,7 +192,7 @@ def test_the_readme_starts_with_the_main_job():
     assert first.endswith("pip install . && python -m tfexport gpt2_base_en out/\n")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page

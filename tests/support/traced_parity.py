@@ -24,7 +24,7 @@ from tfexport.serve.frontend.upstream import Upstream
 TEXTS = ["Hi", "What a day it was", "Zürich, 1984: the quick brown fox left."]
 NEW_TOKENS = 18
 SIGNATURES = {"masked": ["fill_mask"], "causal": ["generate"], "seq2seq": ["generate"]}
-TABLE = ROOT / "docs/model-types.md"
+TABLE = ROOT / "docs/reference/model-types.md"
 TITLES = {
     "masked": "Masked language models",
     "causal": "Causal language models",

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -9,17 +10,36 @@ from tests.support import commands
 SERVING = commands.ROOT / "serving"
 
 
-@pytest.mark.slow
-def test_the_grpc_example(server, tiny_client):
-    script, rows = SERVING / "clients/grpc_client.py", ["Hello", "café 你好"]
-    assert "tfexport" not in script.read_text()
-    output = subprocess.check_output(
-        [sys.executable, script, f"127.0.0.1:{server.port}", "tiny", *rows]
-    )
+NODE = ["node", SERVING / "clients/node/client.mjs"]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param([sys.executable, SERVING / "clients/grpc_client.py"], id="python"),
+        pytest.param(NODE, id="node", marks=pytest.mark.node),
+    ],
+)
+def test_the_grpc_examples(program, server, tiny_client):
+    rows = ["Hello", "café 你好", ""]
+    assert not re.search("(import|from) .?tfexport", program[1].read_text())
+    output = subprocess.check_output([*program, f"127.0.0.1:{server.port}", "tiny", *rows])
     wanted = zip(tiny_client.tokenize(rows), tiny_client.serving_default(rows), strict=True)
     assert [json.loads(line) for line in output.splitlines()] == [
         {"token_ids": ids, "completion": made.completion} for ids, made in wanted
     ]
+
+
+@pytest.mark.node
+@pytest.mark.parametrize(
+    ("model", "text", "message"),
+    [("tiny", "\x01 " * 700, "Row 1: prompt_too_long"), ("other", "Hello", "NOT_FOUND")],
+    ids=["a bad row", "a wrong name"],
+)
+def test_the_node_example_reports_errors(server, model, text, message):
+    command = [*NODE, f"127.0.0.1:{server.port}", model, "Hello", text]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "") and message in result.stderr
 
 
 def test_the_curl_example(server, tiny_client):
