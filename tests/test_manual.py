@@ -155,7 +155,7 @@ def reader(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.rotating(2)] * (page.name in COSTLY))
+        pytest.param(page, id=page.name, marks=[pytest.mark.rotating(4)] * (page.name in COSTLY))
         for page in PAGES
         if any(blocks_to_run(page))
     ],

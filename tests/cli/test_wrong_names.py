@@ -63,8 +63,10 @@ def test_a_model_that_reads_no_text(tmp_path, model_type, kind):
 
 
 def test_an_image_model_of_keras_hub():
-    backbone = keras_hub.models.VGGBackbone([1], [4], image_shape=(8, 8, 3))
-    model = keras_hub.models.VGGImageClassifier(backbone, num_classes=2, pooling="avg")
+    backbone = keras_hub.models.VGGBackbone([1], [4], image_shape=(16, 16, 3))
+    model = keras_hub.models.VGGImageClassifier(
+        backbone, num_classes=2, pooling="max", pooling_hidden_dim=4
+    )
     model.save_to_preset("preset")
     model.save("model.keras")
     for name in "./preset", "model.keras":

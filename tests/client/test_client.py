@@ -1,4 +1,5 @@
 import pickle
+import re
 import selectors
 import socket
 import socketserver
@@ -165,7 +166,7 @@ def test_addresses():
         with pytest.raises(tfexport.InputError, match="is not an address"):
             tfexport.Client(text)
     for text in ("localhost:8500", "127.0.0.1:8501/v1/models/m", "[::1]:8500/m"):
-        with pytest.raises(tfexport.InputError, match="Write grpc://HOST:PORT/NAME"):
+        with pytest.raises(tfexport.InputError, match=re.escape(f"no scheme. Write grpc://{text}")):
             tfexport.Client(text)
 
 

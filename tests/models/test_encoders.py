@@ -79,7 +79,7 @@ def test_dense_layers_see_no_padding_and_attention_only_the_longest_row(monkeypa
     monkeypatch.setattr(tf, "matmul", watched)
     states_and_inputs(backbone)
     # 61 tokens, rounded up to the kernel's 8 lanes.
-    assert {shape[1] for shape in shapes if len(shape) == 2} == {64}
+    assert {shape[-1] for shape in shapes if len(shape) < 4} == {64}
     assert {shape for shape in shapes if len(shape) == 4} == {(6, 4, 20, 20), (6, 4, 20, 8)}
 
 

@@ -61,10 +61,9 @@ def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[Signatu
     weights = plan.network.variables() if owns_weights else ()
     narrow = NarrowWeights(weight for weight in weights if id(weight) in variables)
     _require_disk_space(folder, plan.weight_bytes - narrow.saved_bytes)
-    root = tf.train.Checkpoint(
-        variables=list(variables.values()),
-        resources=[*_tables_in(resources), *([narrow] if narrow.saved_bytes else [])],
-    )
+    root = tf.__internal__.tracking.AutoTrackable()
+    root.variables = list(variables.values())
+    root.resources = [*_tables_in(resources), *([narrow] if narrow.saved_bytes else [])]
     with narrow.narrowed():
         tf.saved_model.save(root, str(folder), traces, _SAVE_OPTIONS)
     (folder / EXTRA).mkdir()

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfexport.models.decoding import kv_cache, prompt_lookup
+from tfexport.models.decoding.drafts import propose_drafts, sample_and_verify
 from tfexport.models.decoding.kv_cache import PersistentCache
 from tfexport.models.decoding.output_processor import GenerationState, OutputProcessor
 from tfexport.models.decoding.prefill import PREFILL_CHUNK, rows_that_fit
-from tfexport.models.decoding.sampling import sample
 from tfexport.models.decoding.scheduler import CACHE_GROWTH, SequenceIds
 from tfexport.models.hidden_states import hidden_states, row_encoder
 from tfexport.models.tuned.attention import queries_at_once
@@ -34,7 +34,7 @@ from tfexport.ops.batching.columns import (
     slice_rows,
     take_rows,
 )
-from tfexport.ops.ragged import lengths_of, positions, scatter, select
+from tfexport.ops.ragged import lengths_of, positions, scatter
 from tfexport.tokenizer.framing import TokenRows
 
 # One request's share of the cache. The cache is in memory twice as it is rearranged, so one request
@@ -292,8 +292,8 @@ class TunedStepper:
         uncached = state.num_uncached_tokens()
         is_prefill = num_prefill_rows > 0
         is_decode = num_prefill_rows < 1
-        may_draft = is_decode & tf.equal(uncached[0], 1)
-        drafts, match_length = self._propose_drafts(rows, may_draft, min_ngram_match)
+        may_draft = is_decode & tf.equal(uncached[0], 1) if self._speculates else None
+        drafts, match_length = propose_drafts(rows, may_draft, min_ngram_match)
         num_drafts = tf.shape(drafts)[1]
 
         # The pass runs `[num_rows, columns]` tokens.
@@ -319,7 +319,7 @@ class TunedStepper:
         last_token = ready * columns + tf.gather(num_run, ready) - 1
         logit_indices = last_token[:, None] + tf.range(1 + num_drafts)
         logits = decoder.logits(tf.gather(hidden, tf.reshape(logit_indices, [-1])))
-        rows, num_accepted = self._sample_and_verify(rows, ready, logits, drafts)
+        rows, num_accepted = sample_and_verify(self._output_processor, rows, ready, logits, drafts)
 
         num_cached += num_run + num_accepted
         if short_length := self._spec.short_length:
@@ -330,63 +330,6 @@ class TunedStepper:
         spent += tf.where(is_prefill, _PREFILL_COST, decode_cost)
         min_ngram_match = prompt_lookup.next_min_match(min_ngram_match, match_length, num_accepted)
         return _RoundState(spent, rows, num_cached, min_ngram_match, cache)
-
-    def _propose_drafts(
-        self, rows: GenerationState, may_draft: tf.Tensor, min_ngram_match: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns draft tokens `[rows, drafts]`, and the length of the match behind them, `[rows]`.
-
-        Where drafts are not worth a pass, there are none, and the lengths are 0.
-        """
-        batch_size = tf.size(min_ngram_match)
-        no_drafts = tf.zeros([batch_size, 0], tf.int32), tf.zeros_like(min_ngram_match)
-        if not self._speculates:
-            return no_drafts
-
-        def look_up() -> tuple[tf.Tensor, tf.Tensor]:
-            ids = rows.ids[:, : tf.reduce_max(rows.length)]
-            drafts, match_length = prompt_lookup.propose(ids, rows.length)
-            is_promising = prompt_lookup.is_promising(match_length, min_ngram_match)
-            num_drafts = tf.where(is_promising, tf.reduce_max(rows.max_length - rows.length) - 1, 0)
-            return drafts[:, :num_drafts], tf.where(num_drafts > 0, match_length, 0)
-
-        is_small_batch = batch_size <= prompt_lookup.MAX_ROWS
-        return tf.cond(may_draft & is_small_batch, look_up, lambda: no_drafts)
-
-    def _sample_and_verify(
-        self, rows: GenerationState, ready: tf.Tensor, logits: tf.Tensor, drafts: tf.Tensor
-    ) -> tuple[GenerationState, tf.Tensor]:
-        """Samples a token for each `ready` row, and one more for as long as its drafts were right.
-
-        `ready` holds row indices, `drafts` is `[rows, drafts]`, and `logits` is
-        `[len(ready) * (1 + drafts), vocab_size]`. Also returns each row's accepted drafts `[rows]`.
-        """
-        output_processor = self._output_processor
-        batch_size = tf.size(rows.length)
-        columns = tf.shape(drafts)[1] + 1
-        # No token matches this last column, so the loop ends there.
-        drafts = tf.pad(drafts, [[0, 0], [0, 1]], constant_values=-1)
-
-        def next_column(
-            column: tf.Tensor, active: tf.Tensor, rows: GenerationState, num_accepted: tf.Tensor
-        ) -> tuple[tf.Tensor, tf.Tensor, GenerationState, tf.Tensor]:
-            # `active` points into `ready`, at the rows whose drafts have all been right so far.
-            indices = tf.gather(ready, active)
-            part = rows.take(indices)
-            part_logits = tf.gather(logits, active * columns + column)
-            token = sample(
-                part_logits, part.sampling, part.ids, part.length, output_processor.end_ids
-            )
-            part = output_processor.append(part, token)
-            accepted = part.is_unfinished & tf.equal(token, tf.gather(drafts[:, column], indices))
-            num_accepted += scatter(indices, tf.cast(accepted, tf.int32), batch_size)
-            return column + 1, select(active, accepted), rows.put(part, indices), num_accepted
-
-        start = 0, tf.range(tf.size(ready)), rows, tf.zeros_like(rows.length)
-        _, _, rows, num_accepted = loop(
-            lambda _, active, *__: tf.size(active) > 0, next_column, *start
-        )
-        return rows, num_accepted
 
 
 def cache_budgets(model: Model) -> tuple[int, int]:
