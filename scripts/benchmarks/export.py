@@ -6,6 +6,7 @@ Downloads are not timed. The load is timed if tensorflow_model_server is on PATH
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -94,7 +95,9 @@ def export(code: Path, source: str, out: Path) -> list[tuple[float, int]]:
 def load(out: Path) -> tuple[float, int]:
     """The seconds in which TF-Serving loads and warms up an export, and its peak memory."""
     flags = "--port=0", f"--grpc_socket_path={out}.sock", f"--model_base_path={out}"
-    with subprocess.Popen([BINARY, *flags], stderr=subprocess.PIPE, text=True) as server:
+    # The times come from its log, which common.py has turned off.
+    env = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"}
+    with subprocess.Popen([BINARY, *flags], stderr=subprocess.PIPE, text=True, env=env) as server:
         next(line for line in server.stderr if "Reading SavedModel" in line)
         start = time.perf_counter()
         next(line for line in server.stderr if "Successfully loaded" in line)
