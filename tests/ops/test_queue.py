@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from tests.support.commands import until
 from tfexport.ops.batching.queue import BatchQueue
+from tfexport.ops.batching.shared_function import SharedFunction
 from tfexport.ops.batching.thread import BatchThread
 from tfexport.ops.resources import ARRAY_NAME_PREFIX
 
 
-@pytest.fixture
-def line():
+@pytest.fixture(params=["inline", "shared"])
+def line(request):
     """Two requests make a batch, and four may wait. Each row learns its batch's size."""
     with tf.Graph().as_default() as graph:
         started, allowed = (tf.queue.FIFOQueue(99, tf.int32, []) for _ in range(2))
@@ -30,18 +31,22 @@ def line():
             return values * weight * array, tf.fill(tf.shape(values), tf.size(values) + go)
 
         thread = BatchThread(optimize=False, slice_rows=4, batch_requests=2, max_waiting=4)
-        queue = BatchQueue(thread, "work", work)
+        shared = SharedFunction(optimize=False) if request.param == "shared" else None
+        queue = BatchQueue(thread, "work", work, shared)
         inputs = tf.compat.v1.placeholder(tf.int32, [None])
         is_first = tf.compat.v1.placeholder(tf.bool, [])
         in_flight = tf.compat.v1.placeholder_with_default(0, [])
         single_slice = tf.function(lambda *x: queue(*x), autograph=False)(
             inputs, is_first, 1, in_flight
         )
-        sliced = tf.function(lambda x: queue.in_slices(x, x, 10), autograph=False)(inputs)
+        slicing = BatchQueue(thread, "work", work)
+        sliced = tf.function(lambda x: slicing.in_slices(x, x, 10), autograph=False)(inputs)
         wait, allow = started.dequeue(), allowed.enqueue_many([[0] * 20])
         config = tf.compat.v1.ConfigProto(device_count={"CPU": 2}, operation_timeout_in_ms=60_000)
         session = tf.compat.v1.Session(graph=graph, config=config)
         session.run([weight.initializer, array.initializer, thread.waiting.initializer])
+        if shared:
+            session.run(shared.initializer)
 
     def ask(values, first=True, milliseconds=0, others=0):
         options = tf.compat.v1.RunOptions(timeout_in_ms=milliseconds)

@@ -13,7 +13,7 @@ from tfexport.ops.noinline import CPU, UNOPTIMIZED
 from tfexport.ops.resources import ARRAY_NAME_PREFIX
 
 # These ops have the runtime prepare a function as a graph of its own.
-_GRAPH_STARTERS = ("MapDataset", "BatchFunction")
+_GRAPH_STARTERS = ("MapDataset", "ParallelMapDatasetV2", "BatchFunction")
 _MARKER = "not_for_xla"
 
 

@@ -169,11 +169,16 @@ def test_fixed_width_outputs_keep_to_the_limit(model):
     assert (set(reply["manifest"]), set(codes(reply))) == ({b""}, {"output_too_large"})
 
 
-def test_python_can_load_an_export_too(tiny_out):
+def test_python_can_load_an_export_too(tiny_out, model):
     loaded = tf.saved_model.load(tiny_out / "1")
     reply = loaded.signatures["tokenize"](text=tf.constant(rows := ["The fox", "é " * 900]))
     got = payloads.trimmed(reply["token_ids"].numpy(), reply["length"].numpy())
     assert got == tiny.tokenizer()(rows)
+    given = payloads.request("generate", ["The fox"], max_new_tokens=5)
+    reply = loaded.signatures["generate"](**{name: tf.constant(x) for name, x in given.items()})
+    assert (
+        reply["token_ids"].numpy().tolist() == model.call("generate", given)["token_ids"].tolist()
+    )
 
 
 def test_the_tokenizer_stays_on_the_cpu_and_the_weights_are_free(model):

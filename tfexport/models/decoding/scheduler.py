@@ -28,6 +28,7 @@ from tfexport.ops.batching.columns import (
     unpacked,
 )
 from tfexport.ops.batching.queue import BatchQueue
+from tfexport.ops.batching.shared_function import SharedFunction
 from tfexport.ops.batching.thread import MAX_WAITING, BatchThread
 from tfexport.ops.ragged import assign, positions, to_dense
 from tfexport.ops.resources import cpu_variable
@@ -189,7 +190,8 @@ class Scheduler(Generic[StepperCache]):
     def __init__(self, stepper: Stepper[StepperCache], optimize: bool) -> None:
         self._stepper = stepper
         self._thread = BatchThread(optimize, batch_requests=4 * MAX_WAITING)
-        self._queue = BatchQueue(self._thread, "generate", self._run_round)
+        self.shared_function = SharedFunction(optimize)
+        self._queue = BatchQueue(self._thread, "generate", self._run_round, self.shared_function)
         with tf.init_scope():
             # Every request's sequences, and the stepper's cache.
             self._stored = tf.nest.map_structure(_resizable_variable, self._empty_store())

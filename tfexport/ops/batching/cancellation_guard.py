@@ -11,7 +11,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework.dataset_options_pb2 import Options as DatasetOptions
 
-from tfexport.ops.noinline import UNOPTIMIZED
+from tfexport.ops.noinline import UNOPTIMIZED, ConcreteFunction
+
+INDEX_SPEC = tf.TensorSpec([], tf.int64)
 
 
 def call_with_cancellation_guard(
@@ -19,31 +21,51 @@ def call_with_cancellation_guard(
 ) -> list[tf.Tensor]:
     """Returns `function(*tensors)`, which runs to its end even if the request is cancelled.
 
-    The tensors may have any shapes. `function` must capture nothing. Unless `optimize` is set, the
-    graph optimizer skips it.
+    The tensors may have any shapes. Unless `optimize` is set, the graph optimizer skips `function`.
     """
-    index_spec = tf.TensorSpec([], tf.int64)
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-    mapper = tf.function(
-        lambda index, *arguments: function(*arguments),
-        autograph=False,
-        experimental_attributes=None if optimize else {UNOPTIMIZED: True},
-    ).get_concrete_function(index_spec, *specs)
-    element = _element_attributes(mapper.outputs)
-    single_index = tf.raw_ops.RangeDataset(
-        start=0, stop=1, step=1, **_element_attributes([index_spec])
+    specs = [INDEX_SPEC, *(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)]
+    mapper = trace_mapper(lambda index, *arguments: function(*arguments), specs, optimize)
+    return element_at(mapped_range(1, mapper, tensors), 0, mapper)
+
+
+def trace_mapper(
+    function: Callable[..., Sequence[tf.Tensor]], specs: Sequence[tf.TensorSpec], optimize: bool
+) -> ConcreteFunction:
+    """Traces a dataset's map function, whose first argument is an element's index."""
+    attributes = None if optimize else {UNOPTIMIZED: True}
+    mapper = tf.function(function, autograph=False, experimental_attributes=attributes)
+    return mapper.get_concrete_function(*specs)
+
+
+def mapped_range(
+    size: int,
+    mapper: ConcreteFunction,
+    tensors: Sequence[tf.Tensor] = (),
+    map_op: Callable[..., tf.Tensor] = tf.raw_ops.MapDataset,
+) -> tf.Tensor:
+    """Returns a dataset of `size` elements, each of which is `mapper(index, *tensors)`."""
+    indices = tf.raw_ops.RangeDataset(
+        start=0, stop=size, step=1, **_element_attributes([INDEX_SPEC])
     )
-    dataset = tf.raw_ops.MapDataset(
-        input_dataset=single_index,
-        other_arguments=tensors,
+    element = _element_attributes(mapper.outputs)
+    dataset = map_op(
+        input_dataset=indices,
+        other_arguments=[*tensors, *mapper.captured_inputs],
         f=mapper,
         preserve_cardinality=True,
         **element,
     )
-    dataset = tf.raw_ops.OptionsDataset(
+    return tf.raw_ops.OptionsDataset(
         input_dataset=dataset, serialized_options=_no_rewrites(), **element
     )
-    return tf.raw_ops.GetElementAtIndex(dataset=dataset, index=0, **element)
+
+
+def element_at(
+    dataset: tf.Tensor, index: tf.Tensor | int, mapper: ConcreteFunction
+) -> list[tf.Tensor]:
+    """Computes one element of a dataset that `mapped_range` made with `mapper`."""
+    element = _element_attributes(mapper.outputs)
+    return tf.raw_ops.GetElementAtIndex(dataset=dataset, index=index, **element)
 
 
 def _element_attributes(tensors: Sequence[tf.Tensor | tf.TensorSpec]) -> dict[str, Any]:

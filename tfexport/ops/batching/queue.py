@@ -15,6 +15,7 @@ from tfexport.ops.batching.columns import (
     take_rows,
 )
 from tfexport.ops.batching.devices import on_one_device
+from tfexport.ops.batching.shared_function import SharedFunction
 from tfexport.ops.batching.thread import BatchThread
 from tfexport.ops.noinline import ConcreteFunction
 from tfexport.ops.ragged import positions
@@ -31,12 +32,21 @@ class BatchQueue:
     """Batches concurrent calls of `function`, which no row may make fail.
 
     `function` takes a nest of columns, each `[rows, ...]`, and returns one with the same rows.
+    If several signatures use the queue, `shared` lets a server prepare `function` only once. It
+    adds a little to each call.
     """
 
-    def __init__(self, thread: BatchThread, name: str, function: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        thread: BatchThread,
+        name: str,
+        function: Callable[[Any], Any],
+        shared: SharedFunction | None = None,
+    ) -> None:
         self._thread = thread
         self._name = name
         self._function = function
+        self._shared = shared
 
     def __call__(
         self,
@@ -64,30 +74,38 @@ class BatchQueue:
         is_row = tf.range(size) < rows
         inputs = [is_row, *(pad_rows(column, 0, size - rows) for column in flat)]
         batch = self._trace(columns)
-        function, captured = on_one_device(batch)
-
-        def join(
-            waiting: tf.Tensor, weight: tf.Tensor, takes_long: tf.Tensor, *tensors: tf.Tensor
-        ) -> Sequence[tf.Tensor]:
-            arguments = self._name, function, tensors[: len(inputs)], tensors[len(inputs) :]
-            on_long = partial(thread.join, *arguments, True)
-            on_short = partial(thread.join, *arguments, False)
-            # Inside the cancellation guard, a request that is counted always reaches its batch.
-            counted = tf.raw_ops.AssignAddVariableOp(resource=waiting, value=weight)
-            with tf.control_dependencies([counted]):
-                if is_long is None:
-                    return on_short()
-                return tf.nest.flatten(tf.cond(takes_long, on_long, on_short))
-
+        join: Callable[..., Sequence[tf.Tensor]] = partial(self._join, batch, is_long is not None)
+        if self._shared:
+            join = partial(self._shared.call, join)
         # This is how Keras finds the variables to save.
         for variable in batch.variables:
             tf.compat.v1.get_default_graph().watch_variable(variable)
         takes_long = tf.constant(False) if is_long is None else is_long
-        join_inputs = [thread.waiting.handle, weight, takes_long, *inputs, *captured]
+        join_inputs = [weight, takes_long, *inputs]
         outputs = call_with_cancellation_guard(join, join_inputs, thread.optimize)
         for output, traced in zip(outputs, batch.outputs, strict=True):
             output.set_shape([None, *traced.shape[1:]])
         return slice_rows(tf.nest.pack_sequence_as(batch.structured_outputs, outputs), 0, rows)
+
+    def _join(
+        self,
+        batch: ConcreteFunction,
+        has_long_rows: bool,
+        weight: tf.Tensor,
+        is_long: tf.Tensor,
+        *inputs: tf.Tensor,
+    ) -> Sequence[tf.Tensor]:
+        """Counts a slice as waiting, and returns its outputs once its batch has run.
+
+        `weight` and `is_long` are scalars. Each input and output is `[padded_rows, ...]`.
+        """
+        function, captured = on_one_device(batch)
+        join = partial(self._thread.join, self._name, function, inputs, captured)
+        # Inside the cancellation guard, a request that is counted always reaches its batch.
+        with tf.control_dependencies([self._thread.waiting.assign_add(weight, read_value=False)]):
+            if not has_long_rows:
+                return join(False)
+            return tf.nest.flatten(tf.cond(is_long, partial(join, True), partial(join, False)))
 
     def _trace(self, like: Any) -> ConcreteFunction:
         """Traces the function that runs a batch of padded slices, with columns such as `like`.

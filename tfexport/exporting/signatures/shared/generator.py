@@ -86,7 +86,8 @@ class Generator:
 
     def resources(self) -> Sequence[Any]:
         variables = [x for scheduler in self._schedulers for x in scheduler.variables]
-        return [*variables, *resources_in(self._detokenizer)]
+        functions = [scheduler.shared_function for scheduler in self._schedulers]
+        return [*variables, *functions, *resources_in(self._detokenizer)]
 
     def __call__(
         self,
