@@ -173,7 +173,9 @@ class GenerateBuilder(SignatureBuilder):
             # A row that is refused prepares the signature, without a whole generation.
             return request(signature, [b"\xff"])
         rows = [[0, 1, 2]] if "ids" in signature else PROMPTS[:1]
-        options = {"max_new_tokens": 2, "temperature": 1.0, "top_p": 0.9}
+        # The signatures share one decoder, so only the first needs to run it.
+        new_tokens = 2 if signature == self.exported_signatures()[0] else 0
+        options = {"max_new_tokens": new_tokens, "temperature": 1.0, "top_p": 0.9}
         return request(signature, rows, options=json.dumps(options), **options)
 
     def manifest_fields(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from tfexport.format.signatures import MAX_TOP_K
 from tfexport.models.decoding.scoring import ScoreTable
 from tfexport.ops.batching.columns import packed, place_column, unpacked
 from tfexport.ops.batching.queue import BatchQueue
+from tfexport.ops.batching.shared_function import SharedFunction
 from tfexport.ops.ragged import row_of, select, splits_of, to_dense
 from tfexport.sources.references.expected import Continuation, Expected
 from tfexport.sources.references.hard_texts import PASSAGE
@@ -47,6 +48,13 @@ class ScoreBuilder(SignatureBuilder):
         return ()
 
     @cached_property
+    def _shared_function(self) -> SharedFunction:
+        return SharedFunction(self.plan.batch_thread.optimize)
+
+    def resources(self) -> Sequence[Any]:
+        return [self._shared_function]
+
+    @cached_property
     def _run(self) -> Any:
         """This is the scoring graph, traced once for all three signatures.
 
@@ -69,7 +77,7 @@ class ScoreBuilder(SignatureBuilder):
 
         def run(ids: tf.Tensor, length: tf.Tensor, k: tf.Tensor) -> tf.Tensor:
             rows = TokenRows.from_padded(ids, length)
-            queue = BatchQueue(self.plan.batch_thread, "score", batch)
+            queue = BatchQueue(self.plan.batch_thread, "score", batch, self._shared_function)
             columns = packed(rows.ids, rows.splits), tf.fill(tf.shape(length), k)
             order, packed_scores = queue.in_slices(columns, length)
             flat = unpacked(place_column(packed_scores, order, tf.size(length)), tf.float32)
