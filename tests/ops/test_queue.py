@@ -45,8 +45,6 @@ def line(request):
         config = tf.compat.v1.ConfigProto(device_count={"CPU": 2}, operation_timeout_in_ms=60_000)
         session = tf.compat.v1.Session(graph=graph, config=config)
         session.run([weight.initializer, array.initializer, thread.waiting.initializer])
-        if shared:
-            session.run(shared.initializer)
 
     def ask(values, first=True, milliseconds=0, others=0):
         options = tf.compat.v1.RunOptions(timeout_in_ms=milliseconds)

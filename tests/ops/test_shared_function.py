@@ -75,3 +75,13 @@ def test_two_loaded_copies_keep_their_own_weights(folder):
     del changed
     gc.collect()
     assert unchanged.signatures["first"](tf.constant([2]))["values"].numpy().tolist() == [31]
+
+
+def test_a_loaded_model_and_its_saved_copy_both_answer(folder, tmp_path):
+    loaded = tf.saved_model.load(folder)
+    assert loaded.signatures["first"](tf.constant([0]))["values"].numpy().tolist() == [11]
+    tf.saved_model.save(loaded, str(tmp_path), loaded.signatures)
+    gc.collect()
+    for model in (loaded, tf.saved_model.load(tmp_path)):
+        assert model.signatures["first"](tf.constant([1]))["values"].numpy().tolist() == [21]
+    assert ask(ModelSession(tmp_path), "second", [1]) == [22]

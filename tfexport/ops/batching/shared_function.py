@@ -1,8 +1,8 @@
 """Lets several signatures call one prepared copy of a function.
 
 A server prepares every function anew for each signature that reaches it, which for a decoder would
-be most of a load. But a mapped dataset prepares its function only once. So the SavedModel's init op
-puts such a dataset in a variable, and a signature calls the function by asking for an element.
+be most of a load. But a mapped dataset prepares its function only once. So the first call puts
+such a dataset in a variable, and every signature calls the function by asking it for an element.
 """
 
 import uuid
@@ -52,8 +52,6 @@ class SharedFunction(tf.saved_model.experimental.TrackableResource):
         """
         if self._mapper is None:
             self._mapper = self._trace(function, tensors)
-            with tf.init_scope():
-                self.initializer = self._initialize()
         # The raw op, because `tf.random` would bake in the exporting process's global seed.
         index = tf.raw_ops.RandomUniformInt(
             shape=tf.constant([], tf.int32),
@@ -61,9 +59,28 @@ class SharedFunction(tf.saved_model.experimental.TrackableResource):
             maxval=tf.constant(_NUM_INDICES, tf.int64),
         )
         staged = tf.raw_ops.MapStage(key=index, values=tensors, **self._staging_area(tensors))
-        dataset = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=tf.variant)
+        dataset = self._dataset(self._mapper)
         with tf.control_dependencies([staged]):
             return element_at(dataset, index, self._mapper)
+
+    def _dataset(self, mapper: ConcreteFunction) -> tf.Tensor:
+        """Returns the dataset in the variable, after putting one there if there is none.
+
+        The init op cannot be left to do this, since Python destroys the variable of a loaded model
+        when it saves that model again.
+        """
+        handle = self.resource_handle
+
+        def create() -> tf.Tensor:
+            dataset = mapped_range(_NUM_INDICES, mapper, map_op=_THREAD_SAFE_MAP)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=dataset)
+            return dataset
+
+        return tf.cond(
+            tf.raw_ops.VarIsInitializedOp(resource=handle),
+            lambda: tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.variant),
+            create,
+        )
 
     def _trace(
         self, function: Callable[..., Sequence[tf.Tensor]], like: Sequence[tf.Tensor]
@@ -88,12 +105,6 @@ class SharedFunction(tf.saved_model.experimental.TrackableResource):
 
     def _create_resource(self) -> tf.Tensor:
         return tf.raw_ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=self._name)
-
-    def _initialize(self) -> tf.Operation | None:
-        if self._mapper is None:
-            return None
-        dataset = mapped_range(_NUM_INDICES, self._mapper, map_op=_THREAD_SAFE_MAP)
-        return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=dataset)
 
     def _destroy_resource(self) -> None:
         # The dataset would keep the weights in memory after Python has dropped a loaded model.
