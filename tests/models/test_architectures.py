@@ -97,7 +97,7 @@ def generator_of(model, speculates=True, batch_tokens=200, request_tokens=None):
     # By default the cache is so small that rows must wait for it.
     stepper.max_batch_tokens = batch_tokens
     stepper.max_request_tokens = request_tokens or 2 * batch_tokens
-    scheduler = Scheduler(stepper, optimize=False)
+    scheduler = Scheduler(stepper)
 
     def generate(ids, length, new_tokens):
         rows = tf.shape(length)

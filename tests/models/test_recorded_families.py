@@ -49,13 +49,13 @@ def test_the_recorded_answers(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.rotating(16)
 @pytest.mark.parametrize("name", RECORDED)
-def test_the_optimized_graph(name, tmp_path):
+def test_the_signatures_as_graphs(name, tmp_path):
     ours = InProcess(checkpoints.write_folder(tmp_path, name))
     # A decoder's layers run as a graph in `generate_ids`, which spares building the tokenizer's.
     is_covered = "continuations" in RECORDED[name] and name != "gpt2"
 
     def ask(signature, rows, **inputs):
-        way = ours.ask if is_covered and signature == "embed" else ours.ask_optimized
+        way = ours.ask if is_covered and signature == "embed" else ours.ask_graph
         return way(signature, rows, **inputs)
 
     check(ask, RECORDED[name])

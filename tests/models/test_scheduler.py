@@ -83,7 +83,7 @@ def hang_up(scheduler, rows, rounds=1):
 
 def test_the_rows_of_a_caller_who_has_gone_run_for_three_more_rounds():
     stepper = FakeStepper()
-    scheduler = Scheduler(stepper, optimize=False)
+    scheduler = Scheduler(stepper)
     hang_up(scheduler, request(9999))
     assert scheduler.generate(request(101), None).length.numpy().tolist() == [101]
     assert stepper.rounds == [[9999], *[[9999, 101]] * 3, [101], [101]]
@@ -92,7 +92,7 @@ def test_the_rows_of_a_caller_who_has_gone_run_for_three_more_rounds():
 
 def test_a_long_row_is_preempted_when_the_cache_is_full():
     stepper = FakeStepper(max_batch_tokens=60)
-    scheduler = Scheduler(stepper, optimize=False)
+    scheduler = Scheduler(stepper)
     hang_up(scheduler, request(9999), rounds=3)
     scheduler.generate(request(5), None)
     # Its time slice of 64 tokens ends in its fourth round.
@@ -100,14 +100,14 @@ def test_a_long_row_is_preempted_when_the_cache_is_full():
 
 
 def test_rows_that_do_not_fit_together_all_finish():
-    scheduler = Scheduler(FakeStepper(max_batch_tokens=300), optimize=False)
+    scheduler = Scheduler(FakeStepper(max_batch_tokens=300))
     max_lengths = [150, 30, 200, 2, 90]
     assert scheduler.generate(request(*max_lengths), None).length.numpy().tolist() == max_lengths
 
 
 def test_a_round_that_fails_leaves_nothing_behind():
     stepper = FakeStepper()
-    scheduler = Scheduler(stepper, optimize=False)
+    scheduler = Scheduler(stepper)
     hang_up(scheduler, request(9999))
     stepper.fails = True
     with pytest.raises(MemoryError):
@@ -124,7 +124,7 @@ def test_requests_count_as_under_way_until_the_queue_has_stood_idle(
     clock, idle_seconds, counts, rows
 ):
     stepper = FakeStepper()
-    scheduler = Scheduler(stepper, optimize=False)
+    scheduler = Scheduler(stepper)
     reported = []
     hang_up(scheduler, request(9999, 9999))
     clock.assign_add(idle_seconds)

@@ -91,5 +91,5 @@ def test_a_keras_hub_task_generates_as_it_does_in_python(make):
     task.preprocessor = None
     task.compile(sampler="greedy", jit_compile=False, run_eagerly=True)
     wanted = task.generate(prompts, stop_token_ids=None)["decoder_token_ids"][:, 1:].tolist()
-    got = rows_of(ours.ask_optimized("generate", TEXTS, max_new_tokens=11))
+    got = rows_of(ours.ask_graph("generate", TEXTS, max_new_tokens=11))
     assert [ids for ids, *_ in got] == wanted

@@ -30,8 +30,8 @@ def line(request):
                 go = allowed.dequeue()
             return values * weight * array, tf.fill(tf.shape(values), tf.size(values) + go)
 
-        thread = BatchThread(optimize=False, slice_rows=4, batch_requests=2, max_waiting=4)
-        shared = SharedFunction(optimize=False) if request.param == "shared" else None
+        thread = BatchThread(slice_rows=4, batch_requests=2, max_waiting=4)
+        shared = SharedFunction() if request.param == "shared" else None
         queue = BatchQueue(thread, "work", work, shared)
         inputs = tf.compat.v1.placeholder(tf.int32, [None])
         is_first = tf.compat.v1.placeholder(tf.bool, [])

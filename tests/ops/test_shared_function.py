@@ -17,7 +17,7 @@ from tfexport.ops.batching.shared_function import SharedFunction
 def folder(tmp_path_factory):
     root = tf.Module()
     root.table = tf.Variable([10, 20, 30])
-    root.shared = shared = SharedFunction(optimize=False)
+    root.shared = shared = SharedFunction()
 
     def look_up(ids):
         return [tf.gather(root.table.read_value(), ids)]
@@ -25,9 +25,7 @@ def folder(tmp_path_factory):
     def signature(offset):
         @tf.function(input_signature=[tf.TensorSpec([None], tf.int32, "ids")], autograph=False)
         def serve(ids):
-            (values,) = call_with_cancellation_guard(
-                lambda ids: shared.call(look_up, ids), [ids], optimize=False
-            )
+            (values,) = call_with_cancellation_guard(lambda ids: shared.call(look_up, ids), [ids])
             return {"values": values + offset}
 
         return serve

@@ -77,7 +77,7 @@ class InProcess(Transport):
     def ask(self, signature, rows, **inputs):
         return self.call(signature, payloads.request(signature, rows, **inputs))
 
-    def ask_optimized(self, signature, rows, **inputs):
+    def ask_graph(self, signature, rows, **inputs):
         return self._call_graph(signature, inputs | payloads.request(signature, rows, **inputs))
 
     def with_graphs(self):
@@ -90,16 +90,14 @@ class InProcess(Transport):
 
     @shared_batch_threads()
     def _call_graph(self, signature, tensors):
-        """As a traced graph of any size, with its queues, and optimized where a server does."""
+        """As a traced graph of any size, with its queues and with the optimizer off, as served."""
         (builder,) = (
             builder for builder in self.builders if signature in builder.exported_signatures()
         )
         _ = self.plan.bundle.model and self.plan.network.variables(), builder.resources()
         specs = {name: tensor_spec(spec) for name, spec in builder.inputs(signature).items()}
-        # An export of a tuned model turns the server's optimizer off.
         # Inner calls keep the setting under which they were traced.
-        is_tuned = bool(self.plan.bundle.model) and not self.plan.network.needs_optimizer
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_tuned})
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
         try:
             if signature not in self._graphs:
                 traced = tf.function(builder.function(signature), autograph=False)

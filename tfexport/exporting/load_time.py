@@ -17,11 +17,10 @@ _GRAPH_STARTERS = ("MapDataset", "ParallelMapDatasetV2", "BatchFunction")
 _MARKER = "not_for_xla"
 
 
-def shorten(meta_graph: Any, aliases: Mapping[str, str], optimize: bool) -> None:
+def shorten(meta_graph: Any, aliases: Mapping[str, str]) -> None:
     """Rewrites a `MetaGraphDef` so that a server loads it sooner.
 
-    `aliases` names, for a signature, another that does the same. `optimize` says whether the
-    server's graph optimizer will go over it.
+    `aliases` names, for a signature, another that does the same.
     """
     # With the same inputs and outputs, two signatures are prepared once.
     for alias, name in aliases.items():
@@ -35,10 +34,9 @@ def shorten(meta_graph: Any, aliases: Mapping[str, str], optimize: bool) -> None
     for function in functions.values():
         _drop_output_shapes(function, functions)
         _share_constants(function)
-    if not optimize:
-        for nodes in (meta_graph.graph_def.node, *(f.node_def for f in functions.values())):
-            _inline_calls(nodes)
-        _skip_xla_search(meta_graph, functions)
+    for nodes in (meta_graph.graph_def.node, *(f.node_def for f in functions.values())):
+        _inline_calls(nodes)
+    _skip_xla_search(meta_graph, functions)
 
 
 def _skip_xla_search(meta_graph: Any, functions: Mapping[str, Any]) -> None:

@@ -83,19 +83,13 @@ class ExportPlan:
         assert self.bundle.model
         return self.bundle.model.network
 
-    @property
-    def has_keras_graph(self) -> bool:
-        """Tells whether any part is traced from Keras's code."""
-        has_layers = self.bundle.user_model or (self.bundle.model and self.network.needs_optimizer)
-        return bool(has_layers) or not self.is_rebuilt
-
     @cached_property
     def batch_thread(self) -> BatchThread:
         """This thread runs the model for every signature but those that generate.
 
         Generation has a thread of its own, since its rounds must stay short.
         """
-        return BatchThread(self.network.needs_optimizer)
+        return BatchThread()
 
     def shared(self, make: Callable[["ExportPlan"], Shared]) -> Shared:
         """Returns `make(plan)`, made once for all builders, so the archive holds one trace."""

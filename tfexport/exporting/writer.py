@@ -69,10 +69,9 @@ def write_saved_model(folder: Path, plan: ExportPlan, builders: Sequence[Signatu
     (folder / EXTRA).mkdir()
     with _editing_meta_graph(folder) as meta_graph:
         allow_empty_variables(meta_graph)
-        load_time.shorten(meta_graph, aliases, optimize=plan.has_keras_graph)
-    if not plan.has_keras_graph:
-        # The optimizer reads even the functions that it passes over, which is most of a load.
-        (folder / CONFIG_FILE).write_bytes(NO_OPTIMIZER)
+        load_time.shorten(meta_graph, aliases)
+    # The optimizer reads even the functions that it passes over, which is most of a load.
+    (folder / CONFIG_FILE).write_bytes(NO_OPTIMIZER)
     _write_warm_up_requests(folder, owners)
     return narrow.saved_bytes
 

@@ -77,8 +77,6 @@ class Network(ABC):
     """
 
     is_traced: ClassVar[bool] = False
-    # Whether the server's graph optimizer gains more than it costs in time to load.
-    needs_optimizer: ClassVar[bool] = False
     # Whether its variables are the export's own, to change and to free, and no Keras model's.
     owns_variables: ClassVar[bool] = True
 

@@ -69,11 +69,9 @@ def test_each_row_follows_its_own_options():
     }
     traced = InProcess(model, graph="traced")
     assert traced.manifest.graph.reason == "that was asked for"
-    wanted, got = (
-        rows_of(x.ask_optimized("generate", prompts, **options)) for x in (tuned, traced)
-    )
+    wanted, got = (rows_of(x.ask_graph("generate", prompts, **options)) for x in (tuned, traced))
     assert (len(wanted[0][0]), wanted[4][2]) == (300, b"stop") and got == wanted
-    wanted, got = (x.ask_optimized("score", prompts)["logprobs"] for x in (tuned, traced))
+    wanted, got = (x.ask_graph("score", prompts)["logprobs"] for x in (tuned, traced))
     np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
@@ -87,7 +85,7 @@ def test_a_subclass_that_overrides_call_is_traced():
     ours = InProcess(task)
     assert ours.manifest.graph.reason == "the model has its own Contrary.call"
     wanted = task(task.preprocessor(TEXTS))
-    np.testing.assert_allclose(ours.ask_optimized("classify", TEXTS)["logits"], wanted, atol=1e-4)
+    np.testing.assert_allclose(ours.ask_graph("classify", TEXTS)["logits"], wanted, atol=1e-4)
     with pytest.raises(tfexport.InputError, match=r"Contrary\.call.*--graph auto"):
         InProcess(task, graph="tuned")
     assert InProcess(stock).manifest.graph.kind == "tuned"
@@ -105,7 +103,7 @@ def test_a_classifier_with_its_own_head():
     task = tiny.randomized(Deep(stock.backbone, stock.preprocessor))
     ours, wanted = InProcess(task), task(task.preprocessor(TEXTS))
     for signature, output in (("classify", "probabilities"), ("predict", task.output_names[0])):
-        np.testing.assert_allclose(ours.ask_optimized(signature, TEXTS)[output], wanted, atol=1e-4)
+        np.testing.assert_allclose(ours.ask_graph(signature, TEXTS)[output], wanted, atol=1e-4)
 
 
 @pytest.mark.rotating(2)
@@ -119,7 +117,7 @@ def test_a_saved_task_with_lora(form, tmp_path):
         task.save_to_preset(str(source := tmp_path / "preset"))
     else:
         task.save(source := tmp_path / "task.keras")
-    reply = InProcess(source).ask_optimized("generate", TEXTS[:1], max_new_tokens=6)
+    reply = InProcess(source).ask_graph("generate", TEXTS[:1], max_new_tokens=6)
     assert reply["token_ids"].tolist() == [greedy_in_python(task, TEXTS[0], 6)]
 
 
@@ -130,7 +128,7 @@ def test_a_multimodal_model_serves_its_text_path(name):
     task = task_of(name)
     ours = InProcess(task)
     assert ours.manifest.graph.text_only
-    reply = ours.ask_optimized("generate", TEXTS[:1], max_new_tokens=6)
+    reply = ours.ask_graph("generate", TEXTS[:1], max_new_tokens=6)
     assert reply["token_ids"].tolist() == [greedy_in_python(task, TEXTS[0], 6)]
 
 

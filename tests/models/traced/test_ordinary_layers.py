@@ -30,7 +30,7 @@ def check(model):
     """Returns how the export pads its rows."""
     ours = InProcess(model)
     wanted = np.concatenate([model(tf.constant([text]))["out"] for text in TEXTS])
-    got = ours.ask_optimized("predict", TEXTS)["out"]
+    got = ours.ask_graph("predict", TEXTS)["out"]
     if wanted.dtype.kind == "f":
         np.testing.assert_allclose(got, wanted, atol=1e-5)
     else:

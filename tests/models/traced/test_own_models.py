@@ -22,7 +22,7 @@ slow = pytest.mark.slow
 def check(model, wanted, padding, given=None, **inputs):
     """`wanted` holds the outputs for `TEXTS`."""
     ours = InProcess(model, preprocessor=given)
-    reply = ours.ask_optimized("predict", TEXTS, **inputs)
+    reply = ours.ask_graph("predict", TEXTS, **inputs)
     assert reply.keys() == {*wanted, "error", "truncated"} and not any(reply["error"])
     for name, values in wanted.items():
         np.testing.assert_allclose(reply[name], values, atol=1e-5)
@@ -129,7 +129,7 @@ def test_outputs_that_are_not_floats():
             return {"id": best, "label": tf.gather(["no", "ja", "是"], best), "is_no": best == 0}
 
     model, layer = on_states(Verdict()), preprocessor()
-    reply = InProcess(model, preprocessor=layer).ask_optimized("predict", TEXTS)
+    reply = InProcess(model, preprocessor=layer).ask_graph("predict", TEXTS)
     for name, values in model(layer(TEXTS))["out"].items():
         assert reply[f"out_{name}"].tolist() == values.numpy().tolist()
 

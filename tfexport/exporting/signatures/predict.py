@@ -69,10 +69,10 @@ class PredictBuilder(SignatureBuilder):
         row_values = max(self._widest, *input_sizes)
         slice_rows = min(max(_SLICE_VALUES // row_values, 1), _MAX_SLICE_ROWS)
         if self._predictor.takes_any_row:
-            self._thread = BatchThread(optimize=True, slice_rows=slice_rows)
+            self._thread = BatchThread(slice_rows=slice_rows)
         else:
             # A row that makes the model's own ops fail would fail the other requests in its batch.
-            self._thread = BatchThread(optimize=True, slice_rows=slice_rows, batch_requests=1)
+            self._thread = BatchThread(slice_rows=slice_rows, batch_requests=1)
 
     def supported_signatures(self) -> Sequence[str]:
         return self.signatures if self.bundle.user_model else ()

@@ -49,7 +49,7 @@ class ScoreBuilder(SignatureBuilder):
 
     @cached_property
     def _shared_function(self) -> SharedFunction:
-        return SharedFunction(self.plan.batch_thread.optimize)
+        return SharedFunction()
 
     def resources(self) -> Sequence[Any]:
         return [self._shared_function]

@@ -185,12 +185,12 @@ def _resizable_variable(value: tf.Tensor) -> tf.Variable:
 
 
 class Scheduler(Generic[StepperCache]):
-    """Shares one `Stepper` among all requests. `optimize` is as for `BatchThread`."""
+    """Shares one `Stepper` among all requests."""
 
-    def __init__(self, stepper: Stepper[StepperCache], optimize: bool) -> None:
+    def __init__(self, stepper: Stepper[StepperCache]) -> None:
         self._stepper = stepper
-        self._thread = BatchThread(optimize, batch_requests=4 * MAX_WAITING)
-        self.shared_function = SharedFunction(optimize)
+        self._thread = BatchThread(batch_requests=4 * MAX_WAITING)
+        self.shared_function = SharedFunction()
         self._queue = BatchQueue(self._thread, "generate", self._run_round, self.shared_function)
         with tf.init_scope():
             # Every request's sequences, and the stepper's cache.

@@ -73,7 +73,6 @@ class TracedNetwork(Network):
     """This runs a Keras model's own `call` inside the export's graphs."""
 
     is_traced: ClassVar[bool] = True
-    needs_optimizer: ClassVar[bool] = True
     owns_variables: ClassVar[bool] = False
 
     # The KerasHub task or backbone, and its backbone, which may be the same object.

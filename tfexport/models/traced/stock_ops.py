@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src import backend
 
@@ -40,6 +41,9 @@ def stock_ops() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch.object(backend.core, "slice_update", _slice_update))
         stack.enter_context(patch.object(backend.numpy, "squeeze", _squeeze))
+        stack.enter_context(
+            patch.object(backend.numpy, "matmul", _without_transpose(backend.numpy.matmul))
+        )
         # An RNN draws its dropout masks even in inference. A cell that needs one draws its own.
         stack.enter_context(
             patch.object(keras.layers.RNN, "_maybe_config_dropout_masks", _no_masks)
@@ -93,6 +97,36 @@ def _slice_update(inputs: Any, start_indices: Any, updates: Any) -> tf.Tensor:
         input=inputs, begin=start, end=start + size, strides=tf.ones_like(size), value=updates
     )
     return tf.ensure_shape(updated, inputs.shape)
+
+
+def _without_transpose(matmul: Callable[[Any, Any], tf.Tensor]) -> Callable[[Any, Any], tf.Tensor]:
+    """Wraps `keras.ops.matmul`, so that a product with a transposed matrix does not copy it.
+
+    An export turns the graph optimizer off, so a tied output layer would otherwise transpose all
+    the embeddings for every new token.
+    """
+
+    def wrapper(left: Any, right: Any) -> tf.Tensor:
+        matrix = _untransposed(right)
+        if matrix is None or not tf.is_symbolic_tensor(left):
+            return matmul(left, right)
+        if not (left.shape.rank and left.dtype == matrix.dtype and left.dtype.is_floating):
+            return matmul(left, right)
+        rows = tf.reshape(left, [-1, tf.shape(left)[-1]])
+        # `MatMul` is much faster with the large matrix on the left.
+        product = tf.transpose(tf.matmul(matrix, rows, transpose_b=True))
+        shape = tf.concat([tf.shape(left)[:-1], tf.shape(matrix)[:1]], 0)
+        return tf.ensure_shape(tf.reshape(product, shape), [*left.shape[:-1], matrix.shape[0]])
+
+    return wrapper
+
+
+def _untransposed(tensor: Any) -> tf.Tensor | None:
+    """Returns the matrix `[n, m]` that a graph transposes to get `tensor`, or else None."""
+    if not tf.is_symbolic_tensor(tensor) or tensor.op.type != "Transpose":
+        return None
+    matrix, permutation = tensor.op.inputs
+    return matrix if np.array_equal(tf.get_static_value(permutation), [1, 0]) else None
 
 
 def _no_masks(*_: Any) -> None:

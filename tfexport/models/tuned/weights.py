@@ -94,7 +94,7 @@ class CrossAttention(NamedTuple):
 class Block(NamedTuple):
     """Holds the weights of one layer, or of all layers stacked on a first axis.
 
-    The graph loops over that axis, so its size and the server's time to optimize it do not grow
+    The graph loops over that axis, so its size and the server's time to load it do not grow
     with depth. A slice of a first axis is not a copy.
     """
 

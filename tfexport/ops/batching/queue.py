@@ -82,7 +82,7 @@ class BatchQueue:
             tf.compat.v1.get_default_graph().watch_variable(variable)
         takes_long = tf.constant(False) if is_long is None else is_long
         join_inputs = [weight, takes_long, *inputs]
-        outputs = call_with_cancellation_guard(join, join_inputs, thread.optimize)
+        outputs = call_with_cancellation_guard(join, join_inputs)
         for output, traced in zip(outputs, batch.outputs, strict=True):
             output.set_shape([None, *traced.shape[1:]])
         return slice_rows(tf.nest.pack_sequence_as(batch.structured_outputs, outputs), 0, rows)

@@ -12,12 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfexport.ops.batching.cancellation_guard import (
-    INDEX_SPEC,
-    element_at,
-    mapped_range,
-    trace_mapper,
-)
+from tfexport.ops.batching.mapped_dataset import INDEX_SPEC, element_at, mapped_range, trace_mapper
 from tfexport.ops.noinline import CPU, ConcreteFunction
 
 # A call's arguments wait in a staging area, under the random index of the element that it asks for.
@@ -27,14 +22,10 @@ _THREAD_SAFE_MAP = partial(tf.raw_ops.ParallelMapDatasetV2, num_parallel_calls=1
 
 
 class SharedFunction(tf.saved_model.experimental.TrackableResource):
-    """Holds the dataset for one function. A SavedModel must track it, as it does a table.
+    """Holds the dataset for one function. A SavedModel must track it, as it does a table."""
 
-    Unless `optimize` is set, the graph optimizer skips the function.
-    """
-
-    def __init__(self, optimize: bool) -> None:
+    def __init__(self) -> None:
         super().__init__(CPU)
-        self._optimize = optimize
         # Two exports in one process must share neither the variable nor the staging area.
         self._name = f"tfexport_{uuid.uuid4().hex}"
         self._mapper: ConcreteFunction | None = None
@@ -93,7 +84,7 @@ class SharedFunction(tf.saved_model.experimental.TrackableResource):
                 tensor.set_shape(example.shape)
             return function(*tensors)
 
-        return trace_mapper(call_with_staged_arguments, [INDEX_SPEC], self._optimize)
+        return trace_mapper(call_with_staged_arguments, [INDEX_SPEC])
 
     def _staging_area(self, tensors: Sequence[tf.Tensor]) -> dict[str, Any]:
         """Returns the arguments with which both staging ops name the area and what it holds."""

@@ -19,17 +19,15 @@ class BatchThread:
 
     def __init__(
         self,
-        optimize: bool,
         slice_rows: int = 64,
         batch_requests: int = 32,
         max_waiting: int = MAX_WAITING,
     ) -> None:
-        """Sets the size of a batch, and whether the graph optimizer goes over its function.
+        """Sets the size of a batch.
 
-        The optimizer speeds up Keras's graphs, and only makes ours slower to load. Each request is
-        padded to `slice_rows` rows, so that a batch holds at most `batch_requests` requests.
+        Each request is padded to `slice_rows` rows, so that a batch holds at most `batch_requests`
+        requests.
         """
-        self.optimize = optimize
         self.slice_rows = slice_rows
         self.batch_requests = batch_requests
         self._max_waiting = max_waiting

@@ -1,6 +1,6 @@
 """Runs tfexport's own forward pass eagerly and in one piece, as the reference of last resort.
 
-It shows faults of saving, loading, the graph optimizer and the KV cache. It cannot show that a
+It shows faults of tracing, saving, loading and the KV cache. It cannot show that a
 checkpoint was misread.
 """
 

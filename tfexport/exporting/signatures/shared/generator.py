@@ -66,7 +66,7 @@ class Generator:
         steppers: list[Any] = [network.stepper(self._output_processor)]
         if self.max_beams > 1:
             steppers.append(BeamStepper(network.beam_model(), self._output_processor))
-        return [Scheduler(stepper, network.needs_optimizer) for stepper in steppers]
+        return [Scheduler(stepper) for stepper in steppers]
 
     @cached_property
     def _loops(self) -> list[Callable[..., Completions]]:
