@@ -14,11 +14,13 @@ import tarfile
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from filelock import FileLock
 from huggingface_hub import hf_hub_download
 from hypothesis import HealthCheck, settings
+from tensorflow.python.util import tf_stack
 
 import tfexport
 from tests.support import commands, pairs, rotation, task_cases, tiny
@@ -103,6 +105,14 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return failed_if_skipped((yield))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_stack_for_all_ops():
+    """TensorFlow notes where each op was made. Under pytest's deep stack, that slows tracing."""
+    stack = tf_stack.extract_stack()
+    with patch.object(tf_stack, "extract_stack", lambda stacklevel=1: stack):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -66,8 +66,10 @@ def require_known_class(name: str) -> None:
     """Refuses a class in `architectures` that Transformers lacks, since it is someone's own."""
     import transformers
 
+    # `dir(transformers)` has the same names, but takes a third of a second to list them.
+    known = {*transformers.__all__, *_FORMER_CLASSES}
     # The classes for TensorFlow and Flax wrote their own names for the same models.
-    if re.sub("^(TF|Flax)", "", name) not in {*dir(transformers), *_FORMER_CLASSES}:
+    if re.sub("^(TF|Flax)", "", name) not in known:
         raise UnsupportedError(
             f"The model's config names the class {name}, which is not in Transformers.",
             "If the stock class of its model_type is what you mean, export with "
