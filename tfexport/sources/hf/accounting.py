@@ -66,8 +66,8 @@ def require_known_class(name: str) -> None:
     """Refuses a class in `architectures` that Transformers lacks, since it is someone's own."""
     import transformers
 
-    # `dir(transformers)` has the same names, but takes a third of a second to list them.
-    known = {*transformers.__all__, *_FORMER_CLASSES}
+    # `dir(transformers)` has the same classes, but takes a third of a second to list them.
+    known = {*vars(transformers)["__all__"], *_FORMER_CLASSES}
     # The classes for TensorFlow and Flax wrote their own names for the same models.
     if re.sub("^(TF|Flax)", "", name) not in known:
         raise UnsupportedError(
