@@ -20,8 +20,14 @@ is_running() {
   grep -qs '^State:.[^Z]' "/proc/$server/status"
 }
 
+# This watches for a second, since one look can miss threads that are handing work to each other.
 is_working() {
-  grep -qs '^State:.R' /proc/"$server"/task/*/status
+  is_seen=false
+  for _ in 1 2 3 4 5; do
+    sleep 0.2
+    grep -qs '^State:.R' /proc/"$server"/task/*/status && is_seen=true
+  done
+  $is_seen
 }
 
 # The image has no curl.
@@ -54,13 +60,13 @@ drain() {
   tries=20
   while [ $((tries -= 1)) -gt 0 ]; do
     before=$(answered)
-    sleep 2
+    sleep 1
     is_working || [ "$(answered)" != "$before" ] || break
   done
   echo 'model_config_list {}' >"$config.new" && mv "$config.new" "$config"
   while is_running && ! has_unloaded; do sleep 1; done
   # The last replies may still be on their way out.
-  while sleep 1; is_working; do :; done
+  while is_working; do :; done
   kill "$server" 2>/dev/null
   wait "$server"
   exit 0

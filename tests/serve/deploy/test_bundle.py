@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import metadata
 from itertools import islice
@@ -213,20 +214,46 @@ server.serve_forever()
 """
 
 
-@pytest.mark.slow
-def test_a_stop_waits_for_a_request_that_uses_no_processor(bundle, tmp_path):
-    (request := tmp_path / "request").touch()
+@contextmanager
+def told_to_stop(bundle, request, **env):
+    """Yields `start.sh` after SIGTERM. Its server has a request while the file `request` exists."""
+    request.touch()
     flags = [f"--model_config_file={bundle}/config/models.config", f"--request={request}"]
     flags.append(f"--rest_api_port={commands.free_ports()[0]}")
     command = ["sh", bundle / "config/start.sh", sys.executable, "-c", WAITING_SERVER, *flags]
-    env = os.environ | {"DRAIN_DELAY_SECONDS": "0"}
+    env = os.environ | env | {"DRAIN_DELAY_SECONDS": "0"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGTERM)
+        try:
+            yield process
+        finally:
+            request.unlink()
+        assert process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_stop_waits_for_a_request_that_uses_no_processor(bundle, tmp_path):
+    with told_to_stop(bundle, tmp_path / "request") as process:
         asked_while_unloading = (line for line in process.stdout if line == "True\n")
         assert len(list(islice(asked_while_unloading, 3))) == 3 and process.poll() is None
-        request.unlink()
-        assert process.wait(60) == 0
+
+
+# While the request lasts, this finds a running thread at every third look, and misses it otherwise.
+MISSING_GREP = """#!/bin/sh
+case "$*" in *State:.R*) ;; *) exec {grep} "$@" ;; esac
+cd "$(dirname "$0")" && echo >>looks && [ -e request ] && [ $(($(wc -l <looks) % 3)) = 0 ]
+"""
+
+
+@pytest.mark.slow
+def test_a_stop_keeps_the_models_of_a_busy_server_that_seems_idle_at_times(bundle, tmp_path):
+    (grep := tmp_path / "grep").write_text(MISSING_GREP.format(grep=shutil.which("grep")))
+    grep.chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    with told_to_stop(bundle, tmp_path / "request", PATH=path) as process:
+        is_unloading = list(islice(process.stdout, 6))
+        assert is_unloading == ["False\n"] * 6
 
 
 @pytest.mark.slow
