@@ -26,7 +26,10 @@ OTHERS = {
     # Where a BytePairTokenizer does not export without the wrapper.
     "keras37": ["-e", ".", "keras-hub==0.17.0", "keras==3.7.0", "tensorflow==2.18.0"],
     # The runtime of TF-Serving 2.20.
-    "tf220": ["tensorflow==2.20.*", "tensorflow-text==2.20.*", "tensorflow-serving-api==2.20.*"],
+    "tf220": [
+        *("tensorflow==2.20.*", "tensorflow-text==2.20.*", "tensorflow-serving-api==2.20.*"),
+        "numpy<2.6",
+    ],
 }
 # Packages that hold real vocabularies, chat templates or text. The tests only read their files.
 VOCABULARIES = [
